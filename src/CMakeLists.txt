@@ -1,0 +1,11 @@
+find_package(fmt CONFIG REQUIRED)
+find_package(hwy CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+find_library(XXHASH_LIBRARY xxhash REQUIRED)
+
+add_library(shardsim STATIC)
+add_library(shardsim::shardsim ALIAS shardsim)
+shardsim_add_sources(shardsim shardsim)
+target_include_directories(shardsim PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_compile_features(shardsim PUBLIC cxx_std_20)
+target_link_libraries(shardsim PRIVATE fmt::fmt hwy::hwy Threads::Threads ${XXHASH_LIBRARY})

@@ -1,0 +1,24 @@
+find_package(GTest CONFIG REQUIRED)
+find_package(fmt CONFIG REQUIRED)
+find_package(hwy CONFIG REQUIRED)
+find_package(nlohmann_json CONFIG REQUIRED)
+include(GoogleTest)
+
+# One program per folder (tests/plan makes plan_tests), so that work on one layer builds one.
+function(shardsim_add_test_program name folder)
+  add_executable(${name})
+  shardsim_add_sources(${name} ${folder})
+  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
+  # Optimising GoogleTest's macros doubles the build and speeds up nothing under test.
+  target_compile_options(${name} PRIVATE -O0)
+  target_link_libraries(${name} PRIVATE shardsim_sim GTest::gmock GTest::gtest_main fmt::fmt
+                                        hwy::hwy nlohmann_json::nlohmann_json)
+  gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+endfunction()
+
+file(GLOB test_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*_test.cpp)
+list(TRANSFORM test_files REPLACE "/.*" "" OUTPUT_VARIABLE test_folders)
+list(REMOVE_DUPLICATES test_folders)
+foreach(folder IN LISTS test_folders)
+  shardsim_add_test_program(${folder}_tests ${folder})
+endforeach()

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shardsim/core/index.h"
+#include "shardsim/core/observer.h"
+
+namespace shardsim::sim {
+
+/// Every check, in the order of reports.
+inline constexpr std::array<std::string_view, 18> kCheckNames = {
+    "preflight",           "global-size-agreement", "exact-cover",       "shape-invariants",
+    "id-routing",          "lossless-integers",     "reference-forward", "reference-update",
+    "fused-kernel-parity", "replica-agreement",     "collective-match",  "no-deadlock",
+    "happens-before",      "device-placement",      "eviction-reset",    "read-only",
+    "exactly-once",        "checkpoint-roundtrip"};
+
+enum class CheckStatus : std::uint8_t { Pass, Fail, Skipped };
+
+struct CheckResult {
+  std::string name;
+  CheckStatus status = CheckStatus::Skipped;
+  std::int64_t compared = 0;
+  /// For checks of numbers, `compared` by kind: bit for bit, within a derived interval, and within
+  /// an interval too wide to show a wrong update.
+  std::int64_t exact = 0;
+  std::int64_t bounded = 0;
+  std::int64_t inconclusive = 0;
+  std::string reason;  ///< Why it was skipped.
+};
+
+struct Finding {
+  std::string check;
+  std::string message;     ///< Reads on its own, with the first differing element and both values.
+  std::int64_t step = -1;  ///< -1 outside a step.
+  std::vector<Rank> ranks;
+  std::string table;
+  std::string feature;
+};
+
+/// Something legal that was probably not meant.
+struct Warning {
+  std::string kind;  ///< Such as "skewed-routing".
+  std::string message;
+  std::string table;
+};
+
+/// What happened to one table's ids, summed over ranks and steps, and counted once however many
+/// column blocks the table has.
+struct TableActivity {
+  std::int64_t ids = 0;
+  std::int64_t replaced_ids = 0;
+  std::int64_t hits = 0;               ///< Ids that owned their row before the step.
+  std::int64_t misses = 0;             ///< Ids that owned none after it.
+  std::int64_t evictions = 0;          ///< Rows taken from a resident.
+  std::int64_t trained_evictions = 0;  ///< Those of them that had been trained.
+};
+
+/// A table as the lowest rank published it.
+struct TableSummary {
+  std::string name;
+  ShardingType sharding_type = ShardingType::RowWise;
+  std::array<std::int64_t, 2> global_size{};
+  std::vector<Tile> shards;
+  std::vector<std::int64_t> zch_sizes;  ///< Per shard; empty without managed collision.
+  /// The global number of ZCH slots that each rank published; empty without managed collision.
+  std::vector<std::int64_t> published_zch_sizes;
+  TableActivity activity;
+};
+
+struct Verdict {
+  std::vector<CheckResult> checks;  ///< One for each of kCheckNames.
+  std::vector<Finding> findings;
+  std::vector<Warning> warnings;
+  std::vector<TableSummary> tables;
+  std::int64_t verified_steps = 0;
+  /// Of all outputs, and of the final weights and state of the touched rows.
+  std::uint64_t digest = 0;
+};
+
+}  // namespace shardsim::sim

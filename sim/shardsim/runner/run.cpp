@@ -1,0 +1,1 @@
+#include "shardsim/runner/run.h"

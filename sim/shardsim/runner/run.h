@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardsim/checks/record.h"
+#include "shardsim/checks/verdict.h"
+#include "shardsim/scenario/scenario.h"
+
+namespace shardsim::sim {
+
+struct RunOptions {
+  std::uint64_t schedule_seed = 0;
+  bool metadata_only = false;
+  std::string inject;  ///< The id of a bug whose faulty part replaces the library's.
+  std::vector<std::string> dropped_waits;
+  Record* record = nullptr;
+  /// Called as each step is dealt, with its number.
+  std::function<void(std::int64_t)> on_step;
+};
+
+struct RunResult {
+  std::int32_t world_size = 0;
+  std::uint64_t seed = 0;
+  std::uint64_t schedule_seed = 0;
+  std::uint64_t schedule_fingerprint = 0;
+  std::string backend;
+  std::string device;
+  std::string simd;
+  std::string injected;
+  Verdict verdict;
+
+  /// No finding, and something beyond preflight and the layouts was compared (unless only the
+  /// layouts were asked for).
+  bool ok = false;
+};
+
+/// Runs the scenario on its world and judges it. Bad input throws InputError.
+[[nodiscard]] RunResult run_scenario(const Scenario& scenario, const RunOptions& options = {});
+
+}  // namespace shardsim::sim

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardsim/core/jagged_batch.h"
+#include "shardsim/core/observer.h"
+#include "shardsim/scenario/scenario.h"
+
+namespace shardsim::sim {
+
+struct DealtBatch {
+  std::int64_t first_sample = 0;  ///< Global number.
+  JaggedBatch features;           ///< Every feature that a table reads, once.
+  /// The gradient of each lookup's output, from the seed; none in an evaluation step. It is the
+  /// world size (and, for a mean, the number of ids pooled) times a value that depends on the
+  /// global sample alone, so the mean over ranks is exact and the same on every world.
+  std::vector<Vectors> gradients;
+};
+
+struct DealtStep {
+  StepInfo info;                  ///< The clock is the step.
+  std::vector<DealtBatch> ranks;  ///< One per rank.
+};
+
+/// Deals a scenario's samples consecutively, rank by rank and step by step. Files are streamed.
+class Dealer {
+ public:
+  virtual ~Dealer() = default;
+
+  /// The next step, or nothing after the last. Throws InputError for a bad line in a file.
+  [[nodiscard]] virtual std::optional<DealtStep> next() = 0;
+  /// What the user should know about the data so far, such as that the file ran out.
+  [[nodiscard]] virtual std::vector<std::string> warnings() const = 0;
+};
+
+/// Throws InputError if the data file is missing or lacks a feature.
+[[nodiscard]] std::unique_ptr<Dealer> make_dealer(const Scenario& scenario);
+
+}  // namespace shardsim::sim

@@ -1,0 +1,104 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "shardsim/core/index.h"
+
+// Memory, streams and events, with CUDA's rules on every device: work on one stream runs in order,
+// work on two streams is unordered until one waits for an event of the other, and memory that the
+// host lets go of can be handed out again at once to later work on the stream that allocated it.
+//
+// Labels are string literals. They name things in findings and traces.
+namespace shardsim {
+
+class Stream;
+
+/// A block of uninitialised memory, aligned to 64 bytes. Dropping the last reference frees it in
+/// stream order: work already enqueued on the allocating stream may go on using it.
+class Allocation {
+ public:
+  Allocation(std::byte* data, std::size_t size_bytes, DeviceId device, const char* label)
+      : data_(data), size_bytes_(size_bytes), device_(device), label_(label) {}
+  Allocation(const Allocation&) = delete;
+  Allocation& operator=(const Allocation&) = delete;
+  virtual ~Allocation() = default;
+
+  [[nodiscard]] std::byte* data() const { return data_; }
+  [[nodiscard]] std::size_t size_bytes() const { return size_bytes_; }
+  [[nodiscard]] DeviceId device() const { return device_; }
+  [[nodiscard]] const char* label() const { return label_; }
+
+  /// Keeps the block from being reused until the work that `stream` has when the block is freed is
+  /// done. Needed before any stream but the allocating one uses it.
+  virtual void record_stream(Stream& stream) = 0;
+
+ private:
+  std::byte* data_;
+  std::size_t size_bytes_;
+  DeviceId device_;
+  const char* label_;
+};
+
+/// Bytes of one allocation. It holds no reference, and one with no allocation is ignored.
+struct Region {
+  Allocation* allocation = nullptr;
+  std::size_t offset_bytes = 0;
+  std::size_t size_bytes = 0;
+};
+
+/// A kernel, copy or collective, with everything that it touches.
+struct Work {
+  const char* label = "";
+  std::vector<Region> reads;
+  std::vector<Region> writes;
+  /// Captures plain pointers to the regions, as a kernel launch does, so it keeps none alive.
+  std::function<void()> run;
+  bool is_transfer = false;  ///< Its operands may be on the host or on other devices.
+  std::int64_t step = -1;    ///< The batch that it belongs to, if known.
+};
+
+/// A point in one stream's order.
+class Event {
+ public:
+  virtual ~Event() = default;
+};
+
+/// Used by one host thread. If work throws, the stream runs nothing more, and the exception comes
+/// out of `enqueue` or of the next `synchronize` that depends on it.
+class Stream {
+ public:
+  /// Waits for the work in flight.
+  virtual ~Stream() = default;
+
+  [[nodiscard]] virtual DeviceId device() const = 0;
+  [[nodiscard]] virtual std::shared_ptr<Allocation> allocate(std::size_t size_bytes,
+                                                             const char* label) = 0;
+  virtual void enqueue(Work work) = 0;
+  /// The point after all the work enqueued so far.
+  [[nodiscard]] virtual std::shared_ptr<Event> record() = 0;
+  /// Later work on this stream runs after `event`, which may be of another device of this rank.
+  virtual void wait(const std::shared_ptr<Event>& event, const char* label) = 0;
+  /// Blocks the host until `event`, one of this stream's, has passed.
+  virtual void synchronize(const std::shared_ptr<Event>& event) = 0;
+
+  void wait_for(Stream& other, const char* label) { wait(other.record(), label); }
+  void synchronize() { synchronize(record()); }
+};
+
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  [[nodiscard]] virtual DeviceId id() const = 0;
+  [[nodiscard]] virtual std::unique_ptr<Stream> create_stream(std::string name) = 0;
+};
+
+/// Host memory, freed with its last reference.
+[[nodiscard]] std::shared_ptr<Allocation> allocate_host(std::size_t size_bytes, const char* label);
+
+}  // namespace shardsim

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "shardsim/core/config.h"
+#include "shardsim/plan/plan.h"
+
+namespace shardsim {
+
+/// What some shards need for one training step, by the planner's model and the config's Topology.
+/// These are estimates, not measurements. Byte counts saturate at 2^63 − 1.
+struct Load {
+  std::int64_t device_bytes = 0;  ///< Weights, optimizer and collision state, inputs and outputs.
+  std::int64_t host_bytes = 0;    ///< The tables of the UVM kernels.
+  double milliseconds = 0;        ///< Forward and backward, with their collectives.
+  std::int64_t input_bytes = 0;   ///< Ids and weights received.
+  std::int64_t output_bytes = 0;  ///< Vectors produced.
+  std::int64_t shard_count = 0;
+
+  Load& operator+=(const Load& other);
+};
+
+struct TableEstimate {
+  ShardingType sharding_type = ShardingType::RowWise;
+  ComputeKernel compute_kernel = ComputeKernel::Fused;
+  Load load;  ///< Summed over the world, so the tables add up to what the ranks do.
+};
+
+struct PlanEstimate {
+  std::vector<Load> ranks;            ///< One for each rank of the world.
+  std::vector<TableEstimate> tables;  ///< In the config's order.
+
+  /// The time of the busiest rank, which is what the planner minimises.
+  [[nodiscard]] double step_milliseconds() const;
+};
+
+/// Requires a plan that make_plan made from `config`.
+[[nodiscard]] PlanEstimate estimate_plan(const EmbeddingsConfig& config, const ShardingPlan& plan);
+
+}  // namespace shardsim

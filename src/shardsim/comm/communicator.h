@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "shardsim/core/error.h"
 #include "shardsim/core/index.h"
 #include "shardsim/device/device.h"
 
@@ -47,6 +48,24 @@ struct Collective {
   std::vector<Segment> receive_segments;
   Rank root = 0;
   std::shared_ptr<const std::vector<std::string>> table_names;
+};
+
+/// Two members disagree about a collective. No payload has moved.
+class CollectiveMismatchError : public InvariantError {
+ public:
+  CollectiveMismatchError(const std::string& message, std::vector<Rank> ranks, std::int64_t step,
+                          std::string table);
+
+  /// The pair, as the world numbers them.
+  [[nodiscard]] const std::vector<Rank>& ranks() const { return ranks_; }
+  [[nodiscard]] std::int64_t step() const { return step_; }
+  /// Empty if the disagreement is not about one table.
+  [[nodiscard]] const std::string& table() const { return table_; }
+
+ private:
+  std::vector<Rank> ranks_;
+  std::int64_t step_;
+  std::string table_;
 };
 
 /// A group of ranks. All members enqueue the same collectives in the same order, and order those of

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "shardsim/core/config.h"
+#include "shardsim/plan/arithmetic.h"
 #include "shardsim/plan/plan.h"
 
 namespace shardsim {
@@ -18,7 +19,15 @@ struct Load {
   std::int64_t output_bytes = 0;  ///< Vectors produced.
   std::int64_t shard_count = 0;
 
-  Load& operator+=(const Load& other);
+  Load& operator+=(const Load& other) {
+    device_bytes = saturating_add(device_bytes, other.device_bytes);
+    host_bytes = saturating_add(host_bytes, other.host_bytes);
+    milliseconds += other.milliseconds;
+    input_bytes = saturating_add(input_bytes, other.input_bytes);
+    output_bytes = saturating_add(output_bytes, other.output_bytes);
+    shard_count += other.shard_count;
+    return *this;
+  }
 };
 
 struct TableEstimate {

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "shardsim/core/config.h"
+#include "shardsim/core/error.h"
+
+namespace shardsim::planning {
+
+/// A part of a config, such as one table's optimizer, that words its own errors. It builds no text
+/// until one is needed, because every rank validates.
+class ConfigSection {
+ public:
+  /// `prefix` is empty or ends in a dot.
+  explicit ConfigSection(std::string_view prefix) : prefix_(prefix) {}
+  ConfigSection(const TableConfig& table, std::int64_t index) : table_(&table), index_(index) {}
+
+  /// The section at `prefix` within the same table.
+  [[nodiscard]] ConfigSection within(std::string_view prefix) const;
+
+  [[nodiscard]] ConfigError error(std::string_view key, const std::string& cause,
+                                  std::string remedy) const;
+
+  void require_at_least(std::string_view key, std::int64_t value, std::int64_t least) const;
+  void require_between(std::string_view key, std::int64_t value, std::int64_t least,
+                       std::int64_t most) const;
+  /// Throws unless `legal` holds and the value is finite. `expected` completes "Use ...".
+  void require_number(std::string_view key, double value, bool legal,
+                      std::string_view expected) const;
+  void require_positive(std::string_view key, double value) const;
+  void require_not_negative(std::string_view key, double value) const;
+
+ private:
+  const TableConfig* table_ = nullptr;
+  std::int64_t index_ = 0;
+  std::string_view prefix_;
+};
+
+}  // namespace shardsim::planning

@@ -1,6 +1,7 @@
 find_package(fmt CONFIG REQUIRED)
 find_package(hwy CONFIG REQUIRED)
 find_package(Threads REQUIRED)
+find_package(ZLIB REQUIRED)
 find_library(XXHASH_LIBRARY xxhash REQUIRED)
 
 add_library(shardsim STATIC)
@@ -9,3 +10,4 @@ shardsim_add_sources(shardsim shardsim)
 target_include_directories(shardsim PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_features(shardsim PUBLIC cxx_std_20)
 target_link_libraries(shardsim PRIVATE fmt::fmt hwy::hwy Threads::Threads ${XXHASH_LIBRARY})
+target_link_libraries(shardsim PRIVATE ZLIB::ZLIB)

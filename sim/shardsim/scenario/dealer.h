@@ -37,7 +37,16 @@ class Dealer {
   [[nodiscard]] virtual std::vector<std::string> warnings() const = 0;
 };
 
-/// Throws InputError if the data file is missing or lacks a feature.
-[[nodiscard]] std::unique_ptr<Dealer> make_dealer(const Scenario& scenario);
+/// Where a resumed run goes on: the global number of its first sample, and of its first step.
+struct DealPosition {
+  std::int64_t sample = 0;
+  std::int64_t step = 0;
+};
+
+/// Deals `step_count_of(scenario)` steps from `start`; literal batches are all dealt, and only
+/// numbered from there. Requires a scenario that passes `preflight`. Throws InputError if the data
+/// file is missing or lacks a feature, or if one step would be too large to hold.
+[[nodiscard]] std::unique_ptr<Dealer> make_dealer(const Scenario& scenario,
+                                                  DealPosition start = {});
 
 }  // namespace shardsim::sim

@@ -9,6 +9,8 @@
 #include "shardsim/core/config.h"
 #include "shardsim/core/error.h"
 #include "shardsim/core/index.h"
+#include "shardsim/core/names.h"
+#include "shardsim/train/dlrm_config.h"
 
 namespace shardsim::sim {
 
@@ -18,13 +20,18 @@ enum class PipelineType : std::uint8_t { None, Base, SparseDist, Prefetch, SemiS
 
 enum class DataFormat : std::uint8_t { Guess, Synthetic, Criteo, MovieLens, Csv };
 
-enum class IdDistribution : std::uint8_t { Uniform, Zipf };
+/// `HotSet` draws four ids in five from a few hot ones, and the rest uniformly, so that even a
+/// short run meets hits, misses and evictions. `Auto` is that under managed collision, and else
+/// uniform.
+enum class IdDistribution : std::uint8_t { Uniform, Zipf, HotSet, Auto };
+
+inline constexpr std::int32_t kMaxWorldSize = 65'536;
 
 /// How a feature's synthetic bags are drawn.
 struct SyntheticBags {
   std::int64_t min_length = 0;
   std::int64_t max_length = 4;
-  IdDistribution distribution = IdDistribution::Uniform;
+  IdDistribution distribution = IdDistribution::Auto;
   double zipf_exponent = 1.05;
   /// Ids are drawn from [0, id_range). 0 means the table's rows or, under managed collision, twice
   /// as many distinct ids spread over all 64 bits (over input_hash_size, where that is given).
@@ -72,11 +79,24 @@ struct Scenario {
   EmbeddingsConfig embeddings;
   DataConfig data;
   std::vector<LiteralBatch> batches;
+  std::optional<DlrmConfig> model;
   /// Where each key was written, by its path: "tables[0].ranks".
   std::map<std::string, SourceLocation> locations;
 };
 
 [[nodiscard]] World world_of(const Scenario& scenario);
+
+/// `steps`, or with literal batches as many as reach the last of them.
+[[nodiscard]] std::int64_t step_count_of(const Scenario& scenario);
+
+/// The samples that `rank` is dealt in a full step. Literal batches have their own sizes.
+[[nodiscard]] std::int64_t batch_size_of(const Scenario& scenario, Rank rank);
+
+/// Whether the samples come from `data.path`, which literal batches replace.
+[[nodiscard]] bool reads_file(const Scenario& scenario);
+
+/// Where a key was written, or else the nearest key that contains it, or else just the file.
+[[nodiscard]] SourceLocation location_of(const Scenario& scenario, std::string key);
 
 /// The scenario's embeddings, with what follows from its other keys: the seed, dyadic weights under
 /// exact arithmetic, sparse storage for all but small shards, modulo for ids that come from a file,
@@ -92,3 +112,16 @@ struct Scenario {
 void preflight(const Scenario& scenario);
 
 }  // namespace shardsim::sim
+
+namespace shardsim {
+
+template <>
+std::span<const std::string_view> names_of<sim::Arithmetic>();
+template <>
+std::span<const std::string_view> names_of<sim::PipelineType>();
+template <>
+std::span<const std::string_view> names_of<sim::DataFormat>();
+template <>
+std::span<const std::string_view> names_of<sim::IdDistribution>();
+
+}  // namespace shardsim

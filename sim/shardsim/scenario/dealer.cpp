@@ -1,0 +1,99 @@
+#include "shardsim/scenario/dealer.h"
+
+#include <fmt/core.h>
+
+#include <set>
+#include <utility>
+
+#include "shardsim/scenario/batch_source.h"
+#include "shardsim/scenario/output_gradients.h"
+
+namespace shardsim::sim {
+namespace {
+
+/// A step is held whole, so one that cannot be is refused before it exhausts the machine.
+void require_step_to_fit(const Scenario& scenario) {
+  constexpr double kMaxStepGib = 8;
+  double samples = 0;
+  for (Rank rank = 0; rank < scenario.world_size; ++rank) {
+    samples += static_cast<double>(batch_size_of(scenario, rank));
+  }
+  double sample_bytes = 0;
+  for (const DealtFeature& feature : dealt_features_of(scenario)) {
+    const SyntheticBags bags = synthetic_bags_of(scenario, feature.tables.front());
+    const double ids =
+        reads_file(scenario) ? 1 : static_cast<double>(bags.min_length + bags.max_length) / 2;
+    sample_bytes += sizeof(std::int32_t) + ids * sizeof(std::int64_t);
+    for (const std::size_t index : feature.tables) {
+      const TableConfig& table = scenario.embeddings.tables[index];
+      const double vectors = table.pooling == Pooling::None ? ids : 1;
+      sample_bytes += vectors * static_cast<double>(table.embedding_dim) * sizeof(float);
+    }
+  }
+  const double gib = samples * sample_bytes / 0x1p30;
+  if (gib <= kMaxStepGib) return;
+  throw InputError(
+      fmt::format("one step's ids and gradients would take {:.1f} GiB; the limit is {} GiB", gib,
+                  kMaxStepGib),
+      "Lower batch_size, bag_length or the world size, or check only the layout with "
+      "--metadata-only.",
+      location_of(scenario, "batch_size"));
+}
+
+std::unique_ptr<BatchSource> source_of(const Scenario& scenario, DealPosition start) {
+  if (!scenario.batches.empty()) return make_literal_source(scenario);
+  require_step_to_fit(scenario);
+  if (reads_file(scenario)) return make_file_source(scenario, start.sample);
+  const DataFormat format = scenario.data.format;
+  if (format != DataFormat::Guess && format != DataFormat::Synthetic) {
+    throw InputError(fmt::format("data.format is \"{}\", but there is no file", name_of(format)),
+                     "Set data.path, or pass --data.", location_of(scenario, "data.format"));
+  }
+  return make_synthetic_source(scenario);
+}
+
+class SourceDealer final : public Dealer {
+ public:
+  SourceDealer(Scenario scenario, DealPosition start)
+      : scenario_(std::move(scenario)),
+        source_(source_of(scenario_, start)),
+        gradients_(scenario_),
+        eval_steps_(scenario_.eval_steps.begin(), scenario_.eval_steps.end()),
+        step_count_(step_count_of(scenario_)),
+        position_(start) {}
+
+  std::optional<DealtStep> next() override {
+    if (dealt_steps_ >= step_count_ || source_->exhausted()) return std::nullopt;
+    const std::int64_t number = position_.step++;
+    const bool training = scenario_.pipeline != PipelineType::Eval && !eval_steps_.contains(number);
+    DealtStep step{.info = {.step = number, .training = training, .clock = number}};
+    for (Rank rank = 0; rank < scenario_.world_size; ++rank) {
+      DealtBatch& batch = step.ranks.emplace_back();
+      batch.first_sample = position_.sample;
+      batch.features = source_->deal(dealt_steps_, rank, position_.sample);
+      if (training) batch.gradients = gradients_.draw(batch.features, position_.sample);
+      position_.sample += batch.features.stride;
+    }
+    ++dealt_steps_;
+    return step;
+  }
+
+  [[nodiscard]] std::vector<std::string> warnings() const override { return source_->warnings(); }
+
+ private:
+  Scenario scenario_;
+  std::unique_ptr<BatchSource> source_;
+  OutputGradients gradients_;
+  std::set<std::int64_t> eval_steps_;
+  std::int64_t step_count_;
+  std::int64_t dealt_steps_ = 0;
+  DealPosition position_;
+};
+
+}  // namespace
+
+std::unique_ptr<Dealer> make_dealer(const Scenario& scenario, DealPosition start) {
+  return std::make_unique<SourceDealer>(scenario, start);
+}
+
+}  // namespace shardsim::sim

@@ -1,0 +1,92 @@
+#include "shardsim/scenario/format.h"
+
+#include "shardsim/data/line_reader.h"
+#include "shardsim/data/text.h"
+#include "shardsim/scenario/keys.h"
+
+namespace shardsim::sim {
+namespace {
+
+constexpr std::int64_t kScenarioFormat = 1;
+
+void format_key(Section& top) {
+  std::int64_t format = kScenarioFormat;
+  if (!top.reading()) return top.put("format", encode(format));
+  top.field("format", format, kScenarioFormat, kAtLeastOne);
+  if (format == kScenarioFormat) return;
+  throw InputError("format " + std::to_string(format) +
+                       " is newer than this shardsim, which reads " +
+                       std::to_string(kScenarioFormat),
+                   "Use a newer shardsim.", top.peek("format")->location());
+}
+
+void workload_keys(Section& top, Scenario& scenario, const Scenario& base) {
+  if (!top.reading() && !scenario.batches.empty()) return;
+  top.field("steps", scenario.steps, base.steps, {.max = 1e12});
+  if (!top.reading() && scenario.batch_sizes.size() == 1) {
+    return top.field("batch_size", scenario.batch_sizes.front(), base.batch_sizes.front());
+  }
+  top.field("batch_size", scenario.batch_sizes, base.batch_sizes, {.max = 1 << 24});
+}
+
+void scenario_keys(Section& top, Scenario& scenario) {
+  const Scenario base;
+  format_key(top);
+  top.field("world_size", scenario.world_size, base.world_size, {1, kMaxWorldSize});
+  top.field("local_world_size", scenario.local_world_size, base.local_world_size);
+  workload_keys(top, scenario, base);
+  top.field("eval_steps", scenario.eval_steps, {});
+  top.field("seed", scenario.seed, base.seed);
+  top.field("arithmetic", scenario.arithmetic, base.arithmetic);
+  top.field("pipeline", scenario.pipeline, base.pipeline);
+  top.only_when(scenario.pipeline == PipelineType::SemiSync, R"(pipeline is "semi_sync")",
+                [&] { top.field("start_batch", scenario.start_batch, base.start_batch); });
+  top.derived_field("flat_shard_limit_bytes", scenario.embeddings.flat_shard_limit_bytes,
+                    base.embeddings.flat_shard_limit_bytes);
+  cluster_keys(top, scenario);
+  model_keys(top, scenario);
+  table_keys(top, scenario);
+  batch_keys(top, scenario);
+}
+
+/// No TOML document starts with a brace or a slash.
+Node read_document(std::string_view text, const std::string& source) {
+  const std::size_t first = text.find_first_not_of(" \t\r\n");
+  const bool is_json =
+      first != std::string_view::npos && (text[first] == '{' || text[first] == '/');
+  return is_json ? read_json(text, source) : read_toml(text, source);
+}
+
+}  // namespace
+
+Scenario load_scenario(const std::string& path, const std::vector<std::string>& overrides) {
+  constexpr std::size_t kMaxFileBytes = std::size_t{16} << 20U;
+  LineReader lines(path);
+  std::string text;
+  for (std::string line; lines.next(line);) {
+    text.append(line).push_back('\n');
+    if (text.size() > kMaxFileBytes) {
+      throw InputError("a scenario is at most 16 MiB",
+                       "Keep samples in a data file; see data.path.", lines.location());
+    }
+  }
+  return parse_scenario(text, path, overrides);
+}
+
+Scenario parse_scenario(std::string_view text, const std::string& path,
+                        const std::vector<std::string>& overrides) {
+  Node document = read_document(text, escape_controls(path));
+  for (const std::string& assignment : overrides) apply_override(document, assignment);
+  Scenario scenario{.path = path};
+  Section::read(document, scenario.locations, [&](Section& top) { scenario_keys(top, scenario); });
+  scenario.steps = step_count_of(scenario);
+  return scenario;
+}
+
+std::string to_toml(const Scenario& scenario) {
+  Scenario copy = scenario;
+  return write_toml(
+      Section::write(copy.locations, [&](Section& top) { scenario_keys(top, copy); }));
+}
+
+}  // namespace shardsim::sim

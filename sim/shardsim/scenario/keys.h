@@ -1,0 +1,19 @@
+#pragma once
+
+#include "shardsim/scenario/scenario.h"
+#include "shardsim/scenario/section.h"
+
+// The keys of a scenario, one function and one file for each group. Each takes the top level of the
+// document. A new section is a new function, called from `scenario_keys` in format.cpp.
+namespace shardsim::sim {
+
+/// [[tables]], with the [optimizer] and [data] that they inherit from.
+void table_keys(Section& top, Scenario& scenario);
+/// [qcomms], [replication] and [topology].
+void cluster_keys(Section& top, Scenario& scenario);
+/// [model].
+void model_keys(Section& top, Scenario& scenario);
+/// [[batches]].
+void batch_keys(Section& top, Scenario& scenario);
+
+}  // namespace shardsim::sim

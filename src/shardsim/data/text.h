@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+namespace shardsim {
+
+/// A user's text in double quotes, for a message: control characters are escaped, and a long text
+/// is cut short.
+[[nodiscard]] std::string excerpt(std::string_view text);
+
+/// The text with each control character written as \u00XX, which TOML and JSON read back.
+[[nodiscard]] std::string escape_controls(std::string_view text);
+
+[[nodiscard]] std::string lower_case(std::string_view text);
+
+/// The lower-case letters and digits of a name, so that "User ID" matches "userId".
+[[nodiscard]] std::string fold_name(std::string_view name);
+
+/// Without the spaces, tabs and no-break spaces at either end.
+[[nodiscard]] std::string_view trim_blanks(std::string_view text);
+
+/// The 64-bit pattern of a decimal integer from -2^63 to 2^64 - 1.
+[[nodiscard]] std::optional<std::int64_t> parse_id(std::string_view text);
+
+}  // namespace shardsim

@@ -22,6 +22,10 @@ struct BagRun {
   bool weighted = false;
   std::int64_t vector_offset = 0;  ///< Of the first vector, in floats.
   std::int64_t vector_stride = 0;  ///< From one vector to the next, in floats.
+
+  [[nodiscard]] constexpr std::int64_t vector_count() const {
+    return pooled ? bags.size() : ids.size();
+  }
 };
 
 /// The ids of many tables, for one launch.
@@ -52,7 +56,9 @@ struct RowGradients {
 /// Sums start from zero and add in the order of runs, then of ids, with a weight multiplied in
 /// first. Sums across a row's columns (mean squares, norms) have one fixed order too. Every kernel
 /// of a device therefore gives the same bits on every SIMD target. Operands that disagree in size
-/// are a ShapeError, never an access out of bounds.
+/// are a ShapeError, never an access out of bounds. A pooled run's bags must tile its ids.
+///
+/// Reading a sparse store makes its missing rows, so the work declares that as a write.
 class LookupKernel {
  public:
   virtual ~LookupKernel() = default;

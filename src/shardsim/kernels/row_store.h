@@ -3,11 +3,16 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "shardsim/core/config.h"
 #include "shardsim/core/index.h"
+#include "shardsim/core/initial_weights.h"
 #include "shardsim/core/observer.h"
+#include "shardsim/kernels/row_accessor.h"
+#include "shardsim/kernels/row_index.h"
+#include "shardsim/kernels/row_memory.h"
 #include "shardsim/tensor/tensor.h"
 
 namespace shardsim {
@@ -26,21 +31,28 @@ struct OptimizerState {
 /// declaring `region()` and holding a reference. A row outside the shard is a ShapeError.
 class RowStore {
  public:
-  /// The part of `table` at these global rows and columns, flat or sparse as the config says.
+  /// The part of `table` at these global rows and columns, flat or sparse as the config says. Flat
+  /// storage that the machine cannot hold is an EnvironmentError.
   RowStore(Stream& stream, const EmbeddingsConfig& config, const TableConfig& table, Range rows,
            Range columns);
 
-  [[nodiscard]] Region region() const;
-  [[nodiscard]] std::int64_t row_count() const;
-  [[nodiscard]] std::int64_t width() const;
+  [[nodiscard]] Region region() const { return token_.region(); }
+  /// Needed before any stream but the constructor's uses the store.
+  void record_stream(Stream& stream) const { token_.record_stream(stream); }
+
+  [[nodiscard]] const std::string& table_name() const { return table_name_; }
+  [[nodiscard]] bool sparse() const { return sparse_; }
+  [[nodiscard]] std::int64_t row_count() const { return accessor_.row_count; }
+  [[nodiscard]] std::int64_t width() const { return accessor_.width; }
   /// Values per row in each state as allocated: 0, 1 or the width.
-  [[nodiscard]] std::int64_t momentum1_width() const;
-  [[nodiscard]] std::int64_t exp_avg_sq_width() const;
+  [[nodiscard]] std::int64_t momentum1_width() const { return accessor_.momentum1_width; }
+  [[nodiscard]] std::int64_t exp_avg_sq_width() const { return accessor_.exp_avg_sq_width; }
   /// Whether the state is kept per row or per element, which a width of 1 would hide.
-  [[nodiscard]] OptimizerState state() const;
+  [[nodiscard]] OptimizerState state() const { return state_; }
 
   /// The rows that take memory: all of a flat store, and those made so far of a sparse one.
   [[nodiscard]] std::int64_t held_row_count() const;
+  /// Ascending.
   [[nodiscard]] std::vector<std::int64_t> held_rows() const;
 
   /// A row that is not held reads as its first value, and stays unmade.
@@ -49,6 +61,36 @@ class RowStore {
   void write(const RowValues& values);
   /// Gives the rows their first values, and zeroes their optimizer state.
   void reset(std::span<const std::int64_t> rows);
+
+  /// Throws ShapeError unless each of `rows` is in the shard or is kNoRow.
+  void require_rows_or_none(std::span<const std::int64_t> rows) const;
+  /// Makes those of `rows` that are not held, so that a kernel can reach them. Skips kNoRow.
+  void hold(std::span<const std::int64_t> rows);
+  /// For kernels. Its pointers change when a sparse store makes a row.
+  [[nodiscard]] const RowAccessor& accessor() { return accessor_; }
+
+ private:
+  [[nodiscard]] std::int64_t weight_bytes_per_row() const;
+  [[nodiscard]] std::int64_t bytes_per_row() const;
+  void require_row(std::int64_t row) const;
+  void require_rows(std::span<const std::int64_t> rows) const;
+  void make_flat();
+  void reserve(std::int64_t slot_count);
+  std::int64_t add_slot(std::int64_t row);
+  void initialise(RowSlot place);
+  void set_weights(std::int64_t slot, const float* values);
+
+  StateToken token_;
+  std::string table_name_;
+  InitialWeights initial_;
+  OptimizerState state_;
+  bool sparse_ = false;
+  RowAccessor accessor_;
+  RowIndex index_;
+  std::int64_t slot_capacity_ = 0;
+  RowMemory weights_;
+  RowMemory momentum1_;
+  RowMemory exp_avg_sq_;
 };
 
 }  // namespace shardsim

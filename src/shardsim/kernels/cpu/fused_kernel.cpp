@@ -1,0 +1,111 @@
+// The part of the fused kernel that is the same on every SIMD target: it turns rows into slots and
+// sorts ids, then hands over to the loops of fused_simd.h.
+
+#include <cmath>
+#include <vector>
+
+#include "shardsim/kernels/cpu/fused_simd.h"
+#include "shardsim/kernels/cpu/lookup_launch.h"
+#include "shardsim/kernels/cpu/occurrences.h"
+#include "shardsim/kernels/row_memory.h"
+
+namespace shardsim::cpu {
+namespace {
+
+/// Work never yields, so all the ranks and streams on one thread can share this.
+class FusedScratch {
+ public:
+  OccurrenceSorter sorter;
+  std::vector<std::int64_t> slots;
+
+  float* rows_of_width(std::int64_t width) {
+    if (width > width_) {
+      rows_ = RowMemory(kScratchRows * width * sizeof(float));
+      width_ = width;
+    }
+    return reinterpret_cast<float*>(rows_.data());
+  }
+
+ private:
+  RowMemory rows_;
+  std::int64_t width_ = 0;
+};
+
+FusedScratch& fused_scratch() {
+  thread_local FusedScratch scratch;
+  return scratch;
+}
+
+/// Requires a run with vectors.
+SlotRun slot_run_of(const RowAccessor& store, const BagRun& run, const IdArrays& ids) {
+  const std::int64_t* slots = ids.rows + run.ids.begin;
+  if (store.indexed()) {
+    std::int64_t* found = scratch_of(fused_scratch().slots, run.ids.size());
+    for (std::int64_t i = 0; i < run.ids.size(); ++i) found[i] = store.slot_of(slots[i]);
+    slots = found;
+  }
+  return {.slots = slots,
+          .weights = run.weighted && run.ids.size() > 0 ? ids.weights + run.ids.begin : nullptr,
+          .id_count = run.ids.size(),
+          .offsets = run.pooled ? ids.offsets + run.bags.begin : nullptr,
+          .vector_count = run.vector_count(),
+          .vector_stride = run.vector_stride};
+}
+
+FusedStep fused_step_of(const UpdateStep& step) {
+  FusedStep fused{
+      .optimizer = step.optimizer, .number = step.number, .divisor = step.gradient_divisor};
+  int exponent = 0;
+  if (std::frexp(fused.divisor, &exponent) == 0.5F && std::isnormal(1 / fused.divisor)) {
+    fused.exact_reciprocal = 1 / fused.divisor;
+  }
+  if (state_of(step.optimizer.type).exp_avg_sq != StateShape::None) {
+    const auto t = static_cast<double>(step.number);
+    fused.bias_correction1 = static_cast<float>(1 - std::pow(double{step.optimizer.beta1}, t));
+    fused.bias_correction2 = static_cast<float>(1 - std::pow(double{step.optimizer.beta2}, t));
+  }
+  return fused;
+}
+
+void fused_forward(const RowAccessor& store, const BagRun& run, const IdArrays& ids,
+                   float* output) {
+  if (run.vector_count() == 0) return;
+  simd_pool(store, slot_run_of(store, run, ids), output + run.vector_offset);
+}
+
+void fused_update(const RowAccessor& store, const StoreGradients& input, const UpdateStep& step) {
+  FusedScratch& scratch = fused_scratch();
+  const SortedGradients sorted = scratch.sorter.sort(input);
+  if (store.indexed()) {
+    for (std::int64_t i = 0; i < sorted.row_count; ++i) {
+      sorted.rows[i].slot = store.slot_of(sorted.row_at(i));
+    }
+  }
+  simd_update(store, sorted, fused_step_of(step), scratch.rows_of_width(store.width));
+}
+
+std::int64_t fused_row_gradients(const StoreGradients& input, std::int64_t* rows, float* vectors) {
+  const SortedGradients sorted = fused_scratch().sorter.sort(input);
+  for (std::int64_t i = 0; i < sorted.row_count; ++i) rows[i] = sorted.row_at(i);
+  simd_sum_gradients(sorted, input.width, vectors);
+  return sorted.row_count;
+}
+
+void fused_weight_gradients(const RowAccessor& store, const BagRun& run, const IdArrays& ids,
+                            const float* gradients, float* result) {
+  if (run.ids.size() == 0) return;
+  simd_weight_gradients(store, slot_run_of(store, run, ids), gradients + run.vector_offset,
+                        fused_scratch().rows_of_width(store.width), result + run.ids.begin);
+}
+
+}  // namespace
+}  // namespace shardsim::cpu
+
+std::shared_ptr<const shardsim::LookupKernel> shardsim::make_cpu_fused_kernel() {
+  return cpu::make_lookup_kernel({.forward = cpu::fused_forward,
+                                  .update = cpu::fused_update,
+                                  .row_gradients = cpu::fused_row_gradients,
+                                  .weight_gradients = cpu::fused_weight_gradients});
+}
+
+std::string shardsim::cpu_simd_target() { return cpu::simd_target_name(); }

@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+
+#include "shardsim/kernels/lookup_kernel.h"
+#include "shardsim/kernels/row_accessor.h"
+
+// What the CPU's two lookup kernels share: checking operands, declaring regions and making missing
+// rows. All arithmetic is in their own routines, so that comparing the two means something.
+namespace shardsim::cpu {
+
+/// A LookupBatch's tensors, as work sees them.
+struct IdArrays {
+  const std::int64_t* offsets = nullptr;
+  const std::int64_t* rows = nullptr;
+  const float* weights = nullptr;
+
+  /// The ids that make up one of the run's vectors.
+  [[nodiscard]] Range ids_of(const BagRun& run, std::int64_t vector) const {
+    if (!run.pooled) return {run.ids.begin + vector, run.ids.begin + vector + 1};
+    return {offsets[run.bags.begin + vector], offsets[run.bags.begin + vector + 1]};
+  }
+};
+
+/// All that a backward pass brings to one store.
+struct StoreGradients {
+  std::span<const BagRun> runs;
+  IdArrays ids;
+  const float* gradients = nullptr;
+  std::int64_t row_count = 0;
+  std::int64_t width = 0;
+};
+
+/// They are called with operands that have been checked, and stores that hold the rows named.
+struct LookupRoutines {
+  void (*forward)(const RowAccessor& store, const BagRun& run, const IdArrays& ids, float* output);
+  void (*update)(const RowAccessor& store, const StoreGradients& input, const UpdateStep& step);
+  /// Returns the number of rows written.
+  std::int64_t (*row_gradients)(const StoreGradients& input, std::int64_t* rows, float* vectors);
+  void (*weight_gradients)(const RowAccessor& store, const BagRun& run, const IdArrays& ids,
+                           const float* gradients, float* result);
+};
+
+[[nodiscard]] std::shared_ptr<const LookupKernel> make_lookup_kernel(LookupRoutines routines);
+
+}  // namespace shardsim::cpu

@@ -1,0 +1,34 @@
+#include "shardsim/kernels/row_index.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace shardsim {
+
+std::vector<std::int64_t> RowIndex::rows() const {
+  std::vector<std::int64_t> held;
+  held.reserve(size_);
+  for (const RowSlot& entry : entries_) {
+    if (entry.row != kNoRow) held.push_back(entry.row);
+  }
+  std::sort(held.begin(), held.end());
+  return held;
+}
+
+void RowIndex::insert(RowSlot entry) {
+  // At most half full, so that probes stay short.
+  if (2 * (size_ + 1) > count_of(entries_)) grow();
+  entries_[view().position_of(entry.row)] = entry;
+  ++size_;
+}
+
+void RowIndex::grow() {
+  const std::uint32_t bits = std::max(bits_ + 1, 3U);
+  const auto old = std::exchange(entries_, std::vector<RowSlot>(std::size_t{1} << bits));
+  bits_ = bits;
+  for (const RowSlot& entry : old) {
+    if (entry.row != kNoRow) entries_[view().position_of(entry.row)] = entry;
+  }
+}
+
+}  // namespace shardsim

@@ -1,0 +1,242 @@
+#include "shardsim/kernels/row_store.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <new>
+#include <numeric>
+#include <utility>
+
+#include "shardsim/core/half.h"
+#include "shardsim/core/hash.h"
+
+namespace shardsim {
+namespace {
+
+constexpr std::int64_t kFloatBytes = sizeof(float);
+
+std::int64_t state_width(StateShape shape, std::int64_t width) {
+  if (shape == StateShape::None) return 0;
+  return shape == StateShape::PerRow ? 1 : width;
+}
+
+RowMemory resized_memory(const RowMemory& old, std::int64_t kept_bytes, std::int64_t size_bytes) {
+  RowMemory memory(size_bytes);
+  std::copy_n(old.data(), kept_bytes, memory.data());
+  return memory;
+}
+
+}  // namespace
+
+OptimizerState state_of(OptimizerType type) {
+  switch (type) {
+    case OptimizerType::Sgd:
+      return {};
+    case OptimizerType::RowwiseAdagrad:
+      return {StateShape::PerRow, StateShape::None};
+    case OptimizerType::Adagrad:
+    case OptimizerType::Lars:
+      return {StateShape::PerElement, StateShape::None};
+    case OptimizerType::Adam:
+    case OptimizerType::Lamb:
+      return {StateShape::PerElement, StateShape::PerElement};
+    case OptimizerType::PartialRowwiseAdam:
+    case OptimizerType::PartialRowwiseLamb:
+      return {StateShape::PerElement, StateShape::PerRow};
+  }
+  fail_assertion("a known optimizer", __FILE__, __LINE__);
+}
+
+RowStore::RowStore(Stream& stream, const EmbeddingsConfig& config, const TableConfig& table,
+                   Range rows, Range columns)
+    : token_(stream, "table rows"),
+      table_name_(table.name),
+      initial_(config, table),
+      state_(state_of(table.optimizer.type)) {
+  SHARDSIM_ASSERT(table.data_type != Precision::Bf16);
+  if (rows.begin < 0 || rows.size() < 0 || columns.begin < 0 || columns.size() < 0) {
+    throw ShapeError(fmt::format("table \"{}\": rows {} to {} and columns {} to {} are no shard",
+                                 table.name, rows.begin, rows.end, columns.begin, columns.end));
+  }
+  accessor_ = {.row_count = rows.size(),
+               .width = columns.size(),
+               .momentum1_width = state_width(state_.momentum1, columns.size()),
+               .exp_avg_sq_width = state_width(state_.exp_avg_sq, columns.size()),
+               .fp16 = table.data_type == Precision::Fp16,
+               .rounding = Random(config.seed).at(Purpose::Rounding).at(hash_text(table.name)),
+               .first_row = rows.begin,
+               .first_column = columns.begin};
+  const bool small = row_count() <= config.flat_shard_limit_bytes / bytes_per_row();
+  sparse_ = table.storage == RowStorage::Sparse || (table.storage == RowStorage::Auto && !small);
+  if (sparse_) {
+    accessor_.index = index_.view();
+  } else {
+    make_flat();
+  }
+}
+
+std::int64_t RowStore::held_row_count() const { return sparse_ ? index_.size() : row_count(); }
+
+std::vector<std::int64_t> RowStore::held_rows() const {
+  if (sparse_) return index_.rows();
+  std::vector<std::int64_t> rows(row_count());
+  std::iota(rows.begin(), rows.end(), std::int64_t{0});
+  return rows;
+}
+
+RowValues RowStore::read(std::span<const std::int64_t> rows) const {
+  require_rows(rows);
+  RowValues values{.rows = {rows.begin(), rows.end()},
+                   .weights = std::vector<float>(count_of(rows) * width()),
+                   .momentum1 = std::vector<float>(count_of(rows) * momentum1_width()),
+                   .exp_avg_sq = std::vector<float>(count_of(rows) * exp_avg_sq_width())};
+  for (std::int64_t i = 0; i < count_of(rows); ++i) {
+    float* weights = values.weights.data() + i * width();
+    const std::int64_t slot = accessor_.slot_of(rows[i]);
+    if (slot == kNoRow) {
+      initial_.fill(accessor_.first_row + rows[i], accessor_.first_column,
+                    {weights, weights + width()});
+      continue;
+    }
+    if (accessor_.fp16) {
+      const auto* halves = accessor_.weights_at<std::uint16_t>(slot);
+      std::transform(halves, halves + width(), weights, from_fp16);
+    } else {
+      std::copy_n(accessor_.weights_at<float>(slot), width(), weights);
+    }
+    std::copy_n(accessor_.momentum1_at(slot), momentum1_width(),
+                values.momentum1.data() + i * momentum1_width());
+    std::copy_n(accessor_.exp_avg_sq_at(slot), exp_avg_sq_width(),
+                values.exp_avg_sq.data() + i * exp_avg_sq_width());
+  }
+  return values;
+}
+
+void RowStore::write(const RowValues& values) {
+  const std::int64_t count = count_of(values.rows);
+  require_rows(values.rows);
+  require_size("written weights", count_of(values.weights), count * width());
+  require_size("written momentum1", count_of(values.momentum1), count * momentum1_width());
+  require_size("written exp_avg_sq", count_of(values.exp_avg_sq), count * exp_avg_sq_width());
+  for (std::int64_t i = 0; i < count; ++i) {
+    std::int64_t slot = accessor_.slot_of(values.rows[i]);
+    if (slot == kNoRow) slot = add_slot(values.rows[i]);
+    set_weights(slot, values.weights.data() + i * width());
+    std::copy_n(values.momentum1.data() + i * momentum1_width(), momentum1_width(),
+                accessor_.momentum1_at(slot));
+    std::copy_n(values.exp_avg_sq.data() + i * exp_avg_sq_width(), exp_avg_sq_width(),
+                accessor_.exp_avg_sq_at(slot));
+  }
+}
+
+void RowStore::reset(std::span<const std::int64_t> rows) {
+  require_rows(rows);
+  for (const std::int64_t row : rows) {
+    const std::int64_t slot = accessor_.slot_of(row);
+    if (slot != kNoRow) initialise({row, slot});
+  }
+}
+
+void RowStore::require_rows_or_none(std::span<const std::int64_t> rows) const {
+  // Every id of every step passes here. Adding 1 takes kNoRow to 0 and other negatives past the
+  // limit, which leaves one comparison.
+  const auto limit = static_cast<std::uint64_t>(row_count());
+  for (const std::int64_t row : rows) {
+    if (static_cast<std::uint64_t>(row) + 1 > limit) require_row(row);
+  }
+}
+
+void RowStore::hold(std::span<const std::int64_t> rows) {
+  require_rows_or_none(rows);
+  if (!sparse_) return;
+  for (const std::int64_t row : rows) {
+    if (row != kNoRow && index_.find(row) == kNoRow) initialise({row, add_slot(row)});
+  }
+}
+
+std::int64_t RowStore::weight_bytes_per_row() const {
+  return width() * (accessor_.fp16 ? kFloatBytes / 2 : kFloatBytes);
+}
+
+// At least 1, so that it can divide.
+std::int64_t RowStore::bytes_per_row() const {
+  const std::int64_t state_bytes = (momentum1_width() + exp_avg_sq_width()) * kFloatBytes;
+  return std::max<std::int64_t>(weight_bytes_per_row() + state_bytes, 1);
+}
+
+void RowStore::require_row(std::int64_t row) const {
+  if (0 <= row && row < row_count()) return;
+  throw ShapeError(fmt::format("table \"{}\": local row {} is outside a shard of {} rows",
+                               table_name_, row, row_count()));
+}
+
+void RowStore::require_rows(std::span<const std::int64_t> rows) const {
+  for (const std::int64_t row : rows) require_row(row);
+}
+
+void RowStore::make_flat() {
+  reserve(row_count());
+  for (std::int64_t row = 0; row < row_count(); ++row) initialise({row, row});
+}
+
+// Keeps the slots that the index has given out, and changes nothing if it throws.
+void RowStore::reserve(std::int64_t slot_count) {
+  const auto resized = [&](const RowMemory& memory, std::int64_t slot_bytes) {
+    return resized_memory(memory, index_.size() * slot_bytes, slot_count * slot_bytes);
+  };
+  try {
+    // The system may promise more than it has, and then kill the process that uses it.
+    if (std::cmp_greater(slot_count, physical_memory_bytes() / bytes_per_row())) {
+      throw std::bad_alloc();
+    }
+    RowMemory weights = resized(weights_, weight_bytes_per_row());
+    RowMemory momentum1 = resized(momentum1_, momentum1_width() * kFloatBytes);
+    exp_avg_sq_ = resized(exp_avg_sq_, exp_avg_sq_width() * kFloatBytes);
+    momentum1_ = std::move(momentum1);
+    weights_ = std::move(weights);
+  } catch (const std::bad_alloc&) {
+    throw EnvironmentError(fmt::format(
+        "table \"{}\": no memory for {} rows of a {} shard, which take {:.1f} GiB\n  {}",
+        table_name_, slot_count, sparse_ ? "sparse" : "flat",
+        static_cast<double>(slot_count) * static_cast<double>(bytes_per_row()) * 0x1p-30,
+        sparse_ ? "use fewer distinct ids, or more machines"
+                : "set storage = \"sparse\", which holds only the rows that are used"));
+  }
+  slot_capacity_ = slot_count;
+  accessor_.weights = weights_.data();
+  accessor_.momentum1 = reinterpret_cast<float*>(momentum1_.data());
+  accessor_.exp_avg_sq = reinterpret_cast<float*>(exp_avg_sq_.data());
+}
+
+std::int64_t RowStore::add_slot(std::int64_t row) {
+  const std::int64_t slot = index_.size();
+  if (slot == slot_capacity_) reserve(std::min(slot + slot / 2 + 4, row_count()));
+  index_.insert({row, slot});
+  accessor_.index = index_.view();
+  return slot;
+}
+
+void RowStore::initialise(RowSlot place) {
+  const std::int64_t global_row = accessor_.first_row + place.row;
+  if (accessor_.fp16) {
+    thread_local std::vector<float> values;
+    values.resize(width());
+    initial_.fill(global_row, accessor_.first_column, values);
+    set_weights(place.slot, values.data());
+  } else {
+    auto* weights = accessor_.weights_at<float>(place.slot);
+    initial_.fill(global_row, accessor_.first_column, {weights, weights + width()});
+  }
+  std::fill_n(accessor_.momentum1_at(place.slot), momentum1_width(), 0.0F);
+  std::fill_n(accessor_.exp_avg_sq_at(place.slot), exp_avg_sq_width(), 0.0F);
+}
+
+void RowStore::set_weights(std::int64_t slot, const float* values) {
+  if (accessor_.fp16) {
+    std::transform(values, values + width(), accessor_.weights_at<std::uint16_t>(slot), to_fp16);
+  } else {
+    std::copy_n(values, width(), accessor_.weights_at<float>(slot));
+  }
+}
+
+}  // namespace shardsim

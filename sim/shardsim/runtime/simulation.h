@@ -11,6 +11,7 @@
 #include "shardsim/comm/communicator.h"
 #include "shardsim/core/index.h"
 #include "shardsim/device/device.h"
+#include "shardsim/runtime/timeline.h"
 
 namespace shardsim::sim {
 
@@ -24,8 +25,21 @@ class RankContext {
   [[nodiscard]] virtual Device& device() = 0;
   /// Any device of the rank's host, CUDA ones too. All are simulated in host memory.
   [[nodiscard]] virtual Device& device(DeviceId id) = 0;
-  /// Ends the run early, without a failure.
+  /// Ends the run early, without a failure. It returns; no work runs after it.
   virtual void stop_simulation() = 0;
+};
+
+/// The rank and its streams move only when no other can.
+struct SlowRank {
+  Rank rank = 0;
+  std::int64_t slowdown = 10;  ///< How many times longer its work takes on the timeline.
+};
+
+/// The rank stops for good in place of an operation: an `enqueue` or a `synchronize`. What it
+/// enqueued before still runs. The failure is a RankError that holds a RankLostError.
+struct RankDeath {
+  Rank rank = 0;
+  std::int64_t operation = 0;  ///< Counted from 0; see RuntimeReport::operation_counts.
 };
 
 struct SimulationOptions {
@@ -33,6 +47,9 @@ struct SimulationOptions {
   std::uint64_t schedule_seed = 0;
   /// Streams ignore the waits with these labels, which shows whether a wait is needed.
   std::vector<std::string> dropped_waits;
+  std::optional<SlowRank> slow_rank;
+  std::optional<RankDeath> death;
+  bool record_timeline = false;
 };
 
 enum class FailureKind : std::uint8_t {
@@ -60,11 +77,17 @@ struct RuntimeReport {
   std::int64_t matched_collectives = 0;  ///< One per member of each collective.
   std::int64_t ordered_accesses = 0;     ///< Accesses checked against earlier ones.
   std::int64_t placed_operands = 0;
-  std::uint64_t schedule_fingerprint = 0;  ///< Equal for equal interleavings.
+  std::uint64_t schedule_fingerprint = 0;      ///< Equal for equal interleavings.
+  std::vector<std::int64_t> operation_counts;  ///< By rank.
+  std::vector<TimelineSpan> timeline;          ///< If asked for; by rank, then stream, then time.
 };
 
 /// Runs `program` once for each rank, as fibers of the calling thread, in an order drawn from the
 /// schedule seed. The first failure ends every rank, before any work that would corrupt memory.
+///
+/// A rank is ended by an exception, not derived from std::exception, out of its next `enqueue` or
+/// `synchronize`, so a destructor that calls either needs `catch (...)`. Threads may run separate
+/// simulations at once. Throws ConfigError for an illegal world or a fault on a rank outside it.
 [[nodiscard]] RuntimeReport simulate(const SimulationOptions& options,
                                      const std::function<void(RankContext&)>& program);
 

@@ -53,6 +53,9 @@ CollectiveMismatchError::CollectiveMismatchError(const std::string& message,
                                                  std::string table)
     : InvariantError(message), ranks_(std::move(ranks)), step_(step), table_(std::move(table)) {}
 
+RankLostError::RankLostError(const std::string& message, std::vector<Rank> ranks, std::int64_t step)
+    : std::runtime_error(message), ranks_(std::move(ranks)), step_(step) {}
+
 std::unique_ptr<Communicator> make_single_rank_communicator() {
   return std::make_unique<SingleRankCommunicator>("world");
 }

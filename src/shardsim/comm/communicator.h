@@ -3,6 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <stdexcept>
 #include <string>
 #include <vector>
 
@@ -66,6 +67,20 @@ class CollectiveMismatchError : public InvariantError {
   std::vector<Rank> ranks_;
   std::int64_t step_;
   std::string table_;
+};
+
+/// A rank died or stalled. The message names it, its last collective and who was left waiting.
+class RankLostError : public std::runtime_error {
+ public:
+  RankLostError(const std::string& message, std::vector<Rank> ranks, std::int64_t step);
+
+  /// The lost ranks, as the world numbers them.
+  [[nodiscard]] const std::vector<Rank>& ranks() const { return ranks_; }
+  [[nodiscard]] std::int64_t step() const { return step_; }
+
+ private:
+  std::vector<Rank> ranks_;
+  std::int64_t step_;
 };
 
 /// A group of ranks. All members enqueue the same collectives in the same order, and order those of

@@ -96,8 +96,8 @@ std::vector<Rank> pair_of(const CollectiveSummary& a, const CollectiveSummary& b
                                 std::int64_t sent, const CollectiveSummary& receiver,
                                 std::int64_t expected, const std::string& table) {
   throw CollectiveMismatchError(
-      fmt::format(R"({} in group "{}": rank {} sends {} elements{} to rank {}, which expects {})",
-                  describe_collective(sender.kind, sender.label, sender.step), group,
+      fmt::format(R"({}: rank {} sends {} elements{} to rank {}, which expects {})",
+                  describe_collective(sender.kind, sender.label, sender.step, group),
                   sender.world_rank, sent,
                   table.empty() ? "" : fmt::format(R"( of table "{}")", table), receiver.world_rank,
                   expected),
@@ -173,9 +173,11 @@ CollectiveSummary summarize(const Collective& collective, Rank member,
   return summary;
 }
 
-std::string describe_collective(CollectiveKind kind, std::string_view label, std::int64_t step) {
+std::string describe_collective(CollectiveKind kind, std::string_view label, std::int64_t step,
+                                std::string_view group) {
   std::string text = fmt::format(R"({} "{}")", name_of(kind), label);
   if (step >= 0) text += fmt::format(" of step {}", step);
+  if (!group.empty()) text += fmt::format(R"( in group "{}")", group);
   return text;
 }
 
@@ -192,6 +194,22 @@ std::string describe_ranks(std::span<const Rank> ranks) {
   }
   if (first < ranks.size()) text += fmt::format(" and {} more", ranks.size() - first);
   return text;
+}
+
+std::string describe_waiting(std::span<const Rank> waiting, std::string_view collective,
+                             std::span<const Rank> missing) {
+  return fmt::format("{} {} in {} for {}", describe_ranks(waiting),
+                     waiting.size() == 1 ? "waits" : "wait", collective, describe_ranks(missing));
+}
+
+void require_same_group_name(Rank first, std::string_view first_name, Rank second,
+                             std::string_view second_name) {
+  if (first_name == second_name) return;
+  if (second < first) return require_same_group_name(second, second_name, first, first_name);
+  throw CollectiveMismatchError(
+      fmt::format(R"(rank {} made the subgroup "{}" where rank {} made "{}")", first, first_name,
+                  second, second_name),
+      {first, second}, -1, "");
 }
 
 void require_same_collective(std::string_view group, const CollectiveSummary& first,

@@ -43,12 +43,21 @@ struct CollectiveSummary {
 [[nodiscard]] CollectiveSummary summarize(const Collective& collective, Rank member,
                                           std::span<const Rank> world_ranks);
 
-/// Such as: all-to-all "ids" of step 3.
+/// Such as: all-to-all "ids" of step 3 in group "world". An empty group is left out.
 [[nodiscard]] std::string describe_collective(CollectiveKind kind, std::string_view label,
-                                              std::int64_t step);
+                                              std::int64_t step, std::string_view group = {});
 
 /// Such as: rank 3; ranks 0-4, 7. Requires ascending ranks; a long list is cut short.
 [[nodiscard]] std::string describe_ranks(std::span<const Rank> ranks);
+
+/// Such as: ranks 0-2 wait in `collective` for rank 3.
+[[nodiscard]] std::string describe_waiting(std::span<const Rank> waiting,
+                                           std::string_view collective,
+                                           std::span<const Rank> missing);
+
+/// Throws CollectiveMismatchError unless two ranks gave a subgroup the same name.
+void require_same_group_name(Rank first, std::string_view first_name, Rank second,
+                             std::string_view second_name);
 
 /// Throws CollectiveMismatchError unless the two issued the same collective.
 void require_same_collective(std::string_view group, const CollectiveSummary& first,

@@ -2,8 +2,10 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <bit>
 #include <new>
+#include <utility>
 
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
@@ -44,6 +46,61 @@ void Block::fence_off_after([[maybe_unused]] std::size_t size_bytes) const {
   ASAN_UNPOISON_MEMORY_REGION(data_, size_bytes);
   ASAN_POISON_MEMORY_REGION(data_ + size_bytes, capacity_ - size_bytes);
 #endif
+}
+
+std::shared_ptr<Block> BlockCache::take(std::size_t size_bytes, const Retire& retire) {
+  const std::size_t capacity = block_capacity(size_bytes);
+  const std::lock_guard lock(mutex_);
+  const std::size_t peak_bytes = std::max(peak_bytes_, used_bytes_ + capacity);
+  std::shared_ptr<Block> block;
+  if (std::vector<Entry>& bin = bins_[capacity]; !bin.empty()) {
+    block = std::move(bin.back().block);
+    bin.pop_back();
+    cached_bytes_ -= capacity;
+  } else {
+    const std::size_t limit_bytes = limit_.peak_multiple * peak_bytes + limit_.allowance_bytes;
+    while (cached_bytes_ > 0 && used_bytes_ + capacity + cached_bytes_ > limit_bytes) {
+      retire(remove_oldest());
+    }
+    block = std::make_shared<Block>(capacity);
+  }
+  used_bytes_ += capacity;
+  peak_bytes_ = peak_bytes;
+  return block;
+}
+
+std::shared_ptr<Block> BlockCache::remove_oldest() {
+  const auto order = [](const auto& bin) {
+    return bin.second.empty() ? UINT64_MAX : bin.second.front().order;
+  };
+  std::vector<Entry>& bin = std::ranges::min_element(bins_, {}, order)->second;
+  std::shared_ptr<Block> block = std::move(bin.front().block);
+  bin.erase(bin.begin());
+  cached_bytes_ -= block->capacity();
+  return block;
+}
+
+void BlockCache::give_back(std::shared_ptr<Block> block) {
+  const std::lock_guard lock(mutex_);
+  if (is_closed_) return;
+  const std::size_t capacity = block->capacity();
+  used_bytes_ -= capacity;
+  cached_bytes_ += capacity;
+  bins_[capacity].push_back({std::move(block), ++returned_count_});
+}
+
+void BlockCache::close() {
+  const std::lock_guard lock(mutex_);
+  is_closed_ = true;
+  bins_.clear();
+  cached_bytes_ = 0;
+}
+
+std::shared_ptr<void> give_back_later(std::shared_ptr<BlockCache> cache,
+                                      std::shared_ptr<Block> block) {
+  return {nullptr, [cache = std::move(cache), block = std::move(block)](void* /*none*/) mutable {
+            cache->give_back(std::move(block));
+          }};
 }
 
 }  // namespace shardsim

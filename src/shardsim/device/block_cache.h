@@ -1,12 +1,12 @@
 #pragma once
 
-#include <algorithm>
 #include <cstddef>
 #include <cstdint>
-#include <deque>
+#include <functional>
 #include <map>
 #include <memory>
-#include <utility>
+#include <mutex>
+#include <vector>
 
 // The parts of a caching allocator that devices in host memory share.
 namespace shardsim {
@@ -32,50 +32,46 @@ class Block {
   std::size_t capacity_;
 };
 
-/// Free blocks by capacity. It holds a bounded number of bytes however sizes vary.
-template <typename CachedBlock>
+/// The blocks of one stream. They may come back from any thread, and after the stream has gone.
 class BlockCache {
  public:
-  using Pointer = std::shared_ptr<CachedBlock>;
+  /// However sizes vary, blocks in use and cached take no more than this many times the most that
+  /// was ever in use, plus the allowance.
+  struct Limit {
+    std::size_t peak_multiple = 1;
+    std::size_t allowance_bytes = 0;
+  };
+  /// Gets a block that leaves the cache, which work in flight may still be using.
+  using Retire = std::function<void(std::shared_ptr<Block>)>;
 
-  /// The block of this capacity that was freed last, or null.
-  [[nodiscard]] Pointer take(std::size_t capacity) {
-    const auto bin = bins_.find(capacity);
-    if (bin == bins_.end() || bin->second.empty()) return nullptr;
-    Pointer block = std::move(bin->second.back().block);
-    bin->second.pop_back();
-    size_bytes_ -= capacity;
-    return block;
-  }
+  explicit BlockCache(Limit limit) : limit_(limit) {}
 
-  void put(Pointer block) {
-    const std::size_t capacity = block->capacity();
-    size_bytes_ += capacity;
-    bins_[capacity].push_back({std::move(block), ++put_count_});
-  }
-
-  /// The block that has lain here longest if more than `limit_bytes` are held, or null.
-  [[nodiscard]] Pointer evict_beyond(std::size_t limit_bytes) {
-    if (size_bytes_ <= limit_bytes) return nullptr;
-    const auto age = [](const auto& bin) {
-      return bin.second.empty() ? UINT64_MAX : bin.second.front().order;
-    };
-    auto& oldest = std::ranges::min_element(bins_, {}, age)->second;
-    Pointer block = std::move(oldest.front().block);
-    oldest.pop_front();
-    size_bytes_ -= block->capacity();
-    return block;
-  }
+  /// The fitting block that came back last, or a new one.
+  [[nodiscard]] std::shared_ptr<Block> take(std::size_t size_bytes, const Retire& retire);
+  void give_back(std::shared_ptr<Block> block);
+  /// Frees what is cached or comes back later. Requires that the stream's work has passed.
+  void close();
 
  private:
   struct Entry {
-    Pointer block;
+    std::shared_ptr<Block> block;
     std::uint64_t order = 0;
   };
 
-  std::map<std::size_t, std::deque<Entry>> bins_;
-  std::size_t size_bytes_ = 0;
-  std::uint64_t put_count_ = 0;
+  std::shared_ptr<Block> remove_oldest();
+
+  std::mutex mutex_;
+  Limit limit_;
+  std::map<std::size_t, std::vector<Entry>> bins_;
+  std::size_t cached_bytes_ = 0;
+  std::size_t used_bytes_ = 0;
+  std::size_t peak_bytes_ = 0;
+  std::uint64_t returned_count_ = 0;
+  bool is_closed_ = false;
 };
+
+/// Gives `block` back to `cache` when the last copy of the result is dropped.
+[[nodiscard]] std::shared_ptr<void> give_back_later(std::shared_ptr<BlockCache> cache,
+                                                    std::shared_ptr<Block> block);
 
 }  // namespace shardsim

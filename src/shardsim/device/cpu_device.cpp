@@ -1,7 +1,6 @@
 #include "shardsim/device/cpu_device.h"
 
 #include <algorithm>
-#include <mutex>
 #include <thread>
 #include <utility>
 
@@ -12,48 +11,8 @@
 namespace shardsim {
 namespace {
 
-/// The memory of one stream. Blocks may come back from any thread, and after the stream has gone.
-class StreamMemory {
- public:
-  explicit StreamMemory(std::shared_ptr<WorkQueue> queue) : queue_(std::move(queue)) {}
-
-  std::shared_ptr<Block> take(std::size_t capacity) {
-    const std::lock_guard lock(mutex_);
-    std::shared_ptr<Block> block = cache_.take(capacity);
-    if (!block) {
-      while (auto stale = cache_.evict_beyond(std::max(2 * peak_bytes_, kFreelyCachedBytes))) {
-        queue_->keep_until_passed(std::move(stale));
-      }
-      block = std::make_shared<Block>(capacity);
-    }
-    used_bytes_ += capacity;
-    peak_bytes_ = std::max(peak_bytes_, used_bytes_);
-    return block;
-  }
-
-  void give_back(std::shared_ptr<Block> block) {
-    const std::lock_guard lock(mutex_);
-    used_bytes_ -= block->capacity();
-    if (is_caching_) cache_.put(std::move(block));
-  }
-
-  /// Requires that the stream's work has passed.
-  void stop_caching() {
-    const std::lock_guard lock(mutex_);
-    is_caching_ = false;
-    cache_ = {};
-  }
-
- private:
-  static constexpr std::size_t kFreelyCachedBytes = std::size_t{16} << 20U;
-
-  std::mutex mutex_;
-  std::shared_ptr<WorkQueue> queue_;
-  BlockCache<Block> cache_;
-  std::size_t used_bytes_ = 0;
-  std::size_t peak_bytes_ = 0;
-  bool is_caching_ = true;
-};
+// Phases of a step use different sizes, so a steady step needs more than its peak.
+constexpr BlockCache::Limit kCpuCacheLimit{.peak_multiple = 3, .allowance_bytes = 16U << 20U};
 
 struct CpuEvent final : Event {
   explicit CpuEvent(std::shared_ptr<WorkQueue> recorded)
@@ -71,22 +30,19 @@ const CpuEvent& as_cpu_event(const std::shared_ptr<Event>& event) {
 
 class CpuAllocation final : public Allocation {
  public:
-  CpuAllocation(std::shared_ptr<StreamMemory> memory, std::shared_ptr<Block> block,
+  CpuAllocation(std::shared_ptr<BlockCache> cache, std::shared_ptr<Block> block,
                 std::size_t size_bytes, DeviceId device, const char* label)
       : Allocation(block->data(), size_bytes, device, label),
-        memory_(std::move(memory)),
+        cache_(std::move(cache)),
         block_(std::move(block)) {}
 
   ~CpuAllocation() override {
     if (users_.empty()) {
-      memory_->give_back(std::move(block_));
+      cache_->give_back(std::move(block_));
       return;
     }
     // The last user to pass its present work hands the block back.
-    const std::shared_ptr<void> hold(
-        nullptr, [memory = std::move(memory_), block = std::move(block_)](void*) mutable {
-          memory->give_back(std::move(block));
-        });
+    const auto hold = give_back_later(std::move(cache_), std::move(block_));
     for (const auto& user : users_) user->keep_until_passed(hold);
   }
 
@@ -98,7 +54,7 @@ class CpuAllocation final : public Allocation {
   }
 
  private:
-  std::shared_ptr<StreamMemory> memory_;
+  std::shared_ptr<BlockCache> cache_;
   std::shared_ptr<Block> block_;
   std::vector<std::shared_ptr<WorkQueue>> users_;
 };
@@ -112,16 +68,18 @@ class CpuStream final : public Stream {
   ~CpuStream() override {
     queue_->close();
     if (thread_.joinable()) thread_.join();
-    memory_->stop_caching();
+    cache_->close();
   }
 
   DeviceId device() const override { return device_; }
 
   std::shared_ptr<Allocation> allocate(std::size_t size_bytes, const char* label) override {
-    std::shared_ptr<Block> block = memory_->take(block_capacity(size_bytes));
+    std::shared_ptr<Block> block = cache_->take(size_bytes, [this](std::shared_ptr<Block> stale) {
+      queue_->keep_until_passed(std::move(stale));
+    });
     // On a thread, work of the block's last owner may still be using more of it.
     if (!thread_.joinable()) block->fence_off_after(size_bytes);
-    return std::make_shared<CpuAllocation>(memory_, std::move(block), size_bytes, device_, label);
+    return std::make_shared<CpuAllocation>(cache_, std::move(block), size_bytes, device_, label);
   }
 
   void enqueue(Work work) override { submit(std::move(work.run)); }
@@ -150,7 +108,7 @@ class CpuStream final : public Stream {
 
   DeviceId device_;
   std::shared_ptr<WorkQueue> queue_ = std::make_shared<WorkQueue>();
-  std::shared_ptr<StreamMemory> memory_ = std::make_shared<StreamMemory>(queue_);
+  std::shared_ptr<BlockCache> cache_ = std::make_shared<BlockCache>(kCpuCacheLimit);
   std::thread thread_;
 };
 

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string_view>
+
+#include "shardsim/comm/matching.h"
+
+namespace shardsim::sim::runtime {
+
+/// One member's valid side of a collective. The allocations that its regions name may be gone.
+struct Contribution {
+  Collective collective;
+  CollectiveSummary summary;
+  const std::byte* send = nullptr;
+  std::byte* receive = nullptr;
+};
+
+/// Throws CollectiveMismatchError unless all who are there (not null) issued the same collective.
+void require_agreement(std::string_view group, std::span<const Contribution* const> members);
+
+/// Checks the members against each other, then moves the payload, in time linear in segments and
+/// bytes. Throws CollectiveMismatchError.
+void complete_collective(std::string_view group, std::span<const Contribution* const> members);
+
+}  // namespace shardsim::sim::runtime

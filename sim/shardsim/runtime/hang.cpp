@@ -1,0 +1,127 @@
+#include "shardsim/runtime/hang.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+#include <string>
+#include <tuple>
+#include <vector>
+
+namespace shardsim::sim::runtime {
+namespace {
+
+constexpr std::size_t kMostStalls = 4;
+constexpr std::size_t kMostExcuses = 4;
+
+/// A collective that some members wait in.
+struct Stall {
+  std::string collective;
+  std::int64_t step = -1;
+  std::vector<Rank> waiting;
+  std::vector<Rank> missing;
+  bool misses_ended_rank = false;  ///< Then it is a cause of the hang, not a consequence.
+};
+
+Stall stall_of(const Group& group, std::span<const Host* const> hosts) {
+  Stall stall;
+  for (std::size_t member = 0; member < group.arrivals().size(); ++member) {
+    const Rank rank = group.world_ranks()[member];
+    const Contribution* arrival = group.arrivals()[member];
+    if (arrival == nullptr) {
+      stall.missing.push_back(rank);
+      stall.misses_ended_rank |= hosts[rank]->status() != Host::Status::Running;
+      continue;
+    }
+    if (stall.waiting.empty()) {
+      const CollectiveSummary& summary = arrival->summary;
+      stall.collective =
+          describe_collective(summary.kind, summary.label, summary.step, group.name());
+      stall.step = summary.step;
+    }
+    stall.waiting.push_back(rank);
+  }
+  return stall;
+}
+
+std::string last_collective_of(const Host& host) {
+  const Host::IssuedCollective& last = host.last_collective;
+  if (last.group == nullptr) return "before any collective";
+  return "after " + describe_collective(last.kind, last.label, last.step, *last.group);
+}
+
+// What a rank does in place of joining. One that is still running is blocked on a stream that,
+// perhaps through waits, stands behind another collective.
+std::string excuse_of(const Host& host, const std::vector<Stall>& stalls) {
+  if (host.status() == Host::Status::Finished) return "finished " + last_collective_of(host);
+  if (host.status() == Host::Status::Dead) return "died " + last_collective_of(host);
+  std::string excuse;
+  for (const Stall& stall : stalls) {
+    if (!std::ranges::binary_search(stall.waiting, host.rank())) continue;
+    excuse += (excuse.empty() ? "waiting in " : " and in ") + stall.collective;
+  }
+  return excuse;
+}
+
+std::string describe_stall(const Stall& stall, const std::vector<Stall>& stalls,
+                           std::span<const Host* const> hosts) {
+  std::map<std::string, std::vector<Rank>> by_excuse;
+  for (const Rank rank : stall.missing) by_excuse[excuse_of(*hosts[rank], stalls)].push_back(rank);
+  std::string text = describe_waiting(stall.waiting, stall.collective, stall.missing);
+  std::size_t shown = 0;
+  for (const auto& [excuse, ranks] : by_excuse) {
+    if (shown++ == kMostExcuses) return text + "\n  and others elsewhere";
+    text += fmt::format("\n  {}: {}", describe_ranks(ranks), excuse);
+  }
+  return text;
+}
+
+std::string describe_stalls(const std::vector<Stall>& stalls, std::span<const Host* const> hosts) {
+  std::string text;
+  for (std::size_t i = 0; i < std::min(stalls.size(), kMostStalls); ++i) {
+    text += (i == 0 ? "" : "\n") + describe_stall(stalls[i], stalls, hosts);
+  }
+  if (stalls.size() > kMostStalls) {
+    text += fmt::format("\nand ranks wait in {} more collectives", stalls.size() - kMostStalls);
+  }
+  return text;
+}
+
+RuntimeFailure death_of(const Host& host, const std::string& stalls) {
+  const std::string message =
+      fmt::format("rank {} died at its operation {}, {}\n{}", host.rank(),
+                  host.run().report.operation_counts[host.rank()], last_collective_of(host),
+                  stalls.empty() ? "no rank was left waiting" : stalls);
+  return {
+      .kind = FailureKind::RankError,
+      .message = message,
+      .ranks = {host.rank()},
+      .step = host.latest_step,
+      .error = std::make_exception_ptr(RankLostError(message, {host.rank()}, host.latest_step))};
+}
+
+}  // namespace
+
+RuntimeFailure explain_hang(std::span<const Group* const> open,
+                            std::span<const Host* const> hosts) {
+  std::vector<Stall> stalls;
+  stalls.reserve(open.size());
+  for (const Group* group : open) stalls.push_back(stall_of(*group, hosts));
+  std::ranges::stable_sort(stalls, {}, [](const Stall& stall) {
+    return std::tuple(!stall.misses_ended_rank, stall.step, stall.waiting.front());
+  });
+  std::string message = describe_stalls(stalls, hosts);
+
+  const auto dead = std::ranges::find(hosts, Host::Status::Dead, &Host::status);
+  if (dead != hosts.end()) return death_of(**dead, message);
+  SHARDSIM_ASSERT(!stalls.empty());
+  std::vector<Rank> ranks = stalls[0].waiting;
+  ranks.insert(ranks.end(), stalls[0].missing.begin(), stalls[0].missing.end());
+  std::ranges::sort(ranks);
+  return {.kind = FailureKind::Deadlock,
+          .message = std::move(message),
+          .ranks = std::move(ranks),
+          .step = stalls[0].step};
+}
+
+}  // namespace shardsim::sim::runtime

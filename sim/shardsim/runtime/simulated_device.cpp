@@ -1,0 +1,152 @@
+#include "shardsim/runtime/simulated_device.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "shardsim/core/names.h"
+#include "shardsim/runtime/simulated_memory.h"
+#include "shardsim/runtime/stream_queue.h"
+
+namespace shardsim::sim::runtime {
+namespace {
+
+class SimulatedStream final : public Stream {
+ public:
+  SimulatedStream(std::shared_ptr<StreamQueue> queue, DeviceId device)
+      : queue_(std::move(queue)), device_(device) {}
+
+  ~SimulatedStream() override {
+    Host* const host = queue_->host();
+    if (host != nullptr && host->is_moving()) {
+      host->await(*queue_, queue_->end_position());
+      host->clock().join(clock_);
+    }
+    heap_->cache->close();
+  }
+
+  DeviceId device() const override { return device_; }
+
+  std::shared_ptr<Allocation> allocate(std::size_t size_bytes, const char* label) override {
+    auto lease = std::make_shared<Lease>();
+    lease->size_bytes = size_bytes;
+    lease->block = heap_->cache->take(size_bytes, [this](std::shared_ptr<Block> stale) {
+      queue_->keep_until_passed(std::move(stale));
+    });
+    return std::make_shared<SimulatedAllocation>(queue_, heap_, std::move(lease), device_, label);
+  }
+
+  void enqueue(Work work) override {
+    Host& host = live_host();
+    if (!host.begin_operation()) return;
+    if (work.step >= 0) host.latest_step = work.step;
+    const WorkStamp stamp{queue_->lane(), queue_->end_position() + 1, work.label, work.step};
+    clock_.join(host.clock());
+    clock_.advance(stamp.lane, stamp.position);
+
+    Task task{.label = work.label, .step = work.step};
+    task.leases.reserve(work.reads.size() + work.writes.size());
+    for (const Region& region : work.reads) check_operand(work, stamp, region, false, task);
+    for (const Region& region : work.writes) check_operand(work, stamp, region, true, task);
+    if (const auto* carrier = work.run.target<JointWorkCarrier>()) {
+      task.joint = carrier->work;
+      task.joint->enqueued(stamp, clock_);
+    } else {
+      task.run = std::move(work.run);
+    }
+    queue_->push(std::move(task));
+    host.leave_if_ending();
+  }
+
+  std::shared_ptr<Event> record() override {
+    auto event = std::make_shared<SimulatedEvent>();
+    event->queue = queue_;
+    event->position = queue_->end_position();
+    event->clock = clock_;
+    return event;
+  }
+
+  void wait(const std::shared_ptr<Event>& event, const char* label) override {
+    const Host& host = live_host();
+    const SimulatedEvent& point = event_of(&host, event);
+    const std::vector<std::string>& dropped = host.run().options.dropped_waits;
+    if (point.queue == queue_ || std::ranges::find(dropped, label) != dropped.end()) return;
+    clock_.join(point.clock);
+    queue_->push(
+        {.label = label, .awaited = point.queue.get(), .awaited_position = point.position});
+  }
+
+  void synchronize(const std::shared_ptr<Event>& event) override {
+    Host& host = live_host();
+    const SimulatedEvent& point = event_of(&host, event);
+    if (!host.begin_operation()) return;
+    host.await(*point.queue, point.position);
+    host.clock().join(point.clock);
+    host.leave_if_ending();
+  }
+
+ private:
+  Host& live_host() const {
+    if (queue_->host() == nullptr) {
+      throw InvariantError("a simulated stream was used after its simulation had ended");
+    }
+    return *queue_->host();
+  }
+
+  void check_operand(const Work& work, const WorkStamp& stamp, const Region& region, bool is_write,
+                     Task& task) {
+    if (region.allocation == nullptr) return;
+    RunState& run = queue_->host()->run();
+    auto* const memory = dynamic_cast<SimulatedAllocation*>(region.allocation);
+    if (memory != nullptr && memory->owner().host() != queue_->host()) {
+      return misplace(stamp, region, fmt::format("belongs to rank {}", memory->owner().rank()));
+    }
+    if (!work.is_transfer) {
+      const DeviceId home = region.allocation->device();
+      if (home != device_) return misplace(stamp, region, "is on " + to_string(home));
+      ++run.report.placed_operands;
+    }
+    task.size_bytes += region.size_bytes;
+    if (memory == nullptr || region.size_bytes == 0) return;
+
+    const Access access{stamp, memory->label(), region.offset_bytes,
+                        region.offset_bytes + region.size_bytes, is_write};
+    if (access.end_byte > memory->size_bytes()) return overrun(access, memory->size_bytes());
+    if (auto race = memory->note(access, clock_)) return run.fail(std::move(*race));
+    ++run.report.ordered_accesses;
+    task.leases.push_back(memory->lease());
+  }
+
+  void misplace(const WorkStamp& stamp, const Region& region, const std::string& whereabouts) {
+    const Host& host = *queue_->host();
+    host.run().fail({.kind = FailureKind::Misplacement,
+                     .message = fmt::format(R"(rank {}: {} runs on {}, but its operand "{}" {})",
+                                            host.rank(), host.describe(stamp), to_string(device_),
+                                            region.allocation->label(), whereabouts),
+                     .ranks = {host.rank()},
+                     .step = host.latest_step});
+  }
+
+  void overrun(const Access& access, std::size_t size_bytes) {
+    const Host& host = *queue_->host();
+    const ShapeError error(fmt::format(R"({} uses bytes {} to {} of "{}", which has {})",
+                                       host.describe(access.work), access.begin_byte,
+                                       access.end_byte, access.buffer, size_bytes));
+    host.run().fail(failure_of(std::make_exception_ptr(error), fmt::format("rank {}", host.rank()),
+                               host.rank(), host.latest_step));
+  }
+
+  std::shared_ptr<StreamQueue> queue_;
+  DeviceId device_;
+  std::shared_ptr<SimulatedHeap> heap_ = std::make_shared<SimulatedHeap>();
+  VectorClock clock_;  ///< What precedes the next work.
+};
+
+}  // namespace
+
+std::unique_ptr<Stream> SimulatedDevice::create_stream(std::string name) {
+  return std::make_unique<SimulatedStream>(host_.add_stream(std::move(name)), id_);
+}
+
+}  // namespace shardsim::sim::runtime

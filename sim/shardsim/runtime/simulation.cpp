@@ -1,0 +1,170 @@
+#include "shardsim/runtime/simulation.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+#include <numeric>
+#include <tuple>
+#include <utility>
+
+#include "shardsim/runtime/group.h"
+#include "shardsim/runtime/hang.h"
+#include "shardsim/runtime/host.h"
+#include "shardsim/runtime/simulated_device.h"
+
+namespace shardsim::sim {
+namespace runtime {
+namespace {
+
+using Program = std::function<void(RankContext&)>;
+
+// A further rank starts only while fewer actors than this can move. Ranks that never wait for each
+// other then run a few at a time, and a huge world needs only the memory of those few.
+constexpr std::size_t kReadyBeforeStart = 4;
+
+class SimulatedRank final : public RankContext {
+ public:
+  SimulatedRank(RunState& run, Group& world, Rank rank, const Program& program)
+      : host_(run, rank, [this, &program] { program(*this); }),
+        communicator_(make_simulated_communicator(host_, world, rank)) {}
+
+  Host& host() { return host_; }
+
+  Communicator& communicator() override { return *communicator_; }
+
+  Device& device() override {
+    return device({DeviceKind::Cpu, host_.rank() % host_.run().options.world.local_size});
+  }
+
+  Device& device(DeviceId id) override {
+    if (id.kind == DeviceKind::Host) throw InvariantError("the host is not a device with streams");
+    return devices_.try_emplace({id.kind, id.index}, host_, id).first->second;
+  }
+
+  void stop_simulation() override {
+    RunState& run = host_.run();
+    if (!run.is_ending()) run.report.stopped = true;
+  }
+
+ private:
+  Host host_;
+  std::unique_ptr<Communicator> communicator_;
+  std::map<std::pair<DeviceKind, std::int32_t>, SimulatedDevice> devices_;
+};
+
+std::vector<Rank> all_ranks(std::int32_t size) {
+  std::vector<Rank> ranks(size);
+  std::iota(ranks.begin(), ranks.end(), 0);
+  return ranks;
+}
+
+// Spans are recorded, and collectives numbered, in the order of the schedule.
+void put_in_canonical_order(std::vector<TimelineSpan>& timeline) {
+  std::ranges::stable_sort(
+      timeline, {}, [](const TimelineSpan& span) { return std::pair(span.rank, span.lane); });
+  std::map<std::int64_t, std::int64_t> numbers;
+  for (TimelineSpan& span : timeline) {
+    if (span.collective < 0) continue;
+    span.collective = numbers.try_emplace(span.collective, count_of(numbers)).first->second;
+  }
+}
+
+class Simulation {
+ public:
+  Simulation(const SimulationOptions& options, const Program& program)
+      : run_(options), world_(run_, "world", all_ranks(options.world.size)) {
+    for (const Rank rank : world_.world_ranks()) {
+      ranks_.push_back(std::make_unique<SimulatedRank>(run_, world_, rank, program));
+    }
+  }
+
+  RuntimeReport run() {
+    try {
+      move_until_still();
+      if (!run_.is_ending() && run_.report.finished_ranks < count_of(ranks_)) fail_as_hung();
+    } catch (...) {
+      const Rank rank = run_.moving == nullptr ? 0 : run_.moving->rank();
+      run_.fail(failure_of(std::current_exception(), fmt::format("rank {}", rank), rank, -1));
+    }
+    for (const Group* group : open_groups()) group->record_unfinished();
+    for (const auto& rank : ranks_) rank->host().end();
+    put_in_canonical_order(run_.report.timeline);
+    run_.report.schedule_fingerprint = run_.scheduler.fingerprint();
+    return std::move(run_.report);
+  }
+
+ private:
+  void move_until_still() {
+    Scheduler& scheduler = run_.scheduler;
+    std::vector<Rank> unstarted = world_.world_ranks();
+    while (!run_.is_ending()) {
+      while (!unstarted.empty() && scheduler.ready_count() < kReadyBeforeStart) {
+        std::swap(unstarted[scheduler.draw(count_of(unstarted))], unstarted.back());
+        scheduler.make_ready(ranks_[unstarted.back()]->host());
+        unstarted.pop_back();
+      }
+      if (scheduler.ready_count() == 0) return;
+      Actor& actor = scheduler.pick();
+      run_.moving = &actor;
+      actor.step();
+    }
+  }
+
+  std::vector<const Group*> open_groups() const {
+    std::vector<const Group*> open;
+    world_.find_open(open);
+    return open;
+  }
+
+  void fail_as_hung() {
+    const std::vector<const Group*> open = open_groups();
+    for (const Group* group : open) require_agreement(group->name(), group->arrivals());
+    std::vector<const Host*> hosts;
+    hosts.reserve(ranks_.size());
+    for (const auto& rank : ranks_) hosts.push_back(&rank->host());
+    run_.fail(explain_hang(open, hosts));
+  }
+
+  RunState run_;
+  Group world_;
+  std::vector<std::unique_ptr<SimulatedRank>> ranks_;
+};
+
+void require_rank_in_world(const char* key, Rank rank, const World& world) {
+  if (0 <= rank && rank < world.size) return;
+  throw ConfigError(key, fmt::format("the fault is on rank {}, outside the world", rank),
+                    fmt::format("use a rank from 0 to {}", world.size - 1));
+}
+
+void validate_options(const SimulationOptions& options) {
+  const World& world = options.world;
+  if (world.size < 1) {
+    throw ConfigError("world_size", fmt::format("the world has {} ranks", world.size),
+                      "use at least 1");
+  }
+  if (world.local_size < 1 || world.size % world.local_size != 0) {
+    throw ConfigError("local_world_size",
+                      fmt::format("{} ranks do not fill hosts of {}", world.size, world.local_size),
+                      "use a divisor of the world size");
+  }
+  if (options.death) require_rank_in_world("death.rank", options.death->rank, world);
+  if (!options.slow_rank) return;
+  require_rank_in_world("slow_rank.rank", options.slow_rank->rank, world);
+  if (options.slow_rank->slowdown < 1) {
+    throw ConfigError("slow_rank.slowdown",
+                      fmt::format("the slowdown is {}", options.slow_rank->slowdown),
+                      "use at least 1");
+  }
+}
+
+}  // namespace
+}  // namespace runtime
+
+RuntimeReport simulate(const SimulationOptions& options,
+                       const std::function<void(RankContext&)>& program) {
+  runtime::validate_options(options);
+  return runtime::Simulation(options, program).run();
+}
+
+}  // namespace shardsim::sim

@@ -1,0 +1,126 @@
+#include "shardsim/runtime/stream_queue.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+namespace shardsim::sim::runtime {
+namespace {
+
+// A NaN as fp16, bf16, fp32 and fp64, and far out of range as a length or a row.
+constexpr std::uint64_t kPoison = 0xfffa'fffa'fffa'fffa;
+
+constexpr std::int64_t kWorkNs = 2000;
+constexpr std::int64_t kMemoryBytesPerNs = 100;
+
+// It happens as the first work starts, because until then the block's last owner may be using it.
+void poison_once(Lease& lease) {
+  if (std::exchange(lease.is_poisoned, true)) return;
+  const Block& block = *lease.block;
+  block.fence_off_after(block.capacity());
+  std::fill_n(reinterpret_cast<std::uint64_t*>(block.data()),
+              (lease.size_bytes + sizeof(kPoison) - 1) / sizeof(kPoison), kPoison);
+  block.fence_off_after(lease.size_bytes);
+}
+
+}  // namespace
+
+void JointWorkCarrier::operator()() const {
+  throw InvariantError("a simulated communicator needs a stream of a simulated device");
+}
+
+StreamQueue::StreamQueue(Host& host, std::int32_t lane, std::string name)
+    : Actor(host.rank(), lane), host_(&host), name_(std::move(name)) {}
+
+void StreamQueue::detach() {
+  host_ = nullptr;
+  // What a task captured may come back to this queue as it is destroyed.
+  const std::deque<Task> abandoned = std::exchange(tasks_, {});
+}
+
+void StreamQueue::push(Task task) {
+  task.enqueued_ns = host_->time_ns();
+  tasks_.push_back(std::move(task));
+  if (tasks_.size() == 1) host_->run().scheduler.make_ready(*this);
+}
+
+void StreamQueue::keep_until_passed(std::shared_ptr<void> object) {
+  if (!tasks_.empty()) tasks_.back().kept.push_back(std::move(object));
+}
+
+std::int64_t StreamQueue::begin_ns() const {
+  return std::max(times_ns_.back(), tasks_.front().enqueued_ns);
+}
+
+void StreamQueue::step() {
+  const Task& task = tasks_.front();
+  for (const auto& lease : task.leases) poison_once(*lease);
+  if (task.awaited != nullptr) {
+    pass_wait(task);
+  } else if (task.joint) {
+    task.joint->arrive(*this);
+  } else {
+    run_work(task);
+  }
+}
+
+void StreamQueue::pass_wait(const Task& task) {
+  if (!task.awaited->has_passed(task.awaited_position)) {
+    task.awaited->wake_at(task.awaited_position, *this);
+    return;
+  }
+  const std::int64_t awaited_ns =
+      host_->run().options.record_timeline ? task.awaited->time_at(task.awaited_position) : 0;
+  pass({.kind = SpanKind::Wait,
+        .end_ns = std::max(begin_ns(), awaited_ns),
+        .awaited_lane = task.awaited->lane(),
+        .awaited_ns = awaited_ns});
+}
+
+void StreamQueue::run_work(const Task& task) {
+  try {
+    if (task.run) task.run();
+  } catch (...) {
+    const std::string work =
+        host_->describe({.lane = lane(), .label = task.label, .step = task.step});
+    host_->run().fail(failure_of(std::current_exception(),
+                                 fmt::format("rank {}, in {}", rank(), work), rank(), task.step));
+    return;
+  }
+  const auto memory_ns = static_cast<std::int64_t>(task.size_bytes) / kMemoryBytesPerNs;
+  pass({.end_ns = begin_ns() + (kWorkNs + memory_ns) * host_->slowdown()});
+}
+
+void StreamQueue::finish_joint_work(std::int64_t end_ns, std::int64_t collective) {
+  pass({.kind = SpanKind::Collective, .end_ns = end_ns, .collective = collective});
+}
+
+void StreamQueue::record_span(TimelineSpan span) const {
+  if (!host_->run().options.record_timeline) return;
+  span.rank = rank();
+  span.lane = lane();
+  span.stream = name_;
+  span.label = tasks_.front().label;
+  span.step = tasks_.front().step;
+  span.begin_ns = begin_ns();
+  host_->run().report.timeline.push_back(std::move(span));
+}
+
+void StreamQueue::pass(const TimelineSpan& span) {
+  RunState& run = host_->run();
+  if (run.options.record_timeline) {
+    record_span(span);
+    times_ns_.push_back(span.end_ns);
+  }
+  const Task passed = std::move(tasks_.front());
+  tasks_.pop_front();
+  ++passed_count_;
+  if (!tasks_.empty()) run.scheduler.make_ready(*this);
+  std::erase_if(sleepers_, [&](const auto& sleeper) {
+    if (!has_passed(sleeper.first)) return false;
+    run.scheduler.make_ready(*sleeper.second);
+    return true;
+  });
+}
+
+}  // namespace shardsim::sim::runtime

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "shardsim/core/index.h"
+
+namespace shardsim::sim {
+
+enum class SpanKind : std::uint8_t { Work, Collective, Wait };
+
+/// One stretch of a stream or of a rank's host. Time is virtual: it follows from the order that the
+/// program imposes and from the bytes that each work declares, so no schedule changes it.
+struct TimelineSpan {
+  SpanKind kind = SpanKind::Work;
+  Rank rank = 0;
+  std::int32_t lane = 0;  ///< 0 for the host; a rank's streams count from 1, in order of creation.
+  std::string stream;     ///< The lane's name: "host", or the stream's.
+  std::string label;
+  std::int64_t step = -1;
+  std::int64_t begin_ns = 0;  ///< For a collective, when this member arrived.
+  std::int64_t end_ns = 0;
+  std::int64_t collective = -1;    ///< Shared by the spans of one collective's members.
+  std::int32_t awaited_lane = -1;  ///< For a wait: whose event it was.
+  std::int64_t awaited_ns = 0;     ///< For a wait: when that event passed.
+  bool is_finished = true;         ///< False for a collective that the run ended in.
+};
+
+}  // namespace shardsim::sim

@@ -19,6 +19,26 @@ struct RemapRun {
   std::span<std::int64_t> rows;
 };
 
+/// An id that MCH has seen since its last eviction round.
+struct PendingId {
+  std::int64_t id = 0;
+  std::int64_t count = 0;
+  std::int64_t time = 0;  ///< The last step that saw it.
+
+  friend bool operator==(const PendingId&, const PendingId&) = default;
+};
+
+/// All that a remapper remembers. MPZCH has only residents.
+struct RemapperState {
+  std::vector<Resident> residents;  ///< By ascending id.
+  std::int64_t step_count = 0;
+  std::vector<PendingId> history;  ///< By ascending id.
+  /// The cap of CollisionHistory::FirstBatch; -1 until a training step fixes it, or without a cap.
+  std::int64_t history_capacity = -1;
+
+  friend bool operator==(const RemapperState&, const RemapperState&) = default;
+};
+
 /// Managed collision for one shard: it maps raw 64-bit ids to local rows. Its memory follows the
 /// residents, not the size of the shard. Calls are made from work on the lookup's stream.
 class Remapper {
@@ -36,6 +56,12 @@ class Remapper {
   [[nodiscard]] virtual std::int64_t step_count() const = 0;
   /// By ascending id.
   [[nodiscard]] virtual std::vector<Resident> residents() const = 0;
+
+  [[nodiscard]] virtual RemapperState export_state() const = 0;
+  /// Replaces the state, so that this remapper goes on exactly as the exporter would. The residents
+  /// must come from a shard of the same geometry or from fit_residents. A state that this shard
+  /// could not be in is an InputError, and changes nothing.
+  virtual void import_state(const RemapperState& state) = 0;
 };
 
 /// MCH or MPZCH, as the table's config says.
@@ -45,5 +71,30 @@ class Remapper {
 /// Every 64-bit pattern is a legal id under both kinds.
 [[nodiscard]] std::unique_ptr<Remapper> make_remapper(std::uint64_t seed, const TableConfig& table,
                                                       const TablePlan& plan, const Shard& shard);
+
+struct ResidentMove {
+  std::int64_t id = 0;
+  std::int64_t old_row = 0;  ///< Global, as given.
+  std::int64_t new_row = 0;  ///< Local.
+
+  friend bool operator==(const ResidentMove&, const ResidentMove&) = default;
+};
+
+/// Each list is by ascending id.
+struct FittedResidents {
+  std::vector<Resident> residents;  ///< For RemapperState.
+  std::vector<ResidentMove> moves;  ///< One for each of `residents`.
+  std::vector<Resident> dropped;    ///< As given.
+};
+
+/// Finds rows in `shard` for the residents of another plan that the Router now sends to it. Their
+/// `row` must be the old GLOBAL row. Where the shard's slots have not changed, nobody moves.
+///
+/// If they do not all fit, MCH keeps the best by its policy's score at `step_count`, and of equals
+/// the smaller id. MPZCH inserts them afresh, latest expiry first, and drops an id whose window is
+/// full. An id that is given twice is an InputError.
+[[nodiscard]] FittedResidents fit_residents(const TableConfig& table, const TablePlan& plan,
+                                            const Shard& shard, std::vector<Resident> residents,
+                                            std::int64_t step_count);
 
 }  // namespace shardsim

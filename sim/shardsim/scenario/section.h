@@ -78,7 +78,7 @@ class Section {
     visit_list(key, values.size(), keys_of);
   }
 
-  /// Fields that only mean something under a condition, such as `kind is "mch"`. Otherwise they
+  /// Fields that only mean something under a condition, such as `type is "dlrm_v2"`. Otherwise they
   /// are not written, and a value other than the default is refused.
   void only_when(bool holds, std::string condition, const std::function<void()>& fields);
 

@@ -79,31 +79,27 @@ void collision_keys(Section& keys, ManagedCollisionConfig& config) {
              is_mch ? base.eviction_policy : EvictionPolicy::None);
   keys.field("input_hash_size", config.input_hash_size, base.input_hash_size);
   keys.field("read_only_features", config.read_only_features, {});
-  keys.only_when(is_mch, R"(kind is "mch")", [&] {
-    keys.field("mch_size", config.mch_size, base.mch_size);
-    keys.field("eviction_interval", config.eviction_interval, base.eviction_interval, kAtLeastOne);
-    keys.field("decay_exponent", config.decay_exponent, base.decay_exponent);
-    keys.field("history", config.history, base.history);
-    keys.field("filter", config.filter, base.filter);
+  keys.field("mch_size", config.mch_size, base.mch_size);
+  keys.field("eviction_interval", config.eviction_interval, base.eviction_interval, kAtLeastOne);
+  keys.field("decay_exponent", config.decay_exponent, base.decay_exponent);
+  keys.field("history", config.history, base.history);
+  keys.field("filter", config.filter, base.filter);
+  keys.only_when(config.filter == AdmissionFilter::Dynamic, R"(filter is "dynamic")", [&] {
+    keys.field("filter_threshold", config.filter_threshold, base.filter_threshold);
   });
-  keys.only_when(
-      is_mch && config.filter == AdmissionFilter::Dynamic, R"(filter is "dynamic")",
-      [&] { keys.field("filter_threshold", config.filter_threshold, base.filter_threshold); });
-  keys.only_when(is_mch && config.filter == AdmissionFilter::Probabilistic,
-                 R"(filter is "probabilistic")", [&] {
+  keys.only_when(config.filter == AdmissionFilter::Probabilistic, R"(filter is "probabilistic")",
+                 [&] {
                    keys.field("filter_probability", config.filter_probability,
                               base.filter_probability, kFraction);
                  });
-  keys.only_when(!is_mch, R"(kind is "mpzch")", [&] {
-    keys.field("total_num_buckets", config.total_num_buckets, base.total_num_buckets);
-    keys.field("max_probe", config.max_probe, base.max_probe, kAtLeastOne);
-    keys.field("single_ttl", config.single_ttl, base.single_ttl);
-    keys.field("per_feature_ttl", config.per_feature_ttl, {});
-    keys.field("disable_fallback", config.disable_fallback, base.disable_fallback);
-    keys.field("opt_in_prob", config.opt_in_prob, base.opt_in_prob, {-1, 100});
-    keys.field("percent_reserved_slots", config.percent_reserved_slots, base.percent_reserved_slots,
-               {.max = 100});
-  });
+  keys.field("total_num_buckets", config.total_num_buckets, base.total_num_buckets);
+  keys.field("max_probe", config.max_probe, base.max_probe, kAtLeastOne);
+  keys.field("single_ttl", config.single_ttl, base.single_ttl);
+  keys.field("per_feature_ttl", config.per_feature_ttl, {});
+  keys.field("disable_fallback", config.disable_fallback, base.disable_fallback);
+  keys.field("opt_in_prob", config.opt_in_prob, base.opt_in_prob, {-1, 100});
+  keys.field("percent_reserved_slots", config.percent_reserved_slots, base.percent_reserved_slots,
+             {.max = 100});
 }
 
 void feature_processor_keys(Section& keys, FeatureProcessorConfig& config) {

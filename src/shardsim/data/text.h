@@ -16,7 +16,8 @@ namespace shardsim {
 
 [[nodiscard]] std::string lower_case(std::string_view text);
 
-/// The lower-case letters and digits of a name, so that "User ID" matches "userId".
+/// A name in lower case, without spaces, dots, hyphens or underscores, so that "User ID" matches
+/// "userId".
 [[nodiscard]] std::string fold_name(std::string_view name);
 
 /// Without the spaces, tabs and no-break spaces at either end.

@@ -1,0 +1,231 @@
+#include "shardsim/data/file_layout.h"
+
+#include <algorithm>
+#include <initializer_list>
+#include <map>
+#include <span>
+
+#include "shardsim/data/cells.h"
+#include "shardsim/data/text.h"
+
+namespace shardsim {
+namespace {
+
+constexpr std::size_t kCriteoDenseCount = 13;
+constexpr std::size_t kCriteoFeatureCount = 26;
+
+using TextRows = std::span<const TextRow>;
+
+bool is_number_cell(const std::string& cell) { return parse_number_cell(cell).has_value(); }
+
+std::size_t filled_cell_count(const TextRow& row) {
+  return row.cells.size() - std::ranges::count(row.cells, "");
+}
+
+/// How many columns hold anything in the rows that have the commonest number of cells.
+std::size_t usual_width(TextRows rows) {
+  std::map<std::size_t, std::pair<std::size_t, std::size_t>> count_and_width;
+  for (const TextRow& row : rows) {
+    if (filled_width(row) == 0) continue;
+    auto& [count, width] = count_and_width[row.cells.size()];
+    ++count;
+    width = std::max(width, filled_width(row));
+  }
+  std::pair<std::size_t, std::size_t> best;
+  for (const auto& entry : count_and_width) best = std::max(best, entry.second);
+  return best.second;
+}
+
+/// A title is narrower than the table, or padded to its width with empty cells. A row that starts
+/// with a number is a sample, however damaged.
+std::size_t count_title_rows(TextRows rows) {
+  const std::size_t width = usual_width(rows);
+  const auto first = std::ranges::find_if(rows, [&](const TextRow& row) {
+    if (row.cells.size() > 1 && is_number_cell(row.cells.front())) return true;
+    if (row.cells.front().starts_with('#') && (width == 1 || filled_width(row) != width)) {
+      return false;
+    }
+    const std::size_t filled = filled_cell_count(row);
+    const bool lacks_only_index_name = row.cells.front().empty() && filled + 1 == width;
+    return filled > 0 && row.cells.size() >= width &&
+           (filled * 2 > std::min<std::size_t>(width, 8) || lacks_only_index_name);
+  });
+  return first == rows.end() ? 0 : first - rows.begin();
+}
+
+/// Whether the row could name columns: few of its cells are numbers, and not the first.
+bool looks_like_header(const TextRow& row) {
+  // pandas numbers the columns when they have no names.
+  bool is_numbered = row.cells.size() > kCriteoFeatureCount;
+  for (std::size_t i = 0; is_numbered && i < row.cells.size(); ++i) {
+    is_numbered = row.cells[i] == std::to_string(i);
+  }
+  const auto numbers = static_cast<std::size_t>(std::ranges::count_if(row.cells, is_number_cell));
+  return is_numbered ||
+         (!is_number_cell(row.cells.front()) && numbers * 2 < filled_cell_count(row));
+}
+
+std::optional<std::size_t> find_column(const std::vector<std::string>& header,
+                                       std::initializer_list<std::string> names) {
+  for (const std::string& name : names) {
+    const auto found = std::ranges::find(header, name, fold_name);
+    if (found != header.end()) return found - header.begin();
+  }
+  return std::nullopt;
+}
+
+std::string criteo_feature_name(std::size_t index) { return "cat_" + std::to_string(index); }
+
+std::optional<FileLayout> criteo_by_name(FileLayout layout) {
+  const auto find = [&](const char* letter, const char* word, std::size_t i) {
+    return find_column(layout.header, {letter + std::to_string(i + 1), word + std::to_string(i)});
+  };
+  for (std::size_t i = 0; i < kCriteoDenseCount; ++i) {
+    const auto column = find("i", "int", i);
+    if (!column) return std::nullopt;
+    layout.dense.push_back(*column);
+  }
+  for (std::size_t i = 0; i < kCriteoFeatureCount; ++i) {
+    const auto column = find("c", "cat", i);
+    if (!column) return std::nullopt;
+    layout.features.push_back({criteo_feature_name(i), *column});
+  }
+  layout.format = FileFormat::Criteo;
+  return layout;
+}
+
+FileLayout criteo_by_position(FileLayout layout, bool labelled) {
+  std::size_t column = 0;
+  layout.format = FileFormat::Criteo;
+  layout.label = labelled ? std::optional(column++) : std::nullopt;
+  for (std::size_t i = 0; i < kCriteoDenseCount; ++i) layout.dense.push_back(column++);
+  for (std::size_t i = 0; i < kCriteoFeatureCount; ++i) {
+    layout.features.push_back({criteo_feature_name(i), column++});
+  }
+  layout.width = column;
+  return layout;
+}
+
+bool is_criteo_row(const FileLayout& layout, const TextRow& row) {
+  if (row.cells.size() < layout.width || filled_width(row) > layout.width) return false;
+  const auto is_dense = [&](std::size_t column) {
+    const std::string& cell = row.cells[column];
+    return is_missing_cell(cell) || is_number_cell(cell) || has_grouped_digits(cell, true);
+  };
+  const auto is_id = [&](const FeatureColumn& feature) {
+    const std::string& cell = row.cells[feature.column];
+    return is_missing_cell(cell) || parse_hex_cell(cell);
+  };
+  return (!layout.label || parse_label_cell(row.cells[*layout.label])) &&
+         std::ranges::all_of(layout.dense, is_dense) && std::ranges::all_of(layout.features, is_id);
+}
+
+/// Half the rows suffice, so that a damaged one is reported as that, with its line.
+template <typename Predicate>
+bool half_fit(TextRows samples, Predicate fits) {
+  const auto filled = [](const TextRow& row) { return filled_width(row) > 0; };
+  const auto fitting =
+      std::ranges::count_if(samples, [&](const TextRow& row) { return filled(row) && fits(row); });
+  return fitting > 0 && fitting * 2 >= std::ranges::count_if(samples, filled);
+}
+
+std::optional<FileLayout> as_criteo(const FileLayout& plain, TextRows samples, bool insist) {
+  std::vector<FileLayout> candidates;
+  if (auto named = criteo_by_name(plain)) candidates.push_back(std::move(*named));
+  candidates.push_back(criteo_by_position(plain, true));
+  candidates.push_back(criteo_by_position(plain, false));
+  for (const FileLayout& layout : candidates) {
+    if (half_fit(samples, [&](const TextRow& row) { return is_criteo_row(layout, row); })) {
+      return layout;
+    }
+  }
+  if (insist) return candidates.front();
+  return std::nullopt;
+}
+
+bool is_movielens_row(const TextRow& row) {
+  if (filled_width(row) != 4) return false;
+  const double rating = parse_number_cell(row.cells[2]).value_or(0);
+  return parse_id(row.cells[0]) && parse_id(row.cells[1]) && rating >= 0.5 && rating <= 5;
+}
+
+std::optional<FileLayout> as_movielens(FileLayout layout, TextRows samples, bool insist) {
+  auto user = find_column(layout.header, {"userid", "user"});
+  auto movie = find_column(layout.header, {"movieid", "movie"});
+  const auto rating = find_column(layout.header, {"rating"});
+  if (!movie && (insist || find_column(layout.header, {"timestamp"}))) {
+    movie = find_column(layout.header, {"itemid", "item"});
+  }
+  if (layout.header.empty()) {
+    if (layout.width < 3 || !(insist || half_fit(samples, is_movielens_row))) return std::nullopt;
+    user = 0;
+    movie = 1;
+    layout.label = 2;
+  } else if (user && movie && (insist || (rating && !layout.label))) {
+    layout.label = rating;
+  } else {
+    return std::nullopt;
+  }
+  layout.format = FileFormat::MovieLens;
+  layout.features = {{"user", *user}, {"movie", *movie}};
+  return layout;
+}
+
+FileLayout as_csv(FileLayout layout, const SourceLocation& location) {
+  if (layout.header.empty()) {
+    throw InputError(
+        "the file has no header, and its rows are not Criteo's (40 columns, or 39 "
+        "without the label) or MovieLens's; the first has " +
+            std::to_string(layout.width),
+        "Add a first row that names the columns after the features.", location);
+  }
+  for (std::size_t column = 0; column < layout.header.size(); ++column) {
+    if (column == layout.label || layout.header[column].empty()) continue;
+    layout.features.push_back({layout.header[column], column});
+  }
+  return layout;
+}
+
+}  // namespace
+
+std::size_t filled_width(const TextRow& row) {
+  std::size_t width = row.cells.size();
+  while (width > 0 && row.cells[width - 1].empty()) --width;
+  return width;
+}
+
+FileLayout find_layout(const RowReader& rows, FileFormat format) {
+  const std::vector<TextRow> preview(rows.preview().begin(), rows.preview().end());
+  if (usual_width(preview) == 0) {
+    throw InputError("the file is empty", "Give a file with samples in it.", rows.location(0));
+  }
+  FileLayout layout{.title_row_count = count_title_rows(preview)};
+  const TextRow& first = preview[layout.title_row_count];
+  const SourceLocation location = rows.location(first.line);
+  if (first.cells.front().starts_with('{') || preview.front().cells.front().starts_with("[{")) {
+    throw InputError("the file is JSON, which is not read as data", "Export it as CSV.", location);
+  }
+  TextRows samples = TextRows(preview).subspan(layout.title_row_count);
+  layout.width = filled_width(first);
+  if (looks_like_header(first) && !is_criteo_row(criteo_by_position({}, false), first)) {
+    layout.header = first.cells;
+    layout.header.resize(layout.width);
+    layout.label = find_column(layout.header, {"label", "click"});
+    samples = samples.subspan(1);
+  }
+
+  const bool guess = format == FileFormat::Guess;
+  if (guess || format == FileFormat::Criteo) {
+    if (auto criteo = as_criteo(layout, samples, !guess)) return std::move(*criteo);
+  }
+  if (guess || format == FileFormat::MovieLens) {
+    if (auto movielens = as_movielens(layout, samples, !guess)) return std::move(*movielens);
+    if (!guess) {
+      throw InputError("the file has no MovieLens columns",
+                       "Name them userId, movieId and rating, or read the file as csv.", location);
+    }
+  }
+  return as_csv(std::move(layout), location);
+}
+
+}  // namespace shardsim

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace shardsim {
+
+enum class FileFormat : std::uint8_t { Guess, Criteo, MovieLens, Csv };
+
+struct Sample {
+  std::vector<std::vector<std::int64_t>> bags;  ///< One per selected feature.
+  std::vector<float> dense;                     ///< Criteo: log(1 + max(x, 0)), 0 where missing.
+  std::optional<float> label;                   ///< 0 or 1. MovieLens: the rating is at least 4.
+};
+
+/// Streams the samples of a data file, plain or gzip. Anything that it cannot read for certain is
+/// an InputError with the line, and any row that it passes over is counted in `warnings`.
+class SampleReader {
+ public:
+  /// Reads the first rows, to learn the layout. All of `feature_names` start selected.
+  explicit SampleReader(const std::string& path, FileFormat format = FileFormat::Guess);
+  SampleReader(const SampleReader&) = delete;
+  SampleReader& operator=(const SampleReader&) = delete;
+  ~SampleReader();
+
+  /// Never `Guess`.
+  [[nodiscard]] FileFormat format() const;
+  [[nodiscard]] std::vector<std::string> feature_names() const;
+  [[nodiscard]] std::int64_t dense_count() const;
+  [[nodiscard]] bool has_labels() const;
+
+  /// Chooses the bags of each sample, and their order. Any column also answers to its header,
+  /// whatever the case and spacing. Throws InputError, listing the features, for an unknown one.
+  void select(const std::vector<std::string>& features);
+  /// Makes a file or a row without a label an InputError.
+  void require_labels();
+
+  /// False at the end of the file. Passing the same sample again saves allocations.
+  [[nodiscard]] bool next(Sample& sample);
+  [[nodiscard]] std::vector<std::string> warnings() const;
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace shardsim

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include <limits>
+#include <set>
 
 #include "tests/kernels/lookup_fixture.h"
 
@@ -10,6 +11,27 @@ namespace shardsim {
 namespace {
 
 using testing::ElementsAre;
+
+/// Keeps the last work instead of running it.
+class HoldingStream final : public Stream {
+ public:
+  [[nodiscard]] DeviceId device() const override { return {}; }
+  std::shared_ptr<Allocation> allocate(std::size_t size_bytes, const char* label) override {
+    return allocate_host(size_bytes, label);
+  }
+  void enqueue(Work work) override { held = std::move(work); }
+  std::shared_ptr<Event> record() override { return nullptr; }
+  void wait(const std::shared_ptr<Event>& /*event*/, const char* /*label*/) override {}
+  void synchronize(const std::shared_ptr<Event>& /*event*/) override {}
+
+  Work held;
+};
+
+std::set<Allocation*> allocations_in(const std::vector<Region>& regions) {
+  std::set<Allocation*> allocations;
+  for (const Region& region : regions) allocations.insert(region.allocation);
+  return allocations;
+}
 
 class LookupTest : public LookupFixture {
  protected:
@@ -136,6 +158,48 @@ TEST_F(LookupTest, a_table_of_five_billion_rows_costs_the_rows_touched) {
                 ElementsAre(first[0] - 9, first[1] - 2, first[2] - 4, first[0] - 9));
     EXPECT_THAT(store->held_rows(), ElementsAre(5, kHigh, 4'999'999'999));
   });
+}
+
+TEST_F(LookupTest, work_declares_what_it_touches) {
+  const auto kernel = make_cpu_fused_kernel();
+  HoldingStream holder;
+  LookupBatch batch = worked_batch();
+  const Tensor<float> vectors = sevens(14);
+  const Tensor<float> per_id = sevens(10);
+  const std::vector<RowGradients> results = worked_results();
+  const auto expect_declared = [&](std::vector<Region> reads, const std::vector<Region>& writes) {
+    reads.insert(reads.end(),
+                 {batch.offsets.region(), batch.rows.region(), batch.weights.region()});
+    EXPECT_EQ(allocations_in(holder.held.reads), allocations_in(reads));
+    EXPECT_EQ(allocations_in(holder.held.writes), allocations_in(writes));
+  };
+  const Region flat = batch.stores[1]->region();
+  kernel->forward(holder, batch, vectors);
+  expect_declared({flat}, {vectors.region()});
+  kernel->backward_update(holder, batch, vectors, {{}, {}});
+  expect_declared({vectors.region()}, {flat});
+  kernel->row_gradients(holder, batch, vectors, results);
+  expect_declared({vectors.region()}, {{}, results[1].rows.region(), results[1].vectors.region()});
+  kernel->weight_gradients(holder, batch, vectors, per_id);
+  expect_declared({flat, vectors.region()}, {per_id.region()});
+
+  batch.stores[1] = whole_store(table_of(5'000'000'000, 2));
+  kernel->forward(holder, batch, vectors);
+  expect_declared({}, {batch.stores[1]->region(), vectors.region()});
+}
+
+TEST_F(LookupTest, rows_are_made_by_the_work_which_keeps_its_stores_alive) {
+  HoldingStream holder;
+  LookupBatch batch = sequence_batch(whole_store(table_of(5'000'000'000, 1)), {3});
+  const Tensor<float> output = sevens(1);
+  make_cpu_fused_kernel()->forward(holder, batch, output);
+  const std::weak_ptr<RowStore> store = batch.stores[0];
+  batch.stores.clear();
+  batch.runs.clear();
+  ASSERT_FALSE(store.expired());
+  EXPECT_EQ(store.lock()->held_row_count(), 0);
+  holder.held.run();
+  EXPECT_THAT(store.lock()->held_rows(), ElementsAre(3));
 }
 
 TEST_F(LookupTest, runs_must_lie_within_the_batch) {

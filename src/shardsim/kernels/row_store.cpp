@@ -141,9 +141,10 @@ void RowStore::require_rows_or_none(std::span<const std::int64_t> rows) const {
   // Every id of every step passes here. Adding 1 takes kNoRow to 0 and other negatives past the
   // limit, which leaves one comparison.
   const auto limit = static_cast<std::uint64_t>(row_count());
-  for (const std::int64_t row : rows) {
-    if (static_cast<std::uint64_t>(row) + 1 > limit) require_row(row);
-  }
+  const auto outside = std::find_if(rows.begin(), rows.end(), [limit](std::int64_t row) {
+    return static_cast<std::uint64_t>(row) + 1 > limit;
+  });
+  if (outside != rows.end()) require_row(*outside);
 }
 
 void RowStore::hold(std::span<const std::int64_t> rows) {

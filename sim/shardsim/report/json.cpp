@@ -1,0 +1,209 @@
+#include "shardsim/report/json.h"
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "shardsim/core/names.h"
+#include "shardsim/report/text.h"
+
+namespace shardsim::sim {
+namespace {
+
+using Json = nlohmann::ordered_json;
+
+std::string dumped(const Json& json) {
+  return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
+}
+
+std::string document(bool ok, Json&& members) {
+  Json json = {{"format", kJsonFormat}, {"ok", ok}};
+  for (auto member = members.begin(); member != members.end(); ++member) {
+    json[member.key()] = std::move(*member);
+  }
+  return dumped(json) + "\n";
+}
+
+template <typename Items, typename Convert>
+Json array_of(const Items& items, Convert convert) {
+  Json array = Json::array();
+  for (const auto& item : items) array.push_back(convert(item));
+  return array;
+}
+
+Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
+
+Json table_json(const TableSummary& table) {
+  Json shards = Json::array();
+  for (std::size_t i = 0; i < table.shards.size(); ++i) {
+    const Tile& tile = table.shards[i];
+    Json shard = {{"rank", tile.rank}, {"offsets", tile.offsets}, {"sizes", tile.sizes}};
+    if (i < table.zch_sizes.size()) {
+      shard["zch_size"] = table.zch_sizes[i];
+      shard["mch_size"] = tile.sizes[0] - table.zch_sizes[i];
+    }
+    shards.push_back(std::move(shard));
+  }
+  return {{"name", table.name},
+          {"sharding_type", name_of(table.sharding_type)},
+          {"global_size", table.global_size},
+          {"shards", std::move(shards)}};
+}
+
+// Kept apart from "tables", which a plan and a run share to the letter.
+Json activity_json(const TableSummary& table) {
+  const TableActivity& activity = table.activity;
+  return {{"table", table.name},
+          {"published_zch_sizes", table.published_zch_sizes},
+          {"ids", activity.ids},
+          {"replaced_ids", activity.replaced_ids},
+          {"hits", activity.hits},
+          {"misses", activity.misses},
+          {"evictions", activity.evictions},
+          {"trained_evictions", activity.trained_evictions}};
+}
+
+Json check_json(const CheckResult& check) {
+  constexpr std::array<const char*, 3> kStatusNames = {"pass", "fail", "skipped"};
+  Json json = {{"name", check.name},
+               {"status", kStatusNames[static_cast<std::size_t>(check.status)]},
+               {"compared", check.compared},
+               {"exact", check.exact},
+               {"bounded", check.bounded},
+               {"inconclusive", check.inconclusive}};
+  if (check.status == CheckStatus::Skipped) json["reason"] = check.reason;
+  return json;
+}
+
+Json warning_json(const Warning& warning) {
+  return {
+      {"kind", warning.kind}, {"message", warning.message}, {"table", text_or_null(warning.table)}};
+}
+
+Json findings_json(const std::vector<Finding>& findings, const std::vector<std::string>& replay) {
+  const std::string command = shell_command("shardsim", replay);
+  return array_of(findings, [&](const Finding& finding) -> Json {
+    return {{"check", finding.check},
+            {"message", finding.message},
+            {"step", finding.step < 0 ? Json() : Json(finding.step)},
+            {"ranks", finding.ranks},
+            {"table", text_or_null(finding.table)},
+            {"feature", text_or_null(finding.feature)},
+            {"replay", command}};
+  });
+}
+
+Json world_json(const WorldReport& world) {
+  const RunResult& result = world.result;
+  const Verdict& verdict = result.verdict;
+  return {{"world_size", result.world_size},
+          {"seed", result.seed},
+          {"backend", result.backend},
+          {"device", result.device},
+          {"simd", result.simd},
+          {"injected", text_or_null(result.injected)},
+          {"ok", world.ok()},
+          {"digest", as_digest(verdict.digest)},
+          {"verified_steps", verdict.verified_steps},
+          {"schedule_seed", result.schedule_seed},
+          {"schedules", world.schedule_count},
+          {"distinct_schedules", world.interleaving_count},
+          {"tables", array_of(verdict.tables, table_json)},
+          {"activity", array_of(verdict.tables, activity_json)},
+          {"checks", array_of(verdict.checks, check_json)},
+          {"warnings", array_of(verdict.warnings, warning_json)},
+          {"findings", findings_json(verdict.findings, world.replay)},
+          {"unmet", world.unmet},
+          {"replay", shell_command("shardsim", world.replay)}};
+}
+
+Json with_load(Json json, const Load& load) {
+  json.update({{"shards", load.shard_count},
+               {"device_bytes", load.device_bytes},
+               {"host_bytes", load.host_bytes},
+               {"input_bytes", load.input_bytes},
+               {"output_bytes", load.output_bytes},
+               {"milliseconds", load.milliseconds}});
+  return json;
+}
+
+Json estimate_json(const PlanReport& report) {
+  Json ranks = Json::array();
+  for (const Load& load : report.estimate.ranks) {
+    ranks.push_back(with_load({{"rank", ranks.size()}}, load));
+  }
+  Json tables = Json::array();
+  for (const TableEstimate& table : report.estimate.tables) {
+    const TableConfig& config = report.config.tables[tables.size()];
+    tables.push_back(with_load({{"name", config.name},
+                                {"sharding_type", name_of(table.sharding_type)},
+                                {"chosen_by_planner", !config.sharding_type},
+                                {"compute_kernel", name_of(table.compute_kernel)}},
+                               table.load));
+  }
+  return {{"step_milliseconds", report.estimate.step_milliseconds()},
+          {"ranks", std::move(ranks)},
+          {"tables", std::move(tables)}};
+}
+
+Json bug_json(const KnownBug& bug) {
+  return {{"id", bug.id},
+          {"source", bug.source},
+          {"injectable", bug.injectable},
+          {"kind", name_of_kind(bug.kind)},
+          {"title", bug.title}};
+}
+
+Json reproduction_json(const Reproduction& reproduction) {
+  Json json = bug_json(reproduction.bug);
+  json["ok"] = reproduction.ok();
+  json["caught_by"] = reproduction.caught_by();
+  json["clean_without_fault"] = reproduction.clean.ok;
+  json["findings"] = findings_json(reproduction.faulty.findings, reproduction.faulty.replay);
+  return json;
+}
+
+}  // namespace
+
+std::string json_string(std::string_view text) { return dumped(text); }
+
+std::string run_json(const RunReport& report) {
+  return document(report.ok(), {{"scenario", report.scenario},
+                                {"metadata_only", report.metadata_only},
+                                {"runs", array_of(report.worlds, world_json)}});
+}
+
+std::string plan_json(const PlanReport& report) {
+  return document(true, {{"scenario", report.scenario},
+                         {"world_size", report.world.size},
+                         {"local_world_size", report.world.local_size},
+                         {"tables", array_of(report.tables, table_json)},
+                         {"estimate", estimate_json(report)}});
+}
+
+std::string repro_json(std::span<const Reproduction> reproductions) {
+  return document(std::ranges::all_of(reproductions, &Reproduction::ok),
+                  {{"bugs", array_of(reproductions, reproduction_json)}});
+}
+
+std::string bug_list_json(std::span<const KnownBug> bugs) {
+  return document(true, {{"bugs", array_of(bugs, bug_json)}});
+}
+
+std::string error_json(const ErrorReport& error) {
+  const SourceLocation& location = error.location;
+  return document(false, {{"error",
+                           {{"kind", error.kind},
+                            {"message", error.message()},
+                            {"file", text_or_null(location.file)},
+                            {"line", location.line > 0 ? Json(location.line) : Json()},
+                            {"cause", error.cause},
+                            {"remedy", text_or_null(error.remedy)}}}});
+}
+
+std::string text_json(const std::string& key, const std::string& text) {
+  Json members;
+  members[key] = text;
+  return document(true, std::move(members));
+}
+
+}  // namespace shardsim::sim

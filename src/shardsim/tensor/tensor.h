@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
@@ -15,6 +16,18 @@ namespace shardsim {
 
 /// Throws ShapeError unless `range` lies within `size` elements.
 void require_within(const char* what, Range range, std::int64_t size);
+
+/// A checked part of a span.
+template <typename T>
+[[nodiscard]] std::span<T> part_of(std::span<T> values, Range range) {
+  require_within("operand", range, count_of(values));
+  return values.subspan(range.begin, range.size());
+}
+
+template <typename T>
+[[nodiscard]] std::vector<std::remove_const_t<T>> to_vector(std::span<T> values) {
+  return {values.begin(), values.end()};
+}
 
 /// A flat array on a device. Copies and slices share the memory.
 template <typename T>

@@ -1,0 +1,152 @@
+#include "shardsim/kernels/exchange_kernel.h"
+
+#include <algorithm>
+
+#include "shardsim/core/half.h"
+
+namespace shardsim {
+namespace {
+
+struct PlacedVectors {
+  std::int64_t offset = 0;
+  std::int64_t stride = 0;
+  std::span<const std::int64_t> index;
+
+  [[nodiscard]] std::span<float> at(std::span<float> tensor, std::int64_t vector,
+                                    std::int64_t width) const {
+    const std::int64_t begin = offset + stride * (index.empty() ? vector : index[vector]);
+    return part_of(tensor, {begin, begin + width});
+  }
+};
+
+struct PlacedMove {
+  std::int64_t count = 0;
+  std::int64_t width = 0;
+  PlacedVectors from;
+  PlacedVectors to;
+  bool add = false;
+  float clamp = 0;
+};
+
+PlacedVectors declare_places(const VectorPlaces& places, std::int64_t count, Work& work) {
+  if (!places.index.empty()) {
+    require_size("vector index", places.index.size(), count);
+    work.reads.push_back(places.index.region());
+  }
+  return {places.offset, places.stride, places.index.span()};
+}
+
+void run_move(const PlacedMove& move, std::span<float> from, std::span<float> to) {
+  for (std::int64_t vector = 0; vector < move.count; ++vector) {
+    const std::span<const float> source = move.from.at(from, vector, move.width);
+    const std::span<float> target = move.to.at(to, vector, move.width);
+    if (move.clamp > 0) {
+      for (std::int64_t i = 0; i < move.width; ++i) {
+        const float value = std::clamp(source[i], -move.clamp, move.clamp);
+        target[i] = move.add ? target[i] + value : value;
+      }
+    } else if (move.add) {
+      for (std::int64_t i = 0; i < move.width; ++i) target[i] += source[i];
+    } else {
+      std::ranges::copy(source, target.begin());
+    }
+  }
+}
+
+struct PlacedDivision {
+  std::int64_t count = 0;
+  std::int64_t width = 0;
+  PlacedVectors vectors;
+  std::span<const std::int32_t> lengths;
+  std::span<const std::int64_t> bag_of_vector;
+  std::int64_t max_length = 0;
+};
+
+void run_division(const PlacedDivision& division, std::span<float> tensor) {
+  for (std::int64_t vector = 0; vector < division.count; ++vector) {
+    const std::int64_t bag =
+        division.bag_of_vector.empty() ? vector : division.bag_of_vector[vector];
+    const std::int64_t length = part_of(division.lengths, {bag, bag + 1}).front();
+    const auto divisor = static_cast<float>(std::clamp<std::int64_t>(length, 1, division.max_length));
+    for (float& value : division.vectors.at(tensor, vector, division.width)) value /= divisor;
+  }
+}
+
+template <typename From, typename To, typename Convert>
+void enqueue_conversion(Stream& stream, const char* label, const Tensor<From>& from,
+                        const Tensor<To>& to, Convert convert) {
+  require_size(label, to.size(), from.size());
+  stream.enqueue({.label = label,
+                  .reads = {from.region()},
+                  .writes = {to.region()},
+                  .run = [convert, source = from.span(), target = to.span()] {
+                    std::ranges::transform(source, target.begin(), convert);
+                  }});
+}
+
+class CpuExchangeKernel final : public ExchangeKernel {
+ public:
+  void fill(Stream& stream, const Tensor<float>& values, float value) const override {
+    stream.enqueue({.label = "fill",
+                    .writes = {values.region()},
+                    .run = [value, target = values.span()] { std::ranges::fill(target, value); }});
+  }
+
+  void move_vectors(Stream& stream, const Tensor<float>& from, const Tensor<float>& to,
+                    const std::vector<VectorMove>& moves) const override {
+    if (moves.empty()) return;
+    Work work{.label = "move vectors", .reads = {from.region()}, .writes = {to.region()}};
+    std::vector<PlacedMove> placed;
+    placed.reserve(moves.size());
+    for (const VectorMove& move : moves) {
+      placed.push_back({move.count, move.width, declare_places(move.from, move.count, work),
+                        declare_places(move.to, move.count, work), move.add, move.clamp});
+    }
+    work.run = [placed = std::move(placed), source = from.span(), target = to.span()] {
+      for (const PlacedMove& move : placed) run_move(move, source, target);
+    };
+    stream.enqueue(std::move(work));
+  }
+
+  void divide_by_lengths(Stream& stream, const Tensor<float>& vectors,
+                         const std::vector<MeanDivision>& divisions) const override {
+    if (divisions.empty()) return;
+    Work work{.label = "divide by bag length", .writes = {vectors.region()}};
+    std::vector<PlacedDivision> placed;
+    for (const MeanDivision& mean : divisions) {
+      work.reads.push_back(mean.lengths.region());
+      const PlacedVectors bags = declare_places({.index = mean.bag_of_vector}, mean.count, work);
+      placed.push_back({mean.count, mean.width, PlacedVectors{mean.offset, mean.stride},
+                        mean.lengths.span(), bags.index, mean.max_length});
+    }
+    work.run = [placed = std::move(placed), tensor = vectors.span()] {
+      for (const PlacedDivision& division : placed) run_division(division, tensor);
+    };
+    stream.enqueue(std::move(work));
+  }
+
+  void narrow(Stream& stream, Codec codec, const Tensor<float>& from,
+              const Tensor<std::uint16_t>& to) const override {
+    enqueue_conversion(stream, "narrow", from, to, [codec](float value) {
+      const float scaled = value * codec.loss_scale;
+      return codec.precision == Precision::Fp16 ? to_fp16(std::clamp(scaled, -kMaxFp16, kMaxFp16))
+                                                : to_bf16(std::clamp(scaled, -kMaxBf16, kMaxBf16));
+    });
+  }
+
+  void widen(Stream& stream, Codec codec, const Tensor<std::uint16_t>& from,
+             const Tensor<float>& to) const override {
+    enqueue_conversion(stream, "widen", from, to, [codec](std::uint16_t half) {
+      return (codec.precision == Precision::Fp16 ? from_fp16(half) : from_bf16(half)) /
+             codec.loss_scale;
+    });
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<const ExchangeKernel> make_cpu_exchange_kernel() {
+  return std::make_shared<CpuExchangeKernel>();
+}
+
+}  // namespace shardsim

@@ -1,0 +1,222 @@
+#include "shardsim/kernels/route_kernel.h"
+
+#include <fmt/core.h>
+
+#include <unordered_map>
+
+namespace shardsim {
+namespace {
+
+// A counting sort in two passes. The first finds each id's home and counts the pieces; the second
+// writes each id at its piece's cursor. Both walk the bags in order, so order within a bag is kept.
+struct RoutePasses {
+  static constexpr std::int32_t kNotSent = -1;
+
+  std::shared_ptr<const RouteTable> table;
+  std::vector<KeyedJaggedTensor::Key> keys;
+  std::int64_t step = 0;
+  std::span<const std::int64_t> batch_offsets;
+  std::span<const std::int64_t> batch_ids;
+  std::span<const float> batch_weights;
+  std::span<std::int64_t> counts;
+  std::span<std::int32_t> lengths;
+  std::span<std::int64_t> ids;
+  std::span<float> weights;
+  std::span<std::int64_t> vector_offsets;
+  std::span<std::int64_t> replaced_ids;
+
+  // For an id that is not sent, `id` is where its first occurrence stands in the key, or -1 if it
+  // was cut off.
+  using Homes = std::vector<IdHome>;
+
+  struct Cursor {
+    std::int64_t first_bag = 0;
+    std::int64_t id = 0;
+    std::int64_t vector = 0;
+  };
+
+  void operator()() const {
+    std::ranges::fill(counts, 0);
+    std::ranges::fill(lengths, 0);
+    std::vector<Homes> homes;
+    for (std::size_t lookup = 0; lookup < keys.size(); ++lookup) {
+      homes.push_back(find_homes(lookup));
+      count(lookup, homes.back());
+    }
+    std::vector<Cursor> cursors = piece_starts();
+    std::int64_t first_vector = 0;
+    for (std::size_t lookup = 0; lookup < keys.size(); ++lookup) {
+      const LookupRoute& route = table->lookups[lookup];
+      for (std::size_t first = 0; first < route.pieces.size(); first += route.row_shard_count) {
+        scatter(lookup, homes[lookup], &route.pieces[first], cursors, first_vector);
+        first_vector += keys[lookup].ids.size();
+      }
+    }
+  }
+
+  [[nodiscard]] Range ids_of(std::int64_t bag) const {
+    return {batch_offsets[bag], batch_offsets[bag + 1]};
+  }
+
+  [[nodiscard]] std::string place(std::size_t lookup, std::int64_t bag) const {
+    const KeyedJaggedTensor::Key& key = keys[lookup];
+    return fmt::format(R"(step {}, feature "{}", {} {})", step, key.name,
+                       key.inverse.size() > 0 ? "bag" : "sample", bag - key.bags.begin);
+  }
+
+  [[nodiscard]] std::int64_t kept_length(std::size_t lookup, std::int64_t bag) const {
+    const auto& processor = table->lookups[lookup].table.feature_processor;
+    const std::int64_t length = ids_of(bag).size();
+    if (!processor || length <= processor->max_length) return length;
+    if (processor->truncate) return processor->max_length;
+    throw InputError(fmt::format("{}: a bag of {} ids is longer than max_length {}",
+                                 place(lookup, bag), length, processor->max_length),
+                     "Raise the feature processor's max_length, or set its truncate = true.");
+  }
+
+  [[nodiscard]] std::int64_t checked_id(std::size_t lookup, std::int64_t bag,
+                                        std::int64_t id) const {
+    const TableConfig& config = table->lookups[lookup].table;
+    if (config.managed_collision || Range{0, config.num_embeddings}.contains(id)) return id;
+    if (config.bounds_check == BoundsCheck::Modulo) {
+      return static_cast<std::int64_t>(static_cast<std::uint64_t>(id) %
+                                       static_cast<std::uint64_t>(config.num_embeddings));
+    }
+    if (config.bounds_check == BoundsCheck::Replace) {
+      ++replaced_ids[lookup];
+      return 0;
+    }
+    throw InputError(
+        fmt::format(R"({}: id {} is outside table "{}", which has {} rows)", place(lookup, bag), id,
+                    config.name, config.num_embeddings),
+        R"(Raise num_embeddings, or set the table's bounds_check to "replace" or "modulo".)");
+  }
+
+  [[nodiscard]] Homes find_homes(std::size_t lookup) const {
+    const LookupRoute& route = table->lookups[lookup];
+    const KeyedJaggedTensor::Key& key = keys[lookup];
+    Homes homes(key.ids.size(), IdHome{kNotSent, -1});
+    std::unordered_map<std::int64_t, std::int64_t> first_seen;
+    replaced_ids[lookup] = 0;
+    for (std::int64_t bag = key.bags.begin; bag < key.bags.end; ++bag) {
+      const std::int64_t end = ids_of(bag).begin + kept_length(lookup, bag);
+      for (std::int64_t at = ids_of(bag).begin; at < end; ++at) {
+        const std::int64_t id = checked_id(lookup, bag, batch_ids[at]);
+        IdHome& home = homes[at - key.ids.begin];
+        if (route.table.use_index_dedup) {
+          const auto seen = first_seen.try_emplace(id, at - key.ids.begin);
+          home.id = seen.first->second;
+          if (!seen.second) continue;
+        }
+        home = route.router.home_of(id);
+        SHARDSIM_ASSERT(0 <= home.row_shard && home.row_shard < route.row_shard_count);
+      }
+    }
+    return homes;
+  }
+
+  void count(std::size_t lookup, const Homes& homes) const {
+    const LookupRoute& route = table->lookups[lookup];
+    std::vector<std::int64_t> id_counts(route.row_shard_count);
+    for (const IdHome& home : homes) {
+      if (home.row_shard != kNotSent) ++id_counts[home.row_shard];
+    }
+    for (std::size_t shard = 0; shard < route.pieces.size(); ++shard) {
+      const std::int64_t piece = route.pieces[shard];
+      counts[2 * piece] = keys[lookup].bags.size();
+      counts[2 * piece + 1] = id_counts[shard % id_counts.size()];
+    }
+  }
+
+  [[nodiscard]] std::vector<Cursor> piece_starts() const {
+    std::vector<Cursor> cursors;
+    Cursor next;
+    for (std::size_t piece = 0; piece < table->piece_widths.size(); ++piece) {
+      cursors.push_back(next);
+      next.first_bag += counts[2 * piece];
+      next.id += counts[2 * piece + 1];
+      next.vector += counts[2 * piece + 1] * table->piece_widths[piece];
+    }
+    require_size("routed lengths", count_of(lengths), next.first_bag);
+    require_within("routed ids", {0, next.id}, count_of(ids));
+    if (!weights.empty()) require_size("routed weights", count_of(weights), count_of(ids));
+    if (!vector_offsets.empty()) {
+      require_size("vector offsets", count_of(vector_offsets), count_of(ids));
+    }
+    return cursors;
+  }
+
+  // Sends a lookup's ids to the `pieces` of one column block.
+  void scatter(std::size_t lookup, const Homes& homes, const std::int32_t* pieces,
+               std::vector<Cursor>& cursors, std::int64_t first_vector) const {
+    const TableConfig& config = table->lookups[lookup].table;
+    const KeyedJaggedTensor::Key& key = keys[lookup];
+    const bool positions = config.feature_processor.has_value();
+    for (std::int64_t bag = key.bags.begin; bag < key.bags.end; ++bag) {
+      const Range bag_ids = ids_of(bag);
+      for (std::int64_t at = bag_ids.begin; at < bag_ids.end; ++at) {
+        const std::int64_t in_key = at - key.ids.begin;
+        const IdHome home = homes[in_key];
+        if (home.row_shard == kNotSent) {
+          if (vector_offsets.empty()) continue;
+          vector_offsets[first_vector + in_key] = vector_offsets[first_vector + home.id];
+          continue;
+        }
+        const std::int32_t piece = pieces[home.row_shard];
+        Cursor& cursor = cursors[piece];
+        ++lengths[cursor.first_bag + bag - key.bags.begin];
+        if (positions) {
+          weights[cursor.id] = static_cast<float>(at - bag_ids.begin);
+        } else if (!weights.empty()) {
+          weights[cursor.id] = config.weighted ? batch_weights[at] : 1.0F;
+        }
+        if (!vector_offsets.empty()) vector_offsets[first_vector + in_key] = cursor.vector;
+        ids[cursor.id++] = home.id;
+        cursor.vector += table->piece_widths[piece];
+      }
+    }
+  }
+};
+
+class CpuRouteKernel final : public RouteKernel {
+ public:
+  void route(Stream& stream, std::shared_ptr<const RouteTable> table,
+             const KeyedJaggedTensor& batch, std::vector<KeyedJaggedTensor::Key> keys,
+             const StepInfo& step, const RoutedIds& routed) const override {
+    require_size("keys to route", count_of(keys), count_of(table->lookups));
+    require_size("routed counts", routed.counts.size(), 2 * count_of(table->piece_widths));
+    require_size("replaced counts", routed.replaced_ids.size(), count_of(keys));
+    stream.enqueue(
+        {.label = "route ids",
+         .reads = batch.regions(),
+         .writes = {routed.counts.region(), routed.lengths.region(), routed.ids.region(),
+                    routed.weights.region(), routed.vector_offsets.region(),
+                    routed.replaced_ids.region()},
+         .run = RoutePasses{std::move(table), std::move(keys), step.step, batch.offsets().span(),
+                            batch.values().span(), batch.weights().span(), routed.counts.span(),
+                            routed.lengths.span(), routed.ids.span(), routed.weights.span(),
+                            routed.vector_offsets.span(), routed.replaced_ids.span()},
+         .step = step.step});
+  }
+
+  Tensor<std::int64_t> offsets_of(Stream& stream,
+                                  const Tensor<std::int32_t>& lengths) const override {
+    Tensor<std::int64_t> offsets(stream, lengths.size() + 1, "offsets");
+    stream.enqueue({.label = "sum lengths",
+                    .reads = {lengths.region()},
+                    .writes = {offsets.region()},
+                    .run = [from = lengths.span(), to = offsets.span()] {
+                      to[0] = 0;
+                      for (std::size_t i = 0; i < from.size(); ++i) to[i + 1] = to[i] + from[i];
+                    }});
+    return offsets;
+  }
+};
+
+}  // namespace
+
+std::shared_ptr<const RouteKernel> make_cpu_route_kernel() {
+  return std::make_shared<CpuRouteKernel>();
+}
+
+}  // namespace shardsim

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include "shardsim/kernels/exchange_kernel.h"
+#include "shardsim/kernels/lookup_kernel.h"
+#include "shardsim/kernels/route_kernel.h"
+#include "shardsim/modules/remapper.h"
+#include "shardsim/plan/split_rule.h"
+
+namespace shardsim {
+
+/// The replaceable parts that embeddings are built from. The defaults are the CPU's.
+struct Parts {
+  std::shared_ptr<const SplitRule> split_rule = std::make_shared<SplitRule>();
+  std::shared_ptr<const RouteKernel> route_kernel = make_cpu_route_kernel();
+  std::shared_ptr<const LookupKernel> fused_kernel = make_cpu_fused_kernel();
+  std::shared_ptr<const LookupKernel> dense_kernel = make_cpu_dense_kernel();
+  std::shared_ptr<const ExchangeKernel> exchange_kernel = make_cpu_exchange_kernel();
+  std::function<decltype(shardsim::make_remapper)> make_remapper = shardsim::make_remapper;
+};
+
+}  // namespace shardsim

@@ -1,0 +1,72 @@
+#include "shardsim/modules/table_shard.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace shardsim {
+
+void RowSet::add(std::span<const std::int64_t> rows) {
+  rows_.insert(rows_.end(), rows.begin(), rows.end());
+  // Repeats would otherwise pile up between two syncs that are far apart.
+  constexpr std::size_t kSlack = 1U << 16U;
+  if (rows_.size() > 2 * distinct_count_ + kSlack) compact();
+}
+
+std::vector<std::int64_t> RowSet::take() {
+  compact();
+  distinct_count_ = 0;
+  return std::exchange(rows_, {});
+}
+
+void RowSet::compact() {
+  std::erase(rows_, kNoRow);
+  std::ranges::sort(rows_);
+  rows_.erase(std::unique(rows_.begin(), rows_.end()), rows_.end());
+  distinct_count_ = rows_.size();
+}
+
+TableShard::TableShard(Stream& stream, const EmbeddingsConfig& config, const ShardingPlan& plan,
+                       std::int32_t table, std::int32_t shard, const Parts& parts)
+    : table_(table), shard_(shard) {
+  const TableConfig& table_config = config.tables[table];
+  const Shard& geometry = plan.tables[table].shards[shard];
+  store_ = std::make_shared<RowStore>(stream, config, table_config, geometry.rows, geometry.columns);
+  if (table_config.managed_collision) {
+    remapper_ = parts.make_remapper(config.seed, table_config, plan.tables[table], geometry);
+  }
+}
+
+ShardState TableShard::report(bool must_be_complete, std::int64_t optimizer_steps) {
+  // A complete report is what shows a stray write. Its cost is held to a multiple of the steps' own,
+  // which keeps a long run linear.
+  constexpr std::int64_t kAlwaysCompleteRows = 256;
+  constexpr std::int64_t kHeldRowsPerReportedRow = 2;
+  const std::vector<std::int64_t> changed = unreported_rows_.take();
+  rows_reported_since_complete_ += count_of(changed);
+  const bool complete =
+      must_be_complete || store_->held_row_count() <= std::max(kAlwaysCompleteRows,
+                                                               kHeldRowsPerReportedRow *
+                                                                   rows_reported_since_complete_);
+  if (complete) rows_reported_since_complete_ = 0;
+
+  ShardState state{.table = table_,
+                   .shard = shard_,
+                   .complete = complete,
+                   .values = complete ? read(held_rows()) : read(changed),
+                   .optimizer_steps = optimizer_steps};
+  if (remapper_) {
+    state.collision_steps = remapper_->step_count();
+    if (complete) state.residents = remapper_->residents();
+  }
+  return state;
+}
+
+std::vector<Region> regions_of(const TableShards& shards) {
+  std::vector<Region> regions;
+  for (const auto& shard : shards) {
+    for (const Region& region : shard->regions()) regions.push_back(region);
+  }
+  return regions;
+}
+
+}  // namespace shardsim

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <vector>
+
+#include "shardsim/modules/embeddings.h"
+#include "shardsim/modules/table_batch.h"
+#include "shardsim/sharded/data_parallel_update.h"
+#include "shardsim/sharded/input_dist.h"
+#include "shardsim/sharded/vector_exchange.h"
+
+namespace shardsim {
+
+/// Tables that share their collectives, and this rank's shards of them.
+struct TableGroup {
+  PieceLayout layout;
+  TableBatch tables;
+};
+
+/// One batch's progress through one group.
+struct GroupContext {
+  TableGroup* group = nullptr;
+  InputDist input;
+  std::optional<DataParallelUpdate> data_parallel_update;
+  std::shared_ptr<LocalBatch> local;
+  std::optional<VectorExchange> exchange;
+  Tensor<float> partial_outputs;
+};
+
+enum class Phase : std::uint8_t { Splits, Ids, Lookup, Output, End };
+
+/// What the phases of one batch hand on to each other.
+struct BatchContext {
+  StepInfo step;
+  Phase done = Phase::Splits;
+  Stream* last_stream = nullptr;
+  KeyedJaggedTensor batch;
+  std::vector<VectorBlock> blocks;
+  std::vector<GroupContext> groups;
+};
+
+}  // namespace shardsim

@@ -1,0 +1,47 @@
+#pragma once
+
+#include "shardsim/modules/embeddings.h"
+#include "shardsim/sharded/input_dist.h"
+#include "shardsim/sharded/piece_layout.h"
+
+namespace shardsim {
+
+/// Where each lookup's output goes, for this batch.
+[[nodiscard]] std::vector<VectorBlock> output_blocks(const RankModel& model,
+                                                     const KeyedJaggedTensor& batch);
+
+/// At a batch's own rank, turns the answers of a layout's pieces into outputs, and the gradients of
+/// outputs into those of the answers.
+class OutputAssembly {
+ public:
+  OutputAssembly(const RankModel& model, const PieceLayout& layout, const InputDist& input,
+                 const KeyedJaggedTensor& batch, const std::vector<VectorBlock>& blocks)
+      : model_(&model), layout_(&layout), input_(&input), batch_(&batch), blocks_(&blocks) {}
+
+  /// Adds the answers in rank order. A mean is divided here, once, since no owner sees whole bags.
+  void forward(Stream& stream, const Tensor<float>& answers, const Tensor<float>& outputs) const;
+  void backward(Stream& stream, const Tensor<float>& output_gradients,
+                const Tensor<float>& answer_gradients) const;
+
+ private:
+  /// An answering piece: the move from its answer to its part of the outputs.
+  struct Answer {
+    const Piece* piece = nullptr;
+    VectorMove move;
+  };
+
+  [[nodiscard]] std::vector<Answer> pooled_answers() const;
+  [[nodiscard]] std::vector<Answer> sequence_answers() const;
+  [[nodiscard]] MeanDivision mean_division(std::int32_t route) const;
+  [[nodiscard]] const TableConfig& table_of(std::int32_t route) const {
+    return layout_->routes->lookups[route].table;
+  }
+
+  const RankModel* model_;
+  const PieceLayout* layout_;
+  const InputDist* input_;
+  const KeyedJaggedTensor* batch_;
+  const std::vector<VectorBlock>* blocks_;
+};
+
+}  // namespace shardsim

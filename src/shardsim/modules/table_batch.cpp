@@ -36,16 +36,20 @@ LookupBatch TableBatch::select(const KernelShare& share, const LocalBatch& batch
   return selected;
 }
 
-void TableBatch::remap(Stream& stream, const StepInfo& step,
-                       const std::shared_ptr<LocalBatch>& batch,
-                       const std::shared_ptr<std::vector<Eviction>>& evictions) {
+std::vector<const LocalBatch*> TableBatch::awaiting_backward() {
   std::erase_if(looked_up_, [](const std::weak_ptr<LocalBatch>& other) {
     return other.expired() || !other.lock()->awaits_backward;
   });
-  std::vector<const LocalBatch*> earlier;
-  earlier.reserve(looked_up_.size());
-  for (const auto& other : looked_up_) earlier.push_back(other.lock().get());
-  enqueue_remap(stream, shards_, step, *batch, earlier, evictions);
+  std::vector<const LocalBatch*> batches;
+  batches.reserve(looked_up_.size());
+  for (const auto& other : looked_up_) batches.push_back(other.lock().get());
+  return batches;
+}
+
+void TableBatch::remap(Stream& stream, const StepInfo& step,
+                       const std::shared_ptr<LocalBatch>& batch,
+                       const std::shared_ptr<std::vector<Eviction>>& evictions) {
+  enqueue_remap(stream, shards_, step, *batch, awaiting_backward(), evictions);
   batch->awaits_backward = step.training;
   looked_up_.push_back(batch);
 }

@@ -25,6 +25,9 @@ class TableBatch {
 
   [[nodiscard]] const TableShards& shards() const { return shards_; }
 
+  /// Training batches that have been looked up and whose update has not been enqueued.
+  [[nodiscard]] std::vector<const LocalBatch*> awaiting_backward();
+
   /// Remaps the batch's ids, and resets the rows that change owner.
   void remap(Stream& stream, const StepInfo& step, const std::shared_ptr<LocalBatch>& batch,
              const std::shared_ptr<std::vector<Eviction>>& evictions);

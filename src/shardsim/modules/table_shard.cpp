@@ -36,6 +36,44 @@ TableShard::TableShard(Stream& stream, const EmbeddingsConfig& config, const Sha
   }
 }
 
+std::vector<Region> TableShard::regions() const {
+  if (!cache_) return {store_->region()};
+  return {store_->region(), cache_->store()->region()};
+}
+
+void TableShard::record_stream(Stream& stream) const {
+  for (const Region& region : regions()) region.allocation->record_stream(stream);
+  if (cache_) cache_->directory().record_stream(stream);
+}
+
+void TableShard::add_cache(Stream& stream, const EmbeddingsConfig& config,
+                           const ShardingPlan& plan) {
+  if (cache_) return;
+  const Shard& geometry = plan.tables[table_].shards[shard_];
+  cache_ = std::make_unique<RowCache>(stream, config, config.tables[table_], geometry.rows,
+                                      geometry.columns);
+}
+
+std::vector<std::int64_t> TableShard::held_rows() const {
+  if (!cache_) return store_->held_rows();
+  RowSet rows;
+  rows.add(store_->held_rows());
+  rows.add(cache_->store()->held_rows());
+  return rows.take();
+}
+
+RowValues TableShard::read(std::span<const std::int64_t> rows) const {
+  return cache_ ? cache_->read(rows, *store_) : store_->read(rows);
+}
+
+void TableShard::write(const RowValues& values) {
+  if (cache_) {
+    cache_->write(values, *store_);
+  } else {
+    store_->write(values);
+  }
+}
+
 ShardState TableShard::report(bool must_be_complete, std::int64_t optimizer_steps) {
   // A complete report is what shows a stray write. Its cost is held to a multiple of the steps' own,
   // which keeps a long run linear.
@@ -43,8 +81,9 @@ ShardState TableShard::report(bool must_be_complete, std::int64_t optimizer_step
   constexpr std::int64_t kHeldRowsPerReportedRow = 2;
   const std::vector<std::int64_t> changed = unreported_rows_.take();
   rows_reported_since_complete_ += count_of(changed);
+  const std::int64_t held_count = store_->held_row_count() + (cache_ ? cache_->unbacked_row_count() : 0);
   const bool complete =
-      must_be_complete || store_->held_row_count() <= std::max(kAlwaysCompleteRows,
+      must_be_complete || held_count <= std::max(kAlwaysCompleteRows,
                                                                kHeldRowsPerReportedRow *
                                                                    rows_reported_since_complete_);
   if (complete) rows_reported_since_complete_ = 0;

@@ -9,6 +9,7 @@
 #include "shardsim/kernels/row_store.h"
 #include "shardsim/modules/parts.h"
 #include "shardsim/modules/remapper.h"
+#include "shardsim/modules/row_cache.h"
 #include "shardsim/plan/plan.h"
 
 namespace shardsim {
@@ -39,17 +40,23 @@ class TableShard {
   [[nodiscard]] std::int32_t shard() const { return shard_; }
   [[nodiscard]] const RowStore& store() const { return *store_; }
   /// The store that kernels are given.
-  [[nodiscard]] const std::shared_ptr<RowStore>& working_store() const { return store_; }
+  [[nodiscard]] const std::shared_ptr<RowStore>& working_store() const {
+ return cache_ ? cache_->store() : store_; }
   /// Null without managed collision.
   [[nodiscard]] Remapper* remapper() const { return remapper_.get(); }
-  [[nodiscard]] std::vector<Region> regions() const { return {store_->region()}; }
+  [[nodiscard]] std::vector<Region> regions() const;
+  /// Needed before work on any stream but the constructor's declares them.
+  void record_stream(Stream& stream) const;
+
+  /// From now on kernels see only the cache, so each batch's rows must be installed in it first.
+  void add_cache(Stream& stream, const EmbeddingsConfig& config, const ShardingPlan& plan);
+  [[nodiscard]] RowCache* cache() const { return cache_.get(); }
+  void install(const RowCache::Swap& swap) { cache_->install(swap, *store_); }
 
   /// The local rows that take memory. Any other still has its first value.
-  [[nodiscard]] std::vector<std::int64_t> held_rows() const { return store_->held_rows(); }
-  [[nodiscard]] RowValues read(std::span<const std::int64_t> rows) const {
-    return store_->read(rows);
-  }
-  void write(const RowValues& values) { store_->write(values); }
+  [[nodiscard]] std::vector<std::int64_t> held_rows() const;
+  [[nodiscard]] RowValues read(std::span<const std::int64_t> rows) const;
+  void write(const RowValues& values);
 
   /// Rows that the next report must show.
   [[nodiscard]] RowSet& unreported_rows() { return unreported_rows_; }
@@ -61,6 +68,7 @@ class TableShard {
   std::int32_t table_;
   std::int32_t shard_;
   std::shared_ptr<RowStore> store_;
+  std::unique_ptr<RowCache> cache_;
   std::unique_ptr<Remapper> remapper_;
   RowSet unreported_rows_;
   RowSet unsynced_rows_;

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "shardsim/modules/embeddings.h"
+#include "shardsim/modules/prefetch_step.h"
 #include "shardsim/modules/table_batch.h"
 #include "shardsim/sharded/data_parallel_update.h"
 #include "shardsim/sharded/input_dist.h"
@@ -26,6 +27,7 @@ struct GroupContext {
   std::optional<DataParallelUpdate> data_parallel_update;
   std::shared_ptr<LocalBatch> local;
   std::optional<VectorExchange> exchange;
+  std::optional<PrefetchStep> prefetch;
   Tensor<float> partial_outputs;
 };
 
@@ -36,6 +38,7 @@ struct BatchContext {
   StepInfo step;
   Phase done = Phase::Splits;
   Stream* last_stream = nullptr;
+  bool prefetched = false;
   KeyedJaggedTensor batch;
   std::vector<VectorBlock> blocks;
   std::vector<GroupContext> groups;

@@ -151,6 +151,7 @@ struct ShardedEmbeddings::State {
   std::vector<TableGroup> groups;
   Channels channels;
   std::int64_t update_count = 0;
+  bool has_row_caches = false;
 
   void report_state(Stream& stream, StateMoment moment, std::int64_t step) const {
     reporter.state(stream, step, moment, held, position_weights, update_count);
@@ -236,12 +237,27 @@ void ShardedEmbeddings::distribute_ids(Stream& stream, BatchContext& context) {
   }
 }
 
+void ShardedEmbeddings::prefetch(Stream& stream, BatchContext& context) {
+  SHARDSIM_ASSERT(!context.prefetched);
+  enter(stream, context, Phase::Ids, Phase::Ids);
+  context.prefetched = true;
+  for (GroupContext& group : context.groups) {
+    group.prefetch.emplace(stream, group.group->tables.shards(), *group.local, context.step.step);
+  }
+}
+
 void ShardedEmbeddings::lookup(Stream& stream, BatchContext& context) {
+  if (state_->has_row_caches && !context.prefetched) prefetch(stream, context);
   enter(stream, context, Phase::Ids, Phase::Lookup);
   const auto evictions =
       state_->reporter.enabled() ? std::make_shared<std::vector<Eviction>>() : nullptr;
   for (GroupContext& group : context.groups) {
     TableBatch& tables = group.group->tables;
+    if (group.prefetch) {
+      // Installing could evict rows that the earlier batch has yet to train.
+      SHARDSIM_ASSERT(!state_->has_row_caches || tables.awaiting_backward().empty());
+      group.prefetch->install(stream);
+    }
     tables.remap(stream, context.step, group.local, evictions);
     state_->position_weights.weigh(stream, *group.local);
     group.partial_outputs = {stream, group.exchange->owner_size(), "partial outputs"};
@@ -298,6 +314,21 @@ void ShardedEmbeddings::finish_evaluation(Stream& stream, BatchContext& context)
   SHARDSIM_ASSERT(!context.step.training);
   enter(stream, context, Phase::Output, Phase::End);
   state_->report_state(stream, StateMoment::Evaluated, context.step.step);
+}
+
+void ShardedEmbeddings::enable_row_caches(Stream& stream) {
+  const RankModel& model = state_->model;
+  const auto asks_for_cache = [](const TableConfig& table) {
+    return table.compute_kernel == ComputeKernel::FusedUvmCaching;
+  };
+  const bool cache_all = std::ranges::none_of(model.config->tables, asks_for_cache);
+  for (const auto& shard : state_->held) {
+    if (shard->remapper() != nullptr || model.is_data_parallel(shard->table())) continue;
+    if (cache_all || asks_for_cache(model.config->tables[shard->table()])) {
+      shard->add_cache(stream, *model.config, model.plan);
+    }
+  }
+  state_->has_row_caches = true;
 }
 
 void ShardedEmbeddings::report_state(Stream& stream, StateMoment moment, std::int64_t step) {

@@ -50,6 +50,9 @@ class ShardedEmbeddings {
                                                            const StepInfo& step);
   /// Blocks the host until the splits are in, then sends the ids.
   void distribute_ids(Stream& stream, BatchContext& context);
+  /// Optional, once caches are enabled: loads the rows that they lack. It must follow the lookup of
+  /// the batch before, and may overlap its backward unless that averages 2D replicas.
+  void prefetch(Stream& stream, BatchContext& context);
   /// Remaps, evicts, and looks up the ids that came to this rank.
   void lookup(Stream& stream, BatchContext& context);
   [[nodiscard]] Embeddings distribute_output(Stream& stream, BatchContext& context);
@@ -58,6 +61,11 @@ class ShardedEmbeddings {
   void backward(Stream& stream, BatchContext& context, const Tensor<float>& gradients);
   /// Ends an evaluation step.
   void finish_evaluation(Stream& stream, BatchContext& context);
+
+  /// Puts a row cache in front of each "fused_uvm_caching" table or, if there is none, of every
+  /// table. Data-parallel and managed-collision tables get none, since their rows are not known
+  /// ahead. From then on each step must end before the next lookup.
+  void enable_row_caches(Stream& stream);
 
   /// Shows the observer all the state, as StateMoment::Initial or Final.
   void report_state(Stream& stream, StateMoment moment, std::int64_t step);

@@ -1,0 +1,119 @@
+#include "shardsim/runner/rank_program.h"
+
+#include <deque>
+#include <utility>
+
+#include "shardsim/bugs/substitutes.h"
+#include "shardsim/comm/tensor_collectives.h"
+#include "shardsim/train/pipeline.h"
+
+namespace shardsim::sim {
+namespace {
+
+// Stands where a real model would, and answers each output with the gradient that was dealt.
+class DealtGradients final : public DenseModel {
+ public:
+  DealtGradients(StepFeed& feed, Rank rank) : feed_(&feed), rank_(rank) {}
+
+  std::optional<Batch> next_batch() {
+    const std::shared_ptr<const DealtStep> step = feed_->take(taken_count_++);
+    if (!step) return std::nullopt;
+    if (step->info.training) awaiting_backward_.push_back(step);
+    return Batch{.features = step->ranks[rank_].features,
+                 .training = step->info.training,
+                 .clock = step->info.clock};
+  }
+
+  void forward(Stream& /*stream*/, const DeviceBatch& /*batch*/,
+               const Embeddings& /*embeddings*/) override {}
+
+  Tensor<float> backward(Stream& stream, const DeviceBatch& /*batch*/,
+                         const Embeddings& embeddings) override {
+    SHARDSIM_ASSERT(!awaiting_backward_.empty());
+    const std::shared_ptr<const DealtStep> step = std::move(awaiting_backward_.front());
+    awaiting_backward_.pop_front();
+    return upload(stream, pack(step->ranks[rank_].gradients, embeddings.blocks), "output gradients");
+  }
+
+ private:
+  StepFeed* feed_;
+  Rank rank_;
+  std::int64_t taken_count_ = 0;
+  std::deque<std::shared_ptr<const DealtStep>> awaiting_backward_;
+};
+
+// One copy of the model on one rank, with its own streams and its own pass over the data.
+class ModelRun {
+ public:
+  ModelRun(const RankEnvironment& environment, Communicator& world, EmbeddingsConfig config,
+           ShardingOptions sharding, const PipelineOptions& pipeline)
+      : main_(environment.device->create_stream(pipeline.stream_prefix + "main")),
+        embeddings_(std::move(config), world, *main_, std::move(sharding)),
+        model_(*environment.feed, world.rank()),
+        batches_([this] { return model_.next_batch(); }),
+        pipeline_(make_pipeline(pipeline, *environment.device, *main_, world, embeddings_, model_)),
+        next_step_(pipeline.first_step) {}
+
+  [[nodiscard]] const ShardingPlan& plan() const { return embeddings_.plan(); }
+
+  void start() { embeddings_.report_state(*main_, StateMoment::Initial, next_step_); }
+
+  bool step() {
+    const std::optional<StepInfo> step = pipeline_->progress(batches_);
+    if (step) next_step_ = step->step + 1;
+    return step.has_value();
+  }
+
+  void finish() {
+    embeddings_.report_state(*main_, StateMoment::Final, next_step_);
+    main_->synchronize();
+  }
+
+ private:
+  std::unique_ptr<Stream> main_;
+  ShardedEmbeddings embeddings_;
+  DealtGradients model_;
+  BatchIterator batches_;
+  std::unique_ptr<TrainPipeline> pipeline_;
+  std::int64_t next_step_;
+};
+
+EmbeddingsConfig with_kernels_swapped(EmbeddingsConfig config) {
+  for (TableConfig& table : config.tables) {
+    table.compute_kernel =
+        table.compute_kernel == ComputeKernel::Dense ? ComputeKernel::Fused : ComputeKernel::Dense;
+  }
+  return config;
+}
+
+}  // namespace
+
+void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const RunOptions& options,
+              const RankEnvironment& environment) {
+  Communicator& world = *environment.world;
+  ShardingOptions sharding{.local_world_size = world_of(scenario).local_size,
+                           .observer = environment.observer};
+  if (!options.inject.empty()) inject(options.inject, world.rank(), sharding.parts);
+  PipelineOptions pipeline{.type = scenario.pipeline, .start_batch = scenario.start_batch};
+  ModelRun model(environment, world, config, sharding, pipeline);
+  if (options.metadata_only) return;
+
+  sharding.observer = environment.twin_observer;
+  sharding.plan = model.plan();
+  if (pipeline.type != PipelineType::SemiSync) pipeline.type = PipelineType::None;
+  pipeline.stream_prefix = "twin ";
+  const std::unique_ptr<Communicator> twin_world = duplicate(world, "twin");
+  ModelRun twin(environment, *twin_world, with_kernels_swapped(config), std::move(sharding),
+                pipeline);
+
+  model.start();
+  twin.start();
+  while (model.step()) {
+    twin.step();
+    environment.after_step();
+  }
+  model.finish();
+  twin.finish();
+}
+
+}  // namespace shardsim::sim

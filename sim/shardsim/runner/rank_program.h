@@ -1,0 +1,31 @@
+#pragma once
+
+#include <functional>
+
+#include "shardsim/comm/communicator.h"
+#include "shardsim/core/observer.h"
+#include "shardsim/runner/run.h"
+#include "shardsim/runner/step_feed.h"
+
+namespace shardsim::sim {
+
+/// What a backend gives one rank.
+struct RankEnvironment {
+  Communicator* world = nullptr;
+  Device* device = nullptr;
+  StepFeed* feed = nullptr;  ///< The rank counts as `kFeedReadersPerRank` of its readers.
+  Observer* observer = nullptr;
+  Observer* twin_observer = nullptr;
+  /// Called on the rank's own thread after each step has been enqueued.
+  std::function<void()> after_step;
+};
+
+inline constexpr std::int64_t kFeedReadersPerRank = 2;
+
+/// What every rank of `shardsim run` does, on every backend: it takes the scenario's batches through
+/// the library with gradients from the seed. A twin does the same with the fused and the dense kernel
+/// swapped, and without any pipeline that should make no difference.
+void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const RunOptions& options,
+              const RankEnvironment& environment);
+
+}  // namespace shardsim::sim

@@ -1,0 +1,56 @@
+#include "shardsim/runner/simulated_ranks.h"
+
+#include <utility>
+
+#include "shardsim/runner/rank_program.h"
+
+namespace shardsim::sim {
+namespace {
+
+class SinkObserver final : public Observer {
+ public:
+  using Receiver = void (ObservationSink::*)(Rank, Observation);
+
+  SinkObserver(ObservationSink& sink, Receiver receiver, Rank rank)
+      : sink_(&sink), receiver_(receiver), rank_(rank) {}
+
+  void observe(Observation observation) override {
+    (sink_->*receiver_)(rank_, std::move(observation));
+  }
+
+ private:
+  ObservationSink* sink_;
+  Receiver receiver_;
+  Rank rank_;
+};
+
+}  // namespace
+
+RuntimeReport simulate_ranks(const Scenario& scenario, const RunOptions& options, Dealer& dealer,
+                             ObservationSink& sink) {
+  const EmbeddingsConfig config = embeddings_of(scenario);
+  const World world = world_of(scenario);
+  StepFeed feed(dealer, kFeedReadersPerRank * world.size, [&](const auto& step) {
+    sink.expect(step);
+    if (options.on_step) options.on_step(step->info.step);
+  });
+  const SimulationOptions simulation{.world = world,
+                                     .schedule_seed = options.schedule_seed,
+                                     .dropped_waits = options.dropped_waits};
+  return simulate(simulation, [&](RankContext& context) {
+    const Rank rank = context.communicator().rank();
+    SinkObserver observer(sink, &ObservationSink::observe, rank);
+    SinkObserver twin_observer(sink, &ObservationSink::observe_twin, rank);
+    run_rank(scenario, config, options,
+             {.world = &context.communicator(),
+              .device = &context.device(),
+              .feed = &feed,
+              .observer = &observer,
+              .twin_observer = &twin_observer,
+              .after_step = [&] {
+                if (sink.has_findings()) context.stop_simulation();
+              }});
+  });
+}
+
+}  // namespace shardsim::sim

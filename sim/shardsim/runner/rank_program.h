@@ -22,9 +22,9 @@ struct RankEnvironment {
 
 inline constexpr std::int64_t kFeedReadersPerRank = 2;
 
-/// What every rank of `shardsim run` does, on every backend: it takes the scenario's batches through
-/// the library with gradients from the seed. A twin does the same with the fused and the dense kernel
-/// swapped, and without any pipeline that should make no difference.
+/// What every rank of `shardsim run` does, on every backend: it takes the scenario's batches
+/// through the library with gradients from the seed. A twin does the same with the fused and the
+/// dense kernel swapped, and without any pipeline that should make no difference.
 void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const RunOptions& options,
               const RankEnvironment& environment);
 

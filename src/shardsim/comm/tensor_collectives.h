@@ -87,7 +87,8 @@ template <typename T>
 [[nodiscard]] Tensor<T> all_gather(Stream& stream, Communicator& group, const CollectiveName& name,
                                    const Tensor<T>& send, const std::vector<std::int64_t>& counts) {
   std::vector<Segment> segments;
-  for (Rank peer = 0; peer < count_of(counts); ++peer) add_segment(segments, peer, -1, counts[peer]);
+  for (Rank peer = 0; peer < count_of(counts); ++peer)
+    add_segment(segments, peer, -1, counts[peer]);
   Tensor<T> receive(stream, total_of(segments), name.label);
   group.enqueue(stream, {.kind = CollectiveKind::AllGather,
                          .label = name.label,

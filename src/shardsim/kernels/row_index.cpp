@@ -22,6 +22,19 @@ void RowIndex::insert(RowSlot entry) {
   ++size_;
 }
 
+// Probes stop at a free entry, so those that follow the new gap are placed afresh.
+void RowIndex::erase(std::int64_t row) {
+  const std::uint64_t mask = entries_.size() - 1;
+  std::uint64_t position = view().position_of(row);
+  entries_[position] = {};
+  --size_;
+  for (position = (position + 1) & mask; entries_[position].row != kNoRow;
+       position = (position + 1) & mask) {
+    const RowSlot entry = std::exchange(entries_[position], {});
+    entries_[view().position_of(entry.row)] = entry;
+  }
+}
+
 void RowIndex::grow() {
   const std::uint32_t bits = std::max(bits_ + 1, 3U);
   const auto old = std::exchange(entries_, std::vector<RowSlot>(std::size_t{1} << bits));

@@ -10,7 +10,7 @@ namespace shardsim {
 /// Owns the map behind a RowIndexView. An empty one allocates nothing.
 class RowIndex {
  public:
-  /// Valid until the next `insert`.
+  /// Valid until the next `insert` or `erase`.
   [[nodiscard]] RowIndexView view() const {
     if (entries_.empty()) return {kNoEntries, 1};
     return {entries_.data(), bits_};
@@ -26,6 +26,8 @@ class RowIndex {
 
   /// Requires a row that is not in the map.
   void insert(RowSlot entry);
+  /// Requires a row that is in the map.
+  void erase(std::int64_t row);
 
  private:
   static constexpr RowSlot kNoEntries[2] = {};

@@ -137,6 +137,14 @@ void RowStore::reset(std::span<const std::int64_t> rows) {
   }
 }
 
+void RowStore::erase(std::span<const std::int64_t> rows) {
+  for (const std::int64_t row : rows) {
+    SHARDSIM_ASSERT(sparse_ && holds(row));
+    free_slots_.push_back(index_.find(row));
+    index_.erase(row);
+  }
+}
+
 void RowStore::require_rows_or_none(std::span<const std::int64_t> rows) const {
   // Every id of every step passes here. Adding 1 takes kNoRow to 0 and other negatives past the
   // limit, which leaves one comparison.
@@ -210,7 +218,11 @@ void RowStore::reserve(std::int64_t slot_count) {
 }
 
 std::int64_t RowStore::add_slot(std::int64_t row) {
-  const std::int64_t slot = index_.size();
+  std::int64_t slot = index_.size();
+  if (!free_slots_.empty()) {
+    slot = free_slots_.back();
+    free_slots_.pop_back();
+  }
   if (slot == slot_capacity_) reserve(std::min(slot + slot / 2 + 4, row_count()));
   index_.insert({row, slot});
   accessor_.index = index_.view();

@@ -52,6 +52,7 @@ class RowStore {
 
   /// The rows that take memory: all of a flat store, and those made so far of a sparse one.
   [[nodiscard]] std::int64_t held_row_count() const;
+  [[nodiscard]] bool holds(std::int64_t row) const { return accessor_.slot_of(row) != kNoRow; }
   /// Ascending.
   [[nodiscard]] std::vector<std::int64_t> held_rows() const;
 
@@ -61,6 +62,8 @@ class RowStore {
   void write(const RowValues& values);
   /// Gives the rows their first values, and zeroes their optimizer state.
   void reset(std::span<const std::int64_t> rows);
+  /// Forgets held rows of a sparse store, whose memory then serves the next rows made.
+  void erase(std::span<const std::int64_t> rows);
 
   /// Throws ShapeError unless each of `rows` is in the shard or is kNoRow.
   void require_rows_or_none(std::span<const std::int64_t> rows) const;
@@ -88,6 +91,7 @@ class RowStore {
   RowAccessor accessor_;
   RowIndex index_;
   std::int64_t slot_capacity_ = 0;
+  std::vector<std::int64_t> free_slots_;
   RowMemory weights_;
   RowMemory momentum1_;
   RowMemory exp_avg_sq_;

@@ -61,15 +61,16 @@ void PositionWeights::weigh(Stream& stream, LocalBatch& batch) const {
     return;
   }
   batch.weights = batch.id_weights.to(stream);
-  stream.enqueue({.label = "gather position weights",
-                  .reads = {batch.id_weights.region(), values_.region()},
-                  .writes = {batch.weights.region()},
-                  .run = [runs = positioned_ids(batch, ranges_), positions = batch.id_weights.span(),
-                          values = values_.span(), weights = batch.weights.span()] {
-                    for_each_position(runs, positions, [&](std::int64_t id, std::int64_t weight) {
-                      weights[id] = values[weight];
-                    });
-                  }});
+  stream.enqueue(
+      {.label = "gather position weights",
+       .reads = {batch.id_weights.region(), values_.region()},
+       .writes = {batch.weights.region()},
+       .run = [runs = positioned_ids(batch, ranges_), positions = batch.id_weights.span(),
+               values = values_.span(), weights = batch.weights.span()] {
+         for_each_position(runs, positions, [&](std::int64_t id, std::int64_t weight) {
+           weights[id] = values[weight];
+         });
+       }});
 }
 
 void PositionWeights::accumulate(Stream& stream, const LocalBatch& batch,
@@ -77,15 +78,16 @@ void PositionWeights::accumulate(Stream& stream, const LocalBatch& batch,
                                  const Tensor<float>& gradient) const {
   require_size("gradients of id weights", id_gradients.size(), batch.id_weights.size());
   require_size("position gradient", gradient.size(), values_.size());
-  stream.enqueue({.label = "sum position gradients",
-                  .reads = {batch.id_weights.region(), id_gradients.region()},
-                  .writes = {gradient.region()},
-                  .run = [runs = positioned_ids(batch, ranges_), positions = batch.id_weights.span(),
-                          terms = id_gradients.span(), sums = gradient.span()] {
-                    for_each_position(runs, positions, [&](std::int64_t id, std::int64_t weight) {
-                      sums[weight] += terms[id];
-                    });
-                  }});
+  stream.enqueue(
+      {.label = "sum position gradients",
+       .reads = {batch.id_weights.region(), id_gradients.region()},
+       .writes = {gradient.region()},
+       .run = [runs = positioned_ids(batch, ranges_), positions = batch.id_weights.span(),
+               terms = id_gradients.span(), sums = gradient.span()] {
+         for_each_position(runs, positions, [&](std::int64_t id, std::int64_t weight) {
+           sums[weight] += terms[id];
+         });
+       }});
 }
 
 void PositionWeights::update(Stream& stream, const Tensor<float>& gradient,

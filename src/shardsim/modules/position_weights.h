@@ -9,9 +9,9 @@
 
 namespace shardsim {
 
-/// The learned weights of all feature processors, end to end in one tensor. Ids bring their position
-/// in the bag with them, since a shard may see only part of a bag and input distribution, which runs
-/// ahead, must read nothing that is trained.
+/// The learned weights of all feature processors, end to end in one tensor. Ids bring their
+/// position in the bag with them, since a shard may see only part of a bag and input distribution,
+/// which runs ahead, must read nothing that is trained.
 class PositionWeights {
  public:
   PositionWeights(Stream& stream, const std::vector<TableConfig>& tables,

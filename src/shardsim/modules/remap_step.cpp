@@ -36,7 +36,8 @@ void run_remap(const ShardRemap& remap, const StepInfo& step, std::vector<Evicti
   TableShard& shard = *remap.shard;
   std::vector<std::int64_t> evicted = shard.remapper()->remap(step, remap.runs);
   shard.working_store()->reset(evicted);
-  if (evictions != nullptr) evictions->push_back({shard.table(), shard.shard(), shard.read(evicted)});
+  if (evictions != nullptr)
+    evictions->push_back({shard.table(), shard.shard(), shard.read(evicted)});
   if (evicted.empty() || remap.earlier_rows.empty()) return;
   std::ranges::sort(evicted);
   for (const std::span<std::int64_t> rows : remap.earlier_rows) {

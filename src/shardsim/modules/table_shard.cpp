@@ -30,7 +30,8 @@ TableShard::TableShard(Stream& stream, const EmbeddingsConfig& config, const Sha
     : table_(table), shard_(shard) {
   const TableConfig& table_config = config.tables[table];
   const Shard& geometry = plan.tables[table].shards[shard];
-  store_ = std::make_shared<RowStore>(stream, config, table_config, geometry.rows, geometry.columns);
+  store_ =
+      std::make_shared<RowStore>(stream, config, table_config, geometry.rows, geometry.columns);
   if (table_config.managed_collision) {
     remapper_ = parts.make_remapper(config.seed, table_config, plan.tables[table], geometry);
   }
@@ -42,8 +43,10 @@ std::vector<Region> TableShard::regions() const {
 }
 
 void TableShard::record_stream(Stream& stream) const {
-  for (const Region& region : regions()) region.allocation->record_stream(stream);
-  if (cache_) cache_->directory().record_stream(stream);
+  store_->record_stream(stream);
+  if (!cache_) return;
+  cache_->store()->record_stream(stream);
+  cache_->directory().record_stream(stream);
 }
 
 void TableShard::add_cache(Stream& stream, const EmbeddingsConfig& config,
@@ -75,17 +78,18 @@ void TableShard::write(const RowValues& values) {
 }
 
 ShardState TableShard::report(bool must_be_complete, std::int64_t optimizer_steps) {
-  // A complete report is what shows a stray write. Its cost is held to a multiple of the steps' own,
-  // which keeps a long run linear.
+  // A complete report is what shows a stray write. Its cost is held to a multiple of the steps'
+  // own, which keeps a long run linear.
   constexpr std::int64_t kAlwaysCompleteRows = 256;
   constexpr std::int64_t kHeldRowsPerReportedRow = 2;
   const std::vector<std::int64_t> changed = unreported_rows_.take();
   rows_reported_since_complete_ += count_of(changed);
-  const std::int64_t held_count = store_->held_row_count() + (cache_ ? cache_->unbacked_row_count() : 0);
+  const std::int64_t held_count =
+      store_->held_row_count() + (cache_ ? cache_->unbacked_row_count() : 0);
   const bool complete =
-      must_be_complete || held_count <= std::max(kAlwaysCompleteRows,
-                                                               kHeldRowsPerReportedRow *
-                                                                   rows_reported_since_complete_);
+      must_be_complete ||
+      held_count <=
+          std::max(kAlwaysCompleteRows, kHeldRowsPerReportedRow * rows_reported_since_complete_);
   if (complete) rows_reported_since_complete_ = 0;
 
   ShardState state{.table = table_,

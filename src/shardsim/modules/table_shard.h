@@ -41,7 +41,8 @@ class TableShard {
   [[nodiscard]] const RowStore& store() const { return *store_; }
   /// The store that kernels are given.
   [[nodiscard]] const std::shared_ptr<RowStore>& working_store() const {
- return cache_ ? cache_->store() : store_; }
+    return cache_ ? cache_->store() : store_;
+  }
   /// Null without managed collision.
   [[nodiscard]] Remapper* remapper() const { return remapper_.get(); }
   [[nodiscard]] std::vector<Region> regions() const;

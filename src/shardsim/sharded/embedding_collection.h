@@ -9,8 +9,8 @@
 namespace shardsim {
 
 /// Embedding tables behind two blocking calls on host values, for programs that need no streams of
-/// their own. Alone it is the unsharded module; given a communicator it is sharded over it. Both are
-/// ShardedEmbeddings underneath, so the two cannot drift apart.
+/// their own. Alone it is the unsharded module; given a communicator it is sharded over it. Both
+/// are ShardedEmbeddings underneath, so the two cannot drift apart.
 ///
 /// Each table's `pooling` says whether it gives a vector per bag or per id.
 class EmbeddingCollection {

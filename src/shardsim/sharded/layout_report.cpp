@@ -21,8 +21,9 @@ class TableDescription {
     add_state("momentum1", state.momentum1, &RowStore::momentum1_width);
     add_state("exp_avg_sq", state.exp_avg_sq, &RowStore::exp_avg_sq_width);
     if (!config.managed_collision) return;
-    add_stacked("zch_slots", plan_.zch_size, &Shard::zch_slots,
-                [](const TableShard& shard) { return Sizes{shard.remapper()->slot_count(), 1}; });
+    add_stacked("zch_slots", plan_.zch_size, &Shard::zch_slots, [](const TableShard& shard) {
+      return Sizes{shard.remapper()->slot_count(), 1};
+    });
     if (config.managed_collision->kind != CollisionKind::Mpzch) return;
     add_stacked("buckets", plan_.bucket_count, &Shard::buckets, [&](const TableShard& shard) {
       return Sizes{plan_.shards[shard.shard()].buckets.size(), 1};
@@ -38,7 +39,8 @@ class TableDescription {
     TensorLayout& tensor =
         tensors_.emplace_back(TensorLayout{table_, name, plan_.sharding_type, global_size});
     tensor.shards.reserve(plan_.shards.size());
-    for (const TableShard* shard : held_) tensor.held.push_back({shard->shard(), held_sizes(*shard)});
+    for (const TableShard* shard : held_)
+      tensor.held.push_back({shard->shard(), held_sizes(*shard)});
     return tensor;
   }
 
@@ -68,7 +70,8 @@ class TableDescription {
     TensorLayout& tensor = add(name, {plan_.column_block_count() * block_size, 1}, held_sizes);
     for (std::int64_t index = 0; index < count_of(plan_.shards); ++index) {
       const Shard& shard = plan_.shards[index];
-      const std::int64_t block = model_.is_data_parallel(table_) ? 0 : index / plan_.row_shard_count;
+      const std::int64_t block =
+          model_.is_data_parallel(table_) ? 0 : index / plan_.row_shard_count;
       tensor.shards.push_back({world_rank_of(shard),
                                {block * block_size + (shard.*part).begin, 0},
                                {(shard.*part).size(), 1}});

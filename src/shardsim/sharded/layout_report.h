@@ -6,8 +6,8 @@
 
 namespace shardsim {
 
-/// The global sizes and shard lists of this rank's own plan, beside the sizes of the storage that it
-/// really made.
+/// The global sizes and shard lists of this rank's own plan, beside the sizes of the storage that
+/// it really made.
 [[nodiscard]] LayoutPublished describe_layout(const RankModel& model, const TableShards& held);
 
 }  // namespace shardsim

@@ -9,10 +9,10 @@
 #include "shardsim/sharded/rank_model.h"
 
 // All seven sharding types run through one scheme. A *piece* is the part of a lookup that one shard
-// serves. Every rank sends each piece's owner its bags, cut down to the ids of that shard; the owner
-// answers with a vector per bag (or per id); and the sender adds the answers into the piece's
-// columns of its output. Table-wise is one piece, column-wise several side by side, row-wise several
-// that add up, and data-parallel a piece whose owner is the sender itself.
+// serves. Every rank sends each piece's owner its bags, cut down to the ids of that shard; the
+// owner answers with a vector per bag (or per id); and the sender adds the answers into the piece's
+// columns of its output. Table-wise is one piece, column-wise several side by side, row-wise
+// several that add up, and data-parallel a piece whose owner is the sender itself.
 //
 // Where the row shards of a block share a host (table-row-wise and grid), they add their answers up
 // within the host first, so that one vector crosses the network instead of one per shard. The shard
@@ -51,9 +51,9 @@ struct PieceLayout {
   bool has_relays = false;
   Rank rank = 0;
   std::int32_t rank_count = 1;
-  std::vector<Piece> pieces;  ///< By owner, then by lookup and shard.
-  Range held;                 ///< This rank's pieces.
-  std::vector<std::int32_t> held_stores;  ///< For each, its position among the rank's shards.
+  std::vector<Piece> pieces;                 ///< By owner, then by lookup and shard.
+  Range held;                                ///< This rank's pieces.
+  std::vector<std::int32_t> held_stores;     ///< For each, its position among the rank's shards.
   std::vector<std::int32_t> block_routes;    ///< For each block, its lookup's route.
   std::vector<RelayPartner> relay_partners;  ///< By rank in the host.
   std::shared_ptr<const RouteTable> routes;

@@ -18,13 +18,14 @@ std::array<std::int64_t, 3> field_widths(const RowStore& store) {
 // Each shard's count of rows, followed by the rows.
 std::vector<std::int64_t> take_unsynced_rows(Stream& stream, const TableShards& shards) {
   auto lists = std::make_shared<std::vector<std::int64_t>>();
-  stream.enqueue({.label = "list trained rows", .writes = regions_of(shards), .run = [shards, lists] {
-                    for (const auto& shard : shards) {
-                      const std::vector<std::int64_t> rows = shard->unsynced_rows().take();
-                      lists->push_back(count_of(rows));
-                      lists->insert(lists->end(), rows.begin(), rows.end());
-                    }
-                  }});
+  stream.enqueue(
+      {.label = "list trained rows", .writes = regions_of(shards), .run = [shards, lists] {
+         for (const auto& shard : shards) {
+           const std::vector<std::int64_t> rows = shard->unsynced_rows().take();
+           lists->push_back(count_of(rows));
+           lists->insert(lists->end(), rows.begin(), rows.end());
+         }
+       }});
   stream.synchronize();
   return std::move(*lists);
 }
@@ -72,9 +73,10 @@ void write_means(const TableShards& shards, const RowsByShard& rows, std::span<c
 
 void average_replicas(Stream& stream, Communicator& replicas, const TableShards& shards,
                       std::int64_t step, bool note_for_reports) {
-  const auto rows = std::make_shared<const RowsByShard>(union_of(
-      gather_from_all(stream, replicas, {"rows to average", step}, take_unsynced_rows(stream, shards)),
-      shards.size()));
+  const auto rows = std::make_shared<const RowsByShard>(
+      union_of(gather_from_all(stream, replicas, {"rows to average", step},
+                               take_unsynced_rows(stream, shards)),
+               shards.size()));
   std::int64_t size = 0;
   for (std::size_t shard = 0; shard < shards.size(); ++shard) {
     for (const std::int64_t width : field_widths(shards[shard]->store())) {

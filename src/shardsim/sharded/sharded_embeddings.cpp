@@ -43,8 +43,8 @@ TableShards make_held_shards(Stream& stream, const RankModel& model) {
     const std::vector<Shard>& shards = model.plan.tables[table].shards;
     for (std::int32_t shard = 0; shard < count_of(shards); ++shard) {
       if (shards[shard].rank != model.rank_in(table)) continue;
-      held.push_back(
-          std::make_shared<TableShard>(stream, *model.config, model.plan, table, shard, model.parts));
+      held.push_back(std::make_shared<TableShard>(stream, *model.config, model.plan, table, shard,
+                                                  model.parts));
     }
   }
   return held;
@@ -108,7 +108,8 @@ Channels open_channels(Communicator& world, const RankModel& model,
   }
   if (syncs_replicas(model)) {
     channels.replicas = world.subgroup(
-        replica_group_of(model.config->replication, model.plan.world, model.world_rank), "replicas");
+        replica_group_of(model.config->replication, model.plan.world, model.world_rank),
+        "replicas");
   }
   return channels;
 }
@@ -162,7 +163,8 @@ struct ShardedEmbeddings::State {
                 const Tensor<float>& position_gradient) const {
     const Tensor<float> sent(stream, group.exchange->sender_size(), "gradients to send");
     assembly_of(model, context, group).backward(stream, output_gradients, sent);
-    const Tensor<float> gradients = group.exchange->send_gradients(stream, channels.vectors(), sent);
+    const Tensor<float> gradients =
+        group.exchange->send_gradients(stream, channels.vectors(), sent);
 
     const TableBatch& tables = group.group->tables;
     LocalBatch& local = *group.local;
@@ -181,7 +183,8 @@ struct ShardedEmbeddings::State {
 
   void sync_replicas(Stream& stream, std::int64_t step) const {
     TableShards shards = held;
-    std::erase_if(shards, [&](const auto& shard) { return model.is_data_parallel(shard->table()); });
+    std::erase_if(shards,
+                  [&](const auto& shard) { return model.is_data_parallel(shard->table()); });
     average_replicas(stream, *channels.replicas, shards, step, reporter.enabled());
     report_state(stream, StateMoment::Synced, step);
   }
@@ -211,7 +214,8 @@ std::shared_ptr<BatchContext> ShardedEmbeddings::start_splits(Stream& stream,
   context->batch.record_stream(stream);
   context->blocks = output_blocks(model, context->batch);
   for (TableGroup& group : state_->groups) {
-    context->groups.push_back({&group, InputDist(stream, model, group.layout, context->batch, step)});
+    context->groups.push_back(
+        {&group, InputDist(stream, model, group.layout, context->batch, step)});
   }
   state_->reporter.batch_received(stream, *context);
   for (GroupContext& group : context->groups) {

@@ -28,12 +28,13 @@ BatchQueue::BatchQueue(Device& device, Communicator& world, const std::string& n
       stages_(std::move(stages)),
       next_step_(first_step) {}
 
-// A rank that stopped on its own would leave the others waiting in the next collective. So the ranks
-// agree on each step, and one that has run out joins with an empty batch until all have.
+// A rank that stopped on its own would leave the others waiting in the next collective. So the
+// ranks agree on each step, and one that has run out joins with an empty batch until all have.
 bool BatchQueue::fetch(BatchIterator& batches) {
   if (batches.ended_on_all_ranks_) return false;
   const std::optional<Batch> batch = batches.next();
-  const std::int64_t offer = batch ? (batch->training ? kTrainingBatch : kEvaluationBatch) : kNoBatch;
+  const std::int64_t offer =
+      batch ? (batch->training ? kTrainingBatch : kEvaluationBatch) : kNoBatch;
   Stream& stream = *control_stream_;
   const CollectiveName name{"next batch", next_step_};
   const std::vector<std::int64_t> offers = download(
@@ -85,7 +86,8 @@ InFlightBatch BatchQueue::pop() {
   SHARDSIM_ASSERT(!slots_.empty() && slots_.front().stages_done == stages_.size());
   Slot slot = std::move(slots_.front());
   slots_.pop_front();
-  // Nothing else stops the host from enqueuing a whole epoch, with all its memory, ahead of the device.
+  // Nothing else stops the host from enqueuing a whole epoch, with all its memory, ahead of the
+  // device.
   constexpr std::size_t kMaxUnfinishedSteps = 2;
   popped_.push_back(slot.ready);
   if (popped_.size() > kMaxUnfinishedSteps) {

@@ -36,7 +36,8 @@ struct StepParts {
   }
 
   [[nodiscard]] StageFunction bind(void (StepParts::*part)(Stream&, InFlightBatch&) const) const {
-    return [parts = *this, part](Stream& stream, InFlightBatch& step) { (parts.*part)(stream, step); };
+    return
+        [parts = *this, part](Stream& stream, InFlightBatch& step) { (parts.*part)(stream, step); };
   }
 };
 
@@ -69,11 +70,12 @@ std::vector<Advance> schedule_of(PipelineType type, bool overlaps_update) {
       return {{0, kDistributed}, {1, kSplitsStarted}, {2, kCopied},
               {0, kForwarded},   {1, kDistributed},   {0, kFinished}};
     case PipelineType::Prefetch:
-      return {{0, kForwarded}, {1, kDistributed}, {2, kCopied}, {1, overlaps_update ? kPrefetched : kDistributed},
+      return {{0, kForwarded}, {1, kDistributed},
+              {2, kCopied},    {1, overlaps_update ? kPrefetched : kDistributed},
               {0, kFinished},  {2, kSplitsStarted}};
     case PipelineType::SemiSync:
-      return {{0, kLookedUp}, {1, kDistributed}, {2, kSplitsStarted},
-              {0, kForwarded}, {3, kCopied}, {1, overlaps_update ? kLookedUp : kDistributed},
+      return {{0, kLookedUp},    {1, kDistributed}, {2, kSplitsStarted},
+              {0, kForwarded},   {3, kCopied},      {1, overlaps_update ? kLookedUp : kDistributed},
               {2, kDistributed}, {0, kFinished}};
     default:
       return {{0, kFinished}};

@@ -67,7 +67,8 @@ void run_division(const PlacedDivision& division, std::span<float> tensor) {
     const std::int64_t bag =
         division.bag_of_vector.empty() ? vector : division.bag_of_vector[vector];
     const std::int64_t length = part_of(division.lengths, {bag, bag + 1}).front();
-    const auto divisor = static_cast<float>(std::clamp<std::int64_t>(length, 1, division.max_length));
+    const auto divisor =
+        static_cast<float>(std::clamp<std::int64_t>(length, 1, division.max_length));
     for (float& value : division.vectors.at(tensor, vector, division.width)) value /= divisor;
   }
 }

@@ -91,7 +91,7 @@ TEST(ShardMap, shows_slots_and_who_disagrees_on_them) {
   table.zch_sizes = {1535, 1534};
   table.published_zch_sizes = {3070, 3068};
   const std::string map = map_of(table, 2);
-  EXPECT_THAT(map, HasSubstr("rank 1: 2045 rows = 1534 ZCH + 511 fallback"));
+  EXPECT_THAT(map, HasSubstr("rank 1: 2045 = 1534 ZCH + 511 fallback"));
   EXPECT_THAT(map, HasSubstr("rank 0 publishes 3070"));
   EXPECT_THAT(map, HasSubstr("rank 1 publishes 3068"));
 }

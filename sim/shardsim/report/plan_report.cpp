@@ -46,7 +46,7 @@ TextRow load_row(std::vector<Cell> labels, const Load& load) {
 }
 
 void add_table_loads(Page& page, const PlanReport& report) {
-  page.heading("Tables", "* the planner's choice");
+  page.heading("Tables", "summed over the ranks; * marks the planner's choice");
   std::vector<TextRow> rows = {load_titles({"table", "sharding", "kernel"})};
   for (std::size_t i = 0; i < report.estimate.tables.size(); ++i) {
     const TableConfig& config = report.config.tables[i];

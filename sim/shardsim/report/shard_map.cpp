@@ -81,6 +81,8 @@ std::string describe_size(const TableSummary& table, const ShardSize& size) {
                                                      : fmt::format("{} × {}", rows, columns);
   if (table.zch_sizes.empty()) return text;
   if (slots == rows || slots < 0) return text + (slots < 0 ? "" : ", all ZCH");
+  // The sum says that these are rows, and the line is short of room.
+  if (columns == table.global_size[1]) text = std::to_string(rows);
   return fmt::format("{} = {} ZCH + {} fallback", text, slots, rows < slots ? 0 : rows - slots);
 }
 
@@ -126,6 +128,7 @@ void add_published_slots(const TableSummary& table, std::vector<Cell>& notes) {
 
 void add_shard_map(Page& page, std::span<const TableSummary> tables, std::int32_t world_size) {
   std::vector<TextRow> rows = {title_row({"table", "sharding", "shape", bar_ruler(world_size)}, 4)};
+  rows.front().notes = {{"rows of each shard", Tone::Quiet}};
   for (const TableSummary& table : tables) {
     TextRow row{
         .cells = {{table.name},

@@ -1,0 +1,94 @@
+"""Runs clang-tidy on each translation unit of a build, but for those known to be clean.
+
+A clean unit is remembered under a hash of the tool, its configuration, the compile command and
+the contents of every file that the unit reads. The checkout's own path is left out of the hash,
+so a fresh clone gains from an earlier one.
+"""
+
+import argparse
+import functools
+import hashlib
+import json
+import os
+import shlex
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+CONFIG = ROOT / ".clang-tidy"
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardsim/clang-tidy"
+
+
+def run(command, folder=None):
+    return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+
+
+def portable(text):
+    return text.replace(str(ROOT), "")
+
+
+@functools.cache
+def hash_of_file(path):
+    # A unity file names its sources by their whole paths.
+    contents = portable(Path(path).read_text(errors="surrogateescape"))
+    return hashlib.sha256(contents.encode(errors="surrogateescape")).hexdigest()
+
+
+def files_read_by(unit):
+    """The unit's source and headers, or None if it cannot even be preprocessed."""
+    command = shlex.split(unit["command"])
+    output = command.index("-o")
+    listing = run(command[:output] + command[output + 2 :] + ["-M"], unit["directory"])
+    if listing.returncode != 0:
+        return None
+    names = shlex.split(listing.stdout.replace("\\\n", " "))[1:]
+    return [os.path.join(unit["directory"], name) for name in names]
+
+
+def clean_marker(unit, version):
+    files = files_read_by(unit)
+    if files is None:
+        return None
+    parts = [version, unit["command"]]
+    parts += [f"{path} {hash_of_file(path)}" for path in [CONFIG, *files]]
+    return CACHE / hashlib.sha256(portable("\n".join(parts)).encode()).hexdigest()
+
+
+def check(build, version, unit):
+    marker = clean_marker(unit, version)
+    if marker and marker.exists():
+        return "cached"
+    result = run(["clang-tidy", "--quiet", f"--config-file={CONFIG}", "-p", build, unit["file"]])
+    if result.returncode != 0:
+        print(result.stdout + result.stderr, end="", flush=True)
+        return "failed"
+    try:
+        CACHE.mkdir(parents=True, exist_ok=True)
+        if marker:
+            marker.touch()
+    except OSError:
+        pass  # Without a cache the next run is slower, and no less right.
+    return "clean"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("build", help="a folder with compile_commands.json")
+    parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--only", default="", help="just the units with this in their path")
+    arguments = parser.parse_args()
+
+    units = json.loads((Path(arguments.build) / "compile_commands.json").read_text())
+    units = [u for u in units if not u["file"].endswith(".cu") and arguments.only in u["file"]]
+    version = run(["clang-tidy", "--version"]).stdout.strip().splitlines()[0]
+    with ThreadPoolExecutor(arguments.jobs) as pool:
+        outcomes = list(pool.map(functools.partial(check, arguments.build, version), units))
+    counts = (f"{outcomes.count(outcome)} {outcome}" for outcome in ("clean", "cached", "failed"))
+    print(f"clang-tidy: {len(units)} units: {', '.join(counts)}")
+    return 1 if "failed" in outcomes or not units else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,197 @@
+// Proves that every id reaches the one row shard that owns it, in each column block, in its own bag
+// and order, with its own weight or position, and is looked up at the right local row: under
+// managed collision, the row that the oracle's own table gives it. It also counts replaced ids.
+//
+// It leaves out the order of runs within an exchange, and which exchange brings a run.
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "shardsim/checks/checks.h"
+
+namespace shardsim::sim::checks {
+namespace {
+
+/// One run against the ids that its source should have sent.
+class RunRouting {
+ public:
+  RunRouting(const RankStep& at, const Holding& holding, const Arrivals& arrivals,
+             const ArrivedRun& run, Ledger& ledger)
+      : subject_(at.subject),
+        table_(at.subject.config.tables[holding.table]),
+        routed_(at.step.feature(at.subject.lookups[run.lookup], run.source)),
+        places_(routed_.sent_to(holding.key.row_shard)),
+        first_row_(table_.managed_collision ? 0 : at.subject.shard(holding).rows().begin),
+        arrivals_(arrivals),
+        run_(run),
+        site_{.step = at.step.number(), .rank = at.rank, .peer = run.source, .lookup = run.lookup},
+        ledger_(ledger) {}
+
+  void check() {
+    ledger_.count(Check::IdRouting, count_of(places_));
+    ledger_.count(Check::LosslessIntegers, count_of(places_));
+    std::int64_t bag = run_.bags.begin;
+    for (std::int64_t index = 0; index < std::max(count_of(places_), run_.ids.size()); ++index) {
+      if (index == run_.ids.size()) return report_missing(routed_.sent[places_[index]]);
+      const std::int64_t arrived = run_.ids.begin + index;
+      while (arrivals_.offsets[bag + 1] <= arrived) ++bag;
+      const std::int64_t own_bag = bag - run_.bags.begin;
+      if (index == count_of(places_)) return report_stranger(arrived, own_bag);
+      const oracle::SentId& sent = routed_.sent[places_[index]];
+      if (sent.bag < own_bag) return report_missing(sent);
+      if (sent.bag > own_bag) return report_stranger(arrived, own_bag);
+      if (!is_right_id(sent, arrived) || !is_right_weight(sent, arrived)) return;
+    }
+  }
+
+ private:
+  void fail(const std::string& message) {
+    ledger_.fail(Check::IdRouting, site_,
+                 fmt::format("shard {} on rank {} {}", run_.shard, site_.rank, message));
+  }
+
+  [[nodiscard]] std::string origin_of(const oracle::SentId& sent) const {
+    return fmt::format("id {} (rank {}, bag {}, position {})", sent.id, run_.source, sent.bag,
+                       sent.position);
+  }
+
+  void report_missing(const oracle::SentId& sent) {
+    fail(fmt::format("owns {}, but did not get it there", origin_of(sent)));
+    check_wide_routing(subject_, site_, ledger_);
+  }
+
+  void report_stranger(std::int64_t arrived, std::int64_t bag) {
+    fail(fmt::format("got {} {} in bag {} of rank {}, which has no further id for it",
+                     table_.managed_collision ? "id" : "local row", arrivals_.ids[arrived], bag,
+                     run_.source));
+    check_wide_routing(subject_, site_, ledger_);
+  }
+
+  bool is_right_id(const oracle::SentId& sent, std::int64_t arrived) {
+    const std::int64_t id = sent.id - first_row_;
+    if (arrivals_.ids[arrived] != id) {
+      fail(fmt::format("got {} for {}, but should get {}", arrivals_.ids[arrived], origin_of(sent),
+                       id));
+      check_narrowing(site_, id, arrivals_.ids[arrived], ledger_);
+      check_wide_routing(subject_, site_, ledger_);
+      return false;
+    }
+    if (arrivals_.rows[arrived] == sent.row) return true;
+    fail(fmt::format("looks {} up at local row {}, but should at {}", origin_of(sent),
+                     arrivals_.rows[arrived], sent.row));
+    if (sent.row != kNoRow) check_narrowing(site_, sent.row, arrivals_.rows[arrived], ledger_);
+    return false;
+  }
+
+  bool is_right_weight(const oracle::SentId& sent, std::int64_t arrived) {
+    const bool positional = table_.feature_processor.has_value();
+    if (!routed_.pooled || (!table_.weighted && !positional)) return true;
+    const float expected = positional ? static_cast<float>(sent.position) : sent.weight;
+    const float observed = arrivals_.weights.empty() ? 1.0F : arrivals_.weights[arrived];
+    if (observed == expected) return true;
+    fail(fmt::format("got {} {} for {}, but should get {}", positional ? "position" : "weight",
+                     observed, origin_of(sent), expected));
+    return false;
+  }
+
+  const Subject& subject_;
+  const TableConfig& table_;
+  const oracle::RoutedFeature& routed_;
+  std::span<const std::int32_t> places_;
+  std::int64_t first_row_;
+  const Arrivals& arrivals_;
+  const ArrivedRun& run_;
+  Site site_;
+  Ledger& ledger_;
+};
+
+/// The runs that one rank should get: one for each of its shards, their lookups and their sources.
+class ExpectedRuns {
+ public:
+  explicit ExpectedRuns(const RankStep& at) : at_(at), holdings_(at.subject.holdings[at.rank]) {
+    for (const Holding& holding : holdings_) {
+      const std::int64_t feature_count = count_of(at.step.tables[holding.table].features);
+      arrived_.emplace_back(feature_count * at.subject.world_size());
+    }
+  }
+
+  /// Null if the run is none of them, or has arrived already.
+  const Holding* claim(const ArrivedRun& run) {
+    const Lookup& lookup = at_.subject.lookups[run.lookup];
+    const auto key_of = [](const Holding& holding) {
+      return std::pair(holding.table, holding.shard);
+    };
+    const std::pair key(lookup.table, run.shard);
+    const auto holding = std::ranges::lower_bound(holdings_, key, {}, key_of);
+    if (holding == holdings_.end() || key_of(*holding) != key) return nullptr;
+    if (!is_source(*holding, run.source)) return nullptr;
+    const std::int64_t place =
+        std::int64_t{lookup.feature_index} * at_.subject.world_size() + run.source;
+    std::vector<bool>& arrived = arrived_[holding - holdings_.begin()];
+    if (arrived[place]) return nullptr;
+    arrived[place] = true;
+    return &*holding;
+  }
+
+  void report_missing(Ledger& ledger) const {
+    const std::int32_t world_size = at_.subject.world_size();
+    for (std::size_t held = 0; held < holdings_.size(); ++held) {
+      const Holding& holding = holdings_[held];
+      for (std::int32_t place = 0; place < count_of(arrived_[held]); ++place) {
+        const Rank source = place % world_size;
+        if (arrived_[held][place] || !is_source(holding, source)) continue;
+        Site site = at_.site(at_.subject.first_lookups[holding.table] + place / world_size);
+        site.peer = source;
+        ledger.fail(Check::IdRouting, site,
+                    fmt::format("shard {} on rank {} got no bags from rank {}", holding.shard,
+                                at_.rank, source));
+        break;
+      }
+    }
+  }
+
+ private:
+  [[nodiscard]] bool is_source(const Holding& holding, Rank source) const {
+    const oracle::TableModel& model = at_.subject.models[holding.table];
+    if (model.is_data_parallel()) return source == at_.rank;
+    return model.replica_of(source) == holding.key.replica;
+  }
+
+  const RankStep& at_;
+  const std::vector<Holding>& holdings_;
+  std::vector<std::vector<bool>> arrived_;
+};
+
+}  // namespace
+
+void check_replaced_ids(const RankStep& at, const BatchReceived& received, Ledger& ledger) {
+  for (std::int32_t lookup = 0; lookup < at.subject.lookup_count(); ++lookup) {
+    const std::int64_t expected = at.feature(lookup).replaced_count;
+    const std::int64_t counted =
+        lookup < count_of(received.replaced_ids) ? received.replaced_ids[lookup] : 0;
+    if (counted == expected) continue;
+    ledger.fail(Check::IdRouting, at.site(lookup),
+                fmt::format("rank {} counts {} replaced ids, but has {} outside the table", at.rank,
+                            counted, expected));
+  }
+}
+
+void check_id_routing(const RankStep& at, std::span<const Arrivals> exchanges, Ledger& ledger) {
+  ExpectedRuns expected(at);
+  for (const Arrivals& arrivals : exchanges) {
+    for (const ArrivedRun& run : arrivals.runs) {
+      if (const Holding* holding = expected.claim(run)) {
+        RunRouting(at, *holding, arrivals, run, ledger).check();
+        continue;
+      }
+      Site site = at.site(run.lookup);
+      site.peer = run.source;
+      ledger.fail(Check::IdRouting, site,
+                  fmt::format("rank {} got bags from rank {} for shard {} twice, or wrongly",
+                              at.rank, run.source, run.shard));
+    }
+  }
+  expected.report_missing(ledger);
+}
+
+}  // namespace shardsim::sim::checks

@@ -1,0 +1,416 @@
+#include "shardsim/checks/judge.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+#include <mutex>
+
+#include "shardsim/checks/activity.h"
+#include "shardsim/checks/checks.h"
+#include "shardsim/checks/digest.h"
+#include "shardsim/checks/phases.h"
+#include "shardsim/checks/recording.h"
+
+// Phases are judged in one fixed order, each once all of its reports are in, and none after the
+// first that has a finding. That is why the order of arrival cannot change the verdict.
+namespace shardsim::sim {
+namespace {
+
+using checks::Check;
+using checks::StateReports;
+using checks::StepInbox;
+
+checks::Subject subject_of(const Scenario& scenario) {
+  EmbeddingsConfig config = embeddings_of(scenario);
+  const oracle::Replication replication(config.replication, scenario.world_size);
+  checks::Subject subject{.config = std::move(config), .replication = replication};
+  subject.lookups = lookups_of(subject.config.tables);
+  for (std::int32_t lookup = 0; lookup < count_of(subject.lookups); ++lookup) {
+    if (subject.lookups[lookup].feature_index == 0) subject.first_lookups.push_back(lookup);
+  }
+  subject.first_lookups.push_back(static_cast<std::int32_t>(subject.lookups.size()));
+  return subject;
+}
+
+constexpr std::string_view kBatchReport = "a batch";
+constexpr std::string_view kLookupReport = "a lookup";
+constexpr std::string_view kOutputReport = "outputs";
+constexpr std::string_view kGradientReport = "gradients";
+
+std::string_view state_report(StateMoment moment) {
+  constexpr std::array<std::string_view, 5> kNames = {
+      "its first state", "an update", "averaged replicas", "an evaluation", "its last state"};
+  return moment <= StateMoment::Final ? kNames[static_cast<std::size_t>(moment)] : "a state";
+}
+
+/// Calls `visit(reports, name, is_due)` for each kind of report that a step can have.
+template <typename Visit>
+void for_each_report(const StepInbox& inbox, bool has_twin, const Visit& visit) {
+  const bool dealt = inbox.dealt != nullptr;
+  const bool trains = dealt && inbox.dealt->info.training;
+  const auto visit_state = [&](const StateReports& reports, StateMoment moment, bool is_due) {
+    visit(reports.model, state_report(moment), is_due);
+    visit(reports.twin, state_report(moment), is_due && has_twin);
+  };
+  visit(inbox.batches, kBatchReport, dealt);
+  visit(inbox.lookups, kLookupReport, dealt);
+  visit(inbox.outputs, kOutputReport, dealt);
+  visit(inbox.twin_outputs, kOutputReport, dealt && has_twin);
+  visit(inbox.gradients, kGradientReport, trains);
+  visit_state(inbox.updated, StateMoment::Updated, trains);
+  visit_state(inbox.synced, StateMoment::Synced, inbox.syncs);
+  visit_state(inbox.evaluated, StateMoment::Evaluated, dealt && !trains);
+}
+
+}  // namespace
+
+class Judge::Impl {
+ public:
+  Impl(const Scenario& scenario, JudgeOptions options)
+      : options_(options),
+        stale_from_(scenario.pipeline == PipelineType::SemiSync ? scenario.start_batch : INT64_MAX),
+        subject_(subject_of(scenario)),
+        ledger_(subject_),
+        layouts_(scenario.world_size),
+        activity_(subject_),
+        initial_(scenario.world_size),
+        final_(scenario.world_size) {
+    ledger_.count(Check::Preflight, subject_.table_count());
+    if (options_.record != nullptr) *options_.record = {.world_size = scenario.world_size};
+  }
+
+  std::mutex mutex;
+
+  [[nodiscard]] bool has_findings() const { return ledger_.has_findings(); }
+
+  void expect(std::shared_ptr<const DealtStep> step) {
+    SHARDSIM_ASSERT(count_of(step->ranks) == subject_.world_size());
+    if (has_findings()) return;
+    if (!first_step_) first_step_ = next_forward_ = next_end_ = step->info.step;
+    StepInbox& inbox = steps_.try_emplace(step->info.step, subject_.world_size()).first->second;
+    if (step->info.training) {
+      const std::int64_t interval = subject_.config.replication.sync_interval;
+      inbox.syncs = subject_.replication.replica_count() > 1 && interval > 0 &&
+                    dealt_training_steps_ % interval == 0;
+      ++dealt_training_steps_;
+    }
+    inbox.dealt = std::move(step);
+    advance();
+  }
+
+  void observe(Rank rank, Observation observation, bool twin) {
+    if (has_findings() || (twin && !options_.has_twin)) return;
+    if (rank < 0 || rank >= subject_.world_size()) {
+      return ledger_.fail(
+          Check::ExactlyOnce, checks::Site{},
+          fmt::format("rank {} reports in a world of {} ranks", rank, subject_.world_size()));
+    }
+    std::visit([&](auto& report) { file(rank, std::move(report), twin); }, observation);
+    advance();
+  }
+
+  Verdict finish(const RuntimeReport& runtime) {
+    if (!has_findings()) judge_what_is_left(runtime.failure || runtime.stopped);
+    checks::check_runtime(runtime, ledger_);
+    Verdict verdict;
+    ledger_.close(has_findings()           ? "the run stopped at its first finding"
+                  : options_.metadata_only ? "only the metadata was asked for"
+                                           : "",
+                  verdict);
+    verdict.warnings = activity_.warnings();
+    verdict.tables = checks::summarize_tables(layouts_, subject_);
+    for (std::int32_t table = 0; table < subject_.table_count(); ++table) {
+      verdict.tables[table].activity = activity_.of(table);
+    }
+    verdict.verified_steps = verified_steps_;
+    verdict.digest = output_digest_ + checks::digest_state(subject_);
+    if (options_.record != nullptr) checks::record_rows(subject_, *options_.record);
+    return verdict;
+  }
+
+ private:
+  enum class Stage : std::uint8_t { Layouts, InitialState, Steps };
+
+  void refuse(std::int64_t step, Rank rank, std::string_view report) {
+    ledger_.fail(Check::ExactlyOnce, {.step = step, .rank = rank},
+                 fmt::format("rank {} reports {} twice, or where none is due", rank, report));
+  }
+
+  /// Null if the step is over.
+  StepInbox* inbox_of(std::int64_t step) {
+    if (first_step_ && step < next_end_) return nullptr;
+    return &steps_.try_emplace(step, subject_.world_size()).first->second;
+  }
+
+  template <typename Report>
+  void file_in(checks::Reports<Report> StepInbox::*reports, std::string_view name,
+               std::int64_t step, Rank rank, Report report) {
+    StepInbox* inbox = inbox_of(step);
+    if (inbox == nullptr || !(inbox->*reports).add(rank, std::move(report))) {
+      refuse(step, rank, name);
+    }
+  }
+
+  void file(Rank rank, LayoutPublished report, bool twin) {
+    if (!twin && !layouts_.add(rank, std::move(report))) refuse(-1, rank, "a layout");
+  }
+
+  void file(Rank rank, BatchReceived report, bool twin) {
+    const std::int64_t step = report.info.step;
+    if (!twin) file_in(&StepInbox::batches, kBatchReport, step, rank, std::move(report));
+  }
+
+  void file(Rank rank, LookupDone report, bool twin) {
+    const std::int64_t step = report.step;
+    if (!twin) file_in(&StepInbox::lookups, kLookupReport, step, rank, std::move(report));
+  }
+
+  void file(Rank rank, OutputProduced report, bool twin) {
+    const std::int64_t step = report.step;
+    file_in(twin ? &StepInbox::twin_outputs : &StepInbox::outputs, kOutputReport, step, rank,
+            std::move(report));
+  }
+
+  void file(Rank rank, GradientReceived report, bool twin) {
+    const std::int64_t step = report.step;
+    if (!twin) file_in(&StepInbox::gradients, kGradientReport, step, rank, std::move(report));
+  }
+
+  void file(Rank rank, StateReported report, bool twin) {
+    const StateMoment moment = report.moment;
+    const bool in_step = moment != StateMoment::Initial && moment != StateMoment::Final;
+    const std::int64_t step = in_step ? report.step : -1;
+    std::ranges::sort(report.shards, {},
+                      [](const ShardState& state) { return std::pair(state.table, state.shard); });
+    StateReports* reports = state_reports_of(moment, step);
+    if (reports == nullptr ||
+        !(twin ? reports->twin : reports->model).add(rank, std::move(report))) {
+      return refuse(step, rank, state_report(moment));
+    }
+    const StateReported* own = reports->model.of(rank);
+    const StateReported* other = reports->twin.of(rank);
+    if (own && other && checks::are_identical(*own, *other)) reports->twin.release(rank);
+  }
+
+  StateReports* state_reports_of(StateMoment moment, std::int64_t step) {
+    if (moment == StateMoment::Initial) return &initial_;
+    if (moment == StateMoment::Final) return &final_;
+    StepInbox* inbox = inbox_of(step);
+    if (inbox == nullptr) return nullptr;
+    if (moment == StateMoment::Updated) return &inbox->updated;
+    if (moment == StateMoment::Synced) return &inbox->synced;
+    return moment == StateMoment::Evaluated ? &inbox->evaluated : nullptr;
+  }
+
+  [[nodiscard]] bool is_complete(const StateReports& reports) const {
+    return reports.model.is_complete() && (!options_.has_twin || reports.twin.is_complete());
+  }
+
+  /// Null unless the step has been dealt.
+  StepInbox* dealt_step(std::int64_t step) {
+    const auto found = steps_.find(step);
+    return found != steps_.end() && found->second.dealt ? &found->second : nullptr;
+  }
+
+  /// Whether a step's lookup comes before the end of the oldest step that is still open.
+  [[nodiscard]] bool is_looked_up_next(std::int64_t step) const {
+    return step == next_end_ || (step == next_end_ + 1 && next_end_ >= stale_from_);
+  }
+
+  void advance() {
+    while (!has_findings() && judge_next_phase()) {
+    }
+  }
+
+  /// False if the next phase still lacks a report.
+  bool judge_next_phase() {
+    if (stage_ == Stage::Layouts) {
+      if (!layouts_.is_complete()) return false;
+      judge_layouts();
+      if (!has_findings() && !options_.metadata_only) checks::adopt_layouts(layouts_, subject_);
+      stage_ = Stage::InitialState;
+      return true;
+    }
+    if (stage_ == Stage::InitialState) {
+      if (options_.metadata_only || !is_complete(initial_)) return false;
+      checks::judge_resting_state(subject_, options_.has_twin, -1, initial_, ledger_);
+      initial_.model.release();
+      initial_.twin.release();
+      stage_ = Stage::Steps;
+      return true;
+    }
+    StepInbox* next = dealt_step(next_forward_);
+    if (next != nullptr && is_looked_up_next(next_forward_)) return try_forward(*next);
+    return next_end_ < next_forward_ && try_end(*dealt_step(next_end_));
+  }
+
+  void judge_layouts() {
+    checks::check_global_size_agreement(subject_, layouts_, ledger_);
+    checks::check_exact_cover(subject_, layouts_, ledger_);
+  }
+
+  bool try_forward(StepInbox& inbox) {
+    if (!inbox.batches.is_complete() || !inbox.lookups.is_complete() ||
+        !inbox.outputs.is_complete() || (options_.has_twin && !inbox.twin_outputs.is_complete())) {
+      return false;
+    }
+    checks::judge_forward(subject_, options_.has_twin, inbox, ledger_);
+    if (next_end_ < next_forward_) {
+      std::vector<oracle::TableStep>& open = dealt_step(next_end_)->modelled.tables;
+      for (std::size_t table = 0; table < open.size(); ++table) {
+        open[table].drop_rows_reset_by(inbox.modelled.tables[table]);
+      }
+    }
+    ++next_forward_;
+    if (ids_are_verified()) note_forward(inbox);
+    inbox.batches.release();
+    inbox.lookups.release();
+    inbox.outputs.release();
+    inbox.twin_outputs.release();
+    return true;
+  }
+
+  [[nodiscard]] bool ids_are_verified() const {
+    return std::ranges::none_of(
+        std::array{Check::Preflight, Check::ShapeInvariants, Check::IdRouting,
+                   Check::LosslessIntegers, Check::ExactlyOnce},
+        [&](Check check) { return ledger_.has_failed(check); });
+  }
+
+  void note_forward(const StepInbox& inbox) {
+    activity_.add(inbox.modelled);
+    for (Rank rank = 0; rank < subject_.world_size(); ++rank) {
+      output_digest_ +=
+          checks::digest_outputs(subject_, inbox.modelled, rank, inbox.outputs.of(rank)->outputs);
+    }
+    if (options_.record != nullptr) checks::record_forward(subject_, inbox, *options_.record);
+  }
+
+  bool try_end(StepInbox& inbox) {
+    if (!inbox.dealt->info.training) {
+      if (!is_complete(inbox.evaluated)) return false;
+      checks::judge_resting_state(subject_, options_.has_twin, next_end_, inbox.evaluated, ledger_);
+    } else if (!awaits_sync_) {
+      if (!inbox.gradients.is_complete() || !is_complete(inbox.updated)) return false;
+      checks::judge_update(subject_, options_.has_twin, inbox, ledger_);
+      if (options_.record != nullptr && ids_are_verified()) {
+        checks::record_gradients(inbox, options_.record->steps[next_end_ - *first_step_]);
+      }
+      awaits_sync_ = inbox.syncs;
+      if (awaits_sync_) return true;
+    } else {
+      if (!is_complete(inbox.synced)) return false;
+      checks::judge_sync(subject_, options_.has_twin, inbox, ledger_);
+      awaits_sync_ = false;
+    }
+    if (!has_findings()) refuse_undue_reports(next_end_, inbox);
+    if (!has_findings()) ++verified_steps_;
+    steps_.erase(next_end_++);
+    return true;
+  }
+
+  void refuse_undue_reports(std::int64_t step, const StepInbox& inbox) {
+    for_each_report(inbox, options_.has_twin,
+                    [&](const auto& reports, std::string_view name, bool is_due) {
+                      const Rank rank = is_due ? -1 : reports.first_rank(true);
+                      if (rank >= 0) refuse(step, rank, name);
+                    });
+  }
+
+  template <typename Report>
+  void require(std::int64_t step, const checks::Reports<Report>& reports, std::string_view name) {
+    const Rank rank = reports.first_rank(false);
+    if (rank < 0) return;
+    ledger_.fail(Check::ExactlyOnce, {.step = step, .rank = rank},
+                 fmt::format("rank {} never reported {}", rank, name));
+  }
+
+  void require(const StateReports& reports, StateMoment moment) {
+    require(-1, reports.model, state_report(moment));
+    if (options_.has_twin) require(-1, reports.twin, state_report(moment));
+  }
+
+  /// A run that was cut short is not blamed for what it never reported, but the part of a phase
+  /// that did arrive often holds the cause.
+  void judge_what_is_left(bool cut_short) {
+    if (stage_ == Stage::Layouts) judge_layouts();
+    StepInbox* next = dealt_step(next_forward_);
+    if (stage_ == Stage::Steps && next != nullptr && is_looked_up_next(next_forward_)) {
+      checks::judge_forward(subject_, options_.has_twin, *next, ledger_);
+    }
+    if (cut_short) return;
+    require_everything();
+    if (has_findings() || options_.metadata_only) return;
+    checks::judge_resting_state(subject_, options_.has_twin, -1, final_, ledger_);
+  }
+
+  void require_everything() {
+    for (Rank rank = 0; rank < subject_.world_size(); ++rank) {
+      if (layouts_.of(rank) != nullptr) continue;
+      return ledger_.fail(Check::GlobalSizeAgreement, {.rank = rank},
+                          fmt::format("rank {} never published its layout", rank));
+    }
+    if (options_.metadata_only) return;
+    require(initial_, StateMoment::Initial);
+    for (const auto& open : steps_) {
+      refuse_undue_reports(open.first, open.second);
+      for_each_report(open.second, options_.has_twin,
+                      [&](const auto& reports, std::string_view name, bool is_due) {
+                        if (is_due) require(open.first, reports, name);
+                      });
+    }
+    require(final_, StateMoment::Final);
+  }
+
+  JudgeOptions options_;
+  std::int64_t stale_from_;
+  checks::Subject subject_;
+  checks::Ledger ledger_;
+  checks::Layouts layouts_;
+  checks::ActivityLog activity_;
+  StateReports initial_;
+  StateReports final_;
+  std::map<std::int64_t, StepInbox> steps_;
+
+  Stage stage_ = Stage::Layouts;
+  std::optional<std::int64_t> first_step_;
+  std::int64_t next_forward_ = 0;
+  std::int64_t next_end_ = 0;
+  bool awaits_sync_ = false;
+  std::int64_t dealt_training_steps_ = 0;
+  std::int64_t verified_steps_ = 0;
+  std::uint64_t output_digest_ = 0;
+};
+
+Judge::Judge(const Scenario& scenario, JudgeOptions options)
+    : impl_(std::make_unique<Impl>(scenario, options)) {}
+
+Judge::~Judge() = default;
+
+void Judge::expect(std::shared_ptr<const DealtStep> step) {
+  const std::scoped_lock lock(impl_->mutex);
+  impl_->expect(std::move(step));
+}
+
+void Judge::observe(Rank rank, Observation observation) {
+  const std::scoped_lock lock(impl_->mutex);
+  impl_->observe(rank, std::move(observation), false);
+}
+
+void Judge::observe_twin(Rank rank, Observation observation) {
+  const std::scoped_lock lock(impl_->mutex);
+  impl_->observe(rank, std::move(observation), true);
+}
+
+bool Judge::has_findings() const {
+  const std::scoped_lock lock(impl_->mutex);
+  return impl_->has_findings();
+}
+
+Verdict Judge::finish(const RuntimeReport& runtime) {
+  const std::scoped_lock lock(impl_->mutex);
+  return impl_->finish(runtime);
+}
+
+}  // namespace shardsim::sim

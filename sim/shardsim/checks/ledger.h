@@ -1,0 +1,103 @@
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstdint>
+#include <set>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "shardsim/checks/subject.h"
+#include "shardsim/checks/verdict.h"
+#include "shardsim/oracle/interval.h"
+
+namespace shardsim::sim::checks {
+
+/// In the order of kCheckNames.
+enum class Check : std::uint8_t {
+  Preflight,
+  GlobalSizeAgreement,
+  ExactCover,
+  ShapeInvariants,
+  IdRouting,
+  LosslessIntegers,
+  ReferenceForward,
+  ReferenceUpdate,
+  FusedKernelParity,
+  ReplicaAgreement,
+  CollectiveMatch,
+  NoDeadlock,
+  HappensBefore,
+  DevicePlacement,
+  EvictionReset,
+  ReadOnly,
+  ExactlyOnce,
+  CheckpointRoundtrip,
+};
+
+/// Where something was compared; -1 for what does not apply.
+struct Site {
+  std::int64_t step = -1;
+  Rank rank = -1;
+  Rank peer = -1;
+  std::int32_t table = -1;
+  std::int32_t lookup = -1;
+};
+
+[[nodiscard]] inline bool same_bits(float a, float b) {
+  return std::bit_cast<std::uint32_t>(a) == std::bit_cast<std::uint32_t>(b);
+}
+
+/// "exactly 0.5", or "between 0.49 and 0.51".
+[[nodiscard]] std::string describe(oracle::Interval expected);
+
+/// Counts comparisons, and keeps the first finding of each check and table.
+class Ledger {
+ public:
+  explicit Ledger(const Subject& subject) : subject_(subject) {}
+
+  void count(Check check, std::int64_t compared) { result_of(check).compared += compared; }
+
+  /// Numbers compared bit for bit.
+  void count_exact(Check check, std::int64_t compared) {
+    result_of(check).compared += compared;
+    result_of(check).exact += compared;
+  }
+
+  /// Counts one number, and says whether it is finite and as expected. The comparison is
+  /// inconclusive if `idle`, what doing nothing would have left, would pass too.
+  [[nodiscard]] bool admits(Check check, oracle::Interval expected, float observed, float idle) {
+    CheckResult& result = result_of(check);
+    ++result.compared;
+    ++(expected.is_exact()       ? result.exact
+       : expected.contains(idle) ? result.inconclusive
+                                 : result.bounded);
+    return expected.contains(observed) && std::isfinite(observed);
+  }
+
+  /// The message gets the site's table, feature and step in front.
+  void fail(Check check, const Site& site, std::string_view message);
+  /// For a finding that already reads on its own.
+  void fail(Check check, Finding finding);
+
+  [[nodiscard]] bool has_findings() const { return !findings_.empty(); }
+  [[nodiscard]] bool has_failed(Check check) const {
+    return results_[static_cast<std::size_t>(check)].status == CheckStatus::Fail;
+  }
+
+  /// Fills in the checks and the findings. One that compared nothing is skipped, for the reason
+  /// that is its own or else for `cut_short`, if that is not empty.
+  void close(std::string_view cut_short, Verdict& verdict) const;
+
+ private:
+  CheckResult& result_of(Check check) { return results_[static_cast<std::size_t>(check)]; }
+
+  const Subject& subject_;
+  std::array<CheckResult, kCheckNames.size()> results_;
+  std::vector<Finding> findings_;
+  std::set<std::pair<Check, std::int32_t>> reported_;
+};
+
+}  // namespace shardsim::sim::checks

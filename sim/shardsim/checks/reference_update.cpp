@@ -1,0 +1,63 @@
+// Proves that each step, and each averaging of replicas, leaves the weights, the optimizer state
+// and the position weights where the oracle's formulas put them, and every other row as it was, bit
+// for bit. What passes becomes the oracle's state, so intervals never span more than one step.
+//
+// It leaves out errors within one step's interval. A stray write to a large shard shows only at
+// that shard's next complete report, or when the row is next read.
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "shardsim/checks/checks.h"
+
+namespace shardsim::sim::checks {
+
+void verify_changed_rows(const Site& site, const oracle::ShardPrediction& prediction,
+                         const RowValues& observed, bool fp16, oracle::ShardModel& shard,
+                         Ledger& ledger) {
+  std::vector<oracle::Interval> expected;
+  std::vector<float> after;
+  bool failed = false;
+  for (std::int64_t place = 0; place < count_of(observed.rows); ++place) {
+    const std::int64_t row = observed.rows[place];
+    const auto changed = std::ranges::lower_bound(prediction.rows, row);
+    if (changed == prediction.rows.end() || *changed != row) continue;
+    prediction.predict(changed - prediction.rows.begin(), expected);
+    gather_row(observed, place, shard.shape(), after);
+    std::vector<float>& values = shard.touch(row).values;
+    for (std::int64_t i = 0; i < count_of(after) && !failed; ++i) {
+      const bool storable = !fp16 || i >= shard.shape().weights || oracle::is_fp16(after[i]);
+      if (ledger.admits(Check::ReferenceUpdate, expected[i], after[i], values[i]) && storable) {
+        continue;
+      }
+      failed = true;
+      ledger.fail(Check::ReferenceUpdate, site,
+                  fmt::format("rank {} takes the {} from {} to {}{}, but the oracle has {}",
+                              site.rank, name_element(shard, row, i), values[i], after[i],
+                              storable ? "" : ", which fp16 cannot hold", describe(expected[i])));
+    }
+    values = after;
+  }
+}
+
+void verify_position_weights(const Site& site, std::span<const oracle::Interval> expected,
+                             const std::vector<float>& observed, std::vector<float>& weights,
+                             Ledger& ledger) {
+  for (std::size_t i = 0; i < weights.size(); ++i) {
+    if (ledger.admits(Check::ReferenceUpdate, expected[i], observed[i], weights[i])) continue;
+    ledger.fail(Check::ReferenceUpdate, site,
+                fmt::format("rank {} takes position weight {} from {} to {}, but the oracle has {}",
+                            site.rank, i, weights[i], observed[i], describe(expected[i])));
+    break;
+  }
+  weights = observed;
+}
+
+void report_stray_update(const Site& site, const RowDifference& difference, Ledger& ledger) {
+  std::string message = fmt::format("rank {} {}", site.rank, difference.observation());
+  if (difference.observed)
+    message += fmt::format(", which should still be {}", difference.expected);
+  ledger.fail(Check::ReferenceUpdate, site, message);
+}
+
+}  // namespace shardsim::sim::checks

@@ -1,0 +1,52 @@
+// collective-match, no-deadlock, happens-before and device-placement. The runtime proves them as
+// the ranks run, because a violation would hang a run or corrupt its memory; this file turns what
+// it saw into results.
+//
+// They leave out the schedules that did not run, except that happens-before sees an unordered
+// access even where this schedule was lucky.
+#include "shardsim/checks/checks.h"
+#include "shardsim/core/error.h"
+
+namespace shardsim::sim::checks {
+namespace {
+
+bool is_shape_error(const std::exception_ptr& error) {
+  if (!error) return false;
+  try {
+    std::rethrow_exception(error);
+  } catch (const ShapeError&) {
+    return true;
+  } catch (...) {
+    return false;
+  }
+}
+
+Check check_broken_by(const RuntimeFailure& failure) {
+  switch (failure.kind) {
+    case FailureKind::CollectiveMismatch:
+      return Check::CollectiveMatch;
+    case FailureKind::Race:
+      return Check::HappensBefore;
+    case FailureKind::Misplacement:
+      return Check::DevicePlacement;
+    default:
+      return is_shape_error(failure.error) ? Check::ShapeInvariants : Check::NoDeadlock;
+  }
+}
+
+}  // namespace
+
+void check_runtime(const RuntimeReport& runtime, Ledger& ledger) {
+  ledger.count(Check::CollectiveMatch, runtime.matched_collectives);
+  ledger.count(Check::NoDeadlock, runtime.finished_ranks);
+  ledger.count(Check::HappensBefore, runtime.ordered_accesses);
+  ledger.count(Check::DevicePlacement, runtime.placed_operands);
+  if (!runtime.failure) return;
+  const RuntimeFailure& failure = *runtime.failure;
+  ledger.fail(check_broken_by(failure), Finding{.message = failure.message,
+                                                .step = failure.step,
+                                                .ranks = failure.ranks,
+                                                .table = failure.table});
+}
+
+}  // namespace shardsim::sim::checks

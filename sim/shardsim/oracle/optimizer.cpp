@@ -1,0 +1,157 @@
+#include "shardsim/oracle/optimizer.h"
+
+#include <vector>
+
+#include "shardsim/core/index.h"
+
+// Letters are those of the formulas in docs/checks.md: w weights, g gradient, s Adagrad's sum, m
+// and v the moments, r Adam's direction.
+namespace shardsim::sim::oracle {
+namespace {
+
+using Values = std::span<Interval>;
+using ConstValues = std::span<const Interval>;
+
+Interval sum_of_squares(ConstValues values) {
+  Sum sum;
+  for (const Interval value : values) sum.add(square(value));
+  return non_negative(sum.total());
+}
+
+Interval mean_square(ConstValues values) {
+  return non_negative(sum_of_squares(values) / static_cast<float>(values.size()));
+}
+
+Interval norm_of(ConstValues values) { return square_root(sum_of_squares(values)); }
+
+void sgd(const OptimizerConfig& config, ConstValues g, Values w) {
+  for (std::size_t i = 0; i < w.size(); ++i) w[i] = w[i] - config.learning_rate * g[i];
+}
+
+void adagrad(const OptimizerConfig& config, ConstValues g, Values w, Values s) {
+  for (std::size_t i = 0; i < w.size(); ++i) {
+    s[i] = s[i] + square(g[i]);
+    w[i] = w[i] - scaled(config.learning_rate, g[i], square_root(s[i]) + config.eps);
+  }
+}
+
+void limit_norm(float max_norm, Values w) {
+  const Interval norm = norm_of(w);
+  if (norm.high <= max_norm) return;
+  const Interval excessive{std::max<double>(norm.low, max_norm), norm.high};
+  for (Interval& weight : w) {
+    const Interval shrunk = scaled(weight, max_norm, excessive);
+    weight = norm.low > max_norm ? shrunk : hull(weight, shrunk);
+  }
+}
+
+void rowwise_adagrad(const OptimizerConfig& config, ConstValues g, Values w, Interval& s) {
+  const Interval decay = config.weight_decay;
+  std::vector<Interval> h(g.begin(), g.end());
+  if (config.weight_decay_mode == WeightDecayMode::L2) {
+    for (std::size_t i = 0; i < w.size(); ++i) h[i] = g[i] + decay * w[i];
+  }
+  s = s + mean_square(h);
+  const Interval k = config.learning_rate / (square_root(s) + config.eps);
+  Interval kept = 1.0F;
+  if (config.weight_decay_mode == WeightDecayMode::L2) kept = kept - k * decay;
+  if (config.weight_decay_mode == WeightDecayMode::Decouple) {
+    kept = kept - config.learning_rate * decay;
+  }
+  for (std::size_t i = 0; i < w.size(); ++i) w[i] = kept * w[i] - k * g[i];
+  if (config.max_norm > 0) limit_norm(config.max_norm, w);
+}
+
+void update_moments(const OptimizerConfig& config, ConstValues g, Values m, Values v) {
+  const Interval first_share = 1.0F - config.beta1;
+  const Interval second_share = 1.0F - config.beta2;
+  for (std::size_t i = 0; i < m.size(); ++i) m[i] = config.beta1 * m[i] + first_share * g[i];
+  if (exp_avg_sq_kind(config.type) == StateKind::PerRow) {
+    v[0] = config.beta2 * v[0] + second_share * mean_square(g);
+    return;
+  }
+  for (std::size_t i = 0; i < v.size(); ++i) {
+    const Interval added = hull(second_share * square(g[i]), (second_share * g[i]) * g[i]);
+    v[i] = config.beta2 * v[i] + non_negative(added);
+  }
+}
+
+void lamb_step(const OptimizerConfig& config, ConstValues r, Values w) {
+  const Interval direction_norm = norm_of(r);
+  if (direction_norm.is_zero()) return;
+  const Interval weight_norm = norm_of(w);
+  const Interval rate = scaled(config.learning_rate, weight_norm, direction_norm);
+  const Interval ratio = weight_norm / direction_norm;
+  for (std::size_t i = 0; i < w.size(); ++i) {
+    w[i] = w[i] - hull(rate * r[i], config.learning_rate * (ratio * r[i]));
+  }
+}
+
+void lars(const OptimizerConfig& config, ConstValues g, Values w, Values m) {
+  const Interval weight_norm = norm_of(w);
+  const Interval denominator = norm_of(g) + config.weight_decay * weight_norm;
+  const Interval rate = Interval(config.learning_rate) * config.eta;
+  const Interval a = denominator.is_zero() ? Interval() : scaled(rate, weight_norm, denominator);
+  for (std::size_t i = 0; i < w.size(); ++i) {
+    m[i] = config.momentum * m[i] + a * (g[i] + config.weight_decay * w[i]);
+    w[i] = w[i] - m[i];
+  }
+}
+
+float bias_correction(float beta, std::int64_t number) {
+  return static_cast<float>(1 - std::pow(static_cast<double>(beta), static_cast<double>(number)));
+}
+
+std::int64_t values_per_row(StateKind kind, std::int64_t width) {
+  if (kind == StateKind::None) return 0;
+  return kind == StateKind::PerRow ? 1 : width;
+}
+
+}  // namespace
+
+StateKind momentum1_kind(OptimizerType type) {
+  if (type == OptimizerType::Sgd) return StateKind::None;
+  return type == OptimizerType::RowwiseAdagrad ? StateKind::PerRow : StateKind::PerElement;
+}
+
+StateKind exp_avg_sq_kind(OptimizerType type) {
+  if (type == OptimizerType::Adam || type == OptimizerType::Lamb) return StateKind::PerElement;
+  const bool partial =
+      type == OptimizerType::PartialRowwiseAdam || type == OptimizerType::PartialRowwiseLamb;
+  return partial ? StateKind::PerRow : StateKind::None;
+}
+
+RowShape row_shape(OptimizerType type, std::int64_t width) {
+  return {width, values_per_row(momentum1_kind(type), width),
+          values_per_row(exp_avg_sq_kind(type), width)};
+}
+
+OptimizerStep::OptimizerStep(const OptimizerConfig& config, std::int64_t number)
+    : config_(config),
+      first_correction_(bias_correction(config.beta1, number)),
+      second_correction_(bias_correction(config.beta2, number)) {}
+
+void OptimizerStep::apply(std::span<const Interval> gradient, std::span<Interval> row) const {
+  const OptimizerType type = config_.type;
+  const RowShape shape = row_shape(type, count_of(gradient));
+  const Values w = row.first(shape.weights);
+  const Values m = row.subspan(shape.weights, shape.momentum1);
+  const Values v = row.last(shape.exp_avg_sq);
+  if (type == OptimizerType::Sgd) return sgd(config_, gradient, w);
+  if (type == OptimizerType::Adagrad) return adagrad(config_, gradient, w, m);
+  if (type == OptimizerType::RowwiseAdagrad) return rowwise_adagrad(config_, gradient, w, m[0]);
+  if (type == OptimizerType::Lars) return lars(config_, gradient, w, m);
+
+  update_moments(config_, gradient, m, v);
+  std::vector<Interval> r(w.size());
+  for (std::size_t i = 0; i < w.size(); ++i) {
+    const Interval root = square_root(v[v.size() == 1 ? 0 : i] / second_correction_);
+    r[i] = (m[i] / first_correction_) / (root + config_.eps) + config_.weight_decay * w[i];
+  }
+  if (type == OptimizerType::Lamb || type == OptimizerType::PartialRowwiseLamb) {
+    return lamb_step(config_, r, w);
+  }
+  sgd(config_, r, w);
+}
+
+}  // namespace shardsim::sim::oracle

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "shardsim/core/config.h"
+#include "shardsim/oracle/interval.h"
+
+namespace shardsim::sim::oracle {
+
+enum class StateKind : std::uint8_t { None, PerRow, PerElement };
+
+[[nodiscard]] StateKind momentum1_kind(OptimizerType type);
+[[nodiscard]] StateKind exp_avg_sq_kind(OptimizerType type);
+
+/// The oracle keeps a row of a shard as one list: weights, then momentum1, then exp_avg_sq.
+struct RowShape {
+  std::int64_t weights = 0;
+  std::int64_t momentum1 = 0;
+  std::int64_t exp_avg_sq = 0;
+
+  [[nodiscard]] std::int64_t size() const { return weights + momentum1 + exp_avg_sq; }
+};
+
+[[nodiscard]] RowShape row_shape(OptimizerType type, std::int64_t width);
+
+/// One training step of one table.
+class OptimizerStep {
+ public:
+  /// `number` is Adam's t, from 1.
+  OptimizerStep(const OptimizerConfig& config, std::int64_t number);
+
+  /// Updates `row`, which is laid out as RowShape says, in fp32.
+  void apply(std::span<const Interval> gradient, std::span<Interval> row) const;
+
+ private:
+  OptimizerConfig config_;
+  float first_correction_;
+  float second_correction_;
+};
+
+}  // namespace shardsim::sim::oracle

@@ -1,0 +1,263 @@
+#include "shardsim/oracle/table_model.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "shardsim/core/lookup.h"
+
+namespace shardsim::sim::oracle {
+namespace {
+
+bool is_read_only(const ManagedCollisionConfig& config, const std::string& feature) {
+  return feature.ends_with("_readonly") ||
+         std::ranges::count(config.read_only_features, feature) > 0;
+}
+
+std::unique_ptr<CollisionModel> collision_model_of(const TableConfig& table, std::uint64_t seed,
+                                                   const TableGeometry& geometry,
+                                                   std::int32_t row_shard) {
+  const ManagedCollisionConfig& config = *table.managed_collision;
+  const Range rows = geometry.row_shards[row_shard];
+  if (config.kind == CollisionKind::Mch) {
+    return make_mch_model(config, seed, geometry.slot_counts[row_shard], rows.size());
+  }
+  return make_mpzch_model(config, seed, rows.begin, table.num_embeddings,
+                          geometry.buckets.back().end);
+}
+
+}  // namespace
+
+void TableStep::drop_rows_reset_by(const TableStep& later) {
+  for (std::vector<RoutedFeature>& ranks : features) {
+    for (RoutedFeature& routed : ranks) {
+      for (SentId& sent : routed.sent) {
+        if (std::ranges::binary_search(later.reset_rows[sent.row_shard], sent.row)) {
+          sent.row = kNoRow;
+        }
+      }
+    }
+  }
+}
+
+TableModel::TableModel(const EmbeddingsConfig& config, const TableConfig& table,
+                       TableGeometry geometry, Replication replication)
+    : table_(table),
+      geometry_(std::move(geometry)),
+      replication_(replication),
+      owners_(table, geometry_),
+      features_(features_of(table)),
+      unsynced_rows_(geometry_.row_shards.size()) {
+  if (!is_data_parallel()) qcomms_ = config.qcomms;
+  const InitialWeights initial(config, table);
+  for (std::int32_t replica = 0; replica < replica_count(); ++replica) {
+    for (const Range columns : geometry_.column_blocks) {
+      const RowShape shape = row_shape(table.optimizer.type, columns.size());
+      for (const Range rows : geometry_.row_shards) {
+        shards_.emplace_back(initial, shape, rows, columns);
+      }
+    }
+  }
+  for (std::int32_t shard = 0; table.managed_collision && shard < row_shard_count(); ++shard) {
+    collisions_.push_back(collision_model_of(table, config.seed, geometry_, shard));
+  }
+  const std::int64_t positions = table.feature_processor ? table.feature_processor->max_length : 0;
+  position_weights_.assign(features_.size(), std::vector<float>(positions, 1.0F));
+}
+
+std::int32_t TableModel::block_count() const {
+  return static_cast<std::int32_t>(geometry_.column_blocks.size());
+}
+
+std::int32_t TableModel::row_shard_count() const {
+  return static_cast<std::int32_t>(geometry_.row_shards.size());
+}
+
+bool TableModel::is_data_parallel() const {
+  return geometry_.sharding_type == ShardingType::DataParallel;
+}
+
+std::int32_t TableModel::replica_count() const {
+  return is_data_parallel() ? 1 : replication_.replica_count();
+}
+
+std::int32_t TableModel::replica_of(Rank rank) const {
+  return is_data_parallel() ? 0 : replication_.replica_of(rank);
+}
+
+std::size_t TableModel::place_of(ShardKey key) const {
+  const std::size_t block = key.replica * geometry_.column_blocks.size() + key.block;
+  return block * geometry_.row_shards.size() + key.row_shard;
+}
+
+ShardModel& TableModel::shard(ShardKey key) { return shards_[place_of(key)]; }
+
+const ShardModel& TableModel::shard(ShardKey key) const { return shards_[place_of(key)]; }
+
+const CollisionModel* TableModel::collision(std::int32_t row_shard) const {
+  return collisions_.empty() ? nullptr : collisions_[row_shard].get();
+}
+
+bool TableModel::crosses_two_collectives() const {
+  const ShardingType type = geometry_.sharding_type;
+  return table_.pooling != Pooling::None &&
+         (type == ShardingType::TableRowWise || type == ShardingType::GridShard);
+}
+
+TableStep TableModel::look_up(const DealtStep& step) {
+  TableStep result;
+  result.features.resize(features_.size());
+  result.reset_rows.resize(geometry_.row_shards.size());
+  for (std::size_t feature = 0; feature < features_.size(); ++feature) {
+    for (const DealtBatch& batch : step.ranks) {
+      RoutedFeature& routed = result.features[feature].emplace_back(
+          route_feature(batch.features, features_[feature], table_, geometry_, owners_));
+      if (!table_.feature_processor) continue;
+      for (SentId& sent : routed.sent) sent.weight = position_weights_[feature][sent.position];
+    }
+  }
+  for (std::int32_t row_shard = 0; row_shard < count_of(collisions_); ++row_shard) {
+    remap(step.info, row_shard, result);
+  }
+  return result;
+}
+
+void TableModel::remap(const StepInfo& info, std::int32_t row_shard, TableStep& step) {
+  CollisionModel& collision = *collisions_[row_shard];
+  std::vector<SentId*> arrived;
+  std::vector<WrittenId> written;
+  for (std::int32_t feature = 0; feature < count_of(features_); ++feature) {
+    const bool writes = !is_read_only(*table_.managed_collision, features_[feature]);
+    for (RoutedFeature& routed : step.features[feature]) {
+      for (const std::int32_t place : routed.sent_to(row_shard)) {
+        SentId& sent = routed.sent[place];
+        sent.row = collision.own_row(sent.id);
+        arrived.push_back(&sent);
+        if (writes) written.push_back({sent.id, feature});
+      }
+    }
+  }
+  if (info.training) reset(collision.train(written, info.clock), row_shard, step);
+  for (SentId* sent : arrived) {
+    const std::int64_t row = collision.own_row(sent->id);
+    if (row == kNoRow) ++step.misses;
+    if (row != kNoRow && row == sent->row) ++step.hits;
+    sent->row = row == kNoRow ? collision.fallback_row(sent->id) : row;
+  }
+}
+
+void TableModel::reset(const Admissions& admissions, std::int32_t row_shard, TableStep& step) {
+  step.admitting = admissions.open;
+  step.reset_rows[row_shard] = admissions.reset_rows;
+  step.evictions += count_of(admissions.evicted_rows);
+  const auto& touched = shard({.row_shard = row_shard}).touched();
+  for (const std::int64_t row : admissions.evicted_rows) {
+    if (touched.contains(row) && touched.at(row).trained) ++step.trained_evictions;
+  }
+  for (std::int32_t block = 0; block < block_count(); ++block) {
+    for (const std::int64_t row : admissions.reset_rows) shard({0, block, row_shard}).reset(row);
+  }
+}
+
+void TableModel::add_row(const SentId& sent, std::int32_t replica, std::vector<Sum>& sums) {
+  if (sent.row == kNoRow) return;
+  for (std::int32_t block = 0; block < block_count(); ++block) {
+    const Range columns = geometry_.column_blocks[block];
+    const ModelRow& row = shard({replica, block, sent.row_shard}).touch(sent.row);
+    for (std::int64_t column = 0; column < columns.size(); ++column) {
+      sums[columns.begin + column].add_product(sent.weight, row.values[column]);
+    }
+  }
+}
+
+void TableModel::add_partial_sums(std::vector<SentId> ids, std::int32_t replica,
+                                  std::vector<Sum>& sums) {
+  std::ranges::stable_sort(ids, {}, &SentId::row_shard);
+  std::vector<Sum> partial(sums.size());
+  for (std::size_t place = 0; place < ids.size(); ++place) {
+    add_row(ids[place], replica, partial);
+    if (place + 1 < ids.size() && ids[place + 1].row_shard == ids[place].row_shard) continue;
+    for (std::size_t column = 0; column < sums.size(); ++column) {
+      sums[column].add(transported(std::exchange(partial[column], {}).total(),
+                                   qcomms_.forward_precision, qcomms_.forward_loss_scale));
+    }
+  }
+}
+
+std::vector<Interval> TableModel::predict_vectors(const RoutedFeature& routed, Rank rank) {
+  const std::int32_t replica = replica_of(rank);
+  const Precision second_trip =
+      crosses_two_collectives() ? qcomms_.forward_precision : Precision::Fp32;
+  std::vector<Interval> vectors;
+  vectors.reserve(routed.vector_count() * table_.embedding_dim);
+  std::vector<Sum> sums;
+  for (std::int64_t vector = 0; vector < routed.vector_count(); ++vector) {
+    const Range ids = routed.ids_of(vector);
+    const auto sent = std::span(routed.sent).subspan(ids.begin, ids.size());
+    sums.assign(table_.embedding_dim, Sum());
+    if (qcomms_.forward_precision == Precision::Fp32) {
+      for (const SentId& id : sent) add_row(id, replica, sums);
+    } else {
+      add_partial_sums({sent.begin(), sent.end()}, replica, sums);
+    }
+    const bool averaged = table_.pooling == Pooling::Mean && ids.size() > 0;
+    for (const Sum& sum : sums) {
+      Interval value = sum.total();
+      if (second_trip != Precision::Fp32) {
+        value = transported(value, second_trip, qcomms_.forward_loss_scale);
+      }
+      vectors.push_back(divided_once(value, averaged ? ids.size() : 1));
+    }
+  }
+  return vectors;
+}
+
+Interval TableModel::sent_backward(Interval gradient) const {
+  if (qcomms_.backward_precision == Precision::Fp32) return gradient;
+  for (int trip = crosses_two_collectives() ? 2 : 1; trip > 0; --trip) {
+    gradient = transported(gradient, qcomms_.backward_precision, qcomms_.backward_loss_scale);
+  }
+  return gradient;
+}
+
+void TableModel::note_trained(ShardKey key, std::int64_t row) {
+  shard(key).touch(row).trained = true;
+  if (replica_count() > 1) unsynced_rows_[key.row_shard].insert(row);
+}
+
+std::vector<std::int64_t> TableModel::unsynced_rows(std::int32_t row_shard) const {
+  return {unsynced_rows_[row_shard].begin(), unsynced_rows_[row_shard].end()};
+}
+
+ShardPrediction TableModel::predict_average(std::int32_t block, std::int32_t row_shard) {
+  const std::vector<std::int64_t> rows = unsynced_rows(row_shard);
+  const auto predict = [this, block, row_shard, rows](std::size_t index,
+                                                      std::vector<Interval>& values) {
+    const RowShape shape = shard({0, block, row_shard}).shape();
+    std::vector<Sum> sums(shape.size());
+    for (std::int32_t replica = 0; replica < replica_count(); ++replica) {
+      const ModelRow& row = shard({replica, block, row_shard}).touch(rows[index]);
+      for (std::size_t i = 0; i < sums.size(); ++i) sums[i].add(row.values[i]);
+    }
+    values.clear();
+    for (const Sum& sum : sums) values.push_back(divided_once(sum.total(), replica_count()));
+    for (std::int64_t i = 0; table_.data_type == Precision::Fp16 && i < shape.weights; ++i) {
+      values[i] = stored_as_fp16(values[i], false);
+    }
+  };
+  return {rows, predict};
+}
+
+void TableModel::finish_average() {
+  for (std::int32_t row_shard = 0; row_shard < row_shard_count(); ++row_shard) {
+    for (const std::int64_t row : std::exchange(unsynced_rows_[row_shard], {})) {
+      for (std::int32_t block = 0; block < block_count(); ++block) {
+        const ModelRow& first = shard({0, block, row_shard}).touch(row);
+        for (std::int32_t replica = 1; replica < replica_count(); ++replica) {
+          shard({replica, block, row_shard}).touch(row) = first;
+        }
+      }
+    }
+  }
+}
+
+}  // namespace shardsim::sim::oracle

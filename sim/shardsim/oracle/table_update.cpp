@@ -1,0 +1,118 @@
+#include "shardsim/oracle/table_update.h"
+
+#include <algorithm>
+
+namespace shardsim::sim::oracle {
+
+TableUpdate::TableUpdate(TableModel& model, const TableStep& step, const Gradients& gradients)
+    : model_(model),
+      optimizer_(model.config().optimizer, model.begin_update()),
+      occurrences_(model.replica_count(), std::vector<RowOccurrences>(model.row_shard_count())) {
+  const TableConfig& table = model.config();
+  // Occurrences point into these lists.
+  received_.reserve(step.features.size() * model.world_size());
+  for (std::int32_t feature = 0; feature < count_of(step.features); ++feature) {
+    const std::vector<float>& positions = model.position_weights(feature);
+    std::vector<Sum> position_sums(positions.size());
+    for (Rank rank = 0; rank < model.world_size(); ++rank) {
+      const RoutedFeature& routed = step.features[feature][rank];
+      const std::int32_t replica = model.replica_of(rank);
+      received_.push_back(received_gradients(routed, gradients(feature, rank)));
+      for (std::int64_t place = 0; place < count_of(routed.sent); ++place) {
+        const SentId& sent = routed.sent[place];
+        if (sent.row == kNoRow) continue;
+        const std::int64_t vector = routed.pooled ? sent.bag : place;
+        const Interval* gradient = &received_.back()[vector * table.embedding_dim];
+        occurrences_[replica][sent.row_shard][sent.row].push_back({sent.weight, gradient});
+        if (table.feature_processor) {
+          add_position_gradient(sent, replica, gradient, position_sums[sent.position]);
+        }
+      }
+    }
+    std::vector<Interval>& updated = position_weights_.emplace_back();
+    for (std::size_t position = 0; position < positions.size(); ++position) {
+      const Interval gradient = divided_once(position_sums[position].total(), model.world_size());
+      updated.push_back(positions[position] - table.feature_processor->learning_rate * gradient);
+    }
+  }
+}
+
+std::int32_t TableUpdate::group_size() const {
+  return model_.world_size() / model_.replica_count();
+}
+
+std::vector<Interval> TableUpdate::received_gradients(const RoutedFeature& routed,
+                                                      const Vectors& gradient) const {
+  const TableConfig& table = model_.config();
+  const std::int64_t width = table.embedding_dim;
+  const float limit = table.optimizer.max_gradient * static_cast<float>(group_size());
+  std::vector<Sum> sums(routed.vector_count() * width);
+  for (std::int64_t output = 0; output < count_of(routed.vector_of); ++output) {
+    for (std::int64_t column = 0; column < width; ++column) {
+      const float value = gradient.values[output * width + column];
+      sums[routed.vector_of[output] * width + column].add(
+          limit > 0 ? std::clamp(value, -limit, limit) : value);
+    }
+  }
+  std::vector<Interval> received(sums.size());
+  for (std::int64_t vector = 0; vector < routed.vector_count(); ++vector) {
+    const std::int64_t id_count = std::max<std::int64_t>(routed.ids_of(vector).size(), 1);
+    const std::int64_t divisor = table.pooling == Pooling::Mean ? id_count : 1;
+    for (std::int64_t i = vector * width; i < (vector + 1) * width; ++i) {
+      received[i] = model_.sent_backward(divided_once(sums[i].total(), divisor));
+    }
+  }
+  return received;
+}
+
+void TableUpdate::add_position_gradient(const SentId& sent, std::int32_t replica,
+                                        const Interval* gradient, Sum& sum) const {
+  for (std::int32_t block = 0; block < model_.block_count(); ++block) {
+    ShardModel& shard = model_.shard({replica, block, sent.row_shard});
+    const ModelRow& row = shard.touch(sent.row);
+    Sum dot;
+    for (std::int64_t column = 0; column < shard.columns().size(); ++column) {
+      dot.add_product(row.values[column], gradient[shard.columns().begin + column]);
+    }
+    sum.add(dot.total());
+  }
+}
+
+ShardPrediction TableUpdate::predict_shard(ShardKey key) const {
+  ShardPrediction prediction;
+  std::vector<const RowOccurrences::value_type*> rows;
+  for (const auto& row : occurrences_[key.replica][key.row_shard]) {
+    prediction.rows.push_back(row.first);
+    rows.push_back(&row);
+    model_.note_trained(key, row.first);
+  }
+  prediction.predict = [this, key, rows = std::move(rows)](std::size_t index,
+                                                           std::vector<Interval>& values) {
+    predict_row(key, *rows[index], values);
+  };
+  return prediction;
+}
+
+void TableUpdate::predict_row(ShardKey key, const RowOccurrences::value_type& row,
+                              std::vector<Interval>& values) const {
+  ShardModel& shard = model_.shard(key);
+  const Range columns = shard.columns();
+  const std::int32_t divisor = group_size();
+  std::vector<Interval> gradient(columns.size());
+  for (std::int64_t column = columns.begin; column < columns.end; ++column) {
+    Sum sum;
+    for (const Occurrence& occurrence : row.second) {
+      sum.add_product(occurrence.weight, occurrence.gradient[column]);
+    }
+    gradient[column - columns.begin] = divided_once(sum.total(), divisor);
+  }
+  const std::vector<float>& before = shard.touch(row.first).values;
+  values.assign(before.begin(), before.end());
+  optimizer_.apply(gradient, values);
+  const TableConfig& table = model_.config();
+  for (std::int64_t i = 0; table.data_type == Precision::Fp16 && i < columns.size(); ++i) {
+    values[i] = stored_as_fp16(values[i], table.optimizer.stochastic_rounding);
+  }
+}
+
+}  // namespace shardsim::sim::oracle

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cmath>
-#include <optional>
 #include <tuple>
 #include <utility>
 
@@ -37,7 +36,7 @@ class Search {
       if (limits_.any()) propose_capped_memory();
       improve();
     }
-    return std::move(*best_);
+    return std::move(best_);
   }
 
  private:
@@ -54,7 +53,7 @@ class Search {
   bool propose(std::vector<const Option*> chosen) {
     Partition placed = partition(chosen, group_, limits_);
     effort_ += placed.effort + kEffortPerTable * count_of(chosen);
-    if (best_ && !(placed.rating < best_->partition.rating)) return false;
+    if (!best_.chosen.empty() && !(placed.rating < best_.partition.rating)) return false;
     best_ = Proposal{std::move(chosen), std::move(placed)};
     return true;
   }
@@ -95,7 +94,7 @@ class Search {
   }
 
   void propose_capped_time() {
-    double cap = best_->partition.rating.busiest_milliseconds;
+    double cap = best_.partition.rating.busiest_milliseconds;
     for (int i = 0; i < kCapCount; ++i, cap *= 0.7) {
       propose_least([&](const Option& option) {
         return std::tuple(limits_.excess(option.largest),
@@ -121,10 +120,10 @@ class Search {
 
   /// Tables by what stands most in the way: bytes until the plan fits, and then time.
   [[nodiscard]] std::vector<std::pair<double, std::size_t>> biggest_first() const {
-    const bool fits = best_->partition.rating.excess_bytes == 0;
+    const bool fits = best_.partition.rating.excess_bytes == 0;
     std::vector<std::pair<double, std::size_t>> order;
     for (std::size_t table = 0; table < options_.size(); ++table) {
-      const Usage& lane = best_->chosen[table]->largest;
+      const Usage& lane = best_.chosen[table]->largest;
       order.emplace_back(fits ? -lane.milliseconds : -limits_.fullness(lane), table);
     }
     std::ranges::sort(order);
@@ -138,9 +137,9 @@ class Search {
       for (const auto& [size, table] : biggest_first()) {
         for (const Option& option : options_[table]) {
           if (effort_ > kImprovementBudget) return;
-          if (&option == best_->chosen[table]) continue;
-          if (limits_.excess(option.largest) > best_->partition.rating.excess_bytes) continue;
-          std::vector<const Option*> chosen = best_->chosen;
+          if (&option == best_.chosen[table]) continue;
+          if (limits_.excess(option.largest) > best_.partition.rating.excess_bytes) continue;
+          std::vector<const Option*> chosen = best_.chosen;
           chosen[table] = &option;
           improved = propose(std::move(chosen)) || improved;
         }
@@ -152,7 +151,7 @@ class Search {
   World group_;
   MemoryLimits limits_;
   std::vector<std::vector<const Option*>> proposed_;
-  std::optional<Proposal> best_;
+  Proposal best_;
   std::int64_t effort_ = 0;
 };
 

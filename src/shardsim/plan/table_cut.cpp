@@ -29,12 +29,12 @@ bool lists_hosts(const TableConfig& table, ShardingType type, World group) {
   return std::ranges::all_of(table.ranks, [&](Rank rank) { return rank % group.local_size == 0; });
 }
 
-/// How many distinct ranks of one host the list starts with.
+/// The length of a grid's first block: up to a rank of another host, or the first rank again.
 std::int32_t first_run_length(const std::vector<Rank>& ranks, World group) {
   const auto end = std::find_if(ranks.begin() + 1, ranks.end(), [&](Rank rank) {
     return rank / group.local_size != ranks.front() / group.local_size || rank == ranks.front();
   });
-  return static_cast<std::int32_t>(end - ranks.begin());
+  return std::min(static_cast<std::int32_t>(end - ranks.begin()), group.local_size);
 }
 
 std::vector<Range> ranges_of_sizes(const std::vector<std::int64_t>& sizes) {

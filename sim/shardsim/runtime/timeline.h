@@ -24,6 +24,8 @@ struct TimelineSpan {
   std::int32_t awaited_lane = -1;  ///< For a wait: whose event it was.
   std::int64_t awaited_ns = 0;     ///< For a wait: when that event passed.
   bool is_finished = true;         ///< False for a collective that the run ended in.
+
+  friend bool operator==(const TimelineSpan&, const TimelineSpan&) = default;
 };
 
 }  // namespace shardsim::sim

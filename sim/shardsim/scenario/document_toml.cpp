@@ -17,13 +17,26 @@ using SharedName = std::shared_ptr<const std::string>;
 
 /// toml++ limits the nesting of brackets, but follows a dotted key until the stack overflows.
 void refuse_endless_keys(std::string_view text, const std::string& source) {
-  constexpr int kMaxDots = 512;
+  constexpr int kMaxDots = 128;
   std::int64_t line = 1;
   int dots = 0;
-  for (std::size_t i = 1; i < text.size(); ++i) {
-    if (text[i - 1] == '\n') ++line;
-    if (text[i] == '\n' || (text[i] == ',' && text[i - 1] != '"' && text[i - 1] != '\'')) dots = 0;
-    if (text[i] == '.' && text[i - 1] != '.' && ++dots > kMaxDots) refuse_nesting({source, line});
+  char closer = 0;  // Of the string or comment that is open.
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    const char c = text[i];
+    if (c == '\n') {
+      ++line;
+      dots = 0;
+      closer = 0;
+    } else if (closer != 0) {
+      if (c == closer) closer = 0;
+      if (c == '\\' && closer == '"') ++i;
+    } else if (c == '"' || c == '\'' || c == '#') {
+      closer = c == '#' ? '\n' : c;
+    } else if (c == ',') {
+      dots = 0;
+    } else if (c == '.' && ++dots > kMaxDots) {
+      refuse_nesting({source, line});
+    }
   }
 }
 

@@ -6,7 +6,6 @@
 #include <cmath>
 #include <string>
 
-#include "shardsim/core/hash.h"
 #include "shardsim/data/text.h"
 
 namespace shardsim {
@@ -45,7 +44,7 @@ std::optional<double> parse_number_cell(std::string_view cell) {
   return value;
 }
 
-bool has_grouped_digits(std::string_view cell, bool decimal_comma) {
+bool has_grouped_digits(std::string_view cell, bool points_group) {
   if (cell.starts_with('-')) cell.remove_prefix(1);
   const std::size_t lead = cell.find_first_not_of(kDecimalDigits);
   if (lead == 0 || lead > 3 || cell[0] == '0') return false;
@@ -59,7 +58,7 @@ bool has_grouped_digits(std::string_view cell, bool decimal_comma) {
       rest = digits.substr(3);
     }
     // With points, an IP address would look grouped too.
-    const bool groups_by_mark = groups > 0 && (mark != "." || (decimal_comma && groups != 3));
+    const bool groups_by_mark = groups > 0 && (mark != "." || (points_group && groups != 3));
     if (groups_by_mark && (rest.empty() || (is_zero_fraction(rest) && !rest.starts_with(mark)))) {
       return true;
     }
@@ -72,13 +71,10 @@ bool has_lost_digits(std::string_view cell) {
   return plus != std::string_view::npos && plus > 0 && parse_number_cell(cell);
 }
 
-std::int64_t parse_id_cell(std::string_view cell) {
-  if (const auto id = parse_id(cell)) return *id;
+std::optional<std::int64_t> parse_integer_cell(std::string_view cell) {
   const std::size_t point = std::min(cell.find_first_of(".,"), cell.size());
-  if (point == cell.size() || is_zero_fraction(cell.substr(point))) {
-    if (const auto id = parse_id(with_plain_minus(cell.substr(0, point)))) return *id;
-  }
-  return static_cast<std::int64_t>(hash_text(cell));
+  if (point < cell.size() && !is_zero_fraction(cell.substr(point))) return std::nullopt;
+  return parse_id(with_plain_minus(cell.substr(0, point)));
 }
 
 std::optional<std::int64_t> parse_hex_cell(std::string_view cell) {

@@ -14,14 +14,14 @@ namespace shardsim {
 [[nodiscard]] std::optional<double> parse_number_cell(std::string_view cell);
 
 /// Whether the cell reads as one number with its digits grouped in thousands, as "1,234" does. A
-/// single point groups only where `decimal_comma` is likely.
-[[nodiscard]] bool has_grouped_digits(std::string_view cell, bool decimal_comma);
+/// point counts as a grouping mark only if `points_group`.
+[[nodiscard]] bool has_grouped_digits(std::string_view cell, bool points_group);
 
 /// Whether the cell is a number that a spreadsheet has shortened, as "1.23457E+18" is.
 [[nodiscard]] bool has_lost_digits(std::string_view cell);
 
-/// An integer's 64-bit pattern, also when written as "12.0"; any other text is hashed.
-[[nodiscard]] std::int64_t parse_id_cell(std::string_view cell);
+/// An integer's 64-bit pattern, also when written as "12.0".
+[[nodiscard]] std::optional<std::int64_t> parse_integer_cell(std::string_view cell);
 
 /// Up to 16 hexadecimal digits.
 [[nodiscard]] std::optional<std::int64_t> parse_hex_cell(std::string_view cell);

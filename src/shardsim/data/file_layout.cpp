@@ -53,16 +53,21 @@ std::size_t count_title_rows(TextRows rows) {
   return first == rows.end() ? 0 : first - rows.begin();
 }
 
-/// Whether the row could name columns: few of its cells are numbers, and not the first.
+/// Short names such as "C1" and "face" are hexadecimal too, and so is any small count.
+bool is_long_hex_cell(const std::string& cell) { return cell.size() > 4 && parse_hex_cell(cell); }
+
+/// Whether the row could name columns: few of its cells are numbers or ids, and not the first.
 bool looks_like_header(const TextRow& row) {
   // pandas numbers the columns when they have no names.
   bool is_numbered = row.cells.size() > kCriteoFeatureCount;
   for (std::size_t i = 0; is_numbered && i < row.cells.size(); ++i) {
     is_numbered = row.cells[i] == std::to_string(i);
   }
-  const auto numbers = static_cast<std::size_t>(std::ranges::count_if(row.cells, is_number_cell));
-  return is_numbered ||
-         (!is_number_cell(row.cells.front()) && numbers * 2 < filled_cell_count(row));
+  const auto values =
+      static_cast<std::size_t>(std::ranges::count_if(row.cells, [](const std::string& cell) {
+        return is_number_cell(cell) || is_long_hex_cell(cell);
+      }));
+  return is_numbered || (!is_number_cell(row.cells.front()) && values * 2 < filled_cell_count(row));
 }
 
 std::optional<std::size_t> find_column(const std::vector<std::string>& header,
@@ -116,8 +121,12 @@ bool is_criteo_row(const FileLayout& layout, const TextRow& row) {
     const std::string& cell = row.cells[feature.column];
     return is_missing_cell(cell) || parse_hex_cell(cell);
   };
-  return (!layout.label || parse_label_cell(row.cells[*layout.label])) &&
-         std::ranges::all_of(layout.dense, is_dense) && std::ranges::all_of(layout.features, is_id);
+  // A labelled row that has lost a column has 39 too, but a count where the first id should be.
+  const bool opens_right = layout.label
+                               ? parse_label_cell(row.cells[*layout.label]).has_value()
+                               : is_long_hex_cell(row.cells[layout.features.front().column]);
+  return opens_right && std::ranges::all_of(layout.dense, is_dense) &&
+         std::ranges::all_of(layout.features, is_id);
 }
 
 /// Half the rows suffice, so that a damaged one is reported as that, with its line.
@@ -207,7 +216,7 @@ FileLayout find_layout(const RowReader& rows, FileFormat format) {
   }
   TextRows samples = TextRows(preview).subspan(layout.title_row_count);
   layout.width = filled_width(first);
-  if (looks_like_header(first) && !is_criteo_row(criteo_by_position({}, false), first)) {
+  if (looks_like_header(first)) {
     layout.header = first.cells;
     layout.header.resize(layout.width);
     layout.label = find_column(layout.header, {"label", "click"});

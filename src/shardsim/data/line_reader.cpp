@@ -151,7 +151,8 @@ class LineReader::Decoder {
 };
 
 LineReader::LineReader(std::string path)
-    : path_(std::move(path)), decoder_(std::make_unique<Decoder>(path_, location())) {}
+    : path_(std::move(path)),
+      decoder_(std::make_unique<Decoder>(path_, SourceLocation{escape_controls(path_)})) {}
 
 LineReader::~LineReader() = default;
 

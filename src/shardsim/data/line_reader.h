@@ -23,7 +23,6 @@ class LineReader {
   [[nodiscard]] bool next(std::string& line);
   /// Of the line read last.
   [[nodiscard]] SourceLocation location() const;
-  [[nodiscard]] std::int64_t line_number() const { return line_number_; }
 
  private:
   class Decoder;
@@ -32,10 +31,10 @@ class LineReader {
   bool fill();
 
   std::string path_;
+  std::int64_t line_number_ = 0;
   std::unique_ptr<Decoder> decoder_;
   std::string text_;
   std::size_t position_ = 0;
-  std::int64_t line_number_ = 0;
 };
 
 }  // namespace shardsim

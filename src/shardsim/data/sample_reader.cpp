@@ -6,6 +6,7 @@
 #include <cmath>
 #include <map>
 
+#include "shardsim/core/hash.h"
 #include "shardsim/core/index.h"
 #include "shardsim/data/cells.h"
 #include "shardsim/data/file_layout.h"
@@ -16,9 +17,12 @@ namespace shardsim {
 class SampleReader::Impl {
  public:
   Impl(const std::string& path, FileFormat format)
-      : rows_(path), layout_(find_layout(rows_, format)), selected_(layout_.features) {
+      : rows_(path),
+        layout_(find_layout(rows_, format)),
+        selected_(layout_.features),
+        id_kinds_(layout_.width) {
     for (std::size_t i = 0; i < layout_.title_row_count && rows_.next(row_); ++i) {
-      if (filled_width(row_) > 0) pass_over("above the table");
+      if (filled_width(row_) > 0) pass_over("text above the table");
     }
     if (!layout_.header.empty() && rows_.next(row_)) header_line_ = row_.line;
   }
@@ -82,9 +86,17 @@ class SampleReader::Impl {
   [[nodiscard]] std::vector<std::string> warnings() const {
     const std::string file = rows_.location(0).file;
     std::vector<std::string> warnings;
-    for (const auto& [reason, rows] : passed_over_) {
-      warnings.push_back(fmt::format("{}:{}: passed over {} {} {}", file, rows.first_line,
-                                     rows.count, rows.count == 1 ? "row" : "rows", reason));
+    const auto warn = [&](const RowTally& rows, const std::string& what) {
+      if (rows.count == 0) return;
+      warnings.push_back(fmt::format("{}:{}: {} ({} {})", file, rows.first_line, what, rows.count,
+                                     rows.count == 1 ? "row" : "rows"));
+    };
+    for (const auto& [reason, rows] : passed_over_) warn(rows, "passed over " + reason);
+    warn(unlabelled_, "the label is neither 0 nor 1");
+    for (std::size_t column = 0; column < id_kinds_.size(); ++column) {
+      if (!id_kinds_[column].has_integers) continue;
+      warn(id_kinds_[column].words,
+           column_name(column) + " has text among its integers, hashed as an id");
     }
     if (rows_.separator().empty() && rows_.inner_empty_line_count() > 0) {
       warnings.push_back(fmt::format("{}: passed over {} empty lines; write an empty bag as \"\"",
@@ -94,13 +106,27 @@ class SampleReader::Impl {
   }
 
  private:
-  struct PassedRows {
+  struct RowTally {
     std::int64_t first_line = 0;
     std::int64_t count = 0;
+
+    void add(const TextRow& row) {
+      if (count++ == 0) first_line = row.line;
+    }
   };
 
-  void pass_over(const char* reason) {
-    ++passed_over_.try_emplace(reason, PassedRows{row_.line}).first->second.count;
+  /// Words in a column of integers are usually not ids: NA, or the total under a table.
+  struct IdKinds {
+    bool has_integers = false;
+    RowTally words;
+  };
+
+  void pass_over(const char* reason) { passed_over_[reason].add(row_); }
+
+  [[nodiscard]] std::string column_name(std::size_t column) const {
+    const std::string number = "column " + std::to_string(column + 1);
+    return column < layout_.header.size() ? number + " (" + excerpt(layout_.header[column]) + ")"
+                                          : number;
   }
 
   [[nodiscard]] std::string feature_list() const {
@@ -116,11 +142,11 @@ class SampleReader::Impl {
     while (rows_.next(row_)) {
       const std::size_t filled = filled_width(row_);
       if (filled == 0 && layout_.width > 1) {
-        pass_over("of empty cells");
+        pass_over("a row of empty cells");
       } else if (repeats_header(filled)) {
-        pass_over("repeating the header");
+        pass_over("a repeat of the header");
       } else if (filled == 1 && layout_.width > 1 && row_.cells.front().starts_with('#')) {
-        pass_over("of comment");
+        pass_over("a comment");
       } else if (row_.cells.size() < layout_.width || filled > layout_.width) {
         refuse_width();
       } else {
@@ -148,16 +174,15 @@ class SampleReader::Impl {
   }
 
   [[noreturn]] void refuse_cell(std::size_t column, const char* fault, const char* remedy) const {
-    const std::string name =
-        column < layout_.header.size() ? " (" + excerpt(layout_.header[column]) + ")" : "";
-    throw InputError(fmt::format("column {}{} holds {}, {}", column + 1, name,
-                                 excerpt(row_.cells[column]), fault),
-                     remedy, rows_.location(row_.line));
+    throw InputError(
+        fmt::format("{} holds {}, {}", column_name(column), excerpt(row_.cells[column]), fault),
+        remedy, rows_.location(row_.line));
   }
 
   void refuse_grouped_digits(std::size_t column) const {
-    // Spreadsheets separate by semicolons where the comma is the decimal mark.
-    if (!has_grouped_digits(row_.cells[column], rows_.separator() == ";")) return;
+    // Semicolons go with decimal commas, and Criteo's counts have no fractions.
+    const bool points_group = rows_.separator() == ";" || layout_.format == FileFormat::Criteo;
+    if (!has_grouped_digits(row_.cells[column], points_group)) return;
     refuse_cell(column, "whose mark may or may not group thousands",
                 "Save the numbers without thousands separators.");
   }
@@ -170,7 +195,7 @@ class SampleReader::Impl {
     return static_cast<float>(std::log1p(std::max(*value, 0.0)));
   }
 
-  [[nodiscard]] std::optional<std::int64_t> read_id(std::size_t column) const {
+  [[nodiscard]] std::optional<std::int64_t> read_id(std::size_t column) {
     const std::string& cell = row_.cells[column];
     if (cell.empty()) return std::nullopt;
     if (has_lost_digits(cell)) {
@@ -179,7 +204,10 @@ class SampleReader::Impl {
     }
     if (layout_.format != FileFormat::Criteo) {
       refuse_grouped_digits(column);
-      return parse_id_cell(cell);
+      const auto integer = parse_integer_cell(cell);
+      if (integer) id_kinds_[column].has_integers = true;
+      if (!integer && !parse_hex_cell(cell)) id_kinds_[column].words.add(row_);
+      return integer ? *integer : static_cast<std::int64_t>(hash_text(cell));
     }
     const auto id = parse_hex_cell(cell);
     if (!id && !is_missing_cell(cell)) {
@@ -188,7 +216,7 @@ class SampleReader::Impl {
     return id;
   }
 
-  [[nodiscard]] std::optional<float> read_label() const {
+  [[nodiscard]] std::optional<float> read_label() {
     if (!layout_.label) return std::nullopt;
     const std::size_t column = *layout_.label;
     if (layout_.format == FileFormat::MovieLens) {
@@ -204,16 +232,19 @@ class SampleReader::Impl {
     if (!label && (labels_required_ || layout_.format == FileFormat::Criteo)) {
       refuse_cell(column, "which is not a label", "Write 0 or 1, or remove the row.");
     }
+    if (!label) unlabelled_.add(row_);
     return label;
   }
 
   RowReader rows_;
   FileLayout layout_;
   std::vector<FeatureColumn> selected_;
+  std::vector<IdKinds> id_kinds_;
+  RowTally unlabelled_;
   bool labels_required_ = false;
   std::int64_t header_line_ = 0;
   TextRow row_;
-  std::map<std::string, PassedRows> passed_over_;
+  std::map<std::string, RowTally> passed_over_;
 };
 
 SampleReader::SampleReader(const std::string& path, FileFormat format)

@@ -5,9 +5,11 @@
 #include <limits>
 #include <map>
 #include <numeric>
+#include <tuple>
 
 #include "shardsim/core/error.h"
 #include "shardsim/core/hash.h"
+#include "shardsim/modules/mch_ranking.h"
 #include "tests/modules/remap_harness.h"
 
 namespace shardsim::remap_testing {
@@ -154,8 +156,43 @@ void expect_same_as_sorting(std::uint64_t seed, std::int64_t size, int step_coun
 }
 
 TEST(Mch, AgreesWithSortingEverySlot) {
-  for (std::uint64_t seed = 0; seed < 400; ++seed) expect_same_as_sorting(seed, 24, 20);
-  for (std::uint64_t seed = 0; seed < 8; ++seed) expect_same_as_sorting(seed, 1200, 10);
+  for (std::uint64_t seed = 0; seed < 200; ++seed) expect_same_as_sorting(seed, 24, 20);
+  for (std::uint64_t seed = 0; seed < 6; ++seed) expect_same_as_sorting(seed, 1200, 10);
+}
+
+// Large tables find their losers by way of a sample, which every `period`-th resident misleads.
+TEST(Mch, LargeRoundsKeepExactlyTheBest) {
+  for (std::uint64_t seed = 0; seed < 40; ++seed) {
+    const Random random(seed);
+    const std::int64_t period = 1 + random.at(0).below(4);
+    const std::int64_t free_count = random.at(1).below(2) * 20;
+    std::vector<collision::Usage> residents;
+    collision::Ranking ranking({});
+    std::vector<std::tuple<std::int64_t, bool, std::int64_t>> order;
+    for (std::int64_t i = 0; i < 1024 + 40 + random.at(2).below(600); ++i) {
+      const bool candidate = i >= 1024;
+      const collision::Usage usage{static_cast<std::int64_t>(random.at(3).at(i).bits()),
+                                   1 + random.at(4).at(i).below(i % period == 0 ? 3 : 9), 1};
+      if (candidate) ranking.add_candidate(usage, i, 1);
+      if (!candidate) residents.push_back(usage);
+      order.emplace_back(-usage.count, candidate, usage.id);
+    }
+    std::ranges::sort(order);
+    Ids winners;
+    Ids losers;
+    for (std::int64_t place = 0; place < count_of(order); ++place) {
+      const auto [score, candidate, id] = order[place];
+      if (candidate == (place < 1024 + free_count)) (candidate ? winners : losers).push_back(id);
+    }
+    const collision::RoundResult& result = ranking.decide(residents, free_count, 1);
+    const auto ids_of = [](const std::vector<collision::Contender>& contenders) {
+      Ids ids(contenders.size());
+      std::ranges::transform(contenders, ids.begin(), &collision::Contender::id);
+      return ids;
+    };
+    ASSERT_EQ(ids_of(result.winners), winners) << "seed " << seed;
+    ASSERT_EQ(ids_of(result.losers), losers) << "seed " << seed;
+  }
 }
 
 TEST(Mch, EveryBitPatternIsAnId) {

@@ -126,6 +126,10 @@ class Mch final : public Remapper {
   /// The row of a position in `residents_`, and the position of a row.
   [[nodiscard]] std::int64_t mirror(std::int64_t place) const { return capacity_ - 1 - place; }
 
+  [[nodiscard]] bool is_resident(const Seen& seen) const {
+    return seen.row != kNoRow && seen.row < capacity_;
+  }
+
   [[nodiscard]] std::int64_t miss_row(std::int64_t id) const {
     if (fallback_count_ <= 0) return slot_count_ > 0 ? slot_count_ - 1 : kNoRow;
     const std::uint64_t hash = hash_id(id, kFallbackHashSeed);
@@ -213,9 +217,13 @@ class Mch final : public Remapper {
     const double mean_count =
         static_cast<double>(occurrence_count_) / static_cast<double>(history_.size());
     for (std::int64_t position = 0; position < count_of(history_); ++position) {
+      if (const std::int64_t ahead = position + kPrefetchDistance;
+          ahead < count_of(history_) && is_resident(history_[ahead])) {
+        __builtin_prefetch(&residents_[mirror(history_[ahead].row)]);
+      }
       const Seen& seen = history_[position];
       if (!passes_filter(seen.usage, mean_count)) continue;
-      if (seen.row != kNoRow && seen.row < capacity_) {
+      if (is_resident(seen)) {
         Usage& resident = residents_[mirror(seen.row)];
         resident.count += seen.usage.count;
         resident.time = seen.usage.time;
@@ -229,7 +237,12 @@ class Mch final : public Remapper {
   std::vector<std::int64_t> admit(const RoundResult& result) {
     std::vector<std::int64_t> rows;
     rows.reserve(result.winners.size());
-    for (const Contender& loser : result.losers) {
+    for (std::int64_t k = 0; k < count_of(result.losers); ++k) {
+      if (k + kPrefetchDistance < count_of(result.losers)) {
+        resident_index_.prefetch(result.losers[k + kPrefetchDistance].id);
+        history_index_.prefetch(result.losers[k + kPrefetchDistance].id);
+      }
+      const Contender& loser = result.losers[k];
       resident_index_.erase(loser.id);
       const std::int64_t seen = history_index_.find(loser.id);
       if (seen != PositionIndex::kAbsent) history_[seen].row = miss_row(loser.id);
@@ -240,7 +253,12 @@ class Mch final : public Remapper {
          rows.size() < result.winners.size();) {
       rows.push_back(row++);
     }
-    for (std::size_t k = 0; k < rows.size(); ++k) {
+    for (std::int64_t k = 0; k < count_of(rows); ++k) {
+      if (const std::int64_t ahead = k + kPrefetchDistance; ahead < count_of(rows)) {
+        resident_index_.prefetch(result.winners[ahead].id);
+        __builtin_prefetch(&history_[result.winners[ahead].position]);
+        __builtin_prefetch(&residents_[mirror(rows[ahead])]);
+      }
       Seen& winner = history_[result.winners[k].position];
       winner.row = rows[k];
       residents_[mirror(rows[k])] = winner.usage;
@@ -328,7 +346,8 @@ std::vector<std::int64_t> fit_mch(const TableConfig& table, const Shard& shard,
   }
   const std::int64_t capacity = resident_capacity(shard);
   if (count_of(kept) > capacity) {
-    sort_best_first(kept);
+    std::vector<Contender> scratch;
+    sort_best_first(kept, scratch);
     kept.resize(capacity);
   }
   // Keeping the order of the old rows leaves an unchanged shard as it was.

@@ -46,8 +46,8 @@ struct Contender {
   std::int64_t position = 0;  ///< In the caller's list.
 };
 
-/// By descending score and count, then ascending id.
-void sort_best_first(std::vector<Contender>& contenders);
+/// By descending score and count, then ascending id. `scratch` is working room.
+void sort_best_first(std::vector<Contender>& contenders, std::vector<Contender>& scratch);
 
 /// The outcome of a round. The k-th winner takes the k-th row of: the losers' rows, and then the
 /// highest free rows in ascending order.
@@ -74,12 +74,19 @@ class Ranking {
                             std::int64_t now);
 
  private:
-  std::int64_t score_residents(std::span<const Usage> residents, std::int64_t now);
-  void find_worst(std::span<const Usage> residents, std::int64_t below_score, std::int64_t count);
+  [[nodiscard]] Contender contender_at(std::span<const Usage> residents, std::int64_t position,
+                                       std::int64_t now) {
+    const Usage& usage = residents[position];
+    return {scorer_.score(usage.count, usage.time, now), 0, usage.id, position};
+  }
+
+  void list_endangered(std::span<const Usage> residents, std::int64_t free_count, std::int64_t now);
+  void list_worse_than(const Contender& cutoff, std::span<const Usage> residents, std::int64_t now);
 
   Scorer scorer_;
   std::vector<Contender> candidates_;
-  std::vector<std::int64_t> resident_scores_;
+  std::vector<Contender> sample_;
+  std::vector<Contender> scratch_;
   RoundResult result_;
 };
 

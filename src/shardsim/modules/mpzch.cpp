@@ -136,7 +136,7 @@ class SlotTable {
 
  private:
   static_assert(PositionIndex::kAbsent == kNoRow);
-  static constexpr std::int64_t kPageSize = 8;
+  static constexpr std::int64_t kPageSize = 32;
 
   struct Page {
     std::int64_t first_row = 0;

@@ -22,13 +22,32 @@ constexpr std::int64_t kImprovementBudget = 2'000'000;
 constexpr std::int64_t kEffortPerTable = 32;
 constexpr int kCapCount = 12;
 
+/// A table has no option of a type that would only repeat a plainer one. This counts the steps from
+/// `type` to the option's type through ever plainer ones, and is -1 if they never reach it.
+std::ptrdiff_t stand_in_distance(ShardingType type, const Option& option) {
+  std::ptrdiff_t distance = 0;
+  for (; type != option.cut.type; ++distance) {
+    if (type == ShardingType::GridShard) {
+      type = ShardingType::TableRowWise;
+    } else if (type == ShardingType::TableColumnWise) {
+      type = ShardingType::ColumnWise;
+    } else if (type == ShardingType::TableRowWise || type == ShardingType::ColumnWise) {
+      type = ShardingType::TableWise;
+    } else {
+      return -1;
+    }
+  }
+  return distance;
+}
+
 class Search {
  public:
   Search(const std::vector<std::vector<Option>>& options, World group, const MemoryLimits& limits)
       : options_(options), group_(group), limits_(limits) {}
 
   Proposal run() && {
-    if (const std::int64_t count = combination_count(); count <= kMaxExhaustiveProposals) {
+    const std::int64_t limit = exhaustive_limit();
+    if (const std::int64_t count = combination_count(limit); count <= limit) {
       for (std::int64_t number = 0; number < count; ++number) propose_combination(number);
     } else {
       propose_uniform();
@@ -40,11 +59,18 @@ class Search {
   }
 
  private:
-  /// Stops counting once there are too many.
-  [[nodiscard]] std::int64_t combination_count() const {
+  /// Under tight memory, single changes often get stuck, so trying everything is worth more work.
+  [[nodiscard]] std::int64_t exhaustive_limit() const {
+    if (!limits_.any() || options_.empty()) return kMaxExhaustiveProposals;
+    const std::int64_t effort = count_of(options_) * (group_.size + kEffortPerTable);
+    return std::max(kMaxExhaustiveProposals, kImprovementBudget / 4 / effort);
+  }
+
+  /// Stops counting beyond `limit`.
+  [[nodiscard]] std::int64_t combination_count(std::int64_t limit) const {
     std::int64_t count = 1;
     for (const std::vector<Option>& table : options_) {
-      if (count <= kMaxExhaustiveProposals) count *= count_of(table);
+      if (count <= limit) count *= count_of(table);
     }
     return count;
   }
@@ -83,12 +109,11 @@ class Search {
 
   void propose_uniform() {
     for (std::size_t value = 0; value < names_of<ShardingType>().size(); ++value) {
-      const auto type = static_cast<ShardingType>(value);
       // A type's first option has the blocks that naming the type would give.
       propose_least([&](const Option& option) {
-        return option.cut.type == type
-                   ? std::tuple(false, 0.0, 0.0)
-                   : std::tuple(true, limits_.excess(option.largest), option.total.milliseconds);
+        const std::ptrdiff_t distance = stand_in_distance(static_cast<ShardingType>(value), option);
+        if (distance >= 0) return std::tuple(false, static_cast<double>(distance), 0.0);
+        return std::tuple(true, limits_.excess(option.largest), option.total.milliseconds);
       });
     }
   }

@@ -56,7 +56,7 @@ RowReader::RowReader(std::string path) : lines_(std::move(path)) {
   std::size_t filled = 0;
   for (std::string line;
        filled < kPreviewRows && bytes < LineReader::kMaxLineBytes && lines_.next(line);) {
-    bytes += sizeof line + line.size();
+    bytes += sizeof(std::string) + line.size();
     filled += line.empty() ? 0 : 1;
     unread_lines_.push_back(line);
   }

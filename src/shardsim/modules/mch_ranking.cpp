@@ -138,7 +138,7 @@ void Ranking::list_endangered(std::span<const Usage> residents, std::int64_t fre
   // About i × stride residents are below sample i, give or take sqrt(i) × stride.
   const auto too_low = [&](const Contender& cutoff) {
     const auto below = static_cast<double>(&cutoff - sample_.data());
-    return (below - 2 * std::sqrt(below)) * static_cast<double>(stride) <
+    return std::max(below - 2 * std::sqrt(below), 0.0) * static_cast<double>(stride) <
            static_cast<double>(challenger_count(cutoff));
   };
   for (std::int64_t i = std::ranges::partition_point(sample_, too_low) - sample_.begin();

@@ -1,6 +1,5 @@
 #include "shardsim/runtime/exchange.h"
 
-#include <cstring>
 #include <vector>
 
 #include "shardsim/comm/reduction.h"
@@ -9,10 +8,6 @@ namespace shardsim::sim::runtime {
 namespace {
 
 using Members = std::span<const Contribution* const>;
-
-void copy_payload(std::byte* to, const std::byte* from, std::size_t size_bytes) {
-  if (size_bytes > 0 && to != from) std::memcpy(to, from, size_bytes);
-}
 
 // Calls `visit(sender, sent, receiver, expected)` for each pair of which either side has segments
 // for the other. Senders go in order, so each receiver's segments are walked once.

@@ -12,7 +12,6 @@ namespace shardsim::sim::runtime {
 namespace {
 
 constexpr std::size_t kMostStalls = 4;
-constexpr std::size_t kMostExcuses = 4;
 
 /// A collective that some members wait in.
 struct Stall {
@@ -67,13 +66,7 @@ std::string describe_stall(const Stall& stall, const std::vector<Stall>& stalls,
                            std::span<const Host* const> hosts) {
   std::map<std::string, std::vector<Rank>> by_excuse;
   for (const Rank rank : stall.missing) by_excuse[excuse_of(*hosts[rank], stalls)].push_back(rank);
-  std::string text = describe_waiting(stall.waiting, stall.collective, stall.missing);
-  std::size_t shown = 0;
-  for (const auto& [excuse, ranks] : by_excuse) {
-    if (shown++ == kMostExcuses) return text + "\n  and others elsewhere";
-    text += fmt::format("\n  {}: {}", describe_ranks(ranks), excuse);
-  }
-  return text;
+  return describe_waiting(stall.waiting, stall.collective, stall.missing, by_excuse);
 }
 
 std::string describe_stalls(const std::vector<Stall>& stalls, std::span<const Host* const> hosts) {

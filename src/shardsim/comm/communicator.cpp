@@ -1,7 +1,6 @@
 #include "shardsim/comm/communicator.h"
 
 #include <array>
-#include <cstring>
 #include <utility>
 
 #include "shardsim/comm/matching.h"
@@ -26,7 +25,7 @@ class SingleRankCommunicator final : public Communicator {
     Work work = work_of(collective, 0);
     const std::size_t size_bytes = work.writes.empty() ? 0 : collective.receive.size_bytes;
     work.run = [from = data_of(collective.send), to = data_of(collective.receive), size_bytes] {
-      if (size_bytes > 0 && from != to) std::memcpy(to, from, size_bytes);
+      copy_payload(to, from, size_bytes);
     };
     stream.enqueue(std::move(work));
   }

@@ -197,9 +197,18 @@ std::string describe_ranks(std::span<const Rank> ranks) {
 }
 
 std::string describe_waiting(std::span<const Rank> waiting, std::string_view collective,
-                             std::span<const Rank> missing) {
-  return fmt::format("{} {} in {} for {}", describe_ranks(waiting),
-                     waiting.size() == 1 ? "waits" : "wait", collective, describe_ranks(missing));
+                             std::span<const Rank> missing,
+                             const std::map<std::string, std::vector<Rank>>& by_whereabouts) {
+  constexpr int kMostLines = 4;
+  std::string text =
+      fmt::format("{} {} in {} for {}", describe_ranks(waiting),
+                  waiting.size() == 1 ? "waits" : "wait", collective, describe_ranks(missing));
+  int lines = 0;
+  for (const auto& [whereabouts, ranks] : by_whereabouts) {
+    if (lines++ == kMostLines) return text + "\n  and others elsewhere";
+    text += fmt::format("\n  {}: {}", describe_ranks(ranks), whereabouts);
+  }
+  return text;
 }
 
 void require_same_group_name(Rank first, std::string_view first_name, Rank second,

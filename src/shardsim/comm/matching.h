@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <cstring>
+#include <map>
 #include <span>
 #include <string>
 #include <string_view>
@@ -50,10 +52,11 @@ struct CollectiveSummary {
 /// Such as: rank 3; ranks 0-4, 7. Requires ascending ranks; a long list is cut short.
 [[nodiscard]] std::string describe_ranks(std::span<const Rank> ranks);
 
-/// Such as: ranks 0-2 wait in `collective` for rank 3.
-[[nodiscard]] std::string describe_waiting(std::span<const Rank> waiting,
-                                           std::string_view collective,
-                                           std::span<const Rank> missing);
+/// Such as: ranks 0-2 wait in `collective` for rank 3. A few lines follow on where ranks are
+/// instead.
+[[nodiscard]] std::string describe_waiting(
+    std::span<const Rank> waiting, std::string_view collective, std::span<const Rank> missing,
+    const std::map<std::string, std::vector<Rank>>& by_whereabouts);
 
 /// Throws CollectiveMismatchError unless two ranks gave a subgroup the same name.
 void require_same_group_name(Rank first, std::string_view first_name, Rank second,
@@ -97,6 +100,11 @@ class SegmentCursor {
 /// The first byte of a region, or null if it has no allocation.
 [[nodiscard]] inline std::byte* data_of(const Region& region) {
   return region.allocation == nullptr ? nullptr : region.allocation->data() + region.offset_bytes;
+}
+
+/// Like memcpy, but the buffers may be the same one, or null if they are empty.
+inline void copy_payload(std::byte* to, const std::byte* from, std::size_t size_bytes) {
+  if (size_bytes > 0 && to != from) std::memcpy(to, from, size_bytes);
 }
 
 /// The collective as work that declares its buffers and has nothing to run yet.

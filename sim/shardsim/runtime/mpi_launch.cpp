@@ -1,0 +1,116 @@
+#include "shardsim/runtime/mpi_launch.h"
+
+#include <fmt/core.h>
+#include <spawn.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <climits>
+#include <cstdlib>
+#include <cstring>
+#include <string_view>
+
+#include "shardsim/core/error.h"
+
+namespace shardsim::sim {
+namespace {
+
+constexpr std::string_view kLocalSettings[] = {
+    "OMPI_ALLOW_RUN_AS_ROOT=1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1",
+    // No other machine is reached, so ssh need not be installed.
+    "OMPI_MCA_plm=isolated",
+    "OMPI_MCA_pml=ob1",
+    "OMPI_MCA_btl=self,vader",
+    // Containers often forbid one process to read another's memory.
+    "OMPI_MCA_btl_vader_single_copy_mechanism=none",
+    "OMPI_MCA_oob_tcp_if_include=lo",
+    "PMIX_MCA_ptl_tcp_if_include=lo",
+    // A rank that spins keeps the one that it waits for off the core.
+    "OMPI_MCA_mpi_yield_when_idle=1",
+#ifdef __SANITIZE_ADDRESS__
+    // Open MPI leaks, from modules that it has unloaded by the time that they could be named.
+    "LSAN_OPTIONS=detect_leaks=0",
+#endif
+};
+
+bool is_set(const char* name) { return std::getenv(name) != nullptr; }
+
+// A batch script and salloc's shell have Slurm's variables too, but not the number of a real step.
+bool is_in_srun_step() {
+  constexpr unsigned long kFirstSpecialStep = 0xfffffff0;
+  const char* const step = std::getenv("SLURM_STEP_ID");
+  return step != nullptr && is_set("SLURM_PROCID") &&
+         std::strtoul(step, nullptr, 10) < kFirstSpecialStep;
+}
+
+std::vector<char*> null_terminated(const std::vector<std::string>& strings) {
+  std::vector<char*> pointers(strings.size() + 1);
+  std::ranges::transform(strings, pointers.begin(),
+                         [](const std::string& text) { return const_cast<char*>(text.c_str()); });
+  return pointers;
+}
+
+}  // namespace
+
+bool is_under_mpi_launcher() {
+  return is_set("OMPI_COMM_WORLD_SIZE") || is_set("PMIX_RANK") || is_set("PMI_RANK") ||
+         is_in_srun_step();
+}
+
+std::string current_executable() {
+  std::array<char, PATH_MAX> path{};
+  const ssize_t length = ::readlink("/proc/self/exe", path.data(), path.size());
+  if (length < 0) {
+    throw EnvironmentError(
+        fmt::format("this program's path is unknown ({})\n  start it under mpirun yourself",
+                    std::strerror(errno)));
+  }
+  return {path.data(), static_cast<std::size_t>(length)};
+}
+
+MpiLaunch plan_local_mpi_launch(std::int32_t rank_count, const std::vector<std::string>& command) {
+  SHARDSIM_ASSERT(!command.empty());
+  if (rank_count < 1) {
+    throw InputError(fmt::format("a job cannot have {} ranks", rank_count), "use at least 1");
+  }
+  if (std::ranges::find(command, ":") != command.end()) {
+    throw InputError(R"(mpirun takes the argument ":" as the start of another program)",
+                     R"(write a file of that name as "./:")");
+  }
+  MpiLaunch launch{.arguments = {"mpirun", "--oversubscribe", "--bind-to", "none", "--host",
+                                 "localhost", "-np", std::to_string(rank_count)}};
+  launch.arguments.insert(launch.arguments.end(), command.begin(), command.end());
+  for (char** entry = environ; *entry != nullptr; ++entry) launch.environment.emplace_back(*entry);
+  for (const std::string_view setting : kLocalSettings) {
+    const std::string name(setting.substr(0, setting.find('=')));
+    if (!is_set(name.c_str())) launch.environment.emplace_back(setting);
+  }
+  return launch;
+}
+
+int run_mpi_launch(const MpiLaunch& launch, int output_descriptor, int error_descriptor) {
+  const std::vector<char*> arguments = null_terminated(launch.arguments);
+  const std::vector<char*> environment = null_terminated(launch.environment);
+  posix_spawn_file_actions_t actions;
+  ::posix_spawn_file_actions_init(&actions);
+  ::posix_spawn_file_actions_adddup2(&actions, output_descriptor, STDOUT_FILENO);
+  ::posix_spawn_file_actions_adddup2(&actions, error_descriptor, STDERR_FILENO);
+  pid_t child = 0;
+  const int error =
+      ::posix_spawnp(&child, arguments[0], &actions, nullptr, arguments.data(), environment.data());
+  ::posix_spawn_file_actions_destroy(&actions);
+  if (error != 0) {
+    throw EnvironmentError(
+        fmt::format("{} could not be started: {}\n  install Open MPI (apt install openmpi-bin)",
+                    arguments[0], std::strerror(error)));
+  }
+  int status = 0;
+  while (::waitpid(child, &status, 0) < 0) SHARDSIM_ASSERT(errno == EINTR);
+  return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
+}
+
+}  // namespace shardsim::sim

@@ -1,0 +1,299 @@
+#include "shardsim/comm/mpi/job.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstdio>
+#include <cstdlib>
+#include <numeric>
+
+#include "shardsim/comm/matching.h"
+
+namespace shardsim::mpi {
+
+std::atomic<bool> is_job_ending = false;
+
+namespace {
+
+using std::chrono::microseconds;
+using std::chrono::milliseconds;
+
+// The least MPI_TAG_UB that the standard allows.
+constexpr int kHighestTag = 32767;
+// Launchers allow about a second between SIGTERM and SIGKILL.
+constexpr milliseconds kPatienceWhenEnding{200};
+constexpr milliseconds kTimeToSpeak{2000};
+constexpr milliseconds kSpinning{2};
+constexpr microseconds kNap{100};
+
+std::vector<Rank> distinct(std::vector<Rank> ranks) {
+  std::ranges::sort(ranks);
+  ranks.erase(std::unique(ranks.begin(), ranks.end()), ranks.end());
+  return ranks;
+}
+
+}  // namespace
+
+Job::Job(MPI_Comm comm, const MpiOptions& options) : comm_(comm), options_(options), post_(comm) {
+  int size = 0;
+  int thread_level = 0;
+  require_success(MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
+  require_success(MPI_Comm_rank(comm, &rank_), "MPI_Comm_rank");
+  require_success(MPI_Comm_size(comm, &size), "MPI_Comm_size");
+  require_success(MPI_Query_thread(&thread_level), "MPI_Query_thread");
+  if (thread_level < MPI_THREAD_MULTIPLE) only_thread_ = std::this_thread::get_id();
+  news_.resize(size);
+}
+
+int Job::new_payload_tag() {
+  const std::lock_guard lock(mutex_);
+  return payload_tag_ = payload_tag_ % kHighestTag + 1;
+}
+
+bool Job::may_call_mpi() const {
+  return only_thread_ == std::thread::id() || only_thread_ == std::this_thread::get_id();
+}
+
+void Job::require_usable() const {
+  if (is_closed_) throw InvariantError("a collective ran after its MPI session had ended");
+  if (failure_) std::rethrow_exception(failure_);
+  if (!may_call_mpi()) {
+    throw EnvironmentError(
+        "a collective ran on a stream's thread, but MPI was initialised for one thread\n"
+        "  ask MPI_Init_thread for MPI_THREAD_MULTIPLE, or use inline streams");
+  }
+}
+
+std::vector<Letter> Job::swap_letters(const Meeting& meeting,
+                                      const std::function<void(Rank, Letter&)>& write) {
+  std::unique_lock lock(mutex_);
+  require_usable();
+  for (Rank member = 0; member < count_of(meeting.world_ranks); ++member) {
+    Letter letter;
+    letter.put(Subject::Collective).put(meeting.group_key).put_list(meeting.description);
+    write(member, letter);
+    const Rank peer = meeting.world_ranks[member];
+    peer == rank_ ? read(peer, std::move(letter)) : post_.send(peer, std::move(letter));
+  }
+  lock.unlock();
+
+  // A letter moves only while its sender calls MPI, so this rank stays until its own have left.
+  await(meeting, Phase::Letters, [&] {
+    std::vector<Rank> missing;
+    for (const Rank peer : meeting.world_ranks) {
+      if (!inboxes_.contains({meeting.group_key, peer}) || post_.is_sending_to(peer)) {
+        missing.push_back(peer);
+      }
+    }
+    return missing;
+  });
+
+  lock.lock();
+  std::vector<Letter> letters;
+  for (const Rank peer : meeting.world_ranks) {
+    const auto inbox = inboxes_.find({meeting.group_key, peer});
+    letters.push_back(std::move(inbox->second.front()));
+    inbox->second.pop_front();
+    if (inbox->second.empty()) inboxes_.erase(inbox);
+  }
+  return letters;
+}
+
+void Job::await_payload(const Meeting& meeting, std::span<MPI_Request> requests,
+                        std::span<const Rank> peers) {
+  try {
+    await(meeting, Phase::Payload, [&] {
+      std::vector<Rank> missing;
+      for (std::size_t i = 0; i < requests.size(); ++i) {
+        if (!is_complete(requests[i])) missing.push_back(peers[i]);
+      }
+      return missing;
+    });
+  } catch (const std::exception&) {
+    fail(std::current_exception());
+    // MPI cannot be made to let go of the buffers, so it must never make progress again.
+    const std::lock_guard lock(mutex_);
+    has_abandoned_payload_ = true;
+    throw;
+  }
+}
+
+void Job::await(const Meeting& meeting, Phase phase, const FindMissing& find_missing) {
+  std::size_t fewest_missing = SIZE_MAX;
+  Clock::time_point progress_time;
+  bool has_told = false;
+  bool has_seen_ending = false;
+  while (true) {
+    std::unique_lock lock(mutex_);
+    if (is_closed_ || has_abandoned_payload_) require_usable();
+    poll();
+    const std::vector<Rank> missing = find_missing();
+    const bool has_progressed = missing.size() < fewest_missing;
+    if (has_progressed && std::exchange(has_told, false)) tell_waiting(meeting, {});
+    if (missing.empty()) return;
+    require_coming(meeting, phase, missing);
+
+    if (has_progressed || (is_job_ending && !std::exchange(has_seen_ending, true))) {
+      fewest_missing = missing.size();
+      progress_time = Clock::now();
+    }
+    const auto idle = Clock::now() - progress_time;
+    const milliseconds patience = has_seen_ending ? kPatienceWhenEnding : options_.timeout;
+    if (idle > patience) give_up(meeting, distinct(missing));
+    // Whoever waits for this rank then knows that it is not the one at fault.
+    if (idle > patience / 4 && !std::exchange(has_told, true)) {
+      tell_waiting(meeting, distinct(missing));
+    }
+    lock.unlock();
+    // A payload moves only while both ends poll, so that is no time to sleep.
+    const bool should_nap = phase == Phase::Letters && idle > kSpinning;
+    should_nap ? std::this_thread::sleep_for(kNap) : std::this_thread::yield();
+  }
+}
+
+// A failure elsewhere does not end a wait: only the news that a letter will never come does. So
+// once one member has all its letters, all get theirs, and none is left alone with a payload.
+void Job::require_coming(const Meeting& meeting, Phase phase, std::vector<Rank> missing) const {
+  std::erase_if(missing, [&](Rank rank) {
+    const PeerNews& peer = news_[rank];
+    const bool owes_letter =
+        phase == Phase::Letters && !inboxes_.contains({meeting.group_key, rank});
+    return !peer.is_lost && !(owes_letter && (peer.has_failed || peer.has_finished));
+  });
+  if (missing.empty()) return;
+  require_usable();
+  throw explain_absence(meeting, missing, news_, "finished too early");
+}
+
+void Job::give_up(const Meeting& meeting, const std::vector<Rank>& missing) const {
+  require_usable();
+  const double seconds = std::chrono::duration<double>(options_.timeout).count();
+  throw explain_absence(meeting, missing, news_,
+                        is_job_ending ? "had stopped answering when the launcher ended the job"
+                                      : fmt::format("did not answer within {} s", seconds));
+}
+
+void Job::poll() {
+  post_.poll([this](Rank from, Letter letter) { read(from, std::move(letter)); });
+}
+
+void Job::read(Rank from, Letter letter) {
+  PeerNews& peer = news_[from];
+  const auto subject = letter.get<Subject>();
+  if (subject == Subject::Goodbye) {
+    peer = {.last_collective = letter.get_list<std::string>(), .has_finished = true};
+  } else if (subject == Subject::Collective) {
+    const auto group_key = letter.get<std::uint64_t>();
+    peer.last_collective = letter.get_list<std::string>();
+    inboxes_[{group_key, from}].push_back(std::move(letter));
+  } else if (subject == Subject::Waiting) {
+    const auto group_key = letter.get<std::uint64_t>();
+    peer.waits[group_key] = {letter.get_list<std::string>(), letter.get_list<std::vector<Rank>>()};
+    if (peer.waits[group_key].missing.empty()) peer.waits.erase(group_key);
+  } else {
+    peer.has_failed = true;
+    if (!failure_) read_failure(subject, std::move(letter));
+  }
+}
+
+void Job::read_failure(Subject subject, Letter letter) {
+  failure_message_ = letter.get_list<std::string>();
+  const auto ranks = letter.get_list<std::vector<Rank>>();
+  const auto step = letter.get<std::int64_t>();
+  failure_ = subject == Subject::Mismatch
+                 ? std::make_exception_ptr(CollectiveMismatchError(failure_message_, ranks, step,
+                                                                   letter.get_list<std::string>()))
+                 : std::make_exception_ptr(RankLostError(failure_message_, ranks, step));
+  if (subject == Subject::Loss) {
+    for (const Rank rank : ranks) news_[rank].is_lost = news_[rank].waits.empty();
+  }
+  // Passing it on says that this rank joins nothing more. Failing that, its goodbye does.
+  if (news_[rank_].has_finished || !may_call_mpi()) return;
+  for (Rank peer = 0; peer < size(); ++peer) {
+    if (peer != rank_) post_.send(peer, letter);
+  }
+}
+
+void Job::tell_all(const Letter& letter) {
+  for (Rank peer = 0; peer < size(); ++peer) {
+    peer == rank_ ? read(peer, letter) : post_.send(peer, letter);
+  }
+}
+
+void Job::tell_waiting(const Meeting& meeting, const std::vector<Rank>& missing) {
+  if (failure_) return;
+  tell_all(Letter()
+               .put(Subject::Waiting)
+               .put(meeting.group_key)
+               .put_list(meeting.description)
+               .put_list(missing));
+}
+
+void Job::fail(const std::exception_ptr& error) {
+  const std::lock_guard lock(mutex_);
+  if (failure_ || is_closed_) return;
+  Letter letter;
+  const auto write = [&](Subject subject, std::string_view message, const std::vector<Rank>& ranks,
+                         std::int64_t step) -> Letter& {
+    return letter.put(subject).put_list(message).put_list(ranks).put(step);
+  };
+  try {
+    std::rethrow_exception(error);
+  } catch (const CollectiveMismatchError& mismatch) {
+    write(Subject::Mismatch, mismatch.what(), mismatch.ranks(), mismatch.step())
+        .put_list(mismatch.table());
+  } catch (const RankLostError& loss) {
+    // Ranks that finished early still take part in the end of the job, so they are not given up.
+    const bool are_silent =
+        std::ranges::none_of(loss.ranks(), [&](Rank peer) { return news_[peer].has_finished; });
+    write(are_silent ? Subject::Loss : Subject::Error, loss.what(), loss.ranks(), loss.step());
+  } catch (const std::exception& other) {
+    write(Subject::Error, fmt::format("rank {}: {}", rank_, other.what()), {rank_}, -1);
+  }
+  read(rank_, std::move(letter));
+}
+
+std::vector<Rank> Job::await_goodbyes() {
+  const Clock::time_point start = Clock::now();
+  while (true) {
+    poll();
+    std::vector<Rank> missing;
+    for (Rank peer = 0; peer < size(); ++peer) {
+      if (!news_[peer].has_finished || post_.is_sending_to(peer)) missing.push_back(peer);
+    }
+    const milliseconds patience = is_job_ending ? kPatienceWhenEnding : options_.timeout;
+    const bool is_hopeless =
+        std::ranges::all_of(missing, [&](Rank peer) { return news_[peer].is_lost; });
+    if (is_hopeless || Clock::now() - start > patience) return missing;
+    std::this_thread::sleep_for(kNap);
+  }
+}
+
+void Job::close() {
+  const std::lock_guard lock(mutex_);
+  if (has_abandoned_payload_) abort_job({});
+  tell_all(Letter().put(Subject::Goodbye).put_list(news_[rank_].last_collective));
+  const std::vector<Rank> missing = await_goodbyes();
+  if (!missing.empty()) abort_job(missing);
+  is_closed_ = true;
+  require_success(MPI_Comm_free(&comm_), "MPI_Comm_free");
+}
+
+void Job::abort_job(const std::vector<Rank>& missing) {
+  if (!failure_) {
+    std::vector<Rank> everyone(size());
+    std::iota(everyone.begin(), everyone.end(), 0);
+    const Meeting end{.world_ranks = everyone, .description = "the end of the session"};
+    failure_message_ = explain_absence(end, missing, news_, "did not finish in time").what();
+  }
+  // The lowest rank that got here speaks for all, and the others leave it time to.
+  const bool is_speaker =
+      std::none_of(news_.begin(), news_.begin() + rank_, std::mem_fn(&PeerNews::has_finished));
+  if (!is_speaker) std::this_thread::sleep_for(kTimeToSpeak);
+  std::fputs((failure_message_ + "\n").c_str(), stderr);
+  std::fflush(nullptr);
+  MPI_Abort(comm_, 1);
+  std::_Exit(1);
+}
+
+}  // namespace shardsim::mpi

@@ -1,0 +1,91 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <atomic>
+#include <chrono>
+#include <exception>
+#include <mutex>
+#include <thread>
+#include <utility>
+
+#include "shardsim/comm/mpi/post.h"
+#include "shardsim/comm/mpi/roll_call.h"
+#include "shardsim/comm/mpi_session.h"
+
+namespace shardsim::mpi {
+
+/// Set from a signal handler. Waits then give up soon, while there is time to say for whom.
+extern std::atomic<bool> is_job_ending;
+
+/// One rank's line to all others, which all its groups and threads share. MPI's own collectives and
+/// sub-communicators are not used: they block without a deadline, and cannot say who is missing.
+/// Ranks are numbered in the world. Every member is thread-safe.
+class Job {
+ public:
+  /// Takes over `comm`.
+  Job(MPI_Comm comm, const MpiOptions& options);
+
+  [[nodiscard]] MPI_Comm comm() const { return comm_; }
+  [[nodiscard]] Rank rank() const { return rank_; }
+  [[nodiscard]] std::int32_t size() const { return static_cast<std::int32_t>(news_.size()); }
+  [[nodiscard]] const MpiOptions& options() const { return options_; }
+  /// A tag for the payloads that this rank sends in a new group.
+  [[nodiscard]] int new_payload_tag();
+
+  /// Sends each member, this rank too, what `write` puts in its letter, and returns theirs.
+  [[nodiscard]] std::vector<Letter> swap_letters(const Meeting& meeting,
+                                                 const std::function<void(Rank, Letter&)>& write);
+  /// Returns when all the requests are complete. `peers` has the other end of each.
+  void await_payload(const Meeting& meeting, std::span<MPI_Request> requests,
+                     std::span<const Rank> peers);
+
+  /// Makes every collective of every rank throw `error`, unless the job has failed already.
+  void fail(const std::exception_ptr& error);
+  /// Waits until all ranks have called it, and frees the communicator; or aborts the job.
+  void close();
+
+  std::atomic<std::int64_t> matched_collectives = 0;
+
+ private:
+  enum class Subject : std::uint8_t { Collective, Waiting, Mismatch, Loss, Error, Goodbye };
+  enum class Phase : std::uint8_t { Letters, Payload };
+  using Clock = std::chrono::steady_clock;
+  /// Lists a peer for each thing that is still awaited of it.
+  using FindMissing = std::function<std::vector<Rank>()>;
+
+  void await(const Meeting& meeting, Phase phase, const FindMissing& find_missing);
+  [[nodiscard]] std::vector<Rank> await_goodbyes();
+
+  [[nodiscard]] bool may_call_mpi() const;
+
+  // These require the lock.
+  void require_usable() const;
+  void poll();
+  void read(Rank from, Letter letter);
+  void read_failure(Subject subject, Letter letter);
+  void tell_all(const Letter& letter);
+  void tell_waiting(const Meeting& meeting, const std::vector<Rank>& missing);
+  void require_coming(const Meeting& meeting, Phase phase, std::vector<Rank> missing) const;
+  [[noreturn]] void give_up(const Meeting& meeting, const std::vector<Rank>& missing) const;
+  [[noreturn]] void abort_job(const std::vector<Rank>& missing);
+
+  MPI_Comm comm_;
+  MpiOptions options_;
+  Rank rank_ = 0;
+  std::thread::id only_thread_;  ///< Unless MPI allows any.
+  std::mutex mutex_;
+  Post post_;
+  std::map<std::pair<std::uint64_t, Rank>, std::deque<Letter>> inboxes_;
+  std::vector<PeerNews> news_;
+  int payload_tag_ = 0;
+  std::exception_ptr failure_;
+  std::string failure_message_;
+  bool has_abandoned_payload_ = false;
+  bool is_closed_ = false;
+};
+
+/// The communicator of all the job's ranks.
+[[nodiscard]] std::unique_ptr<Communicator> make_world_communicator(std::shared_ptr<Job> job);
+
+}  // namespace shardsim::mpi

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <mpi.h>
+
+#include <deque>
+#include <functional>
+#include <map>
+
+#include "shardsim/comm/mpi/letter.h"
+#include "shardsim/core/index.h"
+
+namespace shardsim::mpi {
+
+/// Throws EnvironmentError, with MPI's own words, unless `status` is MPI_SUCCESS.
+void require_success(int status, const char* call);
+
+/// Whether the request is done. It never blocks.
+[[nodiscard]] bool is_complete(MPI_Request& request);
+
+/// Carries letters on tag 0 without ever blocking. Those of one sender arrive in order.
+class Post {
+ public:
+  explicit Post(MPI_Comm comm) : comm_(comm) {}
+
+  void send(Rank to, Letter letter);
+  /// Makes progress, and hands over each letter that has arrived whole.
+  void poll(const std::function<void(Rank, Letter)>& deliver);
+  [[nodiscard]] bool is_sending_to(Rank rank) const { return outgoing_.contains(rank); }
+
+ private:
+  struct Parcel {
+    Letter letter;
+    MPI_Request request = MPI_REQUEST_NULL;
+  };
+  using Parcels = std::map<Rank, std::deque<Parcel>>;
+
+  static void remove_complete(Parcels& parcels, const std::function<void(Rank, Letter)>& deliver);
+
+  MPI_Comm comm_;
+  Parcels outgoing_;
+  Parcels incoming_;
+};
+
+}  // namespace shardsim::mpi

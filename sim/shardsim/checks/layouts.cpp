@@ -1,6 +1,7 @@
 #include "shardsim/checks/layouts.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace shardsim::sim::checks {
 namespace {

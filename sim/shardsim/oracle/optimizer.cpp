@@ -4,7 +4,7 @@
 
 #include "shardsim/core/index.h"
 
-// Letters are those of the formulas in docs/checks.md: w weights, g gradient, s Adagrad's sum, m
+// Letters are those of the formulas in docs/optimizers.md: w weights, g gradient, s Adagrad's sum, m
 // and v the moments, r Adam's direction.
 namespace shardsim::sim::oracle {
 namespace {

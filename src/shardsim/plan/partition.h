@@ -1,9 +1,9 @@
 #pragma once
 
-#include <compare>
 #include <cstdint>
 #include <limits>
 #include <span>
+#include <tuple>
 #include <vector>
 
 #include "shardsim/plan/cost_model.h"
@@ -54,7 +54,10 @@ struct Rating {
   double busiest_milliseconds = 0;
   double total_milliseconds = 0;
 
-  friend auto operator<=>(const Rating&, const Rating&) = default;
+  friend bool operator<(const Rating& a, const Rating& b) {
+    return std::tie(a.excess_bytes, a.busiest_milliseconds, a.total_milliseconds) <
+           std::tie(b.excess_bytes, b.busiest_milliseconds, b.total_milliseconds);
+  }
 };
 
 struct Partition {

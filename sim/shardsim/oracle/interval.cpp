@@ -33,11 +33,11 @@ Interval transported(Interval x, Precision precision, float loss_scale) {
   // Each stage is one monotone rounding, so the ends of the interval stay its ends.
   const auto narrowed = [&](double value) {
     const double clamped = std::clamp(value * loss_scale, -format.greatest, format.greatest);
-    return nearest_in(static_cast<float>(clamped), format) / loss_scale;
+    return nearest_in(nearest_float(clamped), format) / loss_scale;
   };
   const Interval wide = between(narrowed(x.low), narrowed(x.high));
   if (!wide.is_finite()) return kAnything;
-  return {static_cast<float>(wide.low), static_cast<float>(wide.high)};
+  return {nearest_float(wide.low), nearest_float(wide.high)};
 }
 
 Interval stored_as_fp16(Interval x, bool either_neighbour) {

@@ -42,6 +42,13 @@ struct Interval {
 inline constexpr Interval kAnything{-std::numeric_limits<double>::infinity(),
                                     std::numeric_limits<double>::infinity()};
 
+/// Requires a value within the range of floats.
+[[nodiscard]] inline double nearest_float(double x) {
+  // GCC 12 at -O2 vectorises two neighbouring casts to float and back, and then drops them.
+  const volatile auto narrow = static_cast<float>(x);
+  return narrow;
+}
+
 [[nodiscard]] inline Interval rounded(Interval real) {
   if (!real.is_finite()) return kAnything;
   if (real.is_exact() && static_cast<float>(real.low) == real.low) return real;
@@ -102,7 +109,7 @@ inline constexpr Interval kAnything{-std::numeric_limits<double>::infinity(),
   if (count == 1) return x;
   if (!x.is_finite()) return kAnything;
   const double divisor = static_cast<float>(count);
-  return {static_cast<float>(x.low / divisor), static_cast<float>(x.high / divisor)};
+  return {nearest_float(x.low / divisor), nearest_float(x.high / divisor)};
 }
 
 /// A sum of floats, in any order and any bracketing.

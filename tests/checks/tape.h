@@ -1,0 +1,88 @@
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <stdexcept>
+#include <string>
+#include <vector>
+
+#include "shardsim/checks/judge.h"
+#include "shardsim/runner/simulated_ranks.h"
+#include "shardsim/scenario/format.h"
+
+namespace shardsim::sim {
+
+/// All that a real run told its sink, kept so that a test can change it before a judge sees it.
+class Tape final : public ObservationSink {
+ public:
+  struct Entry {
+    Rank rank;
+    bool twin;
+    Observation observation;
+  };
+
+  explicit Tape(const std::string& text, const std::vector<std::string>& overrides = {})
+      : scenario(parse_scenario(text, "", overrides)) {
+    preflight(scenario);
+    runtime = simulate_ranks(scenario, {}, *make_dealer(scenario), *this);
+  }
+
+  void expect(std::shared_ptr<const DealtStep> step) override { steps.push_back(*step); }
+  void observe(Rank rank, Observation observation) override {
+    entries.push_back({rank, false, std::move(observation)});
+  }
+  void observe_twin(Rank rank, Observation observation) override {
+    entries.push_back({rank, true, std::move(observation)});
+  }
+  [[nodiscard]] bool has_findings() const override { return false; }
+
+  /// The rank's `index`-th report of a kind.
+  template <typename Report>
+  Report& report(Rank rank, int index = 0, bool twin = false) {
+    for (Entry& entry : entries) {
+      auto* found = std::get_if<Report>(&entry.observation);
+      if (found && entry.rank == rank && entry.twin == twin && index-- == 0) return *found;
+    }
+    throw std::out_of_range("no such report");
+  }
+
+  /// The rank's first report of its state at a moment, from `step` on.
+  StateReported& state(Rank rank, StateMoment moment, std::int64_t step = 0, bool twin = false) {
+    for (int index = 0;; ++index) {
+      auto& found = report<StateReported>(rank, index, twin);
+      if (found.moment == moment && (step == 0 || found.step >= step)) return found;
+    }
+  }
+
+  void for_each_layout(const std::function<void(LayoutPublished&)>& change) {
+    for (Rank rank = 0; rank < scenario.world_size; ++rank) change(report<LayoutPublished>(rank));
+  }
+
+  [[nodiscard]] Verdict judge(JudgeOptions options = {.has_twin = true}) const {
+    Judge judge(scenario, options);
+    for (const DealtStep& step : steps) judge.expect(std::make_shared<DealtStep>(step));
+    for (const Entry& entry : entries) {
+      (judge.*(entry.twin ? &Judge::observe_twin : &Judge::observe))(entry.rank, entry.observation);
+    }
+    return judge.finish(runtime);
+  }
+
+  Scenario scenario;
+  std::vector<DealtStep> steps;
+  std::vector<Entry> entries;
+  RuntimeReport runtime;
+};
+
+/// One line for each finding: "check: message".
+inline std::string findings_of(const Verdict& verdict) {
+  std::string text;
+  for (const Finding& finding : verdict.findings)
+    text += finding.check + ": " + finding.message + "\n";
+  return text;
+}
+
+inline CheckResult result_in(const Verdict& verdict, std::string_view check) {
+  return *std::ranges::find(verdict.checks, check, &CheckResult::name);
+}
+
+}  // namespace shardsim::sim

@@ -14,3 +14,22 @@ target_link_libraries(shardsim_sim
   PUBLIC shardsim
   PRIVATE Boost::context fmt::fmt nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus
           ${XXHASH_LIBRARY})
+
+# The commands are a library so that tests can call them in-process.
+add_library(shardsim_cli STATIC)
+shardsim_add_sources(shardsim_cli shardsim/cli)
+target_compile_definitions(shardsim_cli PRIVATE SHARDSIM_VERSION="${PROJECT_VERSION}")
+# Parsing flags takes no time, and optimising CLI11 takes much.
+target_compile_options(shardsim_cli PRIVATE -O0)
+target_link_libraries(shardsim_cli
+  PUBLIC shardsim_sim
+  PRIVATE CLI11::CLI11 fmt::fmt tomlplusplus::tomlplusplus)
+
+add_executable(shardsim_program main.cpp)
+set_target_properties(shardsim_program PROPERTIES OUTPUT_NAME shardsim)
+target_link_libraries(shardsim_program PRIVATE shardsim_cli)
+
+# The program finds its fixtures at ../share/shardsim from its own folder, wherever it is run.
+file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/shardsim)
+file(CREATE_LINK ${PROJECT_SOURCE_DIR}/fixtures ${PROJECT_BINARY_DIR}/share/shardsim/fixtures
+     SYMBOLIC)

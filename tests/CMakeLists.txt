@@ -28,3 +28,7 @@ if(MPI_FOUND)
   target_compile_definitions(mpi_tests PRIVATE SHARDSIM_TESTS_HAVE_MPI)
   target_link_libraries(mpi_tests PRIVATE MPI::MPI_CXX)
 endif()
+
+# Some of these tests start the real program, which lies beside them.
+target_link_libraries(cli_tests PRIVATE shardsim_cli)
+add_dependencies(cli_tests shardsim_program)

@@ -1,0 +1,65 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+// A command describes its flags in a table and gets their values as text, so only parser.cpp has to
+// compile CLI11.
+namespace shardsim::cli {
+
+struct Console;
+
+enum class ExitStatus : std::uint8_t { Held = 0, CheckFailed = 1, BadInput = 2, Lacking = 3 };
+
+enum class Occurs : std::uint8_t { Optional, Required, Repeated };
+
+struct Flag {
+  std::string name;        ///< "--world", or in capitals for a positional argument.
+  std::string value_name;  ///< "N"; empty for a switch or a positional argument.
+  std::string help;
+  Occurs occurs = Occurs::Optional;
+  std::vector<std::string> excludes;  ///< Flags that come earlier in the table.
+};
+
+/// What the user gave, by the name of the flag.
+class Arguments {
+ public:
+  void add(const std::string& flag, std::string value);
+
+  [[nodiscard]] bool has(std::string_view flag) const;
+  [[nodiscard]] std::vector<std::string> all(std::string_view flag) const;
+  [[nodiscard]] std::optional<std::string> text(std::string_view flag) const;
+  /// Throws InputError unless the value is a whole number from `least` to `most`.
+  [[nodiscard]] std::optional<std::uint64_t> number(std::string_view flag, std::uint64_t least,
+                                                    std::uint64_t most) const;
+
+ private:
+  std::map<std::string, std::vector<std::string>, std::less<>> values_;
+};
+
+struct Command {
+  std::string name;
+  std::string summary;
+  std::vector<Flag> flags;            ///< Every command also takes --json and --help.
+  std::vector<std::string> examples;  ///< What follows the command's name.
+  /// Writes to `out` only once nothing more can throw, so that --json gives a single document.
+  ExitStatus (*execute)(const Arguments& arguments, Console& console) = nullptr;
+};
+
+/// Throws InputError, naming `flag`, unless `text` is a whole number from `least` to `most`.
+[[nodiscard]] std::uint64_t parse_number(std::string_view flag, std::string_view text,
+                                         std::uint64_t least, std::uint64_t most);
+
+/// The parts between commas, empty ones too.
+[[nodiscard]] std::vector<std::string> comma_separated(std::string_view text);
+
+/// Throws InputError, with the nearest choice, unless `value` is one of `choices`.
+void require_choice(std::string_view noun, const std::string& value,
+                    const std::vector<std::string>& choices);
+
+}  // namespace shardsim::cli

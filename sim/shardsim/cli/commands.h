@@ -1,0 +1,12 @@
+#pragma once
+
+#include "shardsim/cli/command.h"
+
+// Each command has a file of its name, a line here, and a place in program.cpp's list.
+namespace shardsim::cli {
+
+[[nodiscard]] Command run_command();
+[[nodiscard]] Command plan_command();
+[[nodiscard]] Command repro_command();
+
+}  // namespace shardsim::cli

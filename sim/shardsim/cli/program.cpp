@@ -1,0 +1,74 @@
+#include "shardsim/cli/program.h"
+
+#include <algorithm>
+#include <new>
+#include <ostream>
+
+#include "shardsim/cli/commands.h"
+#include "shardsim/cli/parser.h"
+#include "shardsim/core/error.h"
+#include "shardsim/report/json.h"
+
+namespace shardsim::cli {
+namespace {
+
+// Judged from the words alone, because a command line that does not parse needs its document too.
+bool asks_for_json(const std::vector<std::string>& words) {
+  const auto end_of_flags = std::ranges::find(words, "--");
+  return std::find(words.begin(), end_of_flags, "--json") != end_of_flags;
+}
+
+ExitStatus dispatch(const std::vector<std::string>& words, Console& console) {
+  const std::vector<Command> commands = {run_command(), plan_command(), repro_command()};
+  const Invocation invocation = parse_command_line(commands, words);
+  if (invocation.command != nullptr) {
+    return invocation.command->execute(invocation.arguments, console);
+  }
+  const bool json = asks_for_json(words);
+  if (invocation.wants_version) {
+    console.out << (json ? sim::text_json("version", SHARDSIM_VERSION)
+                         : "shardsim " SHARDSIM_VERSION "\n");
+  } else {
+    console.out << (json ? sim::text_json("help", invocation.help) : invocation.help);
+  }
+  return ExitStatus::Held;
+}
+
+void report_error(const sim::ErrorReport& error, bool json, Console& console) {
+  sim::Page page(console.err_style);
+  page.line({{"error: ", sim::Tone::Bad}, {error.message()}});
+  page.paragraph({}, {error.remedy}, 2);
+  console.err << page.text();
+  if (json) console.out << sim::error_json(error);
+}
+
+ExitStatus dispatch_and_report(const std::vector<std::string>& words, Console& console) {
+  const auto fail = [&](ExitStatus status, const sim::ErrorReport& error) {
+    report_error(error, asks_for_json(words), console);
+    return status;
+  };
+  try {
+    return dispatch(words, console);
+  } catch (const InputError& error) {
+    return fail(ExitStatus::BadInput, {"input", error.cause(), error.remedy(), error.location()});
+  } catch (const EnvironmentError& error) {
+    return fail(ExitStatus::Lacking, {"environment", error.what()});
+  } catch (const std::bad_alloc&) {
+    return fail(ExitStatus::Lacking, {"environment", "out of memory",
+                                      "Use fewer ranks or smaller batches, or --metadata-only."});
+  } catch (const std::exception& error) {
+    return fail(ExitStatus::CheckFailed,
+                {"internal", error.what(), "This is a bug in shardsim, not in your input."});
+  }
+}
+
+}  // namespace
+
+ExitStatus run_program(const std::vector<std::string>& words, Console& console) {
+  const ExitStatus status = dispatch_and_report(words, console);
+  if (console.out.flush()) return status;
+  report_error({"environment", "standard output cannot be written"}, false, console);
+  return ExitStatus::Lacking;
+}
+
+}  // namespace shardsim::cli

@@ -1,0 +1,186 @@
+#include "shardsim/runner/run.h"
+
+#include <fmt/core.h>
+
+#include <chrono>
+#include <filesystem>
+#include <limits>
+#include <ostream>
+
+#include "shardsim/bugs/substitutes.h"
+#include "shardsim/cli/commands.h"
+#include "shardsim/cli/console.h"
+#include "shardsim/cli/scenario_flags.h"
+#include "shardsim/cli/world_run.h"
+#include "shardsim/report/json.h"
+#include "shardsim/report/record_file.h"
+#include "shardsim/report/text.h"
+
+namespace shardsim::cli {
+namespace {
+
+constexpr std::uint64_t kMostSchedules = 1'000'000'000;
+
+Demands demands_from(const Arguments& arguments) {
+  const auto seed = arguments.number("--schedule-seed", 0, std::numeric_limits<uint64_t>::max());
+  const auto count = arguments.number("--schedules", 1, kMostSchedules);
+  Demands demands{.first_schedule_seed = seed.value_or(0),
+                  .schedule_count = static_cast<std::int64_t>(count.value_or(1)),
+                  .warnings_as_errors = arguments.has("--warnings-as-errors")};
+  const std::vector<std::string> checks(sim::kCheckNames.begin(), sim::kCheckNames.end());
+  for (const std::string& list : arguments.all("--require")) {
+    for (std::string& name : comma_separated(list)) {
+      require_choice("check", name, checks);
+      demands.required_checks.push_back(std::move(name));
+    }
+  }
+  return demands;
+}
+
+sim::RunOptions run_options_from(const Arguments& arguments) {
+  const std::optional<std::string> bug = arguments.text("--inject");
+  if (bug) require_choice("injectable bug", *bug, sim::injectable_bugs());
+  return {.metadata_only = arguments.has("--metadata-only"), .inject = bug.value_or("")};
+}
+
+// Everything that decides the outcome on one world, but for the schedule.
+std::vector<std::string> replay_of(const Arguments& arguments, const sim::Scenario& scenario) {
+  const std::string path = (scenario.path.starts_with('-') ? "./" : "") + scenario.path;
+  std::vector<std::string> words = {"run",     path,
+                                    "--world", std::to_string(scenario.world_size),
+                                    "--seed",  std::to_string(scenario.seed)};
+  for (const char* flag :
+       {"--set", "--steps", "--data", "--backend", "--device", "--inject", "--require"}) {
+    for (const std::string& value : arguments.all(flag)) words.insert(words.end(), {flag, value});
+  }
+  for (const char* flag : {"--metadata-only", "--warnings-as-errors"}) {
+    if (arguments.has(flag)) words.emplace_back(flag);
+  }
+  return words;
+}
+
+void require_recordable(const std::string& path, const sim::Scenario& scenario,
+                        std::size_t world_count) {
+  if (world_count > 1) {
+    throw InputError("--record takes a single world size", "Choose one, as in --world 4.");
+  }
+  for (const std::string& input : {scenario.path, scenario.data.path}) {
+    std::error_code absent;
+    if (std::filesystem::equivalent(path, input, absent)) {
+      throw InputError("--record would overwrite an input of this run", "Name another file.",
+                       {path});
+    }
+  }
+}
+
+// Runs each world in turn, and keeps the record of the schedule that the report is about.
+class Sweep {
+ public:
+  Sweep(const Arguments& arguments, Console& console)
+      : arguments_(arguments),
+        console_(console),
+        demands_(demands_from(arguments)),
+        options_(run_options_from(arguments)) {}
+
+  sim::RunReport run(const sim::Scenario& scenario, const std::vector<std::int32_t>& world_sizes) {
+    const auto start = std::chrono::steady_clock::now();
+    Progress progress(console_);
+    sim::RunReport report{scenario.path, options_.metadata_only, scenario.world_size};
+    for (const std::int32_t size : world_sizes) {
+      const sim::Scenario resized = sim::with_world(scenario, size);
+      const std::string place = fmt::format("world {} of {}: {}", report.worlds.size() + 1,
+                                            world_sizes.size(), sim::counted(size, "rank"));
+      report.worlds.push_back(run_world(
+          [&](std::uint64_t seed) { return run_schedule(resized, seed, place, progress); },
+          demands_, replay_of(arguments_, resized)));
+    }
+    report.seconds =
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    return report;
+  }
+
+  /// Of the last schedule, which either failed or has the digest of the first.
+  [[nodiscard]] const sim::Record& record() const { return record_; }
+
+ private:
+  sim::RunResult run_schedule(const sim::Scenario& scenario, std::uint64_t seed,
+                              const std::string& place, Progress& progress) {
+    sim::RunOptions options = options_;
+    options.schedule_seed = seed;
+    record_ = {};
+    if (arguments_.has("--record")) options.record = &record_;
+    options.on_step = [&](std::int64_t step) {
+      progress.update([&] {
+        return fmt::format("{}, schedule {} of {}, step {} of {}", place,
+                           seed - demands_.first_schedule_seed + 1, demands_.schedule_count,
+                           step + 1, scenario.steps);
+      });
+    };
+    progress.update([&] { return place; });
+    return sim::run_scenario(scenario, options);
+  }
+
+  const Arguments& arguments_;
+  Console& console_;
+  Demands demands_;
+  sim::RunOptions options_;
+  sim::Record record_;
+};
+
+ExitStatus execute_run(const Arguments& arguments, Console& console) {
+  Sweep sweep(arguments, console);
+  const sim::Scenario scenario = scenario_from(arguments);
+  const std::vector<std::int32_t> world_sizes = preflight_worlds(arguments, scenario);
+  require_implementation(arguments);
+  // Opened first, so that a bad path does not cost a run.
+  std::optional<AtomicFile> record_file;
+  if (const auto path = arguments.text("--record")) {
+    require_recordable(*path, scenario, world_sizes.size());
+    record_file.emplace(*path);
+  }
+
+  const sim::RunReport report = sweep.run(scenario, world_sizes);
+  if (record_file) sim::write_record(sweep.record(), *record_file);
+  if (arguments.has("--json")) {
+    console.out << sim::run_json(report);
+  } else {
+    sim::Page page(console.out_style);
+    sim::add_run_report(page, report, console.program);
+    console.out << page.text();
+  }
+  return report.ok() ? ExitStatus::Held : ExitStatus::CheckFailed;
+}
+
+}  // namespace
+
+Command run_command() {
+  return {
+      .name = "run",
+      .summary = "Run a scenario on one or more world sizes and verify it",
+      .flags =
+          {
+              scenario_flag(),
+              {"--world", "SIZES", "World sizes: 4, 1..8, 2,3,16 or a mix"},
+              {"--seed", "N", "The seed of the weights and the data"},
+              {"--steps", "N", "How many steps to run"},
+              {"--data", "FILE", "Read the samples from this file"},
+              set_flag(),
+              {"--backend", "NAME", "What runs the ranks: sim (the default), mpi or nccl"},
+              {"--device", "NAME", "What runs the kernels: cpu (the default), cuda or cuda-emu"},
+              {"--metadata-only", "", "Check the layouts that the ranks publish, and run no step"},
+              {"--schedules", "N", "Run N interleavings of each world; all must give one digest"},
+              {"--schedule-seed", "N", "Run this interleaving", Occurs::Optional, {"--schedules"}},
+              {"--inject", "BUG", "Substitute a known fault; `repro --list` names them"},
+              {"--require", "CHECK,...", "Fail unless these checks compared something",
+               Occurs::Repeated},
+              {"--warnings-as-errors", "", "Fail on a warning"},
+              {"--record", "FILE", "Write the ids, outputs, gradients and rows as JSON"},
+          },
+      .examples = {"fixtures/scenarios/mch-uneven.toml --world 1..8",
+                   "fixtures/scenarios/mch-uneven.toml --inject mch-global-size-from-local",
+                   "model.toml --world 2,3,16 --schedules 100 --require eviction-reset",
+                   "model.toml --data day_0.tsv --set 'tables.*.compute_kernel=dense' --json"},
+      .execute = execute_run};
+}
+
+}  // namespace shardsim::cli

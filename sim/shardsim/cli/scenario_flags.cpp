@@ -1,0 +1,105 @@
+#include "shardsim/cli/scenario_flags.h"
+
+#include <fmt/core.h>
+
+#include <limits>
+#include <set>
+
+#include "shardsim/scenario/format.h"
+
+namespace shardsim::cli {
+namespace {
+
+constexpr std::uint64_t kMostRanks = 16384;
+
+void use_data_file(sim::Scenario& scenario, const std::string& path) {
+  if (path.empty()) throw InputError("--data is empty", "Name a data file.");
+  if (!scenario.batches.empty()) {
+    throw InputError("--data cannot replace the scenario's literal batches",
+                     "Remove its [[batches]], or leave out --data.", {scenario.path});
+  }
+  scenario.data.path = path;
+  // An error about this file is not the fault of the line that named another.
+  scenario.locations.erase("data.path");
+  if (scenario.data.format == sim::DataFormat::Synthetic) {
+    scenario.data.format = sim::DataFormat::Guess;
+  }
+}
+
+void require_built(const Arguments& arguments, const std::string& noun,
+                   const std::vector<std::string>& choices) {
+  const std::string& built = choices.front();
+  const std::string value = arguments.text("--" + noun).value_or(built);
+  require_choice(noun, value, choices);
+  if (value == built) return;
+  throw EnvironmentError(
+      fmt::format("this build of shardsim has no {} {}; use --{} {}", value, noun, noun, built));
+}
+
+}  // namespace
+
+Flag scenario_flag() { return {"SCENARIO", "", "A scenario, in TOML or JSON", Occurs::Required}; }
+
+Flag set_flag() {
+  return {"--set", "KEY=VALUE", "Change a key, such as tables.item.pooling=mean; repeatable",
+          Occurs::Repeated};
+}
+
+sim::Scenario scenario_from(const Arguments& arguments) {
+  std::vector<std::string> overrides = arguments.all("--set");
+  if (const auto steps = arguments.number("--steps", 0, std::numeric_limits<std::int64_t>::max())) {
+    overrides.push_back(fmt::format("steps={}", *steps));
+  }
+  const auto seed = arguments.number("--seed", 0, std::numeric_limits<std::uint64_t>::max());
+  sim::Scenario scenario = sim::load_scenario(arguments.all("SCENARIO").front(), overrides);
+  scenario.seed = seed.value_or(scenario.seed);
+  if (const auto path = arguments.text("--data")) use_data_file(scenario, *path);
+  return scenario;
+}
+
+std::vector<std::int32_t> parse_world_sizes(std::string_view text) {
+  const auto parse_size = [](std::string_view digits) {
+    return static_cast<std::int32_t>(parse_number("a size in --world", digits, 1, kMostRanks));
+  };
+  std::vector<std::int32_t> sizes;
+  std::set<std::int32_t> seen;
+  for (const std::string& part : comma_separated(text)) {
+    const std::size_t dots = part.find("..");
+    const std::int32_t first = parse_size(part.substr(0, dots));
+    const std::int32_t last = dots == std::string::npos ? first : parse_size(part.substr(dots + 2));
+    if (last < first) {
+      throw InputError(fmt::format("the range {} in --world runs backwards", part),
+                       fmt::format("Write {}..{}.", last, first));
+    }
+    for (std::int32_t size = first; size <= last; ++size) {
+      if (seen.insert(size).second) sizes.push_back(size);
+    }
+  }
+  return sizes;
+}
+
+std::vector<std::int32_t> preflight_worlds(const Arguments& arguments,
+                                           const sim::Scenario& scenario) {
+  const std::optional<std::string> worlds = arguments.text("--world");
+  if (!worlds) {
+    sim::preflight(scenario);
+    return {scenario.world_size};
+  }
+  std::vector<std::int32_t> sizes = parse_world_sizes(*worlds);
+  for (const std::int32_t size : sizes) {
+    try {
+      sim::preflight(sim::with_world(scenario, size));
+    } catch (const InputError& error) {
+      throw InputError(fmt::format("{} (with --world {})", error.cause(), size), error.remedy(),
+                       error.location());
+    }
+  }
+  return sizes;
+}
+
+void require_implementation(const Arguments& arguments) {
+  require_built(arguments, "backend", {"sim", "mpi", "nccl"});
+  require_built(arguments, "device", {"cpu", "cuda", "cuda-emu"});
+}
+
+}  // namespace shardsim::cli

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "shardsim/cli/command.h"
+#include "shardsim/scenario/scenario.h"
+
+// The flags that choose and change a scenario, which several commands share.
+namespace shardsim::cli {
+
+[[nodiscard]] Flag scenario_flag();  ///< SCENARIO.
+[[nodiscard]] Flag set_flag();       ///< --set.
+
+/// SCENARIO, with --set and then --steps, --seed and --data, where the command has them.
+[[nodiscard]] sim::Scenario scenario_from(const Arguments& arguments);
+
+/// Reads "4", "1..8", "2,3,16" or a mix, in the order given and without repeats.
+[[nodiscard]] std::vector<std::int32_t> parse_world_sizes(std::string_view text);
+
+/// The sizes of --world, or else the scenario's own. Throws unless each of them passes preflight.
+[[nodiscard]] std::vector<std::int32_t> preflight_worlds(const Arguments& arguments,
+                                                         const sim::Scenario& scenario);
+
+/// Throws EnvironmentError if this build lacks the --backend or the --device.
+void require_implementation(const Arguments& arguments);
+
+}  // namespace shardsim::cli

@@ -1,0 +1,83 @@
+#include "shardsim/cli/world_run.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+#include "shardsim/report/text.h"
+
+namespace shardsim::cli {
+namespace {
+
+// A result that depends on the schedule has an unordered access behind it, whether or not the
+// vector clocks saw one.
+void fail_for_digest(sim::RunResult& result, const sim::RunResult& first) {
+  const std::string check = "happens-before";
+  result.ok = false;
+  result.verdict.findings.push_back(
+      {check, fmt::format("the result depends on the schedule: schedule seed {} gives digest {}, "
+                          "schedule seed {} gives {}",
+                          first.schedule_seed, sim::as_digest(first.verdict.digest),
+                          result.schedule_seed, sim::as_digest(result.verdict.digest))});
+  for (sim::CheckResult& each : result.verdict.checks) {
+    if (each.name == check) each.status = sim::CheckStatus::Fail;
+  }
+}
+
+std::string why_nothing_was_compared(const sim::Verdict& verdict) {
+  const auto forward = std::ranges::find(verdict.checks, std::string_view("reference-forward"),
+                                         &sim::CheckResult::name);
+  const bool has_reason = forward != verdict.checks.end() && !forward->reason.empty();
+  return fmt::format(
+      "the run compared nothing beyond the layouts{}, so it proves nothing. Give it steps and "
+      "samples, or ask for --metadata-only.",
+      has_reason ? " (" + forward->reason + ")" : "");
+}
+
+std::vector<std::string> unmet_demands(const sim::RunResult& result, const Demands& demands) {
+  const sim::Verdict& verdict = result.verdict;
+  // A finding stops a run early, which is reason enough for whatever it then skipped.
+  if (!verdict.findings.empty()) return {};
+  std::vector<std::string> unmet;
+  if (!result.ok) unmet.push_back(why_nothing_was_compared(verdict));
+  for (const sim::CheckResult& check : verdict.checks) {
+    const bool is_required = std::ranges::count(demands.required_checks, check.name) > 0;
+    if (is_required && (check.status == sim::CheckStatus::Skipped || check.compared == 0)) {
+      unmet.push_back(fmt::format("{} is required, but compared nothing{}", check.name,
+                                  check.reason.empty() ? "" : ": " + check.reason));
+    }
+  }
+  if (demands.warnings_as_errors && !verdict.warnings.empty()) {
+    unmet.push_back("--warnings-as-errors, and the run has " +
+                    sim::counted(count_of(verdict.warnings), "warning"));
+  }
+  return unmet;
+}
+
+}  // namespace
+
+sim::WorldReport run_world(const ScheduleRunner& run, const Demands& demands,
+                           std::vector<std::string> replay) {
+  sim::WorldReport report{.result = run(demands.first_schedule_seed), .replay = std::move(replay)};
+  std::set<std::uint64_t> interleavings = {report.result.schedule_fingerprint};
+  bool digests_differ = false;
+  for (; report.result.ok && report.schedule_count < demands.schedule_count;
+       ++report.schedule_count) {
+    sim::RunResult next = run(demands.first_schedule_seed + report.schedule_count);
+    interleavings.insert(next.schedule_fingerprint);
+    digests_differ = next.ok && next.verdict.digest != report.result.verdict.digest;
+    if (digests_differ) fail_for_digest(next, report.result);
+    if (!next.ok) report.result = std::move(next);
+  }
+  report.interleaving_count = count_of(interleavings);
+  report.unmet = unmet_demands(report.result, demands);
+
+  // One schedule alone cannot show that two disagree.
+  report.replay.emplace_back(digests_differ ? "--schedules" : "--schedule-seed");
+  report.replay.push_back(digests_differ ? std::to_string(report.schedule_count)
+                                         : std::to_string(report.result.schedule_seed));
+  return report;
+}
+
+}  // namespace shardsim::cli

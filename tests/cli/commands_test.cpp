@@ -1,0 +1,359 @@
+#include <gmock/gmock.h>
+
+#include "shardsim/bugs/substitutes.h"
+#include "shardsim/cli/known_bugs.h"
+#include "shardsim/cli/scenario_flags.h"
+#include "shardsim/cli/world_run.h"
+#include "tests/cli/harness.h"
+#include "tests/report/scratch_folder.h"
+
+namespace shardsim::test {
+namespace {
+
+using nlohmann::json;
+using testing::AllOf;
+using testing::ElementsAre;
+using testing::HasSubstr;
+using testing::Not;
+
+constexpr const char* kSmallTable =
+    "[[tables]]\nname = \"t\"\nnum_embeddings = 10\nembedding_dim = 4\n";
+
+TEST(Run, the_uneven_table_passes_on_small_prime_and_large_worlds) {
+  const Outcome outcome = run_uneven({"--world", "1..9,61,127,128", "--steps", "3", "--set",
+                                      "batch_size=2", "--set", "tables.item.embedding_dim=2"});
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  const json runs = outcome.json()["runs"];
+  ASSERT_EQ(runs.size(), 12);
+  EXPECT_EQ(runs.back()["world_size"], 128);
+  EXPECT_EQ(runs.back()["activity"][0]["published_zch_sizes"], json(std::vector<int>(128, 3070)));
+}
+
+TEST(Run, two_ranks_lose_no_slot) {
+  const Outcome outcome = run_uneven({});
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_EQ(outcome.err, "");
+  const json run = outcome.json()["runs"][0];
+  EXPECT_EQ(run["tables"], json::parse(R"([{
+    "name": "item", "sharding_type": "row_wise", "global_size": [4091, 64], "shards": [
+      {"rank": 0, "offsets": [0, 0], "sizes": [2046, 64], "zch_size": 1535, "mch_size": 511},
+      {"rank": 1, "offsets": [2046, 0], "sizes": [2045, 64], "zch_size": 1535, "mch_size": 510}]}])"));
+  EXPECT_EQ(run["activity"][0]["published_zch_sizes"], json({3070, 3070}));
+  EXPECT_EQ(run["backend"], "sim");
+  EXPECT_EQ(run["checks"].size(), sim::kCheckNames.size());
+  EXPECT_EQ(run["findings"], json::array());
+}
+
+TEST(Run, the_injected_bug_fires_only_where_sizes_do_not_divide) {
+  const Outcome uneven = run_uneven({"--inject", kUnevenBug});
+  EXPECT_EQ(uneven.status, 1);
+  EXPECT_EQ(uneven.json()["ok"], false);
+  const json finding = uneven.json()["runs"][0]["findings"][0];
+  EXPECT_EQ(finding["check"], "global-size-agreement");
+  EXPECT_THAT(finding["message"].get<std::string>(), AllOf(HasSubstr("3070"), HasSubstr("3068")));
+
+  EXPECT_EQ(run_uneven({"--inject", kUnevenBug, "--set", "tables.item.num_embeddings=4096", "--set",
+                        "tables.item.managed_collision.mch_size=1024"})
+                .status,
+            0);
+}
+
+TEST(Run, a_seed_gives_one_digest_under_100_schedules) {
+  const auto run = [](std::vector<std::string> flags) {
+    flags.insert(flags.end(), {"--world", "3", "--steps", "3", "--set", "batch_size=2", "--set",
+                               "tables.item.embedding_dim=2"});
+    return run_uneven(flags).json()["runs"][0];
+  };
+  const json many = run({"--schedules", "100"});
+  EXPECT_EQ(many["ok"], true);
+  EXPECT_EQ(many["schedules"], 100);
+  EXPECT_GT(many["distinct_schedules"], 50);
+  EXPECT_EQ(run({"--schedule-seed", "12345"})["digest"], many["digest"]);
+  EXPECT_NE(run({"--seed", "2"})["digest"], many["digest"]);
+}
+
+TEST(Run, criteo_passes_and_names_the_simd_target) {
+  const std::string path = "../shared/scenarios/criteo-mixed.toml";
+  if (!std::filesystem::exists(path)) GTEST_SKIP() << path << " and its data are absent";
+  const std::vector<std::string> words = {"run",     path, "--world", "1..8",
+                                          "--steps", "3",  "--set",   "batch_size=4"};
+  const Outcome outcome = call(words);
+  EXPECT_EQ(outcome.status, 0) << outcome.out << outcome.err;
+  EXPECT_THAT(outcome.out, testing::ContainsRegex("SIMD [A-Z]+"));
+  EXPECT_THAT(outcome.out, HasSubstr("PASS on 1..8 ranks"));
+}
+
+TEST(Run, comparing_nothing_fails_and_says_why) {
+  const Outcome empty = run_uneven({"--set", "batch_size=0"});
+  EXPECT_EQ(empty.status, 1);
+  EXPECT_THAT(empty.json()["runs"][0]["unmet"].dump(), HasSubstr("compared nothing"));
+  EXPECT_EQ(run_uneven({"--metadata-only"}).status, 0);
+}
+
+TEST(Run, a_required_check_must_compare_something) {
+  EXPECT_EQ(run_uneven({"--require", "exact-cover,reference-update"}).status, 0);
+  const Outcome skipped = run_uneven({"--metadata-only", "--require", "reference-update"});
+  EXPECT_EQ(skipped.status, 1);
+  EXPECT_THAT(skipped.json()["runs"][0]["unmet"].dump(), HasSubstr("reference-update is required"));
+}
+
+TEST(Run, records_what_the_ranks_saw) {
+  const ScratchFolder folder;
+  const std::string scenario = folder.write(
+      "s.toml", std::string(kSmallTable) + "[[batches]]\nstep = 0\nrank = 1\nfeatures.t = [[7]]\n");
+  ASSERT_EQ(call({"run", scenario, "--schedules", "2", "--record", folder.path("r.json")}).status,
+            0);
+  const json record = json::parse(contents_of(folder.path("r.json")));
+  ASSERT_EQ(record["steps"].size(), 1);
+  const json lookup = record["steps"][0]["ranks"][1]["lookups"][0];
+  const json row = record["tables"][0]["rows"]["7"];
+  EXPECT_EQ(lookup["ids"], json::parse("[[7]]"));
+  EXPECT_EQ(lookup["output"][0], row["initial"]);
+  // SGD at a rate of 1/2, on the mean over two ranks.
+  for (int i = 0; i < 4; ++i) {
+    EXPECT_EQ(row["final"][i].get<double>(),
+              row["initial"][i].get<double>() - lookup["grad"][0][i].get<double>() / 4);
+  }
+  EXPECT_EQ(call({"run", scenario, "--record", scenario}).status, 2);
+  EXPECT_THAT(contents_of(scenario), HasSubstr("[[batches]]"));
+}
+
+TEST(Run, a_wrong_scenario_names_file_line_cause_and_remedy) {
+  struct Case {
+    std::string text;
+    int line;
+    std::string cause;
+  };
+  const std::string table = kSmallTable;
+  const ScratchFolder folder;
+  for (const Case& wrong : std::vector<Case>{
+           {table + "poolng = \"sum\"\n", 5, "poolng"},
+           {"steps = \"many\"\n" + table, 1, "steps"},
+           {"[[tables]]\nname = \"t\"\nnum_embeddings = -5\nembedding_dim = 4\n", 3, "-5"},
+           {table + "sharding_type = \"table_wise\"\nranks = [9]\n", 6, "9"},
+           {"[data]\npath = \"absent.csv\"\n" + table, 2, "absent.csv"}}) {
+    SCOPED_TRACE(wrong.text);
+    const std::string path = folder.write("wrong.toml", wrong.text);
+    const Outcome outcome = call({"run", path, "--json"});
+    EXPECT_EQ(outcome.status, 2);
+    EXPECT_THAT(outcome.err, HasSubstr(path + ":" + std::to_string(wrong.line) + ": "));
+    const json error = outcome.json()["error"];
+    EXPECT_EQ(error["line"], wrong.line);
+    EXPECT_THAT(error["cause"].dump(), HasSubstr(wrong.cause));
+    EXPECT_TRUE(error["remedy"].is_string());
+  }
+}
+
+TEST(Run, every_world_is_preflighted_before_any_runs) {
+  // Running the first world would meet the bad line.
+  const ScratchFolder folder;
+  folder.write("d.csv", "t\n1,2,3\n");
+  const std::string scenario =
+      folder.write("s.toml", "data.path = \"d.csv\"\n" + std::string(kSmallTable) +
+                                 "sharding_type = \"table_wise\"\nranks = [1]\n");
+  const Outcome outcome = call({"run", scenario, "--world", "2,1"});
+  EXPECT_EQ(outcome.status, 2);
+  EXPECT_THAT(outcome.err, HasSubstr("with --world 1"));
+}
+
+TEST(CommandLine, a_mistake_is_named_and_gives_one_document) {
+  const std::string s = kUnevenScenario;
+  const std::vector<std::tuple<std::vector<std::string>, int, std::string>> cases = {
+      {{}, 2, "no command"},
+      {{"rnu"}, 2, "Did you mean \"run\"?"},
+      {{"run"}, 2, "SCENARIO"},
+      {{"run", "absent.toml"}, 2, "absent.toml"},
+      {{"run", s, "extra"}, 2, "unexpected argument \"extra\""},
+      {{"run", s, "--wrold", "2"}, 2, "Did you mean \"--world\"?"},
+      {{"run", s, "--world", "0"}, 2, "cannot be \"0\""},
+      {{"run", s, "--world", "8..1"}, 2, "Write 1..8."},
+      {{"run", s, "--world", "1..99999999999"}, 2, "from 1 to"},
+      {{"run", s, "--world", "2,"}, 2, "cannot be \"\""},
+      {{"run", s, "--seed", "-1"}, 2, "--seed"},
+      {{"run", s, "--schedules", "0"}, 2, "--schedules"},
+      {{"run", s, "--schedules", "2", "--schedule-seed", "1"}, 2, "excludes"},
+      {{"run", s, "--require", "exact-covr"}, 2, "exact-cover"},
+      {{"run", s, "--inject", "mch-global-size-from-locl"}, 2, kUnevenBug},
+      {{"run", s, "--world", "1,2", "--record", "no/r.json"}, 2, "single world"},
+      {{"run", s, "--record", "no/such/r.json"}, 2, "no/such/r.json"},
+      {{"run", s, "--backend", "gloo"}, 2, "unknown backend"},
+      {{"run", s, "--backend", "nccl"}, 3, "nccl"},
+      {{"run", s, "--device", "cuda"}, 3, "cuda"},
+      {{"plan", s, "--world", "1..2"}, 2, "single world"},
+      {{"repro"}, 2, "--list"},
+      {{"repro", "--all", kUnevenBug}, 2, "excludes"},
+      {{"repro", "../scenarios"}, 2, "unknown bug"}};
+  for (auto [words, status, message] : cases) {
+    SCOPED_TRACE(testing::PrintToString(words));
+    const Outcome plain = call(words);
+    EXPECT_EQ(plain.status, status);
+    EXPECT_THAT(plain.err, HasSubstr(message));
+    EXPECT_EQ(plain.out, "");
+    words.emplace_back("--json");
+    EXPECT_EQ(call(words).json()["ok"], false);
+  }
+}
+
+TEST(CommandLine, help_has_examples) {
+  for (const std::string command : {"run", "plan", "repro"}) {
+    const Outcome help = call({command, "--help"});
+    EXPECT_EQ(help.status, 0);
+    EXPECT_THAT(help.out, HasSubstr("Examples:\n  shardsim " + command + " "));
+    EXPECT_THAT(call({"--help"}).out, HasSubstr("  shardsim " + command + " "));
+  }
+  EXPECT_EQ(
+      call({"--version"}).out,
+      "shardsim " + call({"--version", "--json"}).json()["version"].get<std::string>() + "\n");
+}
+
+TEST(CommandLine, world_sizes_mix_and_keep_their_order) {
+  EXPECT_THAT(cli::parse_world_sizes("16,2..4,3,7..7"), ElementsAre(16, 2, 3, 4, 7));
+}
+
+TEST(CommandLine, odd_names_stay_text) {
+  const ScratchFolder folder;
+  const std::string path =
+      folder.write("\xff\033[2J.toml",
+                   "[[tables]]\nname = \"a\\u001b[2J\"\nnum_embeddings = 9\nembedding_dim = 2\n");
+  for (const char* command : {"run", "plan"}) {
+    const Outcome outcome = call({command, path});
+    EXPECT_THAT(outcome.out + outcome.err,
+                AllOf(HasSubstr("\\xff\\x1b[2J.toml"), Not(HasSubstr("\033"))));
+    EXPECT_THAT(call({command, path, "--json"}).json().dump(), HasSubstr("\uFFFD\\u001b[2J.toml"));
+  }
+}
+
+TEST(CommandLine, lost_output_is_an_error) {
+  std::ostream closed(nullptr);
+  std::ostringstream err;
+  cli::Console console{closed, err};
+  EXPECT_EQ(cli::run_program({"--version"}, console), cli::ExitStatus::Lacking);
+  EXPECT_THAT(err.str(), HasSubstr("standard output"));
+}
+
+TEST(Progress, is_drawn_and_erased_only_on_a_terminal) {
+  for (const bool is_terminal : {false, true}) {
+    std::ostringstream err;
+    cli::Console console{.out = err, .err = err, .shows_progress = is_terminal};
+    cli::Progress(console, {}).update([] { return "step 1"; });
+    EXPECT_EQ(err.str(), is_terminal ? "\r\033[Kstep 1\r\033[K" : "");
+  }
+}
+
+sim::RunResult passing_result(std::uint64_t seed) {
+  return {.schedule_seed = seed,
+          .schedule_fingerprint = seed % 3,
+          .verdict = {.checks = {{"happens-before", sim::CheckStatus::Pass, 1}}},
+          .ok = true};
+}
+
+TEST(Schedules, stop_at_the_first_that_fails) {
+  const auto run = [](std::uint64_t seed) {
+    sim::RunResult result = passing_result(seed);
+    result.ok = seed < 7;
+    return result;
+  };
+  const sim::WorldReport report = cli::run_world(run, {.schedule_count = 20}, {});
+  EXPECT_FALSE(report.ok());
+  EXPECT_EQ(report.schedule_count, 8);
+  EXPECT_EQ(report.interleaving_count, 3);
+  EXPECT_THAT(report.replay, ElementsAre("--schedule-seed", "7"));
+}
+
+TEST(Schedules, that_disagree_are_a_finding) {
+  const auto run = [](std::uint64_t seed) {
+    sim::RunResult result = passing_result(seed);
+    result.verdict.digest = seed == 4 ? 0xB : 0xA;
+    return result;
+  };
+  const sim::WorldReport report = cli::run_world(run, {.schedule_count = 20}, {});
+  EXPECT_FALSE(report.ok());
+  ASSERT_EQ(report.result.verdict.findings.size(), 1);
+  EXPECT_THAT(report.result.verdict.findings[0].message,
+              HasSubstr("seed 4 gives 000000000000000b"));
+  EXPECT_EQ(report.result.verdict.checks[0].status, sim::CheckStatus::Fail);
+  EXPECT_THAT(report.replay, ElementsAre("--schedules", "5"));
+}
+
+TEST(Run, warnings_fail_only_on_request) {
+  const ScratchFolder folder;
+  const std::vector<std::string> runs_out = {"run", folder.write("s.toml", kSmallTable), "--data",
+                                             folder.write("d.csv", "t\n1\n2\n3\n")};
+  const Outcome lenient = call(runs_out);
+  EXPECT_EQ(lenient.status, 0) << lenient.err;
+  EXPECT_THAT(lenient.out, HasSubstr("Warnings"));
+  std::vector<std::string> strict = runs_out;
+  strict.emplace_back("--warnings-as-errors");
+  EXPECT_EQ(call(strict).status, 1);
+}
+
+TEST(Plan, has_the_tables_of_a_run) {
+  for (const std::vector<std::string>& flags :
+       std::vector<std::vector<std::string>>{{kUnevenScenario, "--world", "7"},
+                                             {"fixtures/scenarios/dlrm-v2.toml", "--world", "16"},
+                                             {"fixtures/scenarios/dlrm-v2.toml", "--world", "16",
+                                              "--set", "replication.sharding_group_size=8"}}) {
+    const auto document = [&](std::vector<std::string> words) {
+      words.insert(words.end(), flags.begin(), flags.end());
+      const Outcome outcome = call(words);
+      EXPECT_EQ(outcome.status, 0) << outcome.err;
+      return outcome.json();
+    };
+    const json plan = document({"plan", "--json"});
+    json run = document({"run", "--json", "--metadata-only"})["runs"][0];
+    EXPECT_EQ(plan.at("world_size"), run["world_size"]);
+    EXPECT_EQ(plan.at("tables"), run["tables"]);
+    EXPECT_EQ(plan.at("estimate").at("ranks").size(), run["world_size"]);
+  }
+}
+
+TEST(Plan, marks_what_the_planner_chose) {
+  const ScratchFolder folder;
+  const Outcome outcome = call({"plan", folder.write("s.toml", kSmallTable)});
+  EXPECT_THAT(outcome.out, testing::ContainsRegex("\n  t +[a-z_]+\\* +fused "));
+  EXPECT_THAT(call({"plan", kUnevenScenario}).out, Not(HasSubstr("row_wise*")));
+}
+
+TEST(Repro, every_bug_is_caught_and_clean_without_its_fault) {
+  const Outcome outcome = call({"repro", "--all", "--json"});
+  EXPECT_EQ(outcome.status, 0) << outcome.out;
+  const json bugs = outcome.json()["bugs"];
+  std::vector<std::string> injectable;
+  for (const json& bug : bugs) {
+    EXPECT_FALSE(bug["caught_by"].empty());
+    EXPECT_EQ(bug["clean_without_fault"], true);
+    if (bug["injectable"] == true) injectable.push_back(bug["id"]);
+  }
+  EXPECT_EQ(injectable, sim::injectable_bugs());
+  EXPECT_EQ(call({"repro", "--list", "--json"}).json()["bugs"].size(), bugs.size());
+}
+
+TEST(Repro, tells_the_story) {
+  EXPECT_THAT(call({"repro", kUnevenBug}).out,
+              testing::ContainsRegex("issues/1591.*What went wrong.*With the fault.*3068.*"
+                                     "Without it.*clean.*PASS"));
+}
+
+TEST(Repro, a_usage_bug_needs_its_message_and_a_clean_mended_scenario) {
+  const ScratchFolder folder;
+  const std::string on_rank = std::string(kSmallTable) + "sharding_type = \"table_wise\"\nranks = ";
+  const auto reproduces = [&](const std::string& word, const std::string& mended_ranks) {
+    folder.write("b/bug.toml",
+                 "format = 1\nkind = 'usage'\nsource = 's'\ntitle = 't'\nmistake = 'm'\n"
+                 "right = 'r'\nfinding = { check = 'preflight', words = ['" +
+                     word + "'] }\n");
+    folder.write("b/scenario.toml", on_rank + "[77]");
+    folder.write("b/mended.toml", on_rank + mended_ranks);
+    return cli::reproduce(cli::load_known_bugs(folder.path()).at(0)).ok();
+  };
+  EXPECT_TRUE(reproduces("77", "[1]"));
+  EXPECT_FALSE(reproduces("another message", "[1]"));
+  EXPECT_FALSE(reproduces("77", "[2]"));
+
+  folder.write("b/bug.toml", "format = 1\nkind = 'usage'\n");
+  EXPECT_THAT([&] { return cli::load_known_bugs(folder.path()); },
+              testing::ThrowsMessage<InputError>(HasSubstr("bug.toml: \"finding.check\"")));
+}
+
+}  // namespace
+}  // namespace shardsim::test

@@ -114,6 +114,7 @@ TEST(Run, records_what_the_ranks_saw) {
     EXPECT_EQ(row["final"][i].get<double>(),
               row["initial"][i].get<double>() - lookup["grad"][0][i].get<double>() / 4);
   }
+  EXPECT_THAT(call({"run", scenario, "--steps", "9"}).err, HasSubstr("literal batches"));
   EXPECT_EQ(call({"run", scenario, "--record", scenario}).status, 2);
   EXPECT_THAT(contents_of(scenario), HasSubstr("[[batches]]"));
 }

@@ -116,7 +116,7 @@ class Sweep {
                            step + 1, scenario.steps);
       });
     };
-    progress.update([&] { return place; });
+    options.on_step(0);  // A run of metadata only deals no step.
     return sim::run_scenario(scenario, options);
   }
 

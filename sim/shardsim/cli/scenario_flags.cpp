@@ -14,10 +14,6 @@ constexpr std::uint64_t kMostRanks = 16384;
 
 void use_data_file(sim::Scenario& scenario, const std::string& path) {
   if (path.empty()) throw InputError("--data is empty", "Name a data file.");
-  if (!scenario.batches.empty()) {
-    throw InputError("--data cannot replace the scenario's literal batches",
-                     "Remove its [[batches]], or leave out --data.", {scenario.path});
-  }
   scenario.data.path = path;
   // An error about this file is not the fault of the line that named another.
   scenario.locations.erase("data.path");
@@ -52,6 +48,12 @@ sim::Scenario scenario_from(const Arguments& arguments) {
   }
   const auto seed = arguments.number("--seed", 0, std::numeric_limits<std::uint64_t>::max());
   sim::Scenario scenario = sim::load_scenario(arguments.all("SCENARIO").front(), overrides);
+  for (const char* flag : {"--data", "--steps"}) {
+    if (scenario.batches.empty() || !arguments.has(flag)) continue;
+    throw InputError(fmt::format("{} cannot change the scenario's literal batches", flag),
+                     fmt::format("Remove its [[batches]], or leave out {}.", flag),
+                     {scenario.path});
+  }
   scenario.seed = seed.value_or(scenario.seed);
   if (const auto path = arguments.text("--data")) use_data_file(scenario, *path);
   return scenario;

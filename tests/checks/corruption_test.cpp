@@ -18,20 +18,6 @@ data = { bag_length = [1, 3] }
 tables = [{ name = "t", num_embeddings = 9, embedding_dim = 4, sharding_type = "row_wise" }]
 )";
 
-constexpr const char* kCollisionRun = R"(
-steps = 4
-eval_steps = [2]
-batch_size = 6
-optimizer = { type = "rowwise_adagrad" }
-data = { bag_length = [1, 3] }
-[[tables]]
-name = "t"
-num_embeddings = 41
-embedding_dim = 4
-sharding_type = "row_wise"
-managed_collision = { kind = "mch", mch_size = 11, eviction_interval = 1 }
-)";
-
 constexpr const char* kDataParallel = "tables.t.sharding_type=data_parallel";
 constexpr const char* kPositions = "tables.t.feature_processor={ max_length = 3 }";
 constexpr const char* kTwoReplicas = "replication.sharding_group_size=1";
@@ -216,10 +202,12 @@ TEST(IdRouting, explains_a_run_that_then_crashed) {
   Tape tape(kPlainRun);
   arrivals_of(tape).ids[0] = 77;
   std::erase_if(tape.entries, [](const Tape::Entry& entry) {
-    return std::holds_alternative<OutputProduced>(entry.observation);
+    return entry.twin || std::holds_alternative<OutputProduced>(entry.observation) ||
+           std::holds_alternative<StateReported>(entry.observation);
   });
   tape.runtime.failure = {.message = "bad row"};
   expect_finding(tape, "id-routing", "got 77");
+  EXPECT_EQ(result_in(tape.judge(), "id-routing").status, CheckStatus::Fail);
   EXPECT_EQ(result_in(tape.judge(), "exactly-once").status, CheckStatus::Pass);
 }
 

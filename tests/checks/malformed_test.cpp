@@ -68,21 +68,10 @@ class Damage {
   std::int64_t countdown_;
 };
 
-constexpr const char* kDamagedRun = R"(
-steps = 1
-batch_size = 4
-optimizer = { type = "rowwise_adagrad" }
-data = { bag_length = 2 }
-[[tables]]
-name = "t"
-num_embeddings = 12
-embedding_dim = 2
-sharding_type = "row_wise"
-managed_collision = { kind = "mch", mch_size = 2, eviction_interval = 1 }
-)";
+Tape one_step() { return Tape(kCollisionRun, {"steps=1", "eval_steps=[]"}); }
 
 TEST(Malformed, no_damage_to_an_observation_goes_unnoticed) {
-  Tape tape(kDamagedRun);
+  Tape tape = one_step();
   Record record;
   const JudgeOptions options{.has_twin = true, .record = &record};
   ASSERT_EQ(findings_of(tape.judge(options)), "");
@@ -105,7 +94,7 @@ TEST(Malformed, no_damage_to_an_observation_goes_unnoticed) {
 }
 
 TEST(Malformed, no_observation_can_be_left_out) {
-  const Tape clean(kDamagedRun);
+  const Tape clean = one_step();
   for (std::int64_t index = 0; index < count_of(clean.entries); ++index) {
     if (clean.entries[index].twin) continue;
     Tape tape = clean;

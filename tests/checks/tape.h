@@ -12,6 +12,21 @@
 
 namespace shardsim::sim {
 
+/// Two ranks, with evictions, a fallback range, optimizer state and an evaluation step.
+inline constexpr const char* kCollisionRun = R"(
+steps = 4
+eval_steps = [2]
+batch_size = 6
+optimizer = { type = "rowwise_adagrad" }
+data = { bag_length = [1, 3] }
+[[tables]]
+name = "t"
+num_embeddings = 41
+embedding_dim = 4
+sharding_type = "row_wise"
+managed_collision = { kind = "mch", mch_size = 11, eviction_interval = 1 }
+)";
+
 /// All that a real run told its sink, kept so that a test can change it before a judge sees it.
 class Tape final : public ObservationSink {
  public:

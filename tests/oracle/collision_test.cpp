@@ -78,7 +78,7 @@ TEST(OracleMpzch, hashes_as_fbgemm_does) {
 }
 
 // In a bucket of two rows, ids 0 and 4091 start at row 0, and ids 1 and -2 at row 1.
-std::unique_ptr<CollisionModel> two_rows(ManagedCollisionConfig config) {
+std::unique_ptr<CollisionModel> two_rows(const ManagedCollisionConfig& config) {
   return make_mpzch_model(config, 1, 0, 2, 1);
 }
 

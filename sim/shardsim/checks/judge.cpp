@@ -69,6 +69,7 @@ class Judge::Impl {
  public:
   Impl(const Scenario& scenario, JudgeOptions options)
       : options_(options),
+        judges_twin_(options.has_twin),
         stale_from_(scenario.pipeline == PipelineType::SemiSync ? scenario.start_batch : INT64_MAX),
         subject_(subject_of(scenario)),
         ledger_(subject_),
@@ -204,7 +205,7 @@ class Judge::Impl {
   }
 
   [[nodiscard]] bool is_complete(const StateReports& reports) const {
-    return reports.model.is_complete() && (!options_.has_twin || reports.twin.is_complete());
+    return reports.model.is_complete() && (!judges_twin_ || reports.twin.is_complete());
   }
 
   /// Null unless the step has been dealt.
@@ -234,7 +235,7 @@ class Judge::Impl {
     }
     if (stage_ == Stage::InitialState) {
       if (options_.metadata_only || !is_complete(initial_)) return false;
-      checks::judge_resting_state(subject_, options_.has_twin, -1, initial_, ledger_);
+      checks::judge_resting_state(subject_, judges_twin_, -1, initial_, ledger_);
       initial_.model.release();
       initial_.twin.release();
       stage_ = Stage::Steps;
@@ -252,10 +253,10 @@ class Judge::Impl {
 
   bool try_forward(StepInbox& inbox) {
     if (!inbox.batches.is_complete() || !inbox.lookups.is_complete() ||
-        !inbox.outputs.is_complete() || (options_.has_twin && !inbox.twin_outputs.is_complete())) {
+        !inbox.outputs.is_complete() || (judges_twin_ && !inbox.twin_outputs.is_complete())) {
       return false;
     }
-    checks::judge_forward(subject_, options_.has_twin, inbox, ledger_);
+    checks::judge_forward(subject_, judges_twin_, inbox, ledger_);
     if (next_end_ < next_forward_) {
       std::vector<oracle::TableStep>& open = dealt_step(next_end_)->modelled.tables;
       for (std::size_t table = 0; table < open.size(); ++table) {
@@ -290,10 +291,10 @@ class Judge::Impl {
   bool try_end(StepInbox& inbox) {
     if (!inbox.dealt->info.training) {
       if (!is_complete(inbox.evaluated)) return false;
-      checks::judge_resting_state(subject_, options_.has_twin, next_end_, inbox.evaluated, ledger_);
+      checks::judge_resting_state(subject_, judges_twin_, next_end_, inbox.evaluated, ledger_);
     } else if (!awaits_sync_) {
       if (!inbox.gradients.is_complete() || !is_complete(inbox.updated)) return false;
-      checks::judge_update(subject_, options_.has_twin, inbox, ledger_);
+      checks::judge_update(subject_, judges_twin_, inbox, ledger_);
       if (options_.record != nullptr && ids_are_verified()) {
         checks::record_gradients(inbox, options_.record->steps[next_end_ - *first_step_]);
       }
@@ -301,7 +302,7 @@ class Judge::Impl {
       if (awaits_sync_) return true;
     } else {
       if (!is_complete(inbox.synced)) return false;
-      checks::judge_sync(subject_, options_.has_twin, inbox, ledger_);
+      checks::judge_sync(subject_, judges_twin_, inbox, ledger_);
       awaits_sync_ = false;
     }
     if (!has_findings()) refuse_undue_reports(next_end_, inbox);
@@ -331,18 +332,26 @@ class Judge::Impl {
     if (options_.has_twin) require(-1, reports.twin, state_report(moment));
   }
 
-  /// A run that was cut short is not blamed for what it never reported, but the part of a phase
-  /// that did arrive often holds the cause.
-  void judge_what_is_left(bool cut_short) {
-    if (stage_ == Stage::Layouts) judge_layouts();
+  /// A run that was cut short is not blamed for what it never reported. What did arrive often holds
+  /// the cause, so nothing waits any longer for the twin, the first state or a slower rank.
+  void judge_unfinished_phases() {
+    if (stage_ == Stage::Layouts) return judge_layouts();
+    if (options_.metadata_only) return;
+    judges_twin_ = false;
+    advance();
+    stage_ = Stage::Steps;
+    advance();
     StepInbox* next = dealt_step(next_forward_);
-    if (stage_ == Stage::Steps && next != nullptr && is_looked_up_next(next_forward_)) {
-      checks::judge_forward(subject_, options_.has_twin, *next, ledger_);
+    if (!has_findings() && next != nullptr && is_looked_up_next(next_forward_)) {
+      checks::judge_forward(subject_, judges_twin_, *next, ledger_);
     }
-    if (cut_short) return;
+  }
+
+  void judge_what_is_left(bool cut_short) {
+    if (cut_short) return judge_unfinished_phases();
     require_everything();
     if (has_findings() || options_.metadata_only) return;
-    checks::judge_resting_state(subject_, options_.has_twin, -1, final_, ledger_);
+    checks::judge_resting_state(subject_, judges_twin_, -1, final_, ledger_);
   }
 
   void require_everything() {
@@ -364,6 +373,7 @@ class Judge::Impl {
   }
 
   JudgeOptions options_;
+  bool judges_twin_;
   std::int64_t stale_from_;
   checks::Subject subject_;
   checks::Ledger ledger_;

@@ -4,8 +4,8 @@
 
 #include "shardsim/core/index.h"
 
-// Letters are those of the formulas in docs/optimizers.md: w weights, g gradient, s Adagrad's sum, m
-// and v the moments, r Adam's direction.
+// Letters are those of the formulas in docs/optimizers.md: w weights, g gradient, s Adagrad's sum,
+// m and v the moments, r Adam's direction.
 namespace shardsim::sim::oracle {
 namespace {
 

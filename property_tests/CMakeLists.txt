@@ -1,1 +1,10 @@
+find_package(GTest CONFIG REQUIRED)
+find_package(rapidcheck CONFIG REQUIRED)
+include(GoogleTest)
 
+add_executable(property_tests)
+shardsim_add_sources(property_tests ${CMAKE_CURRENT_SOURCE_DIR})
+target_include_directories(property_tests PRIVATE ${PROJECT_SOURCE_DIR})
+target_compile_options(property_tests PRIVATE -O0)
+target_link_libraries(property_tests PRIVATE shardsim_sim rapidcheck GTest::gtest_main)
+gtest_discover_tests(property_tests DISCOVERY_MODE PRE_TEST WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})

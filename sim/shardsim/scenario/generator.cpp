@@ -1,0 +1,79 @@
+#include "shardsim/scenario/generator.h"
+
+#include "shardsim/scenario/table_generator.h"
+
+namespace shardsim::sim {
+namespace {
+
+void choose_cluster(Choices& choices, const Features& features, Scenario& scenario) {
+  if (features.contains(Feature::Hosts)) {
+    scenario.local_world_size = choose_divisor(choices, scenario.world_size);
+  }
+  if (features.contains(Feature::Replicas)) {
+    scenario.embeddings.replication = {
+        .sharding_group_size = choose_divisor(choices, scenario.world_size),
+        .sync_interval = choices.one_of<std::int64_t>({1, 1, 2, 3, 0}),
+        .use_inter_host_allreduce = choices.one_in(2)};
+  }
+  if (features.contains(Feature::QuantizedComms)) {
+    QuantizedCommsConfig& qcomms = scenario.embeddings.qcomms;
+    qcomms.forward_precision = choices.up_to(Precision::Bf16);
+    qcomms.backward_precision = choices.up_to(Precision::Bf16);
+    if (qcomms.forward_precision != Precision::Fp32) {
+      qcomms.forward_loss_scale = choices.one_of({1.0F, 1.0F, 8.0F, 0.3F, 16384.0F});
+    }
+    if (qcomms.backward_precision != Precision::Fp32) {
+      qcomms.backward_loss_scale = choices.one_of({1.0F, 1.0F, 128.0F, 0.3F, 16384.0F});
+    }
+  }
+}
+
+void choose_steps(Choices& choices, const Features& features, Scenario& scenario) {
+  const bool evicts = features.contains(Feature::Mch) || features.contains(Feature::Mpzch);
+  scenario.steps = choices.between(evicts ? 2 : 1, evicts ? 8 : 5);
+  scenario.batch_sizes = {choices.between(1, 6)};
+  if (features.contains(Feature::UnevenBatches)) {
+    for (auto more = choices.between(1, 3); more > 0; --more) {
+      scenario.batch_sizes.push_back(choices.one_of<std::int64_t>({0, 0, 1, 2, 3, 9}));
+    }
+  }
+  if (features.contains(Feature::Pipelines)) {
+    scenario.pipeline = choices.up_to(PipelineType::Eval);
+    if (scenario.pipeline == PipelineType::SemiSync) scenario.start_batch = choices.between(0, 2);
+  }
+  if (features.contains(Feature::Evaluation) && scenario.pipeline != PipelineType::Eval) {
+    for (std::int64_t step = 0; step < scenario.steps; ++step) {
+      if (choices.one_in(3)) scenario.eval_steps.push_back(step);
+    }
+  }
+}
+
+}  // namespace
+
+Features choose_features(Choices& choices) {
+  Features features;
+  for (int feature = 0; feature <= static_cast<int>(kLastFeature); ++feature) {
+    if (choices.one_in(4)) features.insert(static_cast<Feature>(feature));
+  }
+  return features;
+}
+
+Scenario generate_scenario(Choices& choices, std::int32_t world_size, const Features& features) {
+  Scenario scenario{.world_size = world_size};
+  scenario.seed = choices.between(1, 1'000'000);
+  scenario.arithmetic = choices.one_in(3) ? Arithmetic::Float : Arithmetic::Exact;
+  choose_cluster(choices, features, scenario);
+  choose_steps(choices, features, scenario);
+
+  add_generated_table(choices, features, scenario);
+  for (auto more = choices.one_of({0, 0, 1, 1, 2, 3}); more > 0; --more) {
+    Features some;
+    for (const Feature feature : features) {
+      if (!choices.one_in(3)) some.insert(feature);
+    }
+    add_generated_table(choices, some, scenario);
+  }
+  return scenario;
+}
+
+}  // namespace shardsim::sim

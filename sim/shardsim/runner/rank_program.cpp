@@ -95,15 +95,13 @@ void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const Ru
   ShardingOptions sharding{.local_world_size = world_of(scenario).local_size,
                            .observer = environment.observer};
   if (!options.inject.empty()) inject(options.inject, world.rank(), sharding.parts);
-  PipelineOptions pipeline{.type = static_cast<shardsim::PipelineType>(scenario.pipeline),
-                           .start_batch = scenario.start_batch};
+  PipelineOptions pipeline{.type = scenario.pipeline, .start_batch = scenario.start_batch};
   ModelRun model(environment, world, config, sharding, pipeline);
   if (options.metadata_only) return;
 
   sharding.observer = environment.twin_observer;
   sharding.plan = model.plan();
-  if (pipeline.type != shardsim::PipelineType::SemiSync)
-    pipeline.type = shardsim::PipelineType::None;
+  if (pipeline.type != PipelineType::SemiSync) pipeline.type = PipelineType::None;
   pipeline.stream_prefix = "twin ";
   const std::unique_ptr<Communicator> twin_world = duplicate(world, "twin");
   ModelRun twin(environment, *twin_world, with_kernels_swapped(config), std::move(sharding),

@@ -11,12 +11,11 @@
 #include "shardsim/core/index.h"
 #include "shardsim/core/names.h"
 #include "shardsim/train/dlrm_config.h"
+#include "shardsim/train/pipeline_type.h"
 
 namespace shardsim::sim {
 
 enum class Arithmetic : std::uint8_t { Exact, Float };
-
-enum class PipelineType : std::uint8_t { None, Base, SparseDist, Prefetch, SemiSync, Staged, Eval };
 
 enum class DataFormat : std::uint8_t { Guess, Synthetic, Criteo, MovieLens, Csv };
 
@@ -118,7 +117,7 @@ namespace shardsim {
 template <>
 std::span<const std::string_view> names_of<sim::Arithmetic>();
 template <>
-std::span<const std::string_view> names_of<sim::PipelineType>();
+std::span<const std::string_view> names_of<PipelineType>();
 template <>
 std::span<const std::string_view> names_of<sim::DataFormat>();
 template <>

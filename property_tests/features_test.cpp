@@ -135,6 +135,10 @@ TEST(OnAnyWorld, position_weights_learn_alike_on_every_rank) {
   EXPECT_GT(reached.compared["replica-agreement"], 0);
 }
 
+TEST(OnAnyWorld, pools_return_the_last_write_from_shards_on_any_device) {
+  check_features({Feature::Pools, Feature::Hosts, Feature::UnevenBatches});
+}
+
 TEST(OnAnyWorld, pipelines_take_position_weights_and_managed_collision) {
   expect_collision_traffic(check_features(
       {Feature::Pipelines, Feature::PositionWeights, Feature::Mch, Feature::Evaluation}));

@@ -75,6 +75,25 @@ TEST(Run, five_billion_rows_are_trained_at_their_real_numbers) {
                                                     testing::Key(4'999'999'999)));
 }
 
+TEST(Run, a_slow_rank_changes_nothing) {
+  const RunResult slow = run_scenario(load_scenario(kUnevenMch, {"faults.slow_rank=1"}));
+  EXPECT_TRUE(passes(slow));
+  EXPECT_EQ(slow.verdict.digest, run_scenario(load_scenario(kUnevenMch)).verdict.digest);
+}
+
+TEST(Run, a_rank_that_dies_at_any_point_is_named) {
+  Scenario scenario = load_scenario(
+      kUnevenMch, {"faults.dead_rank=1", "steps=2", "batch_size=2", "pipeline=sparse_dist"});
+  for (;; ++scenario.faults.dies_at_operation) {
+    const RunResult result = run_scenario(scenario);
+    if (result.ok) break;
+    ASSERT_EQ(result.verdict.findings.size(), 1);
+    EXPECT_EQ(result.verdict.findings[0].check, "no-deadlock");
+    EXPECT_THAT(result.verdict.findings[0].message, HasSubstr("rank 1"));
+  }
+  EXPECT_GT(scenario.faults.dies_at_operation, 100);
+}
+
 TEST(Run, dlrm_v2_is_verified_at_its_real_size) {
   EXPECT_TRUE(passes(run_scenario(with_world(load_scenario(kDlrmV2), 16))));
 }

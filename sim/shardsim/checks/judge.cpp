@@ -10,6 +10,7 @@
 #include "shardsim/checks/checks.h"
 #include "shardsim/checks/digest.h"
 #include "shardsim/checks/phases.h"
+#include "shardsim/checks/pools.h"
 #include "shardsim/checks/recording.h"
 
 // Phases are judged in one fixed order, each once all of its reports are in, and none after the
@@ -75,6 +76,7 @@ class Judge::Impl {
         ledger_(subject_),
         layouts_(scenario.world_size),
         activity_(subject_),
+        pools_(scenario, ledger_),
         initial_(scenario.world_size),
         final_(scenario.world_size) {
     ledger_.count(Check::Preflight, subject_.table_count());
@@ -125,7 +127,7 @@ class Judge::Impl {
       verdict.tables[table].activity = activity_.of(table);
     }
     verdict.verified_steps = verified_steps_;
-    verdict.digest = output_digest_ + checks::digest_state(subject_);
+    verdict.digest = output_digest_ + checks::digest_state(subject_) + pools_.digest();
     if (options_.record != nullptr) checks::record_rows(subject_, *options_.record);
     return verdict;
   }
@@ -193,6 +195,10 @@ class Judge::Impl {
     const StateReported* other = reports->twin.of(rank);
     if (own && other && checks::are_identical(*own, *other)) reports->twin.release(rank);
   }
+
+  // Pools share nothing with the tables, so they are judged in an order of their own.
+  void file(Rank rank, PoolPublished report, bool /*twin*/) { pools_.add(rank, std::move(report)); }
+  void file(Rank rank, PoolCalled report, bool /*twin*/) { pools_.add(rank, std::move(report)); }
 
   StateReports* state_reports_of(StateMoment moment, std::int64_t step) {
     if (moment == StateMoment::Initial) return &initial_;
@@ -360,6 +366,7 @@ class Judge::Impl {
       return ledger_.fail(Check::GlobalSizeAgreement, {.rank = rank},
                           fmt::format("rank {} never published its layout", rank));
     }
+    pools_.require_everything();
     if (options_.metadata_only) return;
     require(initial_, StateMoment::Initial);
     for (const auto& open : steps_) {
@@ -379,6 +386,7 @@ class Judge::Impl {
   checks::Ledger ledger_;
   checks::Layouts layouts_;
   checks::ActivityLog activity_;
+  checks::PoolChecks pools_;
   StateReports initial_;
   StateReports final_;
   std::map<std::int64_t, StepInbox> steps_;

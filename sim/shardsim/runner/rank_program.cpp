@@ -5,6 +5,7 @@
 
 #include "shardsim/bugs/substitutes.h"
 #include "shardsim/comm/tensor_collectives.h"
+#include "shardsim/runner/pool_run.h"
 #include "shardsim/train/pipeline.h"
 
 namespace shardsim::sim {
@@ -59,10 +60,10 @@ class ModelRun {
 
   void start() { embeddings_.report_state(*main_, StateMoment::Initial, next_step_); }
 
-  bool step() {
+  std::optional<StepInfo> step() {
     const std::optional<StepInfo> step = pipeline_->progress(batches_);
     if (step) next_step_ = step->step + 1;
-    return step.has_value();
+    return step;
   }
 
   void finish() {
@@ -97,6 +98,11 @@ void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const Ru
   if (!options.inject.empty()) inject(options.inject, world.rank(), sharding.parts);
   PipelineOptions pipeline{.type = scenario.pipeline, .start_batch = scenario.start_batch};
   ModelRun model(environment, world, config, sharding, pipeline);
+  PoolRun pools(scenario, world, *environment.device,
+                {.local_world_size = sharding.local_world_size,
+                 .find_device = environment.find_device,
+                 .split_rule = sharding.parts.split_rule,
+                 .observer = environment.observer});
   if (options.metadata_only) return;
 
   sharding.observer = environment.twin_observer;
@@ -109,12 +115,14 @@ void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const Ru
 
   model.start();
   twin.start();
-  while (model.step()) {
+  while (const std::optional<StepInfo> step = model.step()) {
     twin.step();
+    pools.step(*step);
     environment.after_step();
   }
   model.finish();
   twin.finish();
+  pools.finish();
 }
 
 }  // namespace shardsim::sim

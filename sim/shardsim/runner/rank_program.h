@@ -13,6 +13,7 @@ namespace shardsim::sim {
 struct RankEnvironment {
   Communicator* world = nullptr;
   Device* device = nullptr;
+  std::function<Device&(DeviceId)> find_device;  ///< For a pool's device map.
   StepFeed* feed = nullptr;  ///< The rank counts as `kFeedReadersPerRank` of its readers.
   Observer* observer = nullptr;
   Observer* twin_observer = nullptr;

@@ -34,9 +34,13 @@ RuntimeReport simulate_ranks(const Scenario& scenario, const RunOptions& options
     sink.expect(step);
     if (options.on_step) options.on_step(step->info.step);
   });
-  const SimulationOptions simulation{.world = world,
-                                     .schedule_seed = options.schedule_seed,
-                                     .dropped_waits = options.dropped_waits};
+  SimulationOptions simulation{.world = world,
+                               .schedule_seed = options.schedule_seed,
+                               .dropped_waits = options.dropped_waits};
+  const Faults& faults = scenario.faults;
+  if (faults.slow_rank >= 0) simulation.slow_rank = SlowRank{faults.slow_rank};
+  if (faults.dead_rank >= 0)
+    simulation.death = RankDeath{faults.dead_rank, faults.dies_at_operation};
   return simulate(simulation, [&](RankContext& context) {
     const Rank rank = context.communicator().rank();
     SinkObserver observer(sink, &ObservationSink::observe, rank);
@@ -44,12 +48,14 @@ RuntimeReport simulate_ranks(const Scenario& scenario, const RunOptions& options
     run_rank(scenario, config, options,
              {.world = &context.communicator(),
               .device = &context.device(),
+              .find_device = [&](DeviceId id) -> Device& { return context.device(id); },
               .feed = &feed,
               .observer = &observer,
               .twin_observer = &twin_observer,
-              .after_step = [&] {
-                if (sink.has_findings()) context.stop_simulation();
-              }});
+              .after_step =
+                  [&] {
+                    if (sink.has_findings()) context.stop_simulation();
+                  }});
   });
 }
 

@@ -42,6 +42,15 @@ void topology_keys(Section& keys, Topology& config) {
   keys.derived_field("batch_size", config.batch_size, base.batch_size, kAtLeastOne);
 }
 
+void fault_keys(Section& keys, Faults& faults) {
+  const Faults base;
+  keys.field("slow_rank", faults.slow_rank, base.slow_rank);
+  keys.field("dead_rank", faults.dead_rank, base.dead_rank);
+  keys.only_when(faults.dead_rank >= 0, "dead_rank is given", [&] {
+    keys.field("dies_at_operation", faults.dies_at_operation, base.dies_at_operation);
+  });
+}
+
 }  // namespace
 
 void cluster_keys(Section& top, Scenario& scenario) {
@@ -49,6 +58,7 @@ void cluster_keys(Section& top, Scenario& scenario) {
   top.child("qcomms", [&](Section& keys) { qcomms_keys(keys, config.qcomms); });
   top.child("replication", [&](Section& keys) { replication_keys(keys, config.replication); });
   top.child("topology", [&](Section& keys) { topology_keys(keys, config.topology); });
+  top.child("faults", [&](Section& keys) { fault_keys(keys, scenario.faults); });
 }
 
 }  // namespace shardsim::sim

@@ -46,6 +46,7 @@ void scenario_keys(Section& top, Scenario& scenario) {
   cluster_keys(top, scenario);
   model_keys(top, scenario);
   table_keys(top, scenario);
+  pool_keys(top, scenario);
   batch_keys(top, scenario);
 }
 

@@ -48,6 +48,24 @@ void choose_steps(Choices& choices, const Features& features, Scenario& scenario
   }
 }
 
+PoolConfig choose_pool(Choices& choices, const std::string& name) {
+  PoolConfig pool{.name = name,
+                  .pool_size = choices.one_of<std::int64_t>({1, 2, 5, 8, 31, 5'000'000'029}),
+                  .sharding_type = choices.up_to(PoolSharding::ReplicatedRowWise)};
+  if (choices.one_in(2)) {
+    pool.feature_max_lengths = {{"a", choices.between(1, 3)}};
+    if (choices.one_in(2)) pool.feature_max_lengths.push_back({"b", choices.between(0, 2)});
+    pool.weighted = choices.one_in(2);
+  } else {
+    pool.dim = choices.between(1, 5);
+  }
+  for (auto count = choices.between(0, 3); count > 0; --count) {
+    pool.device_map.push_back({choices.one_of({DeviceKind::Cpu, DeviceKind::Cuda}),
+                               static_cast<std::int32_t>(choices.between(0, 1))});
+  }
+  return pool;
+}
+
 }  // namespace
 
 Features choose_features(Choices& choices) {
@@ -72,6 +90,10 @@ Scenario generate_scenario(Choices& choices, std::int32_t world_size, const Feat
       if (!choices.one_in(3)) some.insert(feature);
     }
     add_generated_table(choices, some, scenario);
+  }
+  for (auto count = features.contains(Feature::Pools) ? choices.between(1, 2) : 0; count > 0;
+       --count) {
+    scenario.pools.push_back(choose_pool(choices, "p" + std::to_string(scenario.pools.size())));
   }
   return scenario;
 }

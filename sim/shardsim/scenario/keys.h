@@ -9,8 +9,10 @@ namespace shardsim::sim {
 
 /// [[tables]], with the [optimizer] and [data] that they inherit from.
 void table_keys(Section& top, Scenario& scenario);
-/// [qcomms], [replication] and [topology].
+/// [qcomms], [replication], [topology] and [faults].
 void cluster_keys(Section& top, Scenario& scenario);
+/// [[pools]].
+void pool_keys(Section& top, Scenario& scenario);
 /// [model].
 void model_keys(Section& top, Scenario& scenario);
 /// [[batches]].

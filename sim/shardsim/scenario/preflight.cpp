@@ -8,6 +8,7 @@
 
 #include "shardsim/data/text.h"
 #include "shardsim/plan/planner.h"
+#include "shardsim/plan/pool_plan.h"
 #include "shardsim/scenario/batch_source.h"
 #include "shardsim/scenario/scenario.h"
 #include "shardsim/scenario/suggest.h"
@@ -41,7 +42,7 @@ void check_world_and_workload(const Scenario& scenario) {
                                   world.local_size, world.size),
                       "Choose a divisor, or leave it out to put all ranks on one host.");
   }
-  if (scenario.embeddings.tables.empty()) {
+  if (scenario.embeddings.tables.empty() && scenario.pools.empty()) {
     throw ConfigError("tables", "the scenario has no tables",
                       "Add [[tables]] with a name, num_embeddings and embedding_dim.");
   }
@@ -51,6 +52,31 @@ void check_world_and_workload(const Scenario& scenario) {
   if (scenario.batch_sizes.empty() || std::ranges::min(scenario.batch_sizes) < 0) {
     throw ConfigError("batch_size", "batch_size is empty or negative",
                       "Give the samples per rank, or a list that cycles over the ranks.");
+  }
+}
+
+void check_faulty_rank(const Scenario& scenario, const std::string& key, Rank rank) {
+  if (rank < scenario.world_size) return;
+  throw ConfigError(
+      "faults." + key,
+      fmt::format("{} is {}, but the world has ranks 0 to {}", key, rank, scenario.world_size - 1),
+      "Run on a larger world, or choose another rank.");
+}
+
+void check_pools(const Scenario& scenario) {
+  std::set<std::string> names;
+  for (std::size_t i = 0; i < scenario.pools.size(); ++i) {
+    const PoolConfig& pool = scenario.pools[i];
+    try {
+      if (!names.insert(pool.name).second) {
+        throw ConfigError("name", "another pool has the same name", "Rename one.");
+      }
+      static_cast<void>(plan_pool(pool, world_of(scenario)));
+    } catch (const ConfigError& error) {
+      throw ConfigError(fmt::format("pools[{}].{}", i, error.key()),
+                        fmt::format("pool {}: {}", excerpt(pool.name), error.cause()),
+                        error.remedy());
+    }
   }
 }
 
@@ -223,6 +249,9 @@ void check_literal_features(const Scenario& scenario) {
 void preflight(const Scenario& scenario) {
   try {
     check_world_and_workload(scenario);
+    check_faulty_rank(scenario, "slow_rank", scenario.faults.slow_rank);
+    check_faulty_rank(scenario, "dead_rank", scenario.faults.dead_rank);
+    check_pools(scenario);
     static_cast<void>(make_plan(embeddings_of(scenario), world_of(scenario)));
     if (!scenario.batches.empty()) {
       check_literal_places(scenario);

@@ -10,6 +10,7 @@
 #include "shardsim/core/error.h"
 #include "shardsim/core/index.h"
 #include "shardsim/core/names.h"
+#include "shardsim/core/pool_config.h"
 #include "shardsim/train/dlrm_config.h"
 #include "shardsim/train/pipeline_type.h"
 
@@ -59,6 +60,13 @@ struct LiteralBatch {
   std::map<std::string, LiteralFeature> features;
 };
 
+/// What goes wrong in the simulator. A rank of -1 is none.
+struct Faults {
+  Rank slow_rank = -1;  ///< Moves only when no other can, which must change no result.
+  Rank dead_rank = -1;
+  std::int64_t dies_at_operation = 0;  ///< Counts what the rank enqueues and waits for, from 0.
+};
+
 /// A workload and the world that it runs on.
 struct Scenario {
   std::string path;  ///< As the user gave it; empty if it was built in code.
@@ -76,9 +84,11 @@ struct Scenario {
   std::int64_t start_batch = 0;
   /// As written. `embeddings_of` gives the config that runs.
   EmbeddingsConfig embeddings;
+  std::vector<PoolConfig> pools;
   DataConfig data;
   std::vector<LiteralBatch> batches;
   std::optional<DlrmConfig> model;
+  Faults faults;
   /// Where each key was written, by its path: "tables[0].ranks".
   std::map<std::string, SourceLocation> locations;
 };

@@ -18,6 +18,7 @@ SHARDSIM_DEFINE_NAMES(EvictionPolicy, "lfu", "lru", "distance_lfu", "none", "sin
 SHARDSIM_DEFINE_NAMES(CollisionHistory, "all", "first_batch")
 SHARDSIM_DEFINE_NAMES(AdmissionFilter, "none", "average", "dynamic", "probabilistic")
 SHARDSIM_DEFINE_NAMES(DeviceKind, "host", "cpu", "cuda")
+SHARDSIM_DEFINE_NAMES(PoolSharding, "row_wise", "replicated_row_wise")
 
 std::string to_string(DeviceId device) {
   const std::string kind(name_of(device.kind));

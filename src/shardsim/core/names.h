@@ -7,6 +7,7 @@
 #include <string_view>
 
 #include "shardsim/core/config.h"
+#include "shardsim/core/pool_config.h"
 
 // The spelling of each enumerator in scenarios and reports.
 namespace shardsim {
@@ -41,6 +42,8 @@ template <>
 std::span<const std::string_view> names_of<AdmissionFilter>();
 template <>
 std::span<const std::string_view> names_of<DeviceKind>();
+template <>
+std::span<const std::string_view> names_of<PoolSharding>();
 
 template <typename Enum>
 [[nodiscard]] std::string_view name_of(Enum value) {

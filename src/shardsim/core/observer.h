@@ -164,8 +164,27 @@ struct StateReported {
   std::vector<std::vector<float>> position_weights;  ///< Per lookup; empty without a processor.
 };
 
+/// Sent once by each rank, when it has made its shard of a pool.
+struct PoolPublished {
+  std::string pool;
+  std::vector<Range> shards;  ///< Of one copy. Rank r holds shard r mod their number.
+  std::int64_t held_row_count = 0;
+  DeviceId shard_device;  ///< Where the rows really are.
+  DeviceId rank_device;
+};
+
+/// What one rank gave to an update of a pool, or got from a lookup.
+struct PoolCalled {
+  std::string pool;
+  std::int64_t call = 0;  ///< Counts the pool's updates and lookups together.
+  bool is_update = false;
+  std::vector<std::int64_t> ids;
+  std::vector<float> values;  ///< Of a tensor pool.
+  JaggedBatch bags;           ///< Of a KJT pool.
+};
+
 using Observation = std::variant<LayoutPublished, BatchReceived, LookupDone, OutputProduced,
-                                 GradientReceived, StateReported>;
+                                 GradientReceived, StateReported, PoolPublished, PoolCalled>;
 
 /// Receives one rank's observations. Each is made in stream order on the stream of its phase, with
 /// no wait added, so calls can come from several threads and a later step's can come first.

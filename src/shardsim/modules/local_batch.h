@@ -10,7 +10,9 @@ namespace shardsim {
 
 /// A run of bags, and where it came from.
 struct LocalRun {
-  BagRun bags;  ///< Its `store` is a position among the TableBatch's shards.
+  /// Its `store` is a position among the TableBatch's shards, and its bags are in `answer_offsets`.
+  BagRun bags;
+  Range arrived_bags;  ///< In `lengths` and `offsets`.
   Rank source = 0;
   std::int32_t lookup = 0;
   std::int32_t feature_index = 0;
@@ -22,6 +24,7 @@ struct LocalBatch {
   std::vector<LocalRun> runs;
   Tensor<std::int32_t> lengths;
   Tensor<std::int64_t> offsets;
+  Tensor<std::int64_t> answer_offsets;  ///< Without the empty bags that need no answer.
   Tensor<std::int64_t> ids;
   Tensor<float> id_weights;  ///< As they arrived: weights, or positions.
 
@@ -32,6 +35,7 @@ struct LocalBatch {
   void record_stream(Stream& stream) const {
     lengths.record_stream(stream);
     offsets.record_stream(stream);
+    answer_offsets.record_stream(stream);
     ids.record_stream(stream);
     id_weights.record_stream(stream);
     rows.record_stream(stream);

@@ -22,7 +22,8 @@ TableBatch::TableBatch(std::shared_ptr<const EmbeddingsConfig> config, TableShar
 }
 
 LookupBatch TableBatch::select(const KernelShare& share, const LocalBatch& batch) const {
-  LookupBatch selected{.offsets = batch.offsets, .rows = batch.rows, .weights = batch.weights};
+  LookupBatch selected{
+      .offsets = batch.answer_offsets, .rows = batch.rows, .weights = batch.weights};
   for (const std::int32_t shard : share.shards) {
     selected.stores.push_back(shards_[shard]->working_store());
   }

@@ -27,10 +27,11 @@ class InputDist {
 
   /// The batch's key for each route.
   [[nodiscard]] const std::vector<KeyedJaggedTensor::Key>& keys() const { return keys_; }
-  /// How many vectors answer a piece. Known after `exchange_ids`.
-  [[nodiscard]] std::int64_t vector_count(std::int64_t piece) const {
-    return sent_counts_[2 * piece + (layout_->pooled ? 0 : 1)];
+  /// Known after `exchange_ids`.
+  [[nodiscard]] PieceCounts sent(std::int64_t piece) const {
+    return PieceCounts::read(sent_counts_, piece);
   }
+  [[nodiscard]] const Tensor<std::int64_t>& filled_bags() const { return routed_.filled_bags; }
   [[nodiscard]] const Tensor<std::int64_t>& vector_offsets() const {
     return routed_.vector_offsets;
   }

@@ -30,22 +30,34 @@ std::vector<VectorBlock> output_blocks(const RankModel& model, const KeyedJagged
 
 std::vector<OutputAssembly::Answer> OutputAssembly::pooled_answers() const {
   std::vector<Answer> answers;
-  std::vector<bool> has_first_term(layout_->block_routes.size());
+  std::vector<bool> is_answered(layout_->block_routes.size());
   std::int64_t offset = 0;
+  Range ids;
   for (std::int64_t index = 0; index < count_of(layout_->pieces); ++index) {
     const Piece& piece = layout_->pieces[index];
-    if (!piece.answers(layout_->rank)) continue;
+    const PieceCounts sent = input_->sent(index);
+    ids = {ids.end, ids.end + sent.ids};
+    if (!piece.answers(layout_->rank) || sent.answers == 0) continue;
     const VectorBlock& block = (*blocks_)[piece.lookup];
-    const Range inverse = input_->keys()[piece.route].inverse;
+    const KeyedJaggedTensor::Key& key = input_->keys()[piece.route];
     const std::int64_t width = piece.columns.size();
-    answers.push_back({&piece,
-                       {.count = block.count,
-                        .width = width,
-                        .from = {offset, width, batch_->inverse_indices().slice(inverse)},
-                        .to = {block.offset + piece.columns.begin, block.stride},
-                        .add = has_first_term[piece.block]}});
-    has_first_term[piece.block] = true;
-    offset += input_->vector_count(index) * width;
+    Answer answer{.piece = &piece,
+                  .move = {.count = block.count,
+                           .width = width,
+                           .from = {offset, width},
+                           .to = {block.offset + piece.columns.begin, block.stride},
+                           .add = true},
+                  .vector_count = sent.answers};
+    if (layout_->routes->lookups[piece.route].skips_empty_bags(key)) {
+      answer.move.count = sent.answers;
+      answer.move.to.index = input_->filled_bags().slice({ids.begin, ids.begin + sent.answers});
+    } else {
+      answer.move.from.index = batch_->inverse_indices().slice(key.inverse);
+      answer.repeats_block = is_answered[piece.block];
+      is_answered[piece.block] = true;
+    }
+    answers.push_back(std::move(answer));
+    offset += sent.answers * width;
   }
   return answers;
 }
@@ -99,7 +111,7 @@ void OutputAssembly::forward(Stream& stream, const Tensor<float>& answers,
   kernel.divide_by_lengths(stream, outputs, means);
 }
 
-// The first answer of each block gets its gradient worked out, and the others a copy of that.
+// Each move runs backwards. Answers to the same bags share one gradient, which is worked out once.
 void OutputAssembly::backward(Stream& stream, const Tensor<float>& output_gradients,
                               const Tensor<float>& answer_gradients) const {
   const World averaged_over = layout_->data_parallel ? model_->plan.world : model_->plan.group;
@@ -110,11 +122,10 @@ void OutputAssembly::backward(Stream& stream, const Tensor<float>& output_gradie
   bool needs_zeros = !layout_->pooled;
   for (Answer& answer : layout_->pooled ? pooled_answers() : sequence_answers()) {
     const Piece& piece = *answer.piece;
-    const KeyedJaggedTensor::Key& key = input_->keys()[piece.route];
     VectorMove& move = answer.move;
-    if (move.add) {
+    if (answer.repeats_block) {
       copies.push_back({.count = 1,
-                        .width = key.bags.size() * move.width,
+                        .width = answer.vector_count * move.width,
                         .from = {.offset = first_offsets[piece.block]},
                         .to = {.offset = move.from.offset}});
       continue;
@@ -122,7 +133,8 @@ void OutputAssembly::backward(Stream& stream, const Tensor<float>& output_gradie
     first_offsets[piece.block] = move.from.offset;
     if (table_of(piece.route).pooling == Pooling::Mean) {
       MeanDivision& mean = means.emplace_back(mean_division(piece.route));
-      mean.count = key.bags.size();
+      mean.count = answer.vector_count;
+      mean.bag_of_vector = move.to.index;
       mean.width = move.width;
       mean.offset = move.from.offset;
       mean.stride = move.width;

@@ -18,7 +18,8 @@ class OutputAssembly {
                  const KeyedJaggedTensor& batch, const std::vector<VectorBlock>& blocks)
       : model_(&model), layout_(&layout), input_(&input), batch_(&batch), blocks_(&blocks) {}
 
-  /// Adds the answers in rank order. A mean is divided here, once, since no owner sees whole bags.
+  /// Adds the answers, in rank order, to zeroed `outputs`. A mean is divided here, once, since no
+  /// owner sees whole bags.
   void forward(Stream& stream, const Tensor<float>& answers, const Tensor<float>& outputs) const;
   void backward(Stream& stream, const Tensor<float>& output_gradients,
                 const Tensor<float>& answer_gradients) const;
@@ -28,6 +29,8 @@ class OutputAssembly {
   struct Answer {
     const Piece* piece = nullptr;
     VectorMove move;
+    std::int64_t vector_count = 0;
+    bool repeats_block = false;  ///< It answers the same bags as an earlier piece of its block.
   };
 
   [[nodiscard]] std::vector<Answer> pooled_answers() const;

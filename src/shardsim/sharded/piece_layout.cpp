@@ -33,7 +33,8 @@ void add_pieces(const RankModel& model, std::int32_t lookup, PieceLayout& layout
                              .columns = shard.columns});
   }
   routes.lookups.push_back({lookup, model.lookups[lookup].feature, config, Router(config, plan),
-                            row_shard_count, std::vector<std::int32_t>(shard_count)});
+                            row_shard_count, std::vector<std::int32_t>(shard_count),
+                            layout.pooled && !relays && row_shard_count > 1});
   layout.has_relays |= relays;
   layout.has_weights |= config.weighted || config.feature_processor.has_value();
 }

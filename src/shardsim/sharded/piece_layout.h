@@ -12,7 +12,8 @@
 // serves. Every rank sends each piece's owner its bags, cut down to the ids of that shard; the
 // owner answers with a vector per bag (or per id); and the sender adds the answers into the piece's
 // columns of its output. Table-wise is one piece, column-wise several side by side, row-wise
-// several that add up, and data-parallel a piece whose owner is the sender itself.
+// several that add up (each answering only the bags that it has ids of), and data-parallel a piece
+// whose owner is the sender itself.
 //
 // Where the row shards of a block share a host (table-row-wise and grid), they add their answers up
 // within the host first, so that one vector crosses the network instead of one per shard. The shard

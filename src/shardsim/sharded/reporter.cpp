@@ -70,7 +70,8 @@ void Reporter::lookup_done(Stream& stream, const BatchContext& context,
                          local.rows.span()});
     for (const LocalRun& run : local.runs) {
       const std::int32_t shard = group.group->tables.shards()[run.bags.store]->shard();
-      exchanges.back().runs.push_back({run.source, run.lookup, shard, run.bags.bags, run.bags.ids});
+      exchanges.back().runs.push_back(
+          {run.source, run.lookup, shard, run.arrived_bags, run.bags.ids});
     }
   }
   report(stream, context.step.step, std::move(reads),

@@ -273,6 +273,7 @@ void ShardedEmbeddings::lookup(Stream& stream, BatchContext& context) {
 Embeddings ShardedEmbeddings::distribute_output(Stream& stream, BatchContext& context) {
   enter(stream, context, Phase::Lookup, Phase::Output);
   Embeddings outputs{{stream, size_of(context.blocks), "outputs"}, context.blocks};
+  state_->model.parts.exchange_kernel->fill(stream, outputs.values, 0);
   for (GroupContext& group : context.groups) {
     const Tensor<float> answers = group.exchange->send_outputs(
         stream, state_->channels.vectors(), std::exchange(group.partial_outputs, {}));

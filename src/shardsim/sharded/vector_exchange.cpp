@@ -5,9 +5,7 @@
 namespace shardsim {
 namespace {
 
-std::int64_t float_count(const BagRun& run) {
-  return (run.pooled ? run.bags : run.ids).size() * run.vector_stride;
-}
+std::int64_t float_count(const BagRun& run) { return run.vector_count() * run.vector_stride; }
 
 }  // namespace
 
@@ -18,7 +16,7 @@ VectorExchange::VectorExchange(const RankModel& model, const PieceLayout& layout
     const Piece& piece = layout.pieces[index];
     if (!piece.answers(layout.rank)) continue;
     add_segment(group_splits_.receive, piece.owner, piece.table,
-                input.vector_count(index) * piece.columns.size());
+                input.sent(index).answers * piece.columns.size());
   }
   for (Rank source = 0; source < layout.rank_count; ++source) {
     for (std::int64_t held = 0; held < layout.held.size(); ++held) {

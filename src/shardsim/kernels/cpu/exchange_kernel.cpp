@@ -28,10 +28,20 @@ struct PlacedMove {
   float clamp = 0;
 };
 
+// Moves read a slice each of the same few tensors, so one region per tensor stands for them all.
+void declare_read(Region region, Work& work) {
+  const auto same = std::ranges::find(work.reads, region.allocation, &Region::allocation);
+  if (same == work.reads.end()) return work.reads.push_back(region);
+  const std::size_t end =
+      std::max(same->offset_bytes + same->size_bytes, region.offset_bytes + region.size_bytes);
+  same->offset_bytes = std::min(same->offset_bytes, region.offset_bytes);
+  same->size_bytes = end - same->offset_bytes;
+}
+
 PlacedVectors declare_places(const VectorPlaces& places, std::int64_t count, Work& work) {
   if (!places.index.empty()) {
     require_size("vector index", places.index.size(), count);
-    work.reads.push_back(places.index.region());
+    declare_read(places.index.region(), work);
   }
   return {places.offset, places.stride, places.index.span()};
 }
@@ -115,7 +125,7 @@ class CpuExchangeKernel final : public ExchangeKernel {
     Work work{.label = "divide by bag length", .writes = {vectors.region()}};
     std::vector<PlacedDivision> placed;
     for (const MeanDivision& mean : divisions) {
-      work.reads.push_back(mean.lengths.region());
+      declare_read(mean.lengths.region(), work);
       const PlacedVectors bags = declare_places({.index = mean.bag_of_vector}, mean.count, work);
       placed.push_back({mean.count, mean.width, PlacedVectors{mean.offset, mean.stride},
                         mean.lengths.span(), bags.index, mean.max_length});

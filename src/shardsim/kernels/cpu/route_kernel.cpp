@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <unordered_map>
+#include <utility>
 
 namespace shardsim {
 namespace {
@@ -23,6 +24,7 @@ struct RoutePasses {
   std::span<std::int64_t> ids;
   std::span<float> weights;
   std::span<std::int64_t> vector_offsets;
+  std::span<std::int64_t> filled_bags;
   std::span<std::int64_t> replaced_ids;
 
   // For an id that is not sent, `id` is where its first occurrence stands in the key, or -1 if it
@@ -33,10 +35,10 @@ struct RoutePasses {
     std::int64_t first_bag = 0;
     std::int64_t id = 0;
     std::int64_t vector = 0;
+    std::int64_t filled_bag = 0;
   };
 
   void operator()() const {
-    std::ranges::fill(counts, 0);
     std::ranges::fill(lengths, 0);
     std::vector<Homes> homes;
     for (std::size_t lookup = 0; lookup < keys.size(); ++lookup) {
@@ -117,29 +119,41 @@ struct RoutePasses {
 
   void count(std::size_t lookup, const Homes& homes) const {
     const LookupRoute& route = table->lookups[lookup];
-    std::vector<std::int64_t> id_counts(route.row_shard_count);
-    for (const IdHome& home : homes) {
-      if (home.row_shard != kNotSent) ++id_counts[home.row_shard];
+    const KeyedJaggedTensor::Key& key = keys[lookup];
+    std::vector<PieceCounts> by_shard(route.row_shard_count, {.bags = key.bags.size()});
+    std::vector<std::int64_t> last_bags(route.row_shard_count, -1);
+    for (std::int64_t bag = key.bags.begin; bag < key.bags.end; ++bag) {
+      for (std::int64_t at = ids_of(bag).begin; at < ids_of(bag).end; ++at) {
+        const std::int32_t shard = homes[at - key.ids.begin].row_shard;
+        if (shard == kNotSent) continue;
+        ++by_shard[shard].ids;
+        if (std::exchange(last_bags[shard], bag) != bag) ++by_shard[shard].answers;
+      }
     }
     for (std::size_t shard = 0; shard < route.pieces.size(); ++shard) {
-      const std::int64_t piece = route.pieces[shard];
-      counts[2 * piece] = keys[lookup].bags.size();
-      counts[2 * piece + 1] = id_counts[shard % id_counts.size()];
+      PieceCounts piece = by_shard[shard % by_shard.size()];
+      if (!route.skips_empty_bags(key)) {
+        piece.answers = route.table.pooling == Pooling::None ? piece.ids : piece.bags;
+      }
+      piece.write(counts, route.pieces[shard]);
     }
   }
 
   [[nodiscard]] std::vector<Cursor> piece_starts() const {
     std::vector<Cursor> cursors;
     Cursor next;
-    for (std::size_t piece = 0; piece < table->piece_widths.size(); ++piece) {
+    for (std::int64_t piece = 0; piece < count_of(table->piece_widths); ++piece) {
+      const PieceCounts sizes = PieceCounts::read(counts, piece);
       cursors.push_back(next);
-      next.first_bag += counts[2 * piece];
-      next.id += counts[2 * piece + 1];
-      next.vector += counts[2 * piece + 1] * table->piece_widths[piece];
+      next.first_bag += sizes.bags;
+      next.id += sizes.ids;
+      next.vector += sizes.ids * table->piece_widths[piece];
+      next.filled_bag = next.id;
     }
     require_size("routed lengths", count_of(lengths), next.first_bag);
     require_within("routed ids", {0, next.id}, count_of(ids));
     if (!weights.empty()) require_size("routed weights", count_of(weights), count_of(ids));
+    if (!filled_bags.empty()) require_size("filled bags", count_of(filled_bags), count_of(ids));
     if (!vector_offsets.empty()) {
       require_size("vector offsets", count_of(vector_offsets), count_of(ids));
     }
@@ -164,7 +178,9 @@ struct RoutePasses {
         }
         const std::int32_t piece = pieces[home.row_shard];
         Cursor& cursor = cursors[piece];
-        ++lengths[cursor.first_bag + bag - key.bags.begin];
+        if (++lengths[cursor.first_bag + bag - key.bags.begin] == 1 && !filled_bags.empty()) {
+          filled_bags[cursor.filled_bag++] = bag - key.bags.begin;
+        }
         if (positions) {
           weights[cursor.id] = static_cast<float>(at - bag_ids.begin);
         } else if (!weights.empty()) {
@@ -178,24 +194,41 @@ struct RoutePasses {
   }
 };
 
+void copy_kept_offsets(std::span<const std::int64_t> offsets, const std::vector<Range>& skipping,
+                       std::span<std::int64_t> kept) {
+  auto range = skipping.begin();
+  std::int64_t count = 0;
+  for (std::int64_t bag = 0; bag + 1 < count_of(offsets); ++bag) {
+    while (range != skipping.end() && range->end <= bag) ++range;
+    if (offsets[bag] == offsets[bag + 1] && range != skipping.end() && range->contains(bag))
+      continue;
+    if (count < count_of(kept)) kept[count] = offsets[bag];
+    ++count;
+  }
+  require_size("bags to answer", count, count_of(kept) - 1);
+  kept.back() = offsets.back();
+}
+
 class CpuRouteKernel final : public RouteKernel {
  public:
   void route(Stream& stream, std::shared_ptr<const RouteTable> table,
              const KeyedJaggedTensor& batch, std::vector<KeyedJaggedTensor::Key> keys,
              const StepInfo& step, const RoutedIds& routed) const override {
     require_size("keys to route", count_of(keys), count_of(table->lookups));
-    require_size("routed counts", routed.counts.size(), 2 * count_of(table->piece_widths));
+    require_size("routed counts", routed.counts.size(),
+                 PieceCounts::kSize * count_of(table->piece_widths));
     require_size("replaced counts", routed.replaced_ids.size(), count_of(keys));
     stream.enqueue(
         {.label = "route ids",
          .reads = batch.regions(),
          .writes = {routed.counts.region(), routed.lengths.region(), routed.ids.region(),
                     routed.weights.region(), routed.vector_offsets.region(),
-                    routed.replaced_ids.region()},
+                    routed.filled_bags.region(), routed.replaced_ids.region()},
          .run = RoutePasses{std::move(table), std::move(keys), step.step, batch.offsets().span(),
                             batch.values().span(), batch.weights().span(), routed.counts.span(),
                             routed.lengths.span(), routed.ids.span(), routed.weights.span(),
-                            routed.vector_offsets.span(), routed.replaced_ids.span()},
+                            routed.vector_offsets.span(), routed.filled_bags.span(),
+                            routed.replaced_ids.span()},
          .step = step.step});
   }
 
@@ -210,6 +243,19 @@ class CpuRouteKernel final : public RouteKernel {
                       for (std::size_t i = 0; i < from.size(); ++i) to[i + 1] = to[i] + from[i];
                     }});
     return offsets;
+  }
+
+  Tensor<std::int64_t> without_empty_bags(Stream& stream, const Tensor<std::int64_t>& offsets,
+                                          std::vector<Range> skipping,
+                                          std::int64_t kept_count) const override {
+    SHARDSIM_ASSERT(!offsets.empty());
+    Tensor<std::int64_t> kept(stream, kept_count + 1, "offsets of answered bags");
+    stream.enqueue({.label = "skip empty bags",
+                    .reads = {offsets.region()},
+                    .writes = {kept.region()},
+                    .run = [from = offsets.span(), skipping = std::move(skipping),
+                            to = kept.span()] { copy_kept_offsets(from, skipping, to); }});
+    return kept;
   }
 };
 

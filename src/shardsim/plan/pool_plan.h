@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "shardsim/core/pool_config.h"
+#include "shardsim/plan/routing.h"
+#include "shardsim/plan/split_rule.h"
+
+namespace shardsim {
+
+/// One copy of a pool. World rank r holds shard r mod the number of shards.
+struct PoolPlan {
+  std::vector<Range> shards;
+  std::vector<std::optional<DeviceId>> devices;  ///< Nothing: the rank's own.
+
+  /// Requires an id within the pool.
+  [[nodiscard]] IdHome home_of(std::int64_t id) const;
+};
+
+/// Throws ConfigError, with a key such as "dim", for an illegal config.
+[[nodiscard]] PoolPlan plan_pool(const PoolConfig& config, World world,
+                                 const SplitRule& rule = SplitRule());
+
+}  // namespace shardsim

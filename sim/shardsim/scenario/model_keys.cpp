@@ -19,6 +19,7 @@ void model_keys(Section& top, Scenario& scenario) {
     keys.alias("lr", "learning_rate");
     keys.field("learning_rate", model.learning_rate, base.learning_rate);
     keys.field("holdout", model.holdout, base.holdout, kFraction);
+    keys.field("shuffle_buffer", model.shuffle_buffer, base.shuffle_buffer, kAtLeastOne);
   });
 }
 

@@ -186,12 +186,17 @@ struct PoolCalled {
 using Observation = std::variant<LayoutPublished, BatchReceived, LookupDone, OutputProduced,
                                  GradientReceived, StateReported, PoolPublished, PoolCalled>;
 
+/// The alternatives of Observation, in their order.
+enum class ObservationKind : std::uint8_t { Layout, Batch, Lookup, Output, Gradient, State };
+
 /// Receives one rank's observations. Each is made in stream order on the stream of its phase, with
 /// no wait added, so calls can come from several threads and a later step's can come first.
 class Observer {
  public:
   virtual ~Observer() = default;
   virtual void observe(Observation observation) = 0;
+  /// A kind that is not wanted is never made, and costs nothing. The answer must not change.
+  [[nodiscard]] virtual bool wants(ObservationKind /*kind*/) const { return true; }
 };
 
 }  // namespace shardsim

@@ -32,7 +32,7 @@ void Reporter::report(Stream& stream, std::int64_t step, std::vector<Region> rea
 }
 
 void Reporter::batch_received(Stream& stream, const BatchContext& context) const {
-  if (!enabled()) return;
+  if (!wants(ObservationKind::Batch)) return;
   std::vector<Region> reads = context.batch.regions();
   std::vector<ReplacedCounts> replaced;
   for (const GroupContext& group : context.groups) {
@@ -55,7 +55,7 @@ void Reporter::batch_received(Stream& stream, const BatchContext& context) const
 
 void Reporter::lookup_done(Stream& stream, const BatchContext& context,
                            std::shared_ptr<std::vector<Eviction>> evictions) const {
-  if (!enabled()) return;
+  if (!wants(ObservationKind::Lookup)) return;
   std::vector<Region> reads;
   std::vector<ArrivalBuffers> exchanges;
   for (const GroupContext& group : context.groups) {
@@ -89,7 +89,7 @@ void Reporter::lookup_done(Stream& stream, const BatchContext& context,
 
 void Reporter::output_produced(Stream& stream, const BatchContext& context,
                                const Tensor<float>& outputs) const {
-  if (!enabled()) return;
+  if (!wants(ObservationKind::Output)) return;
   report(stream, context.step.step, {outputs.region()},
          [step = context.step.step, blocks = context.blocks, values = outputs.span()] {
            return OutputProduced{step, unpack(values, blocks)};
@@ -98,7 +98,7 @@ void Reporter::output_produced(Stream& stream, const BatchContext& context,
 
 void Reporter::gradient_received(Stream& stream, const BatchContext& context,
                                  const Tensor<float>& gradients) const {
-  if (!enabled()) return;
+  if (!wants(ObservationKind::Gradient)) return;
   report(stream, context.step.step, {gradients.region()},
          [step = context.step.step, blocks = context.blocks, values = gradients.span()] {
            return GradientReceived{step, unpack(values, blocks)};
@@ -108,7 +108,7 @@ void Reporter::gradient_received(Stream& stream, const BatchContext& context,
 void Reporter::state(Stream& stream, std::int64_t step, StateMoment moment,
                      const TableShards& shards, const PositionWeights& position_weights,
                      std::int64_t optimizer_steps) const {
-  if (!enabled()) return;
+  if (!wants(ObservationKind::State)) return;
   std::vector<Region> reads = regions_of(shards);
   reads.push_back(position_weights.values().region());
   report(stream, step, std::move(reads),

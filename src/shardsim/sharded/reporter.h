@@ -15,7 +15,9 @@ class Reporter {
  public:
   explicit Reporter(Observer* observer) : observer_(observer) {}
 
-  [[nodiscard]] bool enabled() const { return observer_ != nullptr; }
+  [[nodiscard]] bool wants(ObservationKind kind) const {
+    return observer_ != nullptr && observer_->wants(kind);
+  }
 
   void batch_received(Stream& stream, const BatchContext& context) const;
   void lookup_done(Stream& stream, const BatchContext& context,

@@ -185,7 +185,8 @@ struct ShardedEmbeddings::State {
     TableShards shards = held;
     std::erase_if(shards,
                   [&](const auto& shard) { return model.is_data_parallel(shard->table()); });
-    average_replicas(stream, *channels.replicas, shards, step, reporter.enabled());
+    average_replicas(stream, *channels.replicas, shards, step,
+                     reporter.wants(ObservationKind::State));
     report_state(stream, StateMoment::Synced, step);
   }
 };
@@ -194,13 +195,16 @@ ShardedEmbeddings::ShardedEmbeddings(EmbeddingsConfig config, Communicator& worl
                                      ShardingOptions options) {
   RankModel model = plan_for_rank(std::move(config), world, options);
   TableShards held = make_held_shards(stream, model);
-  if (options.observer != nullptr) options.observer->observe(describe_layout(model, held));
+  const Reporter reporter(options.observer);
+  if (reporter.wants(ObservationKind::Layout)) {
+    options.observer->observe(describe_layout(model, held));
+  }
   PositionWeights position_weights(stream, model.config->tables, model.lookups);
-  std::vector<TableGroup> groups = make_groups(model, held, options.observer != nullptr);
+  std::vector<TableGroup> groups = make_groups(model, held, reporter.wants(ObservationKind::State));
   Channels channels = open_channels(world, model, groups);
-  state_ = std::make_unique<State>(State{std::move(model), std::move(held),
-                                         std::move(position_weights), Reporter(options.observer),
-                                         std::move(groups), std::move(channels)});
+  state_ =
+      std::make_unique<State>(State{std::move(model), std::move(held), std::move(position_weights),
+                                    reporter, std::move(groups), std::move(channels)});
 }
 
 ShardedEmbeddings::~ShardedEmbeddings() = default;
@@ -253,8 +257,9 @@ void ShardedEmbeddings::prefetch(Stream& stream, BatchContext& context) {
 void ShardedEmbeddings::lookup(Stream& stream, BatchContext& context) {
   if (state_->has_row_caches && !context.prefetched) prefetch(stream, context);
   enter(stream, context, Phase::Ids, Phase::Lookup);
-  const auto evictions =
-      state_->reporter.enabled() ? std::make_shared<std::vector<Eviction>>() : nullptr;
+  const auto evictions = state_->reporter.wants(ObservationKind::Lookup)
+                             ? std::make_shared<std::vector<Eviction>>()
+                             : nullptr;
   for (GroupContext& group : context.groups) {
     TableBatch& tables = group.group->tables;
     if (group.prefetch) {

@@ -23,6 +23,8 @@ struct DlrmConfig {
   DenseOptimizerType optimizer = DenseOptimizerType::Adagrad;
   float learning_rate = 0.05F;
   double holdout = 0.1;  ///< The fraction of samples kept for evaluation.
+  /// How many training samples are held, to be drawn from at random. 1 keeps the file's order.
+  std::int64_t shuffle_buffer = std::int64_t{1} << 18;
 };
 
 template <>

@@ -3,10 +3,12 @@
 #include <cblas.h>
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <limits>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "shardsim/core/error.h"
 #include "shardsim/core/index.h"
@@ -14,7 +16,7 @@
 namespace shardsim {
 namespace {
 
-using Sgemm = decltype(&cblas_sgemm);
+using Dgemm = decltype(&cblas_dgemm);
 
 // OpenBLAS starts its threads as it loads, and only the environment can tell it not to.
 void* open_without_threads() {
@@ -35,9 +37,9 @@ void* open_without_threads() {
   return library;
 }
 
-Sgemm find_sgemm() {
+Dgemm find_dgemm() {
   void* library = open_without_threads();
-  void* symbol = library == nullptr ? nullptr : ::dlsym(library, "cblas_sgemm");
+  void* symbol = library == nullptr ? nullptr : ::dlsym(library, "cblas_dgemm");
   if (symbol == nullptr) {
     const char* reason = ::dlerror();
     throw EnvironmentError(std::string("dense layers need OpenBLAS: ") +
@@ -48,11 +50,11 @@ Sgemm find_sgemm() {
   if (void* set_threads = ::dlsym(library, "openblas_set_num_threads")) {
     reinterpret_cast<void (*)(int)>(set_threads)(1);
   }
-  return reinterpret_cast<Sgemm>(symbol);
+  return reinterpret_cast<Dgemm>(symbol);
 }
 
-Sgemm loaded_sgemm() {
-  static const Sgemm function = find_sgemm();
+Dgemm loaded_dgemm() {
+  static const Dgemm function = find_dgemm();
   return function;
 }
 
@@ -71,15 +73,29 @@ int stride_of(MatrixView matrix) {
 
 }  // namespace
 
-void load_blas() { loaded_sgemm(); }
+void load_blas() { loaded_dgemm(); }
 
-void add_product(MatrixView left, MatrixView right, std::span<float> sums) {
+void add_product(MatrixView left, MatrixView right, std::span<double> sums) {
   require_size("inner size of a matrix product", right.rows, left.columns);
   require_size("matrix product", count_of(sums), left.rows * right.columns);
   if (sums.empty() || left.columns == 0) return;
-  loaded_sgemm()(CblasRowMajor, transpose_of(left), transpose_of(right), blas_size(left.rows),
-                 blas_size(right.columns), blas_size(left.columns), 1, left.values, stride_of(left),
-                 right.values, stride_of(right), 1, sums.data(), blas_size(right.columns));
+  // Kept between calls, since the dot products make one for each sample.
+  thread_local std::vector<double> wide_left;
+  thread_local std::vector<double> wide_right;
+  wide_left.assign(left.values, left.values + left.rows * left.columns);
+  wide_right.assign(right.values, right.values + right.rows * right.columns);
+  loaded_dgemm()(CblasRowMajor, transpose_of(left), transpose_of(right), blas_size(left.rows),
+                 blas_size(right.columns), blas_size(left.columns), 1, wide_left.data(),
+                 stride_of(left), wide_right.data(), stride_of(right), 1, sums.data(),
+                 blas_size(right.columns));
+}
+
+void add_product(MatrixView left, MatrixView right, std::span<float> sums) {
+  thread_local std::vector<double> wide_sums;
+  wide_sums.assign(sums.begin(), sums.end());
+  add_product(left, right, wide_sums);
+  std::ranges::transform(wide_sums, sums.begin(),
+                         [](double sum) { return static_cast<float>(sum); });
 }
 
 }  // namespace shardsim

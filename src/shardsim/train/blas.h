@@ -19,7 +19,10 @@ struct MatrixView {
 /// Throws EnvironmentError if it is not installed.
 void load_blas();
 
-/// sums += left × right.
+/// sums += left × right, in double precision. A product of two floats is exact there, so a sum that
+/// is then rounded to float almost never depends on the order of its terms, which changes with the
+/// chip and with how samples are split over ranks.
+void add_product(MatrixView left, MatrixView right, std::span<double> sums);
 void add_product(MatrixView left, MatrixView right, std::span<float> sums);
 
 }  // namespace shardsim

@@ -43,7 +43,7 @@ struct Affine {
   }
 
   [[nodiscard]] Matrix backward(std::span<const float> parameters, const Matrix& input,
-                                const Matrix& gradient, std::span<float> sums) const {
+                                const Matrix& gradient, std::span<double> sums) const {
     const std::vector<float> ones(gradient.rows, 1);
     add_product({ones.data(), 1, gradient.rows}, gradient.view(), values_of(bias, sums));
     add_product(gradient.view().transposed(), input.view(), values_of(weight, sums));
@@ -61,7 +61,7 @@ class Linear final : public Layer {
   }
 
   Matrix backward(std::span<const float> parameters, Matrix gradient,
-                  std::span<float> parameter_gradients) override {
+                  std::span<double> parameter_gradients) override {
     return affine_.backward(parameters, input_, gradient, parameter_gradients);
   }
 
@@ -80,7 +80,7 @@ class Relu final : public Layer {
   }
 
   Matrix backward(std::span<const float> /*parameters*/, Matrix gradient,
-                  std::span<float> /*parameter_gradients*/) override {
+                  std::span<double> /*parameter_gradients*/) override {
     for (std::size_t i = 0; i < output_.size(); ++i) {
       gradient.values[i] = output_[i] > 0 ? gradient.values[i] : 0;
     }
@@ -115,7 +115,7 @@ class DotInteraction final : public Layer {
   }
 
   Matrix backward(std::span<const float> /*parameters*/, Matrix gradient,
-                  std::span<float> /*parameter_gradients*/) override {
+                  std::span<double> /*parameter_gradients*/) override {
     const std::int64_t count = vector_count();
     Matrix result(input_.rows, input_.columns);
     Matrix mirrored(count, count);
@@ -170,7 +170,7 @@ class CrossNetwork final : public Layer {
   }
 
   Matrix backward(std::span<const float> parameters, Matrix gradient,
-                  std::span<float> parameter_gradients) override {
+                  std::span<double> parameter_gradients) override {
     const std::vector<float>& first = crosses_.front().input.values;
     std::vector<float> of_first(first.size());
     Matrix of_gate(gradient.rows, gradient.columns);

@@ -63,7 +63,7 @@ class Layer {
   [[nodiscard]] virtual Matrix forward(std::span<const float> parameters, Matrix input) = 0;
   /// Takes the output's gradient, adds to the parameters' gradients, and returns the input's.
   [[nodiscard]] virtual Matrix backward(std::span<const float> parameters, Matrix gradient,
-                                        std::span<float> parameter_gradients) = 0;
+                                        std::span<double> parameter_gradients) = 0;
 };
 
 /// x Wᵀ + b, with the parameters `name`.weight and `name`.bias.

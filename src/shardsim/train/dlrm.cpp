@@ -77,7 +77,8 @@ void Dlrm::forward(Stream& stream, const DeviceBatch& batch, const Embeddings& e
 
 Tensor<float> Dlrm::backward(Stream& stream, const DeviceBatch& batch,
                              const Embeddings& embeddings) {
-  const Tensor<float> of_parameters(stream, parameters_.size(), "dense gradients");
+  // Rounded only after the sum over ranks, so that how the samples were split leaves no trace.
+  const Tensor<double> of_parameters(stream, parameters_.size(), "dense gradients");
   Tensor<float> of_embeddings(stream, embeddings.values.size(), "output gradients");
   stream.enqueue(
       {.label = "dense backward",
@@ -89,7 +90,7 @@ Tensor<float> Dlrm::backward(Stream& stream, const DeviceBatch& batch,
             logits = predictions_.logits.span(), labels = predictions_.labels.span(),
             totals = predictions_.totals.span(), sums = of_parameters.span(),
             result = of_embeddings.span(), world_size = static_cast<float>(ranks_->size())] {
-             std::ranges::fill(sums, 0.0F);
+             std::ranges::fill(sums, 0.0);
              const dense::Matrix gradient =
                  network->backward(parameters, logit_gradients(logits, labels, totals[1]), sums);
              // The embeddings take the mean over ranks, where the global mean needs the sum.
@@ -102,7 +103,7 @@ Tensor<float> Dlrm::backward(Stream& stream, const DeviceBatch& batch,
   return of_embeddings;
 }
 
-void Dlrm::update(Stream& stream, const Tensor<float>& gradients, std::int64_t step) {
+void Dlrm::update(Stream& stream, const Tensor<double>& gradients, std::int64_t step) {
   stream.enqueue({.label = "dense update",
                   .reads = {gradients.region()},
                   .writes = {parameters_.region(), squared_gradients_.region()},
@@ -110,7 +111,7 @@ void Dlrm::update(Stream& stream, const Tensor<float>& gradients, std::int64_t s
                       [rate = config_.learning_rate, values = parameters_.span(),
                        squares = squared_gradients_.span(), sums = gradients.span()] {
                         for (std::size_t i = 0; i < values.size(); ++i) {
-                          float change = sums[i];
+                          auto change = static_cast<float>(sums[i]);
                           if (!squares.empty()) {
                             squares[i] += change * change;
                             change /= std::sqrt(squares[i]) + kDenseAdagradEps;

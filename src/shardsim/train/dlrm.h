@@ -57,7 +57,7 @@ class Dlrm final : public DenseModel {
 
  private:
   [[nodiscard]] std::vector<NamedTensor> named(const Tensor<float>& flat, const char* suffix) const;
-  void update(Stream& stream, const Tensor<float>& gradients, std::int64_t step);
+  void update(Stream& stream, const Tensor<double>& gradients, std::int64_t step);
 
   DlrmConfig config_;
   std::shared_ptr<dense::DlrmNetwork> network_;

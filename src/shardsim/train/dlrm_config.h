@@ -21,7 +21,7 @@ struct DlrmConfig {
   std::int64_t dcn_num_layers = 3;
   std::int64_t dcn_low_rank_dim = 32;
   DenseOptimizerType optimizer = DenseOptimizerType::Adagrad;
-  float learning_rate = 0.05F;
+  float learning_rate = 0.01F;
   double holdout = 0.1;  ///< The fraction of samples kept for evaluation.
   /// How many training samples are held, to be drawn from at random. 1 keeps the file's order.
   std::int64_t shuffle_buffer = std::int64_t{1} << 18;

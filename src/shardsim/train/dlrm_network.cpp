@@ -124,7 +124,7 @@ Matrix DlrmNetwork::forward(std::span<const float> parameters, std::span<const f
 }
 
 Matrix DlrmNetwork::backward(std::span<const float> parameters, Matrix logit_gradients,
-                             std::span<float> parameter_gradients) {
+                             std::span<double> parameter_gradients) {
   const auto back_through = [&](const Layers& layers, Matrix gradient) {
     for (auto layer = layers.rbegin(); layer != layers.rend(); ++layer) {
       gradient = (*layer)->backward(parameters, std::move(gradient), parameter_gradients);

@@ -28,7 +28,7 @@ class DlrmNetwork {
   /// Adds to the parameters' gradients, and returns the gradient of the last `forward`'s
   /// embeddings.
   [[nodiscard]] Matrix backward(std::span<const float> parameters, Matrix logit_gradients,
-                                std::span<float> parameter_gradients);
+                                std::span<double> parameter_gradients);
 
  private:
   using Layers = std::vector<std::unique_ptr<Layer>>;

@@ -8,5 +8,6 @@ namespace shardsim::cli {
 [[nodiscard]] Command run_command();
 [[nodiscard]] Command plan_command();
 [[nodiscard]] Command repro_command();
+[[nodiscard]] Command train_command();
 
 }  // namespace shardsim::cli

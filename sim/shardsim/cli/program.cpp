@@ -19,7 +19,8 @@ bool asks_for_json(const std::vector<std::string>& words) {
 }
 
 ExitStatus dispatch(const std::vector<std::string>& words, Console& console) {
-  const std::vector<Command> commands = {run_command(), plan_command(), repro_command()};
+  const std::vector<Command> commands = {run_command(), plan_command(), repro_command(),
+                                         train_command()};
   const Invocation invocation = parse_command_line(commands, words);
   if (invocation.command != nullptr) {
     return invocation.command->execute(invocation.arguments, console);

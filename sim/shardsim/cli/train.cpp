@@ -1,0 +1,65 @@
+#include <ostream>
+
+#include "shardsim/cli/commands.h"
+#include "shardsim/cli/console.h"
+#include "shardsim/cli/scenario_flags.h"
+#include "shardsim/report/training_report.h"
+#include "shardsim/runner/training.h"
+
+namespace shardsim::cli {
+namespace {
+
+constexpr std::uint64_t kMostEpochs = 1'000'000;
+
+sim::TrainingJob job_from(const Arguments& arguments) {
+  const std::optional<std::string> worlds = arguments.text("--world");
+  if (worlds && parse_world_sizes(*worlds).size() > 1) {
+    throw InputError("train takes a single world size", "Choose one.");
+  }
+  const sim::Scenario scenario = scenario_from(arguments);
+  const std::int32_t world_size = preflight_worlds(arguments, scenario).front();
+  return sim::make_training_job(sim::with_world(scenario, world_size));
+}
+
+sim::TrainingResult train_with_progress(const sim::TrainingJob& job, sim::TrainingOptions options,
+                                        Console& console) {
+  Progress bar(console);
+  options.on_progress = [&](const sim::TrainingProgress& progress) {
+    bar.update([&] { return sim::training_progress_line(job, progress); });
+  };
+  return sim::train_simulated(job, options);
+}
+
+ExitStatus execute_train(const Arguments& arguments, Console& console) {
+  const auto epochs =
+      static_cast<std::int64_t>(arguments.number("--epochs", 1, kMostEpochs).value_or(1));
+  const sim::TrainingJob job = job_from(arguments);
+  const sim::TrainingResult result = train_with_progress(job, {.epochs = epochs}, console);
+  if (arguments.has("--json")) {
+    console.out << sim::training_json(job, result);
+    if (result.divergence) console.err << sim::divergence_message(*result.divergence) << "\n";
+  } else {
+    sim::Page page(console.out_style);
+    sim::add_training_report(page, job, result);
+    console.out << page.text();
+  }
+  return result.divergence ? ExitStatus::CheckFailed : ExitStatus::Held;
+}
+
+}  // namespace
+
+Command train_command() {
+  return {.name = "train",
+          .summary = "Train a DLRM on a data file, and evaluate it on held-out samples",
+          .flags = {scenario_flag(),
+                    {"--data", "FILE", "Criteo, MovieLens, or CSV with a label"},
+                    {"--epochs", "N", "Passes over the file; 1 unless given"},
+                    {"--world", "N", "The world size"},
+                    {"--seed", "N", "Decides the weights, the held-out samples and the shuffle"},
+                    set_flag()},
+          .examples = {"model.toml --data ratings.csv --epochs 3",
+                       "model.toml --world 4 --set model.type=dlrm_v2 --json"},
+          .execute = execute_train};
+}
+
+}  // namespace shardsim::cli

@@ -1,0 +1,126 @@
+#include "shardsim/report/training_report.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <nlohmann/json.hpp>
+
+#include "shardsim/report/json.h"
+#include "shardsim/report/text.h"
+
+namespace shardsim::sim {
+namespace {
+
+Cell metric_cell(std::optional<double> value, const char* otherwise) {
+  return value ? figure(fmt::format("{:.4f}", *value)) : figure(otherwise, Tone::Quiet);
+}
+
+TextRow epoch_row(const EpochResult& epoch) {
+  const Metrics& evaluation = epoch.evaluation;
+  const char* missing = evaluation.samples == 0 ? "-" : "undefined";
+  const auto ids = std::ranges::minmax(epoch.unique_ids_per_rank);
+  return {
+      {figure(std::to_string(epoch.epoch)), figure(with_commas(epoch.samples)),
+       metric_cell(epoch.train_loss, "-"), metric_cell(evaluation.loss, missing),
+       metric_cell(evaluation.auc, missing), metric_cell(evaluation.normalized_entropy, missing),
+       figure(with_commas(ids.min) + (ids.min < ids.max ? " to " + with_commas(ids.max) : ""))}};
+}
+
+std::vector<std::string> training_warnings(const TrainingJob& job, const TrainingResult& result) {
+  std::vector<std::string> warnings = job.warnings;
+  if (job.held_out_samples == 0 && job.model.holdout > 0) {
+    warnings.emplace_back("the file is so short that no sample was held out");
+  } else if (job.held_out_samples > 0 && !result.epochs.empty() &&
+             !result.epochs.front().evaluation.auc) {
+    warnings.emplace_back(
+        "the held-out samples all have one label, so AUC and normalised entropy are undefined");
+  }
+  return warnings;
+}
+
+nlohmann::ordered_json number_or_null(std::optional<double> value) {
+  return value ? nlohmann::ordered_json(*value) : nlohmann::ordered_json();
+}
+
+nlohmann::ordered_json epoch_json(const EpochResult& epoch) {
+  const Metrics& evaluation = epoch.evaluation;
+  return {{"epoch", epoch.epoch},
+          {"train_loss", number_or_null(epoch.train_loss)},
+          {"eval_loss", number_or_null(evaluation.loss)},
+          {"eval_auc", number_or_null(evaluation.auc)},
+          {"eval_auc_error_bound", evaluation.auc_error_bound},
+          {"eval_ne", number_or_null(evaluation.normalized_entropy)},
+          {"samples", epoch.samples},
+          {"eval_samples", evaluation.samples},
+          {"unique_ids_per_rank", epoch.unique_ids_per_rank},
+          {"step_losses", epoch.step_losses}};
+}
+
+}  // namespace
+
+void add_training_report(Page& page, const TrainingJob& job, const TrainingResult& result) {
+  const Scenario& scenario = job.scenario;
+  page.heading(scenario.path, fmt::format("{} on {}, pipeline {}, seed {}", name_of(job.model.type),
+                                          counted(scenario.world_size, "rank"),
+                                          name_of(scenario.pipeline), scenario.seed));
+  page.line({{fmt::format("samples: {} to train on, {} held out, {} a step",
+                          with_commas(job.training_samples), with_commas(job.held_out_samples),
+                          with_commas(job.global_batch_size))}});
+  if (!result.epochs.empty()) {
+    std::vector<TextRow> rows = {title_row({"epoch", "samples", "train loss", "eval loss",
+                                            "eval AUC", "eval NE", "unique ids per rank"},
+                                           0)};
+    for (const EpochResult& epoch : result.epochs) rows.push_back(epoch_row(epoch));
+    page.blank_line();
+    page.table(rows);
+  }
+  const std::vector<std::string> warnings = training_warnings(job, result);
+  if (!warnings.empty() || result.divergence) page.blank_line();
+  for (const std::string& warning : warnings) {
+    page.paragraph({"warning: ", Tone::Caution}, {warning}, 0);
+  }
+  if (result.divergence) {
+    page.paragraph({"FAIL ", Tone::Bad}, {divergence_message(*result.divergence)}, 0);
+  }
+}
+
+std::string training_json(const TrainingJob& job, const TrainingResult& result) {
+  nlohmann::ordered_json json = {{"format", kJsonFormat},
+                                 {"ok", !result.divergence},
+                                 {"scenario", job.scenario.path},
+                                 {"world_size", job.scenario.world_size},
+                                 {"seed", job.scenario.seed},
+                                 {"model", name_of(job.model.type)},
+                                 {"pipeline", name_of(job.scenario.pipeline)},
+                                 {"global_batch_size", job.global_batch_size},
+                                 {"warnings", training_warnings(job, result)},
+                                 {"divergence", nullptr},
+                                 {"epochs", nlohmann::ordered_json::array()}};
+  if (result.divergence) {
+    json["divergence"] = {{"epoch", result.divergence->epoch},
+                          {"step", result.divergence->step},
+                          {"message", divergence_message(*result.divergence)}};
+  }
+  for (const EpochResult& epoch : result.epochs) json["epochs"].push_back(epoch_json(epoch));
+  return json.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace) + "\n";
+}
+
+std::string divergence_message(TrainingPosition position) {
+  return fmt::format(
+      "training diverged to NaN or infinity at step {}, in epoch {}. Lower "
+      "optimizer.learning_rate or model.learning_rate.",
+      position.step, position.epoch);
+}
+
+std::string training_progress_line(const TrainingJob& job, const TrainingProgress& progress) {
+  constexpr std::int64_t kBarWidth = 20;
+  const std::int64_t total = (job.trains() ? job.training_samples : 0) + job.held_out_samples;
+  const std::int64_t percent = std::min<std::int64_t>(100, 100 * progress.samples / total);
+  std::string bar(percent * kBarWidth / 100, '=');
+  bar.resize(kBarWidth, '-');
+  std::string line = fmt::format("epoch {}  [{}]  {}%", progress.epoch, bar, percent);
+  if (progress.train_loss) line += fmt::format("  loss {:.4f}", *progress.train_loss);
+  return line;
+}
+
+}  // namespace shardsim::sim

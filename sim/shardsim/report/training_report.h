@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "shardsim/report/page.h"
+#include "shardsim/runner/training.h"
+
+namespace shardsim::sim {
+
+void add_training_report(Page& page, const TrainingJob& job, const TrainingResult& result);
+
+/// The document of `train --json`.
+[[nodiscard]] std::string training_json(const TrainingJob& job, const TrainingResult& result);
+
+/// Says where training diverged, and what to try.
+[[nodiscard]] std::string divergence_message(TrainingPosition position);
+
+/// "epoch 1  [=====---------------]  25%  loss 0.6012".
+[[nodiscard]] std::string training_progress_line(const TrainingJob& job,
+                                                 const TrainingProgress& progress);
+
+}  // namespace shardsim::sim

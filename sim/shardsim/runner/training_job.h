@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "shardsim/scenario/scenario.h"
+
+namespace shardsim::sim {
+
+/// A scenario that is fit to train, and what its data file holds.
+struct TrainingJob {
+  Scenario scenario;
+  EmbeddingsConfig embeddings;
+  DlrmConfig model;
+  std::int64_t dense_count = 0;
+  std::int64_t training_samples = 0;
+  std::int64_t held_out_samples = 0;
+  std::int64_t global_batch_size = 0;
+  std::vector<std::string> warnings;
+
+  /// Whether the sample with this number in the file is kept for evaluation.
+  [[nodiscard]] bool holds_out(std::int64_t sample) const;
+  [[nodiscard]] bool trains() const { return scenario.pipeline != PipelineType::Eval; }
+};
+
+/// Reads the whole file once, so that a bad line shows before any training. Throws InputError, with
+/// the file and line, for anything that cannot be trained.
+[[nodiscard]] TrainingJob make_training_job(Scenario scenario);
+
+}  // namespace shardsim::sim

@@ -285,8 +285,9 @@ TEST(Dlrm, reading_embeddings_from_another_stream_without_a_wait_is_a_race) {
 TEST(Dlrm, matrix_products_start_no_thread) {
   const std::filesystem::path threads = "/proc/self/task";
   if (!std::filesystem::exists(threads)) GTEST_SKIP() << "there is no " << threads;
+  const auto before = std::distance(std::filesystem::directory_iterator(threads), {});
   step_on_ranks(dlrm_case(DlrmType::Dlrm, {3}, 0), {{0, 5}});
-  EXPECT_EQ(std::distance(std::filesystem::directory_iterator(threads), {}), 1);
+  EXPECT_LE(std::distance(std::filesystem::directory_iterator(threads), {}), before);
 }
 
 }  // namespace

@@ -93,7 +93,7 @@ class RankTrainer {
                     {.local_world_size = world_of(job.scenario).local_size, .observer = &ids_}),
         model_(job.model, job.embeddings, job.dense_count, world, *main_) {
     if (options.before_training) options.before_training(at_rest());
-    pipeline_ = make_pipeline({.type = static_cast<shardsim::PipelineType>(job.scenario.pipeline),
+    pipeline_ = make_pipeline({.type = job.scenario.pipeline,
                                .first_step = next_.step,
                                .start_batch = job.scenario.start_batch},
                               device, *main_, world, embeddings_, model_);

@@ -11,6 +11,8 @@
 
 namespace shardsim {
 
+class CheckpointCodec;
+
 /// The replaceable parts that embeddings are built from. The defaults are the CPU's.
 struct Parts {
   std::shared_ptr<const SplitRule> split_rule = std::make_shared<SplitRule>();
@@ -19,6 +21,7 @@ struct Parts {
   std::shared_ptr<const LookupKernel> dense_kernel = make_cpu_dense_kernel();
   std::shared_ptr<const ExchangeKernel> exchange_kernel = make_cpu_exchange_kernel();
   std::function<decltype(shardsim::make_remapper)> make_remapper = shardsim::make_remapper;
+  std::shared_ptr<const CheckpointCodec> checkpoint_codec;  ///< Null: the standard one.
 };
 
 }  // namespace shardsim

@@ -70,7 +70,9 @@ std::vector<TableGroup> make_groups(const RankModel& model, const TableShards& h
       return !std::ranges::binary_search(tables, shard->table());
     });
     PieceLayout layout = lay_out_pieces(model, tables, shards);
-    const TableBatch::Tracking tracking{observed, syncs_replicas(model) && !layout.data_parallel};
+    // Even where replicas are never averaged, a checkpoint must know the rows in which they differ.
+    const bool replicated = model.plan.group.size < model.plan.world.size;
+    const TableBatch::Tracking tracking{observed, replicated && !layout.data_parallel};
     groups.push_back(
         {std::move(layout), TableBatch(model.config, std::move(shards), model.parts, tracking)});
   }
@@ -353,5 +355,7 @@ const PositionWeights& ShardedEmbeddings::position_weights() const {
   return state_->position_weights;
 }
 std::int64_t ShardedEmbeddings::update_count() const { return state_->update_count; }
+void ShardedEmbeddings::set_update_count(std::int64_t count) { state_->update_count = count; }
+const Parts& ShardedEmbeddings::parts() const { return state_->model.parts; }
 
 }  // namespace shardsim

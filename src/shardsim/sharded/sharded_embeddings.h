@@ -78,6 +78,9 @@ class ShardedEmbeddings {
   [[nodiscard]] const PositionWeights& position_weights() const;
   /// Training steps so far.
   [[nodiscard]] std::int64_t update_count() const;
+  /// For loading a checkpoint.
+  void set_update_count(std::int64_t count);
+  [[nodiscard]] const Parts& parts() const;
 
  private:
   struct State;

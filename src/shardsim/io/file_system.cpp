@@ -1,0 +1,139 @@
+#include "shardsim/io/file_system.h"
+
+#include <fcntl.h>
+#include <fmt/core.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <filesystem>
+#include <utility>
+
+#include "shardsim/core/error.h"
+
+namespace shardsim {
+namespace {
+
+[[noreturn]] void fail_file_call(const char* action, const std::string& path, int error = errno) {
+  const std::string cause =
+      fmt::format("cannot {} {:?}: {}", action, path, std::generic_category().message(error));
+  for (const int users :
+       {EACCES, EPERM, ENOENT, ENOTDIR, EISDIR, EEXIST, EROFS, ELOOP, EINVAL, ENAMETOOLONG}) {
+    if (error == users) throw InputError(cause, "Check the path and its permissions.");
+  }
+  throw EnvironmentError(cause);
+}
+
+class LocalFile final : public FileWriter, public FileReader {
+ public:
+  /// Takes what open(2) returned.
+  LocalFile(int descriptor, std::string path) : descriptor_(descriptor), path_(std::move(path)) {
+    if (descriptor_ < 0) fail_file_call("open", path_);
+  }
+  LocalFile(const LocalFile&) = delete;
+  LocalFile& operator=(const LocalFile&) = delete;
+  ~LocalFile() override { ::close(descriptor_); }
+
+  std::int64_t write_some(std::string_view bytes) override {
+    while (true) {
+      const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
+      if (count > 0) return count;
+      if (count == 0 || errno != EINTR) fail_file_call("write", path_, count == 0 ? ENOSPC : errno);
+    }
+  }
+
+  void sync() override {
+    // Some file systems cannot sync a directory, and say so with EINVAL.
+    if (::fsync(descriptor_) != 0 && errno != EINVAL) fail_file_call("sync", path_);
+  }
+
+  [[nodiscard]] std::int64_t size() const override {
+    struct stat status {};
+    if (::fstat(descriptor_, &status) != 0) fail_file_call("read", path_);
+    return status.st_size;
+  }
+
+  bool read(std::int64_t offset, std::span<char> bytes) override {
+    while (!bytes.empty()) {
+      const ssize_t count = ::pread(descriptor_, bytes.data(), bytes.size(), offset);
+      if (count == 0) return false;
+      if (count < 0 && errno == EINTR) continue;
+      if (count < 0) fail_file_call("read", path_);
+      bytes = bytes.subspan(count);
+      offset += count;
+    }
+    return true;
+  }
+
+ private:
+  int descriptor_;
+  std::string path_;
+};
+
+class LocalFileSystem final : public FileSystem {
+ public:
+  std::unique_ptr<FileReader> open(const std::string& path) override {
+    struct stat status {};
+    if (::stat(path.c_str(), &status) != 0) {
+      if (errno == ENOENT || errno == ENOTDIR) return nullptr;
+      fail_file_call("open", path);
+    }
+    if (!S_ISREG(status.st_mode)) return nullptr;
+    return open_with(path, O_RDONLY);
+  }
+
+  std::vector<std::string> list(const std::string& directory) override {
+    std::vector<std::string> names;
+    std::error_code error;
+    for (std::filesystem::directory_iterator entry(directory, error), end; !error && entry != end;
+         entry.increment(error)) {
+      names.push_back(entry->path().filename().string());
+    }
+    if (error) fail_file_call("list", directory, error.value());
+    std::ranges::sort(names);
+    return names;
+  }
+
+  void make_directory(const std::string& directory) override {
+    std::filesystem::path made;
+    for (const std::filesystem::path& part : std::filesystem::path(directory)) {
+      const std::string parent = made.empty() ? "." : made.string();
+      made /= part;
+      std::error_code ignored;
+      if (std::filesystem::is_directory(made, ignored)) continue;
+      if (::mkdir(made.c_str(), 0777) != 0) fail_file_call("make the directory", made.string());
+      sync_directory(parent);
+    }
+  }
+
+  std::unique_ptr<FileWriter> create(const std::string& path) override {
+    return open_with(path, O_WRONLY | O_CREAT | O_EXCL);
+  }
+
+  void rename(const std::string& from, const std::string& to) override {
+    if (::rename(from.c_str(), to.c_str()) != 0) fail_file_call("replace", to);
+  }
+
+  void remove(const std::string& path) override {
+    if (::unlink(path.c_str()) != 0) fail_file_call("remove", path);
+  }
+
+  void sync_directory(const std::string& directory) override {
+    open_with(directory, O_RDONLY | O_DIRECTORY)->sync();
+  }
+
+ private:
+  static std::unique_ptr<LocalFile> open_with(const std::string& path, int flags) {
+    return std::make_unique<LocalFile>(::open(path.c_str(), flags | O_CLOEXEC, 0666), path);
+  }
+};
+
+}  // namespace
+
+FileSystem& local_file_system() {
+  static LocalFileSystem files;
+  return files;
+}
+
+}  // namespace shardsim

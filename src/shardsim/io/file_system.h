@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace shardsim {
+
+class FileWriter {
+ public:
+  virtual ~FileWriter() = default;
+
+  /// Appends the start of `bytes`, at least one of them, and returns how many.
+  [[nodiscard]] virtual std::int64_t write_some(std::string_view bytes) = 0;
+  /// Makes the contents survive a crash. The file's name needs `sync_directory` as well.
+  virtual void sync() = 0;
+
+  void write(std::string_view bytes) {
+    while (!bytes.empty()) bytes.remove_prefix(write_some(bytes));
+  }
+};
+
+class FileReader {
+ public:
+  virtual ~FileReader() = default;
+
+  [[nodiscard]] virtual std::int64_t size() const = 0;
+  /// Fills `bytes` from `offset` on. False if the file ends first.
+  [[nodiscard]] virtual bool read(std::int64_t offset, std::span<char> bytes) = 0;
+};
+
+/// Files, with POSIX's promises about crashes: only what was synced is sure to survive one. A path
+/// that cannot be used is an InputError; a full or failing disk is an EnvironmentError.
+class FileSystem {
+ public:
+  virtual ~FileSystem() = default;
+
+  /// Null unless there is a regular file at `path`.
+  [[nodiscard]] virtual std::unique_ptr<FileReader> open(const std::string& path) = 0;
+  /// The names in a directory, sorted.
+  [[nodiscard]] virtual std::vector<std::string> list(const std::string& directory) = 0;
+
+  /// Makes whichever of the directory and its parents are missing, durably.
+  virtual void make_directory(const std::string& directory) = 0;
+  /// Fails if the name is taken.
+  [[nodiscard]] virtual std::unique_ptr<FileWriter> create(const std::string& path) = 0;
+  /// Replaces any file at `to`, in one step.
+  virtual void rename(const std::string& from, const std::string& to) = 0;
+  virtual void remove(const std::string& path) = 0;
+  /// Makes the names created, renamed and removed so far survive a crash.
+  virtual void sync_directory(const std::string& directory) = 0;
+};
+
+/// The machine's own. Any thread may use it.
+[[nodiscard]] FileSystem& local_file_system();
+
+}  // namespace shardsim

@@ -1,22 +1,9 @@
 #include <gmock/gmock.h>
-#include <sys/wait.h>
 
-#include "shardsim/report/text.h"
-#include "tests/cli/harness.h"
-#include "tests/report/scratch_folder.h"
+#include "tests/cli/shell.h"
 
 namespace shardsim::test {
 namespace {
-
-// Runs a line of bash in `folder`, with the real program on its path.
-Outcome run_in_shell(const ScratchFolder& folder, const std::string& line) {
-  const std::string programs = std::filesystem::read_symlink("/proc/self/exe").parent_path();
-  folder.write("script", line);
-  const std::vector<std::string> arguments = {
-      "-c", R"(cd "$0" && PATH=$1:$PATH bash script >out 2>err)", folder.path(), programs};
-  const int status = std::system(sim::shell_command("sh", arguments).c_str());
-  return {WEXITSTATUS(status), contents_of(folder.path("out")), contents_of(folder.path("err"))};
-}
 
 TEST(Executable, finds_its_fixtures_from_any_folder_and_paints_no_file) {
   const Outcome outcome = run_in_shell({}, "shardsim repro mch-global-size-from-local");

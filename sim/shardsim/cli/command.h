@@ -29,6 +29,9 @@ struct Flag {
 /// What the user gave, by the name of the flag.
 class Arguments {
  public:
+  /// The whole command line, without the program.
+  std::vector<std::string> words;
+
   void add(const std::string& flag, std::string value);
 
   [[nodiscard]] bool has(std::string_view flag) const;

@@ -7,6 +7,10 @@
 
 #include "shardsim/report/page.h"
 
+namespace shardsim::sim {
+class MpiJob;
+}
+
 namespace shardsim::cli {
 
 /// Where a command speaks. Results go to `out`, and all else to `err`.
@@ -17,6 +21,7 @@ struct Console {
   sim::Style err_style;
   bool shows_progress = false;
   std::string program = "shardsim";  ///< As the user typed it, for commands that they may copy.
+  sim::MpiJob* job = nullptr;        ///< The job that this process is part of, if any.
 };
 
 /// The standard streams, with colour and progress only on a terminal, and no colour with NO_COLOR.

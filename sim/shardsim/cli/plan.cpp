@@ -15,7 +15,7 @@ ExitStatus execute_plan(const Arguments& arguments, Console& console) {
     throw InputError("plan takes a single world size",
                      "Choose one, or check many with `run --metadata-only`.");
   }
-  const sim::Scenario scenario = scenario_from(arguments);
+  const sim::Scenario scenario = scenario_from(arguments, console);
   const std::int32_t world_size = preflight_worlds(arguments, scenario).front();
   const sim::PlanReport report = sim::make_plan_report(sim::with_world(scenario, world_size));
   if (arguments.has("--json")) {

@@ -4,10 +4,12 @@
 #include <new>
 #include <ostream>
 
+#include "shardsim/cli/backend.h"
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/parser.h"
 #include "shardsim/core/error.h"
 #include "shardsim/report/json.h"
+#include "shardsim/runner/mpi_job.h"
 
 namespace shardsim::cli {
 namespace {
@@ -18,12 +20,20 @@ bool asks_for_json(const std::vector<std::string>& words) {
   return std::find(words.begin(), end_of_flags, "--json") != end_of_flags;
 }
 
-ExitStatus dispatch(const std::vector<std::string>& words, Console& console) {
+ExitStatus dispatch(const std::vector<std::string>& words, Console& console,
+                    std::unique_ptr<sim::MpiJob>& job) {
   const std::vector<Command> commands = {run_command(), plan_command(), repro_command(),
                                          train_command()};
-  const Invocation invocation = parse_command_line(commands, words);
+  Invocation invocation = parse_command_line(commands, words);
   if (invocation.command != nullptr) {
-    return invocation.command->execute(invocation.arguments, console);
+    invocation.arguments.words = words;
+    job = join_mpi_job(invocation.arguments, console);
+    try {
+      return invocation.command->execute(invocation.arguments, console);
+    } catch (const std::exception& error) {
+      if (job) job->fail(error);
+      throw;
+    }
   }
   const bool json = asks_for_json(words);
   if (invocation.wants_version) {
@@ -43,13 +53,14 @@ void report_error(const sim::ErrorReport& error, bool json, Console& console) {
   if (json) console.out << sim::error_json(error);
 }
 
-ExitStatus dispatch_and_report(const std::vector<std::string>& words, Console& console) {
+ExitStatus dispatch_and_report(const std::vector<std::string>& words, Console& console,
+                               std::unique_ptr<sim::MpiJob>& job) {
   const auto fail = [&](ExitStatus status, const sim::ErrorReport& error) {
     report_error(error, asks_for_json(words), console);
     return status;
   };
   try {
-    return dispatch(words, console);
+    return dispatch(words, console, job);
   } catch (const InputError& error) {
     return fail(ExitStatus::BadInput, {"input", error.cause(), error.remedy(), error.location()});
   } catch (const EnvironmentError& error) {
@@ -66,7 +77,10 @@ ExitStatus dispatch_and_report(const std::vector<std::string>& words, Console& c
 }  // namespace
 
 ExitStatus run_program(const std::vector<std::string>& words, Console& console) {
-  const ExitStatus status = dispatch_and_report(words, console);
+  // Leaving a job can abort it, so that comes after everything has been said.
+  std::unique_ptr<sim::MpiJob> job;
+  const ExitStatus status = dispatch_and_report(words, console, job);
+  if (job && !job->is_first()) return ExitStatus::Held;
   if (console.out.flush()) return status;
   report_error({"environment", "standard output cannot be written"}, false, console);
   return ExitStatus::Lacking;

@@ -2,12 +2,14 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <chrono>
 #include <filesystem>
 #include <limits>
 #include <ostream>
 
 #include "shardsim/bugs/substitutes.h"
+#include "shardsim/cli/backend.h"
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/console.h"
 #include "shardsim/cli/scenario_flags.h"
@@ -15,6 +17,8 @@
 #include "shardsim/report/json.h"
 #include "shardsim/report/record_file.h"
 #include "shardsim/report/text.h"
+#include "shardsim/report/trace.h"
+#include "shardsim/runner/mpi_job.h"
 
 namespace shardsim::cli {
 namespace {
@@ -59,18 +63,22 @@ std::vector<std::string> replay_of(const Arguments& arguments, const sim::Scenar
   return words;
 }
 
-void require_recordable(const std::string& path, const sim::Scenario& scenario,
-                        std::size_t world_count) {
+// For a flag that writes a file about one run. It is opened first, so that a bad path costs no run.
+std::unique_ptr<AtomicFile> open_output(const Arguments& arguments, const std::string& flag,
+                                        const sim::Scenario& scenario, std::size_t world_count) {
+  if (!arguments.has(flag)) return nullptr;
+  const std::string path = arguments.text(flag).value_or("");
   if (world_count > 1) {
-    throw InputError("--record takes a single world size", "Choose one, as in --world 4.");
+    throw InputError(flag + " takes a single world size", "Choose one, as in --world 4.");
   }
   for (const std::string& input : {scenario.path, scenario.data.path}) {
     std::error_code absent;
     if (std::filesystem::equivalent(path, input, absent)) {
-      throw InputError("--record would overwrite an input of this run", "Name another file.",
+      throw InputError(flag + " would overwrite an input of this run", "Name another file.",
                        {path});
     }
   }
+  return std::make_unique<AtomicFile>(path);
 }
 
 // Runs each world in turn, and keeps the record of the schedule that the report is about.
@@ -80,7 +88,9 @@ class Sweep {
       : arguments_(arguments),
         console_(console),
         demands_(demands_from(arguments)),
-        options_(run_options_from(arguments)) {}
+        options_(run_options_from(arguments)) {
+    options_.job = console.job;
+  }
 
   sim::RunReport run(const sim::Scenario& scenario, const std::vector<std::int32_t>& world_sizes) {
     const auto start = std::chrono::steady_clock::now();
@@ -93,6 +103,7 @@ class Sweep {
       report.worlds.push_back(run_world(
           [&](std::uint64_t seed) { return run_schedule(resized, seed, place, progress); },
           demands_, replay_of(arguments_, resized)));
+      if (options_.job != nullptr && options_.job->has_failed()) break;
     }
     report.seconds =
         std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -101,6 +112,18 @@ class Sweep {
 
   /// Of the last schedule, which either failed or has the digest of the first.
   [[nodiscard]] const sim::Record& record() const { return record_; }
+
+  /// The reported schedule again without the twin, whose work would hide how the model's overlaps.
+  [[nodiscard]] std::vector<sim::TimelineSpan> timeline(const sim::Scenario& scenario,
+                                                        const sim::RunResult& reported) const {
+    std::vector<sim::TimelineSpan> spans;
+    sim::RunOptions options = options_;
+    options.schedule_seed = reported.schedule_seed;
+    options.runs_twin = false;
+    options.timeline = &spans;
+    static_cast<void>(sim::run_scenario(sim::with_world(scenario, reported.world_size), options));
+    return spans;
+  }
 
  private:
   sim::RunResult run_schedule(const sim::Scenario& scenario, std::uint64_t seed,
@@ -129,18 +152,23 @@ class Sweep {
 
 ExitStatus execute_run(const Arguments& arguments, Console& console) {
   Sweep sweep(arguments, console);
-  const sim::Scenario scenario = scenario_from(arguments);
+  const sim::Scenario scenario = scenario_from(arguments, console);
   const std::vector<std::int32_t> world_sizes = preflight_worlds(arguments, scenario);
   require_implementation(arguments);
-  // Opened first, so that a bad path does not cost a run.
-  std::optional<AtomicFile> record_file;
-  if (const auto path = arguments.text("--record")) {
-    require_recordable(*path, scenario, world_sizes.size());
-    record_file.emplace(*path);
+  if (arguments.has("--trace") && arguments.text("--backend") == "mpi") {
+    throw InputError("--trace draws the simulator's timeline", "Use it with --backend sim.");
   }
+  if (const auto status = run_as_mpi_job(arguments, console, std::ranges::max(world_sizes))) {
+    return *status;
+  }
+  const bool speaks = console.job == nullptr || console.job->is_first();
+  const auto record_file =
+      speaks ? open_output(arguments, "--record", scenario, world_sizes.size()) : nullptr;
+  const auto trace_file = open_output(arguments, "--trace", scenario, world_sizes.size());
 
   const sim::RunReport report = sweep.run(scenario, world_sizes);
   if (record_file) sim::write_record(sweep.record(), *record_file);
+  if (trace_file) sim::write_trace(sweep.timeline(scenario, report.worlds[0].result), *trace_file);
   if (arguments.has("--json")) {
     console.out << sim::run_json(report);
   } else {
@@ -165,7 +193,8 @@ Command run_command() {
               {"--steps", "N", "How many steps to run"},
               {"--data", "FILE", "Read the samples from this file"},
               set_flag(),
-              {"--backend", "NAME", "What runs the ranks: sim (the default), mpi or nccl"},
+              backend_flag(),
+              timeout_flag(),
               {"--device", "NAME", "What runs the kernels: cpu (the default), cuda or cuda-emu"},
               {"--metadata-only", "", "Check the layouts that the ranks publish, and run no step"},
               {"--schedules", "N", "Run N interleavings of each world; all must give one digest"},
@@ -175,6 +204,8 @@ Command run_command() {
                Occurs::Repeated},
               {"--warnings-as-errors", "", "Fail on a warning"},
               {"--record", "FILE", "Write the ids, outputs, gradients and rows as JSON"},
+              {"--trace", "FILE",
+               "Write a Chrome trace of ranks, streams and collectives, for Perfetto"},
           },
       .examples = {"fixtures/scenarios/mch-uneven.toml --world 1..8",
                    "fixtures/scenarios/mch-uneven.toml --inject mch-global-size-from-local",

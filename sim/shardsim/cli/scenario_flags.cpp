@@ -2,9 +2,12 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <limits>
 #include <set>
 
+#include "shardsim/cli/console.h"
+#include "shardsim/runner/mpi_job.h"
 #include "shardsim/scenario/format.h"
 
 namespace shardsim::cli {
@@ -22,12 +25,13 @@ void use_data_file(sim::Scenario& scenario, const std::string& path) {
   }
 }
 
+// The first `built_count` choices exist.
 void require_built(const Arguments& arguments, const std::string& noun,
-                   const std::vector<std::string>& choices) {
+                   const std::vector<std::string>& choices, std::ptrdiff_t built_count) {
   const std::string& built = choices.front();
   const std::string value = arguments.text("--" + noun).value_or(built);
   require_choice(noun, value, choices);
-  if (value == built) return;
+  if (std::ranges::find(choices, value) - choices.begin() < built_count) return;
   throw EnvironmentError(
       fmt::format("this build of shardsim has no {} {}; use --{} {}", value, noun, noun, built));
 }
@@ -41,7 +45,7 @@ Flag set_flag() {
           Occurs::Repeated};
 }
 
-sim::Scenario scenario_from(const Arguments& arguments) {
+sim::Scenario scenario_from(const Arguments& arguments, const Console& console) {
   std::vector<std::string> overrides = arguments.all("--set");
   if (const auto steps = arguments.number("--steps", 0, std::numeric_limits<std::int64_t>::max())) {
     overrides.push_back(fmt::format("steps={}", *steps));
@@ -56,7 +60,8 @@ sim::Scenario scenario_from(const Arguments& arguments) {
   }
   scenario.seed = seed.value_or(scenario.seed);
   if (const auto path = arguments.text("--data")) use_data_file(scenario, *path);
-  return scenario;
+  if (console.job == nullptr || arguments.has("--world")) return scenario;
+  return sim::with_world(scenario, console.job->size());
 }
 
 std::vector<std::int32_t> parse_world_sizes(std::string_view text) {
@@ -100,8 +105,8 @@ std::vector<std::int32_t> preflight_worlds(const Arguments& arguments,
 }
 
 void require_implementation(const Arguments& arguments) {
-  require_built(arguments, "backend", {"sim", "mpi", "nccl"});
-  require_built(arguments, "device", {"cpu", "cuda", "cuda-emu"});
+  require_built(arguments, "backend", {"sim", "mpi", "nccl"}, 2);
+  require_built(arguments, "device", {"cpu", "cuda", "cuda-emu"}, 1);
 }
 
 }  // namespace shardsim::cli

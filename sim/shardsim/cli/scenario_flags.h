@@ -14,8 +14,9 @@ namespace shardsim::cli {
 [[nodiscard]] Flag scenario_flag();  ///< SCENARIO.
 [[nodiscard]] Flag set_flag();       ///< --set.
 
-/// SCENARIO, with --set and then --steps, --seed and --data, where the command has them.
-[[nodiscard]] sim::Scenario scenario_from(const Arguments& arguments);
+/// SCENARIO, with --set and then --steps, --seed and --data, where the command has them. Within a
+/// job and without --world, its world is the job.
+[[nodiscard]] sim::Scenario scenario_from(const Arguments& arguments, const Console& console);
 
 /// Reads "4", "1..8", "2,3,16" or a mix, in the order given and without repeats.
 [[nodiscard]] std::vector<std::int32_t> parse_world_sizes(std::string_view text);

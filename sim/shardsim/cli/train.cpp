@@ -16,7 +16,7 @@ sim::TrainingJob job_from(const Arguments& arguments) {
   if (worlds && parse_world_sizes(*worlds).size() > 1) {
     throw InputError("train takes a single world size", "Choose one.");
   }
-  const sim::Scenario scenario = scenario_from(arguments);
+  const sim::Scenario scenario = scenario_from(arguments, console);
   const std::int32_t world_size = preflight_worlds(arguments, scenario).front();
   return sim::make_training_job(sim::with_world(scenario, world_size));
 }

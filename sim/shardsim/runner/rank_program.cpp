@@ -105,24 +105,34 @@ void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const Ru
                  .observer = environment.observer});
   if (options.metadata_only) return;
 
-  sharding.observer = environment.twin_observer;
-  sharding.plan = model.plan();
-  if (pipeline.type != PipelineType::SemiSync) pipeline.type = PipelineType::None;
-  pipeline.stream_prefix = "twin ";
-  const std::unique_ptr<Communicator> twin_world = duplicate(world, "twin");
-  ModelRun twin(environment, *twin_world, with_kernels_swapped(config), std::move(sharding),
-                pipeline);
-
-  model.start();
-  twin.start();
-  while (const std::optional<StepInfo> step = model.step()) {
-    twin.step();
-    pools.step(*step);
-    environment.after_step();
+  std::unique_ptr<Communicator> twin_world;
+  std::optional<ModelRun> twin;
+  if (options.runs_twin) {
+    sharding.observer = environment.twin_observer;
+    sharding.plan = model.plan();
+    if (pipeline.type != PipelineType::SemiSync) pipeline.type = PipelineType::None;
+    pipeline.stream_prefix = "twin ";
+    twin_world = duplicate(world, "twin");
+    twin.emplace(environment, *twin_world, with_kernels_swapped(config), std::move(sharding),
+                 pipeline);
   }
-  model.finish();
-  twin.finish();
-  pools.finish();
+
+  try {
+    model.start();
+    if (twin) twin->start();
+    environment.between_steps();
+    while (const std::optional<StepInfo> step = model.step()) {
+      if (twin) twin->step();
+      pools.step(*step);
+      environment.between_steps();
+    }
+    model.finish();
+    if (twin) twin->finish();
+    pools.finish();
+  } catch (const std::exception& error) {
+    environment.on_error(error);
+    throw;
+  }
 }
 
 }  // namespace shardsim::sim

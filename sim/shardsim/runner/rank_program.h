@@ -14,14 +14,18 @@ struct RankEnvironment {
   Communicator* world = nullptr;
   Device* device = nullptr;
   std::function<Device&(DeviceId)> find_device;  ///< For a pool's device map.
-  StepFeed* feed = nullptr;  ///< The rank counts as `kFeedReadersPerRank` of its readers.
+  StepFeed* feed = nullptr;                      ///< See `feed_readers_per_rank`.
   Observer* observer = nullptr;
   Observer* twin_observer = nullptr;
-  /// Called on the rank's own thread after each step has been enqueued.
-  std::function<void()> after_step;
+  /// Called on the rank's own thread before the first step, and after each has been enqueued.
+  std::function<void()> between_steps;
+  /// Hears of an error before the rank unwinds through streams that may wait for other ranks.
+  std::function<void(const std::exception&)> on_error = [](const std::exception&) {};
 };
 
-inline constexpr std::int64_t kFeedReadersPerRank = 2;
+[[nodiscard]] inline std::int64_t feed_readers_per_rank(const RunOptions& options) {
+  return options.runs_twin ? 2 : 1;
+}
 
 /// What every rank of `shardsim run` does, on every backend: it takes the scenario's batches
 /// through the library with gradients from the seed. A twin does the same with the fused and the

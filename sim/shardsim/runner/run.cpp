@@ -4,6 +4,7 @@
 
 #include "shardsim/checks/judge.h"
 #include "shardsim/kernels/lookup_kernel.h"
+#include "shardsim/runner/mpi_ranks.h"
 #include "shardsim/runner/simulated_ranks.h"
 
 namespace shardsim::sim {
@@ -31,22 +32,40 @@ bool compared_something(const Verdict& verdict, bool metadata_only) {
   return check != verdict.checks.end() && check->compared > 0;
 }
 
+// Every process goes on to the same next run only if all know how this one ended.
+void finish_on_processes(MpiJob& job, RunResult& result) {
+  for (CheckResult& check : result.verdict.checks) {
+    const bool needs_simulator = check.name == "happens-before" || check.name == "device-placement";
+    if (needs_simulator && check.status == CheckStatus::Skipped) {
+      check.reason = "only the simulator tracks buffers";
+    }
+  }
+  if (job.has_failed()) return;
+  const std::vector<std::int64_t> shared =
+      job.share({result.ok ? 1 : 0, static_cast<std::int64_t>(result.verdict.digest)});
+  result.ok = shared[0] == 1;
+  result.verdict.digest = static_cast<std::uint64_t>(shared[1]);
+}
+
 }  // namespace
 
 RunResult run_scenario(const Scenario& scenario, const RunOptions& options) {
   preflight(scenario);
   const std::unique_ptr<Dealer> dealer = make_dealer(scenario);
   Judge judge(scenario, {.metadata_only = options.metadata_only,
-                         .has_twin = !options.metadata_only,
+                         .has_twin = options.runs_twin && !options.metadata_only,
                          .record = options.record});
-  const RuntimeReport runtime = simulate_ranks(scenario, options, *dealer, judge);
+  RuntimeReport runtime = options.job != nullptr
+                              ? run_mpi_ranks(*options.job, scenario, options, *dealer, judge)
+                              : simulate_ranks(scenario, options, *dealer, judge);
+  if (options.timeline != nullptr) *options.timeline = std::move(runtime.timeline);
   rethrow_if_not_a_finding(runtime);
 
   RunResult result{.world_size = scenario.world_size,
                    .seed = scenario.seed,
                    .schedule_seed = options.schedule_seed,
                    .schedule_fingerprint = runtime.schedule_fingerprint,
-                   .backend = "sim",
+                   .backend = options.job != nullptr ? "mpi" : "sim",
                    .device = "cpu",
                    .simd = cpu_simd_target(),
                    .injected = options.inject,
@@ -56,6 +75,7 @@ RunResult run_scenario(const Scenario& scenario, const RunOptions& options) {
   }
   result.ok =
       result.verdict.findings.empty() && compared_something(result.verdict, options.metadata_only);
+  if (options.job != nullptr) finish_on_processes(*options.job, result);
   return result;
 }
 

@@ -12,6 +12,9 @@
 
 namespace shardsim::sim {
 
+class MpiJob;
+struct TimelineSpan;
+
 struct RunOptions {
   std::uint64_t schedule_seed = 0;
   bool metadata_only = false;
@@ -20,6 +23,12 @@ struct RunOptions {
   Record* record = nullptr;
   /// Called as each step is dealt, with its number.
   std::function<void(std::int64_t)> on_step;
+  /// Without the twin, `fused-kernel-parity` is skipped.
+  bool runs_twin = true;
+  std::vector<TimelineSpan>* timeline = nullptr;  ///< Filled in by the simulator, if given.
+  /// If given, the ranks are its processes, all of which make this call. Only the first gets more
+  /// of the result than `ok` and the digest.
+  MpiJob* job = nullptr;
 };
 
 struct RunResult {

@@ -30,17 +30,19 @@ RuntimeReport simulate_ranks(const Scenario& scenario, const RunOptions& options
                              ObservationSink& sink) {
   const EmbeddingsConfig config = embeddings_of(scenario);
   const World world = world_of(scenario);
-  StepFeed feed(dealer, kFeedReadersPerRank * world.size, [&](const auto& step) {
+  StepFeed feed(dealer, feed_readers_per_rank(options) * world.size, [&](const auto& step) {
     sink.expect(step);
     if (options.on_step) options.on_step(step->info.step);
   });
   SimulationOptions simulation{.world = world,
                                .schedule_seed = options.schedule_seed,
-                               .dropped_waits = options.dropped_waits};
+                               .dropped_waits = options.dropped_waits,
+                               .record_timeline = options.timeline != nullptr};
   const Faults& faults = scenario.faults;
   if (faults.slow_rank >= 0) simulation.slow_rank = SlowRank{faults.slow_rank};
-  if (faults.dead_rank >= 0)
+  if (faults.dead_rank >= 0) {
     simulation.death = RankDeath{faults.dead_rank, faults.dies_at_operation};
+  }
   return simulate(simulation, [&](RankContext& context) {
     const Rank rank = context.communicator().rank();
     SinkObserver observer(sink, &ObservationSink::observe, rank);
@@ -52,7 +54,7 @@ RuntimeReport simulate_ranks(const Scenario& scenario, const RunOptions& options
               .feed = &feed,
               .observer = &observer,
               .twin_observer = &twin_observer,
-              .after_step =
+              .between_steps =
                   [&] {
                     if (sink.has_findings()) context.stop_simulation();
                   }});

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <vector>
+
+#include "shardsim/comm/mpi_session.h"
+#include "shardsim/runtime/simulation.h"
+
+namespace shardsim::sim {
+
+/// This process as one of a job's, all of which make the same calls. The first is the one that
+/// judges and speaks.
+class MpiJob {
+ public:
+  explicit MpiJob(const MpiOptions& options) : session_(start_mpi(options)) {}
+
+  [[nodiscard]] bool is_first() const { return session_->world().rank() == 0; }
+  [[nodiscard]] std::int32_t size() const { return session_->world().size(); }
+  /// After a failure no further collective can run.
+  [[nodiscard]] bool has_failed() const { return has_failed_; }
+
+  /// Runs `program` on the first `rank_count` processes, while the rest wait. One rank's error ends
+  /// them all; on every rank, bad input is still an InputError.
+  [[nodiscard]] RuntimeReport run(std::int32_t rank_count,
+                                  const std::function<void(Communicator&)>& program);
+
+  /// Makes the other processes throw. Call it before unwinding through streams, which would wait
+  /// for collectives that can no longer end.
+  void fail(const std::exception& error);
+
+  /// The first process's values.
+  [[nodiscard]] std::vector<std::int64_t> share(const std::vector<std::int64_t>& values);
+
+ private:
+  [[nodiscard]] std::vector<std::int64_t> sum_over_job(const std::vector<std::int64_t>& values);
+
+  std::unique_ptr<MpiSession> session_;
+  bool has_failed_ = false;
+};
+
+}  // namespace shardsim::sim

@@ -1,0 +1,21 @@
+#pragma once
+
+#include <memory>
+
+#include "shardsim/checks/judge.h"
+#include "shardsim/runner/mpi_job.h"
+#include "shardsim/runner/run.h"
+
+namespace shardsim::sim {
+
+/// A real CPU device, with a thread for each stream where the scenario has a pipeline to overlap.
+[[nodiscard]] std::unique_ptr<Device> make_process_device(const Scenario& scenario,
+                                                          std::int32_t index);
+
+/// Runs this process's rank of the scenario. After each step, what all ranks observed goes to the
+/// first process's `sink`. Each process deals from its own `dealer`.
+[[nodiscard]] RuntimeReport run_mpi_ranks(MpiJob& job, const Scenario& scenario,
+                                          const RunOptions& options, Dealer& dealer,
+                                          ObservationSink& sink);
+
+}  // namespace shardsim::sim

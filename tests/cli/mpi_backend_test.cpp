@@ -1,0 +1,114 @@
+// `--backend mpi`, on real processes.
+#include <gmock/gmock.h>
+
+#include "shardsim/comm/mpi_session.h"
+#include "shardsim/core/error.h"
+#include "tests/cli/shell.h"
+
+namespace shardsim::test {
+namespace {
+
+using testing::HasSubstr;
+
+class OnProcesses : public testing::Test {
+ protected:
+  void SetUp() override {
+    try {
+      require_mpi();
+    } catch (const EnvironmentError& error) {
+      GTEST_SKIP() << error.what();
+    }
+  }
+
+  static std::string command(const std::string& scenario, std::vector<std::string> flags) {
+    flags.insert(flags.begin(),
+                 {"run", std::filesystem::absolute(scenario), "--json", "--backend", "mpi"});
+    return sim::shell_command("shardsim", flags);
+  }
+
+  // What a user's own launch on one machine looks like.
+  static constexpr const char* kMpirun =
+      "export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1 OMPI_MCA_plm=isolated "
+      "OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,vader OMPI_MCA_btl_vader_single_copy_mechanism=none "
+      "OMPI_MCA_oob_tcp_if_include=lo PMIX_MCA_ptl_tcp_if_include=lo LSAN_OPTIONS=detect_leaks=0\n"
+      "mpirun --oversubscribe --bind-to none -np 3 ";
+};
+
+std::vector<std::string> shipped_scenarios() {
+  std::vector<std::string> paths = {"../shared/scenarios/criteo-mixed.toml",
+                                    "../shared/scenarios/movielens-dlrm.toml"};
+  std::error_code absent;
+  for (const auto& entry : std::filesystem::directory_iterator("fixtures/scenarios", absent)) {
+    if (entry.path().extension() == ".toml") paths.push_back(entry.path());
+  }
+  std::ranges::sort(paths);
+  return paths;
+}
+
+class ShippedScenario : public OnProcesses, public testing::WithParamInterface<std::string> {};
+
+TEST_P(ShippedScenario, gives_the_simulators_digest_on_2_3_and_4_processes) {
+  if (!std::filesystem::exists(GetParam())) GTEST_SKIP() << GetParam() << " is absent";
+  const Outcome simulated = call({"run", GetParam(), "--world", "2,3,4", "--json"});
+  ASSERT_EQ(simulated.status, 0) << simulated.err << simulated.out;
+  const Outcome real = run_in_shell({}, command(GetParam(), {"--world", "2,3,4"}));
+  ASSERT_EQ(real.status, 0) << real.err << real.out;
+  const nlohmann::json runs = real.json()["runs"];
+  ASSERT_EQ(runs.size(), 3);
+  for (std::size_t i = 0; i < runs.size(); ++i) {
+    EXPECT_EQ(runs[i]["backend"], "mpi");
+    EXPECT_EQ(runs[i]["digest"], simulated.json()["runs"][i]["digest"]);
+  }
+}
+
+std::string scenario_name(const testing::TestParamInfo<std::string>& info) {
+  std::string name = std::filesystem::path(info.param).stem();
+  std::ranges::replace(name, '-', '_');
+  return name;
+}
+
+INSTANTIATE_TEST_SUITE_P(All, ShippedScenario, testing::ValuesIn(shipped_scenarios()),
+                         scenario_name);
+
+TEST_F(OnProcesses, every_pipeline_gives_the_simulators_digest_on_threads) {
+  for (const std::string pipeline :
+       {"base", "sparse_dist", "prefetch", "semi_sync", "staged", "eval"}) {
+    const std::vector<std::string> flags = {"--set", "pipeline=" + pipeline};
+    const Outcome real = run_in_shell({}, command(kUnevenScenario, flags));
+    ASSERT_EQ(real.status, 0) << real.err << real.out;
+    EXPECT_EQ(real.json()["runs"][0]["digest"], run_uneven(flags).json()["runs"][0]["digest"]);
+  }
+}
+
+TEST_F(OnProcesses, the_checks_catch_an_injected_bug) {
+  const Outcome outcome = run_in_shell({}, command(kUnevenScenario, {"--inject", kUnevenBug}));
+  EXPECT_EQ(outcome.status, 1) << outcome.err;
+  EXPECT_THAT(outcome.json()["runs"][0]["findings"][0]["message"].get<std::string>(),
+              testing::AllOf(HasSubstr("3070"), HasSubstr("3068")));
+}
+
+TEST_F(OnProcesses, under_the_users_own_mpirun_the_world_is_the_job) {
+  const Outcome outcome = run_in_shell({}, kMpirun + command(kUnevenScenario, {}));
+  ASSERT_EQ(outcome.status, 0) << outcome.err;
+  EXPECT_EQ(outcome.json()["runs"][0]["world_size"], 3);
+
+  const Outcome too_large = run_in_shell({}, kMpirun + command(kUnevenScenario, {"--world", "4"}));
+  EXPECT_EQ(too_large.status, 2);
+  EXPECT_THAT(too_large.json().dump(), HasSubstr("3 processes"));
+}
+
+TEST_F(OnProcesses, bad_input_on_another_rank_exits_2) {
+  const ScratchFolder folder;
+  const std::string scenario = folder.write("s.toml", R"(
+    batch_size = 1
+    pipeline = "sparse_dist"
+    data.path = "ids.csv"
+    tables = [{ name = "t", num_embeddings = 4, embedding_dim = 2, bounds_check = "error" }])");
+  folder.write("ids.csv", "t\n1\n2\n3\n9\n");
+  const Outcome outcome = run_in_shell(folder, command(scenario, {}));
+  EXPECT_EQ(outcome.status, 2) << outcome.out;
+  EXPECT_THAT(outcome.err, HasSubstr("id 9"));
+}
+
+}  // namespace
+}  // namespace shardsim::test

@@ -65,6 +65,8 @@ ExitStatus dispatch_and_report(const std::vector<std::string>& words, Console& c
     return fail(ExitStatus::BadInput, {"input", error.cause(), error.remedy(), error.location()});
   } catch (const EnvironmentError& error) {
     return fail(ExitStatus::Lacking, {"environment", error.what()});
+  } catch (const RankLostError& error) {
+    return fail(ExitStatus::CheckFailed, {"rank lost", error.what()});
   } catch (const std::bad_alloc&) {
     return fail(ExitStatus::Lacking, {"environment", "out of memory",
                                       "Use fewer ranks or smaller batches, or --metadata-only."});

@@ -1,5 +1,6 @@
 #include <ostream>
 
+#include "shardsim/cli/backend.h"
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/console.h"
 #include "shardsim/cli/scenario_flags.h"
@@ -11,7 +12,7 @@ namespace {
 
 constexpr std::uint64_t kMostEpochs = 1'000'000;
 
-sim::TrainingJob job_from(const Arguments& arguments) {
+sim::TrainingJob job_from(const Arguments& arguments, const Console& console) {
   const std::optional<std::string> worlds = arguments.text("--world");
   if (worlds && parse_world_sizes(*worlds).size() > 1) {
     throw InputError("train takes a single world size", "Choose one.");
@@ -27,13 +28,17 @@ sim::TrainingResult train_with_progress(const sim::TrainingJob& job, sim::Traini
   options.on_progress = [&](const sim::TrainingProgress& progress) {
     bar.update([&] { return sim::training_progress_line(job, progress); });
   };
+  if (console.job != nullptr) return sim::train_on_processes(*console.job, job, options);
   return sim::train_simulated(job, options);
 }
 
 ExitStatus execute_train(const Arguments& arguments, Console& console) {
   const auto epochs =
       static_cast<std::int64_t>(arguments.number("--epochs", 1, kMostEpochs).value_or(1));
-  const sim::TrainingJob job = job_from(arguments);
+  const sim::TrainingJob job = job_from(arguments, console);
+  require_implementation(arguments);
+  if (const auto status = run_as_mpi_job(arguments, console, job.scenario.world_size))
+    return *status;
   const sim::TrainingResult result = train_with_progress(job, {.epochs = epochs}, console);
   if (arguments.has("--json")) {
     console.out << sim::training_json(job, result);
@@ -56,7 +61,9 @@ Command train_command() {
                     {"--epochs", "N", "Passes over the file; 1 unless given"},
                     {"--world", "N", "The world size"},
                     {"--seed", "N", "Decides the weights, the held-out samples and the shuffle"},
-                    set_flag()},
+                    set_flag(),
+                    backend_flag(),
+                    timeout_flag()},
           .examples = {"model.toml --data ratings.csv --epochs 3",
                        "model.toml --world 4 --set model.type=dlrm_v2 --json"},
           .execute = execute_train};

@@ -7,6 +7,7 @@
 
 #include "shardsim/comm/tensor_collectives.h"
 #include "shardsim/modules/collision_index.h"
+#include "shardsim/runner/mpi_ranks.h"
 #include "shardsim/runner/training_feed.h"
 #include "shardsim/runtime/simulation.h"
 #include "shardsim/train/dlrm.h"
@@ -205,12 +206,24 @@ class RankTrainer {
   std::optional<TrainingPosition> divergence_;
 };
 
+void throw_any_failure(const RuntimeReport& report) {
+  if (!report.failure) return;
+  if (report.failure->error) std::rethrow_exception(report.failure->error);
+  throw InvariantError(report.failure->message);
+}
+
 }  // namespace
 
 TrainingResult train_rank(const TrainingJob& job, const TrainingOptions& options,
                           Communicator& world, Device& device, TrainingFeed& feed) {
   require_size("ranks of the training job", world.size(), job.scenario.world_size);
-  return RankTrainer(job, options, world, device, feed).run();
+  RankTrainer trainer(job, options, world, device, feed);
+  try {
+    return trainer.run();
+  } catch (const std::exception& error) {
+    if (options.on_error) options.on_error(error);
+    throw;
+  }
 }
 
 TrainingResult train_simulated(const TrainingJob& job, const TrainingOptions& options,
@@ -221,9 +234,22 @@ TrainingResult train_simulated(const TrainingJob& job, const TrainingOptions& op
       {.world = world_of(job.scenario), .schedule_seed = schedule_seed}, [&](RankContext& rank) {
         result = train_rank(job, options, rank.communicator(), rank.device(), feed);
       });
-  if (!report.failure) return result;
-  if (report.failure->error) std::rethrow_exception(report.failure->error);
-  throw InvariantError(report.failure->message);
+  throw_any_failure(report);
+  return result;
+}
+
+TrainingResult train_on_processes(MpiJob& processes, const TrainingJob& job,
+                                  const TrainingOptions& options) {
+  TrainingOptions own = options;
+  own.on_error = [&](const std::exception& error) { processes.fail(error); };
+  TrainingResult result;
+  throw_any_failure(processes.run(job.scenario.world_size, [&](Communicator& world) {
+    TrainingFeed feed(job, {world.rank(), world.rank() + 1});
+    const auto device =
+        make_process_device(job.scenario, world.rank() % world_of(job.scenario).local_size);
+    result = train_rank(job, own, world, *device, feed);
+  }));
+  return result;
 }
 
 }  // namespace shardsim::sim

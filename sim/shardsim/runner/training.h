@@ -16,6 +16,7 @@ class ShardedEmbeddings;
 
 namespace shardsim::sim {
 
+class MpiJob;
 class TrainingFeed;
 
 /// Where training goes on from. Steps count training and evaluation batches alike.
@@ -58,6 +59,8 @@ struct TrainingOptions {
   std::function<void(const ModelAtRest&, const EpochResult&)> after_epoch;
   /// Called on rank 0, for each step.
   std::function<void(const TrainingProgress&)> on_progress;
+  /// Hears of an error before the rank unwinds through streams that may wait for other ranks.
+  std::function<void(const std::exception&)> on_error;
 };
 
 struct TrainingResult {
@@ -76,5 +79,9 @@ struct TrainingResult {
 [[nodiscard]] TrainingResult train_simulated(const TrainingJob& job,
                                              const TrainingOptions& options = {},
                                              std::uint64_t schedule_seed = 0);
+
+/// Trains on the job's processes, all of which make this call. A rank's error is thrown on each.
+[[nodiscard]] TrainingResult train_on_processes(MpiJob& processes, const TrainingJob& job,
+                                                const TrainingOptions& options = {});
 
 }  // namespace shardsim::sim

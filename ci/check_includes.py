@@ -14,6 +14,7 @@ HIDDEN_FROM = {
     "oracle": {"plan", "kernels", "modules", "sharded", "bugs"},
     "checks": {"bugs"},
     "scenario": {"bugs"},
+    "fuzz": {"bugs"},
 }
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]')
 SUFFIXES = {".h", ".cpp", ".cuh", ".cu", ".inc"}

@@ -5,8 +5,10 @@
 
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/console.h"
+#include "shardsim/cli/junit_file.h"
 #include "shardsim/cli/known_bugs.h"
 #include "shardsim/report/json.h"
+#include "shardsim/report/junit.h"
 
 namespace shardsim::cli {
 namespace {
@@ -50,7 +52,9 @@ ExitStatus execute_repro(const Arguments& arguments, Console& console) {
     return ExitStatus::Held;
   }
 
+  JunitFile junit(arguments, {});
   const std::vector<sim::Reproduction> reproductions = reproduce_each(bugs, console);
+  junit.write(sim::repro_junit(reproductions, console.program));
   const bool is_survey = arguments.has("--all");
   if (is_survey) sim::add_repro_table(page, reproductions);
   for (const sim::Reproduction& reproduction : reproductions) {
@@ -65,13 +69,16 @@ ExitStatus execute_repro(const Arguments& arguments, Console& console) {
 }  // namespace
 
 Command repro_command() {
-  return {.name = "repro",
-          .summary = "Reproduce a known bug: caught with its fault, and clean without",
-          .flags = {{"BUG", "", "The ids of the bugs", Occurs::Repeated},
-                    {"--all", "", "Reproduce every known bug", Occurs::Optional, {"BUG"}},
-                    {"--list", "", "List the known bugs", Occurs::Optional, {"BUG", "--all"}}},
-          .examples = {"mch-global-size-from-local", "--list", "--all --json"},
-          .execute = execute_repro};
+  return {
+      .name = "repro",
+      .summary = "Reproduce a known bug: caught with its fault, and clean without",
+      .flags =
+          {{"BUG", "", "The ids of the bugs", Occurs::Repeated},
+           {"--all", "", "Reproduce every known bug", Occurs::Optional, {"BUG"}},
+           junit_flag(),
+           {"--list", "", "List the known bugs", Occurs::Optional, {"BUG", "--all", "--junit"}}},
+      .examples = {"mch-global-size-from-local", "--list", "--all --json"},
+      .execute = execute_repro};
 }
 
 }  // namespace shardsim::cli

@@ -12,9 +12,11 @@
 #include "shardsim/cli/backend.h"
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/console.h"
+#include "shardsim/cli/junit_file.h"
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/cli/world_run.h"
 #include "shardsim/report/json.h"
+#include "shardsim/report/junit.h"
 #include "shardsim/report/record_file.h"
 #include "shardsim/report/text.h"
 #include "shardsim/report/trace.h"
@@ -165,10 +167,12 @@ ExitStatus execute_run(const Arguments& arguments, Console& console) {
   const auto record_file =
       speaks ? open_output(arguments, "--record", scenario, world_sizes.size()) : nullptr;
   const auto trace_file = open_output(arguments, "--trace", scenario, world_sizes.size());
+  JunitFile junit(speaks ? arguments : Arguments(), {scenario.path, scenario.data.path});
 
   const sim::RunReport report = sweep.run(scenario, world_sizes);
   if (record_file) sim::write_record(sweep.record(), *record_file);
   if (trace_file) sim::write_trace(sweep.timeline(scenario, report.worlds[0].result), *trace_file);
+  junit.write(sim::run_junit(report, console.program));
   if (arguments.has("--json")) {
     console.out << sim::run_json(report);
   } else {
@@ -204,6 +208,7 @@ Command run_command() {
                Occurs::Repeated},
               {"--warnings-as-errors", "", "Fail on a warning"},
               {"--record", "FILE", "Write the ids, outputs, gradients and rows as JSON"},
+              junit_flag(),
               {"--trace", "FILE",
                "Write a Chrome trace of ranks, streams and collectives, for Perfetto"},
           },

@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "shardsim/core/names.h"
+#include "shardsim/report/fuzz_report.h"
 #include "shardsim/report/text.h"
 
 namespace shardsim::sim {
@@ -162,6 +163,40 @@ Json reproduction_json(const Reproduction& reproduction) {
   return json;
 }
 
+Json tallies_json(const std::vector<fuzz::Tally>& tallies) {
+  Json json = Json::object();
+  for (const fuzz::Tally& tally : tallies) json[tally.name] = tally.cases;
+  return json;
+}
+
+Json coverage_json(const fuzz::CoverageSummary& coverage) {
+  return {{"features", tallies_json(coverage.features)},
+          {"pairs",
+           {{"possible", coverage.possible_pair_count()},
+            {"reached", coverage.reached_pair_count},
+            {"missed", array_of(coverage.missed_pairs,
+                                [](const auto& pair) {
+                                  return Json::array({pair[0], pair[1]});
+                                })}}},
+          {"edges", tallies_json(coverage.edges)},
+          {"checks", tallies_json(coverage.checks)}};
+}
+
+Json failure_json(const fuzz::Failure& failure, const SavedFailure& saved) {
+  return {{"check", failure.check},
+          {"scenario", saved.path},
+          {"message", failure.message},
+          {"replay", shell_command("shardsim", saved.replay)},
+          {"case", failure.case_number},
+          {"failed_cases", failure.case_count},
+          {"ranks", failure.size.ranks},
+          {"tables", failure.size.tables},
+          {"steps", failure.size.steps},
+          {"ids", failure.size.ids},
+          {"shrink_runs", failure.shrink_runs},
+          {"remark", text_or_null(failure.remark)}};
+}
+
 }  // namespace
 
 std::string json_string(std::string_view text) { return dumped(text); }
@@ -178,6 +213,22 @@ std::string plan_json(const PlanReport& report) {
                          {"local_world_size", report.world.local_size},
                          {"tables", array_of(report.tables, table_json)},
                          {"estimate", estimate_json(report)}});
+}
+
+std::string fuzz_json(const FuzzReport& report) {
+  const fuzz::CampaignResult& result = report.result;
+  Json failures = Json::array();
+  for (std::size_t i = 0; i < result.failures.size(); ++i) {
+    failures.push_back(failure_json(result.failures[i], report.saved[i]));
+  }
+  return document(report.ok(), {{"seed", report.seed},
+                                {"injected", text_or_null(report.injected)},
+                                {"cases", result.case_count},
+                                {"repeated_cases", result.rerun_count},
+                                {"seconds", result.seconds},
+                                {"interrupted", result.was_interrupted},
+                                {"coverage", coverage_json(result.coverage)},
+                                {"failures", std::move(failures)}});
 }
 
 std::string repro_json(std::span<const Reproduction> reproductions) {

@@ -14,6 +14,8 @@
 // is not UTF-8 becomes U+FFFD.
 namespace shardsim::sim {
 
+struct FuzzReport;
+
 inline constexpr std::int64_t kJsonFormat = 1;
 
 /// Why a command gave no result.
@@ -32,6 +34,7 @@ struct ErrorReport {
 
 [[nodiscard]] std::string run_json(const RunReport& report);
 [[nodiscard]] std::string plan_json(const PlanReport& report);
+[[nodiscard]] std::string fuzz_json(const FuzzReport& report);
 [[nodiscard]] std::string repro_json(std::span<const Reproduction> reproductions);
 [[nodiscard]] std::string bug_list_json(std::span<const KnownBug> bugs);
 [[nodiscard]] std::string error_json(const ErrorReport& error);

@@ -1,0 +1,157 @@
+#include <unistd.h>
+
+#include <csignal>
+#include <filesystem>
+#include <limits>
+#include <ostream>
+
+#include "shardsim/bugs/substitutes.h"
+#include "shardsim/cli/commands.h"
+#include "shardsim/cli/console.h"
+#include "shardsim/cli/junit_file.h"
+#include "shardsim/cli/scenario_flags.h"
+#include "shardsim/report/json.h"
+#include "shardsim/report/junit.h"
+#include "shardsim/scenario/dealer.h"
+#include "shardsim/scenario/format.h"
+
+namespace shardsim::cli {
+namespace {
+
+constexpr std::uint64_t kUsualCaseCount = 1000;
+constexpr std::uint64_t kMostCases = 1'000'000'000'000;
+constexpr std::uint64_t kMostSeconds = 100'000'000;
+constexpr std::uint64_t kMostJobs = 1024;
+
+volatile std::sig_atomic_t pending_signal = 0;
+
+// Holds back Ctrl-C and SIGTERM until what was found so far has been reported.
+class DeferredSignals {
+ public:
+  DeferredSignals() : interrupt_(defer(SIGINT)), terminate_(defer(SIGTERM)) {}
+  DeferredSignals(const DeferredSignals&) = delete;
+  DeferredSignals& operator=(const DeferredSignals&) = delete;
+  ~DeferredSignals() {
+    std::signal(SIGINT, interrupt_);
+    std::signal(SIGTERM, terminate_);
+    const int signal = pending_signal;
+    pending_signal = 0;
+    if (signal != 0) std::raise(signal);
+  }
+
+ private:
+  using Action = void (*)(int);
+
+  static Action defer(int signal) {
+    const Action before = std::signal(signal, [](int caught) { pending_signal = caught; });
+    if (before == SIG_IGN) std::signal(signal, SIG_IGN);
+    return before;
+  }
+
+  Action interrupt_;
+  Action terminate_;
+};
+
+sim::fuzz::CaseSpace case_space_from(const Arguments& arguments) {
+  const auto seed = arguments.number("--seed", 0, std::numeric_limits<std::uint64_t>::max());
+  sim::fuzz::CaseSpace space{.seed = seed.value_or(1)};
+  if (const auto sizes = arguments.text("--world")) space.world_sizes = parse_world_sizes(*sizes);
+  if (const auto path = arguments.text("--around")) {
+    space.around = sim::load_scenario(*path);
+    static_cast<void>(preflight_worlds(arguments, *space.around));
+    // A data file that is missing is the user's to mend, and no failure of a case.
+    if (reads_file(*space.around)) static_cast<void>(sim::make_dealer(*space.around)->next());
+  }
+  return space;
+}
+
+sim::fuzz::CampaignOptions campaign_from(const Arguments& arguments) {
+  sim::fuzz::CampaignOptions options{.space = case_space_from(arguments),
+                                     .inject = arguments.text("--inject").value_or(""),
+                                     .stops_at_failure = arguments.has("--fail-fast"),
+                                     .shrinks = !arguments.has("--no-shrink")};
+  if (arguments.has("--inject")) {
+    require_choice("injectable bug", options.inject, sim::injectable_bugs());
+  }
+  if (const auto seconds = arguments.number("--seconds", 1, kMostSeconds)) {
+    options.duration = std::chrono::seconds(*seconds);
+  } else {
+    options.case_count = static_cast<std::int64_t>(
+        arguments.number("--cases", 1, kMostCases).value_or(kUsualCaseCount));
+  }
+  if (const auto seconds = arguments.number("--timeout", 1, kMostSeconds)) {
+    options.case_time_limit = std::chrono::seconds(*seconds);
+  }
+  options.worker_count = static_cast<std::int32_t>(
+      arguments.number("--jobs", 1, kMostJobs).value_or(sim::fuzz::usable_core_count()));
+  return options;
+}
+
+// The folder is made only for a failure, but a night's run must not end on a bad path.
+void require_usable_folder(const std::string& folder) {
+  namespace fs = std::filesystem;
+  if (folder.empty()) throw InputError("--out is empty", "Name a folder.");
+  std::error_code error;
+  fs::path nearest = fs::absolute(folder, error);
+  while (nearest.has_relative_path() && !fs::exists(fs::symlink_status(nearest, error))) {
+    nearest = nearest.parent_path();
+  }
+  if (fs::is_directory(nearest, error) && ::access(nearest.c_str(), W_OK | X_OK) == 0) return;
+  throw InputError("failures cannot be written to this folder", "Name another with --out.",
+                   {folder});
+}
+
+sim::fuzz::CampaignResult run_with_progress(sim::fuzz::CampaignOptions options, Console& console) {
+  Progress progress(console);
+  options.proceed = [&](const std::function<std::string()>& describe) {
+    progress.update(describe);
+    return pending_signal == 0;
+  };
+  return sim::fuzz::run_campaign(options);
+}
+
+ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
+  const sim::fuzz::CampaignOptions options = campaign_from(arguments);
+  const std::string folder = arguments.text("--out").value_or("fuzz-failures");
+  require_usable_folder(folder);
+  const sim::Scenario around = options.space.around.value_or(sim::Scenario());
+  JunitFile junit(arguments, {around.path, around.data.path});
+
+  const DeferredSignals signals;
+  sim::FuzzReport report{options.space.seed, around.path, options.inject, options.worker_count,
+                         run_with_progress(options, console)};
+  sim::save_failures(report, folder, console.program);
+  junit.write(sim::fuzz_junit(report, console.program));
+  sim::Page page(console.out_style);
+  sim::add_fuzz_report(page, report, console.program);
+  console.out << (arguments.has("--json") ? sim::fuzz_json(report) : page.text()) << std::flush;
+  return report.ok() ? ExitStatus::Held : ExitStatus::CheckFailed;
+}
+
+}  // namespace
+
+Command fuzz_command() {
+  return {
+      .name = "fuzz",
+      .summary = "Run generated scenarios, and shrink any that fails to a small file",
+      .flags =
+          {
+              {"--cases", "N", "How many cases to run (default 1000)"},
+              {"--seconds", "N", "Start cases for this long", Occurs::Optional, {"--cases"}},
+              {"--seed", "N", "Decides every case (default 1)"},
+              {"--world", "SIZES", "World sizes to draw from: 4, 1..8, 2,3,16 or a mix"},
+              {"--around", "SCENARIO", "Keep this scenario's model, and vary the rest"},
+              {"--inject", "BUG", "Substitute a known fault; `repro --list` names them"},
+              {"--out", "DIR", "Where failing scenarios go (default fuzz-failures)"},
+              {"--jobs", "N", "Worker processes (default: one for each core)"},
+              {"--timeout", "SECONDS", "Processor time after which a case has hung (default 10)"},
+              {"--fail-fast", "", "Stop at the first case that fails"},
+              {"--no-shrink", "", "Write failing cases as they were generated"},
+              junit_flag(),
+          },
+      .examples = {"--seconds 60", "--around model.toml --world 1..16 --cases 500",
+                   "--inject mch-global-size-from-local --fail-fast"},
+      .execute = execute_fuzz};
+}
+
+}  // namespace shardsim::cli

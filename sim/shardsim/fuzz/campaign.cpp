@@ -1,0 +1,123 @@
+#include "shardsim/fuzz/campaign.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+
+#include "shardsim/fuzz/investigation.h"
+#include "shardsim/report/text.h"
+
+namespace shardsim::sim::fuzz {
+namespace {
+
+// Replies are taken in the order of the cases, whichever worker is quickest.
+class Search {
+ public:
+  explicit Search(const CampaignOptions& options)
+      : options_(options), end_(options.case_count), numbers_(options.worker_count) {
+    const Handler handler = [&options](const Message& request) {
+      return answer_with([&] {
+        const Case given = case_at(options.space, std::stoll(request.front()));
+        return examine(given, options.inject, options.run);
+      });
+    };
+    const WorkerLimits limits{options.case_time_limit, memory_share(options.worker_count)};
+    for (std::int32_t i = 0; i < options.worker_count; ++i) {
+      workers_.push_back(std::make_unique<Worker>(handler, limits));
+    }
+  }
+
+  CampaignResult run() {
+    while (result_.case_count < end_ && !result_.was_interrupted) {
+      hand_out_cases();
+      for (const std::size_t i : Worker::wait_for_any(workers_)) {
+        early_.emplace(numbers_[i], workers_[i]->receive());
+      }
+      take_in_order();
+      if (options_.duration && elapsed() >= *options_.duration) end_ = std::min(end_, next_);
+      result_.was_interrupted = !options_.proceed([&] { return describe_progress(); });
+    }
+    result_.seconds = elapsed().count();
+    result_.coverage = coverage_.summary(options_.space.around.has_value());
+    return std::move(result_);
+  }
+
+ private:
+  [[nodiscard]] std::chrono::duration<double> elapsed() const {
+    return std::chrono::steady_clock::now() - start_;
+  }
+
+  void hand_out_cases() {
+    for (std::size_t i = 0; i < workers_.size() && next_ < end_; ++i) {
+      if (workers_[i]->is_busy()) continue;
+      numbers_[i] = next_++;
+      workers_[i]->send({std::to_string(numbers_[i])});
+    }
+  }
+
+  void take_in_order() {
+    while (result_.case_count < end_ && early_.contains(result_.case_count)) {
+      const std::int64_t number = result_.case_count++;
+      const Reply reply = std::move(early_.extract(number).mapped());
+      const Outcome outcome = outcome_of(reply);
+      coverage_.add(outcome.reach);
+      if (outcome.was_rerun) ++result_.rerun_count;
+      if (outcome.failed()) note_failure(number, outcome);
+    }
+  }
+
+  void note_failure(std::int64_t number, const Outcome& outcome) {
+    if (options_.stops_at_failure) end_ = number + 1;
+    const auto known = std::ranges::find(result_.failures, outcome.check, &Failure::check);
+    if (known != result_.failures.end()) {
+      ++known->case_count;
+      return;
+    }
+    Case given = case_at(options_.space, number);
+    if (outcome.needs_next_schedule) ++given.schedule_seed;
+    const CaseSize size =
+        outcome.check == "preflight"
+            ? CaseSize{given.scenario.world_size, count_of(given.scenario.embeddings.tables)}
+            : size_of(given.scenario);
+    result_.failures.push_back({.check = outcome.check,
+                                .message = outcome.message,
+                                .case_number = number,
+                                .smallest = std::move(given),
+                                .size = size,
+                                .original_size = size});
+  }
+
+  [[nodiscard]] std::string describe_progress() const {
+    const double seconds = elapsed().count();
+    return fmt::format("{}{} cases in {:.0f} s, {:.0f} a second, {}",
+                       with_commas(result_.case_count),
+                       options_.duration ? "" : " of " + with_commas(options_.case_count), seconds,
+                       static_cast<double>(result_.case_count) / seconds,
+                       counted(count_of(result_.failures), "failed check"));
+  }
+
+  const CampaignOptions& options_;
+  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  std::int64_t next_ = 0;
+  std::int64_t end_;
+  std::vector<std::unique_ptr<Worker>> workers_;
+  std::vector<std::int64_t> numbers_;  ///< The case that each worker has.
+  std::map<std::int64_t, Reply> early_;
+  Coverage coverage_;
+  CampaignResult result_;
+};
+
+}  // namespace
+
+CampaignResult run_campaign(const CampaignOptions& options) {
+  SHARDSIM_ASSERT(options.worker_count > 0);
+  CampaignResult result = Search(options).run();
+  for (Failure& failure : result.failures) {
+    if (!options.shrinks || result.was_interrupted) break;
+    result.was_interrupted = !investigate(options, failure);
+  }
+  return result;
+}
+
+}  // namespace shardsim::sim::fuzz

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <limits>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardsim/fuzz/outcome.h"
+#include "shardsim/fuzz/shrink.h"
+
+namespace shardsim::sim::fuzz {
+
+struct CampaignOptions {
+  CaseSpace space;
+  std::int64_t case_count = std::numeric_limits<std::int64_t>::max();
+  std::optional<std::chrono::milliseconds> duration;  ///< After which no case is started.
+  std::string inject;
+  std::int32_t worker_count = 1;
+  std::chrono::milliseconds case_time_limit{10'000};
+  bool stops_at_failure = false;
+  bool shrinks = true;
+  Runner run = run_scenario;  ///< Called in the workers.
+  /// Called several times a second, with a way to describe the progress. False ends the campaign.
+  std::function<bool(const std::function<std::string()>&)> proceed = [](const auto&) {
+    return true;
+  };
+};
+
+/// The first case that failed a check.
+struct Failure {
+  std::string check;
+  std::string message;  ///< Of `smallest`.
+  std::int64_t case_number = 0;
+  std::int64_t case_count = 1;  ///< That failed this check first.
+  Case smallest;
+  CaseSize size;
+  CaseSize original_size;
+  std::int64_t shrink_runs = 0;
+  bool needs_fault = false;  ///< It was shown to pass without the injected bug.
+  std::string remark;        ///< Something that limits what the failure shows.
+};
+
+struct CampaignResult {
+  std::int64_t case_count = 0;  ///< Cases 0 to this, less one, were run.
+  std::int64_t rerun_count = 0;
+  double seconds = 0;  ///< Without shrinking.
+  bool was_interrupted = false;
+  CoverageSummary coverage;
+  std::vector<Failure> failures;  ///< By case number.
+};
+
+/// Runs the cases in worker processes, and then shrinks the failures. Unless a duration or
+/// `proceed` ends it, the result does not depend on the number of workers.
+[[nodiscard]] CampaignResult run_campaign(const CampaignOptions& options);
+
+}  // namespace shardsim::sim::fuzz

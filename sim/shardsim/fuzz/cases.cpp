@@ -1,0 +1,90 @@
+#include "shardsim/fuzz/cases.h"
+
+#include "shardsim/scenario/generator.h"
+#include "shardsim/scenario/table_generator.h"
+
+namespace shardsim::sim::fuzz {
+namespace {
+
+constexpr std::int64_t kCasesPerRerun = 16;
+/// Few enough that `run --schedules` can reach any of them.
+constexpr std::int64_t kScheduleSeedCount = 1000;
+constexpr int kMostVariationsTried = 32;
+
+std::int32_t choose_world(Choices& choices, const CaseSpace& space) {
+  const std::vector<std::int32_t>& sizes = space.world_sizes;
+  if (!sizes.empty()) return sizes[choices.between(0, count_of(sizes) - 1)];
+  // A case costs the square of its ranks, and most mistakes show on a few.
+  if (choices.one_in(20)) return static_cast<std::int32_t>(choices.between(7, 16));
+  return choices.one_of({1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 4, 5, 6, 6, 8});
+}
+
+void vary_open_plan(Choices& choices, TableConfig& table) {
+  if (table.sharding_type || !table.ranks.empty() || choices.one_in(4)) return;
+  const std::vector<ShardingType>& allowed = table.sharding_types;
+  table.sharding_type = allowed.empty() ? choices.up_to(ShardingType::GridShard)
+                                        : allowed[choices.between(0, count_of(allowed) - 1)];
+  table.sharding_types.clear();
+}
+
+void vary_batches(Choices& choices, Scenario& scenario) {
+  if (!scenario.batches.empty() && choices.one_in(4)) return;
+  scenario.batches.clear();
+  scenario.steps =
+      choices.between(1, std::max<std::int64_t>(6, std::min<std::int64_t>(scenario.steps, 32)));
+  scenario.batch_sizes = {choices.between(1, 8)};
+  for (auto more = choices.between(0, 2); more > 0; --more) {
+    scenario.batch_sizes.push_back(choices.one_of<std::int64_t>({0, 1, 3, 9}));
+  }
+  for (SyntheticBags& bags : scenario.data.tables) {
+    if (choices.one_in(2)) bags.distribution = choices.up_to(IdDistribution::HotSet);
+  }
+}
+
+bool passes_preflight(const Scenario& scenario) {
+  try {
+    preflight(scenario);
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+// The user's ranks and memory limits rule some variations out, so a refusal is no failure here.
+Scenario vary(Choices& choices, const CaseSpace& space) {
+  for (int tried = 0; tried < kMostVariationsTried; ++tried) {
+    Scenario scenario = with_world(*space.around, choose_world(choices, space));
+    scenario.seed = choices.between(1, 1'000'000);
+    const std::int32_t host_size = choose_divisor(choices, scenario.world_size);
+    scenario.local_world_size = host_size == scenario.world_size ? 0 : host_size;
+    scenario.pipeline = choices.up_to(PipelineType::Eval);
+    scenario.start_batch = scenario.pipeline == PipelineType::SemiSync ? choices.between(0, 2) : 0;
+    // With many tables, some choice is likely to be refused each time, so later tries make fewer.
+    for (TableConfig& table : scenario.embeddings.tables) {
+      if (choices.one_in(1 + tried)) vary_open_plan(choices, table);
+    }
+    if (!passes_preflight(scenario)) continue;
+    vary_batches(choices, scenario);
+    if (passes_preflight(scenario)) return scenario;
+  }
+  Scenario scenario = *space.around;
+  scenario.seed = choices.between(1, 1'000'000);
+  if (space.world_sizes.empty()) return scenario;
+  return with_world(std::move(scenario), choose_world(choices, space));
+}
+
+Scenario generate(Choices& choices, const CaseSpace& space) {
+  const std::int32_t world_size = choose_world(choices, space);
+  return generate_scenario(choices, world_size, choose_features(choices));
+}
+
+}  // namespace
+
+Case case_at(const CaseSpace& space, std::int64_t number) {
+  SeededChoices choices(Random(space.seed).at(number));
+  return {.scenario = space.around ? vary(choices, space) : generate(choices, space),
+          .schedule_seed = static_cast<std::uint64_t>(choices.between(0, kScheduleSeedCount - 1)),
+          .is_rerun = number % kCasesPerRerun == 0};
+}
+
+}  // namespace shardsim::sim::fuzz

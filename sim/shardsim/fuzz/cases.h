@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <vector>
+
+#include "shardsim/scenario/scenario.h"
+
+namespace shardsim::sim::fuzz {
+
+struct Case {
+  Scenario scenario;
+  std::uint64_t schedule_seed = 0;
+  /// It also runs again from its text, and under the next schedule seed, to show that it repeats.
+  bool is_rerun = false;
+};
+
+/// The cases of a campaign.
+struct CaseSpace {
+  std::uint64_t seed = 1;
+  std::vector<std::int32_t> world_sizes;  ///< Empty: up to 16, mostly small.
+  /// A model to keep. It must pass preflight on each of `world_sizes`.
+  std::optional<Scenario> around;
+};
+
+/// Depends on its arguments alone.
+[[nodiscard]] Case case_at(const CaseSpace& space, std::int64_t number);
+
+}  // namespace shardsim::sim::fuzz

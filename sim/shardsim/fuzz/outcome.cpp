@@ -1,0 +1,134 @@
+#include "shardsim/fuzz/outcome.h"
+
+#include <fmt/core.h>
+
+#include <new>
+
+#include "shardsim/report/text.h"
+#include "shardsim/scenario/format.h"
+
+namespace shardsim::sim::fuzz {
+namespace {
+
+constexpr std::size_t kFixedFieldCount = 7;
+
+class Examination {
+ public:
+  Examination(const Case& given, const std::string& inject, const Runner& run)
+      : case_(given), inject_(inject), run_(run) {}
+
+  Outcome conclude() {
+    outcome_.was_refused = true;
+    try {
+      preflight(case_.scenario);
+      outcome_.was_refused = false;
+      run_all();
+    } catch (const InputError& error) {
+      fail("preflight", error.cause());
+    } catch (const EnvironmentError&) {
+      throw;
+    } catch (const std::bad_alloc&) {
+      fail(kCrash, "the run ran out of memory");
+    } catch (const std::exception& error) {
+      fail(kCrash, std::string("an exception escaped the run: ") + error.what());
+    }
+    return outcome_;
+  }
+
+ private:
+  void fail(std::string_view check, std::string message) {
+    if (outcome_.failed()) return;
+    outcome_.check = check;
+    outcome_.message = std::move(message);
+  }
+
+  RunResult run(const Scenario& scenario, Record* record = nullptr) {
+    const std::uint64_t seed = case_.schedule_seed + (outcome_.needs_next_schedule ? 1 : 0);
+    RunResult result = run_(scenario, {.schedule_seed = seed, .inject = inject_, .record = record});
+    const std::vector<Finding>& findings = result.verdict.findings;
+    if (!findings.empty()) fail(findings.front().check, findings.front().message);
+    return result;
+  }
+
+  void run_all() {
+    Record record;
+    const RunResult first = run(case_.scenario, &record);
+    outcome_.reach = reach_of(case_.scenario, first.verdict, record);
+    outcome_.was_rerun = case_.is_rerun && !outcome_.failed();
+    if (!outcome_.was_rerun) return;
+    require_same_run(first);
+    if (!outcome_.failed()) require_same_result(first);
+  }
+
+  void require_same_run(const RunResult& first) {
+    const RunResult again = run(parse_scenario(to_toml(case_.scenario)));
+    if (again.verdict.digest == first.verdict.digest &&
+        again.schedule_fingerprint == first.schedule_fingerprint) {
+      return;
+    }
+    fail(kDeterminism,
+         fmt::format("schedule seed {} gave digest {} and interleaving {}, and then {} and {}",
+                     case_.schedule_seed, as_digest(first.verdict.digest),
+                     as_digest(first.schedule_fingerprint), as_digest(again.verdict.digest),
+                     as_digest(again.schedule_fingerprint)));
+  }
+
+  void require_same_result(const RunResult& first) {
+    outcome_.needs_next_schedule = true;
+    const RunResult other = run(case_.scenario);
+    if (outcome_.failed()) return;
+    outcome_.needs_next_schedule = false;
+    if (other.verdict.digest == first.verdict.digest) return;
+    fail(kDeterminism, fmt::format("schedule seed {} gives digest {}, schedule seed {} gives {}",
+                                   case_.schedule_seed, as_digest(first.verdict.digest),
+                                   case_.schedule_seed + 1, as_digest(other.verdict.digest)));
+  }
+
+  const Case& case_;
+  const std::string& inject_;
+  const Runner& run_;
+  Outcome outcome_;
+};
+
+}  // namespace
+
+Outcome examine(const Case& given, const std::string& inject, const Runner& run) {
+  return Examination(given, inject, run).conclude();
+}
+
+Message answer_with(const std::function<Outcome()>& examination) {
+  try {
+    const Outcome outcome = examination();
+    Message message = {outcome.check,
+                       outcome.message,
+                       outcome.was_refused ? "refused" : "",
+                       outcome.was_rerun ? "rerun" : "",
+                       outcome.needs_next_schedule ? "next" : "",
+                       std::to_string(outcome.reach.edges),
+                       std::to_string(outcome.reach.checks)};
+    for (const std::uint64_t features : outcome.reach.features) {
+      message.push_back(std::to_string(features));
+    }
+    return message;
+  } catch (const EnvironmentError& error) {
+    return {error.what()};
+  }
+}
+
+Outcome outcome_of(const Reply& reply) {
+  if (reply.ending != Ending::Answered) {
+    return {std::string(reply.ending == Ending::Hung ? kHang : kCrash), reply.cause};
+  }
+  const Message& message = reply.message;
+  if (message.size() < kFixedFieldCount) throw EnvironmentError(message.at(0));
+  Outcome outcome{message[0], message[1], !message[2].empty(), !message[3].empty(),
+                  !message[4].empty()};
+  outcome.reach.edges = std::stoull(message[5]);
+  outcome.reach.checks = std::stoull(message[6]);
+  for (std::size_t i = kFixedFieldCount; i < message.size(); ++i) {
+    outcome.reach.features.push_back(std::stoull(message[i]));
+  }
+  return outcome;
+}
+
+}  // namespace shardsim::sim::fuzz

@@ -1,0 +1,169 @@
+#include "shardsim/report/fuzz_report.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+#include <iterator>
+
+#include "shardsim/io/atomic_file.h"
+#include "shardsim/kernels/lookup_kernel.h"
+#include "shardsim/report/text.h"
+#include "shardsim/scenario/format.h"
+
+namespace shardsim::sim {
+namespace {
+
+constexpr std::int64_t kMostPairsShown = 12;
+constexpr std::int64_t kCommentWidth = 98;
+
+std::string describe_size(const fuzz::CaseSize& size) {
+  return fmt::format("{}, {}, {}, {}", counted(size.ranks, "rank"), counted(size.tables, "table"),
+                     counted(size.steps, "step"), counted(size.ids, "id"));
+}
+
+std::vector<std::string> replay_of_failure(const FuzzReport& report, const fuzz::Failure& failure,
+                                           const std::string& path) {
+  std::vector<std::string> words = {"run", (path.starts_with('-') ? "./" : "") + path};
+  if (!report.injected.empty()) words.insert(words.end(), {"--inject", report.injected});
+  const std::uint64_t seed = failure.smallest.schedule_seed;
+  // One schedule alone cannot show that two disagree.
+  if (failure.check == fuzz::kDeterminism) {
+    words.insert(words.end(), {"--schedules", std::to_string(seed + 2)});
+  } else if (seed != 0) {
+    words.insert(words.end(), {"--schedule-seed", std::to_string(seed)});
+  }
+  return words;
+}
+
+std::string file_text(const fuzz::Failure& failure, const std::string& command) {
+  std::string text;
+  for (const std::string& line : wrapped(failure.check + ": " + failure.message, kCommentWidth)) {
+    text += "# " + line + "\n";
+  }
+  return text + "#\n# " + command + "\n\n" + to_toml(failure.smallest.scenario);
+}
+
+bool holds_text(const std::string& path, const std::string& text) {
+  std::error_code error;
+  if (std::filesystem::file_size(path, error) != text.size()) return false;
+  std::ifstream file(path, std::ios::binary);
+  return std::equal(text.begin(), text.end(), std::istreambuf_iterator<char>(file), {});
+}
+
+SavedFailure save_failure(const FuzzReport& report, const fuzz::Failure& failure,
+                          const std::filesystem::path& folder, std::string_view program) {
+  for (std::int64_t copy = 1;; ++copy) {
+    const std::string path =
+        folder / fmt::format("{}-seed{}-case{}{}.toml", failure.check, report.seed,
+                             failure.case_number, copy == 1 ? "" : fmt::format("-{}", copy));
+    SavedFailure saved{path, replay_of_failure(report, failure, path)};
+    const std::string text = file_text(failure, shell_command(program, saved.replay));
+    if (holds_text(path, text)) return saved;
+    std::error_code absent;
+    if (std::filesystem::exists(std::filesystem::symlink_status(path, absent))) continue;
+    AtomicFile file(path);
+    file.write(text);
+    file.commit();
+    return saved;
+  }
+}
+
+TextRow coverage_row(std::string title, std::int64_t reached, std::int64_t possible,
+                     const std::vector<std::string>& missed) {
+  TextRow row{{{std::move(title)},
+               figure(with_commas(reached), reached == possible ? Tone::Good : Tone::Caution),
+               {"of"},
+               figure(with_commas(possible))}};
+  for (std::size_t i = 0; i < missed.size(); ++i) {
+    row.notes.push_back({(i == 0 ? "never: " : "") + missed[i], Tone::Quiet});
+  }
+  return row;
+}
+
+TextRow tally_row(std::string title, const std::vector<fuzz::Tally>& tallies) {
+  std::vector<std::string> missed;
+  for (const fuzz::Tally& tally : tallies) {
+    if (tally.cases == 0) missed.push_back(tally.name);
+  }
+  return coverage_row(std::move(title), count_of(tallies) - count_of(missed), count_of(tallies),
+                      missed);
+}
+
+void add_coverage(Page& page, const fuzz::CoverageSummary& coverage) {
+  std::vector<std::string> missed;
+  for (const auto& pair : coverage.missed_pairs) {
+    if (count_of(missed) < kMostPairsShown) missed.push_back(joined(pair, " with "));
+  }
+  if (missed.size() < coverage.missed_pairs.size()) {
+    missed.push_back(fmt::format("and {} more", coverage.missed_pairs.size() - missed.size()));
+  }
+  page.heading("Reached", "--json has the counts");
+  page.table({tally_row("features", coverage.features),
+              coverage_row("pairs of features", coverage.reached_pair_count,
+                           coverage.possible_pair_count(), missed),
+              tally_row("edge conditions", coverage.edges), tally_row("checks", coverage.checks)});
+}
+
+void add_failure(Page& page, const fuzz::Failure& failure, const std::string& command) {
+  const std::int64_t others = failure.case_count - 1;
+  page.line({{failure.check, Tone::Bad},
+             {fmt::format("  case {}", failure.case_number)},
+             {others == 0 ? "" : " and " + counted(others, "other")}},
+            2);
+  page.paragraph({}, {failure.message}, 4);
+  if (!failure.remark.empty()) page.paragraph({}, {failure.remark, Tone::Caution}, 4);
+  if (failure.shrink_runs > 0) {
+    page.paragraph({"shrunk: ", Tone::Quiet},
+                   {describe_size(failure.size) + " from " + describe_size(failure.original_size)},
+                   4);
+  }
+  page.line({{"replay: ", Tone::Quiet}, {command}}, 4);
+}
+
+void add_fuzz_verdict(Page& page, const FuzzReport& report) {
+  const fuzz::CampaignResult& result = report.result;
+  std::vector<std::string> checks;
+  std::int64_t failed = 0;
+  for (const fuzz::Failure& failure : result.failures) {
+    checks.push_back(failure.check);
+    failed += failure.case_count;
+  }
+  const std::string cases = counted(result.case_count, "case");
+  Cell word = failed == 0 ? Cell{"PASS ", Tone::Good} : Cell{"FAIL ", Tone::Bad};
+  if (result.was_interrupted) word = {"INTERRUPTED ", Tone::Caution};
+  page.blank_line();
+  page.line({word,
+             {failed == 0
+                  ? fmt::format("{}, {} of them repeated", cases, with_commas(result.rerun_count))
+                  : fmt::format("{} of {}: {}", with_commas(failed), cases, joined(checks, ", "))},
+             {fmt::format(" ({}, {})", as_duration(result.seconds),
+                          counted(report.worker_count, "worker")),
+              Tone::Quiet}});
+}
+
+}  // namespace
+
+void save_failures(FuzzReport& report, const std::string& folder, std::string_view program) {
+  for (const fuzz::Failure& failure : report.result.failures) {
+    std::error_code reported_on_writing;
+    std::filesystem::create_directories(folder, reported_on_writing);
+    report.saved.push_back(save_failure(report, failure, folder, program));
+  }
+}
+
+void add_fuzz_report(Page& page, const FuzzReport& report, std::string_view program) {
+  page.heading(report.around.empty() ? "Fuzzing" : "Fuzzing around " + report.around,
+               fmt::format("seed {}", report.seed));
+  page.line({{fmt::format("backend sim, device cpu, SIMD {}", cpu_simd_target())},
+             {report.injected.empty() ? "" : ", injected bug " + report.injected}});
+  add_coverage(page, report.result.coverage);
+  if (!report.saved.empty()) page.heading("Failures", "the first of each check");
+  for (std::size_t i = 0; i < report.saved.size(); ++i) {
+    add_failure(page, report.result.failures[i], shell_command(program, report.saved[i].replay));
+  }
+  add_fuzz_verdict(page, report);
+}
+
+}  // namespace shardsim::sim

@@ -1,0 +1,57 @@
+#include "shardsim/scenario/written_batches.h"
+
+#include <utility>
+
+#include "shardsim/scenario/batch_source.h"
+#include "shardsim/scenario/dealer.h"
+
+namespace shardsim::sim {
+namespace {
+
+std::map<std::string, LiteralFeature> written_features(const JaggedBatch& batch) {
+  std::map<std::string, LiteralFeature> features;
+  auto length = batch.lengths.begin();
+  std::int64_t first = 0;
+  for (std::size_t key = 0; key < batch.keys.size(); ++key) {
+    LiteralFeature& feature = features[batch.keys[key]];
+    feature.inverse_indices = batch.inverse_indices[key];
+    for (std::int64_t bag = 0; bag < batch.stride_per_key[key]; ++bag) {
+      const std::int64_t end = first + *length++;
+      feature.bags.emplace_back(batch.values.begin() + first, batch.values.begin() + end);
+      if (!batch.weights.empty()) {
+        feature.weights.emplace_back(batch.weights.begin() + first, batch.weights.begin() + end);
+      }
+      first = end;
+    }
+  }
+  return features;
+}
+
+}  // namespace
+
+void write_out_batches(Scenario& scenario) {
+  const std::vector<DealtFeature> features = dealt_features_of(scenario);
+  const std::unique_ptr<Dealer> dealer = make_dealer(scenario);
+  std::vector<LiteralBatch> batches;
+  while (const std::optional<DealtStep> step = dealer->next()) {
+    for (Rank rank = 0; rank < scenario.world_size; ++rank) {
+      LiteralBatch batch{step->info.step, rank, written_features(step->ranks[rank].features)};
+      for (const DealtFeature& feature : features) {
+        if (!feature.weighted) batch.features[feature.name].weights.clear();
+      }
+      batches.push_back(std::move(batch));
+    }
+  }
+  // What the data implied has to be said now.
+  const EmbeddingsConfig config = embeddings_of(scenario);
+  for (std::size_t i = 0; i < config.tables.size(); ++i) {
+    scenario.embeddings.tables[i].bounds_check = config.tables[i].bounds_check;
+  }
+  scenario.batches = std::move(batches);
+  scenario.data.format = DataFormat::Guess;
+  scenario.data.path.clear();
+  scenario.data.tables.clear();
+  scenario.locations.clear();
+}
+
+}  // namespace shardsim::sim

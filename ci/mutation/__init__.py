@@ -1,0 +1,1 @@
+"""Mutation testing: what ci/mutate runs."""

@@ -1,0 +1,77 @@
+"""Which lines may be mutated: all but those that no run of a legal scenario can judge.
+
+docs/mutation.md gives the reason for each rule, and the tests that cover what it leaves out.
+"""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from .source import Statement, statements_of
+
+_LIBRARY = "src/shardsim"
+_PATTERNS = (
+    "plan/*.cpp",
+    "modules/*.cpp",
+    "sharded/*.cpp",
+    "train/pipeline*.cpp",
+    "train/batch_queue*.cpp",
+    "train/staged_pipeline*.cpp",
+    "kernels/*.cpp",
+    "kernels/cpu/*.cpp",
+    "kernels/cpu/*-inl.h",
+)
+
+_REFUSING_FILES = {"validation", "constraints", "config_section", "lookup_shapes"}
+_REFUSING_FUNCTION = re.compile(r"require_|validate|check$|bad_state|.*shortfall|remedy_|describe_b")
+_REFUSING_STATEMENT = re.compile(r"\b(throw|SHARDSIM_ASSERT|static_assert|require_\w+|validate\w*)\b")
+
+_PREFERRING_FILES = {"cost_model", "estimate", "search"}
+_PREFERRING_FUNCTIONS = {"plainest_type", "enumerate_options"}
+# All else in partition.cpp rates places. These decide which places are legal.
+_PLACING_FUNCTIONS = {"place", "spread", "lane_count_of"}
+_RATING_STATEMENT = re.compile(r"\b(penalty|least|total|effort|Penalty)\b")
+
+_HINTING_FILES = {"row_memory"}
+_HINTING_STATEMENT = re.compile(
+    r"\.reserve\(|kPrefetchDistance|LookAhead|\bahead\b|__builtin_prefetch|hwy::Prefetch|kPerLine"
+    r"|(index_|rows_|slots_)\.prefetch\(|(^|return )prefetch\((store|terms)|prefetch_weights"
+)
+
+_UNLINKED_FILES = {"embedding_collection"}
+
+
+def files_in_scope(root: Path) -> list[str]:
+    skipped = _REFUSING_FILES | _PREFERRING_FILES | _HINTING_FILES | _UNLINKED_FILES
+    paths = {path for pattern in _PATTERNS for path in (root / _LIBRARY).glob(pattern)}
+    return sorted(str(path.relative_to(root)) for path in paths if path.stem not in skipped)
+
+
+def _guards_a_throw(statement: Statement, following: Statement) -> bool:
+    return statement.code.startswith(("if (", "} else if (")) and (
+        following.code.startswith("throw ")
+        and (statement.code.endswith(("{", "return;", "continue;")) or "return " in statement.code)
+    )
+
+
+def _is_left_out(path: str, statement: Statement) -> bool:
+    code, function = statement.code, statement.function
+    if not function and "constexpr" not in code:
+        return True
+    if path.endswith("plan/partition.cpp") and (
+        function not in _PLACING_FUNCTIONS or _RATING_STATEMENT.search(code)
+    ):
+        return True
+    return bool(
+        function in _PREFERRING_FUNCTIONS
+        or _REFUSING_FUNCTION.match(function)
+        or _REFUSING_STATEMENT.search(code)
+        or _HINTING_STATEMENT.search(code)
+    )
+
+
+def statements_in_scope(path: str, text: str) -> Iterator[Statement]:
+    statements = statements_of(text)
+    for statement, following in zip(statements, [*statements[1:], *statements[-1:]], strict=True):
+        if not _is_left_out(path, statement) and not _guards_a_throw(statement, following):
+            yield statement

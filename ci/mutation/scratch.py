@@ -1,0 +1,93 @@
+"""A copy of the checkout that is built once, and can then be changed cheaply."""
+
+import contextlib
+import json
+import os
+import shlex
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from .mutants import Mutant
+from .process import CannotRunError, output_of, run
+
+_TARGET = "shardsim_program"
+_COPIED = ("CMakeLists.txt", "CMakePresets.json", "cmake", "src", "sim", "fixtures")
+_COMPILE_SECONDS = 600
+_HEADERS_PARSED_ONCE = (
+    "algorithm array cmath deque functional map memory numeric optional set span stdexcept string "
+    "unordered_map utility variant vector fmt/core.h"
+).split()
+
+
+class Scratch:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self._build = root / "build/release"
+        self.program = self._build / "bin/shardsim"
+        self._compile_commands: dict[Path, list[str]] = {}
+        self._link_command: list[str] = []
+
+    def build(self) -> None:
+        """With the release preset's flags and paths, so that ccache has most of it already."""
+        if not self._build.exists():
+            linker = ["-DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=mold"] if shutil.which("mold") else []
+            options = ["--preset", "release", "-DSHARDSIM_BUILD_TESTS=OFF", *linker]
+            output_of(["cmake", *options], self.root)
+        output_of(["cmake", "--build", self._build, "--target", _TARGET], self.root)
+
+    def prepare_for_mutants(self) -> None:
+        """A mutated file is not optimised, and its standard headers are precompiled."""
+        for unit in json.loads((self._build / "compile_commands.json").read_text()):
+            words = shlex.split(unit["command"])
+            flags = [*words[: words.index("-o")], "-O0", "-w"]
+            self._compile_commands[Path(unit["file"])] = flags
+        last = output_of(["ninja", "-t", "commands", _TARGET], self._build).splitlines()[-1]
+        self._link_command = [word for word in shlex.split(last) if word not in (":", "&&")]
+        self._link_command[self._link_command.index("-o") + 1] = "bin/mutant"
+
+        headers = self._build / "common.h"
+        headers.write_text("".join(f"#include <{name}>\n" for name in _HEADERS_PARSED_ONCE))
+        library = self.root / "src/shardsim/plan"
+        flags = next(f for path, f in self._compile_commands.items() if path.parent == library)
+        output_of([*flags, "-x", "c++-header", headers, "-o", "common.h.gch"], self._build)
+
+    def build_mutant(self, mutant: Mutant) -> Path | None:
+        """The mutated program, or None if the mutant does not compile."""
+        path = self.root / mutant.file
+        original = path.read_text()
+        unit = self._unit_of(path)
+        compiler = [*self._compile_commands[unit], "-include", "common.h", "-c", str(unit)]
+        try:
+            path.write_text(mutant.applied_to(original))
+            compiled = run([*compiler, "-o", "mutant.o"], self._build, _COMPILE_SECONDS)
+        finally:
+            path.write_text(original)
+        if compiled.status != 0:
+            return None
+        # An object that comes before an archive stands in for the archive's own.
+        output_of([self._link_command[0], "mutant.o", *self._link_command[1:]], self._build)
+        return self._build / "bin/mutant"
+
+    def _unit_of(self, path: Path) -> Path:
+        if path in self._compile_commands:
+            return path
+        for unit in sorted(path.parent.glob("*.cpp")):
+            if f'/{path.name}"' in unit.read_text():
+                return unit
+        raise CannotRunError(f"no source file compiles {path.relative_to(self.root)}")
+
+
+@contextlib.contextmanager
+def scratch_copy(checkout: Path) -> Iterator[Scratch]:
+    with tempfile.TemporaryDirectory(prefix="shardsim-mutate-") as folder:
+        root = Path(folder).resolve()
+        # Git must not take a repository above the copy for the copy's own.
+        os.environ["GIT_CEILING_DIRECTORIES"] = str(root.parent)
+        for name in _COPIED:
+            if (checkout / name).is_dir():
+                shutil.copytree(checkout / name, root / name)
+            else:
+                shutil.copy(checkout / name, root / name)
+        yield Scratch(root)

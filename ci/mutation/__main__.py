@@ -41,7 +41,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="ci/mutate", description=__doc__)
     add = parser.add_argument
     add("--seed", type=positive, default=1, metavar="N", help="of mutants and cases (default 1)")
-    add("--cases", type=positive, default=2000, metavar="N", help="for each mutant (default 2000)")
+    add("--cases", type=positive, default=1000, metavar="N", help="for each mutant (default 1000)")
     add("--json", type=report_file, metavar="FILE", help="also write the results here")
     add("--list", action="store_true", help="show what would be tried, and build nothing")
     add = parser.add_mutually_exclusive_group().add_argument

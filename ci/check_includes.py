@@ -5,6 +5,7 @@ Usage: check_includes.py ROOT
 
 import re
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 # A layer of the library may include itself and those before it.
@@ -19,12 +20,14 @@ HIDDEN_FROM = {
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]')
 SUFFIXES = {".h", ".cpp", ".cuh", ".cu", ".inc"}
 
+Graph = dict[Path, list[tuple[int, Path]]]
 
-def read_includes(root):
+
+def read_includes(root: Path) -> Graph:
     """Maps each source to the (line, file) of each of its includes that is the project's own."""
     bases = [root / "src", root / "sim"]
     sources = [p for base in bases for p in base.glob("shardsim/*/**/*") if p.suffix in SUFFIXES]
-    graph = {source: [] for source in sorted(sources)}
+    graph: Graph = {source: [] for source in sorted(sources)}
     for source, includes in graph.items():
         for number, line in enumerate(source.read_text(errors="replace").splitlines(), 1):
             if match := INCLUDE.match(line):
@@ -33,7 +36,7 @@ def read_includes(root):
     return graph
 
 
-def reachable(graph, start):
+def reachable(graph: Graph, start: Path) -> set[Path]:
     seen, pending = {start}, [start]
     while pending:
         fresh = {header for _, header in graph[pending.pop()]} - seen
@@ -42,7 +45,7 @@ def reachable(graph, start):
     return seen
 
 
-def objection(source, header):
+def objection(source: Path, header: Path) -> str | None:
     """Why `source` may not include `header`, or None. Both are relative to the root."""
     tree, _, folder = source.parts[:3]
     header_tree, _, header_folder = header.parts[:3]
@@ -56,7 +59,7 @@ def objection(source, header):
     return None
 
 
-def problems(root):
+def problems(root: Path) -> Iterator[str]:
     for folder in sorted((root / "src/shardsim").glob("*")):
         if folder.is_dir() and folder.name not in LAYERS:
             yield f"{folder.relative_to(root)}: not one of the layers in ci/check_includes.py"

@@ -10,9 +10,10 @@ build_packages=(
   g++:c++ cmake:cmake ninja-build:ninja libboost-context-dev libcli11-dev libfmt-dev libhwy-dev
   libopenblas-dev libtomlplusplus-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev
 )
-test_packages=(libbenchmark-dev libgmock-dev libgtest-dev librapidcheck-dev)
+test_packages=(libbenchmark-dev libgmock-dev libgtest-dev librapidcheck-dev python3:python3)
 lint_packages=(
-  clang-format:clang-format clang-tidy:clang-tidy git:git python3:python3 shellcheck:shellcheck
+  clang-format:clang-format clang-tidy:clang-tidy git:git python3:python3 python3-venv
+  shellcheck:shellcheck
 )
 # The build works without these, so they are sought only along with others, or for a first build.
 optional_packages=(ccache:ccache libopenmpi-dev openmpi-bin:mpirun)

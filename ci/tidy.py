@@ -20,23 +20,25 @@ ROOT = Path(__file__).resolve().parent.parent
 CONFIG = ROOT / ".clang-tidy"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardsim/clang-tidy"
 
+Unit = dict[str, str]  # An entry of compile_commands.json.
 
-def run(command, folder=None):
+
+def run(command: list[str], folder: str | None = None) -> subprocess.CompletedProcess[str]:
     return subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
 
 
-def portable(text):
+def portable(text: str) -> str:
     return text.replace(str(ROOT), "")
 
 
 @functools.cache
-def hash_of_file(path):
+def hash_of_file(path: str) -> str:
     # A unity file names its sources by their whole paths.
     contents = portable(Path(path).read_text(errors="surrogateescape"))
     return hashlib.sha256(contents.encode(errors="surrogateescape")).hexdigest()
 
 
-def files_read_by(unit):
+def files_read_by(unit: Unit) -> list[str] | None:
     """The unit's source and headers, or None if it cannot even be preprocessed."""
     command = shlex.split(unit["command"])
     output = command.index("-o")
@@ -47,16 +49,16 @@ def files_read_by(unit):
     return [os.path.join(unit["directory"], name) for name in names]
 
 
-def clean_marker(unit, version):
+def clean_marker(unit: Unit, version: str) -> Path | None:
     files = files_read_by(unit)
     if files is None:
         return None
     parts = [version, unit["command"]]
-    parts += [f"{path} {hash_of_file(path)}" for path in [CONFIG, *files]]
+    parts += [f"{path} {hash_of_file(path)}" for path in [str(CONFIG), *files]]
     return CACHE / hashlib.sha256(portable("\n".join(parts)).encode()).hexdigest()
 
 
-def check(build, version, unit):
+def check(build: str, version: str, unit: Unit) -> str:
     marker = clean_marker(unit, version)
     if marker and marker.exists():
         return "cached"
@@ -73,7 +75,7 @@ def check(build, version, unit):
     return "clean"
 
 
-def main():
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("build", help="a folder with compile_commands.json")
     parser.add_argument("--jobs", type=int, default=1)

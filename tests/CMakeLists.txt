@@ -32,3 +32,10 @@ endif()
 # Some of these tests start the real program, which lies beside them.
 target_link_libraries(cli_tests PRIVATE shardsim_cli)
 add_dependencies(cli_tests shardsim_program)
+
+find_package(Python3 3.11 QUIET COMPONENTS Interpreter)
+if(Python3_FOUND)
+  add_test(NAME mutation_tests COMMAND Python3::Interpreter -B -m unittest discover -s tests/mutation
+           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(mutation_tests PROPERTIES ENVIRONMENT PYTHONPATH=${PROJECT_SOURCE_DIR}/ci)
+endif()

@@ -11,7 +11,15 @@ import signal
 import sys
 from pathlib import Path
 
-from .campaign import SURVIVED, Campaign, Result, count_outcomes, describe, summarise
+from .campaign import (
+    SURVIVED,
+    Campaign,
+    Result,
+    count_outcomes,
+    describe,
+    stale_equivalents,
+    summarise,
+)
 from .mutants import Mutant, all_mutants, draw
 from .patches import patch_fixtures, try_patch
 from .process import CannotRunError
@@ -60,6 +68,8 @@ def write_json(path: Path | None, members: dict[str, object]) -> None:
 
 def choose_mutants(root: Path, arguments: argparse.Namespace) -> list[Mutant]:
     mutants = all_mutants(root)
+    for line in stale_equivalents(mutants):
+        print(f"equivalent.toml lists a line that is gone: {line}", file=sys.stderr)
     if arguments.only is None:
         return draw(mutants, arguments.seed, arguments.count)
     by_id = {mutant.id: mutant for mutant in mutants}

@@ -66,6 +66,11 @@ def read_equivalents(path: Path = EQUIVALENTS_FILE) -> Equivalents:
         raise CannotRunError(f"{path}: an entry lacks {error}") from error
 
 
+def stale_equivalents(mutants: list[Mutant]) -> list[str]:
+    known = {equivalence_key(mutant) for mutant in mutants}
+    return [f"{key[0]}: {key[2]}" for key in read_equivalents() if key not in known]
+
+
 def judge(mutant: Mutant, ending: Ending, equivalents: Equivalents) -> Result:
     if ending.status == 0:
         reason = equivalents.get(equivalence_key(mutant))

@@ -23,8 +23,12 @@ _PATTERNS = (
 )
 
 _REFUSING_FILES = {"validation", "constraints", "config_section", "lookup_shapes"}
-_REFUSING_FUNCTION = re.compile(r"require_|validate|check$|bad_state|.*shortfall|remedy_|describe_b")
-_REFUSING_STATEMENT = re.compile(r"\b(throw|SHARDSIM_ASSERT|static_assert|require_\w+|validate\w*)\b")
+_REFUSING_FUNCTION = re.compile(
+    r"require_|validate|check$|bad_state|.*shortfall|remedy_|describe_b"
+)
+_REFUSING_STATEMENT = re.compile(
+    r"\b(throw|SHARDSIM_ASSERT|static_assert|require_\w+|validate\w*)\b"
+)
 
 _PREFERRING_FILES = {"cost_model", "estimate", "search"}
 _PREFERRING_FUNCTIONS = {"plainest_type", "enumerate_options"}

@@ -29,6 +29,8 @@ if(MPI_FOUND)
   target_link_libraries(mpi_tests PRIVATE MPI::MPI_CXX)
 endif()
 
+target_link_libraries(bugs_tests PRIVATE shardsim_cli)
+
 # Some of these tests start the real program, which lies beside them.
 target_link_libraries(cli_tests PRIVATE shardsim_cli)
 add_dependencies(cli_tests shardsim_program)

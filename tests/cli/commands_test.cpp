@@ -1,7 +1,5 @@
 #include <gmock/gmock.h>
 
-#include "shardsim/bugs/substitutes.h"
-#include "shardsim/cli/known_bugs.h"
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/cli/world_run.h"
 #include "tests/cli/harness.h"
@@ -313,47 +311,6 @@ TEST(Plan, marks_what_the_planner_chose) {
   const Outcome outcome = call({"plan", folder.write("s.toml", kSmallTable)});
   EXPECT_THAT(outcome.out, testing::ContainsRegex("\n  t +[a-z_]+\\* +fused "));
   EXPECT_THAT(call({"plan", kUnevenScenario}).out, Not(HasSubstr("row_wise*")));
-}
-
-TEST(Repro, every_bug_is_caught_and_clean_without_its_fault) {
-  const Outcome outcome = call({"repro", "--all", "--json"});
-  EXPECT_EQ(outcome.status, 0) << outcome.out;
-  const json bugs = outcome.json()["bugs"];
-  std::vector<std::string> injectable;
-  for (const json& bug : bugs) {
-    EXPECT_FALSE(bug["caught_by"].empty());
-    EXPECT_EQ(bug["clean_without_fault"], true);
-    if (bug["injectable"] == true) injectable.push_back(bug["id"]);
-  }
-  EXPECT_EQ(injectable, sim::injectable_bugs());
-  EXPECT_EQ(call({"repro", "--list", "--json"}).json()["bugs"].size(), bugs.size());
-}
-
-TEST(Repro, tells_the_story) {
-  EXPECT_THAT(call({"repro", kUnevenBug}).out,
-              testing::ContainsRegex("issues/1591.*What went wrong.*With the fault.*3068.*"
-                                     "Without it.*clean.*PASS"));
-}
-
-TEST(Repro, a_usage_bug_needs_its_message_and_a_clean_mended_scenario) {
-  const ScratchFolder folder;
-  const std::string on_rank = std::string(kSmallTable) + "sharding_type = \"table_wise\"\nranks = ";
-  const auto reproduces = [&](const std::string& word, const std::string& mended_ranks) {
-    folder.write("b/bug.toml",
-                 "format = 1\nkind = 'usage'\nsource = 's'\ntitle = 't'\nmistake = 'm'\n"
-                 "right = 'r'\nfinding = { check = 'preflight', words = ['" +
-                     word + "'] }\n");
-    folder.write("b/scenario.toml", on_rank + "[77]");
-    folder.write("b/mended.toml", on_rank + mended_ranks);
-    return cli::reproduce(cli::load_known_bugs(folder.path()).at(0)).ok();
-  };
-  EXPECT_TRUE(reproduces("77", "[1]"));
-  EXPECT_FALSE(reproduces("another message", "[1]"));
-  EXPECT_FALSE(reproduces("77", "[2]"));
-
-  folder.write("b/bug.toml", "format = 1\nkind = 'usage'\n");
-  EXPECT_THAT([&] { return cli::load_known_bugs(folder.path()); },
-              testing::ThrowsMessage<InputError>(HasSubstr("bug.toml: \"finding.check\"")));
 }
 
 }  // namespace

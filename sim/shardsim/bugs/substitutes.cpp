@@ -1,43 +1,52 @@
 #include "shardsim/bugs/substitutes.h"
 
 #include <algorithm>
-#include <array>
 
-#include "shardsim/bugs/split_rules.h"
-#include "shardsim/modules/parts.h"
+#include "shardsim/bugs/faults.h"
 
 namespace shardsim::sim {
 namespace {
 
-struct Substitute {
-  std::string_view bug;
-  void (*apply)(Rank rank, Parts& parts);
-};
+using faults::Fault;
 
-constexpr std::array kSubstitutes = {
-    Substitute{"mch-global-size-from-local",
-               [](Rank rank, Parts& parts) {
-                 parts.split_rule = std::make_shared<SlotsFromLocalSize>(rank);
-               }},
-};
+const std::vector<Fault>& all_faults() {
+  static const std::vector<Fault> kAll = [] {
+    std::vector<Fault> all;
+    for (const std::vector<Fault>& group :
+         {faults::plan_faults(), faults::router_faults(), faults::kernel_faults(),
+          faults::remapper_faults(), faults::pipeline_faults(), faults::communicator_faults(),
+          faults::device_faults()}) {
+      all.insert(all.end(), group.begin(), group.end());
+    }
+    std::ranges::sort(all, {}, &Fault::bug);
+    return all;
+  }();
+  return kAll;
+}
+
+const Fault& fault_of(std::string_view bug) {
+  const auto found = std::ranges::find(all_faults(), bug, &Fault::bug);
+  if (found != all_faults().end()) return *found;
+  throw InputError("there is no injectable bug \"" + std::string(bug) + "\"",
+                   "`shardsim repro --list` shows them all.");
+}
 
 }  // namespace
 
 std::vector<std::string> injectable_bugs() {
   std::vector<std::string> ids;
-  ids.reserve(kSubstitutes.size());
-  for (const Substitute& substitute : kSubstitutes) ids.emplace_back(substitute.bug);
-  std::ranges::sort(ids);
+  for (const Fault& fault : all_faults()) ids.emplace_back(fault.bug);
   return ids;
 }
 
-void inject(std::string_view bug, Rank rank, Parts& parts) {
-  const auto* const found = std::ranges::find(kSubstitutes, bug, &Substitute::bug);
-  if (found == kSubstitutes.end()) {
-    throw InputError("there is no injectable bug \"" + std::string(bug) + "\"",
-                     "`shardsim repro --list` shows them all.");
-  }
-  found->apply(rank, parts);
+void inject(std::string_view bug, RankParts& parts) {
+  if (const auto apply = fault_of(bug).apply) apply(parts);
+}
+
+std::vector<std::string> waits_dropped_by(std::string_view bug) {
+  const char* label = bug.empty() ? nullptr : fault_of(bug).dropped_wait;
+  if (label == nullptr) return {};
+  return {label};
 }
 
 }  // namespace shardsim::sim

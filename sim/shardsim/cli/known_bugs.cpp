@@ -22,35 +22,62 @@ std::string required_text(const toml::table& table, const std::string& key) {
   return text;
 }
 
-std::vector<std::string> expected_words(const toml::table& table) {
-  const toml::array* array = table.at_path("finding.words").as_array();
+std::vector<std::string> required_texts(const toml::table& table, const std::string& key) {
+  const toml::array* array = table.at_path(key).as_array();
   if (array == nullptr || !array->is_homogeneous(toml::node_type::string)) {
-    throw InputError("\"finding.words\" is missing", "List strings that the finding must contain.");
+    throw InputError("\"" + key + "\" is missing", "Give it a list of strings.");
   }
-  std::vector<std::string> words;
-  for (const toml::node& word : *array) words.push_back(word.value_or(std::string()));
-  return words;
+  std::vector<std::string> texts;
+  for (const toml::node& text : *array) texts.push_back(text.value_or(std::string()));
+  return texts;
+}
+
+void refuse_unknown_keys(const toml::table& table) {
+  for (const auto& entry : table) {
+    require_choice("key", std::string(entry.first.str()),
+                   {"format", "source", "kind", "title", "mistake", "right", "note", "absent",
+                    "finding", "near_miss"});
+  }
+}
+
+sim::BugForm form_of(const toml::table& table, const fs::path& folder, bool is_usage) {
+  if (table.contains("absent")) return sim::BugForm::Absent;
+  if (std::ranges::binary_search(sim::injectable_bugs(), folder.filename().string())) {
+    return sim::BugForm::Substitute;
+  }
+  if (fs::exists(folder / "fault.patch")) return sim::BugForm::Patch;
+  if (is_usage) return sim::BugForm::Scenario;
+  throw InputError("nothing repeats this library bug",
+                   "Add a substitute with the folder's name, or a fault.patch.");
 }
 
 sim::KnownBug read_bug(const toml::table& table, const fs::path& folder) {
   if (table["format"].value_or(0) != 1) throw InputError("unknown format", "Write format = 1.");
+  refuse_unknown_keys(table);
   const std::string kind = required_text(table, "kind");
   require_choice("kind", kind, {"library", "usage"});
-  const std::string check = required_text(table, "finding.check");
-  require_choice("check", check, {sim::kCheckNames.begin(), sim::kCheckNames.end()});
-  const bool is_usage = kind == "usage";
-  const std::string id = folder.filename();
-  return {.id = id,
-          .source = required_text(table, "source"),
-          .kind = is_usage ? sim::BugKind::Usage : sim::BugKind::Library,
-          .injectable = std::ranges::binary_search(sim::injectable_bugs(), id),
-          .title = required_text(table, "title"),
-          .mistake = required_text(table, "mistake"),
-          .right = required_text(table, "right"),
-          .expected_check = check,
-          .expected_words = expected_words(table),
-          .faulty_scenario = folder / "scenario.toml",
-          .clean_scenario = folder / (is_usage ? "mended.toml" : "scenario.toml")};
+  sim::KnownBug bug{.id = folder.filename(),
+                    .kind = kind == "usage" ? sim::BugKind::Usage : sim::BugKind::Library,
+                    .form = form_of(table, folder, kind == "usage")};
+  if (bug.form == sim::BugForm::Absent) {
+    bug.note = required_text(table, "absent");
+  } else {
+    bug.note = table["note"].value_or(std::string());
+    bug.expected_check = required_text(table, "finding.check");
+    require_choice("check", bug.expected_check, {sim::kCheckNames.begin(), sim::kCheckNames.end()});
+    bug.expected_words = required_texts(table, "finding.words");
+  }
+  bug.source = required_text(table, "source");
+  bug.title = required_text(table, "title");
+  bug.mistake = required_text(table, "mistake");
+  bug.right = required_text(table, "right");
+  bug.faulty_scenario = folder / "scenario.toml";
+  bug.clean_scenario =
+      folder / (bug.form == sim::BugForm::Scenario ? "mended.toml" : "scenario.toml");
+  if (table.contains("near_miss")) {
+    bug.near_miss = {required_text(table, "near_miss.why"), required_texts(table, "near_miss.set")};
+  }
+  return bug;
 }
 
 sim::KnownBug load_bug(const fs::path& folder) {
@@ -64,12 +91,14 @@ sim::KnownBug load_bug(const fs::path& folder) {
   }
 }
 
-sim::Trial run_trial(const std::string& path, const std::string& fault) {
+sim::Trial run_trial(const std::string& path, const std::string& fault,
+                     const std::vector<std::string>& overrides = {}) {
   sim::Trial trial{.replay = {"run", path}};
+  for (const std::string& change : overrides)
+    trial.replay.insert(trial.replay.end(), {"--set", change});
   if (!fault.empty()) trial.replay.insert(trial.replay.end(), {"--inject", fault});
   try {
-    const sim::Scenario scenario = sim::load_scenario(path);
-    sim::preflight(scenario);
+    const sim::Scenario scenario = sim::load_scenario(path, overrides);
     const sim::RunResult result = sim::run_scenario(scenario, {.inject = fault});
     trial.ok = result.ok;
     trial.findings = result.verdict.findings;
@@ -79,6 +108,20 @@ sim::Trial run_trial(const std::string& path, const std::string& fault) {
     trial.findings.push_back({"preflight", error.cause() + "\n" + error.remedy()});
   }
   return trial;
+}
+
+InputError refusal_to_inject(const sim::KnownBug& bug) {
+  const std::string cannot = "bug \"" + bug.id + "\" cannot be injected: ";
+  if (bug.form == sim::BugForm::Patch) {
+    return {cannot + "its fault is a patch to the library",
+            "Run `ci/mutate --patches`, or apply its fault.patch with `git apply` and rebuild."};
+  }
+  if (bug.form == sim::BugForm::Scenario) {
+    return {cannot + "it is a mistake in a scenario",
+            "Run " + bug.faulty_scenario + " without --inject."};
+  }
+  return {cannot + "nothing goes wrong that way in shardsim",
+          "`shardsim repro " + bug.id + "` shows why."};
 }
 
 }  // namespace
@@ -104,9 +147,24 @@ std::vector<sim::KnownBug> load_known_bugs(const std::string& folder) {
   return bugs;
 }
 
+void require_injectable(const std::string& id) {
+  const std::vector<std::string> injectable = sim::injectable_bugs();
+  if (std::ranges::binary_search(injectable, id)) return;
+  for (const sim::KnownBug& bug : load_known_bugs(bug_fixtures_folder())) {
+    if (bug.id == id) throw refusal_to_inject(bug);
+  }
+  require_choice("injectable bug", id, injectable);
+}
+
 sim::Reproduction reproduce(const sim::KnownBug& bug) {
-  return {bug, run_trial(bug.faulty_scenario, bug.kind == sim::BugKind::Library ? bug.id : ""),
-          run_trial(bug.clean_scenario, "")};
+  const std::string fault = bug.form == sim::BugForm::Substitute ? bug.id : "";
+  sim::Reproduction reproduction{.bug = bug, .clean = run_trial(bug.clean_scenario, "")};
+  if (!bug.has_faulty_run()) return reproduction;
+  reproduction.faulty = run_trial(bug.faulty_scenario, fault);
+  if (bug.near_miss) {
+    reproduction.near_miss = run_trial(bug.faulty_scenario, fault, bug.near_miss->overrides);
+  }
+  return reproduction;
 }
 
 }  // namespace shardsim::cli

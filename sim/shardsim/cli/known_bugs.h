@@ -13,7 +13,11 @@ namespace shardsim::cli {
 /// The bugs that have a folder under `folder`, by id. Throws InputError for a faulty bug.toml.
 [[nodiscard]] std::vector<sim::KnownBug> load_known_bugs(const std::string& folder);
 
-/// Runs the bug's scenario with its fault and without.
+/// Throws InputError unless --inject takes this id. For another known bug it says what to do
+/// instead.
+void require_injectable(const std::string& id);
+
+/// Runs the bug's scenario with its fault and without, and its near miss.
 [[nodiscard]] sim::Reproduction reproduce(const sim::KnownBug& bug);
 
 }  // namespace shardsim::cli

@@ -8,11 +8,11 @@
 #include <limits>
 #include <ostream>
 
-#include "shardsim/bugs/substitutes.h"
 #include "shardsim/cli/backend.h"
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/console.h"
 #include "shardsim/cli/junit_file.h"
+#include "shardsim/cli/known_bugs.h"
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/cli/world_run.h"
 #include "shardsim/report/json.h"
@@ -45,7 +45,7 @@ Demands demands_from(const Arguments& arguments) {
 
 sim::RunOptions run_options_from(const Arguments& arguments) {
   const std::optional<std::string> bug = arguments.text("--inject");
-  if (bug) require_choice("injectable bug", *bug, sim::injectable_bugs());
+  if (bug) require_injectable(*bug);
   return {.metadata_only = arguments.has("--metadata-only"), .inject = bug.value_or("")};
 }
 

@@ -149,8 +149,9 @@ Json estimate_json(const PlanReport& report) {
 Json bug_json(const KnownBug& bug) {
   return {{"id", bug.id},
           {"source", bug.source},
-          {"injectable", bug.injectable},
+          {"injectable", bug.form == BugForm::Substitute},
           {"kind", name_of_kind(bug.kind)},
+          {"form", name_of_form(bug)},
           {"title", bug.title}};
 }
 
@@ -159,6 +160,7 @@ Json reproduction_json(const Reproduction& reproduction) {
   json["ok"] = reproduction.ok();
   json["caught_by"] = reproduction.caught_by();
   json["clean_without_fault"] = reproduction.clean.ok;
+  json["near_miss_passes"] = reproduction.near_miss ? Json(reproduction.near_miss->ok) : Json();
   json["findings"] = findings_json(reproduction.faulty.findings, reproduction.faulty.replay);
   return json;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -11,22 +12,42 @@
 
 namespace shardsim::sim {
 
-/// A library bug is a faulty part, which is injected. A usage bug is a mistake in the scenario.
+/// Whose mistake it was: a library's, or its user's.
 enum class BugKind : std::uint8_t { Library, Usage };
+
+/// How the mistake is repeated here.
+enum class BugForm : std::uint8_t {
+  Substitute,  ///< By a faulty part, which is injected.
+  Scenario,    ///< By the scenario itself.
+  Patch,       ///< By a change to the library's source, which this program cannot run.
+  Absent,      ///< Not at all, since this design has no such way to go wrong.
+};
+
+/// Overrides under which the fault does no harm.
+struct NearMiss {
+  std::string why;
+  std::vector<std::string> overrides;
+};
 
 /// A publicly reported bug, as its folder under fixtures/bugs/ tells it.
 struct KnownBug {
   std::string id;
   std::string source;
   BugKind kind = BugKind::Library;
-  bool injectable = false;
+  BugForm form = BugForm::Substitute;
   std::string title;
   std::string mistake;
   std::string right;
+  std::string note;  ///< Where the fixture departs from the report, or why the bug is absent.
   std::string expected_check;
   std::vector<std::string> expected_words;  ///< All are in one finding of that check.
   std::string faulty_scenario;              ///< A path.
   std::string clean_scenario;               ///< The same path, unless the scenario is the mistake.
+  std::optional<NearMiss> near_miss;
+
+  [[nodiscard]] bool has_faulty_run() const {
+    return form == BugForm::Substitute || form == BugForm::Scenario;
+  }
 };
 
 /// One run of a bug's scenario. A refusal is a finding of preflight.
@@ -42,21 +63,25 @@ struct Reproduction {
   KnownBug bug;
   Trial faulty;
   Trial clean;
+  std::optional<Trial> near_miss;
 
   /// The finding that the bug's folder expects, or null.
   [[nodiscard]] const Finding* expected_finding() const;
   /// The distinct checks that found something in the faulty run.
   [[nodiscard]] std::vector<std::string> caught_by() const;
-  [[nodiscard]] bool ok() const { return expected_finding() != nullptr && clean.ok; }
+  [[nodiscard]] bool ok() const;
 };
 
 [[nodiscard]] std::string name_of_kind(BugKind kind);
+/// "substitute", "scenario" or "patch"; an absent bug is "harmless" usage or an "impossible" fault.
+[[nodiscard]] std::string name_of_form(const KnownBug& bug);
 
 void add_bug_list(Page& page, std::span<const KnownBug> bugs);
 /// What went wrong, the finding with the fault, and the run without it.
 void add_story(Page& page, const Reproduction& reproduction, std::string_view program);
 /// A row per bug.
 void add_repro_table(Page& page, std::span<const Reproduction> reproductions);
+/// The counts by kind and form, and whether all went as the fixtures say.
 void add_repro_verdict(Page& page, std::span<const Reproduction> reproductions);
 
 }  // namespace shardsim::sim

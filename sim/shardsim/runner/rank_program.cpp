@@ -3,6 +3,7 @@
 #include <deque>
 #include <utility>
 
+#include "shardsim/bugs/rank_parts.h"
 #include "shardsim/bugs/substitutes.h"
 #include "shardsim/comm/tensor_collectives.h"
 #include "shardsim/runner/pool_run.h"
@@ -17,7 +18,11 @@ class DealtGradients final : public DenseModel {
   DealtGradients(StepFeed& feed, Rank rank) : feed_(&feed), rank_(rank) {}
 
   std::optional<Batch> next_batch() {
+    if (has_ended_) {
+      throw InvariantError("the loader was asked again after its end, where a real one may block");
+    }
     const std::shared_ptr<const DealtStep> step = feed_->take(taken_count_++);
+    has_ended_ = !step;
     if (!step) return std::nullopt;
     if (step->info.training) awaiting_backward_.push_back(step);
     return Batch{.features = step->ranks[rank_].features,
@@ -41,19 +46,21 @@ class DealtGradients final : public DenseModel {
   StepFeed* feed_;
   Rank rank_;
   std::int64_t taken_count_ = 0;
+  bool has_ended_ = false;
   std::deque<std::shared_ptr<const DealtStep>> awaiting_backward_;
 };
 
 // One copy of the model on one rank, with its own streams and its own pass over the data.
 class ModelRun {
  public:
-  ModelRun(const RankEnvironment& environment, Communicator& world, EmbeddingsConfig config,
-           ShardingOptions sharding, const PipelineOptions& pipeline)
-      : main_(environment.device->create_stream(pipeline.stream_prefix + "main")),
-        embeddings_(std::move(config), world, *main_, std::move(sharding)),
-        model_(*environment.feed, world.rank()),
+  ModelRun(const RankEnvironment& environment, RankParts parts, const PipelineOptions& pipeline)
+      : world_(parts.world),
+        main_(environment.device->create_stream(pipeline.stream_prefix + "main")),
+        embeddings_(std::move(parts.config), *world_, *main_, std::move(parts.sharding)),
+        model_(*environment.feed, world_->rank()),
         batches_([this] { return model_.next_batch(); }),
-        pipeline_(make_pipeline(pipeline, *environment.device, *main_, world, embeddings_, model_)),
+        pipeline_(parts.make_pipeline(pipeline, *environment.device, *main_, *world_, embeddings_,
+                                      model_)),
         next_step_(pipeline.first_step) {}
 
   [[nodiscard]] const ShardingPlan& plan() const { return embeddings_.plan(); }
@@ -72,6 +79,7 @@ class ModelRun {
   }
 
  private:
+  std::shared_ptr<Communicator> world_;
   std::unique_ptr<Stream> main_;
   ShardedEmbeddings embeddings_;
   DealtGradients model_;
@@ -88,33 +96,42 @@ EmbeddingsConfig with_kernels_swapped(EmbeddingsConfig config) {
   return config;
 }
 
+RankParts with_fault(const RunOptions& options, RankParts parts) {
+  if (!options.inject.empty()) inject(options.inject, parts);
+  return parts;
+}
+
 }  // namespace
 
 void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const RunOptions& options,
               const RankEnvironment& environment) {
   Communicator& world = *environment.world;
-  ShardingOptions sharding{.local_world_size = world_of(scenario).local_size,
-                           .observer = environment.observer};
-  if (!options.inject.empty()) inject(options.inject, world.rank(), sharding.parts);
+  RankParts parts{.config = config,
+                  .sharding = {.local_world_size = world_of(scenario).local_size,
+                               .observer = environment.observer},
+                  .pipeline = scenario.pipeline,
+                  .world = {std::shared_ptr<void>(), &world},  // The backend owns it.
+                  .device = environment.device,
+                  .find_device = environment.find_device};
+  const RankParts used = with_fault(options, parts);
   PipelineOptions pipeline{.type = scenario.pipeline, .start_batch = scenario.start_batch};
-  ModelRun model(environment, world, config, sharding, pipeline);
-  PoolRun pools(scenario, world, *environment.device,
-                {.local_world_size = sharding.local_world_size,
-                 .find_device = environment.find_device,
-                 .split_rule = sharding.parts.split_rule,
+  ModelRun model(environment, used, pipeline);
+  PoolRun pools(scenario, *used.world, *environment.device,
+                {.local_world_size = used.sharding.local_world_size,
+                 .find_device = used.find_device,
+                 .split_rule = used.sharding.parts.split_rule,
                  .observer = environment.observer});
   if (options.metadata_only) return;
 
-  std::unique_ptr<Communicator> twin_world;
   std::optional<ModelRun> twin;
   if (options.runs_twin) {
-    sharding.observer = environment.twin_observer;
-    sharding.plan = model.plan();
+    parts.config = with_kernels_swapped(config);
+    parts.sharding.observer = environment.twin_observer;
+    parts.sharding.plan = model.plan();
+    parts.world = duplicate(world, "twin");
     if (pipeline.type != PipelineType::SemiSync) pipeline.type = PipelineType::None;
     pipeline.stream_prefix = "twin ";
-    twin_world = duplicate(world, "twin");
-    twin.emplace(environment, *twin_world, with_kernels_swapped(config), std::move(sharding),
-                 pipeline);
+    twin.emplace(environment, with_fault(options, std::move(parts)), pipeline);
   }
 
   try {

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "shardsim/bugs/substitutes.h"
 #include "shardsim/runner/rank_program.h"
 
 namespace shardsim::sim {
@@ -38,6 +39,9 @@ RuntimeReport simulate_ranks(const Scenario& scenario, const RunOptions& options
                                .schedule_seed = options.schedule_seed,
                                .dropped_waits = options.dropped_waits,
                                .record_timeline = options.timeline != nullptr};
+  for (std::string& label : waits_dropped_by(options.inject)) {
+    simulation.dropped_waits.push_back(std::move(label));
+  }
   const Faults& faults = scenario.faults;
   if (faults.slow_rank >= 0) simulation.slow_rank = SlowRank{faults.slow_rank};
   if (faults.dead_rank >= 0) {

@@ -218,6 +218,10 @@ class CpuRouteKernel final : public RouteKernel {
     require_size("routed counts", routed.counts.size(),
                  PieceCounts::kSize * count_of(table->piece_widths));
     require_size("replaced counts", routed.replaced_ids.size(), count_of(keys));
+    for (const KeyedJaggedTensor::Key& key : keys) {
+      require_within("bags of the batch", key.bags, batch.lengths().size());
+      require_within("ids of the batch", key.ids, batch.values().size());
+    }
     stream.enqueue(
         {.label = "route ids",
          .reads = batch.regions(),

@@ -1,0 +1,55 @@
+#include "shardsim/bugs/substitutes.h"
+
+#include <gmock/gmock.h>
+
+#include "shardsim/scenario/format.h"
+#include "shardsim/scenario/generator.h"
+#include "tests/runner/run_support.h"
+
+namespace shardsim::sim {
+namespace {
+
+Scenario generated_case(std::int64_t number) {
+  SeededChoices choices(Random(7).at(number));
+  const auto world_size = static_cast<std::int32_t>(choices.between(1, 4));
+  return generate_scenario(choices, world_size, choose_features(choices));
+}
+
+// A fault must end as a finding or pass: never as bad input, a crash or a hang.
+TEST(Substitute, gives_a_verdict_on_scenarios_that_it_was_not_made_for) {
+  constexpr std::int64_t kCasesPerBug = 8;
+  std::int64_t number = 0;
+  std::int64_t caught = 0;
+  for (const std::string& bug : injectable_bugs()) {
+    for (std::int64_t i = 0; i < kCasesPerBug; ++i) {
+      const Scenario scenario = generated_case(number++);
+      EXPECT_NO_THROW(caught += run_scenario(scenario, {.inject = bug}).ok ? 0 : 1)
+          << bug << " on\n"
+          << to_toml(scenario);
+    }
+  }
+  EXPECT_GT(caught, 0);
+}
+
+// Nothing here is split, shared, remapped, queued or kept in state.
+TEST(Substitute, leaves_the_plainest_scenario_alone) {
+  const Scenario plain = parse_scenario(R"(
+    world_size = 1
+    batch_size = 2
+    tables = [{ name = "t", num_embeddings = 8, embedding_dim = 4 }])");
+  const std::uint64_t digest = run_scenario(plain).verdict.digest;
+  for (const std::string& bug : injectable_bugs()) {
+    if (bug == "pipeline-batch-left-on-host") continue;  // It needs nothing but a plain loop.
+    const RunResult result = run_scenario(plain, {.inject = bug});
+    EXPECT_TRUE(passes(result)) << bug;
+    EXPECT_EQ(result.verdict.digest, digest) << bug;
+  }
+}
+
+TEST(Substitute, an_unknown_id_is_refused) {
+  EXPECT_THROW(static_cast<void>(run_scenario(generated_case(0), {.inject = "no-such-bug"})),
+               InputError);
+}
+
+}  // namespace
+}  // namespace shardsim::sim

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardsim/bugs/substitutes.h"
 #include "shardsim/checks/judge.h"
 #include "shardsim/kernels/lookup_kernel.h"
 #include "shardsim/runner/mpi_ranks.h"
@@ -51,6 +52,10 @@ void finish_on_processes(MpiJob& job, RunResult& result) {
 
 RunResult run_scenario(const Scenario& scenario, const RunOptions& options) {
   preflight(scenario);
+  if (options.job != nullptr && !waits_dropped_by(options.inject).empty()) {
+    throw InputError("only the simulated device can drop the wait of " + options.inject,
+                     "Inject this bug with --backend sim.");
+  }
   const std::unique_ptr<Dealer> dealer = make_dealer(scenario);
   Judge judge(scenario, {.metadata_only = options.metadata_only,
                          .has_twin = options.runs_twin && !options.metadata_only,

@@ -142,9 +142,9 @@ TEST(RightValue, of_rowwise_adagrad) {
   const CleanRun run("rowwise-adagrad-squares-the-mean");
   const std::vector<float>& gradient = run.lookup().grad.value().values;
   const float scale = -0.1F * std::sqrt(2.0F) / std::hypot(gradient[0], gradient[1]);
-  EXPECT_THAT(run.record.tables[0].rows.at(0).final,
-              ElementsAre(FloatNear(scale * gradient[0], 1e-6F),
-                          FloatNear(scale * gradient[1], 1e-6F)));
+  EXPECT_THAT(
+      run.record.tables[0].rows.at(0).final,
+      ElementsAre(FloatNear(scale * gradient[0], 1e-6F), FloatNear(scale * gradient[1], 1e-6F)));
 }
 
 TEST(RightValue, of_position_weights) {
@@ -153,7 +153,8 @@ TEST(RightValue, of_position_weights) {
 
   // The rows are all 1 and one column wide, so a position's gradient is the output's.
   const CleanRun run("fp-weight-gradient-divided-twice");
-  const float mean = (run.lookup(0, 0, 0).grad->values[0] + run.lookup(0, 0, 1).grad->values[0]) / 2;
+  const float mean =
+      (run.lookup(0, 0, 0).grad->values[0] + run.lookup(0, 0, 1).grad->values[0]) / 2;
   EXPECT_THAT(run.lookup(0, 1).weights.value(),
               ElementsAre(ElementsAre(testing::FloatEq(1 - mean / 128))));
 }

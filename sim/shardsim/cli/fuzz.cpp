@@ -5,10 +5,10 @@
 #include <limits>
 #include <ostream>
 
-#include "shardsim/bugs/substitutes.h"
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/console.h"
 #include "shardsim/cli/junit_file.h"
+#include "shardsim/cli/known_bugs.h"
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/report/json.h"
 #include "shardsim/report/junit.h"
@@ -71,7 +71,7 @@ sim::fuzz::CampaignOptions campaign_from(const Arguments& arguments) {
                                      .stops_at_failure = arguments.has("--fail-fast"),
                                      .shrinks = !arguments.has("--no-shrink")};
   if (arguments.has("--inject")) {
-    require_choice("injectable bug", options.inject, sim::injectable_bugs());
+    require_injectable(options.inject);
   }
   if (const auto seconds = arguments.number("--seconds", 1, kMostSeconds)) {
     options.duration = std::chrono::seconds(*seconds);

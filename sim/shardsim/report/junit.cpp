@@ -95,8 +95,13 @@ JunitTest test_of_bug(const Reproduction& reproduction, std::string_view program
     }
     test.lines.push_back("replay: " + shell_command(program, trial.replay));
   };
-  if (reproduction.ok()) return test;
-  if (reproduction.expected_finding() == nullptr) {
+  if (reproduction.ok() && reproduction.bug.form == BugForm::Patch) {
+    return {reproduction.bug.id, CheckStatus::Skipped, {"its fault is left to ci/mutate"}};
+  }
+  if (reproduction.near_miss && !reproduction.near_miss->ok) {
+    fail("its near miss is not clean", *reproduction.near_miss);
+  }
+  if (reproduction.bug.has_faulty_run() && reproduction.expected_finding() == nullptr) {
     fail("no finding of " + reproduction.bug.expected_check + " as expected", reproduction.faulty);
   }
   if (!reproduction.clean.ok) fail("not clean without the fault", reproduction.clean);

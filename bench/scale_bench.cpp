@@ -1,0 +1,89 @@
+// The simulator's time and memory against ranks and steps. Run it from the repository's root.
+#include <benchmark/benchmark.h>
+#include <sys/resource.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <map>
+#include <string>
+
+#include "shardsim/runner/run.h"
+#include "shardsim/scenario/format.h"
+
+namespace shardsim::sim {
+namespace {
+
+struct Cost {
+  bool ok = false;
+  double seconds = 0;
+  double peak_mib = 0;
+  double moved_mib = 0;
+};
+
+// A process of its own gives each run a peak of memory of its own.
+Cost measure(const Scenario& scenario, bool metadata_only) {
+  int ends[2] = {};
+  if (::pipe(ends) != 0) return {};
+  const pid_t child = ::fork();
+  if (child == 0) {
+    const RunResult result = run_scenario(scenario, {.metadata_only = metadata_only});
+    const Cost own{.ok = result.ok, .moved_mib = static_cast<double>(result.moved_bytes) / 0x1p20};
+    ::_exit(::write(ends[1], &own, sizeof own) == sizeof own ? 0 : 1);
+  }
+  ::close(ends[1]);
+  Cost cost;
+  const bool answered = ::read(ends[0], &cost, sizeof cost) == sizeof cost;
+  ::close(ends[0]);
+  rusage usage{};
+  if (child < 0 || ::wait4(child, nullptr, 0, &usage) < 0 || !answered) return {};
+  for (const timeval time : {usage.ru_utime, usage.ru_stime}) {
+    cost.seconds += static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_usec) / 1e6;
+  }
+  cost.peak_mib = static_cast<double>(usage.ru_maxrss) / 1024;
+  return cost;
+}
+
+// Ratios are to the first run of the same scenario. No steps stands for the metadata alone.
+void simulator(benchmark::State& state, const std::string& name) {
+  static std::map<std::string, Cost> first_costs;
+  Scenario scenario = with_world(load_scenario("fixtures/scenarios/" + name + ".toml"),
+                                 static_cast<std::int32_t>(state.range(0)));
+  scenario.steps = state.range(1);
+  Cost cost;
+  for ([[maybe_unused]] auto iteration : state) {
+    cost = measure(scenario, scenario.steps == 0);
+    state.SetIterationTime(cost.seconds);
+  }
+  if (!cost.ok) return state.SkipWithError("the run did not pass");
+  state.counters["peak_MiB"] = cost.peak_mib;
+  if (scenario.steps == 0) return;
+  const Cost& first = first_costs.try_emplace(name, cost).first->second;
+  state.counters["moved_MiB"] = cost.moved_mib;
+  state.counters["x_moved"] = cost.moved_mib / first.moved_mib;
+  state.counters["x_time"] = cost.seconds / first.seconds;
+  state.counters["x_memory"] = cost.peak_mib / first.peak_mib;
+}
+
+void once_each(benchmark::internal::Benchmark* runs) {
+  runs->ArgNames({"ranks", "steps"})->Iterations(1)->UseManualTime()->Unit(benchmark::kMillisecond);
+}
+
+// Its huge tables meet new rows at every step.
+BENCHMARK_CAPTURE(simulator, dlrm_v2, "dlrm-v2")
+    ->Args({8, 3})
+    ->Args({8, 30})
+    ->Args({32, 3})
+    ->Args({128, 3})
+    ->Args({1024, 0})
+    ->Apply(once_each);
+
+// Its table is soon touched all over.
+BENCHMARK_CAPTURE(simulator, mch_uneven, "mch-uneven")
+    ->Args({8, 30})
+    ->Args({8, 300})
+    ->Args({32, 30})
+    ->Args({128, 30})
+    ->Apply(once_each);
+
+}  // namespace
+}  // namespace shardsim::sim

@@ -95,7 +95,7 @@ std::optional<std::string> collision_difference(const Site& site,
                        state.collision_steps, model.step_count());
   }
   if (!state.complete) return std::nullopt;
-  ledger.count(Check::EvictionReset, count_of(model.residents()));
+  ledger.count_exact(Check::EvictionReset, count_of(model.residents()));
   ledger.count(Check::LosslessIntegers, count_of(model.residents()));
   const auto differing = std::ranges::mismatch(state.residents, model.residents(), {}, {},
                                                [](const auto& entry) { return entry.second; });

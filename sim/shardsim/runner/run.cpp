@@ -70,6 +70,7 @@ RunResult run_scenario(const Scenario& scenario, const RunOptions& options) {
                    .seed = scenario.seed,
                    .schedule_seed = options.schedule_seed,
                    .schedule_fingerprint = runtime.schedule_fingerprint,
+                   .moved_bytes = runtime.moved_bytes,
                    .backend = options.job != nullptr ? "mpi" : "sim",
                    .device = "cpu",
                    .simd = cpu_simd_target(),

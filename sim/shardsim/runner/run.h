@@ -36,6 +36,7 @@ struct RunResult {
   std::uint64_t seed = 0;
   std::uint64_t schedule_seed = 0;
   std::uint64_t schedule_fingerprint = 0;
+  std::int64_t moved_bytes = 0;  ///< By simulated collectives, the twin's too.
   std::string backend;
   std::string device;
   std::string simd;

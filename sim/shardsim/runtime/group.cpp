@@ -122,6 +122,7 @@ void Group::step() {
     const Collective& collective = arrivals_[member]->collective;
     const auto size_bytes = static_cast<std::int64_t>(
         std::max(collective.send.size_bytes, collective.receive.size_bytes));
+    run_.report.moved_bytes += static_cast<std::int64_t>(collective.receive.size_bytes);
     end_ns = std::max(end_ns,
                       queues_[member]->begin_ns() + kCollectiveNs + size_bytes / kLinkBytesPerNs);
   }

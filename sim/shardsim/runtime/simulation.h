@@ -75,6 +75,7 @@ struct RuntimeReport {
   bool stopped = false;  ///< By `stop_simulation`.
   std::int64_t finished_ranks = 0;
   std::int64_t matched_collectives = 0;  ///< One per member of each collective.
+  std::int64_t moved_bytes = 0;          ///< Received in them.
   std::int64_t ordered_accesses = 0;     ///< Accesses checked against earlier ones.
   std::int64_t placed_operands = 0;
   std::uint64_t schedule_fingerprint = 0;      ///< Equal for equal interleavings.

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "shardsim/checks/activity.h"
+#include "shardsim/checks/checkpoint_roundtrip.h"
 #include "shardsim/checks/checks.h"
 #include "shardsim/checks/digest.h"
 #include "shardsim/checks/phases.h"
@@ -81,6 +82,7 @@ class Judge::Impl {
         final_(scenario.world_size) {
     ledger_.count(Check::Preflight, subject_.table_count());
     if (options_.record != nullptr) *options_.record = {.world_size = scenario.world_size};
+    if (loads()) dealt_training_steps_ = options_.link->loaded->front().training_steps;
   }
 
   std::mutex mutex;
@@ -127,8 +129,16 @@ class Judge::Impl {
       verdict.tables[table].activity = activity_.of(table);
     }
     verdict.verified_steps = verified_steps_;
-    verdict.digest = output_digest_ + checks::digest_state(subject_) + pools_.digest();
-    if (options_.record != nullptr) checks::record_rows(subject_, *options_.record);
+    verdict.digest = output_digest_ + pools_.digest();
+    const checks::CheckpointLink link = options_.link ? *options_.link : checks::CheckpointLink();
+    if (!link.is_continued) verdict.digest += checks::digest_state(subject_);
+    for (std::size_t table = 0; link.saved != nullptr && table < subject_.models.size(); ++table) {
+      link.saved->push_back(oracle::saved_table_of(subject_.models[table]));
+    }
+    if (options_.record != nullptr) {
+      checks::record_rows(subject_, *options_.record);
+      checks::record_loaded_rows(loaded_rows_, *options_.record);
+    }
     return verdict;
   }
 
@@ -241,7 +251,7 @@ class Judge::Impl {
     }
     if (stage_ == Stage::InitialState) {
       if (options_.metadata_only || !is_complete(initial_)) return false;
-      checks::judge_resting_state(subject_, judges_twin_, -1, initial_, ledger_);
+      judge_first_state();
       initial_.model.release();
       initial_.twin.release();
       stage_ = Stage::Steps;
@@ -250,6 +260,16 @@ class Judge::Impl {
     StepInbox* next = dealt_step(next_forward_);
     if (next != nullptr && is_looked_up_next(next_forward_)) return try_forward(*next);
     return next_end_ < next_forward_ && try_end(*dealt_step(next_end_));
+  }
+
+  [[nodiscard]] bool loads() const { return options_.link && options_.link->loaded; }
+
+  void judge_first_state() {
+    if (loads()) {
+      checks::check_checkpoint_roundtrip(subject_, *options_.link, initial_, ledger_);
+      if (options_.record != nullptr) checks::record_rows(subject_, loaded_rows_);
+    }
+    if (!has_findings()) checks::judge_resting_state(subject_, judges_twin_, -1, initial_, ledger_);
   }
 
   void judge_layouts() {
@@ -345,6 +365,8 @@ class Judge::Impl {
     if (options_.metadata_only) return;
     judges_twin_ = false;
     advance();
+    // Without the first state, the oracle has not taken on what was loaded.
+    if (loads() && stage_ != Stage::Steps) return;
     stage_ = Stage::Steps;
     advance();
     StepInbox* next = dealt_step(next_forward_);
@@ -389,6 +411,7 @@ class Judge::Impl {
   checks::PoolChecks pools_;
   StateReports initial_;
   StateReports final_;
+  Record loaded_rows_;
   std::map<std::int64_t, StepInbox> steps_;
 
   Stage stage_ = Stage::Layouts;

@@ -11,12 +11,17 @@
 
 namespace shardsim::sim {
 
+namespace checks {
+struct CheckpointLink;
+}
+
 struct JudgeOptions {
   /// Ranks publish their layouts and nothing else.
   bool metadata_only = false;
   /// Each rank also runs a twin of its model, with the fused and the dense kernel swapped.
   bool has_twin = false;
-  Record* record = nullptr;  ///< Filled in, if given.
+  Record* record = nullptr;                      ///< Filled in, if given.
+  const checks::CheckpointLink* link = nullptr;  ///< For a run that loads or saves.
 };
 
 /// Where a run's inputs and observations go.

@@ -31,7 +31,7 @@ std::string_view reason_to_skip(Check check) {
     case Check::ReadOnly:
       return "no step evaluated";
     case Check::CheckpointRoundtrip:
-      return "no checkpoint was saved";
+      return "no checkpoint was saved or loaded";
     default:
       return "the ranks reported nothing to compare";
   }

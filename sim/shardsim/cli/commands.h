@@ -8,6 +8,7 @@ namespace shardsim::cli {
 [[nodiscard]] Command run_command();
 [[nodiscard]] Command plan_command();
 [[nodiscard]] Command fuzz_command();
+[[nodiscard]] Command reshard_command();
 [[nodiscard]] Command repro_command();
 [[nodiscard]] Command train_command();
 

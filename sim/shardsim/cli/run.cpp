@@ -46,7 +46,14 @@ Demands demands_from(const Arguments& arguments) {
 sim::RunOptions run_options_from(const Arguments& arguments) {
   const std::optional<std::string> bug = arguments.text("--inject");
   if (bug) require_injectable(*bug);
-  return {.metadata_only = arguments.has("--metadata-only"), .inject = bug.value_or("")};
+  const auto place_of = [&](const char* flag) {
+    const std::optional<std::string> directory = arguments.text(flag);
+    return directory ? sim::CheckpointPlace{&local_file_system(), *directory}
+                     : sim::CheckpointPlace{};
+  };
+  return {.metadata_only = arguments.has("--metadata-only"),
+          .inject = bug.value_or(""),
+          .checkpoint = {place_of("--load"), place_of("--save")}};
 }
 
 // Everything that decides the outcome on one world, but for the schedule.
@@ -56,7 +63,7 @@ std::vector<std::string> replay_of(const Arguments& arguments, const sim::Scenar
                                     "--world", std::to_string(scenario.world_size),
                                     "--seed",  std::to_string(scenario.seed)};
   for (const char* flag :
-       {"--set", "--steps", "--data", "--backend", "--device", "--inject", "--require"}) {
+       {"--set", "--steps", "--data", "--load", "--backend", "--device", "--inject", "--require"}) {
     for (const std::string& value : arguments.all(flag)) words.insert(words.end(), {flag, value});
   }
   for (const char* flag : {"--metadata-only", "--warnings-as-errors"}) {
@@ -81,6 +88,19 @@ std::unique_ptr<AtomicFile> open_output(const Arguments& arguments, const std::s
     }
   }
   return std::make_unique<AtomicFile>(path);
+}
+
+void require_saveable(const Arguments& arguments, const std::string& directory,
+                      std::size_t world_count) {
+  if (world_count > 1) {
+    throw InputError("--save takes a single world size", "Choose one, as in --world 4.");
+  }
+  std::error_code absent;
+  if (arguments.number("--schedules", 1, kMostSchedules).value_or(1) > 1 &&
+      std::filesystem::equivalent(directory, arguments.text("--load").value_or(""), absent)) {
+    throw InputError("each schedule would load what the one before it saved",
+                     "Give --save another directory than --load.");
+  }
 }
 
 // Runs each world in turn, and keeps the record of the schedule that the report is about.
@@ -122,6 +142,7 @@ class Sweep {
     sim::RunOptions options = options_;
     options.schedule_seed = reported.schedule_seed;
     options.runs_twin = false;
+    options.checkpoint.save = {};
     options.timeline = &spans;
     static_cast<void>(sim::run_scenario(sim::with_world(scenario, reported.world_size), options));
     return spans;
@@ -157,6 +178,14 @@ ExitStatus execute_run(const Arguments& arguments, Console& console) {
   const sim::Scenario scenario = scenario_from(arguments, console);
   const std::vector<std::int32_t> world_sizes = preflight_worlds(arguments, scenario);
   require_implementation(arguments);
+  if (const auto directory = arguments.text("--save")) {
+    require_saveable(arguments, *directory, world_sizes.size());
+  }
+  if (scenario.checkpoint && arguments.has("--record")) {
+    throw InputError("a record holds one world, but [checkpoint] has two",
+                     "Record each part on its own, with --save and --load.",
+                     sim::location_of(scenario, "checkpoint"));
+  }
   if (arguments.has("--trace") && arguments.text("--backend") == "mpi") {
     throw InputError("--trace draws the simulator's timeline", "Use it with --backend sim.");
   }
@@ -207,6 +236,16 @@ Command run_command() {
               {"--require", "CHECK,...", "Fail unless these checks compared something",
                Occurs::Repeated},
               {"--warnings-as-errors", "", "Fail on a warning"},
+              {"--save",
+               "DIR",
+               "Save a checkpoint after the last step",
+               Occurs::Optional,
+               {"--metadata-only"}},
+              {"--load",
+               "DIR",
+               "Resume from a checkpoint of any plan",
+               Occurs::Optional,
+               {"--metadata-only"}},
               {"--record", "FILE", "Write the ids, outputs, gradients and rows as JSON"},
               junit_flag(),
               {"--trace", "FILE",

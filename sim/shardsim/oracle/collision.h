@@ -25,6 +25,14 @@ struct Admissions {
   std::vector<std::int64_t> evicted_rows;  ///< Those of them that were taken from a resident.
 };
 
+/// All that a collision table remembers. MPZCH has only residents.
+struct CollisionState {
+  std::vector<Resident> residents;
+  std::int64_t step_count = 0;
+  std::vector<Resident> history;
+  std::int64_t history_capacity = -1;  ///< -1 until a step has fixed one.
+};
+
 /// One row shard's managed collision. A step admits first and looks its ids up afterwards; no id
 /// can lose, within a step, a row that it was given in that step.
 class CollisionModel {
@@ -37,6 +45,14 @@ class CollisionModel {
   /// MCH's t.
   [[nodiscard]] virtual std::int64_t step_count() const = 0;
 
+  [[nodiscard]] virtual CollisionState state() const = 0;
+  /// Requires a fresh model, as does `fit`.
+  virtual void restore(const CollisionState& state) = 0;
+  /// The local row of each id that finds a slot. They arrive by ascending id, with their old global
+  /// rows.
+  [[nodiscard]] virtual std::map<std::int64_t, std::int64_t> fit(
+      const CollisionState& arriving) = 0;
+
   [[nodiscard]] const std::map<std::int64_t, Resident>& residents() const { return residents_; }
   /// The local row that the id owns, or kNoRow.
   [[nodiscard]] std::int64_t own_row(std::int64_t id) const {
@@ -45,6 +61,13 @@ class CollisionModel {
   }
 
  protected:
+  [[nodiscard]] static std::vector<Resident> listed(const std::map<std::int64_t, Resident>& by_id) {
+    std::vector<Resident> list;
+    list.reserve(by_id.size());
+    for (const auto& entry : by_id) list.push_back(entry.second);
+    return list;
+  }
+
   std::map<std::int64_t, Resident> residents_;
 };
 

@@ -25,7 +25,8 @@ class MchModel final : public CollisionModel {
         empty_count_(std::max<std::int64_t>(slot_count - 1, 0)) {}
 
   Admissions train(std::span<const WrittenId> ids, std::int64_t /*clock*/) override {
-    if (++time_ == 1 && config_.history == CollisionHistory::FirstBatch) {
+    ++time_;
+    if (std::isinf(history_capacity_) && config_.history == CollisionHistory::FirstBatch) {
       history_capacity_ = std::floor(1.25 * static_cast<double>(config_.eviction_interval) *
                                      static_cast<double>(ids.size()));
     }
@@ -49,6 +50,38 @@ class MchModel final : public CollisionModel {
   }
 
   [[nodiscard]] std::int64_t step_count() const override { return time_; }
+
+  [[nodiscard]] CollisionState state() const override {
+    return {listed(residents_), time_, listed(history_),
+            history_capacity_ < 0x1p62 ? static_cast<std::int64_t>(history_capacity_) : -1};
+  }
+
+  void restore(const CollisionState& state) override {
+    time_ = state.step_count;
+    for (const Resident& resident : state.residents) residents_[resident.id] = resident;
+    empty_count_ -= count_of(residents_);
+    for (const Resident& seen : state.history) {
+      history_[seen.id] = seen;
+      history_size_ += seen.count;
+    }
+    if (config_.history == CollisionHistory::FirstBatch && state.history_capacity >= 0) {
+      history_capacity_ = static_cast<double>(state.history_capacity);
+    }
+  }
+
+  std::map<std::int64_t, std::int64_t> fit(const CollisionState& arriving) override {
+    time_ = arriving.step_count;
+    std::vector<Resident> kept = arriving.residents;
+    std::ranges::stable_sort(kept, std::greater{}, [&](const Resident& resident) {
+      return entry_of(Role::Occupied, resident).score;
+    });
+    kept.resize(std::min(count_of(kept), empty_count_));
+    std::ranges::sort(kept, {}, &Resident::row);
+    std::map<std::int64_t, std::int64_t> rows;
+    std::int64_t row = empty_count_ - count_of(kept);
+    for (const Resident& resident : kept) rows[resident.id] = row++;
+    return rows;
+  }
 
  private:
   enum class Role : std::uint8_t { Occupied, Empty, Candidate };

@@ -58,6 +58,34 @@ class MpzchModel final : public CollisionModel {
 
   [[nodiscard]] std::int64_t step_count() const override { return 0; }
 
+  [[nodiscard]] CollisionState state() const override { return {listed(residents_)}; }
+
+  void restore(const CollisionState& state) override {
+    for (const Resident& resident : state.residents) {
+      residents_[resident.id] = resident;
+      owners_[resident.row] = resident.id;
+    }
+  }
+
+  std::map<std::int64_t, std::int64_t> fit(const CollisionState& arriving) override {
+    std::vector<Resident> waiting = arriving.residents;
+    const bool all_stay = std::ranges::all_of(waiting, [&](const Resident& resident) {
+      const Range rows = bucket_for(resident.id).probed;
+      const std::int64_t row = resident.row - first_row_;
+      const std::int64_t distance = row - pick(resident.id, rows);
+      return rows.contains(row) && distance + (distance < 0 ? rows.size() : 0) < config_.max_probe;
+    });
+    std::ranges::stable_sort(waiting, std::greater{}, &Resident::time);
+    std::map<std::int64_t, std::int64_t> rows;
+    for (Resident resident : waiting) {
+      resident.row = all_stay ? resident.row - first_row_ : free_row(resident.id, INT64_MIN);
+      if (resident.row == kNoRow) continue;
+      rows[resident.id] = resident.row;
+      restore({{resident}});
+    }
+    return rows;
+  }
+
  private:
   /// Local rows.
   struct Bucket {

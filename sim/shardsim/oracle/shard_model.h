@@ -25,6 +25,7 @@ class ShardModel {
   ShardModel(const InitialWeights& initial, RowShape shape, Range rows, Range columns)
       : initial_(initial), shape_(shape), rows_(rows), columns_(columns) {}
 
+  [[nodiscard]] const InitialWeights& initial() const { return initial_; }
   [[nodiscard]] RowShape shape() const { return shape_; }
   [[nodiscard]] Range rows() const { return rows_; }
   [[nodiscard]] Range columns() const { return columns_; }

@@ -58,6 +58,9 @@ class TableModel {
   [[nodiscard]] const ShardModel& shard(ShardKey key) const;
   /// Null without managed collision.
   [[nodiscard]] const CollisionModel* collision(std::int32_t row_shard) const;
+  [[nodiscard]] CollisionModel* collision(std::int32_t row_shard) {
+    return collisions_.empty() ? nullptr : collisions_[row_shard].get();
+  }
   /// Empty without a feature processor.
   [[nodiscard]] std::vector<float>& position_weights(std::int32_t feature) {
     return position_weights_[feature];
@@ -66,6 +69,7 @@ class TableModel {
     return position_weights_[feature];
   }
   [[nodiscard]] std::int64_t training_steps() const { return training_steps_; }
+  void resume_after(std::int64_t training_steps) { training_steps_ = training_steps; }
 
   /// Routes a step's ids, remaps them, and resets the rows that change owner.
   [[nodiscard]] TableStep look_up(const DealtStep& step);

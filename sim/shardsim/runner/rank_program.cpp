@@ -6,6 +6,7 @@
 #include "shardsim/bugs/rank_parts.h"
 #include "shardsim/bugs/substitutes.h"
 #include "shardsim/comm/tensor_collectives.h"
+#include "shardsim/io/checkpoint.h"
 #include "shardsim/runner/pool_run.h"
 #include "shardsim/train/pipeline.h"
 
@@ -24,11 +25,15 @@ class DealtGradients final : public DenseModel {
     const std::shared_ptr<const DealtStep> step = feed_->take(taken_count_++);
     has_ended_ = !step;
     if (!step) return std::nullopt;
+    next_sample_ = position_after(*step).sample;
     if (step->info.training) awaiting_backward_.push_back(step);
     return Batch{.features = step->ranks[rank_].features,
                  .training = step->info.training,
                  .clock = step->info.clock};
   }
+
+  /// Nothing before the first batch.
+  [[nodiscard]] std::optional<std::int64_t> next_sample() const { return next_sample_; }
 
   void forward(Stream& /*stream*/, const DeviceBatch& /*batch*/,
                const Embeddings& /*embeddings*/) override {}
@@ -47,45 +52,66 @@ class DealtGradients final : public DenseModel {
   Rank rank_;
   std::int64_t taken_count_ = 0;
   bool has_ended_ = false;
+  std::optional<std::int64_t> next_sample_;
   std::deque<std::shared_ptr<const DealtStep>> awaiting_backward_;
 };
 
 // One copy of the model on one rank, with its own streams and its own pass over the data.
 class ModelRun {
  public:
-  ModelRun(const RankEnvironment& environment, RankParts parts, const PipelineOptions& pipeline)
+  ModelRun(const RankEnvironment& environment, RankParts parts, PipelineOptions pipeline,
+           const CheckpointTask& checkpoint)
       : world_(parts.world),
         main_(environment.device->create_stream(pipeline.stream_prefix + "main")),
         embeddings_(std::move(parts.config), *world_, *main_, std::move(parts.sharding)),
         model_(*environment.feed, world_->rank()),
-        batches_([this] { return model_.next_batch(); }),
-        pipeline_(parts.make_pipeline(pipeline, *environment.device, *main_, *world_, embeddings_,
-                                      model_)),
-        next_step_(pipeline.first_step) {}
+        batches_([this] { return model_.next_batch(); }) {
+    if (checkpoint.load) load(checkpoint);
+    pipeline.first_step = position_.step;
+    pipeline_ =
+        parts.make_pipeline(pipeline, *environment.device, *main_, *world_, embeddings_, model_);
+  }
 
   [[nodiscard]] const ShardingPlan& plan() const { return embeddings_.plan(); }
 
-  void start() { embeddings_.report_state(*main_, StateMoment::Initial, next_step_); }
+  void start() { embeddings_.report_state(*main_, StateMoment::Initial, position_.step); }
 
   std::optional<StepInfo> step() {
     const std::optional<StepInfo> step = pipeline_->progress(batches_);
-    if (step) next_step_ = step->step + 1;
+    if (step) position_.step = step->step + 1;
     return step;
   }
 
   void finish() {
-    embeddings_.report_state(*main_, StateMoment::Final, next_step_);
+    embeddings_.report_state(*main_, StateMoment::Final, position_.step);
     main_->synchronize();
   }
 
+  void wait_for_all_ranks() {
+    world_->enqueue(*main_, {.label = "last step done"});
+    main_->synchronize();
+  }
+
+  void save(const CheckpointPlace& place) {
+    position_.sample = model_.next_sample().value_or(position_.sample);
+    save_checkpoint(*main_, *world_, *place.files, place.directory, embeddings_, {position_});
+  }
+
  private:
+  void load(const CheckpointTask& task) {
+    const LoadedCheckpoint loaded =
+        load_checkpoint(*main_, *world_, *task.load.files, task.load.directory, embeddings_);
+    position_ = loaded.state.position;
+    if (task.on_loaded) task.on_loaded(position_, loaded.conversions);
+  }
+
   std::shared_ptr<Communicator> world_;
   std::unique_ptr<Stream> main_;
   ShardedEmbeddings embeddings_;
   DealtGradients model_;
   BatchIterator batches_;
   std::unique_ptr<TrainPipeline> pipeline_;
-  std::int64_t next_step_;
+  DataPosition position_;
 };
 
 EmbeddingsConfig with_kernels_swapped(EmbeddingsConfig config) {
@@ -115,7 +141,8 @@ void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const Ru
                   .find_device = environment.find_device};
   const RankParts used = with_fault(options, parts);
   PipelineOptions pipeline{.type = scenario.pipeline, .start_batch = scenario.start_batch};
-  ModelRun model(environment, used, pipeline);
+  const CheckpointTask checkpoint = options.metadata_only ? CheckpointTask() : options.checkpoint;
+  ModelRun model(environment, used, pipeline, checkpoint);
   PoolRun pools(scenario, *used.world, *environment.device,
                 {.local_world_size = used.sharding.local_world_size,
                  .find_device = used.find_device,
@@ -131,7 +158,7 @@ void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const Ru
     parts.world = duplicate(world, "twin");
     if (pipeline.type != PipelineType::SemiSync) pipeline.type = PipelineType::None;
     pipeline.stream_prefix = "twin ";
-    twin.emplace(environment, with_fault(options, std::move(parts)), pipeline);
+    twin.emplace(environment, with_fault(options, std::move(parts)), pipeline, checkpoint);
   }
 
   try {
@@ -146,6 +173,11 @@ void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const Ru
     model.finish();
     if (twin) twin->finish();
     pools.finish();
+    if (!checkpoint.save) return;
+    // A state with a finding against it must not replace a good checkpoint.
+    model.wait_for_all_ranks();
+    environment.between_steps();
+    model.save(checkpoint.save);
   } catch (const std::exception& error) {
     environment.on_error(error);
     throw;

@@ -5,6 +5,7 @@
 #include "shardsim/bugs/substitutes.h"
 #include "shardsim/checks/judge.h"
 #include "shardsim/kernels/lookup_kernel.h"
+#include "shardsim/runner/checkpoint_run.h"
 #include "shardsim/runner/mpi_ranks.h"
 #include "shardsim/runner/simulated_ranks.h"
 
@@ -48,21 +49,15 @@ void finish_on_processes(MpiJob& job, RunResult& result) {
   result.verdict.digest = static_cast<std::uint64_t>(shared[1]);
 }
 
-}  // namespace
-
-RunResult run_scenario(const Scenario& scenario, const RunOptions& options) {
-  preflight(scenario);
-  if (options.job != nullptr && !waits_dropped_by(options.inject).empty()) {
-    throw InputError("only the simulated device can drop the wait of " + options.inject,
-                     "Inject this bug with --backend sim.");
-  }
-  const std::unique_ptr<Dealer> dealer = make_dealer(scenario);
+RunResult run_leg(const Scenario& scenario, const RunOptions& options, Dealer& dealer,
+                  checks::CheckpointLink* link) {
   Judge judge(scenario, {.metadata_only = options.metadata_only,
                          .has_twin = options.runs_twin && !options.metadata_only,
-                         .record = options.record});
+                         .record = options.record,
+                         .link = link});
   RuntimeReport runtime = options.job != nullptr
-                              ? run_mpi_ranks(*options.job, scenario, options, *dealer, judge)
-                              : simulate_ranks(scenario, options, *dealer, judge);
+                              ? run_mpi_ranks(*options.job, scenario, options, dealer, judge)
+                              : simulate_ranks(scenario, options, dealer, judge);
   if (options.timeline != nullptr) *options.timeline = std::move(runtime.timeline);
   rethrow_if_not_a_finding(runtime);
 
@@ -76,13 +71,28 @@ RunResult run_scenario(const Scenario& scenario, const RunOptions& options) {
                    .simd = cpu_simd_target(),
                    .injected = options.inject,
                    .verdict = judge.finish(runtime)};
-  for (const std::string& warning : dealer->warnings()) {
+  for (const std::string& warning : dealer.warnings()) {
     result.verdict.warnings.push_back({.kind = "data", .message = warning});
   }
   result.ok =
       result.verdict.findings.empty() && compared_something(result.verdict, options.metadata_only);
   if (options.job != nullptr) finish_on_processes(*options.job, result);
   return result;
+}
+
+}  // namespace
+
+RunResult run_scenario(const Scenario& scenario, const RunOptions& options) {
+  preflight(scenario);
+  if (options.job != nullptr && !waits_dropped_by(options.inject).empty()) {
+    throw InputError("only the simulated device can drop the wait of " + options.inject,
+                     "Inject this bug with --backend sim.");
+  }
+  if (!options.metadata_only &&
+      (scenario.checkpoint || options.checkpoint.load || options.checkpoint.save)) {
+    return run_with_checkpoints(scenario, options, run_leg);
+  }
+  return run_leg(scenario, options, *make_dealer(scenario), nullptr);
 }
 
 }  // namespace shardsim::sim

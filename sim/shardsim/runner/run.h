@@ -8,6 +8,7 @@
 
 #include "shardsim/checks/record.h"
 #include "shardsim/checks/verdict.h"
+#include "shardsim/runner/checkpoint_task.h"
 #include "shardsim/scenario/scenario.h"
 
 namespace shardsim::sim {
@@ -23,6 +24,7 @@ struct RunOptions {
   Record* record = nullptr;
   /// Called as each step is dealt, with its number.
   std::function<void(std::int64_t)> on_step;
+  CheckpointTask checkpoint;  ///< Ignored if only the metadata is asked for.
   /// Without the twin, `fused-kernel-parity` is skipped.
   bool runs_twin = true;
   std::vector<TimelineSpan>* timeline = nullptr;  ///< Filled in by the simulator, if given.

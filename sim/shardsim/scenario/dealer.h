@@ -43,6 +43,11 @@ struct DealPosition {
   std::int64_t step = 0;
 };
 
+[[nodiscard]] inline DealPosition position_after(const DealtStep& step) {
+  const DealtBatch& last = step.ranks.back();
+  return {last.first_sample + last.features.stride, step.info.step + 1};
+}
+
 /// Deals `step_count_of(scenario)` steps from `start`; literal batches are all dealt, and only
 /// numbered from there. Requires a scenario that passes `preflight`. Throws InputError if the data
 /// file is missing or lacks a feature, or if one step would be too large to hold.

@@ -47,6 +47,7 @@ void scenario_keys(Section& top, Scenario& scenario) {
   model_keys(top, scenario);
   table_keys(top, scenario);
   pool_keys(top, scenario);
+  checkpoint_keys(top, scenario);
   batch_keys(top, scenario);
 }
 

@@ -1,5 +1,7 @@
 #include "shardsim/scenario/generator.h"
 
+#include <algorithm>
+
 #include "shardsim/scenario/table_generator.h"
 
 namespace shardsim::sim {
@@ -66,6 +68,39 @@ PoolConfig choose_pool(Choices& choices, const std::string& name) {
   return pool;
 }
 
+void choose_checkpoint(Choices& choices, Scenario& scenario) {
+  CheckpointConfig config{.after_step = choices.between(0, scenario.steps - 1),
+                          .world_size = scenario.world_size};
+  // A pool's placement names ranks, and is not chosen anew.
+  if (scenario.pools.empty() && !choices.one_in(4)) {
+    config.world_size = static_cast<std::int32_t>(choices.between(1, 9));
+    config.local_world_size = choose_divisor(choices, config.world_size);
+  }
+  const std::vector<TableConfig>& tables = scenario.embeddings.tables;
+  const bool collides = std::ranges::any_of(
+      tables, [](const TableConfig& table) { return table.managed_collision.has_value(); });
+  if (collides) config.sharding_group_size = 0;
+  if (!collides && choices.one_in(4))
+    config.sharding_group_size = choose_divisor(choices, config.world_size);
+  for (const TableConfig& table : tables) {
+    ResumedTable resumed{.name = table.name,
+                         .sharding_type = choices.up_to(ShardingType::GridShard),
+                         .compute_kernel = choices.up_to(ComputeKernel::Dense)};
+    if (table.managed_collision && resumed.sharding_type == ShardingType::DataParallel) {
+      resumed.sharding_type = ShardingType::RowWise;
+    }
+    if (resumed.sharding_type >= ShardingType::ColumnWise &&
+        resumed.sharding_type != ShardingType::TableRowWise) {
+      resumed.min_partition = choices.one_of<std::int64_t>({4, 1, 5, 8});
+    }
+    if (choices.one_in(2)) resumed.storage = RowStorage::Sparse;
+    config.tables.push_back(resumed);
+  }
+  if (choices.one_in(3)) config.write_fault = choices.up_to(WriteFault::Crash);
+  if (config.write_fault != WriteFault::None) config.fault_operation = choices.between(0, 20);
+  scenario.checkpoint = config;
+}
+
 }  // namespace
 
 Features choose_features(Choices& choices) {
@@ -95,6 +130,7 @@ Scenario generate_scenario(Choices& choices, std::int32_t world_size, const Feat
        --count) {
     scenario.pools.push_back(choose_pool(choices, "p" + std::to_string(scenario.pools.size())));
   }
+  if (features.contains(Feature::Checkpoints)) choose_checkpoint(choices, scenario);
   return scenario;
 }
 

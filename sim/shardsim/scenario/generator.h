@@ -65,9 +65,10 @@ enum class Feature : std::uint8_t {
   Evaluation,
   Pools,
   Pipelines,
+  Checkpoints,
 };
 
-inline constexpr Feature kLastFeature = Feature::Pipelines;
+inline constexpr Feature kLastFeature = Feature::Checkpoints;
 
 using Features = std::set<Feature>;
 

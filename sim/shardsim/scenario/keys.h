@@ -15,6 +15,8 @@ void cluster_keys(Section& top, Scenario& scenario);
 void pool_keys(Section& top, Scenario& scenario);
 /// [model].
 void model_keys(Section& top, Scenario& scenario);
+/// [checkpoint].
+void checkpoint_keys(Section& top, Scenario& scenario);
 /// [[batches]].
 void batch_keys(Section& top, Scenario& scenario);
 

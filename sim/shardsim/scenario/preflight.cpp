@@ -264,6 +264,13 @@ void preflight(const Scenario& scenario) {
   } catch (const ConfigError& error) {
     throw InputError(error.cause(), error.remedy(), location_of(scenario, error.key()));
   }
+  if (!scenario.checkpoint) return;
+  const Scenario resumed = resumed_scenario(scenario);
+  try {
+    preflight(resumed);
+  } catch (const InputError& error) {
+    throw InputError(error.cause() + " (after the checkpoint)", error.remedy(), error.location());
+  }
 }
 
 }  // namespace shardsim::sim

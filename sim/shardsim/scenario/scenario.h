@@ -11,6 +11,7 @@
 #include "shardsim/core/index.h"
 #include "shardsim/core/names.h"
 #include "shardsim/core/pool_config.h"
+#include "shardsim/runtime/memory_file_system.h"
 #include "shardsim/train/dlrm_config.h"
 #include "shardsim/train/pipeline_type.h"
 
@@ -67,6 +68,31 @@ struct Faults {
   std::int64_t dies_at_operation = 0;  ///< Counts what the rank enqueues and waits for, from 0.
 };
 
+/// How a table is placed after a checkpoint. It replaces all of the table's own placement keys.
+struct ResumedTable {
+  std::string name;
+  std::optional<ShardingType> sharding_type;
+  std::vector<Rank> ranks;
+  std::int64_t min_partition = 0;
+  std::vector<std::int64_t> row_sizes;
+  std::vector<std::int64_t> row_capacities;
+  std::vector<std::int64_t> column_sizes;
+  std::optional<ComputeKernel> compute_kernel;  ///< Left out: unchanged, as is `storage`.
+  std::optional<RowStorage> storage;
+};
+
+/// The run saves to memory halfway, and goes on from there under another plan.
+struct CheckpointConfig {
+  std::int64_t after_step = 0;                   ///< Counted from the run's first step, which is 0.
+  std::int32_t world_size = 0;                   ///< 0: unchanged.
+  std::optional<std::int32_t> local_world_size;  ///< Left out: as `with_world` has it.
+  std::optional<std::int32_t> sharding_group_size;  ///< Likewise.
+  std::vector<ResumedTable> tables;
+  /// Strikes a second save over the first, which is followed by a loss of power.
+  WriteFault write_fault = WriteFault::None;
+  std::int64_t fault_operation = 0;
+};
+
 /// A workload and the world that it runs on.
 struct Scenario {
   std::string path;  ///< As the user gave it; empty if it was built in code.
@@ -89,6 +115,7 @@ struct Scenario {
   std::vector<LiteralBatch> batches;
   std::optional<DlrmConfig> model;
   Faults faults;
+  std::optional<CheckpointConfig> checkpoint;
   /// Where each key was written, by its path: "tables[0].ranks".
   std::map<std::string, SourceLocation> locations;
 };
@@ -116,6 +143,9 @@ struct Scenario {
 /// become their greatest common divisor with `world_size`.
 [[nodiscard]] Scenario with_world(Scenario scenario, std::int32_t world_size);
 
+/// The steps that follow the scenario's checkpoint, on their world and at the same global batch.
+[[nodiscard]] Scenario resumed_scenario(const Scenario& scenario);
+
 /// Throws InputError, with the file and line of the key at fault, unless the config, its plan and
 /// any literal batches are legal on the scenario's world.
 void preflight(const Scenario& scenario);
@@ -132,5 +162,7 @@ template <>
 std::span<const std::string_view> names_of<sim::DataFormat>();
 template <>
 std::span<const std::string_view> names_of<sim::IdDistribution>();
+template <>
+std::span<const std::string_view> names_of<sim::WriteFault>();
 
 }  // namespace shardsim

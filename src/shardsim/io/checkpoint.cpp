@@ -77,7 +77,7 @@ struct Save {
   io::SaveDirectory directory;
   std::int64_t optimizer_steps = 0;
   TrainingState state;
-  std::vector<std::pair<std::string, NamedTensor>> unsharded;
+  std::vector<std::pair<std::string, SavedTensor>> unsharded;
   /// Each table's count of unsynced rows, and then the generation.
   std::vector<std::int64_t> census;
   std::unique_ptr<io::CheckpointWriter> writer;

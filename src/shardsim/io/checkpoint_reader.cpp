@@ -110,7 +110,7 @@ std::vector<std::int64_t> CheckpointReader::read_integers(const std::string& fil
   return values;
 }
 
-NamedTensor CheckpointReader::read_tensor(const std::string& key) {
+SavedTensor CheckpointReader::read_tensor(const std::string& key) {
   const std::string& file = manifest_.files.begin()->first;
   const TensorEntries& tensors = entries(file);
   const auto found = tensors.find(key);
@@ -118,14 +118,14 @@ NamedTensor CheckpointReader::read_tensor(const std::string& key) {
     throw damaged(file, fmt::format("it has no F32 tensor {:?}", key));
   }
   const TensorEntry& entry = found->second;
-  NamedTensor tensor{entry.shape, std::vector<float>(entry.size_bytes() / sizeof(float))};
+  SavedTensor tensor{entry.shape, std::vector<float>(entry.size_bytes() / sizeof(float))};
   read_floats(file, entry, 0, tensor.values);
   return tensor;
 }
 
 std::vector<float> CheckpointReader::read_position_weights(const std::string& key,
                                                            std::int64_t length) {
-  NamedTensor tensor = read_tensor(key);
+  SavedTensor tensor = read_tensor(key);
   if (count_of(tensor.values) == length) return std::move(tensor.values);
   throw damaged(manifest_.files.begin()->first, fmt::format("{:?} has the wrong length", key));
 }

@@ -34,7 +34,7 @@ class CheckpointReader {
   [[nodiscard]] std::vector<std::int64_t> read_integers(const std::string& file,
                                                         const TensorEntry& tensor);
   /// An F32 tensor that is not sharded.
-  [[nodiscard]] NamedTensor read_tensor(const std::string& key);
+  [[nodiscard]] SavedTensor read_tensor(const std::string& key);
   [[nodiscard]] std::vector<float> read_position_weights(const std::string& key,
                                                          std::int64_t length);
   [[nodiscard]] TrainingState read_training_state();

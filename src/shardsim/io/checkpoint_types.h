@@ -24,17 +24,17 @@ struct DataPosition {
   friend bool operator==(const DataPosition&, const DataPosition&) = default;
 };
 
-struct NamedTensor {
+struct SavedTensor {
   std::vector<std::int64_t> shape;
   std::vector<float> values;  ///< Row-major.
 
-  friend bool operator==(const NamedTensor&, const NamedTensor&) = default;
+  friend bool operator==(const SavedTensor&, const SavedTensor&) = default;
 };
 
 /// What a checkpoint holds for its caller, beside the embeddings. It is the same on every rank.
 struct TrainingState {
   DataPosition position;
-  std::map<std::string, NamedTensor> tensors;  ///< Such as a dense model's parameters.
+  std::map<std::string, SavedTensor> tensors;  ///< Such as a dense model's parameters.
 
   friend bool operator==(const TrainingState&, const TrainingState&) = default;
 };

@@ -220,7 +220,7 @@ CheckpointWriter::CheckpointWriter(const SaveDirectory& directory, std::int64_t 
 
 SavedFiles CheckpointWriter::write(
     Rank rank, const std::function<ShardContents(ShardAddress)>& contents_of,
-    const std::vector<std::pair<std::string, NamedTensor>>& unsharded) const {
+    const std::vector<std::pair<std::string, SavedTensor>>& unsharded) const {
   SavedFiles files;
   for (std::int64_t part = 0; part < count_of(shards_[rank]); ++part) {
     std::vector<PendingTensor> tensors;
@@ -230,7 +230,7 @@ SavedFiles CheckpointWriter::write(
                         contents_of(address), tensors);
     }
     for (std::size_t i = 0; rank == 0 && part == 0 && i < unsharded.size(); ++i) {
-      const NamedTensor& tensor = unsharded[i].second;
+      const SavedTensor& tensor = unsharded[i].second;
       const TensorEntry entry{Dtype::F32, tensor.shape};
       require_size("values of a saved tensor", count_of(tensor.values),
                    entry.size_bytes() / bytes_per_element(Dtype::F32));

@@ -60,7 +60,7 @@ class CheckpointWriter {
   /// Writes and syncs one rank's files. Rank 0's first also gets `unsharded`.
   [[nodiscard]] SavedFiles write(
       Rank rank, const std::function<ShardContents(ShardAddress)>& contents_of,
-      const std::vector<std::pair<std::string, NamedTensor>>& unsharded) const;
+      const std::vector<std::pair<std::string, SavedTensor>>& unsharded) const;
   [[nodiscard]] Manifest manifest(const TrainingState& state, SavedFiles files) const;
 
  private:

@@ -97,8 +97,8 @@ class Resharder {
     return keeps;
   }
 
-  std::vector<std::pair<std::string, NamedTensor>> unsharded_tensors(const TrainingState& state) {
-    std::vector<std::pair<std::string, NamedTensor>> tensors(state.tensors.begin(),
+  std::vector<std::pair<std::string, SavedTensor>> unsharded_tensors(const TrainingState& state) {
+    std::vector<std::pair<std::string, SavedTensor>> tensors(state.tensors.begin(),
                                                              state.tensors.end());
     for (const Lookup& lookup : lookups_of(config_.tables)) {
       if (!config_.tables[lookup.table].feature_processor) continue;

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "shardsim/checks/inbox.h"
+#include "shardsim/checks/ledger.h"
+#include "shardsim/checks/record.h"
+#include "shardsim/oracle/checkpoint.h"
+
+namespace shardsim::sim::checks {
+
+/// What links a run to the checkpoints before and after it.
+struct CheckpointLink {
+  /// What the checkpoint that the ranks load must hold; null if they load none.
+  const oracle::SavedState* loaded = nullptr;
+  /// By table, the residents that the ranks told the user they dropped. Set before their first
+  /// state is reported.
+  std::vector<std::int64_t> admitted_drops;
+  /// Gets the verified last state, unless it is null.
+  oracle::SavedState* saved = nullptr;
+  /// Another run goes on from this one, so the digest leaves the last state to it.
+  bool is_continued = false;
+};
+
+/// Puts the oracle into the loaded state, and holds the ranks' first state against it.
+void check_checkpoint_roundtrip(Subject& subject, const CheckpointLink& link,
+                                const StateReports& reports, Ledger& ledger);
+
+/// Makes the final values of `loaded` the initial ones of `record`.
+void record_loaded_rows(const Record& loaded, Record& record);
+
+}  // namespace shardsim::sim::checks

@@ -4,6 +4,7 @@
 #include "shardsim/comm/mpi_session.h"
 #include "shardsim/core/error.h"
 #include "tests/cli/shell.h"
+#include "tests/runner/training_files.h"
 
 namespace shardsim::test {
 namespace {
@@ -95,6 +96,17 @@ TEST_F(OnProcesses, under_the_users_own_mpirun_the_world_is_the_job) {
   const Outcome too_large = run_in_shell({}, kMpirun + command(kUnevenScenario, {"--world", "4"}));
   EXPECT_EQ(too_large.status, 2);
   EXPECT_THAT(too_large.json().dump(), HasSubstr("3 processes"));
+}
+
+TEST_F(OnProcesses, training_saving_and_loading_give_the_simulators_results) {
+  const ScratchFolder folder;
+  const std::string scenario = write_clicks(folder, clicks_csv(300));
+  const Outcome real = run_in_shell(folder, R"(
+    train() { shardsim train clicks.toml --backend mpi --set pipeline=sparse_dist --json "$@"; }
+    train --save saved >first.json && train --load saved)");
+  ASSERT_EQ(real.status, 0) << real.err;
+  EXPECT_EQ(real.json()["epochs"][0],
+            call({"train", scenario, "--epochs", "2", "--json"}).json()["epochs"][1]);
 }
 
 TEST_F(OnProcesses, bad_input_on_another_rank_exits_2) {

@@ -49,6 +49,21 @@ TEST_F(TrainCommand, json_has_each_epochs_figures_and_repeats) {
             epochs);
 }
 
+TEST_F(TrainCommand, a_loaded_model_goes_on_as_if_it_had_never_stopped) {
+  for (const std::string pipeline : {"pipeline=none", "pipeline=prefetch"}) {
+    const std::string saved = folder_.path("saved");
+    const auto whole = train({"--set", pipeline, "--epochs", "3", "--json"}).json()["epochs"];
+    ASSERT_EQ(train({"--set", pipeline, "--epochs", "2", "--save", saved}).status, 0);
+    EXPECT_EQ(train({"--set", pipeline, "--load", saved, "--json"}).json()["epochs"][0], whole[2]);
+
+    const auto moved = train({"--load", saved, "--world", "2", "--set", "batch_size=24", "--json"});
+    EXPECT_NEAR(moved.json()["epochs"][0]["train_loss"], whole[2]["train_loss"], 0x1p-24 * 16);
+    expect_refusal({"--load", saved, "--set", "model.over_arch_layer_sizes=[8, 1]"},
+                   "in the checkpoint");
+    expect_refusal({"--load", saved, "--set", "model.optimizer=sgd"}, "the model has no");
+  }
+}
+
 TEST_F(TrainCommand, the_table_has_a_row_per_epoch) {
   const Outcome outcome = train({"--epochs", "2"});
   EXPECT_THAT(outcome.out, HasSubstr("eval AUC"));

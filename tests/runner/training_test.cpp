@@ -121,7 +121,7 @@ TEST_F(Training, hooks_can_move_the_start_and_overwrite_the_model) {
       .before_training =
           [](const ModelAtRest& model) {
             model.next = {.epoch = 4, .step = 100};
-            for (const NamedTensor& tensor : model.dense.parameters()) {
+            for (const ModelTensor& tensor : model.dense.parameters()) {
               model.stream.enqueue(
                   {.writes = {tensor.values.region()},
                    .run = [values = tensor.values.span()] { std::ranges::fill(values, 0.0F); }});

@@ -133,8 +133,8 @@ struct DlrmStep {
   Reals embedding_gradient;
 };
 
-void download_into(RealsByName& values, Stream& stream, const std::vector<NamedTensor>& tensors) {
-  for (const NamedTensor& tensor : tensors) {
+void download_into(RealsByName& values, Stream& stream, const std::vector<ModelTensor>& tensors) {
+  for (const ModelTensor& tensor : tensors) {
     values[tensor.name] = as_reals(download(stream, tensor.values));
   }
 }
@@ -253,7 +253,7 @@ TEST(Dlrm, parameters_have_torchrecs_keys_and_shapes) {
   static_cast<void>(sim::simulate({}, [&](sim::RankContext& context) {
     const auto stream = context.device().create_stream("main");
     const Dlrm model(test.config, test.embeddings(), 4, context.communicator(), *stream);
-    for (const NamedTensor& tensor : model.parameters()) shapes[tensor.name] = tensor.shape;
+    for (const ModelTensor& tensor : model.parameters()) shapes[tensor.name] = tensor.shape;
   }));
   EXPECT_EQ(shapes, (Shapes{{"dense_arch.model._mlp.0._linear.weight", {3, 4}},
                             {"dense_arch.model._mlp.0._linear.bias", {3}},

@@ -4,8 +4,9 @@
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/console.h"
 #include "shardsim/cli/scenario_flags.h"
+#include "shardsim/io/checkpoint.h"
 #include "shardsim/report/training_report.h"
-#include "shardsim/runner/training.h"
+#include "shardsim/runner/training_checkpoint.h"
 
 namespace shardsim::cli {
 namespace {
@@ -22,6 +23,26 @@ sim::TrainingJob job_from(const Arguments& arguments, const Console& console) {
   return sim::make_training_job(sim::with_world(scenario, world_size));
 }
 
+// What a load has to say goes among the job's warnings.
+sim::TrainingOptions options_from(const Arguments& arguments, sim::TrainingJob& job) {
+  sim::TrainingOptions options{.epochs = static_cast<std::int64_t>(
+                                   arguments.number("--epochs", 1, kMostEpochs).value_or(1))};
+  if (const auto directory = arguments.text("--load")) {
+    options.before_training = [&job, directory = *directory](const sim::ModelAtRest& model) {
+      const auto warnings = sim::load_training(model, local_file_system(), directory);
+      if (model.world.rank() != 0) return;
+      job.warnings.insert(job.warnings.end(), warnings.begin(), warnings.end());
+    };
+  }
+  if (const auto directory = arguments.text("--save")) {
+    prepare_checkpoint_directory(local_file_system(), *directory);
+    options.after_epoch = [directory = *directory](const sim::ModelAtRest& model, const auto&) {
+      sim::save_training(model, local_file_system(), directory);
+    };
+  }
+  return options;
+}
+
 sim::TrainingResult train_with_progress(const sim::TrainingJob& job, sim::TrainingOptions options,
                                         Console& console) {
   Progress bar(console);
@@ -33,13 +54,13 @@ sim::TrainingResult train_with_progress(const sim::TrainingJob& job, sim::Traini
 }
 
 ExitStatus execute_train(const Arguments& arguments, Console& console) {
-  const auto epochs =
-      static_cast<std::int64_t>(arguments.number("--epochs", 1, kMostEpochs).value_or(1));
-  const sim::TrainingJob job = job_from(arguments, console);
+  sim::TrainingJob job = job_from(arguments, console);
   require_implementation(arguments);
-  if (const auto status = run_as_mpi_job(arguments, console, job.scenario.world_size))
+  const sim::TrainingOptions options = options_from(arguments, job);
+  if (const auto status = run_as_mpi_job(arguments, console, job.scenario.world_size)) {
     return *status;
-  const sim::TrainingResult result = train_with_progress(job, {.epochs = epochs}, console);
+  }
+  const sim::TrainingResult result = train_with_progress(job, options, console);
   if (arguments.has("--json")) {
     console.out << sim::training_json(job, result);
     if (result.divergence) console.err << sim::divergence_message(*result.divergence) << "\n";
@@ -61,6 +82,10 @@ Command train_command() {
                     {"--epochs", "N", "Passes over the file; 1 unless given"},
                     {"--world", "N", "The world size"},
                     {"--seed", "N", "Decides the weights, the held-out samples and the shuffle"},
+                    {"--save", "DIR",
+                     "Write a checkpoint after each epoch, in place of the one before"},
+                    {"--load", "DIR",
+                     "Go on from a checkpoint of any plan and world, for --epochs more"},
                     set_flag(),
                     backend_flag(),
                     timeout_flag()},

@@ -187,7 +187,7 @@ class RankTrainer {
 
   // No loss follows the last update unless samples are held out.
   bool has_finite_parameters() {
-    return std::ranges::all_of(model_.parameters(), [&](const NamedTensor& parameter) {
+    return std::ranges::all_of(model_.parameters(), [&](const ModelTensor& parameter) {
       return std::ranges::all_of(download(*main_, parameter.values),
                                  [](float value) { return std::isfinite(value); });
     });

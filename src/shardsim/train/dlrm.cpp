@@ -122,8 +122,8 @@ void Dlrm::update(Stream& stream, const Tensor<double>& gradients, std::int64_t 
                   .step = step});
 }
 
-std::vector<NamedTensor> Dlrm::named(const Tensor<float>& flat, const char* suffix) const {
-  std::vector<NamedTensor> tensors;
+std::vector<ModelTensor> Dlrm::named(const Tensor<float>& flat, const char* suffix) const {
+  std::vector<ModelTensor> tensors;
   if (flat.empty()) return tensors;
   for (const dense::Parameter& parameter : network_->parameters().all()) {
     tensors.push_back({parameter.name + suffix, parameter.shape, flat.slice(parameter.place)});
@@ -131,8 +131,8 @@ std::vector<NamedTensor> Dlrm::named(const Tensor<float>& flat, const char* suff
   return tensors;
 }
 
-std::vector<NamedTensor> Dlrm::parameters() const { return named(parameters_, ""); }
+std::vector<ModelTensor> Dlrm::parameters() const { return named(parameters_, ""); }
 
-std::vector<NamedTensor> Dlrm::optimizer_state() const { return named(squared_gradients_, ".sum"); }
+std::vector<ModelTensor> Dlrm::optimizer_state() const { return named(squared_gradients_, ".sum"); }
 
 }  // namespace shardsim

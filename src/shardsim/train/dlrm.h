@@ -17,7 +17,7 @@ class DlrmNetwork;
 }
 
 /// Part of a model's live state: work on the model's stream may read or overwrite `values`.
-struct NamedTensor {
+struct ModelTensor {
   std::string name;
   std::vector<std::int64_t> shape;
   Tensor<float> values;  ///< Row-major.
@@ -51,12 +51,12 @@ class Dlrm final : public DenseModel {
   /// Of the last `forward`.
   [[nodiscard]] const Predictions& predictions() const { return predictions_; }
   /// Under the keys of TorchRec's DLRM and DLRM_DCN, such as "over_arch.model.1.weight".
-  [[nodiscard]] std::vector<NamedTensor> parameters() const;
+  [[nodiscard]] std::vector<ModelTensor> parameters() const;
   /// Adagrad's squared gradients, under each parameter's key and ".sum". SGD has none.
-  [[nodiscard]] std::vector<NamedTensor> optimizer_state() const;
+  [[nodiscard]] std::vector<ModelTensor> optimizer_state() const;
 
  private:
-  [[nodiscard]] std::vector<NamedTensor> named(const Tensor<float>& flat, const char* suffix) const;
+  [[nodiscard]] std::vector<ModelTensor> named(const Tensor<float>& flat, const char* suffix) const;
   void update(Stream& stream, const Tensor<double>& gradients, std::int64_t step);
 
   DlrmConfig config_;

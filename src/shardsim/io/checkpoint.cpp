@@ -72,7 +72,7 @@ std::vector<std::int64_t> sum_over_ranks(Stream& stream, Communicator& world, co
   return download(stream, sums);
 }
 
-struct Save {
+struct RankSave {
   RankShards held;
   io::SaveDirectory directory;
   std::int64_t optimizer_steps = 0;
@@ -141,7 +141,7 @@ void drop_untouched_rows(const RowStore& fresh, RowValues& values) {
   values = std::move(kept);
 }
 
-struct Load {
+struct RankLoad {
   RankShards held;
   LoadedCheckpoint result;
   std::vector<float> position_weights;
@@ -208,8 +208,8 @@ void sum_conversions(Stream& stream, Communicator& world, std::vector<Conversion
 void save_checkpoint(Stream& stream, Communicator& world, FileSystem& files,
                      const std::string& directory, const ShardedEmbeddings& embeddings,
                      const TrainingState& state) {
-  const auto save = std::make_shared<Save>(
-      Save{{embeddings, world.rank()}, {files, directory}, embeddings.update_count()});
+  const auto save = std::make_shared<RankSave>(
+      RankSave{{embeddings, world.rank()}, {files, directory}, embeddings.update_count()});
   if (world.rank() == 0) {
     save->state = state;
     save->unsharded.assign(state.tensors.begin(), state.tensors.end());
@@ -242,7 +242,7 @@ void save_checkpoint(Stream& stream, Communicator& world, FileSystem& files,
 LoadedCheckpoint load_checkpoint(Stream& stream, Communicator& world, FileSystem& files,
                                  const std::string& directory, ShardedEmbeddings& embeddings) {
   SHARDSIM_ASSERT(embeddings.update_count() == 0);
-  const auto load = std::make_shared<Load>(Load{{embeddings, world.rank()}});
+  const auto load = std::make_shared<RankLoad>(RankLoad{{embeddings, world.rank()}});
   io::run_on_all_ranks(stream, world, "read checkpoint", regions_of(load->held.shards),
                        [load, &files, directory] { load->run(files, directory); });
   if (const Tensor<float>& weights = embeddings.position_weights().values(); !weights.empty()) {

@@ -170,6 +170,20 @@ TEST(RightValue, of_steps) {
   EXPECT_TRUE(evaluated.lookup(0, 2).grad);
 }
 
+TEST(RightValue, of_resumed_runs) {
+  for (const char* bug : {"ckpt-prefix-match-takes-sibling-keys",
+                          "ckpt-optimizer-keys-depend-on-sharding",
+                          "ckpt-optimizer-step-count-not-saved", "gather-passes-ids-through-float"}) {
+    EXPECT_EQ(CleanRun(bug).result.verdict.digest,
+              CleanRun(bug, "scenario.toml", {"checkpoint=false"}).result.verdict.digest)
+        << bug;
+  }
+  EXPECT_EQ(CleanRun("gather-passes-ids-through-float").table().activity.hits, 1);
+  const CleanRun moved("ckpt-mch-reshard-off-old-boundaries");
+  EXPECT_THAT(moved.shards(&Tile::offsets, 0), ElementsAre(0, 50, 100, 150));
+  EXPECT_GT(moved.table().activity.hits, 0);
+}
+
 TEST(RightValue, of_runs_that_must_equal_another) {
   for (const auto& [bug, change] :
        {std::pair("dense-kernel-with-table-wise", "tables.item.compute_kernel=fused"),

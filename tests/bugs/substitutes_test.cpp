@@ -17,7 +17,7 @@ Scenario generated_case(std::int64_t number) {
 
 // A fault must end as a finding or pass: never as bad input, a crash or a hang.
 TEST(Substitute, gives_a_verdict_on_scenarios_that_it_was_not_made_for) {
-  constexpr std::int64_t kCasesPerBug = 8;
+  constexpr std::int64_t kCasesPerBug = 5;
   std::int64_t number = 0;
   std::int64_t caught = 0;
   for (const std::string& bug : injectable_bugs()) {

@@ -22,6 +22,7 @@ struct Fault {
 [[nodiscard]] std::vector<Fault> remapper_faults();
 [[nodiscard]] std::vector<Fault> pipeline_faults();
 [[nodiscard]] std::vector<Fault> communicator_faults();
+[[nodiscard]] std::vector<Fault> codec_faults();
 [[nodiscard]] std::vector<Fault> device_faults();
 
 /// The plan that the parts would run as they are now.

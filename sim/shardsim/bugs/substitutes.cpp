@@ -15,7 +15,7 @@ const std::vector<Fault>& all_faults() {
     for (const std::vector<Fault>& group :
          {faults::plan_faults(), faults::router_faults(), faults::kernel_faults(),
           faults::remapper_faults(), faults::pipeline_faults(), faults::communicator_faults(),
-          faults::device_faults()}) {
+          faults::codec_faults(), faults::device_faults()}) {
       all.insert(all.end(), group.begin(), group.end());
     }
     std::ranges::sort(all, {}, &Fault::bug);

@@ -33,7 +33,7 @@ void take_slots_from_local_size(RankParts& parts) {
   parts.sharding.parts.split_rule = std::make_shared<SlotsFromLocalSize>(parts.world->rank());
 }
 
-// The offset is the shard's number times its own size where that is 0, as if all were as large.
+// A shard's offset is its number times its size, which for an empty one is the first shard's.
 class EmptyShardsAtZero final : public SplitRule {
  public:
   std::vector<Range> split_rows(std::int64_t row_count, std::int32_t shard_count) const override {

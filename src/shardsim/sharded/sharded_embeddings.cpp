@@ -271,10 +271,13 @@ void ShardedEmbeddings::lookup(Stream& stream, BatchContext& context) {
     }
     tables.remap(stream, context.step, group.local, evictions);
     state_->position_weights.weigh(stream, *group.local);
-    group.partial_outputs = {stream, group.exchange->owner_size(), "partial outputs"};
-    tables.forward(stream, *group.local, group.partial_outputs);
   }
+  // Reported first, so that a row which stops the kernel can still be traced to its id.
   state_->reporter.lookup_done(stream, context, evictions);
+  for (GroupContext& group : context.groups) {
+    group.partial_outputs = {stream, group.exchange->owner_size(), "partial outputs"};
+    group.group->tables.forward(stream, *group.local, group.partial_outputs);
+  }
 }
 
 Embeddings ShardedEmbeddings::distribute_output(Stream& stream, BatchContext& context) {

@@ -171,9 +171,9 @@ TEST(RightValue, of_steps) {
 }
 
 TEST(RightValue, of_resumed_runs) {
-  for (const char* bug : {"ckpt-prefix-match-takes-sibling-keys",
-                          "ckpt-optimizer-keys-depend-on-sharding",
-                          "ckpt-optimizer-step-count-not-saved", "gather-passes-ids-through-float"}) {
+  for (const char* bug :
+       {"ckpt-prefix-match-takes-sibling-keys", "ckpt-optimizer-keys-depend-on-sharding",
+        "ckpt-optimizer-step-count-not-saved", "gather-passes-ids-through-float"}) {
     EXPECT_EQ(CleanRun(bug).result.verdict.digest,
               CleanRun(bug, "scenario.toml", {"checkpoint=false"}).result.verdict.digest)
         << bug;

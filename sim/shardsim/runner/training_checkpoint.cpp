@@ -16,7 +16,7 @@ std::vector<ModelTensor> dense_tensors_of(const Dlrm& dense) {
   return tensors;
 }
 
-void restore_dense(const ModelAtRest& model, std::map<std::string, NamedTensor> saved,
+void restore_dense(const ModelAtRest& model, std::map<std::string, SavedTensor> saved,
                    const std::string& directory) {
   const auto refuse = [&](const std::string& cause) {
     throw CheckpointError(

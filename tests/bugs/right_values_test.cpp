@@ -133,7 +133,7 @@ TEST(RightValue, of_ids) {
   EXPECT_EQ(replaced.table().activity.replaced_ids, 1);
   EXPECT_THAT(replaced.lookup().remapped.value(), ElementsAre(ElementsAre(0)));
   const CleanRun wide("uneven-boundaries-typed-like-lengths");
-  EXPECT_EQ(wide.output(), wide.record.tables[0].rows.at(3'500'000'000).initial);
+  EXPECT_EQ(wide.output(), wide.record.tables[0].rows.at(1'000'000'000).initial);
   EXPECT_THAT(CleanRun("fp-bag-longer-than-max-length", "mended.toml").lookup().ids,
               ElementsAre(SizeIs(10)));
 }

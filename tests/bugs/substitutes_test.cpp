@@ -46,6 +46,20 @@ TEST(Substitute, leaves_the_plainest_scenario_alone) {
   }
 }
 
+TEST(Substitute, a_row_that_stops_the_kernel_is_traced_to_its_id) {
+  const std::string bug = "uneven-boundaries-typed-like-lengths";
+  const Scenario scenario = load_scenario(
+      "fixtures/bugs/" + bug + "/scenario.toml",
+      {"tables.item.num_embeddings=4000000000", "tables.item.row_sizes=[3000000000, 1000000000]",
+       "batches[0].features.item=[[3500000000]]"});
+  RunOptions options{.inject = bug};
+  options.runs_twin = false;  // Its kernel could stop the run before the model reports.
+  const RunResult result = run_scenario(scenario, options);
+  EXPECT_EQ(check_named(result, "shape-invariants").status, CheckStatus::Fail);
+  EXPECT_EQ(check_named(result, "lossless-integers").status, CheckStatus::Fail);
+  EXPECT_THAT(result.verdict.findings.at(0).message, testing::HasSubstr("should get 500000000"));
+}
+
 TEST(Substitute, an_unknown_id_is_refused) {
   EXPECT_THROW(static_cast<void>(run_scenario(generated_case(0), {.inject = "no-such-bug"})),
                InputError);

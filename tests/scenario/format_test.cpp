@@ -374,5 +374,18 @@ TEST(Suggest, names_a_near_candidate_or_lists_them_all) {
   EXPECT_EQ(suggest_name("train", names), "Choose from: run, plan, num_embeddings.");
 }
 
+TEST(Preflight, a_checkpoint_after_the_last_step_keeps_the_bag_lengths) {
+  EXPECT_NO_THROW(preflight(parse_scenario(R"(
+steps = 1
+checkpoint = { after_step = 0 }
+[[tables]]
+name = "t"
+num_embeddings = 3
+embedding_dim = 2
+bag_length = [0, 2]
+feature_processor = { max_length = 2 }
+)")));
+}
+
 }  // namespace
 }  // namespace shardsim::sim

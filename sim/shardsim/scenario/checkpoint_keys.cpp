@@ -109,7 +109,7 @@ Scenario resumed_scenario(const Scenario& scenario) {
   }
   std::erase_if(resumed.batches, [&](const LiteralBatch& batch) { return batch.step < done; });
   for (LiteralBatch& batch : resumed.batches) batch.step -= done;
-  if (resumed.steps == 0) resumed.data = {};
+  if (resumed.steps == 0) resumed.data = {.tables = scenario.data.tables};
   return resumed;
 }
 

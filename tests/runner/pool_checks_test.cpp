@@ -3,6 +3,7 @@
 
 #include "shardsim/runner/simulated_ranks.h"
 #include "shardsim/scenario/format.h"
+#include "tests/checks/tape.h"
 
 namespace shardsim::sim {
 namespace {
@@ -60,6 +61,16 @@ TEST(PoolChecks, catch_a_wrong_entry_or_call) {
   EXPECT_EQ(failed_by([](auto& call) { call.ids.pop_back(); }), "shape-invariants");
   EXPECT_EQ(failed_by([](auto& call) { call.call = 0; }), "exactly-once");
   EXPECT_EQ(failed_by([](auto& call) { ++call.call; }), "exactly-once");
+}
+
+TEST(PoolChecks, catch_calls_that_no_rank_reports) {
+  const Scenario scenario = load_scenario("fixtures/scenarios/pools.toml");
+  Tape tape(to_toml(scenario));
+  ASSERT_EQ(findings_of(tape.judge()), "");
+  std::erase_if(tape.entries, [](const Tape::Entry& entry) {
+    return std::holds_alternative<PoolCalled>(entry.observation);
+  });
+  EXPECT_EQ(result_in(tape.judge(), "exactly-once").status, CheckStatus::Fail);
 }
 
 }  // namespace

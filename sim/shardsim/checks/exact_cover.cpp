@@ -3,12 +3,13 @@
 // cut like the weights. An empty shard must stand where the next one starts: at a real shard's
 // offset, it can displace that shard in a checkpoint. Shards are listed in order, so one pass does.
 //
-// It leaves out where the boundaries are: any tiling passes, and the oracle then follows it.
+// plan_rules.cpp then holds the boundaries and the ranks against the config.
 #include <fmt/core.h>
 
 #include <set>
 
 #include "shardsim/checks/checks.h"
+#include "shardsim/checks/plan_rules.h"
 
 namespace shardsim::sim::checks {
 namespace {
@@ -173,11 +174,13 @@ CoverProblem state_problem(const TensorLayout& tensor, TensorKind kind, const Te
 CoverProblem weight_problem(const Subject& subject, const TensorLayout& weight, Rank rank) {
   const TableConfig& table = subject.config.tables[weight.table];
   if (weight.sharding_type == ShardingType::DataParallel) {
-    return copies_problem(weight, table, subject.world_size());
+    if (auto problem = copies_problem(weight, table, subject.world_size())) return problem;
+    return broken_plan_rule(subject, weight, 0);
   }
   if (auto problem = grid_problem(weight, table)) return problem;
-  return placement_problem(weight, table, subject.replication,
-                           subject.replication.replica_of(rank));
+  const std::int32_t replica = subject.replication.replica_of(rank);
+  if (auto problem = placement_problem(weight, table, subject.replication, replica)) return problem;
+  return broken_plan_rule(subject, weight, replica);
 }
 
 void cover_table(const Subject& subject, const Layouts& layouts, std::int32_t table,

@@ -26,7 +26,9 @@ using checks::StepInbox;
 checks::Subject subject_of(const Scenario& scenario) {
   EmbeddingsConfig config = embeddings_of(scenario);
   const oracle::Replication replication(config.replication, scenario.world_size);
-  checks::Subject subject{.config = std::move(config), .replication = replication};
+  checks::Subject subject{.config = std::move(config),
+                          .replication = replication,
+                          .local_world_size = world_of(scenario).local_size};
   subject.lookups = lookups_of(subject.config.tables);
   for (std::int32_t lookup = 0; lookup < count_of(subject.lookups); ++lookup) {
     if (subject.lookups[lookup].feature_index == 0) subject.first_lookups.push_back(lookup);
@@ -92,6 +94,7 @@ class Judge::Impl {
   void expect(std::shared_ptr<const DealtStep> step) {
     SHARDSIM_ASSERT(count_of(step->ranks) == subject_.world_size());
     if (has_findings()) return;
+    pools_.expect_step(step->info.training);
     if (!first_step_) first_step_ = next_forward_ = next_end_ = step->info.step;
     StepInbox& inbox = steps_.try_emplace(step->info.step, subject_.world_size()).first->second;
     if (step->info.training) {

@@ -153,7 +153,7 @@ void PoolChecks::require_everything() {
   for (const Pool& pool : pools_) {
     if (count_of(pool.layouts) < world_.size) {
       fail(Check::GlobalSizeAgreement, pool, {}, "not every rank published its shards");
-    } else if (!pool.open_calls.empty()) {
+    } else if (!pool.open_calls.empty() || pool.next_call < due_call_count_) {
       fail(Check::ExactlyOnce, pool, {},
            fmt::format("not every rank made call {}", pool.next_call));
     }

@@ -17,9 +17,11 @@ class PoolChecks {
  public:
   PoolChecks(const Scenario& scenario, Ledger& ledger);
 
+  /// Each step looks every pool up, and a training step updates it first.
+  void expect_step(bool training) { due_call_count_ += training ? 2 : 1; }
   void add(Rank rank, PoolPublished report);
   void add(Rank rank, PoolCalled report);
-  /// After a run that was not cut short: nothing may be left that only some ranks reported.
+  /// After a run that was not cut short: every rank must have reported every call.
   void require_everything();
 
   [[nodiscard]] std::uint64_t digest() const { return digest_; }
@@ -42,6 +44,7 @@ class PoolChecks {
   World world_;
   Ledger& ledger_;
   std::vector<Pool> pools_;
+  std::int64_t due_call_count_ = 0;
   std::uint64_t digest_ = 0;
 };
 

@@ -23,6 +23,7 @@ struct Subject {
   std::vector<Lookup> lookups;
   std::vector<std::int32_t> first_lookups;  ///< Of each table, and then the number of lookups.
   oracle::Replication replication;
+  std::int32_t local_world_size = 1;
 
   // Empty until the layouts have passed.
   std::vector<oracle::TableModel> models;

@@ -7,6 +7,7 @@
 #include "shardsim/bugs/substitutes.h"
 #include "shardsim/comm/tensor_collectives.h"
 #include "shardsim/io/checkpoint.h"
+#include "shardsim/runner/pipeline_watch.h"
 #include "shardsim/runner/pool_run.h"
 #include "shardsim/train/pipeline.h"
 
@@ -65,11 +66,11 @@ class ModelRun {
         main_(environment.device->create_stream(pipeline.stream_prefix + "main")),
         embeddings_(std::move(parts.config), *world_, *main_, std::move(parts.sharding)),
         model_(*environment.feed, world_->rank()),
-        batches_([this] { return model_.next_batch(); }) {
+        watch_(*environment.device, pipeline),
+        batches_([this] { return watch_.note_load(model_.next_batch()); }) {
     if (checkpoint.load) load(checkpoint);
     pipeline.first_step = position_.step;
-    pipeline_ =
-        parts.make_pipeline(pipeline, *environment.device, *main_, *world_, embeddings_, model_);
+    pipeline_ = parts.make_pipeline(pipeline, watch_, *main_, *world_, embeddings_, model_);
   }
 
   [[nodiscard]] const ShardingPlan& plan() const { return embeddings_.plan(); }
@@ -78,13 +79,16 @@ class ModelRun {
 
   std::optional<StepInfo> step() {
     const std::optional<StepInfo> step = pipeline_->progress(batches_);
-    if (step) position_.step = step->step + 1;
+    if (!step) return step;
+    position_.step = step->step + 1;
+    watch_.note_step(step->step, embeddings_);
     return step;
   }
 
   void finish() {
     embeddings_.report_state(*main_, StateMoment::Final, position_.step);
     main_->synchronize();
+    watch_.require_promises_kept();
   }
 
   void wait_for_all_ranks() {
@@ -109,6 +113,7 @@ class ModelRun {
   std::unique_ptr<Stream> main_;
   ShardedEmbeddings embeddings_;
   DealtGradients model_;
+  PipelineWatch watch_;
   BatchIterator batches_;
   std::unique_ptr<TrainPipeline> pipeline_;
   DataPosition position_;

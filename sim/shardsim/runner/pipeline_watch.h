@@ -1,0 +1,48 @@
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "shardsim/train/pipeline.h"
+
+namespace shardsim::sim {
+
+/// Holds a pipeline to the overlap that its type promises. One that overlaps nothing still gives
+/// the right values, and would leave the checks of its streams and caches with nothing to judge.
+///
+/// It is the device that the pipeline is given, and sees how far ahead each of its streams works.
+/// A plain loop that takes no stream from it is no pipeline, and promises nothing.
+class PipelineWatch final : public Device {
+ public:
+  PipelineWatch(Device& device, const PipelineOptions& options)
+      : device_(&device), type_(options.type), stream_prefix_(options.stream_prefix) {}
+
+  [[nodiscard]] DeviceId id() const override { return device_->id(); }
+  [[nodiscard]] std::unique_ptr<Stream> create_stream(std::string name) override;
+
+  /// Passes on what the pipeline's loader has answered.
+  [[nodiscard]] std::optional<Batch> note_load(std::optional<Batch> batch);
+  /// Called when the pipeline has returned `step`.
+  void note_step(std::int64_t step, const ShardedEmbeddings& embeddings);
+  /// Throws InvariantError for the first promise that was broken. A wrong value says more, so
+  /// this waits for the end of the run.
+  void require_promises_kept() const;
+
+ private:
+  void expect(bool kept, std::int64_t step, const std::string& otherwise);
+  void expect_ahead(const std::string& stream, std::int64_t step, std::int64_t batch_count);
+  void expect_caches(std::int64_t step, const ShardedEmbeddings& embeddings);
+
+  Device* device_;
+  PipelineType type_;
+  std::string stream_prefix_;
+  std::map<std::string, std::int64_t> latest_steps_;  ///< Of the work on each stream.
+  std::int64_t waiting_count_ = 0;                    ///< Batches loaded and not yet returned.
+  bool has_ended_ = false;
+  std::string broken_promise_;
+};
+
+}  // namespace shardsim::sim

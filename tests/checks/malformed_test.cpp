@@ -64,6 +64,8 @@ class Damage {
   void visit(Resident& r) { (*this)(r.id, r.row, r.count, r.time); }
   void visit(ShardState& s) { (*this)(s.table, s.shard, s.values, s.optimizer_steps, s.residents); }
   void visit(StateReported& state) { (*this)(state.shards, state.position_weights); }
+  void visit(PoolPublished& pool) { (*this)(pool.shards, pool.held_row_count); }
+  void visit(PoolCalled& call) { (*this)(call.call, call.ids, call.values, call.bags); }
 
   std::int64_t countdown_;
 };

@@ -140,7 +140,8 @@ Edits literal_batches(const Scenario& scenario) {
     });
   }
   const Workload workload = workload_of(scenario);
-  if (workload.ids + workload.samples <= kMostWrittenValues) edits.emplace_back(write_out_batches);
+  // Without a feature, a literal batch cannot say how many samples it has.
+ if (workload.ids > 0 && workload.ids + workload.samples <= kMostWrittenValues) edits.emplace_back(write_out_batches);
   return edits;
 }
 

@@ -1,5 +1,9 @@
 #include "shardsim/fuzz/cases.h"
 
+#include <algorithm>
+#include <utility>
+
+#include "shardsim/scenario/batch_generator.h"
 #include "shardsim/scenario/generator.h"
 #include "shardsim/scenario/table_generator.h"
 
@@ -9,6 +13,7 @@ namespace {
 constexpr std::int64_t kCasesPerRerun = 16;
 /// Few enough that `run --schedules` can reach any of them.
 constexpr std::int64_t kScheduleSeedCount = 1000;
+constexpr std::int64_t kCasesPerDeath = 20;
 constexpr int kMostVariationsTried = 32;
 
 std::int32_t choose_world(Choices& choices, const CaseSpace& space) {
@@ -17,6 +22,15 @@ std::int32_t choose_world(Choices& choices, const CaseSpace& space) {
   // A case costs the square of its ranks, and most mistakes show on a few.
   if (choices.one_in(20)) return static_cast<std::int32_t>(choices.between(7, 16));
   return choices.one_of({1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 4, 5, 6, 6, 8});
+}
+
+bool passes_preflight(const Scenario& scenario) {
+  try {
+    preflight(scenario);
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
 }
 
 void vary_open_plan(Choices& choices, TableConfig& table) {
@@ -39,14 +53,9 @@ void vary_batches(Choices& choices, Scenario& scenario) {
   for (SyntheticBags& bags : scenario.data.tables) {
     if (choices.one_in(2)) bags.distribution = choices.up_to(IdDistribution::HotSet);
   }
-}
-
-bool passes_preflight(const Scenario& scenario) {
-  try {
-    preflight(scenario);
-    return true;
-  } catch (const InputError&) {
-    return false;
+  scenario.data.shuffle_keys = choices.one_in(4);
+  if (!reads_file(scenario) && choices.one_in(4) && passes_preflight(scenario)) {
+    generate_literal_batches(choices, scenario);
   }
 }
 
@@ -75,7 +84,13 @@ Scenario vary(Choices& choices, const CaseSpace& space) {
 
 Scenario generate(Choices& choices, const CaseSpace& space) {
   const std::int32_t world_size = choose_world(choices, space);
-  return generate_scenario(choices, world_size, choose_features(choices));
+  Scenario scenario = generate_scenario(choices, world_size, choose_features(choices));
+  // This is no feature of the generator's, all of whose scenarios pass.
+  if (choices.one_in(kCasesPerDeath)) {
+    scenario.faults.dead_rank = static_cast<Rank>(choices.between(0, world_size - 1));
+    scenario.faults.dies_at_operation = choices.between(0, choices.one_of({30, 200, 600}));
+  }
+  return scenario;
 }
 
 }  // namespace

@@ -86,11 +86,19 @@ bool has_evaluation_steps(Run run) {
          std::ranges::any_of(run.lookups, [](const auto* lookup) { return !lookup->grad; });
 }
 
+bool has_lost_a_rank(Run run) {
+  return run.scenario.faults.dead_rank >= 0 && !run.verdict.findings.empty();
+}
+
 std::vector<Condition> list_features() {
   std::vector<Condition> features = {
       {"several hosts", [](Run run) { return world_of(run.scenario).host_count() > 1; }, "", true},
       {"uneven batches", has_uneven_batches, "", true},
-      {"literal batches", [](Run run) { return !run.scenario.batches.empty(); }},
+      {"literal batches", [](Run run) { return !run.scenario.batches.empty(); }, "", true},
+      {"shuffled keys", [](Run run) { return run.scenario.data.shuffle_keys; }, "", true},
+      {"slow rank", [](Run run) { return run.scenario.faults.slow_rank >= 0; }},
+      {"dying rank", has_lost_a_rank},
+      {"pools", [](Run run) { return !run.scenario.pools.empty(); }},
       {"variable batch", has_variable_batch},
       {"evaluation steps", has_evaluation_steps},
       {"float arithmetic", [](Run run) { return run.scenario.arithmetic == Arithmetic::Float; }},
@@ -105,7 +113,10 @@ std::vector<Condition> list_features() {
       {"position weights", [](Run run) { return run.config.feature_processor.has_value(); }},
       {"index dedup", [](Run run) { return run.config.use_index_dedup; }},
       {"fp16 table", [](Run run) { return run.config.data_type == Precision::Fp16; }},
-      {"dense kernel", [](Run run) { return run.config.compute_kernel == ComputeKernel::Dense; }},
+      {"dense kernel", [](Run run) { return run.config.compute_kernel == ComputeKernel::Dense; },
+       "kernel"},
+      {"uvm kernel", [](Run run) { return run.config.compute_kernel > ComputeKernel::Dense; },
+       "kernel"},
       {"sparse storage", [](Run run) { return run.config.storage == RowStorage::Sparse; }},
       {"mch", [](Run run) { return manages_collisions_by(run, CollisionKind::Mch); }, "ids"},
       {"mpzch", [](Run run) { return manages_collisions_by(run, CollisionKind::Mpzch); }, "ids"},

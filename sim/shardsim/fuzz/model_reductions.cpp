@@ -63,6 +63,9 @@ void move_ranks(Scenario& scenario, std::int32_t world_size, const std::function
   const std::int32_t factor = (scenario.world_size + world_size - 1) / world_size;
   scenario = with_world(std::move(scenario), world_size);
   for (std::int64_t& size : scenario.batch_sizes) size *= factor;
+  for (Rank* rank : {&scenario.faults.slow_rank, &scenario.faults.dead_rank}) {
+    if (*rank >= 0) *rank = to(*rank);
+  }
   for (TableConfig& table : scenario.embeddings.tables) {
     std::set<Rank> taken;
     for (Rank& rank : table.ranks) rank = to(rank);
@@ -149,6 +152,12 @@ void add_worlds_of(std::int32_t size, Edits& edits) {
 Edits fewer_tables(const Scenario& scenario) {
   const std::int64_t count = count_of(scenario.embeddings.tables);
   Edits edits;
+  if (!scenario.pools.empty()) {
+    edits.emplace_back([](Scenario& edited) {
+      edited.batches.clear();
+      keep_tables(edited, [](std::int64_t /*table*/) { return false; });
+    });
+  }
   for (const bool keeps_one : {true, false}) {
     for (std::int64_t i = 0; count > 1 && i < count; ++i) {
       edits.emplace_back([=](Scenario& edited) {

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <new>
 
 #include "shardsim/report/text.h"
@@ -11,6 +12,18 @@ namespace shardsim::sim::fuzz {
 namespace {
 
 constexpr std::size_t kFixedFieldCount = 7;
+
+bool names_dead_rank(const Finding& finding, Rank rank) {
+  return finding.check == "no-deadlock" && finding.ranks == std::vector{rank} &&
+         finding.message.find(fmt::format("rank {} died", rank)) != std::string::npos;
+}
+
+// As they do if the rank's last operation comes before the one that it would die at.
+bool all_ranks_finished(const RunResult& result) {
+  return std::ranges::any_of(result.verdict.checks, [&](const CheckResult& check) {
+    return check.name == "no-deadlock" && check.compared >= result.world_size;
+  });
+}
 
 class Examination {
  public:
@@ -46,7 +59,13 @@ class Examination {
     const std::uint64_t seed = case_.schedule_seed + (outcome_.needs_next_schedule ? 1 : 0);
     RunResult result = run_(scenario, {.schedule_seed = seed, .inject = inject_, .record = record});
     const std::vector<Finding>& findings = result.verdict.findings;
-    if (!findings.empty()) fail(findings.front().check, findings.front().message);
+    const Rank dead_rank = scenario.faults.dead_rank;
+    for (const Finding& finding : findings) {
+      if (!names_dead_rank(finding, dead_rank)) fail(finding.check, finding.message);
+    }
+    if (dead_rank >= 0 && findings.empty() && !all_ranks_finished(result)) {
+      fail("no-deadlock", fmt::format("rank {} died, and no finding says so", dead_rank));
+    }
     return result;
   }
 
@@ -57,7 +76,8 @@ class Examination {
     outcome_.was_rerun = case_.is_rerun && !outcome_.failed();
     if (!outcome_.was_rerun) return;
     require_same_run(first);
-    if (!outcome_.failed()) require_same_result(first);
+    // How far the others get before a rank dies is the schedule's to decide.
+    if (!outcome_.failed() && first.verdict.findings.empty()) require_same_result(first);
   }
 
   void require_same_run(const RunResult& first) {

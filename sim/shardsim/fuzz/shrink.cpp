@@ -139,7 +139,8 @@ class Shrinker {
 
 }  // namespace
 
-CaseSize size_of(const Scenario& scenario) {
+CaseSize size_of(Scenario scenario) {
+  scenario.data.shuffle_keys = false;
   CaseSize size{scenario.world_size, count_of(scenario.embeddings.tables)};
   const std::unique_ptr<Dealer> dealer = make_dealer(scenario);
   while (const std::optional<DealtStep> step = dealer->next()) {

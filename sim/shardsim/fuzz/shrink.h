@@ -15,7 +15,7 @@ struct CaseSize {
 };
 
 /// Requires a scenario that passes preflight.
-[[nodiscard]] CaseSize size_of(const Scenario& scenario);
+[[nodiscard]] CaseSize size_of(Scenario scenario);
 
 enum class Trial : std::uint8_t { StillFails, DoesNot, GiveUp };
 

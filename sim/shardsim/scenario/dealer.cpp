@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "shardsim/scenario/batch_source.h"
+#include "shardsim/scenario/key_shuffle.h"
 #include "shardsim/scenario/output_gradients.h"
 
 namespace shardsim::sim {
@@ -72,6 +73,10 @@ class SourceDealer final : public Dealer {
       batch.first_sample = position_.sample;
       batch.features = source_->deal(dealt_steps_, rank, position_.sample);
       if (training) batch.gradients = gradients_.draw(batch.features, position_.sample);
+      if (scenario_.data.shuffle_keys) {
+        const Random order = Random(scenario_.seed).at(Purpose::Samples).at(-1).at(number).at(rank);
+        batch.features = with_shuffled_keys(batch.features, order);
+      }
       position_.sample += batch.features.stride;
     }
     ++dealt_steps_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "shardsim/scenario/batch_generator.h"
 #include "shardsim/scenario/table_generator.h"
 
 namespace shardsim::sim {
@@ -10,6 +11,9 @@ namespace {
 void choose_cluster(Choices& choices, const Features& features, Scenario& scenario) {
   if (features.contains(Feature::Hosts)) {
     scenario.local_world_size = choose_divisor(choices, scenario.world_size);
+  }
+  if (features.contains(Feature::SlowRank)) {
+    scenario.faults.slow_rank = static_cast<Rank>(choices.between(0, scenario.world_size - 1));
   }
   if (features.contains(Feature::Replicas)) {
     scenario.embeddings.replication = {
@@ -34,6 +38,14 @@ void choose_steps(Choices& choices, const Features& features, Scenario& scenario
   const bool evicts = features.contains(Feature::Mch) || features.contains(Feature::Mpzch);
   scenario.steps = choices.between(evicts ? 2 : 1, evicts ? 8 : 5);
   scenario.batch_sizes = {choices.between(1, 6)};
+  if (features.contains(Feature::LargeSizes) && choices.one_in(3)) {
+    if (choices.one_in(2)) {
+      scenario.steps = choices.between(9, 20);
+    } else {
+      scenario.batch_sizes = {choices.one_of<std::int64_t>({17, 32, 33, 65, 130})};
+      scenario.steps = std::min<std::int64_t>(scenario.steps, 3);
+    }
+  }
   if (features.contains(Feature::UnevenBatches)) {
     for (auto more = choices.between(1, 3); more > 0; --more) {
       scenario.batch_sizes.push_back(choices.one_of<std::int64_t>({0, 0, 1, 2, 3, 9}));
@@ -105,9 +117,12 @@ void choose_checkpoint(Choices& choices, Scenario& scenario) {
 
 Features choose_features(Choices& choices) {
   Features features;
+  const std::int64_t odds = choices.one_of({8, 8, 4, 4, 4, 2});
   for (int feature = 0; feature <= static_cast<int>(kLastFeature); ++feature) {
-    if (choices.one_in(4)) features.insert(static_cast<Feature>(feature));
+    if (choices.one_in(odds)) features.insert(static_cast<Feature>(feature));
   }
+  // One such case costs as much as several others.
+  if (!choices.one_in(5)) features.erase(Feature::LargeSizes);
   return features;
 }
 
@@ -119,13 +134,17 @@ Scenario generate_scenario(Choices& choices, std::int32_t world_size, const Feat
   choose_steps(choices, features, scenario);
 
   add_generated_table(choices, features, scenario);
-  for (auto more = choices.one_of({0, 0, 1, 1, 2, 3}); more > 0; --more) {
+  const bool has_many = features.contains(Feature::LargeSizes) && choices.one_in(4);
+  for (auto more = has_many ? choices.between(4, 11) : choices.one_of({0, 0, 1, 1, 2, 3}); more > 0;
+       --more) {
     Features some;
     for (const Feature feature : features) {
-      if (!choices.one_in(3)) some.insert(feature);
+      if (feature != Feature::LargeSizes && !choices.one_in(3)) some.insert(feature);
     }
     add_generated_table(choices, some, scenario);
   }
+  scenario.data.shuffle_keys = features.contains(Feature::ShuffledKeys);
+  if (features.contains(Feature::LiteralBatches)) generate_literal_batches(choices, scenario);
   for (auto count = features.contains(Feature::Pools) ? choices.between(1, 2) : 0; count > 0;
        --count) {
     scenario.pools.push_back(choose_pool(choices, "p" + std::to_string(scenario.pools.size())));

@@ -63,6 +63,10 @@ enum class Feature : std::uint8_t {
   Mch,
   Mpzch,
   Evaluation,
+  ShuffledKeys,
+  LiteralBatches,
+  LargeSizes,
+  SlowRank,
   Pools,
   Pipelines,
   Checkpoints,
@@ -72,8 +76,8 @@ inline constexpr Feature kLastFeature = Feature::Checkpoints;
 
 using Features = std::set<Feature>;
 
-/// About a quarter of the features. Leaving the rest out altogether gives each of the chosen ones
-/// far denser traffic than it would get if every case drew on all.
+/// A few, a quarter or half of the features. Leaving the rest out altogether gives each of the
+/// chosen ones far denser traffic than it would get if every case drew on all.
 [[nodiscard]] Features choose_features(Choices& choices);
 
 /// A small legal scenario on `world_size` ranks that leans toward edges: fewer rows than ranks, one

@@ -1,11 +1,20 @@
 #include "shardsim/scenario/pool_traffic.h"
 
 #include "shardsim/core/random.h"
+#include "shardsim/scenario/batch_source.h"
 
 namespace shardsim::sim {
 namespace {
 
 enum class PoolDraw : std::uint8_t { Candidates, Updated, LookedUp, Entries };
+
+std::int64_t pool_samples_of(const Scenario& scenario, std::int64_t step, Rank rank) {
+  if (scenario.batches.empty()) return batch_size_of(scenario, rank);
+  for (const LiteralBatch& batch : scenario.batches) {
+    if (batch.step == step && batch.rank == rank) return sample_count_of(batch);
+  }
+  return 0;
+}
 
 float pool_value(Random random) { return static_cast<float>(2 * random.unit() - 1); }
 
@@ -29,10 +38,10 @@ void draw_pool_bags(const PoolConfig& pool, Random random, std::int64_t count, J
 PoolTraffic draw_pool_traffic(const Scenario& scenario, std::size_t pool, std::int64_t step,
                               Rank rank) {
   const PoolConfig& config = scenario.pools[pool];
-  const std::int64_t count = batch_size_of(scenario, rank);
+  const std::int64_t count = pool_samples_of(scenario, step, rank);
   const Random root = Random(scenario.seed).at(Purpose::Pools).at(pool);
   const auto draws = [&](PoolDraw draw) { return root.at(draw).at(step).at(rank); };
-  const std::int64_t candidate_count = 2 * (batch_size_of(scenario, 0) + 1) * scenario.world_size;
+  const std::int64_t candidate_count = 2 * (pool_samples_of(scenario, 0, 0) + 1) * scenario.world_size;
   const auto id_of = [&](Random random) {
     return root.at(PoolDraw::Candidates).at(random.below(candidate_count)).below(config.pool_size);
   };

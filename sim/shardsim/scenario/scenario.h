@@ -44,6 +44,9 @@ struct SyntheticBags {
 struct DataConfig {
   DataFormat format = DataFormat::Guess;  ///< A guess is synthetic unless there is a path.
   std::string path;
+  /// Each batch, a literal one too, has its keys in an order of its own, and one that no table
+  /// reads.
+  bool shuffle_keys = false;
   /// One per table; missing ones are the default. A shared feature follows its first table, within
   /// the rows and the bag length that all its tables allow.
   std::vector<SyntheticBags> tables;

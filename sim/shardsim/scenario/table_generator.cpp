@@ -9,6 +9,11 @@
 namespace shardsim::sim {
 namespace {
 
+bool cuts_columns(ShardingType type) {
+  return type == ShardingType::ColumnWise || type == ShardingType::TableColumnWise ||
+         type == ShardingType::GridShard;
+}
+
 class TableGenerator {
  public:
   TableGenerator(Choices& choices, const Features& features, const Scenario& scenario)
@@ -16,7 +21,9 @@ class TableGenerator {
         features_(features),
         scenario_(scenario),
         group_(sharding_group_shape(scenario.embeddings.replication, world_of(scenario))) {
-    table_.name = "t" + std::to_string(scenario.embeddings.tables.size());
+    // Sorting by name should not always give the order of the config.
+    table_.name =
+        choices.one_of({"t", "t", "a", "z"}) + std::to_string(scenario.embeddings.tables.size());
     choose_shape();
     choose_feature_names();
     choose_pooling();
@@ -34,7 +41,8 @@ class TableGenerator {
 
   std::int64_t choose_row_count() {
     if (has(Feature::HugeTables)) {
-      return choices_.one_of<std::int64_t>({1LL << 31, 1LL << 32, 5'000'000'029, 1LL << 40}) +
+      return choices_.one_of<std::int64_t>(
+                 {1LL << 24, 1LL << 31, 1LL << 32, 5'000'000'029, 1LL << 40}) +
              choices_.between(-2, 2);
     }
     switch (choices_.between(0, 3)) {
@@ -53,7 +61,15 @@ class TableGenerator {
   void choose_shape() {
     table_.num_embeddings = choose_row_count();
     table_.embedding_dim = choices_.one_of<std::int64_t>({1, 2, 3, 4, 4, 8, 8, 12, 16, 17, 24, 68});
+    if (has(Feature::LargeSizes) && choices_.one_in(3)) {
+      table_.embedding_dim = choices_.one_of<std::int64_t>({32, 64, 127, 128, 129, 256, 260});
+    }
     if (choices_.one_in(3)) table_.compute_kernel = ComputeKernel::Dense;
+    if (choices_.one_in(10)) table_.compute_kernel = choices_.up_to(ComputeKernel::FusedUvmCaching);
+    if (scenario_.arithmetic == Arithmetic::Float && choices_.one_in(4)) {
+      table_.weight_init_min = choices_.one_of({-0.5F, 0.0F, 0.25F});
+      table_.weight_init_max = choices_.one_of({0.25F, 1.0F});
+    }
     if (choices_.one_in(3)) table_.storage = RowStorage::Sparse;
     if (has(Feature::Fp16Tables)) table_.data_type = Precision::Fp16;
   }
@@ -61,7 +77,10 @@ class TableGenerator {
   void choose_feature_names() {
     if (!has(Feature::SharedFeatures)) return;
     table_.feature_names = {table_.name + "_a"};
-    if (choices_.one_in(2)) table_.feature_names.push_back(table_.name + "_b");
+    if (choices_.one_in(2)) {
+      table_.feature_names.push_back(table_.name + choices_.one_of({"_b", "_0", "_readonly"}));
+    }
+    if (choices_.one_in(6)) table_.feature_names.push_back(table_.name + "_c");
     const std::vector<TableConfig>& earlier = scenario_.embeddings.tables;
     if (earlier.empty() || choices_.one_in(3)) return;
     const TableConfig& other = earlier[choices_.between(0, count_of(earlier) - 1)];
@@ -225,23 +244,43 @@ class TableGenerator {
     }
   }
 
+  void choose_constraints() {
+    if (!choices_.one_in(2)) {
+      table_.min_partition = choices_.one_of<std::int64_t>({0, 0, 4, 8});
+      return;
+    }
+    // The planner would seldom cut tables this small unless it had to.
+    const auto first = static_cast<int>(table_.managed_collision ? 1 : 0);
+    for (auto count = choices_.between(1, 2); count > 0; --count) {
+      const auto type = static_cast<ShardingType>(
+          choices_.between(first, static_cast<int>(ShardingType::GridShard)));
+      if (std::ranges::count(table_.sharding_types, type) == 0)
+        table_.sharding_types.push_back(type);
+      if (cuts_columns(type)) table_.min_partition = choices_.one_of<std::int64_t>({4, 1, 8});
+    }
+  }
+
   void choose_sharding() {
-    if (has(Feature::Planner)) return;
+    if (has(Feature::Planner)) return choose_constraints();
     ShardingType type =
         choices_.up_to(has(Feature::Hosts) ? ShardingType::GridShard : ShardingType::ColumnWise);
     if (table_.managed_collision && (type == ShardingType::DataParallel || choices_.one_in(3))) {
       type = ShardingType::RowWise;
     }
     table_.sharding_type = type;
-    if (type == ShardingType::ColumnWise || type == ShardingType::TableColumnWise ||
-        type == ShardingType::GridShard) {
-      table_.min_partition = choices_.one_of<std::int64_t>({4, 1, 5, 8});
+    if (cuts_columns(type)) {
+      table_.min_partition = table_.embedding_dim > 100
+                                 ? choices_.one_of<std::int64_t>({0, 32, 60})
+                                 : choices_.one_of<std::int64_t>({4, 1, 5, 8});
     }
     if (has(Feature::ExplicitShards)) choose_explicit_shards(type);
   }
 
   void choose_bags() {
     bags_.max_length = choices_.one_of<std::int64_t>({1, 2, 4, 4, 7});
+    if (has(Feature::LargeSizes) && scenario_.batch_sizes.front() < 10 && choices_.one_in(2)) {
+      bags_.max_length = choices_.one_of<std::int64_t>({20, 40, 70, 300});
+    }
     const auto& processor = table_.feature_processor;
     if (processor && !processor->truncate) {
       bags_.max_length = std::min(bags_.max_length, processor->max_length);

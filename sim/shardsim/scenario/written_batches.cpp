@@ -31,7 +31,9 @@ std::map<std::string, LiteralFeature> written_features(const JaggedBatch& batch)
 
 void write_out_batches(Scenario& scenario) {
   const std::vector<DealtFeature> features = dealt_features_of(scenario);
-  const std::unique_ptr<Dealer> dealer = make_dealer(scenario);
+  Scenario plain = scenario;
+  plain.data.shuffle_keys = false;
+  const std::unique_ptr<Dealer> dealer = make_dealer(plain);
   std::vector<LiteralBatch> batches;
   while (const std::optional<DealtStep> step = dealer->next()) {
     for (Rank rank = 0; rank < scenario.world_size; ++rank) {

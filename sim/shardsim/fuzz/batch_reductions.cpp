@@ -83,6 +83,10 @@ void remove_steps(Scenario& scenario, Range range) {
   std::erase_if(scenario.eval_steps, [&](std::int64_t step) { return range.contains(step); });
   for (LiteralBatch& batch : scenario.batches) close_gap(batch.step);
   for (std::int64_t& step : scenario.eval_steps) close_gap(step);
+  if (!scenario.checkpoint) return;
+  std::int64_t& last_saved = scenario.checkpoint->after_step;
+  if (range.contains(last_saved)) last_saved = std::max<std::int64_t>(range.begin - 1, 0);
+  close_gap(last_saved);
 }
 
 // The last batch stays even if empty, because it says how many steps there are.
@@ -126,7 +130,12 @@ Edits fewer_steps(const Scenario& scenario) {
   }
   Edits edits;
   for (const std::int64_t steps : numbers_below(scenario.steps)) {
-    if (steps > 0) edits.emplace_back([=](Scenario& edited) { edited.steps = steps; });
+    if (steps == 0) continue;
+    edits.emplace_back([=](Scenario& edited) {
+      edited.steps = steps;
+      if (edited.checkpoint && edited.checkpoint->after_step >= steps)
+        edited.checkpoint->after_step = steps - 1;
+    });
   }
   return edits;
 }
@@ -141,7 +150,8 @@ Edits literal_batches(const Scenario& scenario) {
   }
   const Workload workload = workload_of(scenario);
   // Without a feature, a literal batch cannot say how many samples it has.
- if (workload.ids > 0 && workload.ids + workload.samples <= kMostWrittenValues) edits.emplace_back(write_out_batches);
+  if (workload.ids > 0 && workload.ids + workload.samples <= kMostWrittenValues)
+    edits.emplace_back(write_out_batches);
   return edits;
 }
 

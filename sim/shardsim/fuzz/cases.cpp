@@ -88,7 +88,7 @@ Scenario generate(Choices& choices, const CaseSpace& space) {
   // This is no feature of the generator's, all of whose scenarios pass.
   if (choices.one_in(kCasesPerDeath)) {
     scenario.faults.dead_rank = static_cast<Rank>(choices.between(0, world_size - 1));
-    scenario.faults.dies_at_operation = choices.between(0, choices.one_of({30, 200, 600}));
+    scenario.faults.dies_at_operation = choices.between(0, choices.one_of({30, 100, 200, 600}));
   }
   return scenario;
 }

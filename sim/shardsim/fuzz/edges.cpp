@@ -115,6 +115,15 @@ bool has_shard_without_slots(Run run) {
   return false;
 }
 
+bool resumes_on_another_world(Run run) {
+  const auto& checkpoint = run.scenario.checkpoint;
+  const auto check =
+      std::ranges::find(run.verdict.checks, "checkpoint-roundtrip", &CheckResult::name);
+  return checkpoint && checkpoint->world_size > 0 &&
+         checkpoint->world_size != run.scenario.world_size && check != run.verdict.checks.end() &&
+         check->compared > 0;
+}
+
 std::vector<Condition> list_edges() {
   using Limits = std::numeric_limits<std::int64_t>;
   return {
@@ -150,6 +159,7 @@ std::vector<Condition> list_edges() {
       {"dropped id",
        [](Run run) { return any_row(run, [](std::int64_t row) { return row == kNoRow; }); }},
       {"shard without collision slots", has_shard_without_slots},
+      {"checkpoint loaded on another world", resumes_on_another_world},
       {"collision hit", [](Run run) { return run.summary.activity.hits > 0; }},
       {"collision miss", [](Run run) { return run.summary.activity.misses > 0; }},
       {"eviction", [](Run run) { return run.summary.activity.evictions > 0; }},

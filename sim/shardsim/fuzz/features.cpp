@@ -98,6 +98,7 @@ std::vector<Condition> list_features() {
       {"shuffled keys", [](Run run) { return run.scenario.data.shuffle_keys; }, "", true},
       {"slow rank", [](Run run) { return run.scenario.faults.slow_rank >= 0; }},
       {"dying rank", has_lost_a_rank},
+      {"checkpoint", [](Run run) { return run.scenario.checkpoint.has_value(); }},
       {"pools", [](Run run) { return !run.scenario.pools.empty(); }},
       {"variable batch", has_variable_batch},
       {"evaluation steps", has_evaluation_steps},

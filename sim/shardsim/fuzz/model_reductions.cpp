@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <map>
+#include <numeric>
 #include <set>
 #include <utility>
 
@@ -29,6 +30,10 @@ void keep_tables(Scenario& scenario, const std::function<bool(std::int64_t)>& is
   scenario.data.tables.resize(tables.size());
   for (std::int64_t i = count_of(tables) - 1; i >= 0; --i) {
     if (is_kept(i)) continue;
+    if (scenario.checkpoint) {
+      std::erase_if(scenario.checkpoint->tables,
+                    [&](const ResumedTable& table) { return table.name == tables[i].name; });
+    }
     tables.erase(tables.begin() + i);
     scenario.data.tables.erase(scenario.data.tables.begin() + i);
   }
@@ -59,10 +64,19 @@ void fit_explicit_rows(TableConfig& table, std::size_t shard_count) {
   }
 }
 
+void resume_on(CheckpointConfig& checkpoint, std::int32_t world_size) {
+  checkpoint.world_size = world_size;
+  for (auto* size : {&checkpoint.local_world_size, &checkpoint.sharding_group_size}) {
+    if (size->value_or(0) > 0 && world_size > 0) *size = std::gcd(**size, world_size);
+  }
+}
+
 void move_ranks(Scenario& scenario, std::int32_t world_size, const std::function<Rank(Rank)>& to) {
   const std::int32_t factor = (scenario.world_size + world_size - 1) / world_size;
   scenario = with_world(std::move(scenario), world_size);
   for (std::int64_t& size : scenario.batch_sizes) size *= factor;
+  if (scenario.checkpoint)
+    resume_on(*scenario.checkpoint, std::min(scenario.checkpoint->world_size, world_size));
   for (Rank* rank : {&scenario.faults.slow_rank, &scenario.faults.dead_rank}) {
     if (*rank >= 0) *rank = to(*rank);
   }
@@ -186,6 +200,11 @@ Edits fewer_ranks(const Scenario& scenario) {
   Edits edits;
   for (const std::int64_t size : numbers_below(scenario.world_size)) {
     if (size > 0) add_worlds_of(static_cast<std::int32_t>(size), edits);
+  }
+  for (const std::int64_t size :
+       numbers_below(scenario.checkpoint ? scenario.checkpoint->world_size : 0)) {
+    edits.emplace_back(
+        [=](Scenario& edited) { resume_on(*edited.checkpoint, static_cast<std::int32_t>(size)); });
   }
   const std::int32_t size = scenario.world_size - 1;
   for (Rank gone = 0; size > 0 && gone < std::min(size, 16); ++gone) {

@@ -1,5 +1,6 @@
 #include "shardsim/fuzz/shrink.h"
 
+#include <algorithm>
 #include <array>
 #include <cmath>
 #include <set>
@@ -27,6 +28,7 @@ constexpr std::array<Reduction, 7> kDataReductions = {
 /// Compared in the order of its members.
 struct Complexity {
   std::int64_t ranks = 0;
+  std::int64_t first_ranks = 0;
   std::int64_t tables = 0;
   std::int64_t lookups = 0;
   bool is_dealt = false;
@@ -40,6 +42,10 @@ struct Complexity {
   friend auto operator<=>(const Complexity&, const Complexity&) = default;
 };
 
+std::int32_t most_ranks(const Scenario& scenario) {
+  return std::max(scenario.world_size, scenario.checkpoint ? scenario.checkpoint->world_size : 0);
+}
+
 void add_values(const Node& node, Complexity& complexity) {
   ++complexity.values;
   complexity.digits += std::log1p(static_cast<double>(static_cast<std::uint64_t>(node.integer)));
@@ -49,10 +55,14 @@ void add_values(const Node& node, Complexity& complexity) {
 Complexity complexity_of(const Scenario& scenario, const std::string& text) {
   const std::vector<TableConfig>& tables = scenario.embeddings.tables;
   const Workload workload = workload_of(scenario);
-  Complexity complexity{
-      scenario.world_size,      count_of(tables),        count_of(lookups_of(tables)),
-      scenario.batches.empty(), step_count_of(scenario), workload.ids,
-      workload.samples};
+  Complexity complexity{most_ranks(scenario),
+                        scenario.world_size,
+                        count_of(tables),
+                        count_of(lookups_of(tables)),
+                        scenario.batches.empty(),
+                        step_count_of(scenario),
+                        workload.ids,
+                        workload.samples};
   for (const TableConfig& table : tables) {
     if (!table.sharding_type) ++complexity.open_plans;
     complexity.digits += static_cast<int>(table.sharding_type.value_or(ShardingType{}));
@@ -141,7 +151,7 @@ class Shrinker {
 
 CaseSize size_of(Scenario scenario) {
   scenario.data.shuffle_keys = false;
-  CaseSize size{scenario.world_size, count_of(scenario.embeddings.tables)};
+  CaseSize size{most_ranks(scenario), count_of(scenario.embeddings.tables)};
   const std::unique_ptr<Dealer> dealer = make_dealer(scenario);
   while (const std::optional<DealtStep> step = dealer->next()) {
     ++size.steps;

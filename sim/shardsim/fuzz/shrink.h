@@ -8,7 +8,7 @@
 namespace shardsim::sim::fuzz {
 
 struct CaseSize {
-  std::int64_t ranks = 0;
+  std::int64_t ranks = 0;  ///< Before or after a checkpoint, whichever are more.
   std::int64_t tables = 0;
   std::int64_t steps = 0;
   std::int64_t ids = 0;  ///< That all ranks are dealt in all steps.

@@ -144,12 +144,12 @@ Scenario generate_scenario(Choices& choices, std::int32_t world_size, const Feat
     add_generated_table(choices, some, scenario);
   }
   scenario.data.shuffle_keys = features.contains(Feature::ShuffledKeys);
-  if (features.contains(Feature::LiteralBatches)) generate_literal_batches(choices, scenario);
   for (auto count = features.contains(Feature::Pools) ? choices.between(1, 2) : 0; count > 0;
        --count) {
     scenario.pools.push_back(choose_pool(choices, "p" + std::to_string(scenario.pools.size())));
   }
   if (features.contains(Feature::Checkpoints)) choose_checkpoint(choices, scenario);
+  if (features.contains(Feature::LiteralBatches)) generate_literal_batches(choices, scenario);
   return scenario;
 }
 

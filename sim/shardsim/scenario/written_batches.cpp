@@ -1,5 +1,6 @@
 #include "shardsim/scenario/written_batches.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "shardsim/scenario/batch_source.h"
@@ -27,6 +28,13 @@ std::map<std::string, LiteralFeature> written_features(const JaggedBatch& batch)
   return features;
 }
 
+std::int32_t ranks_in_step(const Scenario& scenario, std::int64_t step) {
+  const auto& checkpoint = scenario.checkpoint;
+  if (!checkpoint || checkpoint->world_size == 0 || step <= checkpoint->after_step)
+    return scenario.world_size;
+  return std::min(scenario.world_size, checkpoint->world_size);
+}
+
 }  // namespace
 
 void write_out_batches(Scenario& scenario) {
@@ -36,7 +44,7 @@ void write_out_batches(Scenario& scenario) {
   const std::unique_ptr<Dealer> dealer = make_dealer(plain);
   std::vector<LiteralBatch> batches;
   while (const std::optional<DealtStep> step = dealer->next()) {
-    for (Rank rank = 0; rank < scenario.world_size; ++rank) {
+    for (Rank rank = 0; rank < ranks_in_step(scenario, step->info.step); ++rank) {
       LiteralBatch batch{step->info.step, rank, written_features(step->ranks[rank].features)};
       for (const DealtFeature& feature : features) {
         if (!feature.weighted) batch.features[feature.name].weights.clear();

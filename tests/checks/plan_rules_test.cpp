@@ -55,6 +55,12 @@ TEST(PlanRules, shards_must_be_on_the_ranks_that_were_asked_for) {
   EXPECT_THAT(findings_when_asked(reversed, type), breaks_cover("shard 0 on rank 3, where"));
 }
 
+TEST(PlanRules, blocks_must_not_share_a_rank_while_another_has_none) {
+  const std::string columns = "sharding_type = 'column_wise', min_partition = 4";
+  EXPECT_THAT(findings_when_asked(columns + ", ranks = [0, 1]", columns),
+              breaks_cover("crowds 4 column blocks into 2 of 4 places"));
+}
+
 TEST(PlanRules, a_table_of_one_host_must_not_spread_over_two) {
   const std::string columns = "sharding_type = 'table_column_wise', min_partition = 4";
   EXPECT_THAT(findings_when_asked(columns, columns, 2), breaks_cover("off the host"));

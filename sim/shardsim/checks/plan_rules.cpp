@@ -8,6 +8,7 @@
 
 #include <algorithm>
 #include <numeric>
+#include <set>
 
 #include "shardsim/checks/layouts.h"
 #include "shardsim/core/names.h"
@@ -81,7 +82,7 @@ class PlanRules {
     for (std::int64_t shard = 0; shard < count_of(tiles_); ++shard) {
       if (auto broken = check_place(shard)) return broken;
     }
-    return std::nullopt;
+    return check_spread();
   }
 
  private:
@@ -166,6 +167,24 @@ class PlanRules {
     }
     return fmt::format("is {}, but has shard {} on rank {}, off the host of rank {}",
                        name_of(type_), shard, rank, neighbour);
+  }
+
+  /// Blocks that the planner places share a rank or a host only once all have one.
+  [[nodiscard]] BrokenRule check_spread() const {
+    const bool needs_hosts = type_ != ShardingType::ColumnWise;
+    if (!table_.ranks.empty() || (needs_hosts && subject_.replication.replica_count() > 1)) {
+      return std::nullopt;
+    }
+    std::int64_t place_count = count_of(group_);
+    if (type_ == ShardingType::TableColumnWise) place_count = subject_.local_world_size;
+    if (type_ == ShardingType::GridShard) place_count /= subject_.local_world_size;
+    std::set<Rank> places;
+    for (std::int64_t top = 0; top < count_of(tiles_); top += height_)
+      places.insert(tiles_[top].rank);
+    const std::int64_t block_count = count_of(tiles_) / height_;
+    if (count_of(places) >= std::min(block_count, place_count)) return std::nullopt;
+    return fmt::format("crowds {} column blocks into {} of {} places", block_count, places.size(),
+                       place_count);
   }
 
   const Subject& subject_;

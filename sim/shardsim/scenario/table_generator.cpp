@@ -5,6 +5,7 @@
 
 #include "shardsim/core/lookup.h"
 #include "shardsim/plan/replication.h"
+#include "shardsim/scenario/rank_list_generator.h"
 
 namespace shardsim::sim {
 namespace {
@@ -30,6 +31,7 @@ class TableGenerator {
     choose_optimizer();
     choose_collision();
     choose_sharding();
+    if (has(Feature::ExplicitShards)) vary_rank_list(choices_, group_, table_);
     choose_bags();
   }
 
@@ -38,6 +40,9 @@ class TableGenerator {
 
  private:
   [[nodiscard]] bool has(Feature feature) const { return features_.contains(feature); }
+  [[nodiscard]] bool has_all_types() const {
+    return has(Feature::Hosts) || has(Feature::ExplicitShards);
+  }
 
   std::int64_t choose_row_count() {
     if (has(Feature::HugeTables)) {
@@ -263,7 +268,7 @@ class TableGenerator {
   void choose_sharding() {
     if (has(Feature::Planner)) return choose_constraints();
     ShardingType type =
-        choices_.up_to(has(Feature::Hosts) ? ShardingType::GridShard : ShardingType::ColumnWise);
+        choices_.up_to(has_all_types() ? ShardingType::GridShard : ShardingType::ColumnWise);
     if (table_.managed_collision && (type == ShardingType::DataParallel || choices_.one_in(3))) {
       type = ShardingType::RowWise;
     }

@@ -137,6 +137,10 @@ Scenario generate_scenario(Choices& choices, std::int32_t world_size, const Feat
   const bool has_many = features.contains(Feature::LargeSizes) && choices.one_in(4);
   for (auto more = has_many ? choices.between(4, 11) : choices.one_of({0, 0, 1, 1, 2, 3}); more > 0;
        --more) {
+    if (features.contains(Feature::AlikeTables) && !choices.one_in(4)) {
+      add_alike_table(choices, scenario);
+      continue;
+    }
     Features some;
     for (const Feature feature : features) {
       if (feature != Feature::LargeSizes && !choices.one_in(3)) some.insert(feature);

@@ -63,6 +63,7 @@ enum class Feature : std::uint8_t {
   Mch,
   Mpzch,
   Evaluation,
+  AlikeTables,
   ShuffledKeys,
   LiteralBatches,
   LargeSizes,

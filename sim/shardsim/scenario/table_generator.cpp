@@ -315,6 +315,21 @@ void add_generated_table(Choices& choices, const Features& features, Scenario& s
   scenario.data.tables.push_back(generator.bags());
 }
 
+void add_alike_table(Choices& choices, Scenario& scenario) {
+  std::vector<TableConfig>& tables = scenario.embeddings.tables;
+  const std::int64_t original = choices.between(0, count_of(tables) - 1);
+  TableConfig table = tables[original];
+  table.name = "like" + std::to_string(tables.size());
+  const auto rename = [&](std::string& feature) { feature = table.name + "_" + feature; };
+  std::ranges::for_each(table.feature_names, rename);
+  if (auto& collision = table.managed_collision) {
+    std::ranges::for_each(collision->read_only_features, rename);
+  }
+  if (table.row_sizes.empty()) table.num_embeddings += choices.between(0, 2);
+  tables.push_back(table);
+  scenario.data.tables.push_back(scenario.data.tables[original]);
+}
+
 std::int32_t choose_divisor(Choices& choices, std::int32_t number) {
   std::vector<std::int32_t> divisors;
   for (std::int32_t divisor = number; divisor > 0; --divisor) {

@@ -15,6 +15,15 @@ bool cuts_columns(ShardingType type) {
          type == ShardingType::GridShard;
 }
 
+// Names do not sort in the order of the config, and as with "user" and "user_age", one may start
+// with another. The position keeps them distinct.
+std::string choose_table_name(Choices& choices, const std::vector<TableConfig>& earlier) {
+  const std::string position = std::to_string(earlier.size());
+  if (earlier.empty() || !choices.one_in(3)) return choices.one_of({"t", "t", "a", "z"}) + position;
+  const std::string& stem = earlier[choices.between(0, count_of(earlier) - 1)].name;
+  return stem + choices.one_of({"_", "", ".", "/"}) + position;
+}
+
 class TableGenerator {
  public:
   TableGenerator(Choices& choices, const Features& features, const Scenario& scenario)
@@ -22,9 +31,7 @@ class TableGenerator {
         features_(features),
         scenario_(scenario),
         group_(sharding_group_shape(scenario.embeddings.replication, world_of(scenario))) {
-    // Sorting by name should not always give the order of the config.
-    table_.name =
-        choices.one_of({"t", "t", "a", "z"}) + std::to_string(scenario.embeddings.tables.size());
+    table_.name = choose_table_name(choices, scenario.embeddings.tables);
     choose_shape();
     choose_feature_names();
     choose_pooling();
@@ -319,7 +326,7 @@ void add_alike_table(Choices& choices, Scenario& scenario) {
   std::vector<TableConfig>& tables = scenario.embeddings.tables;
   const std::int64_t original = choices.between(0, count_of(tables) - 1);
   TableConfig table = tables[original];
-  table.name = "like" + std::to_string(tables.size());
+  table.name = choose_table_name(choices, tables);
   const auto rename = [&](std::string& feature) { feature = table.name + "_" + feature; };
   std::ranges::for_each(table.feature_names, rename);
   if (auto& collision = table.managed_collision) {

@@ -306,6 +306,30 @@ TEST(Plan, has_the_tables_of_a_run) {
   }
 }
 
+TEST(Plan, shows_the_device_of_each_shard_of_a_pool) {
+  const std::string pools = "fixtures/scenarios/pools.toml";
+  EXPECT_THAT(call({"plan", pools}).out, testing::ContainsRegex("profiles +row_wise +3 +cpu:1 +0"));
+  EXPECT_EQ(call({"plan", pools, "--json"}).json()["pools"][0]["shards"][2],
+            nlohmann::json({{"offset", 4}, {"size", 1}, {"device", "cpu:0"}}));
+  EXPECT_EQ(call({"run", pools, "--set", "pipeline=prefetch"}).status, 0);
+}
+
+TEST(Run, a_least_block_width_is_no_obstacle_to_a_type_without_blocks) {
+  EXPECT_EQ(run_uneven({"--set", "tables.item.min_partition=32"}).json()["runs"][0]["digest"],
+            run_uneven({}).json()["runs"][0]["digest"]);
+}
+
+TEST(Run, only_empty_bags_are_warned_of) {
+  EXPECT_THAT(run_uneven({"--set", "data.bag_length=0"}).out, testing::HasSubstr("no-ids"));
+}
+
+TEST(Run, a_lack_of_memory_has_its_remedy_apart) {
+  const Outcome outcome = run_uneven(
+      {"--set", "tables.item.num_embeddings=5000000000000", "--set", "tables.item.storage=flat"});
+  EXPECT_EQ(outcome.status, 3);
+  EXPECT_THAT(outcome.json()["error"]["remedy"].get<std::string>(), testing::HasSubstr("sparse"));
+}
+
 TEST(Plan, marks_what_the_planner_chose) {
   const ScratchFolder folder;
   const Outcome outcome = call({"plan", folder.write("s.toml", kSmallTable)});

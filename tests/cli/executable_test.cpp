@@ -20,6 +20,18 @@ TEST(Executable, keeps_an_error_apart_from_its_document) {
   EXPECT_THAT(outcome.err, testing::StartsWith("error: absent.toml: "));
 }
 
+TEST(Executable, a_pipe_serves_one_run_and_is_refused_for_more) {
+  const ScratchFolder folder;
+  folder.write("s.toml", contents_of(kUnevenScenario));
+  const std::string run = R"(shardsim run s.toml --data <(echo item; seq 99) )";
+  EXPECT_EQ(run_in_shell(folder, run).status, 0);
+  for (const char* flags : {"--world 1,2", "--schedules 2", "--backend mpi"}) {
+    const Outcome outcome = run_in_shell(folder, run + flags);
+    EXPECT_EQ(outcome.status, 2) << flags;
+    EXPECT_THAT(outcome.err, testing::HasSubstr("pipe"));
+  }
+}
+
 TEST(Executable, a_shell_reads_quoted_words_back) {
   const std::vector<std::string> words = {"%s|", "a b", "", "it's $HOME*", "\xff\n'\\x41", "é~"};
   EXPECT_EQ(run_in_shell({}, sim::shell_command("printf", words)).out,

@@ -109,6 +109,42 @@ TEST_F(OnProcesses, training_saving_and_loading_give_the_simulators_results) {
             call({"train", scenario, "--epochs", "2", "--json"}).json()["epochs"][1]);
 }
 
+// Starts a job that saves after each of countless epochs, and waits until it is under way.
+constexpr const char* kStartLongJob = R"(
+  shardsim train clicks.toml --backend mpi --epochs 1000000 --save saved --json &
+  starter=$!
+  children_of() { cat /proc/"$1"/task/*/children; }
+  for _ in $(seq 1200); do [[ -e saved/manifest.json ]] && break; sleep 0.1; done
+  read -r launcher <<<"$(children_of $starter)" read -
+                                              ra ranks < < <
+                                          "$(children_of $launcher)"((
+                                              $ { #ranks[@] } == 3)) ||
+{
+  kill $starter;
+  exit 9;
+}
+)";
+
+TEST_F(OnProcesses, killing_the_command_ends_its_job) {
+  const ScratchFolder folder;
+  write_clicks(folder, clicks_csv(300));
+  const Outcome outcome = run_in_shell(folder, std::string(kStartLongJob) + R"(
+    kill -9 $starter
+    for _ in $(seq 600); do [[ -e /proc/${ranks[0]}/exe ]] || exit 0; sleep 0.1; done
+    kill $launcher; exit 1)");
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
+}
+
+TEST_F(OnProcesses, losing_the_rank_that_speaks_still_gives_one_document) {
+  const ScratchFolder folder;
+  write_clicks(folder, clicks_csv(300));
+  const Outcome outcome = run_in_shell(folder, std::string(kStartLongJob) + R"(
+    for rank in "${ranks[@]}"; do grep -qzx OMPI_COMM_WORLD_RANK=0 /proc/$rank/environ && kill -9 $rank; done
+    wait $starter)");
+  EXPECT_EQ(outcome.status, 1) << outcome.err;
+  EXPECT_EQ(outcome.json()["error"]["kind"], "rank_lost");
+}
+
 TEST_F(OnProcesses, bad_input_on_another_rank_exits_2) {
   const ScratchFolder folder;
   const std::string scenario = folder.write("s.toml", R"(

@@ -64,6 +64,16 @@ TEST_F(TrainCommand, a_loaded_model_goes_on_as_if_it_had_never_stopped) {
   }
 }
 
+TEST_F(TrainCommand, evaluating_on_samples_that_a_checkpoint_saw_is_warned_of) {
+  const std::string saved = folder_.path("saved");
+  ASSERT_EQ(train({"--save", saved}).status, 0);
+  EXPECT_THAT(train({"--load", saved}).out, testing::Not(HasSubstr("warning")));
+  for (const char* change : {"seed=7", "model.holdout=0.5"}) {
+    EXPECT_THAT(train({"--load", saved, "--set", change}).out, HasSubstr("another seed"));
+  }
+  EXPECT_THAT(train({"--set", "faults.dead_rank=0"}).out, HasSubstr("faults is not used"));
+}
+
 TEST_F(TrainCommand, the_table_has_a_row_per_epoch) {
   const Outcome outcome = train({"--epochs", "2"});
   EXPECT_THAT(outcome.out, HasSubstr("eval AUC"));

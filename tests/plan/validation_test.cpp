@@ -178,7 +178,6 @@ TEST(Validation, RefusesBadOrIdleShardSizes) {
   expect_refused({.column_sizes = {4}}, "column_sizes", "adds up to 4");
   expect_refused({.min_partition = 4, .column_sizes = {8}}, "min_partition", "both");
   expect_refused({.min_partition = -4}, "min_partition", "-4");
-  expect_refused({.sharding_type = RowWise, .min_partition = 4}, "min_partition", "row_wise");
   expect_refused({.sharding_type = RowWise, .column_sizes = {8}}, "column_sizes", "row_wise");
   expect_refused({.sharding_type = TableWise, .row_sizes = {10}}, "row_sizes", "table_wise");
   expect_refused({.sharding_types = {RowWise, RowWise}}, "sharding_types", "twice");

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <cstdio>
 #include <cstdlib>
 #include <ostream>
 
@@ -25,6 +27,15 @@ MpiOptions mpi_options_from(const Arguments& arguments) {
     options.timeout = std::chrono::seconds(*seconds);
   }
   return options;
+}
+
+std::string text_in(std::FILE& file) {
+  std::string text;
+  std::rewind(&file);
+  for (int next = std::fgetc(&file); next != EOF; next = std::fgetc(&file)) {
+    text.push_back(static_cast<char>(next));
+  }
+  return text;
 }
 
 }  // namespace
@@ -70,7 +81,15 @@ std::optional<ExitStatus> run_as_mpi_job(const Arguments& arguments, Console& co
   if (console.shows_progress) launch.environment.push_back(fmt::format("{}=1", kProgressVariable));
   // A failed check is no reason for mpirun to add an explanation of its own.
   launch.environment.emplace_back("OMPI_MCA_orte_execute_quiet=1");
-  const int status = sim::run_mpi_launch(launch);
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> output(std::tmpfile(), std::fclose);
+  if (!output) throw EnvironmentError("no temporary file can be made for the job's output");
+  const int status = sim::run_mpi_launch(launch, ::fileno(output.get()));
+  const std::string results = text_in(*output);
+  if (results.empty() && status != 0 && std::ranges::count(arguments.words, "--json") > 0) {
+    throw RankLostError("the job ended before rank 0 gave a result; standard error says why", {0},
+                        -1);
+  }
+  console.out << results;
   const bool is_ours = status <= static_cast<int>(ExitStatus::Lacking);
   return is_ours ? static_cast<ExitStatus>(status) : ExitStatus::CheckFailed;
 }

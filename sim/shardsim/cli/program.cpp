@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <new>
 #include <ostream>
+#include <sstream>
 
 #include "shardsim/cli/backend.h"
 #include "shardsim/cli/commands.h"
@@ -48,9 +49,17 @@ ExitStatus dispatch(const std::vector<std::string>& words, Console& console,
 void report_error(const sim::ErrorReport& error, bool json, Console& console) {
   sim::Page page(console.err_style);
   page.line({{"error: ", sim::Tone::Bad}, {error.message()}});
-  page.paragraph({}, {error.remedy}, 2);
+  std::istringstream remedy(error.remedy);
+  for (std::string line; std::getline(remedy, line);) page.paragraph({}, {line}, 2);
   console.err << page.text();
   if (json) console.out << sim::error_json(error);
+}
+
+// Errors that are not about input put their remedy, or their details, on further lines.
+sim::ErrorReport split_at_first_line(const std::string& kind, const std::string& message) {
+  const std::size_t end = std::min(message.find('\n'), message.size());
+  const std::size_t rest = std::min(message.find_first_not_of("\n ", end), message.size());
+  return {kind, message.substr(0, end), message.substr(rest)};
 }
 
 ExitStatus dispatch_and_report(const std::vector<std::string>& words, Console& console,
@@ -64,9 +73,9 @@ ExitStatus dispatch_and_report(const std::vector<std::string>& words, Console& c
   } catch (const InputError& error) {
     return fail(ExitStatus::BadInput, {"input", error.cause(), error.remedy(), error.location()});
   } catch (const EnvironmentError& error) {
-    return fail(ExitStatus::Lacking, {"environment", error.what()});
+    return fail(ExitStatus::Lacking, split_at_first_line("environment", error.what()));
   } catch (const RankLostError& error) {
-    return fail(ExitStatus::CheckFailed, {"rank lost", error.what()});
+    return fail(ExitStatus::CheckFailed, split_at_first_line("rank_lost", error.what()));
   } catch (const std::bad_alloc&) {
     return fail(ExitStatus::Lacking, {"environment", "out of memory",
                                       "Use fewer ranks or smaller batches, or --metadata-only."});

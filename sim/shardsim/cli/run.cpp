@@ -21,6 +21,7 @@
 #include "shardsim/report/text.h"
 #include "shardsim/report/trace.h"
 #include "shardsim/runner/mpi_job.h"
+#include "shardsim/scenario/data_file.h"
 
 namespace shardsim::cli {
 namespace {
@@ -173,11 +174,20 @@ class Sweep {
   sim::Record record_;
 };
 
+bool reads_data_once(const Arguments& arguments, const sim::Scenario& scenario,
+                     std::size_t world_count) {
+  return world_count == 1 && !scenario.checkpoint && !arguments.has("--schedules") &&
+         !arguments.has("--trace") && arguments.text("--backend") != "mpi";
+}
+
 ExitStatus execute_run(const Arguments& arguments, Console& console) {
   Sweep sweep(arguments, console);
   const sim::Scenario scenario = scenario_from(arguments, console);
   const std::vector<std::int32_t> world_sizes = preflight_worlds(arguments, scenario);
   require_implementation(arguments);
+  if (!reads_data_once(arguments, scenario, world_sizes.size())) {
+    sim::require_rereadable_data(scenario, "this run");
+  }
   if (const auto directory = arguments.text("--save")) {
     require_saveable(arguments, *directory, world_sizes.size());
   }

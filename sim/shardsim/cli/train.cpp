@@ -29,15 +29,16 @@ sim::TrainingOptions options_from(const Arguments& arguments, sim::TrainingJob& 
                                    arguments.number("--epochs", 1, kMostEpochs).value_or(1))};
   if (const auto directory = arguments.text("--load")) {
     options.before_training = [&job, directory = *directory](const sim::ModelAtRest& model) {
-      const auto warnings = sim::load_training(model, local_file_system(), directory);
+      const auto warnings = sim::load_training(job, model, local_file_system(), directory);
       if (model.world.rank() != 0) return;
       job.warnings.insert(job.warnings.end(), warnings.begin(), warnings.end());
     };
   }
   if (const auto directory = arguments.text("--save")) {
     prepare_checkpoint_directory(local_file_system(), *directory);
-    options.after_epoch = [directory = *directory](const sim::ModelAtRest& model, const auto&) {
-      sim::save_training(model, local_file_system(), directory);
+    options.after_epoch = [&job, directory = *directory](const sim::ModelAtRest& model,
+                                                         const auto&) {
+      sim::save_training(job, model, local_file_system(), directory);
     };
   }
   return options;

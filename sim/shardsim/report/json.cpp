@@ -127,6 +127,19 @@ Json with_load(Json json, const Load& load) {
   return json;
 }
 
+Json pool_json(const PlannedPool& pool) {
+  Json shards = Json::array();
+  for (const Range rows : pool.plan.shards) {
+    const std::optional<DeviceId>& device = pool.plan.devices[shards.size()];
+    shards.push_back({{"offset", rows.begin},
+                      {"size", rows.size()},
+                      {"device", device ? Json(to_string(*device)) : Json()}});
+  }
+  return {{"name", pool.config.name},
+          {"sharding_type", name_of(pool.config.sharding_type)},
+          {"shards", std::move(shards)}};
+}
+
 Json estimate_json(const PlanReport& report) {
   Json ranks = Json::array();
   for (const Load& load : report.estimate.ranks) {
@@ -214,6 +227,7 @@ std::string plan_json(const PlanReport& report) {
                          {"world_size", report.world.size},
                          {"local_world_size", report.world.local_size},
                          {"tables", array_of(report.tables, table_json)},
+                         {"pools", array_of(report.pools, pool_json)},
                          {"estimate", estimate_json(report)}});
 }
 

@@ -20,7 +20,7 @@ inline constexpr std::int64_t kJsonFormat = 1;
 
 /// Why a command gave no result.
 struct ErrorReport {
-  std::string kind;  ///< "input", "environment" or "internal".
+  std::string kind;  ///< "input", "environment", "rank_lost" or "internal".
   std::string cause;
   std::string remedy;
   SourceLocation location;

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <map>
 
 #include "shardsim/core/names.h"
 #include "shardsim/plan/planner.h"
@@ -76,6 +77,29 @@ void add_rank_loads(Page& page, const std::vector<Load>& loads) {
   page.table(rows);
 }
 
+void add_pools(Page& page, const PlanReport& report) {
+  page.heading("Pools", "an entry takes memory once it is written");
+  std::vector<TextRow> rows = {
+      title_row({"pool", "sharding", "ranks", "device", "rows on each"}, 4)};
+  for (const PlannedPool& pool : report.pools) {
+    std::map<std::pair<std::string, std::int64_t>, std::vector<Rank>> alike;
+    for (Rank rank = 0; rank < report.world.size; ++rank) {
+      const std::size_t shard = rank % pool.plan.shards.size();
+      const std::optional<DeviceId>& device = pool.plan.devices[shard];
+      alike[{device ? to_string(*device) : "the rank's own", pool.plan.shards[shard].size()}]
+          .push_back(rank);
+    }
+    for (const auto& [place, ranks] : alike) {
+      rows.push_back({{{pool.config.name},
+                       {std::string(name_of(pool.config.sharding_type))},
+                       {as_ranges(ranks)},
+                       {place.first},
+                       figure(std::to_string(place.second))}});
+    }
+  }
+  page.table(rows);
+}
+
 }  // namespace
 
 PlanReport make_plan_report(const Scenario& scenario) {
@@ -86,6 +110,9 @@ PlanReport make_plan_report(const Scenario& scenario) {
     report.tables.push_back(summarize_plan(report.config.tables[i], plan.tables[i], group));
   }
   report.estimate = estimate_plan(report.config, plan);
+  for (const PoolConfig& pool : scenario.pools) {
+    report.pools.push_back({pool, plan_pool(pool, report.world)});
+  }
   return report;
 }
 
@@ -93,6 +120,8 @@ void add_plan_report(Page& page, const PlanReport& report) {
   const std::vector<Load>& loads = report.estimate.ranks;
   page.heading(report.scenario, counted(report.world.size, "rank") + " on " +
                                     counted(report.world.host_count(), "host"));
+  if (!report.pools.empty()) add_pools(page, report);
+  if (report.tables.empty()) return;
   page.heading("Shards");
   add_shard_map(page, report.tables, report.world.size);
   add_table_loads(page, report);

@@ -6,10 +6,16 @@
 
 #include "shardsim/checks/verdict.h"
 #include "shardsim/plan/estimate.h"
+#include "shardsim/plan/pool_plan.h"
 #include "shardsim/report/page.h"
 #include "shardsim/scenario/scenario.h"
 
 namespace shardsim::sim {
+
+struct PlannedPool {
+  PoolConfig config;
+  PoolPlan plan;
+};
 
 struct PlanReport {
   std::string scenario;
@@ -17,6 +23,7 @@ struct PlanReport {
   EmbeddingsConfig config;
   std::vector<TableSummary> tables;  ///< As rank 0 of a run would publish them.
   PlanEstimate estimate;
+  std::vector<PlannedPool> pools;
 };
 
 /// Plans a scenario that has passed preflight, and runs nothing.

@@ -72,7 +72,7 @@ std::optional<Batch> PipelineWatch::note_load(std::optional<Batch> batch) {
 }
 
 void PipelineWatch::note_step(std::int64_t step, const ShardedEmbeddings& embeddings) {
-  if (latest_steps_.empty()) return;
+  if (latest_steps_.empty() || embeddings.lookups().empty()) return;
   waiting_count_ = std::max<std::int64_t>(waiting_count_ - 1, 0);
   const Overlap overlap = promised_overlap(type_, embeddings.plan());
   if (overlap.copy >= 0) {

@@ -28,6 +28,12 @@ void rethrow_if_not_a_finding(const RuntimeReport& report) {
   }
 }
 
+bool ran_without_ids(const Verdict& verdict) {
+  return verdict.verified_steps > 0 && !verdict.tables.empty() &&
+         std::ranges::all_of(verdict.tables,
+                             [](const TableSummary& table) { return table.activity.ids == 0; });
+}
+
 bool compared_something(const Verdict& verdict, bool metadata_only) {
   const std::string_view needed = metadata_only ? "exact-cover" : "reference-forward";
   const auto check = std::ranges::find(verdict.checks, needed, &CheckResult::name);
@@ -73,6 +79,9 @@ RunResult run_leg(const Scenario& scenario, const RunOptions& options, Dealer& d
                    .verdict = judge.finish(runtime)};
   for (const std::string& warning : dealer.warnings()) {
     result.verdict.warnings.push_back({.kind = "data", .message = warning});
+  }
+  if (ran_without_ids(result.verdict)) {
+    result.verdict.warnings.push_back({"no-ids", "every bag was empty, so no row was looked up"});
   }
   result.ok =
       result.verdict.findings.empty() && compared_something(result.verdict, options.metadata_only);

@@ -10,6 +10,17 @@
 namespace shardsim::sim {
 namespace {
 
+constexpr const char* kHoldoutKey = "shardsim.holdout";
+
+// The fraction, then the seed in pieces that floats hold exactly.
+SavedTensor holdout_of(const TrainingJob& job) {
+  std::vector<float> values = {static_cast<float>(job.model.holdout)};
+  for (unsigned shift = 0; shift < 64; shift += 16) {
+    values.push_back(static_cast<float>((job.scenario.seed >> shift) & 0xFFFFU));
+  }
+  return {{count_of(values)}, values};
+}
+
 std::vector<ModelTensor> dense_tensors_of(const Dlrm& dense) {
   std::vector<ModelTensor> tensors = dense.parameters();
   for (ModelTensor& state : dense.optimizer_state()) tensors.push_back(std::move(state));
@@ -19,8 +30,10 @@ std::vector<ModelTensor> dense_tensors_of(const Dlrm& dense) {
 void restore_dense(const ModelAtRest& model, std::map<std::string, SavedTensor> saved,
                    const std::string& directory) {
   const auto refuse = [&](const std::string& cause) {
-    throw CheckpointError(
-        cause, "Give the scenario the [model] that the checkpoint was trained with.", {directory});
+    throw CheckpointError(cause,
+                          "Give the scenario the [model], layers and optimizer alike, that the "
+                          "checkpoint was trained with.",
+                          {directory});
   };
   for (const ModelTensor& tensor : dense_tensors_of(model.dense)) {
     auto entry = saved.extract(tensor.name);
@@ -41,16 +54,18 @@ void restore_dense(const ModelAtRest& model, std::map<std::string, SavedTensor> 
 
 }  // namespace
 
-void save_training(const ModelAtRest& model, FileSystem& files, const std::string& directory) {
+void save_training(const TrainingJob& job, const ModelAtRest& model, FileSystem& files,
+                   const std::string& directory) {
   TrainingState state{.position = {.step = model.next.step, .epoch = model.next.epoch - 1}};
   for (const ModelTensor& tensor : dense_tensors_of(model.dense)) {
     state.tensors[tensor.name] = {tensor.shape, download(model.stream, tensor.values)};
   }
+  state.tensors[kHoldoutKey] = holdout_of(job);
   save_checkpoint(model.stream, model.world, files, directory, model.embeddings, state);
 }
 
-std::vector<std::string> load_training(const ModelAtRest& model, FileSystem& files,
-                                       const std::string& directory) {
+std::vector<std::string> load_training(const TrainingJob& job, const ModelAtRest& model,
+                                       FileSystem& files, const std::string& directory) {
   LoadedCheckpoint loaded =
       load_checkpoint(model.stream, model.world, files, directory, model.embeddings);
   model.next = {.epoch = loaded.state.position.epoch + 1, .step = loaded.state.position.step};
@@ -61,6 +76,13 @@ std::vector<std::string> load_training(const ModelAtRest& model, FileSystem& fil
     for (std::string& warning : warnings_of(name, loaded.conversions[table])) {
       warnings.push_back(std::move(warning));
     }
+  }
+  const auto holdout = loaded.state.tensors.extract(kHoldoutKey);
+  if (holdout && holdout.mapped() != holdout_of(job)) {
+    warnings.emplace_back(
+        "the checkpoint was trained with another seed or model.holdout. If the data is the same, "
+        "the samples held out now include some that it was trained on, and the evaluation is too "
+        "good");
   }
   if (loaded.state.tensors.empty()) {
     warnings.emplace_back("the checkpoint has only embeddings, so the dense layers start afresh");

@@ -6,15 +6,17 @@
 #include "shardsim/io/file_system.h"
 #include "shardsim/runner/training.h"
 
-// A whole DLRM in a checkpoint: its embeddings, its dense layers and their optimizer state, and the
-// epoch that comes next. Both calls are collective.
+// A whole DLRM in a checkpoint: its embeddings, its dense layers and their optimizer state, the
+// epoch that comes next, and which samples were held out. Both calls are collective.
 namespace shardsim::sim {
 
-void save_training(const ModelAtRest& model, FileSystem& files, const std::string& directory);
+void save_training(const TrainingJob& job, const ModelAtRest& model, FileSystem& files,
+                   const std::string& directory);
 
 /// Returns what the user should know about state that did not carry over as it was. Dense layers of
 /// another shape are a CheckpointError.
-[[nodiscard]] std::vector<std::string> load_training(const ModelAtRest& model, FileSystem& files,
+[[nodiscard]] std::vector<std::string> load_training(const TrainingJob& job,
+                                                     const ModelAtRest& model, FileSystem& files,
                                                      const std::string& directory);
 
 }  // namespace shardsim::sim

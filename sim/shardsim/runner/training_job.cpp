@@ -1,7 +1,6 @@
 #include "shardsim/runner/training_job.h"
 
 #include <fmt/core.h>
-#include <sys/stat.h>
 
 #include <algorithm>
 #include <utility>
@@ -24,12 +23,7 @@ void require_file_to_train_on(const Scenario& scenario) {
     throw InputError("training needs a data file with labels", "Set data.path, or pass --data.",
                      location_of(scenario, "data"));
   }
-  struct stat file {};
-  if (::stat(scenario.data.path.c_str(), &file) == 0 && !S_ISREG(file.st_mode) &&
-      !S_ISDIR(file.st_mode)) {
-    throw InputError("training reads its data several times, which a pipe or device does not allow",
-                     "Save it as a file, plain or gzip.", {escape_controls(scenario.data.path)});
-  }
+  require_rereadable_data(scenario, "training");
 }
 
 DlrmConfig default_model_for(const std::vector<TableConfig>& tables) {
@@ -73,6 +67,11 @@ void warn_of_unused_keys(TrainingJob& job) {
   for (const char* key : {"steps", "eval_steps"}) {
     if (!job.scenario.locations.contains(key)) continue;
     job.warnings.push_back(fmt::format("{} is not used: an epoch is the whole file", key));
+  }
+  for (const char* key : {"faults", "checkpoint", "pools"}) {
+    const auto given = job.scenario.locations.lower_bound(key);
+    if (given == job.scenario.locations.end() || !given->first.starts_with(key)) continue;
+    job.warnings.push_back(fmt::format("{} is not used: it is for `shardsim run`", key));
   }
   if (job.dense_count == 0 && !job.model.dense_arch_layer_sizes.empty()) {
     job.warnings.emplace_back(

@@ -1,7 +1,8 @@
 #include "shardsim/runtime/mpi_launch.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
-#include <spawn.h>
+#include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -9,6 +10,7 @@
 #include <array>
 #include <cerrno>
 #include <climits>
+#include <csignal>
 #include <cstdlib>
 #include <cstring>
 #include <string_view>
@@ -95,21 +97,32 @@ MpiLaunch plan_local_mpi_launch(std::int32_t rank_count, const std::vector<std::
 int run_mpi_launch(const MpiLaunch& launch, int output_descriptor, int error_descriptor) {
   const std::vector<char*> arguments = null_terminated(launch.arguments);
   const std::vector<char*> environment = null_terminated(launch.environment);
-  posix_spawn_file_actions_t actions;
-  ::posix_spawn_file_actions_init(&actions);
-  ::posix_spawn_file_actions_adddup2(&actions, output_descriptor, STDOUT_FILENO);
-  ::posix_spawn_file_actions_adddup2(&actions, error_descriptor, STDERR_FILENO);
-  pid_t child = 0;
-  const int error =
-      ::posix_spawnp(&child, arguments[0], &actions, nullptr, arguments.data(), environment.data());
-  ::posix_spawn_file_actions_destroy(&actions);
+  // The child reports a failed exec through this pipe; a successful one closes it.
+  std::array<int, 2> report{};
+  const pid_t parent = ::getpid();
+  const pid_t child = ::pipe2(report.data(), O_CLOEXEC) == 0 ? ::fork() : -1;
+  if (child < 0)
+    throw EnvironmentError(fmt::format("no process can be started: {}", std::strerror(errno)));
+  if (child == 0) {
+    // However this process ends, mpirun hears of it and takes its ranks along.
+    ::prctl(PR_SET_PDEATHSIG, SIGTERM);
+    if (::getppid() != parent) ::_exit(1);
+    ::dup2(output_descriptor, STDOUT_FILENO);
+    ::dup2(error_descriptor, STDERR_FILENO);
+    ::execvpe(arguments[0], arguments.data(), environment.data());
+    ::_exit(::write(report[1], &errno, sizeof errno) < 0 ? 1 : 0);
+  }
+  ::close(report[1]);
+  int error = 0;
+  while (::read(report[0], &error, sizeof error) < 0) SHARDSIM_ASSERT(errno == EINTR);
+  ::close(report[0]);
+  int status = 0;
+  while (::waitpid(child, &status, 0) < 0) SHARDSIM_ASSERT(errno == EINTR);
   if (error != 0) {
     throw EnvironmentError(
         fmt::format("{} could not be started: {}\n  install Open MPI (apt install openmpi-bin)",
                     arguments[0], std::strerror(error)));
   }
-  int status = 0;
-  while (::waitpid(child, &status, 0) < 0) SHARDSIM_ASSERT(errno == EINTR);
   return WIFEXITED(status) ? WEXITSTATUS(status) : 128 + WTERMSIG(status);
 }
 

@@ -1,5 +1,8 @@
 #include "shardsim/scenario/data_file.h"
 
+#include <sys/stat.h>
+
+#include "shardsim/data/text.h"
 #include "shardsim/scenario/batch_source.h"
 
 namespace shardsim::sim {
@@ -34,6 +37,14 @@ std::unique_ptr<SampleReader> open_data_file(const Scenario& scenario) {
     if (error.location().line > 0 || named == scenario.locations.end()) throw;
     throw InputError(error.location().file + ": " + error.cause(), error.remedy(), named->second);
   }
+}
+
+void require_rereadable_data(const Scenario& scenario, const std::string& reader) {
+  struct stat file {};
+  if (!reads_file(scenario) || ::stat(scenario.data.path.c_str(), &file) != 0) return;
+  if (S_ISREG(file.st_mode) || S_ISDIR(file.st_mode)) return;
+  throw InputError(reader + " reads its data several times, which a pipe or device does not allow",
+                   "Save it as a file, plain or gzip.", {escape_controls(scenario.data.path)});
 }
 
 }  // namespace shardsim::sim

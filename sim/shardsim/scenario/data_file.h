@@ -11,4 +11,8 @@ namespace shardsim::sim {
 /// lookups. Throws InputError if the file cannot be read or lacks one.
 [[nodiscard]] std::unique_ptr<SampleReader> open_data_file(const Scenario& scenario);
 
+/// Throws InputError if the data is a pipe or a device, which gives its samples only once. `reader`
+/// completes "... reads its data several times".
+void require_rereadable_data(const Scenario& scenario, const std::string& reader);
+
 }  // namespace shardsim::sim

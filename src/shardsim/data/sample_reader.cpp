@@ -169,7 +169,8 @@ class SampleReader::Impl {
                     count == 1 ? "cell" : "cells", layout_.width),
         count > layout_.width
             ? "Quote any cell that holds the separator, or give the header a name for each column."
-            : "Complete the row or remove it. Empty cells at its end need their separators too.",
+            : "Complete the row or remove it. Empty cells at its end need their separators too. If "
+              "no row fits, the file is not in the data.format that was given.",
         rows_.location(row_.line));
   }
 

@@ -23,14 +23,14 @@ ConfigError ConfigSection::error(std::string_view key, const std::string& cause,
 void ConfigSection::require_at_least(std::string_view key, std::int64_t value,
                                      std::int64_t least) const {
   if (value >= least) return;
-  throw error(key, fmt::format("{}{} is {}", prefix_, key, value),
+  throw error(key, fmt::format("{}{} is {}, which is too small", prefix_, key, value),
               fmt::format("Use {} or more.", least));
 }
 
 void ConfigSection::require_between(std::string_view key, std::int64_t value, std::int64_t least,
                                     std::int64_t most) const {
   if (least <= value && value <= most) return;
-  throw error(key, fmt::format("{}{} is {}", prefix_, key, value),
+  throw error(key, fmt::format("{}{} is {}, which is out of range", prefix_, key, value),
               fmt::format("Use a value from {} to {}.", least, most));
 }
 

@@ -293,14 +293,8 @@ void validate_sharding_keys(const ConfigSection& section, const TableConfig& tab
   validate_named_types(section, table);
   validate_sizes(section, table);
   validate_rank_range(section, table, world, group);
-  const std::vector<ShardingType> types = allowed_types(section, table, group);
+  static_cast<void>(allowed_types(section, table, group));  // Throws if none is.
   validate_bucket_alignment(section, table);
-  if (table.min_partition > 0 && std::ranges::none_of(types, splits_columns)) {
-    throw section.error("min_partition",
-                        fmt::format("min_partition {} does nothing under {}", table.min_partition,
-                                    name_of(types.front())),
-                        "Remove it, or use column_wise, table_column_wise or grid_shard.");
-  }
 }
 
 std::vector<ShardingType> allowed_types(const ConfigSection& section, const TableConfig& table,

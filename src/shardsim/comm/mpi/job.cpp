@@ -169,8 +169,9 @@ void Job::give_up(const Meeting& meeting, const std::vector<Rank>& missing) cons
   require_usable();
   const double seconds = std::chrono::duration<double>(options_.timeout).count();
   throw explain_absence(meeting, missing, news_,
-                        is_job_ending ? "had stopped answering when the launcher ended the job"
-                                      : fmt::format("did not answer within {} s", seconds));
+                        is_job_ending
+                            ? "died, or had stopped answering when the launcher ended the job"
+                            : fmt::format("did not answer within {} s", seconds));
 }
 
 void Job::poll() {

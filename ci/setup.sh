@@ -10,7 +10,7 @@ build_packages=(
   g++:c++ cmake:cmake ninja-build:ninja libboost-context-dev libcli11-dev libfmt-dev libhwy-dev
   libopenblas-dev libtomlplusplus-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev
 )
-test_packages=(libbenchmark-dev libgmock-dev libgtest-dev librapidcheck-dev python3:python3)
+test_packages=(libbenchmark-dev libgmock-dev libgtest-dev librapidcheck-dev procps:pgrep python3:python3)
 lint_packages=(
   clang-format:clang-format clang-tidy:clang-tidy git:git python3:python3 python3-venv
   shellcheck:shellcheck

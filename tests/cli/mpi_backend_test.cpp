@@ -110,20 +110,14 @@ TEST_F(OnProcesses, training_saving_and_loading_give_the_simulators_results) {
 }
 
 // Starts a job that saves after each of countless epochs, and waits until it is under way.
-constexpr const char* kStartLongJob = R"(
+constexpr const char* kStartLongJob = R"bash(
   shardsim train clicks.toml --backend mpi --epochs 1000000 --save saved --json &
   starter=$!
-  children_of() { cat /proc/"$1"/task/*/children; }
   for _ in $(seq 1200); do [[ -e saved/manifest.json ]] && break; sleep 0.1; done
-  read -r launcher <<<"$(children_of $starter)" read -
-                                              ra ranks < < <
-                                          "$(children_of $launcher)"((
-                                              $ { #ranks[@] } == 3)) ||
-{
-  kill $starter;
-  exit 9;
-}
-)";
+  launcher=$(pgrep -P $starter)
+  ranks=($(pgrep -P $launcher))
+  ((${#ranks[@]} == 3)) || { kill $starter; exit 9; }
+)bash";
 
 TEST_F(OnProcesses, killing_the_command_ends_its_job) {
   const ScratchFolder folder;
@@ -139,7 +133,9 @@ TEST_F(OnProcesses, losing_the_rank_that_speaks_still_gives_one_document) {
   const ScratchFolder folder;
   write_clicks(folder, clicks_csv(300));
   const Outcome outcome = run_in_shell(folder, std::string(kStartLongJob) + R"(
-    for rank in "${ranks[@]}"; do grep -qzx OMPI_COMM_WORLD_RANK=0 /proc/$rank/environ && kill -9 $rank; done
+    for rank in "${ranks[@]}"; do
+      grep -qzx OMPI_COMM_WORLD_RANK=0 /proc/$rank/environ && kill -9 $rank
+    done
     wait $starter)");
   EXPECT_EQ(outcome.status, 1) << outcome.err;
   EXPECT_EQ(outcome.json()["error"]["kind"], "rank_lost");

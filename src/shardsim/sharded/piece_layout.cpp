@@ -40,9 +40,10 @@ void add_pieces(const RankModel& model, std::int32_t lookup, PieceLayout& layout
 }
 
 void find_held_pieces(const TableShards& shards, PieceLayout& layout) {
-  const auto held = std::ranges::equal_range(layout.pieces, layout.rank, {}, &Piece::owner);
-  layout.held = {held.begin() - layout.pieces.begin(), held.end() - layout.pieces.begin()};
-  for (auto piece = held.begin(); piece != held.end(); ++piece) {
+  const auto first = std::ranges::lower_bound(layout.pieces, layout.rank, {}, &Piece::owner);
+  const auto end = std::ranges::upper_bound(layout.pieces, layout.rank, {}, &Piece::owner);
+  layout.held = {first - layout.pieces.begin(), end - layout.pieces.begin()};
+  for (auto piece = first; piece != end; ++piece) {
     const auto store = std::ranges::find_if(shards, [&](const auto& shard) {
       return shard->table() == piece->table && shard->shard() == piece->shard;
     });

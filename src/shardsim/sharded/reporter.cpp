@@ -22,7 +22,7 @@ struct ReplacedCounts {
 }  // namespace
 
 template <typename Make>
-void Reporter::report(Stream& stream, std::int64_t step, std::vector<Region> reads,
+void Reporter::report(Stream& stream, std::int64_t step, std::vector<Region>&& reads,
                       Make make) const {
   stream.enqueue({.label = "observe",
                   .reads = std::move(reads),

@@ -31,7 +31,7 @@ class Reporter {
 
  private:
   template <typename Make>
-  void report(Stream& stream, std::int64_t step, std::vector<Region> reads, Make make) const;
+  void report(Stream& stream, std::int64_t step, std::vector<Region>&& reads, Make make) const;
 
   Observer* observer_;
 };

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <exception>
 #include <optional>
 #include <string>
 #include <vector>
@@ -71,9 +72,12 @@ bool hunt_each(const std::vector<std::string>& bugs, std::uint64_t seed) {
 }  // namespace
 }  // namespace shardsim::sim::fuzz
 
-int main(int argc, char** argv) {
+int main(int argc, char** argv) try {
   const std::uint64_t seed = argc > 1 ? std::strtoull(argv[1], nullptr, 10) : 1;
   const std::vector<std::string> bugs =
       argc > 2 ? std::vector<std::string>(argv + 2, argv + argc) : shardsim::sim::injectable_bugs();
   return shardsim::sim::fuzz::hunt_each(bugs, seed) ? 0 : 1;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 2;
 }

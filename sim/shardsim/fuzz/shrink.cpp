@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "shardsim/core/hash.h"
@@ -25,7 +26,6 @@ constexpr std::array<Reduction, 7> kDataReductions = {
     smaller_numbers, fewer_steps,     literal_batches, fewer_ids,
     fewer_samples,   plainer_batches, smaller_ids};
 
-/// Compared in the order of its members.
 struct Complexity {
   std::int64_t ranks = 0;
   std::int64_t first_ranks = 0;
@@ -39,7 +39,10 @@ struct Complexity {
   std::int64_t values = 0;
   double digits = 0;
 
-  friend auto operator<=>(const Complexity&, const Complexity&) = default;
+  [[nodiscard]] auto order() const {
+    return std::tie(ranks, first_ranks, tables, lookups, is_dealt, steps, ids, samples, open_plans,
+                    values, digits);
+  }
 };
 
 std::int32_t most_ranks(const Scenario& scenario) {
@@ -119,7 +122,8 @@ class Shrinker {
     const Complexity complexity = complexity_of(candidate.scenario, text);
     // Once its bug is mended the file should pass, and a run that compares nothing does not.
     if (complexity.samples == 0 && complexity_.samples > 0) return false;
-    if (!(complexity < complexity_) || !adopt_if_failing(std::move(candidate))) return false;
+    if (complexity.order() >= complexity_.order() || !adopt_if_failing(std::move(candidate)))
+      return false;
     complexity_ = complexity;
     return true;
   }

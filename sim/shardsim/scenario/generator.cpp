@@ -121,6 +121,10 @@ Features choose_features(Choices& choices) {
   for (int feature = 0; feature <= static_cast<int>(kLastFeature); ++feature) {
     if (choices.one_in(odds)) features.insert(static_cast<Feature>(feature));
   }
+  // These stand for many alternatives each, which would otherwise be rarer than any other feature.
+  for (const Feature feature : {Feature::Optimizers, Feature::Pipelines}) {
+    if (choices.one_in(2)) features.insert(feature);
+  }
   // One such case costs as much as several others.
   if (!choices.one_in(5)) features.erase(Feature::LargeSizes);
   return features;
@@ -134,10 +138,11 @@ Scenario generate_scenario(Choices& choices, std::int32_t world_size, const Feat
   choose_steps(choices, features, scenario);
 
   add_generated_table(choices, features, scenario);
+  if (features.contains(Feature::AlikeTables)) add_alike_table(choices, scenario);
   const bool has_many = features.contains(Feature::LargeSizes) && choices.one_in(4);
-  for (auto more = has_many ? choices.between(4, 11) : choices.one_of({0, 0, 1, 1, 2, 3}); more > 0;
-       --more) {
-    if (features.contains(Feature::AlikeTables) && !choices.one_in(4)) {
+  for (auto more = has_many ? choices.between(4, 10) : choices.one_of({0, 0, 0, 1, 1, 2, 3});
+       more > 0; --more) {
+    if (features.contains(Feature::AlikeTables) && choices.one_in(2)) {
       add_alike_table(choices, scenario);
       continue;
     }

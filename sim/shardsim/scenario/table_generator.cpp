@@ -87,14 +87,14 @@ class TableGenerator {
   }
 
   void choose_feature_names() {
-    if (!has(Feature::SharedFeatures)) return;
+    if (!has(Feature::SharedFeatures) && !choices_.one_in(3)) return;
     table_.feature_names = {table_.name + "_a"};
     if (choices_.one_in(2)) {
       table_.feature_names.push_back(table_.name + choices_.one_of({"_b", "_0", "_readonly"}));
     }
     if (choices_.one_in(6)) table_.feature_names.push_back(table_.name + "_c");
     const std::vector<TableConfig>& earlier = scenario_.embeddings.tables;
-    if (earlier.empty() || choices_.one_in(3)) return;
+    if (!has(Feature::SharedFeatures) || earlier.empty() || choices_.one_in(3)) return;
     const TableConfig& other = earlier[choices_.between(0, count_of(earlier) - 1)];
     table_.feature_names.insert(
         table_.feature_names.begin() + choices_.between(0, count_of(table_.feature_names)),

@@ -33,6 +33,14 @@ TEST(Fuzz, passes_without_leaving_a_folder_and_says_what_it_never_reached) {
   EXPECT_THAT(folder.names(), testing::IsEmpty());
 }
 
+TEST(Fuzz, a_case_shrunk_to_a_pool_of_empty_bags_passes_without_the_bug) {
+  const ScratchFolder folder;
+  const Outcome outcome =
+      call({"fuzz", "--inject", "pool-device-move-result-discarded", "--fail-fast", "--jobs", "1",
+            "--out", folder.path("out"), "--json"});
+  EXPECT_EQ(call({"run", outcome.json()["failures"].at(0)["scenario"]}).status, 0);
+}
+
 TEST(Fuzz, writes_a_small_scenario_that_fails_with_the_bug_and_passes_without) {
   const ScratchFolder folder;
   const Outcome outcome = hunt_into(folder.path("it's\nnew"));

@@ -138,8 +138,9 @@ void PoolChecks::check_call(Pool& pool, Rank rank, const PoolCalled& call) {
     digest_ += digest_entry(Random(hash_text(call.pool)).at(call.call).at(rank).at(i), entry);
     const oracle::PoolEntry& expected = pool.model.read(call.ids[i]);
     for (std::size_t part = 0; part < entry.size(); ++part) {
-      ledger_.count_exact(Check::ReferenceForward,
-                          count_of(expected[part].ids) + count_of(expected[part].values));
+      const std::int64_t bag_lengths = pool.config.dim == 0 ? 1 : 0;
+      ledger_.count_exact(Check::ReferenceForward, bag_lengths + count_of(expected[part].ids) +
+                                                       count_of(expected[part].values));
       if (entry[part] == expected[part]) continue;
       fail(Check::ReferenceForward, pool, {rank},
            fmt::format("call {} of rank {} reads {} for id {}, which was last given {}", call.call,

@@ -1,5 +1,6 @@
 #include <unistd.h>
 
+#include <algorithm>
 #include <csignal>
 #include <filesystem>
 #include <limits>
@@ -65,6 +66,12 @@ sim::fuzz::CaseSpace case_space_from(const Arguments& arguments) {
   return space;
 }
 
+// Of the worlds that the user asked for.
+std::int32_t largest_world_of(const sim::fuzz::CaseSpace& space) {
+  if (!space.world_sizes.empty()) return std::ranges::max(space.world_sizes);
+  return space.around ? space.around->world_size : 1;
+}
+
 sim::fuzz::CampaignOptions campaign_from(const Arguments& arguments) {
   sim::fuzz::CampaignOptions options{.space = case_space_from(arguments),
                                      .inject = arguments.text("--inject").value_or(""),
@@ -81,6 +88,9 @@ sim::fuzz::CampaignOptions campaign_from(const Arguments& arguments) {
   }
   if (const auto seconds = arguments.number("--timeout", 1, kMostSeconds)) {
     options.case_time_limit = std::chrono::seconds(*seconds);
+  } else {
+    constexpr std::int32_t kRanksPerUsualLimit = 16;
+    options.case_time_limit *= std::max(1, largest_world_of(options.space) / kRanksPerUsualLimit);
   }
   options.worker_count = static_cast<std::int32_t>(
       arguments.number("--jobs", 1, kMostJobs).value_or(sim::fuzz::usable_core_count()));
@@ -131,27 +141,27 @@ ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
 }  // namespace
 
 Command fuzz_command() {
-  return {
-      .name = "fuzz",
-      .summary = "Run generated scenarios, and shrink any that fails to a small file",
-      .flags =
-          {
-              {"--cases", "N", "How many cases to run (default 1000)"},
-              {"--seconds", "N", "Start cases for this long", Occurs::Optional, {"--cases"}},
-              {"--seed", "N", "Decides every case (default 1)"},
-              {"--world", "SIZES", "World sizes to draw from: 4, 1..8, 2,3,16 or a mix"},
-              {"--around", "SCENARIO", "Keep this scenario's model, and vary the rest"},
-              {"--inject", "BUG", "Substitute a known fault; `repro --list` names them"},
-              {"--out", "DIR", "Where failing scenarios go (default fuzz-failures)"},
-              {"--jobs", "N", "Worker processes (default: one for each core)"},
-              {"--timeout", "SECONDS", "Processor time after which a case has hung (default 10)"},
-              {"--fail-fast", "", "Stop at the first case that fails"},
-              {"--no-shrink", "", "Write failing cases as they were generated"},
-              junit_flag(),
-          },
-      .examples = {"--seconds 60", "--around model.toml --world 1..16 --cases 500",
-                   "--inject mch-global-size-from-local --fail-fast"},
-      .execute = execute_fuzz};
+  return {.name = "fuzz",
+          .summary = "Run generated scenarios, and shrink any that fails to a small file",
+          .flags =
+              {
+                  {"--cases", "N", "How many cases to run (default 1000)"},
+                  {"--seconds", "N", "Start cases for this long", Occurs::Optional, {"--cases"}},
+                  {"--seed", "N", "Decides every case (default 1)"},
+                  {"--world", "SIZES", "World sizes to draw from: 4, 1..8, 2,3,16 or a mix"},
+                  {"--around", "SCENARIO", "Keep this scenario's model, and vary the rest"},
+                  {"--inject", "BUG", "Substitute a known fault; `repro --list` names them"},
+                  {"--out", "DIR", "Where failing scenarios go (default fuzz-failures)"},
+                  {"--jobs", "N", "Worker processes (default: one for each core)"},
+                  {"--timeout", "SECONDS",
+                   "Processor time after which a case has hung (10 per 16 ranks)"},
+                  {"--fail-fast", "", "Stop at the first case that fails"},
+                  {"--no-shrink", "", "Write failing cases as they were generated"},
+                  junit_flag(),
+              },
+          .examples = {"--seconds 60", "--around model.toml --world 1..16 --cases 500",
+                       "--inject mch-global-size-from-local --fail-fast"},
+          .execute = execute_fuzz};
 }
 
 }  // namespace shardsim::cli

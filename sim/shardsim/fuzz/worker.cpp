@@ -127,7 +127,9 @@ Reply Worker::receive() {
     return {.ending = Ending::Crashed, .cause = describe_death(status)};
   }
   const double seconds = std::chrono::duration<double>(limits_.time).count();
-  return {.ending = Ending::Hung, .cause = "the run did not end within " + as_duration(seconds)};
+  return {.ending = Ending::Hung,
+          .cause = "the run did not end within " + as_duration(seconds) +
+                   "; if the case is merely large, raise --timeout"};
 }
 
 std::vector<std::size_t> Worker::wait_for_any(std::span<const std::unique_ptr<Worker>> workers) {

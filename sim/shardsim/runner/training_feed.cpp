@@ -8,7 +8,6 @@
 #include "shardsim/scenario/data_file.h"
 
 namespace shardsim::sim {
-namespace {
 
 // A sample without an allocation per bag, since the shuffle holds many.
 struct PackedSample {
@@ -16,6 +15,8 @@ struct PackedSample {
   std::vector<float> dense;
   float label = 0;
 };
+
+namespace {
 
 PackedSample packed(const Sample& sample) {
   PackedSample result{.dense = sample.dense, .label = sample.label.value()};

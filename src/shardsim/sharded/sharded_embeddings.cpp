@@ -7,7 +7,7 @@
 
 #include "shardsim/plan/planner.h"
 #include "shardsim/plan/replication.h"
-#include "shardsim/sharded/batch_context.h"
+#include "shardsim/sharded/channels.h"
 #include "shardsim/sharded/layout_report.h"
 #include "shardsim/sharded/output_assembly.h"
 #include "shardsim/sharded/replica_sync.h"
@@ -50,11 +50,6 @@ TableShards make_held_shards(Stream& stream, const RankModel& model) {
   return held;
 }
 
-bool syncs_replicas(const RankModel& model) {
-  return model.plan.group.size < model.plan.world.size &&
-         model.config->replication.sync_interval > 0;
-}
-
 std::vector<TableGroup> make_groups(const RankModel& model, const TableShards& held,
                                     bool observed) {
   std::map<std::pair<bool, bool>, std::vector<std::int32_t>> tables_by_kind;
@@ -77,43 +72,6 @@ std::vector<TableGroup> make_groups(const RankModel& model, const TableShards& h
         {std::move(layout), TableBatch(model.config, std::move(shards), model.parts, tracking)});
   }
   return groups;
-}
-
-// Input distribution runs ahead on a stream of its own, so it has communicators of its own.
-struct Channels {
-  std::unique_ptr<Communicator> self = make_single_rank_communicator();
-  std::unique_ptr<Communicator> group_input;
-  std::unique_ptr<Communicator> group_output;
-  std::unique_ptr<Communicator> world_input;
-  std::unique_ptr<Communicator> world_output;
-  std::unique_ptr<Communicator> host;
-  std::unique_ptr<Communicator> replicas;
-
-  [[nodiscard]] Communicator& input_of(const PieceLayout& layout) const {
-    return layout.data_parallel ? *self : *group_input;
-  }
-  [[nodiscard]] VectorChannels vectors() const { return {group_output.get(), host.get()}; }
-};
-
-Channels open_channels(Communicator& world, const RankModel& model,
-                       const std::vector<TableGroup>& groups) {
-  Channels channels;
-  channels.group_input = world.subgroup(model.sharding_group, "input");
-  channels.group_output = world.subgroup(model.sharding_group, "output");
-  channels.world_input = duplicate(world, "data-parallel input");
-  channels.world_output = duplicate(world, "data-parallel output");
-  if (std::ranges::any_of(groups, [](const auto& group) { return group.layout.has_relays; })) {
-    const std::int32_t host_size = model.plan.group.local_size;
-    const auto first =
-        model.sharding_group.begin() + (model.group_rank - model.group_rank % host_size);
-    channels.host = world.subgroup({first, first + host_size}, "host");
-  }
-  if (syncs_replicas(model)) {
-    channels.replicas = world.subgroup(
-        replica_group_of(model.config->replication, model.plan.world, model.world_rank),
-        "replicas");
-  }
-  return channels;
 }
 
 // Moves the context on by one phase. On a change of stream, what the earlier phases allocated is

@@ -41,7 +41,8 @@ PoolTraffic draw_pool_traffic(const Scenario& scenario, std::size_t pool, std::i
   const std::int64_t count = pool_samples_of(scenario, step, rank);
   const Random root = Random(scenario.seed).at(Purpose::Pools).at(pool);
   const auto draws = [&](PoolDraw draw) { return root.at(draw).at(step).at(rank); };
-  const std::int64_t candidate_count = 2 * (pool_samples_of(scenario, 0, 0) + 1) * scenario.world_size;
+  const std::int64_t candidate_count =
+      2 * (pool_samples_of(scenario, 0, 0) + 1) * scenario.world_size;
   const auto id_of = [&](Random random) {
     return root.at(PoolDraw::Candidates).at(random.below(candidate_count)).below(config.pool_size);
   };

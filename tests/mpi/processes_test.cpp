@@ -190,7 +190,7 @@ TEST_F(Processes, a_stalled_rank_ends_the_job_and_is_named) {
 TEST_F(Processes, a_killed_rank_ends_the_job_and_is_named) {
   const JobOutcome outcome = lose_rank_2(kPatient, [] { std::raise(SIGKILL); });
   EXPECT_NE(outcome.status, 0);
-  EXPECT_THAT(outcome.output, HasSubstr("rank 2 had stopped answering"));
+  EXPECT_THAT(outcome.output, HasSubstr("rank 2 died"));
   EXPECT_THAT(outcome.output, HasSubstr(kLastSeen));
 }
 

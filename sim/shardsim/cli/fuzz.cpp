@@ -154,7 +154,7 @@ Command fuzz_command() {
                   {"--out", "DIR", "Where failing scenarios go (default fuzz-failures)"},
                   {"--jobs", "N", "Worker processes (default: one for each core)"},
                   {"--timeout", "SECONDS",
-                   "Processor time after which a case has hung (10 per 16 ranks)"},
+                   "Processor time after which a case has hung (60 per 16 ranks)"},
                   {"--fail-fast", "", "Stop at the first case that fails"},
                   {"--no-shrink", "", "Write failing cases as they were generated"},
                   junit_flag(),

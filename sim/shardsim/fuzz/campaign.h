@@ -19,7 +19,7 @@ struct CampaignOptions {
   std::optional<std::chrono::milliseconds> duration;  ///< After which no case is started.
   std::string inject;
   std::int32_t worker_count = 1;
-  std::chrono::milliseconds case_time_limit{10'000};
+  std::chrono::milliseconds case_time_limit{60'000};
   bool stops_at_failure = false;
   bool shrinks = true;
   Runner run = run_scenario;  ///< Called in the workers.

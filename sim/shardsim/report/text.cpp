@@ -4,25 +4,13 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 
 #include "shardsim/core/index.h"
+#include "shardsim/data/text.h"
 
 namespace shardsim::sim {
 namespace {
 
-struct Character {
-  char32_t code = 0;
-  std::size_t size_bytes = 1;
-  bool is_printable = false;
-};
-
-constexpr std::array<Range, 6> kUnprintableCodes = {{{0, 0x20},
-                                                     {0x7F, 0xA0},
-                                                     {0x200E, 0x2010},
-                                                     {0x2028, 0x202F},
-                                                     {0x2066, 0x206A},
-                                                     {0xD800, 0xE000}}};
 // Hangul, CJK, full-width forms and emoji. wcwidth would need a locale, which reports must not.
 constexpr std::array<Range, 7> kDoubleWidthCodes = {{{0x1100, 0x1160},
                                                      {0x2E80, 0xA4D0},
@@ -33,25 +21,8 @@ constexpr std::array<Range, 7> kDoubleWidthCodes = {{{0x1100, 0x1160},
                                                      {0x20000, 0x40000}}};
 constexpr Range kCombiningCodes = {0x300, 0x370};
 
-bool is_among(char32_t code, std::span<const Range> ranges) {
-  return std::ranges::any_of(ranges, [&](Range range) { return range.contains(code); });
-}
-
-// An invalid sequence gives its first byte alone.
-Character first_character(std::string_view text) {
-  constexpr std::array<char32_t, 5> kLeastCodeOfSize = {0, 0, 0x80, 0x800, 0x10000};
-  const auto lead = static_cast<unsigned char>(text.front());
-  const auto size = static_cast<std::size_t>(std::countl_one(lead));
-  if (size == 0) return {lead, 1, !is_among(lead, kUnprintableCodes)};
-  if (size == 1 || size > 4 || size > text.size()) return {};
-  char32_t code = lead & (0x7FU >> size);
-  for (std::size_t i = 1; i < size; ++i) {
-    const auto next = static_cast<unsigned char>(text[i]);
-    if (std::countl_one(next) != 1) return {};
-    code = code << 6U | (next & 0x3FU);
-  }
-  if (code < kLeastCodeOfSize[size] || code > 0x10FFFF) return {};
-  return {code, size, !is_among(code, kUnprintableCodes)};
+bool is_double_width(char32_t code) {
+  return std::ranges::any_of(kDoubleWidthCodes, [&](Range range) { return range.contains(code); });
 }
 
 std::string replace_each(std::string_view text, char from, std::string_view to) {
@@ -97,7 +68,7 @@ std::int64_t display_width(std::string_view text) {
   while (!text.empty()) {
     const Character character = first_character(text);
     if (!kCombiningCodes.contains(character.code)) {
-      width += is_among(character.code, kDoubleWidthCodes) ? 2 : 1;
+      width += is_double_width(character.code) ? 2 : 1;
     }
     text.remove_prefix(character.size_bytes);
   }

@@ -16,6 +16,8 @@ FileFormat file_format_of(DataFormat format) {
       return FileFormat::MovieLens;
     case DataFormat::Csv:
       return FileFormat::Csv;
+    case DataFormat::JsonLines:
+      return FileFormat::JsonLines;
     default:
       return FileFormat::Guess;
   }

@@ -11,7 +11,7 @@ namespace shardsim {
 SHARDSIM_DEFINE_NAMES(sim::Arithmetic, "exact", "float")
 SHARDSIM_DEFINE_NAMES(PipelineType, "none", "base", "sparse_dist", "prefetch", "semi_sync",
                       "staged", "eval")
-SHARDSIM_DEFINE_NAMES(sim::DataFormat, "guess", "synthetic", "criteo", "movielens", "csv")
+SHARDSIM_DEFINE_NAMES(sim::DataFormat, "guess", "synthetic", "criteo", "movielens", "csv", "jsonl")
 SHARDSIM_DEFINE_NAMES(sim::IdDistribution, "uniform", "zipf", "hot_set", "auto")
 
 }  // namespace shardsim

@@ -19,7 +19,7 @@ namespace shardsim::sim {
 
 enum class Arithmetic : std::uint8_t { Exact, Float };
 
-enum class DataFormat : std::uint8_t { Guess, Synthetic, Criteo, MovieLens, Csv };
+enum class DataFormat : std::uint8_t { Guess, Synthetic, Criteo, MovieLens, Csv, JsonLines };
 
 /// `HotSet` draws four ids in five from a few hot ones, and the rest uniformly, so that even a
 /// short run meets hits, misses and evictions. `Auto` is that under managed collision, and else

@@ -8,7 +8,8 @@
 
 namespace shardsim {
 
-enum class FileFormat : std::uint8_t { Guess, Criteo, MovieLens, Csv };
+/// What the columns mean. Criteo's and MovieLens's may be saved as delimited text or as JSON.
+enum class FileFormat : std::uint8_t { Guess, Criteo, MovieLens, Csv, JsonLines };
 
 struct Sample {
   std::vector<std::vector<std::int64_t>> bags;  ///< One per selected feature.

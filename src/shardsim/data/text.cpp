@@ -1,11 +1,24 @@
 #include "shardsim/data/text.h"
 
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
 #include <charconv>
+
+#include "shardsim/core/index.h"
 
 namespace shardsim {
 namespace {
 
 bool is_continuation_byte(char c) { return (static_cast<unsigned char>(c) & 0xC0U) == 0x80; }
+
+bool is_printable_code(char32_t code) {
+  constexpr std::array<Range, 5> kUnprintableCodes = {
+      {{0, 0x20}, {0x7F, 0xA0}, {0x200E, 0x2010}, {0x2028, 0x202F}, {0x2066, 0x206A}}};
+  return std::ranges::none_of(kUnprintableCodes, [&](Range range) { return range.contains(code); });
+}
 
 }  // namespace
 
@@ -17,20 +30,32 @@ std::string excerpt(std::string_view text) {
   return '"' + escape_controls(text.substr(0, end)) + "...\"";
 }
 
+Character first_character(std::string_view text) {
+  constexpr std::array<char32_t, 5> kLeastCodeOfSize = {0, 0, 0x80, 0x800, 0x10000};
+  constexpr Range kSurrogateCodes = {0xD800, 0xE000};
+  const auto lead = static_cast<unsigned char>(text.front());
+  const auto size = static_cast<std::size_t>(std::countl_one(lead));
+  if (size == 0) return {lead, 1, true, is_printable_code(lead)};
+  if (size == 1 || size > 4 || size > text.size()) return {};
+  char32_t code = lead & (0x7FU >> size);
+  for (std::size_t i = 1; i < size; ++i) {
+    if (!is_continuation_byte(text[i])) return {};
+    code = code << 6U | (static_cast<unsigned char>(text[i]) & 0x3FU);
+  }
+  if (code < kLeastCodeOfSize[size] || code > 0x10FFFF || kSurrogateCodes.contains(code)) return {};
+  return {code, size, true, is_printable_code(code)};
+}
+
 std::string escape_controls(std::string_view text) {
-  constexpr std::string_view kDigits = "0123456789abcdef";
   std::string escaped;
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    auto code = static_cast<unsigned char>(text[i]);
-    // Terminals also obey U+0080 to U+009F, which UTF-8 writes as C2 80 to C2 9F.
-    const bool is_c1 = code == 0xC2 && i + 1 < text.size() &&
-                       (static_cast<unsigned char>(text[i + 1]) & 0xE0U) == 0x80;
-    if (is_c1) code = static_cast<unsigned char>(text[++i]);
-    if (is_c1 || code < 0x20 || code == 0x7F) {
-      escaped += {'\\', 'u', '0', '0', kDigits[code / 16], kDigits[code % 16]};
+  while (!text.empty()) {
+    const Character character = first_character(text);
+    if (character.is_valid && !character.is_printable) {
+      escaped += fmt::format("\\u{:04x}", static_cast<std::uint32_t>(character.code));
     } else {
-      escaped += text[i];
+      escaped += text.substr(0, character.size_bytes);
     }
+    text.remove_prefix(character.size_bytes);
   }
   return escaped;
 }

@@ -11,7 +11,17 @@ namespace shardsim {
 /// is cut short.
 [[nodiscard]] std::string excerpt(std::string_view text);
 
-/// The text with each control character written as \u00XX, which TOML and JSON read back.
+struct Character {
+  char32_t code = 0;
+  std::size_t size_bytes = 1;
+  bool is_valid = false;      ///< If not, it is one byte that starts no UTF-8 character.
+  bool is_printable = false;  ///< No control character, line separator or direction override.
+};
+
+/// Requires that `text` is not empty.
+[[nodiscard]] Character first_character(std::string_view text);
+
+/// The text with each unprintable character written as \uXXXX, which TOML and JSON read back.
 [[nodiscard]] std::string escape_controls(std::string_view text);
 
 [[nodiscard]] std::string lower_case(std::string_view text);

@@ -6,6 +6,7 @@
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/io/checkpoint.h"
 #include "shardsim/report/training_report.h"
+#include "shardsim/runner/mpi_job.h"
 #include "shardsim/runner/training_checkpoint.h"
 
 namespace shardsim::cli {
@@ -24,7 +25,8 @@ sim::TrainingJob job_from(const Arguments& arguments, const Console& console) {
 }
 
 // What a load has to say goes among the job's warnings.
-sim::TrainingOptions options_from(const Arguments& arguments, sim::TrainingJob& job) {
+sim::TrainingOptions options_from(const Arguments& arguments, const Console& console,
+                                  sim::TrainingJob& job) {
   sim::TrainingOptions options{.epochs = static_cast<std::int64_t>(
                                    arguments.number("--epochs", 1, kMostEpochs).value_or(1))};
   if (const auto directory = arguments.text("--load")) {
@@ -35,7 +37,9 @@ sim::TrainingOptions options_from(const Arguments& arguments, sim::TrainingJob& 
     };
   }
   if (const auto directory = arguments.text("--save")) {
-    prepare_checkpoint_directory(local_file_system(), *directory);
+    if (console.job == nullptr || console.job->is_first()) {
+      prepare_checkpoint_directory(local_file_system(), *directory);
+    }
     options.after_epoch = [&job, directory = *directory](const sim::ModelAtRest& model,
                                                          const auto&) {
       sim::save_training(job, model, local_file_system(), directory);
@@ -57,7 +61,7 @@ sim::TrainingResult train_with_progress(const sim::TrainingJob& job, sim::Traini
 ExitStatus execute_train(const Arguments& arguments, Console& console) {
   sim::TrainingJob job = job_from(arguments, console);
   require_implementation(arguments);
-  const sim::TrainingOptions options = options_from(arguments, job);
+  const sim::TrainingOptions options = options_from(arguments, console, job);
   if (const auto status = run_as_mpi_job(arguments, console, job.scenario.world_size)) {
     return *status;
   }

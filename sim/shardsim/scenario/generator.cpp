@@ -4,6 +4,7 @@
 
 #include "shardsim/scenario/batch_generator.h"
 #include "shardsim/scenario/table_generator.h"
+#include "shardsim/scenario/work_limit.h"
 
 namespace shardsim::sim {
 namespace {
@@ -152,6 +153,7 @@ Scenario generate_scenario(Choices& choices, std::int32_t world_size, const Feat
     }
     add_generated_table(choices, some, scenario);
   }
+  limit_work(scenario);
   scenario.data.shuffle_keys = features.contains(Feature::ShuffledKeys);
   for (auto count = features.contains(Feature::Pools) ? choices.between(1, 2) : 0; count > 0;
        --count) {

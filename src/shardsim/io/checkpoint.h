@@ -37,7 +37,7 @@ struct LoadedCheckpoint {
                                              const ShardingPlan& plan);
 
 /// Not collective. Makes the directory, and throws now what a save would throw about it after hours
-/// of training.
+/// of training. Only one process may call it, as two would trip over each other's trial file.
 void prepare_checkpoint_directory(FileSystem& files, const std::string& directory);
 
 }  // namespace shardsim

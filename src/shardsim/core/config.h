@@ -72,9 +72,12 @@ struct OptimizerConfig {
   bool stochastic_rounding = false;
 };
 
-enum class CollisionKind : std::uint8_t { Mch, Mpzch };
+/// `Hash` is the baseline that manages nothing: an id reads the row of its unsigned 64-bit pattern
+/// modulo num_embeddings. It remembers each row's first id, only to count hits and collisions.
+enum class CollisionKind : std::uint8_t { Mch, Mpzch, Hash };
 
-/// MCH takes Lfu, Lru or DistanceLfu. MPZCH takes None, SingleTtl, PerFeatureTtl or Lru.
+/// MCH takes Lfu, Lru or DistanceLfu. MPZCH takes None, SingleTtl, PerFeatureTtl or Lru. Hash
+/// takes None.
 enum class EvictionPolicy : std::uint8_t { Lfu, Lru, DistanceLfu, None, SingleTtl, PerFeatureTtl };
 
 /// `FirstBatch` caps MCH's history as TorchRec does, at 1.25 × interval × the first step's ids.

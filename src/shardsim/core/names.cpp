@@ -12,7 +12,7 @@ SHARDSIM_DEFINE_NAMES(RowStorage, "auto", "flat", "sparse")
 SHARDSIM_DEFINE_NAMES(OptimizerType, "sgd", "adagrad", "rowwise_adagrad", "adam",
                       "partial_rowwise_adam", "lamb", "partial_rowwise_lamb", "lars")
 SHARDSIM_DEFINE_NAMES(WeightDecayMode, "none", "l2", "decouple")
-SHARDSIM_DEFINE_NAMES(CollisionKind, "mch", "mpzch")
+SHARDSIM_DEFINE_NAMES(CollisionKind, "mch", "mpzch", "hash")
 SHARDSIM_DEFINE_NAMES(EvictionPolicy, "lfu", "lru", "distance_lfu", "none", "single_ttl",
                       "per_feature_ttl")
 SHARDSIM_DEFINE_NAMES(CollisionHistory, "all", "first_batch")

@@ -37,8 +37,8 @@ struct HeldTile {
 /// within a block; a data-parallel table lists a whole copy for each rank of the world. The other
 /// tensors list their shards in the same order. "momentum1" and "exp_avg_sq" are shaped like the
 /// weights or, if they hold one value per row, (blocks × rows) × 1 with block j starting at
-/// j × rows. "zch_slots" (MCH's ZCH slots; all rows for MPZCH) and "buckets" (MPZCH) are stacked
-/// likewise.
+/// j × rows. "zch_slots" (MCH's ZCH slots; all rows for other kinds) and "buckets" (MPZCH) are
+/// stacked likewise.
 struct TensorLayout {
   std::int32_t table = 0;
   std::string name;
@@ -96,11 +96,39 @@ struct RowValues {
   std::vector<float> exp_avg_sq;
 };
 
+/// What became of the ids that a remapper was given. The first three follow TorchRec's ZCH
+/// benchmark.
+struct RemapCounts {
+  std::int64_t ids = 0;          ///< With repeats, as are `hits` and `misses`.
+  std::int64_t hits = 0;         ///< Ids that owned their row before the step.
+  std::int64_t inserts = 0;      ///< Empty slots that were filled.
+  std::int64_t evictions = 0;    ///< Slots that passed from one id to another.
+  std::int64_t misses = 0;       ///< Ids that read a row which is not their own, or none.
+  std::int64_t empty_slots = 0;  ///< After the step.
+
+  /// Besides the misses, this takes in ids that evict another, and repeats of an id just admitted.
+  [[nodiscard]] std::int64_t collisions() const { return ids - hits - inserts; }
+
+  /// Adds another shard's counts of the same step.
+  RemapCounts& operator+=(const RemapCounts& other) {
+    ids += other.ids;
+    hits += other.hits;
+    inserts += other.inserts;
+    evictions += other.evictions;
+    misses += other.misses;
+    empty_slots += other.empty_slots;
+    return *this;
+  }
+
+  friend bool operator==(const RemapCounts&, const RemapCounts&) = default;
+};
+
 /// The rows that a shard reset for new owners, as they stood just after the reset.
 struct Eviction {
   std::int32_t table = 0;
   std::int32_t shard = 0;
   RowValues reset;
+  RemapCounts counts;  ///< For monitoring; no check reads them.
 };
 
 /// The lookup phase: remap, eviction and the lookup itself.
@@ -133,7 +161,7 @@ struct GradientReceived {
 struct Resident {
   std::int64_t id = 0;
   std::int64_t row = 0;    ///< Local.
-  std::int64_t count = 0;  ///< MCH: occurrences, under every policy. MPZCH: 0.
+  std::int64_t count = 0;  ///< MCH: occurrences, under every policy. Otherwise 0.
   std::int64_t time = 0;   ///< MCH: last step seen, under every policy. MPZCH: expiry, or 0.
 
   friend bool operator==(const Resident&, const Resident&) = default;

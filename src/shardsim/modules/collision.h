@@ -8,13 +8,15 @@
 #include "shardsim/core/error.h"
 #include "shardsim/modules/remapper.h"
 
-// The two kinds of remapper, and what they share.
+// The kinds of remapper, and what they share.
 namespace shardsim::collision {
 
 [[nodiscard]] std::unique_ptr<Remapper> make_mch(std::uint64_t seed, const TableConfig& table,
                                                  const Shard& shard);
 [[nodiscard]] std::unique_ptr<Remapper> make_mpzch(std::uint64_t seed, const TableConfig& table,
                                                    const TablePlan& plan, const Shard& shard);
+[[nodiscard]] std::unique_ptr<Remapper> make_plain_hash(const TableConfig& table,
+                                                        const Shard& shard);
 
 /// The new local row of each resident, or kNoRow. Residents are as fit_residents takes them, and by
 /// ascending id.
@@ -24,6 +26,8 @@ namespace shardsim::collision {
 [[nodiscard]] std::vector<std::int64_t> fit_mpzch(const TableConfig& table, const TablePlan& plan,
                                                   const Shard& shard,
                                                   std::span<const Resident> residents);
+[[nodiscard]] std::vector<std::int64_t> fit_plain_hash(const TableConfig& table, const Shard& shard,
+                                                       std::span<const Resident> residents);
 
 /// Where an id's MPZCH window starts, modulo the window's range: the XOR of the halves of
 /// MurmurHash3 x64-128, with seed 0, over the id and eight zero bytes, as in FBGEMM.

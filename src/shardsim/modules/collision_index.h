@@ -18,6 +18,8 @@ class PositionIndex {
 
   [[nodiscard]] std::int64_t find(std::int64_t key) const { return cells_[probe(key)].position; }
 
+  [[nodiscard]] std::int64_t size() const { return static_cast<std::int64_t>(size_); }
+
   void prefetch(std::int64_t key) const { __builtin_prefetch(&cells_[home_of(key)]); }
 
   /// Returns the key's position, which is `position` if the key is new.

@@ -67,6 +67,7 @@ class Mch final : public Remapper {
     std::vector<std::int64_t> reset_rows;
     std::int64_t recorded_count = 0;
     bool round_due = false;
+    const std::int64_t old_resident_count = count_of(residents_);
     if (step.training) {
       ++step_count_;
       recorded_count = record(step, runs);
@@ -81,9 +82,11 @@ class Mch final : public Remapper {
       look_up(run.ids.subspan(recorded), run.rows.subspan(recorded));
     }
     if (round_due) clear_history();
+    count_step(runs, reset_rows, count_of(residents_) - old_resident_count);
     return reset_rows;
   }
 
+  [[nodiscard]] RemapCounts last_counts() const override { return counts_; }
   [[nodiscard]] std::int64_t slot_count() const override { return slot_count_; }
   [[nodiscard]] std::int64_t step_count() const override { return step_count_; }
 
@@ -126,9 +129,9 @@ class Mch final : public Remapper {
   /// The row of a position in `residents_`, and the position of a row.
   [[nodiscard]] std::int64_t mirror(std::int64_t place) const { return capacity_ - 1 - place; }
 
-  [[nodiscard]] bool is_resident(const Seen& seen) const {
-    return seen.row != kNoRow && seen.row < capacity_;
-  }
+  /// Whether an id that was given this row is resident.
+  [[nodiscard]] bool is_owned(std::int64_t row) const { return row != kNoRow && row < capacity_; }
+  [[nodiscard]] bool is_resident(const Seen& seen) const { return is_owned(seen.row); }
 
   [[nodiscard]] std::int64_t miss_row(std::int64_t id) const {
     if (fallback_count_ <= 0) return slot_count_ > 0 ? slot_count_ - 1 : kNoRow;
@@ -267,6 +270,26 @@ class Mch final : public Remapper {
     return rows;
   }
 
+  void count_step(std::span<const RemapRun> runs, std::span<const std::int64_t> new_rows,
+                  std::int64_t insert_count) {
+    counts_ = {.inserts = insert_count,
+               .evictions = count_of(new_rows) - insert_count,
+               .empty_slots = capacity_ - count_of(residents_)};
+    is_new_.resize(residents_.size());
+    for (const std::int64_t row : new_rows) is_new_[mirror(row)] = true;
+    for (const RemapRun& run : runs) {
+      counts_.ids += count_of(run.rows);
+      for (const std::int64_t row : run.rows) {
+        if (!is_owned(row)) {
+          ++counts_.misses;
+        } else if (new_rows.empty() || !is_new_[mirror(row)]) {
+          ++counts_.hits;
+        }
+      }
+    }
+    for (const std::int64_t row : new_rows) is_new_[mirror(row)] = false;
+  }
+
   void clear_history() {
     history_.clear();
     history_index_.clear();
@@ -324,6 +347,9 @@ class Mch final : public Remapper {
   PositionIndex history_index_;
   std::int64_t occurrence_count_ = 0;  ///< In the history, with repeats.
   std::int64_t history_capacity_ = -1;
+
+  RemapCounts counts_;
+  std::vector<bool> is_new_;  ///< By position in `residents_`; all false between steps.
 };
 
 }  // namespace

@@ -80,6 +80,7 @@ class SlotTable {
   /// The id's row, or kNoRow.
   [[nodiscard]] std::int64_t row_of(std::int64_t id) const { return rows_.find(id); }
   void prefetch(std::int64_t id) const { rows_.prefetch(id); }
+  [[nodiscard]] std::int64_t resident_count() const { return rows_.size(); }
 
   /// The first slot of the window that is empty or, if `or_expired`, has expired; or kNoRow.
   [[nodiscard]] std::int64_t first_free(const Window& window, bool or_expired,
@@ -186,7 +187,10 @@ class Mpzch final : public Remapper {
   std::vector<std::int64_t> remap(const StepInfo& step, std::span<const RemapRun> runs) override {
     access_.check(runs);
     std::vector<std::int64_t> evicted;
+    counts_ = {};
+    new_rows_.clear();
     for (const RemapRun& run : runs) {
+      counts_.ids += count_of(run.ids);
       if (!access_.allows(step, run)) continue;
       const std::int64_t expiry = expiry_of(run.feature_index, step.clock);
       map_run(run, [&](std::int64_t id) { return touch(id, step.clock, expiry, evicted); });
@@ -194,11 +198,14 @@ class Mpzch final : public Remapper {
     for (const RemapRun& run : runs) {
       if (!access_.allows(step, run)) map_run(run, [&](std::int64_t id) { return look_up(id); });
     }
+    counts_.evictions = count_of(evicted);
+    counts_.empty_slots = slot_count_ - slots_.resident_count();
     // They are distinct already: a slot that was just taken cannot expire within the step.
     std::ranges::sort(evicted);
     return evicted;
   }
 
+  [[nodiscard]] RemapCounts last_counts() const override { return counts_; }
   [[nodiscard]] std::int64_t slot_count() const override { return slot_count_; }
   [[nodiscard]] std::int64_t step_count() const override { return 0; }
   [[nodiscard]] std::vector<Resident> residents() const override { return slots_.residents(); }
@@ -240,13 +247,19 @@ class Mpzch final : public Remapper {
                                    : config_.single_ttl);
   }
 
-  [[nodiscard]] std::int64_t miss_row(const Window& window) const {
+  std::int64_t found_at(std::int64_t row) {
+    if (new_rows_.find(row) == PositionIndex::kAbsent) ++counts_.hits;
+    return row;
+  }
+
+  std::int64_t missed(const Window& window) {
+    ++counts_.misses;
     return config_.disable_fallback ? kNoRow : window.fallback_row;
   }
 
-  [[nodiscard]] std::int64_t look_up(std::int64_t id) const {
+  std::int64_t look_up(std::int64_t id) {
     const std::int64_t row = slots_.row_of(id);
-    return row != kNoRow ? row : miss_row(windows_.window_of(id));
+    return row != kNoRow ? found_at(row) : missed(windows_.window_of(id));
   }
 
   std::int64_t touch(std::int64_t id, std::int64_t now, std::int64_t expiry,
@@ -254,17 +267,22 @@ class Mpzch final : public Remapper {
     const bool expires = config_.eviction_policy != EvictionPolicy::None;
     if (const std::int64_t row = slots_.row_of(id); row != kNoRow) {
       if (expires) slots_.extend(row, expiry);
-      return row;
+      return found_at(row);
     }
     const Window window = windows_.window_of(id);
     if (config_.opt_in_prob >= 0 && admission_draw(seed_, now, id) * 100 >= config_.opt_in_prob) {
-      return miss_row(window);
+      return missed(window);
     }
     const std::int64_t row = config_.eviction_policy == EvictionPolicy::Lru
                                  ? slots_.empty_or_oldest(window, now)
                                  : slots_.first_free(window, expires, now);
-    if (row == kNoRow) return miss_row(window);
-    if (slots_.assign(row, id, expiry)) evicted.push_back(row);
+    if (row == kNoRow) return missed(window);
+    if (slots_.assign(row, id, expiry)) {
+      evicted.push_back(row);
+    } else {
+      ++counts_.inserts;
+    }
+    new_rows_.insert(row, 0);
     return row;
   }
 
@@ -275,6 +293,9 @@ class Mpzch final : public Remapper {
   std::int64_t slot_count_;
   WindowFinder windows_;
   SlotTable slots_;
+
+  RemapCounts counts_;
+  PositionIndex new_rows_;  ///< Those given out in this step.
 };
 
 std::uint64_t murmur_finalise(std::uint64_t x) {

@@ -43,9 +43,9 @@ InputError bad_state(const std::string& table, const std::string& cause) {
 std::unique_ptr<Remapper> make_remapper(std::uint64_t seed, const TableConfig& table,
                                         const TablePlan& plan, const Shard& shard) {
   SHARDSIM_ASSERT(table.managed_collision.has_value());
-  if (table.managed_collision->kind == CollisionKind::Mch) {
-    return collision::make_mch(seed, table, shard);
-  }
+  const CollisionKind kind = table.managed_collision->kind;
+  if (kind == CollisionKind::Mch) return collision::make_mch(seed, table, shard);
+  if (kind == CollisionKind::Hash) return collision::make_plain_hash(table, shard);
   return collision::make_mpzch(seed, table, plan, shard);
 }
 
@@ -57,10 +57,12 @@ FittedResidents fit_residents(const TableConfig& table, const TablePlan& plan, c
       twice != residents.end()) {
     throw collision::bad_state(table.name, fmt::format("id {} is resident twice", twice->id));
   }
-  const std::vector<std::int64_t> rows =
-      table.managed_collision->kind == CollisionKind::Mch
-          ? collision::fit_mch(table, shard, residents, step_count)
-          : collision::fit_mpzch(table, plan, shard, residents);
+  const std::vector<std::int64_t> rows = [&] {
+    const CollisionKind kind = table.managed_collision->kind;
+    if (kind == CollisionKind::Mch) return collision::fit_mch(table, shard, residents, step_count);
+    if (kind == CollisionKind::Hash) return collision::fit_plain_hash(table, shard, residents);
+    return collision::fit_mpzch(table, plan, shard, residents);
+  }();
 
   FittedResidents fitted;
   for (std::size_t i = 0; i < residents.size(); ++i) {

@@ -28,7 +28,7 @@ struct PendingId {
   friend bool operator==(const PendingId&, const PendingId&) = default;
 };
 
-/// All that a remapper remembers. MPZCH has only residents.
+/// All that a remapper remembers. MPZCH and plain hashing have only residents.
 struct RemapperState {
   std::vector<Resident> residents;  ///< By ascending id.
   std::int64_t step_count = 0;
@@ -51,8 +51,11 @@ class Remapper {
   [[nodiscard]] virtual std::vector<std::int64_t> remap(const StepInfo& step,
                                                         std::span<const RemapRun> runs) = 0;
 
+  /// Of the latest call of `remap`. They are no part of the state.
+  [[nodiscard]] virtual RemapCounts last_counts() const = 0;
+
   [[nodiscard]] virtual std::int64_t slot_count() const = 0;
-  /// MCH's training steps so far; 0 for MPZCH.
+  /// MCH's training steps so far; 0 for the other kinds.
   [[nodiscard]] virtual std::int64_t step_count() const = 0;
   /// By ascending id.
   [[nodiscard]] virtual std::vector<Resident> residents() const = 0;
@@ -64,11 +67,11 @@ class Remapper {
   virtual void import_state(const RemapperState& state) = 0;
 };
 
-/// MCH or MPZCH, as the table's config says.
+/// MCH, MPZCH or plain hashing, as the table's config says.
 ///
 /// MCH keeps the last of its slots free. A miss reads fallback row
 /// slots + hash_id(id, kFallbackHashSeed) mod (rows − slots) or, without fallback rows, that slot.
-/// Every 64-bit pattern is a legal id under both kinds.
+/// Every 64-bit pattern is a legal id under every kind.
 [[nodiscard]] std::unique_ptr<Remapper> make_remapper(std::uint64_t seed, const TableConfig& table,
                                                       const TablePlan& plan, const Shard& shard);
 
@@ -92,7 +95,7 @@ struct FittedResidents {
 ///
 /// If they do not all fit, MCH keeps the best by its policy's score at `step_count`, and of equals
 /// the smaller id. MPZCH inserts them afresh, latest expiry first, and drops an id whose window is
-/// full. An id that is given twice is an InputError.
+/// full. Under plain hashing nobody moves. An id that is given twice is an InputError.
 [[nodiscard]] FittedResidents fit_residents(const TableConfig& table, const TablePlan& plan,
                                             const Shard& shard, std::vector<Resident> residents,
                                             std::int64_t step_count);

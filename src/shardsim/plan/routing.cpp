@@ -34,6 +34,8 @@ Router::Router(const TableConfig& table, const TablePlan& plan) : extent_(plan.r
     rule_ = Rule::Buckets;
     extent_ = plan.bucket_count;
     for (std::int32_t p = 0; p < plan.row_shard_count; ++p) held_[p] = plan.shards[p].buckets;
+  } else if (collision && collision->kind == CollisionKind::Hash) {
+    rule_ = Rule::ModuloRows;
   } else if (collision && collision->input_hash_size > 0) {
     rule_ = Rule::Buckets;
     extent_ = 0;
@@ -55,6 +57,7 @@ IdHome Router::computed_home_of(std::int64_t id) const {
     const std::uint64_t row = hash_id(id, kRoutingHashSeed) % static_cast<std::uint64_t>(extent_);
     return {shard_at(static_cast<std::int64_t>(row)), id};
   }
+  if (rule_ == Rule::ModuloRows) return {shard_at(bucket_of(id, 0, extent_)), id};
   const std::int32_t shard = shard_at(id);
   return {shard, id - held_[shard].begin};
 }

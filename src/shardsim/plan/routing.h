@@ -18,7 +18,8 @@ struct IdHome {
 ///  - a plain table: the shard that holds row `id`;
 ///  - MCH: the shard that holds row hash_id(id, kRoutingHashSeed) mod row_count or, given an
 ///    input_hash_size, the bucket_of(id)-th of the shards that have rows;
-///  - MPZCH: the shard that holds bucket_of(id).
+///  - MPZCH: the shard that holds bucket_of(id);
+///  - plain hashing: the shard that holds row u mod row_count.
 class Router {
  public:
   Router(const TableConfig& table, const TablePlan& plan);
@@ -31,7 +32,7 @@ class Router {
   }
 
  private:
-  enum class Rule : std::uint8_t { OneShard, EvenRows, Rows, HashedRows, Buckets };
+  enum class Rule : std::uint8_t { OneShard, EvenRows, Rows, HashedRows, ModuloRows, Buckets };
 
   [[nodiscard]] IdHome computed_home_of(std::int64_t id) const;
   [[nodiscard]] std::int32_t shard_at(std::int64_t position) const;

@@ -44,6 +44,8 @@ struct SyntheticBags {
 struct DataConfig {
   DataFormat format = DataFormat::Guess;  ///< A guess is synthetic unless there is a path.
   std::string path;
+  /// A column of times. The file's samples are taken in its order, and equal times in the file's.
+  std::string sort_by;
   /// Each batch, a literal one too, has its keys in an order of its own, and one that no table
   /// reads.
   bool shuffle_keys = false;

@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <vector>
 
 #include "shardsim/core/config.h"
 #include "shardsim/core/lookup.h"
+#include "shardsim/kernels/position_kernel.h"
 #include "shardsim/modules/local_batch.h"
 
 namespace shardsim {
@@ -15,7 +17,7 @@ namespace shardsim {
 class PositionWeights {
  public:
   PositionWeights(Stream& stream, const std::vector<TableConfig>& tables,
-                  const std::vector<Lookup>& lookups);
+                  const std::vector<Lookup>& lookups, std::shared_ptr<const PositionKernel> kernel);
 
   [[nodiscard]] bool empty() const { return values_.empty(); }
   [[nodiscard]] const Tensor<float>& values() const { return values_; }
@@ -32,8 +34,9 @@ class PositionWeights {
   void update(Stream& stream, const Tensor<float>& gradient, std::int32_t divisor) const;
 
  private:
+  std::shared_ptr<const PositionKernel> kernel_;
   std::vector<Range> ranges_;
-  std::vector<float> learning_rates_;
+  std::vector<LearningRange> learning_;
   Tensor<float> values_;
 };
 

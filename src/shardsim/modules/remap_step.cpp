@@ -5,12 +5,6 @@
 namespace shardsim {
 namespace {
 
-struct ShardRemap {
-  std::shared_ptr<TableShard> shard;
-  std::vector<RemapRun> runs;
-  std::vector<std::span<std::int64_t>> earlier_rows;
-};
-
 std::vector<ShardRemap> sort_by_shard(const TableShards& shards, const LocalBatch& batch,
                                       const std::vector<const LocalBatch*>& earlier) {
   std::vector<ShardRemap> remaps(shards.size());
@@ -36,8 +30,10 @@ void run_remap(const ShardRemap& remap, const StepInfo& step, std::vector<Evicti
   TableShard& shard = *remap.shard;
   std::vector<std::int64_t> evicted = shard.remapper()->remap(step, remap.runs);
   shard.working_store()->reset(evicted);
-  if (evictions != nullptr)
-    evictions->push_back({shard.table(), shard.shard(), shard.read(evicted)});
+  if (evictions != nullptr) {
+    evictions->push_back(
+        {shard.table(), shard.shard(), shard.read(evicted), shard.remapper()->last_counts()});
+  }
   if (evicted.empty() || remap.earlier_rows.empty()) return;
   std::ranges::sort(evicted);
   for (const std::span<std::int64_t> rows : remap.earlier_rows) {
@@ -46,10 +42,24 @@ void run_remap(const ShardRemap& remap, const StepInfo& step, std::vector<Evicti
   }
 }
 
+class CpuRemapStep final : public RemapStep {
+ public:
+  void enqueue(Stream& stream, Work work, std::vector<ShardRemap> remaps, const StepInfo& step,
+               std::shared_ptr<std::vector<Eviction>> evictions) override {
+    work.run = [remaps = std::move(remaps), step, evictions] {
+      for (const ShardRemap& remap : remaps) run_remap(remap, step, evictions.get());
+    };
+    stream.enqueue(std::move(work));
+  }
+};
+
 }  // namespace
 
-void enqueue_remap(Stream& stream, const TableShards& shards, const StepInfo& step,
-                   LocalBatch& batch, const std::vector<const LocalBatch*>& earlier,
+std::shared_ptr<RemapStep> make_cpu_remap_step() { return std::make_shared<CpuRemapStep>(); }
+
+void enqueue_remap(Stream& stream, RemapStep& kernels, const TableShards& shards,
+                   const StepInfo& step, LocalBatch& batch,
+                   const std::vector<const LocalBatch*>& earlier,
                    const std::shared_ptr<std::vector<Eviction>>& evictions) {
   if (std::ranges::none_of(shards, [](const auto& shard) { return shard->remapper(); })) {
     batch.rows = batch.ids;
@@ -63,10 +73,7 @@ void enqueue_remap(Stream& stream, const TableShards& shards, const StepInfo& st
             .step = step.step};
   for (const LocalBatch* other : earlier) work.writes.push_back(other->rows.region());
   for (const ShardRemap& remap : remaps) work.writes.push_back(remap.shard->store().region());
-  work.run = [remaps = std::move(remaps), step, evictions] {
-    for (const ShardRemap& remap : remaps) run_remap(remap, step, evictions.get());
-  };
-  stream.enqueue(std::move(work));
+  kernels.enqueue(stream, std::move(work), std::move(remaps), step, evictions);
 }
 
 }  // namespace shardsim

@@ -8,7 +8,10 @@ namespace shardsim {
 
 TableBatch::TableBatch(std::shared_ptr<const EmbeddingsConfig> config, TableShards shards,
                        const Parts& parts, Tracking tracking)
-    : config_(std::move(config)), shards_(std::move(shards)), tracking_(tracking) {
+    : config_(std::move(config)),
+      shards_(std::move(shards)),
+      tracking_(tracking),
+      remap_step_(parts.make_remap_step()) {
   for (const bool dense : {false, true}) {
     KernelShare share{.kernel = dense ? parts.dense_kernel : parts.fused_kernel,
                       .store_of_shard = std::vector<std::int32_t>(shards_.size(), -1)};
@@ -50,7 +53,7 @@ std::vector<const LocalBatch*> TableBatch::awaiting_backward() {
 void TableBatch::remap(Stream& stream, const StepInfo& step,
                        const std::shared_ptr<LocalBatch>& batch,
                        const std::shared_ptr<std::vector<Eviction>>& evictions) {
-  enqueue_remap(stream, shards_, step, *batch, awaiting_backward(), evictions);
+  enqueue_remap(stream, *remap_step_, shards_, step, *batch, awaiting_backward(), evictions);
   batch->awaits_backward = step.training;
   looked_up_.push_back(batch);
 }

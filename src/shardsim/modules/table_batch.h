@@ -59,6 +59,7 @@ class TableBatch {
   std::shared_ptr<const EmbeddingsConfig> config_;
   TableShards shards_;
   Tracking tracking_;
+  std::shared_ptr<RemapStep> remap_step_;
   std::vector<KernelShare> shares_;
   std::vector<std::weak_ptr<LocalBatch>> looked_up_;
 };

@@ -145,7 +145,7 @@ struct ShardedEmbeddings::State {
     TableShards shards = held;
     std::erase_if(shards,
                   [&](const auto& shard) { return model.is_data_parallel(shard->table()); });
-    average_replicas(stream, *channels.replicas, shards, step,
+    average_replicas(stream, *channels.replicas, *model.parts.replica_kernel, shards, step,
                      reporter.wants(ObservationKind::State));
     report_state(stream, StateMoment::Synced, step);
   }
@@ -159,7 +159,8 @@ ShardedEmbeddings::ShardedEmbeddings(EmbeddingsConfig config, Communicator& worl
   if (reporter.wants(ObservationKind::Layout)) {
     options.observer->observe(describe_layout(model, held));
   }
-  PositionWeights position_weights(stream, model.config->tables, model.lookups);
+  PositionWeights position_weights(stream, model.config->tables, model.lookups,
+                                   model.parts.position_kernel);
   std::vector<TableGroup> groups = make_groups(model, held, reporter.wants(ObservationKind::State));
   Channels channels = open_channels(world, model, groups);
   state_ =

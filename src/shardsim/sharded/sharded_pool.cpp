@@ -32,19 +32,11 @@ Tensor<T> carried(const Tensor<T>& tensor, Stream& from, Stream& to, const char*
 
 // Row i of the result is row picks[i] of `values`.
 template <typename T>
-Tensor<T> picked_rows(Stream& stream, const Tensor<T>& values, std::int64_t width,
-                      std::vector<std::int64_t> picks) {
+Tensor<T> picked_rows(Stream& stream, const PoolKernel& kernel, const Tensor<T>& values,
+                      std::int64_t width, std::vector<std::int64_t> picks) {
   Tensor<T> picked(stream, count_of(picks) * width, "pool values");
-  stream.enqueue(
-      {.label = "order pool values",
-       .reads = {values.region()},
-       .writes = {picked.region()},
-       .run = [width, picks = std::move(picks), from = values.span(), to = picked.span()] {
-         auto next = to.begin();
-         for (const std::int64_t row : picks) {
-           next = std::ranges::copy(part_of(from, {row * width, (row + 1) * width}), next).out;
-         }
-       }});
+  kernel.pick_rows(stream, values.region(), picked.region(), width * PoolShard<T>::kElementBytes,
+                   std::move(picks));
   return picked;
 }
 
@@ -69,7 +61,8 @@ ShardedPool<T>::ShardedPool(PoolConfig config, std::int64_t width, Communicator&
       own_shard_(static_cast<std::int32_t>(world.rank() % count_of(plan_.shards))),
       stream_(&stream),
       own_stream_(stream_on(plan_.devices[own_shard_], stream, options)),
-      shard_(shard_stream(), plan_.shards[own_shard_].size(), width),
+      kernel_(options.kernel),
+      shard_(shard_stream(), *kernel_, plan_.shards[own_shard_].size(), width),
       all_copies_(duplicate(world, "pool updates")) {
   std::vector<Rank> members(plan_.shards.size());
   std::iota(members.begin(), members.end(), world.rank() - own_shard_);
@@ -134,7 +127,7 @@ void ShardedPool<T>::update(std::span<const std::int64_t> ids, const Tensor<T>& 
   Delivery delivery = deliver(ids, *all_copies_);
   const Tensor<T> arrived =
       all_to_all(*stream_, *all_copies_, name("pool values"),
-                 picked_rows(*stream_, values, width_, std::move(delivery.order)),
+                 picked_rows(*stream_, *kernel_, values, width_, std::move(delivery.order)),
                  times_width(delivery.splits, width_));
   shard_.update(shard_stream(), delivery.rows,
                 carried(arrived, *stream_, shard_stream(), "pool shard waits for values"));
@@ -150,7 +143,7 @@ Tensor<T> ShardedPool<T>::lookup(std::span<const std::int64_t> ids) {
   std::vector<std::int64_t> answer_of_id(ids.size());
   for (std::int64_t sent = 0; sent < count_of(ids); ++sent)
     answer_of_id[delivery.order[sent]] = sent;
-  return picked_rows(*stream_, answers, width_, std::move(answer_of_id));
+  return picked_rows(*stream_, *kernel_, answers, width_, std::move(answer_of_id));
 }
 
 template class ShardedPool<float>;

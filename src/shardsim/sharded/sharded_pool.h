@@ -19,6 +19,7 @@ struct PoolOptions {
   /// Gives the device that the device map names. Not needed without a map.
   std::function<Device&(DeviceId)> find_device;
   std::shared_ptr<const SplitRule> split_rule = std::make_shared<SplitRule>();
+  std::shared_ptr<const PoolKernel> kernel = make_cpu_pool_kernel();
   Observer* observer = nullptr;
 };
 
@@ -57,6 +58,7 @@ class ShardedPool {
   std::int32_t own_shard_;
   Stream* stream_;
   std::unique_ptr<Stream> own_stream_;  ///< If the shard is on another device than `stream_`.
+  std::shared_ptr<const PoolKernel> kernel_;
   PoolShard<T> shard_;
   std::unique_ptr<Communicator> all_copies_;
   std::unique_ptr<Communicator> own_copy_;

@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <cmath>
 #include <utility>
 
@@ -18,13 +17,19 @@ std::span<T> values_of(const Parameter& parameter, std::span<T> all) {
   return all.subspan(parameter.place.begin, parameter.place.size());
 }
 
-MatrixView matrix_of(const Parameter& parameter, std::span<const float> all) {
-  return {values_of(parameter, all).data(), parameter.shape[0], parameter.shape[1]};
+MatrixView matrix_of(const Parameter& parameter, const Pass& pass) {
+  return {values_of(parameter, pass.parameters).data(), parameter.shape[0], parameter.shape[1]};
 }
 
-Matrix product_of(MatrixView left, MatrixView right) {
-  Matrix product(left.rows, right.columns);
-  add_product(left, right, product.values);
+Matrix zeros(Math& math, std::int64_t rows, std::int64_t columns) {
+  const Matrix matrix = math.matrix(rows, columns);
+  math.clear(matrix);
+  return matrix;
+}
+
+Matrix product_of(Math& math, MatrixView left, MatrixView right) {
+  const Matrix product = zeros(math, left.rows, right.columns);
+  math.add_product(left, right, product);
   return product;
 }
 
@@ -33,21 +38,18 @@ struct Affine {
   Parameter weight;
   Parameter bias;
 
-  [[nodiscard]] Matrix forward(std::span<const float> parameters, const Matrix& input) const {
-    Matrix output(input.rows, bias.place.size());
-    for (std::int64_t row = 0; row < output.rows; ++row) {
-      std::ranges::copy(values_of(bias, parameters), output.row(row));
-    }
-    add_product(input.view(), matrix_of(weight, parameters).transposed(), output.values);
+  [[nodiscard]] Matrix forward(const Pass& pass, Matrix input) const {
+    const Matrix output = copy_of(
+        pass.math, {values_of(bias, pass.parameters).data(), input.rows, bias.place.size(), 0});
+    pass.math.add_product(input.view(), matrix_of(weight, pass).transposed(), output);
     return output;
   }
 
-  [[nodiscard]] Matrix backward(std::span<const float> parameters, const Matrix& input,
-                                const Matrix& gradient, std::span<double> sums) const {
-    const std::vector<float> ones(gradient.rows, 1);
-    add_product({ones.data(), 1, gradient.rows}, gradient.view(), values_of(bias, sums));
-    add_product(gradient.view().transposed(), input.view(), values_of(weight, sums));
-    return product_of(gradient.view(), matrix_of(weight, parameters));
+  [[nodiscard]] Matrix backward(const Pass& pass, Matrix input, Matrix gradient) const {
+    pass.math.add_rows(gradient, values_of(bias, pass.parameter_gradients));
+    pass.math.add_product(gradient.view().transposed(), input.view(),
+                          values_of(weight, pass.parameter_gradients));
+    return product_of(pass.math, gradient.view(), matrix_of(weight, pass));
   }
 };
 
@@ -55,14 +57,13 @@ class Linear final : public Layer {
  public:
   explicit Linear(Affine affine) : affine_(std::move(affine)) {}
 
-  Matrix forward(std::span<const float> parameters, Matrix input) override {
-    input_ = std::move(input);
-    return affine_.forward(parameters, input_);
+  Matrix forward(const Pass& pass, Matrix input) override {
+    input_ = input;
+    return affine_.forward(pass, input_);
   }
 
-  Matrix backward(std::span<const float> parameters, Matrix gradient,
-                  std::span<double> parameter_gradients) override {
-    return affine_.backward(parameters, input_, gradient, parameter_gradients);
+  Matrix backward(const Pass& pass, Matrix gradient) override {
+    return affine_.backward(pass, input_, gradient);
   }
 
  private:
@@ -72,75 +73,46 @@ class Linear final : public Layer {
 
 class Relu final : public Layer {
  public:
-  Matrix forward(std::span<const float> /*parameters*/, Matrix input) override {
-    // NaN passes through, so that divergence shows in the loss.
-    for (float& value : input.values) value = value < 0 ? 0 : value;
-    output_ = input.values;
-    return input;
+  Matrix forward(const Pass& pass, Matrix input) override {
+    pass.math.relu(input);
+    output_ = input;
+    return output_;
   }
 
-  Matrix backward(std::span<const float> /*parameters*/, Matrix gradient,
-                  std::span<double> /*parameter_gradients*/) override {
-    for (std::size_t i = 0; i < output_.size(); ++i) {
-      gradient.values[i] = output_[i] > 0 ? gradient.values[i] : 0;
-    }
+  Matrix backward(const Pass& pass, Matrix gradient) override {
+    pass.math.relu_backward(output_, gradient);
     return gradient;
   }
 
  private:
-  std::vector<float> output_;
+  Matrix output_;
 };
 
-// With a sample's vectors as the rows of X, the products are the upper triangle of X Xᵀ. With their
-// gradients mirrored into a symmetric G whose diagonal is 0, the gradient of X is G X.
 class DotInteraction final : public Layer {
  public:
   DotInteraction(std::int64_t vector_width, std::int64_t kept_width)
-      : vector_width_(vector_width), kept_width_(kept_width) {}
+      : vector_width_(vector_width), kept_{0, kept_width} {}
 
-  Matrix forward(std::span<const float> /*parameters*/, Matrix input) override {
-    input_ = std::move(input);
-    const std::int64_t count = vector_count();
-    Matrix output(input_.rows, kept_width_ + count * (count - 1) / 2);
-    Matrix products(count, count);
-    for (std::int64_t sample = 0; sample < input_.rows; ++sample) {
-      std::ranges::fill(products.values, 0.0F);
-      add_product(vectors_of(sample), vectors_of(sample).transposed(), products.values);
-      float* next = std::copy_n(input_.row(sample), kept_width_, output.row(sample));
-      for (std::int64_t i = 0; i < count; ++i) {
-        next = std::copy(products.row(i) + i + 1, products.row(i) + count, next);
-      }
-    }
+  Matrix forward(const Pass& pass, Matrix input) override {
+    input_ = input;
+    const std::int64_t count = input.columns / vector_width_;
+    const Matrix output = pass.math.matrix(input.rows, kept_.end + count * (count - 1) / 2);
+    pass.math.copy(input.part(kept_), output.part(kept_), 1);
+    pass.math.dot_products(input, vector_width_, output.part({kept_.end, output.columns}));
     return output;
   }
 
-  Matrix backward(std::span<const float> /*parameters*/, Matrix gradient,
-                  std::span<double> /*parameter_gradients*/) override {
-    const std::int64_t count = vector_count();
-    Matrix result(input_.rows, input_.columns);
-    Matrix mirrored(count, count);
-    for (std::int64_t sample = 0; sample < input_.rows; ++sample) {
-      std::copy_n(gradient.row(sample), kept_width_, result.row(sample));
-      const float* next = gradient.row(sample) + kept_width_;
-      for (std::int64_t i = 0; i < count; ++i) {
-        for (std::int64_t j = i + 1; j < count; ++j) {
-          mirrored.row(i)[j] = mirrored.row(j)[i] = *next++;
-        }
-      }
-      add_product(mirrored.view(), vectors_of(sample),
-                  {result.row(sample), result.row(sample + 1)});
-    }
+  Matrix backward(const Pass& pass, Matrix gradient) override {
+    const Matrix result = zeros(pass.math, input_.rows, input_.columns);
+    pass.math.copy(gradient.part(kept_), result.part(kept_), 1);
+    pass.math.dot_products_backward(input_, vector_width_,
+                                    gradient.part({kept_.end, gradient.columns}), result);
     return result;
   }
 
  private:
-  [[nodiscard]] std::int64_t vector_count() const { return input_.columns / vector_width_; }
-  [[nodiscard]] MatrixView vectors_of(std::int64_t sample) const {
-    return {input_.row(sample), vector_count(), vector_width_};
-  }
-
   std::int64_t vector_width_;
-  std::int64_t kept_width_;
+  Range kept_;
   Matrix input_;
 };
 
@@ -156,36 +128,32 @@ class CrossNetwork final : public Layer {
  public:
   explicit CrossNetwork(std::vector<Cross> crosses) : crosses_(std::move(crosses)) {}
 
-  Matrix forward(std::span<const float> parameters, Matrix input) override {
-    const std::vector<float>& first = crosses_.front().input.values;
+  Matrix forward(const Pass& pass, Matrix input) override {
+    const Matrix first = input;
     for (Cross& cross : crosses_) {
       cross.input = input;
-      cross.narrow = product_of(input.view(), matrix_of(cross.down, parameters).transposed());
-      cross.gate = cross.up.forward(parameters, cross.narrow);
-      for (std::size_t i = 0; i < first.size(); ++i) {
-        input.values[i] += first[i] * cross.gate.values[i];
-      }
+      cross.narrow = product_of(pass.math, input.view(), matrix_of(cross.down, pass).transposed());
+      cross.gate = cross.up.forward(pass, cross.narrow);
+      input = copy_of(pass.math, input);
+      pass.math.add_multiplied(first, cross.gate, input);
     }
     return input;
   }
 
-  Matrix backward(std::span<const float> parameters, Matrix gradient,
-                  std::span<double> parameter_gradients) override {
-    const std::vector<float>& first = crosses_.front().input.values;
-    std::vector<float> of_first(first.size());
-    Matrix of_gate(gradient.rows, gradient.columns);
+  Matrix backward(const Pass& pass, Matrix gradient) override {
+    Math& math = pass.math;
+    const Matrix first = crosses_.front().input;
+    const Matrix of_first = zeros(math, gradient.rows, gradient.columns);
+    const Matrix of_gate = math.matrix(gradient.rows, gradient.columns);
     for (auto cross = crosses_.rbegin(); cross != crosses_.rend(); ++cross) {
-      for (std::size_t i = 0; i < first.size(); ++i) {
-        of_first[i] += gradient.values[i] * cross->gate.values[i];
-        of_gate.values[i] = gradient.values[i] * first[i];
-      }
-      const Matrix of_narrow =
-          cross->up.backward(parameters, cross->narrow, of_gate, parameter_gradients);
-      add_product(of_narrow.view().transposed(), cross->input.view(),
-                  values_of(cross->down, parameter_gradients));
-      add_product(of_narrow.view(), matrix_of(cross->down, parameters), gradient.values);
+      math.add_multiplied(gradient, cross->gate, of_first);
+      math.multiply(gradient, first, of_gate);
+      const Matrix of_narrow = cross->up.backward(pass, cross->narrow, of_gate);
+      math.add_product(of_narrow.view().transposed(), cross->input.view(),
+                       values_of(cross->down, pass.parameter_gradients));
+      math.add_product(of_narrow.view(), matrix_of(cross->down, pass), gradient);
     }
-    for (std::size_t i = 0; i < first.size(); ++i) gradient.values[i] += of_first[i];
+    math.add(of_first, gradient);
     return gradient;
   }
 
@@ -195,22 +163,18 @@ class CrossNetwork final : public Layer {
 
 }  // namespace
 
-Matrix side_by_side(MatrixView left, MatrixView right) {
-  SHARDSIM_ASSERT(left.rows == right.rows && !left.is_transposed && !right.is_transposed);
-  Matrix joined(left.rows, left.columns + right.columns);
-  for (std::int64_t row = 0; row < joined.rows; ++row) {
-    float* rest = std::copy_n(left.values + row * left.columns, left.columns, joined.row(row));
-    std::copy_n(right.values + row * right.columns, right.columns, rest);
-  }
+Matrix side_by_side(Math& math, Matrix left, Matrix right) {
+  SHARDSIM_ASSERT(left.rows == right.rows);
+  const Matrix joined = math.matrix(left.rows, left.columns + right.columns);
+  math.copy(left, joined.part({0, left.columns}), 1);
+  math.copy(right, joined.part({left.columns, joined.columns}), 1);
   return joined;
 }
 
-Matrix columns_of(const Matrix& matrix, Range columns) {
-  Matrix part(matrix.rows, columns.size());
-  for (std::int64_t row = 0; row < part.rows; ++row) {
-    std::copy_n(matrix.row(row) + columns.begin, part.columns, part.row(row));
-  }
-  return part;
+Matrix copy_of(Math& math, Matrix matrix) {
+  const Matrix copy = math.matrix(matrix.rows, matrix.columns);
+  math.copy(matrix, copy, 1);
+  return copy;
 }
 
 Parameter ParameterList::add(std::string name, std::vector<std::int64_t> shape,

@@ -7,30 +7,14 @@
 #include <vector>
 
 #include "shardsim/core/index.h"
-#include "shardsim/train/blas.h"
+#include "shardsim/train/dense_math.h"
 
-// The arithmetic of a DLRM's layers, which knows nothing of streams or ranks.
+// A DLRM's layers, which know nothing of devices, streams or ranks.
 namespace shardsim::dense {
 
-/// A row per sample. It starts as zeros.
-struct Matrix {
-  Matrix() = default;
-  Matrix(std::int64_t row_count, std::int64_t column_count)
-      : rows(row_count), columns(column_count), values(row_count * column_count) {}
-
-  [[nodiscard]] MatrixView view() const { return {values.data(), rows, columns}; }
-  [[nodiscard]] float* row(std::int64_t index) { return values.data() + index * columns; }
-  [[nodiscard]] const float* row(std::int64_t index) const {
-    return values.data() + index * columns;
-  }
-
-  std::int64_t rows = 0;
-  std::int64_t columns = 0;
-  std::vector<float> values;
-};
-
-[[nodiscard]] Matrix side_by_side(MatrixView left, MatrixView right);
-[[nodiscard]] Matrix columns_of(const Matrix& matrix, Range columns);
+[[nodiscard]] Matrix side_by_side(Math& math, Matrix left, Matrix right);
+/// With its rows end to end.
+[[nodiscard]] Matrix copy_of(Math& math, Matrix matrix);
 
 /// A matrix or a vector within the flat array of all parameters, or of their gradients.
 struct Parameter {
@@ -55,15 +39,22 @@ class ParameterList {
   std::vector<Parameter> parameters_;
 };
 
-/// A layer keeps what its `backward` needs of the last `forward`.
+/// What a pass through the layers works with.
+struct Pass {
+  Math& math;
+  std::span<float> parameters;
+  std::span<double> parameter_gradients;  ///< Empty in a forward pass.
+};
+
+/// A layer keeps what its `backward` needs of the last `forward`. Only a ReLU overwrites its input;
+/// any layer may overwrite the gradient that it is given.
 class Layer {
  public:
   virtual ~Layer() = default;
 
-  [[nodiscard]] virtual Matrix forward(std::span<const float> parameters, Matrix input) = 0;
+  [[nodiscard]] virtual Matrix forward(const Pass& pass, Matrix input) = 0;
   /// Takes the output's gradient, adds to the parameters' gradients, and returns the input's.
-  [[nodiscard]] virtual Matrix backward(std::span<const float> parameters, Matrix gradient,
-                                        std::span<double> parameter_gradients) = 0;
+  [[nodiscard]] virtual Matrix backward(const Pass& pass, Matrix gradient) = 0;
 };
 
 /// x Wᵀ + b, with the parameters `name`.weight and `name`.bias.

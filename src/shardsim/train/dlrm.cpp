@@ -1,30 +1,11 @@
 #include "shardsim/train/dlrm.h"
 
-#include <algorithm>
-#include <cmath>
 #include <utility>
 
 #include "shardsim/comm/tensor_collectives.h"
 #include "shardsim/train/dlrm_network.h"
-#include "shardsim/train/metrics.h"
 
 namespace shardsim {
-namespace {
-
-constexpr float kDenseAdagradEps = 1e-8F;
-
-// Of the mean loss over `sample_count` samples.
-dense::Matrix logit_gradients(std::span<const float> logits, std::span<const float> labels,
-                              double sample_count) {
-  dense::Matrix gradients(count_of(logits), 1);
-  for (std::size_t i = 0; i < logits.size(); ++i) {
-    const double probability = 1 / (1 + std::exp(-static_cast<double>(logits[i])));
-    gradients.values[i] = static_cast<float>((probability - labels[i]) / sample_count);
-  }
-  return gradients;
-}
-
-}  // namespace
 
 void check_dlrm(const DlrmConfig& config, const std::vector<TableConfig>& tables,
                 std::int64_t dense_count) {
@@ -32,14 +13,14 @@ void check_dlrm(const DlrmConfig& config, const std::vector<TableConfig>& tables
 }
 
 Dlrm::Dlrm(const DlrmConfig& config, const EmbeddingsConfig& embeddings, std::int64_t dense_count,
-           Communicator& world, Stream& stream)
+           Communicator& world, Stream& stream, const Parts& parts)
     : config_(config),
       network_(std::make_shared<dense::DlrmNetwork>(config, embeddings.tables, dense_count)),
+      math_(parts.make_dense_math ? parts.make_dense_math() : dense::make_cpu_math()),
       ranks_(duplicate(world, "dense")),
       activations_(stream, "dense activations"),
       parameters_(upload(stream, network_->parameters().initial_values(embeddings.seed),
                          "dense parameters")) {
-  load_blas();
   if (config.optimizer == DenseOptimizerType::Adagrad) {
     squared_gradients_ =
         upload(stream, std::vector<float>(parameters_.size()), "dense optimizer state");
@@ -53,25 +34,22 @@ void Dlrm::forward(Stream& stream, const DeviceBatch& batch, const Embeddings& e
   require_size("pooled embeddings", embeddings.values.size(),
                samples * network_->embedding_width());
   predictions_ = {{stream, samples, "logits"}, batch.labels, {stream, 2, "loss"}};
-  stream.enqueue(
-      {.label = "dense forward",
-       .reads = {parameters_.region(), batch.dense.region(), batch.labels.region(),
-                 embeddings.values.region()},
-       .writes = {activations_.region(), predictions_.logits.region(),
-                  predictions_.totals.region()},
-       .run =
-           [network = network_, parameters = parameters_.span(), features = batch.dense.span(),
-            labels = batch.labels.span(), pooled = embeddings.values.span(),
-            logits = predictions_.logits.span(), totals = predictions_.totals.span()] {
-             const dense::Matrix output = network->forward(parameters, features, pooled);
-             std::ranges::copy(output.values, logits.begin());
-             totals[0] = 0;
-             totals[1] = static_cast<double>(logits.size());
-             for (std::size_t i = 0; i < logits.size(); ++i) {
-               totals[0] += log_loss(logits[i], labels[i]);
-             }
-           },
-       .step = batch.step.step});
+  stream.enqueue({.label = "dense forward",
+                  .reads = {parameters_.region(), batch.dense.region(), batch.labels.region(),
+                            embeddings.values.region()},
+                  .writes = {activations_.region(), predictions_.logits.region(),
+                             predictions_.totals.region()},
+                  .run =
+                      [network = network_, math = math_, parameters = parameters_.span(),
+                       features = batch.dense.span(), labels = batch.labels.span(),
+                       pooled = embeddings.values.span(), logits = predictions_.logits.span(),
+                       totals = predictions_.totals.span()] {
+                        const dense::Matrix output =
+                            network->forward({*math, parameters, {}}, features, pooled);
+                        math->copy(output, {logits.data(), output.rows, 1}, 1);
+                        math->loss(output, labels.data(), totals.data());
+                      },
+                  .step = batch.step.step});
   all_reduce(stream, *ranks_, {"loss", batch.step.step}, predictions_.totals);
 }
 
@@ -82,20 +60,21 @@ Tensor<float> Dlrm::backward(Stream& stream, const DeviceBatch& batch,
   Tensor<float> of_embeddings(stream, embeddings.values.size(), "output gradients");
   stream.enqueue(
       {.label = "dense backward",
-       .reads = {parameters_.region(), activations_.region(), predictions_.logits.region(),
-                 predictions_.labels.region(), predictions_.totals.region()},
-       .writes = {of_parameters.region(), of_embeddings.region()},
+       .reads = {parameters_.region(), predictions_.logits.region(), predictions_.labels.region(),
+                 predictions_.totals.region()},
+       .writes = {activations_.region(), of_parameters.region(), of_embeddings.region()},
        .run =
-           [network = network_, parameters = parameters_.span(),
+           [network = network_, math = math_, parameters = parameters_.span(),
             logits = predictions_.logits.span(), labels = predictions_.labels.span(),
             totals = predictions_.totals.span(), sums = of_parameters.span(),
             result = of_embeddings.span(), world_size = static_cast<float>(ranks_->size())] {
-             std::ranges::fill(sums, 0.0);
-             const dense::Matrix gradient =
-                 network->backward(parameters, logit_gradients(logits, labels, totals[1]), sums);
+             const dense::Matrix of_logits = math->matrix(count_of(logits), 1);
+             math->loss_backward({logits.data(), of_logits.rows, 1}, labels.data(), totals.data(),
+                                 of_logits);
+             math->clear(sums);
+             const dense::Matrix gradient = network->backward({*math, parameters, sums}, of_logits);
              // The embeddings take the mean over ranks, where the global mean needs the sum.
-             std::ranges::transform(gradient.values, result.begin(),
-                                    [&](float value) { return value * world_size; });
+             math->copy(gradient, {result.data(), gradient.rows, gradient.columns}, world_size);
            },
        .step = batch.step.step});
   all_reduce(stream, *ranks_, {"dense gradients", batch.step.step}, of_parameters);
@@ -107,18 +86,9 @@ void Dlrm::update(Stream& stream, const Tensor<double>& gradients, std::int64_t 
   stream.enqueue({.label = "dense update",
                   .reads = {gradients.region()},
                   .writes = {parameters_.region(), squared_gradients_.region()},
-                  .run =
-                      [rate = config_.learning_rate, values = parameters_.span(),
-                       squares = squared_gradients_.span(), sums = gradients.span()] {
-                        for (std::size_t i = 0; i < values.size(); ++i) {
-                          auto change = static_cast<float>(sums[i]);
-                          if (!squares.empty()) {
-                            squares[i] += change * change;
-                            change /= std::sqrt(squares[i]) + kDenseAdagradEps;
-                          }
-                          values[i] -= rate * change;
-                        }
-                      },
+                  .run = [math = math_, rate = config_.learning_rate, values = parameters_.span(),
+                          squares = squared_gradients_.span(),
+                          sums = gradients.span()] { math->update(sums, rate, squares, values); },
                   .step = step});
 }
 

@@ -7,6 +7,7 @@
 
 #include "shardsim/comm/communicator.h"
 #include "shardsim/core/config.h"
+#include "shardsim/modules/parts.h"
 #include "shardsim/train/dense_model.h"
 #include "shardsim/train/dlrm_config.h"
 
@@ -34,14 +35,14 @@ struct Predictions {
 void check_dlrm(const DlrmConfig& config, const std::vector<TableConfig>& tables,
                 std::int64_t dense_count);
 
-/// One rank's copy of a DLRM's dense layers, on a CPU device. The loss is the binary cross-entropy,
+/// One rank's copy of a DLRM's dense layers. The loss is the binary cross-entropy,
 /// averaged over the step's samples on all ranks, however they are spread. The copies stay
 /// identical.
 class Dlrm final : public DenseModel {
  public:
   /// Every rank of `world` makes one. All its work belongs on `stream`.
   Dlrm(const DlrmConfig& config, const EmbeddingsConfig& embeddings, std::int64_t dense_count,
-       Communicator& world, Stream& stream);
+       Communicator& world, Stream& stream, const Parts& parts = {});
 
   /// Needs a label for each sample, in evaluation too.
   void forward(Stream& stream, const DeviceBatch& batch, const Embeddings& embeddings) override;
@@ -61,8 +62,9 @@ class Dlrm final : public DenseModel {
 
   DlrmConfig config_;
   std::shared_ptr<dense::DlrmNetwork> network_;
+  std::shared_ptr<dense::Math> math_;
   std::unique_ptr<Communicator> ranks_;
-  StateToken activations_;  ///< What `network_` keeps between the passes.
+  StateToken activations_;  ///< What `network_` and `math_` keep between the passes.
   Tensor<float> parameters_;
   Tensor<float> squared_gradients_;
   Predictions predictions_;

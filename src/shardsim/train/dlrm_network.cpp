@@ -111,29 +111,28 @@ std::int64_t DlrmNetwork::add_interaction(const DlrmConfig& config, std::int64_t
   return kept_width + count * (count - 1) / 2;
 }
 
-Matrix DlrmNetwork::forward(std::span<const float> parameters, std::span<const float> features,
-                            std::span<const float> embeddings) {
+Matrix DlrmNetwork::forward(const Pass& pass, std::span<float> features,
+                            std::span<float> embeddings) {
   const std::int64_t samples = count_of(embeddings) / embedding_width_;
-  Matrix values(samples, dense_count_);
-  require_size("dense features", count_of(features), count_of(values.values));
-  std::ranges::copy(features, values.values.begin());
-  for (const auto& layer : bottom_) values = layer->forward(parameters, std::move(values));
-  values = side_by_side(values.view(), {embeddings.data(), samples, embedding_width_});
-  for (const auto& layer : top_) values = layer->forward(parameters, std::move(values));
+  require_size("dense features", count_of(features), samples * dense_count_);
+  pass.math.begin_step();
+  Matrix values = copy_of(pass.math, {features.data(), samples, dense_count_});
+  for (const auto& layer : bottom_) values = layer->forward(pass, values);
+  values = side_by_side(pass.math, values, {embeddings.data(), samples, embedding_width_});
+  for (const auto& layer : top_) values = layer->forward(pass, values);
   return values;
 }
 
-Matrix DlrmNetwork::backward(std::span<const float> parameters, Matrix logit_gradients,
-                             std::span<double> parameter_gradients) {
+Matrix DlrmNetwork::backward(const Pass& pass, Matrix logit_gradients) {
   const auto back_through = [&](const Layers& layers, Matrix gradient) {
     for (auto layer = layers.rbegin(); layer != layers.rend(); ++layer) {
-      gradient = (*layer)->backward(parameters, std::move(gradient), parameter_gradients);
+      gradient = (*layer)->backward(pass, gradient);
     }
     return gradient;
   };
-  const Matrix joined = back_through(top_, std::move(logit_gradients));
-  back_through(bottom_, columns_of(joined, {0, bottom_width_}));
-  return columns_of(joined, {bottom_width_, joined.columns});
+  const Matrix joined = back_through(top_, logit_gradients);
+  back_through(bottom_, copy_of(pass.math, joined.part({0, bottom_width_})));
+  return joined.part({bottom_width_, joined.columns});
 }
 
 }  // namespace shardsim::dense

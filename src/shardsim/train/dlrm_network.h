@@ -23,12 +23,12 @@ class DlrmNetwork {
   /// Of all the lookups side by side.
   [[nodiscard]] std::int64_t embedding_width() const { return embedding_width_; }
 
-  [[nodiscard]] Matrix forward(std::span<const float> parameters, std::span<const float> features,
-                               std::span<const float> embeddings);
+  /// Gives a column of logits. The matrices of a pass last until the next `forward`.
+  [[nodiscard]] Matrix forward(const Pass& pass, std::span<float> features,
+                               std::span<float> embeddings);
   /// Adds to the parameters' gradients, and returns the gradient of the last `forward`'s
-  /// embeddings.
-  [[nodiscard]] Matrix backward(std::span<const float> parameters, Matrix logit_gradients,
-                                std::span<double> parameter_gradients);
+  /// embeddings, as part of a wider matrix.
+  [[nodiscard]] Matrix backward(const Pass& pass, Matrix logit_gradients);
 
  private:
   using Layers = std::vector<std::unique_ptr<Layer>>;

@@ -10,11 +10,11 @@ build_packages=(
   g++:c++ cmake:cmake ninja-build:ninja libboost-context-dev libcli11-dev libfmt-dev libhwy-dev
   libopenblas-dev libtomlplusplus-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev
 )
-test_packages=(libbenchmark-dev libgmock-dev libgtest-dev librapidcheck-dev procps:pgrep python3:python3)
-lint_packages=(
-  clang-format:clang-format clang-tidy:clang-tidy git:git python3:python3 python3-venv
-  shellcheck:shellcheck
+test_packages=(
+  libbenchmark-dev libgmock-dev libgtest-dev librapidcheck-dev procps:pgrep python3:python3
+  python3-venv
 )
+lint_packages=(clang-format:clang-format clang-tidy:clang-tidy git:git shellcheck:shellcheck)
 # The build works without these, so they are sought only along with others, or for a first build.
 optional_packages=(ccache:ccache libopenmpi-dev openmpi-bin:mpirun)
 
@@ -87,6 +87,24 @@ need_packages() {
       "apt-get install ${missing[*]}"
   fi
   say "building without them"
+}
+
+# python_environment NAME prints the folder of a virtual environment with the pins of ci/NAME.txt.
+# It is made on first use, outside the checkout, in a folder named by the pins.
+python_environment() {
+  local pins=$root/ci/$1.txt folder=${XDG_CACHE_HOME:-$HOME/.cache}/shardsim/$1
+  folder+=-$({ python3 --version && cat "$pins"; } | sha256sum | cut -c 1-12)
+  mkdir -p "$folder" || return
+  (
+    exec 8<"$folder"
+    flock 8
+    [[ ! -f $folder/installed ]] || exit 0
+    say "installing ci/$1.txt in $folder"
+    python3 -m venv "$folder" &&
+      "$folder/bin/pip" install --quiet --disable-pip-version-check -r "$pins" &&
+      touch "$folder/installed"
+  ) >&2 || return
+  echo "$folder"
 }
 
 # One job per core, but no more than leaves each compiler 1 GiB.

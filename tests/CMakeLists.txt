@@ -41,3 +41,14 @@ if(Python3_FOUND)
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(mutation_tests PROPERTIES ENVIRONMENT PYTHONPATH=${PROJECT_SOURCE_DIR}/ci)
 endif()
+
+# Each file is one test, run with the packages of ci/python-tests.txt. $SHARDSIM is the program.
+file(GLOB python_tests CONFIGURE_DEPENDS python/test_*.py)
+foreach(file IN LISTS python_tests)
+  get_filename_component(name ${file} NAME_WE)
+  add_test(NAME python.${name}
+           COMMAND ${CMAKE_COMMAND} -E env SHARDSIM=$<TARGET_FILE:shardsim_program>
+                   PYTHONPATH=${PROJECT_SOURCE_DIR}/python ${PROJECT_SOURCE_DIR}/ci/python -B -m
+                   unittest discover -s tests/python -p ${name}.py
+           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+endforeach()

@@ -61,6 +61,7 @@ struct WrappedRemapper final : Remapper {
     RemapCall call{*inner, this, table, step, runs};
     return hook(call);
   }
+  ResidentChanges take_changes() override { return inner->take_changes(); }
   RemapCounts last_counts() const override { return inner->last_counts(); }
   std::int64_t slot_count() const override { return inner->slot_count(); }
   std::int64_t step_count() const override { return inner->step_count(); }

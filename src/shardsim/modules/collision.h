@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "shardsim/core/error.h"
+#include "shardsim/modules/miss_rule.h"
 #include "shardsim/modules/remapper.h"
 
 // The kinds of remapper, and what they share.
@@ -29,10 +30,6 @@ namespace shardsim::collision {
 [[nodiscard]] std::vector<std::int64_t> fit_plain_hash(const TableConfig& table, const Shard& shard,
                                                        std::span<const Resident> residents);
 
-/// Where an id's MPZCH window starts, modulo the window's range: the XOR of the halves of
-/// MurmurHash3 x64-128, with seed 0, over the id and eight zero bytes, as in FBGEMM.
-[[nodiscard]] std::uint64_t probe_hash(std::int64_t id);
-
 /// The admission draw of ManagedCollisionConfig.
 [[nodiscard]] double admission_draw(std::uint64_t seed, std::int64_t time, std::int64_t id);
 
@@ -49,6 +46,19 @@ class WriteAccess {
 
  private:
   std::vector<bool> writable_;
+};
+
+/// What `take_changes` gives. It notes nothing until that is first called.
+class ChangeLog {
+ public:
+  void note(std::int64_t id, std::int64_t row) {
+    if (is_read_) changes_.push_back({id, row});
+  }
+  [[nodiscard]] ResidentChanges take(const Remapper& remapper);
+
+ private:
+  bool is_read_ = false;
+  std::vector<ResidentChange> changes_;
 };
 
 /// The error for a state that cannot be imported.

@@ -12,7 +12,6 @@
 #include <limits>
 #include <utility>
 
-#include "shardsim/core/hash.h"
 #include "shardsim/modules/collision.h"
 #include "shardsim/modules/collision_index.h"
 #include "shardsim/modules/mch_ranking.h"
@@ -59,7 +58,7 @@ class Mch final : public Remapper {
         access_(table),
         slot_count_(shard.zch_slots.size()),
         capacity_(resident_capacity(shard)),
-        fallback_count_(shard.rows.size() - slot_count_),
+        fallback_(fallback_rule_of(shard)),
         ranking_(config_) {}
 
   std::vector<std::int64_t> remap(const StepInfo& step, std::span<const RemapRun> runs) override {
@@ -86,6 +85,7 @@ class Mch final : public Remapper {
     return reset_rows;
   }
 
+  [[nodiscard]] ResidentChanges take_changes() override { return changes_.take(*this); }
   [[nodiscard]] RemapCounts last_counts() const override { return counts_; }
   [[nodiscard]] std::int64_t slot_count() const override { return slot_count_; }
   [[nodiscard]] std::int64_t step_count() const override { return step_count_; }
@@ -113,6 +113,7 @@ class Mch final : public Remapper {
   void import_state(const RemapperState& state) override {
     require_possible_step(table_name_, state.step_count);
     Mch imported = *this;
+    imported.changes_ = {};
     imported.step_count_ = state.step_count;
     imported.import_residents(state.residents);
     imported.import_history(state);
@@ -133,16 +134,9 @@ class Mch final : public Remapper {
   [[nodiscard]] bool is_owned(std::int64_t row) const { return row != kNoRow && row < capacity_; }
   [[nodiscard]] bool is_resident(const Seen& seen) const { return is_owned(seen.row); }
 
-  [[nodiscard]] std::int64_t miss_row(std::int64_t id) const {
-    if (fallback_count_ <= 0) return slot_count_ > 0 ? slot_count_ - 1 : kNoRow;
-    const std::uint64_t hash = hash_id(id, kFallbackHashSeed);
-    return slot_count_ +
-           static_cast<std::int64_t>(hash % static_cast<std::uint64_t>(fallback_count_));
-  }
-
   [[nodiscard]] std::int64_t row_of(std::int64_t id) const {
     const std::int64_t position = resident_index_.find(id);
-    return position == PositionIndex::kAbsent ? miss_row(id) : mirror(position);
+    return position == PositionIndex::kAbsent ? fallback_.miss_row(id) : mirror(position);
   }
 
   void look_up(std::span<const std::int64_t> ids, std::span<std::int64_t> rows) const {
@@ -172,10 +166,10 @@ class Mch final : public Remapper {
     for (const RemapRun& run : runs) {
       if (!access_.allows(step, run)) continue;
       const std::int64_t count = std::min(room, count_of(run.ids));
-      tally(run.ids.first(count), run.rows);
+      SHARDSIM_ASSERT(run.repeats.empty() || config_.history == CollisionHistory::All);
+      tally(run, count);
       room -= count;
     }
-    occurrence_count_ += recorded_count;
     for (std::int64_t i = first_new; i < count_of(history_); ++i) {
       if (i + kPrefetchDistance < count_of(history_)) {
         resident_index_.prefetch(history_[i + kPrefetchDistance].usage.id);
@@ -185,16 +179,18 @@ class Mch final : public Remapper {
     return recorded_count;
   }
 
-  void tally(std::span<const std::int64_t> ids, std::span<std::int64_t> positions) {
+  void tally(const RemapRun& run, std::int64_t count) {
+    const std::span<const std::int64_t> ids = run.ids.first(count);
     for (std::int64_t i = 0; i < count_of(ids); ++i) {
       if (i + kPrefetchDistance < count_of(ids))
         history_index_.prefetch(ids[i + kPrefetchDistance]);
       const std::int64_t position = history_index_.insert(ids[i], count_of(history_));
       if (position == count_of(history_)) history_.push_back({.usage = {.id = ids[i]}});
       Usage& usage = history_[position].usage;
-      ++usage.count;
+      usage.count += run.occurrences(i);
+      occurrence_count_ += run.occurrences(i);
       usage.time = step_count_;
-      positions[i] = position;
+      run.rows[i] = position;
     }
   }
 
@@ -248,7 +244,8 @@ class Mch final : public Remapper {
       const Contender& loser = result.losers[k];
       resident_index_.erase(loser.id);
       const std::int64_t seen = history_index_.find(loser.id);
-      if (seen != PositionIndex::kAbsent) history_[seen].row = miss_row(loser.id);
+      if (seen != PositionIndex::kAbsent) history_[seen].row = fallback_.miss_row(loser.id);
+      changes_.note(loser.id, kNoRow);
       rows.push_back(mirror(loser.position));
     }
     residents_.resize(residents_.size() + result.winners.size() - result.losers.size());
@@ -264,6 +261,7 @@ class Mch final : public Remapper {
       }
       Seen& winner = history_[result.winners[k].position];
       winner.row = rows[k];
+      changes_.note(winner.usage.id, rows[k]);
       residents_[mirror(rows[k])] = winner.usage;
       resident_index_.insert(winner.usage.id, mirror(rows[k]));
     }
@@ -278,12 +276,13 @@ class Mch final : public Remapper {
     is_new_.resize(residents_.size());
     for (const std::int64_t row : new_rows) is_new_[mirror(row)] = true;
     for (const RemapRun& run : runs) {
-      counts_.ids += count_of(run.rows);
-      for (const std::int64_t row : run.rows) {
+      for (std::int64_t i = 0; i < count_of(run.rows); ++i) {
+        const std::int64_t row = run.rows[i];
+        counts_.ids += run.occurrences(i);
         if (!is_owned(row)) {
-          ++counts_.misses;
+          counts_.misses += run.occurrences(i);
         } else if (new_rows.empty() || !is_new_[mirror(row)]) {
-          ++counts_.hits;
+          counts_.hits += run.occurrences(i);
         }
       }
     }
@@ -337,7 +336,7 @@ class Mch final : public Remapper {
   WriteAccess access_;
   std::int64_t slot_count_;
   std::int64_t capacity_;
-  std::int64_t fallback_count_;
+  FallbackRule fallback_;
   Ranking ranking_;
 
   std::int64_t step_count_ = 0;
@@ -348,6 +347,7 @@ class Mch final : public Remapper {
   std::int64_t occurrence_count_ = 0;  ///< In the history, with repeats.
   std::int64_t history_capacity_ = -1;
 
+  ChangeLog changes_;
   RemapCounts counts_;
   std::vector<bool> is_new_;  ///< By position in `residents_`; all false between steps.
 };

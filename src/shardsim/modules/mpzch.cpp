@@ -5,8 +5,8 @@
 
 #include <algorithm>
 #include <array>
-#include <bit>
 #include <numeric>
+#include <optional>
 #include <utility>
 
 #include "shardsim/modules/collision.h"
@@ -17,60 +17,29 @@
 namespace shardsim::collision {
 namespace {
 
-/// The slots that an id may take: `length` of them from `start`, wrapping round within `range`.
-struct Window {
-  Range range;
-  std::int64_t start = 0;
-  std::int64_t length = 0;
-  std::int64_t fallback_row = 0;
-
-  [[nodiscard]] bool contains(std::int64_t row) const {
-    return range.contains(row) &&
-           (row >= start ? row - start : row - start + range.size()) < length;
-  }
-};
-
-/// Finds the windows of one shard, in local rows.
+/// A WindowRule that refuses the ids of other shards.
 class WindowFinder {
  public:
   WindowFinder(const ManagedCollisionConfig& config, const TablePlan& plan, const Shard& shard)
-      : input_hash_size_(config.input_hash_size),
-        max_probe_(config.max_probe),
-        reserved_percent_(config.opt_in_prob >= 0 ? config.percent_reserved_slots : 0),
-        row_count_(plan.row_count),
-        bucket_count_(plan.bucket_count),
-        shard_(shard) {}
+      : rule_(window_rule_of(config, plan, shard)) {}
 
   [[nodiscard]] bool owns(std::int64_t id) const {
-    return shard_.buckets.contains(bucket_of(id, input_hash_size_, bucket_count_));
+    return rule_.buckets.contains(rule_.bucket_of_id(id));
   }
 
   [[nodiscard]] Window window_of(std::int64_t id) const {
-    const std::int64_t bucket = bucket_of(id, input_hash_size_, bucket_count_);
-    if (!shard_.buckets.contains(bucket)) {
+    const std::int64_t bucket = rule_.bucket_of_id(id);
+    if (!rule_.buckets.contains(bucket)) {
       throw ShapeError(fmt::format("id {} of bucket {} reached the shard of buckets [{}, {})", id,
-                                   bucket, shard_.buckets.begin, shard_.buckets.end));
+                                   bucket, rule_.buckets.begin, rule_.buckets.end));
     }
-    const Range rows = bucket_rows(bucket, row_count_, bucket_count_);
-    const std::int64_t reserved =
-        std::min(share_of(rows.size(), reserved_percent_, 100), rows.size() - 1);
-    const Range range{rows.begin - shard_.rows.begin, rows.end - shard_.rows.begin - reserved};
-    const std::uint64_t hash = probe_hash(id);
-    const auto offset_within = [&](std::int64_t size) {
-      return static_cast<std::int64_t>(hash % static_cast<std::uint64_t>(size));
-    };
-    const std::int64_t start = range.begin + offset_within(range.size());
-    return {range, start, std::min(max_probe_, range.size()),
-            reserved > 0 ? range.end + offset_within(reserved) : start};
+    return rule_.window_of(id, bucket);
   }
 
+  [[nodiscard]] const WindowRule& rule() const { return rule_; }
+
  private:
-  std::int64_t input_hash_size_;
-  std::int64_t max_probe_;
-  std::int64_t reserved_percent_;
-  std::int64_t row_count_;
-  std::int64_t bucket_count_;
-  Shard shard_;
+  WindowRule rule_;
 };
 
 /// The occupied slots. They are kept in small pages made on first use, so that memory follows the
@@ -103,18 +72,21 @@ class SlotTable {
     return empty != kNoRow ? empty : oldest;
   }
 
-  /// Gives `row` to an id that has none, and returns whether that evicts another.
-  bool assign(std::int64_t row, std::int64_t id, std::int64_t expiry) {
+  /// Gives `row` to an id that has none, and returns the id that this evicts, if any.
+  std::optional<std::int64_t> assign(std::int64_t row, std::int64_t id, std::int64_t expiry) {
     const std::int64_t position = page_index_.insert(row / kPageSize, count_of(pages_));
     if (position == count_of(pages_)) pages_.push_back({.first_row = row - row % kPageSize});
     Page& page = pages_[position];
     const std::int64_t slot = row % kPageSize;
-    const bool evicts = std::exchange(page.occupied[slot], true);
-    if (evicts) rows_.erase(page.ids[slot]);
+    std::optional<std::int64_t> evicted;
+    if (std::exchange(page.occupied[slot], true)) {
+      evicted = page.ids[slot];
+      rows_.erase(page.ids[slot]);
+    }
     page.ids[slot] = id;
     page.expiries[slot] = expiry;
     rows_.insert(id, row);
-    return evicts;
+    return evicted;
   }
 
   /// Requires an occupied row.
@@ -190,7 +162,6 @@ class Mpzch final : public Remapper {
     counts_ = {};
     new_rows_.clear();
     for (const RemapRun& run : runs) {
-      counts_.ids += count_of(run.ids);
       if (!access_.allows(step, run)) continue;
       const std::int64_t expiry = expiry_of(run.feature_index, step.clock);
       map_run(run, [&](std::int64_t id) { return touch(id, step.clock, expiry, evicted); });
@@ -205,6 +176,7 @@ class Mpzch final : public Remapper {
     return evicted;
   }
 
+  [[nodiscard]] ResidentChanges take_changes() override { return changes_.take(*this); }
   [[nodiscard]] RemapCounts last_counts() const override { return counts_; }
   [[nodiscard]] std::int64_t slot_count() const override { return slot_count_; }
   [[nodiscard]] std::int64_t step_count() const override { return 0; }
@@ -228,14 +200,17 @@ class Mpzch final : public Remapper {
       }
     }
     slots_ = std::move(slots);
+    changes_ = {};
   }
 
  private:
   template <typename RowOf>
-  void map_run(const RemapRun& run, RowOf row_of) const {
+  void map_run(const RemapRun& run, RowOf row_of) {
     const std::int64_t count = count_of(run.ids);
     for (std::int64_t i = 0; i < count; ++i) {
       if (i + kPrefetchDistance < count) slots_.prefetch(run.ids[i + kPrefetchDistance]);
+      occurrences_ = run.occurrences(i);
+      counts_.ids += occurrences_;
       run.rows[i] = row_of(run.ids[i]);
     }
   }
@@ -248,13 +223,13 @@ class Mpzch final : public Remapper {
   }
 
   std::int64_t found_at(std::int64_t row) {
-    if (new_rows_.find(row) == PositionIndex::kAbsent) ++counts_.hits;
+    if (new_rows_.find(row) == PositionIndex::kAbsent) counts_.hits += occurrences_;
     return row;
   }
 
   std::int64_t missed(const Window& window) {
-    ++counts_.misses;
-    return config_.disable_fallback ? kNoRow : window.fallback_row;
+    counts_.misses += occurrences_;
+    return windows_.rule().miss_row(window);
   }
 
   std::int64_t look_up(std::int64_t id) {
@@ -277,11 +252,13 @@ class Mpzch final : public Remapper {
                                  ? slots_.empty_or_oldest(window, now)
                                  : slots_.first_free(window, expires, now);
     if (row == kNoRow) return missed(window);
-    if (slots_.assign(row, id, expiry)) {
+    if (const auto old_owner = slots_.assign(row, id, expiry)) {
+      changes_.note(*old_owner, kNoRow);
       evicted.push_back(row);
     } else {
       ++counts_.inserts;
     }
+    changes_.note(id, row);
     new_rows_.insert(row, 0);
     return row;
   }
@@ -294,15 +271,11 @@ class Mpzch final : public Remapper {
   WindowFinder windows_;
   SlotTable slots_;
 
+  ChangeLog changes_;
   RemapCounts counts_;
-  PositionIndex new_rows_;  ///< Those given out in this step.
+  std::int64_t occurrences_ = 1;  ///< Of the id that is being mapped.
+  PositionIndex new_rows_;        ///< Those given out in this step.
 };
-
-std::uint64_t murmur_finalise(std::uint64_t x) {
-  x = (x ^ (x >> 33U)) * 0xff51afd7ed558ccd;
-  x = (x ^ (x >> 33U)) * 0xc4ceb9fe1a85ec53;
-  return x ^ (x >> 33U);
-}
 
 /// The local rows if every resident can keep its global row, as when only the buckets' owners have
 /// changed; otherwise none.
@@ -321,20 +294,6 @@ std::vector<std::int64_t> unmoved_rows(const WindowFinder& windows, const Shard&
 }
 
 }  // namespace
-
-std::uint64_t probe_hash(std::int64_t id) {
-  constexpr std::uint64_t kLength = 16;
-  const std::uint64_t block =
-      std::rotl(static_cast<std::uint64_t>(id) * 0x87c37b91114253d5, 31) * 0x4cf5ad432745937f;
-  // The seed and the second half of the input are 0, so their terms drop out.
-  std::uint64_t low = std::rotl(block, 27) * 5 + 0x52dce729;
-  std::uint64_t high = low * 5 + 0x38495ab5;
-  high ^= kLength;
-  low = (low ^ kLength) + high;
-  high = murmur_finalise(high + low);
-  low = murmur_finalise(low) + high;
-  return low ^ (high + low);
-}
 
 std::unique_ptr<Remapper> make_mpzch(std::uint64_t seed, const TableConfig& table,
                                      const TablePlan& plan, const Shard& shard) {

@@ -8,15 +8,9 @@
 
 #include "shardsim/modules/collision.h"
 #include "shardsim/modules/collision_index.h"
-#include "shardsim/plan/routing.h"
 
 namespace shardsim::collision {
 namespace {
-
-/// Outside the shard if the id belongs to another.
-std::int64_t hashed_local_row(std::int64_t id, std::int64_t row_count, Range rows) {
-  return bucket_of(id, 0, row_count) - rows.begin;
-}
 
 class PlainHash final : public Remapper {
  public:
@@ -43,6 +37,7 @@ class PlainHash final : public Remapper {
     return {};
   }
 
+  [[nodiscard]] ResidentChanges take_changes() override { return changes_.take(*this); }
   [[nodiscard]] RemapCounts last_counts() const override { return counts_; }
   [[nodiscard]] std::int64_t slot_count() const override { return rows_.size(); }
   [[nodiscard]] std::int64_t step_count() const override { return 0; }
@@ -76,6 +71,7 @@ class PlainHash final : public Remapper {
     }
     owners_ = std::move(owners);
     by_row_ = std::move(by_row);
+    changes_ = {};
   }
 
  private:
@@ -88,16 +84,19 @@ class PlainHash final : public Remapper {
 
   void visit(const RemapRun& run, bool writes, std::int64_t old_owner_count) {
     const std::int64_t count = count_of(run.ids);
-    counts_.ids += count;
     for (std::int64_t i = 0; i < count; ++i) {
       if (i + kPrefetchDistance < count) by_row_.prefetch(run.rows[i + kPrefetchDistance]);
+      counts_.ids += run.occurrences(i);
       const std::int64_t owner =
           writes ? by_row_.insert(run.rows[i], count_of(owners_)) : by_row_.find(run.rows[i]);
-      if (owner == count_of(owners_)) owners_.push_back(run.ids[i]);
+      if (owner == count_of(owners_)) {
+        owners_.push_back(run.ids[i]);
+        changes_.note(run.ids[i], run.rows[i]);
+      }
       if (owner == PositionIndex::kAbsent || owners_[owner] != run.ids[i]) {
-        ++counts_.misses;
+        counts_.misses += run.occurrences(i);
       } else if (owner < old_owner_count) {
-        ++counts_.hits;
+        counts_.hits += run.occurrences(i);
       }
     }
   }
@@ -108,6 +107,7 @@ class PlainHash final : public Remapper {
   Range rows_;
   std::vector<std::int64_t> owners_;  ///< In the order in which they came.
   PositionIndex by_row_;
+  ChangeLog changes_;
   RemapCounts counts_;
 };
 

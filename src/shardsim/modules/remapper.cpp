@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "shardsim/core/lookup.h"
 #include "shardsim/core/random.h"
@@ -27,10 +28,20 @@ WriteAccess::WriteAccess(const TableConfig& table) {
 void WriteAccess::check(std::span<const RemapRun> runs) const {
   for (const RemapRun& run : runs) {
     require_size("rows of a remap", count_of(run.rows), count_of(run.ids));
+    if (!run.repeats.empty()) require_size("repeats", count_of(run.repeats), count_of(run.ids));
     if (run.feature_index >= 0 && run.feature_index < count_of(writable_)) continue;
     throw ShapeError(
         fmt::format("a remap names feature {} of {}", run.feature_index, writable_.size()));
   }
+}
+
+ResidentChanges ChangeLog::take(const Remapper& remapper) {
+  if (std::exchange(is_read_, true)) return {false, std::exchange(changes_, {})};
+  ResidentChanges all{.from_scratch = true};
+  for (const Resident& resident : remapper.residents()) {
+    all.changes.push_back({resident.id, resident.row});
+  }
+  return all;
 }
 
 InputError bad_state(const std::string& table, const std::string& cause) {

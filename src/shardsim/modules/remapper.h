@@ -17,6 +17,24 @@ struct RemapRun {
   std::int32_t feature_index = 0;  ///< Among the table's features.
   std::span<const std::int64_t> ids;
   std::span<std::int64_t> rows;
+  /// If given, the run has only first occurrences, and this says how often each id occurred. The
+  /// outcome is the same. CollisionHistory::FirstBatch, which needs their order, cannot take it.
+  std::span<const std::int64_t> repeats;
+
+  [[nodiscard]] std::int64_t occurrences(std::int64_t i) const {
+    return repeats.empty() ? 1 : repeats[i];
+  }
+};
+
+/// An id has come to `row` or, if that is kNoRow, has left.
+struct ResidentChange {
+  std::int64_t id = 0;
+  std::int64_t row = 0;
+};
+
+struct ResidentChanges {
+  bool from_scratch = false;            ///< They start from no residents.
+  std::vector<ResidentChange> changes;  ///< In order.
 };
 
 /// An id that MCH has seen since its last eviction round.
@@ -50,6 +68,10 @@ class Remapper {
   /// the caller must reset before the lookup. An evaluation step changes nothing.
   [[nodiscard]] virtual std::vector<std::int64_t> remap(const StepInfo& step,
                                                         std::span<const RemapRun> runs) = 0;
+
+  /// What has changed since the last call, for a device that keeps a copy of who is where. The
+  /// first call, and the first after `import_state`, start from scratch.
+  [[nodiscard]] virtual ResidentChanges take_changes() = 0;
 
   /// Of the latest call of `remap`. They are no part of the state.
   [[nodiscard]] virtual RemapCounts last_counts() const = 0;

@@ -9,6 +9,7 @@
 
 #include "shardsim/core/error.h"
 #include "shardsim/core/hash.h"
+#include "shardsim/data/text.h"
 #include "tests/report/scratch_folder.h"
 
 namespace shardsim {
@@ -30,6 +31,10 @@ std::string replaced(std::string text, const std::string& from, const std::strin
     text.replace(at, from.size(), to);
   }
   return text;
+}
+
+std::string hashed(const std::string& text) {
+  return std::to_string(static_cast<std::int64_t>(hash_text(text)));
 }
 
 /// For Latin-1 text.
@@ -54,7 +59,7 @@ std::string criteo_row(const std::string& label) {
 
 class DataFile : public testing::Test {
  protected:
-  /// Each sample as "label id id ...", with _ for what it lacks.
+  /// Each sample as "label id id+id ...", with _ for what it lacks.
   Lines read(const std::string& text, const Lines& features = {},
              FileFormat format = FileFormat::Guess) {
     SampleReader reader(folder.write("data", text), format);
@@ -63,7 +68,9 @@ class DataFile : public testing::Test {
     for (const Sample& sample : all_samples(reader)) {
       lines.push_back(sample.label ? std::to_string(static_cast<int>(*sample.label)) : "_");
       for (const auto& bag : sample.bags) {
-        lines.back() += " " + (bag.empty() ? "_" : std::to_string(bag.at(0)));
+        lines.back() += bag.empty() ? " _" : " ";
+        for (const auto& id : bag)
+          lines.back() += (&id == bag.data() ? "" : "+") + std::to_string(id);
       }
     }
     warnings = reader.warnings();
@@ -125,6 +132,131 @@ TEST_F(DataFile, reads_the_same_however_it_was_saved) {
   }
 }
 
+TEST_F(DataFile, movielens_is_known_in_each_spelling) {
+  for (const char* text :
+       {"1\t31\t4\t900\n2\t7\t3\t901\n",    // 100K: u.data
+        "1::31::4::900\n2::7::3.5::901\n",  // 1M and 10M: ratings.dat
+        "user id | item id | rating | timestamp\n1|31|4|900\n2|7|3|901\n",
+        "user_id:token\titem_id:token\trating:float\ttimestamp:float\n1\t31\t4\t900\n2\t7\t3\t901",
+        "userID\tmovieID\trating\tdate_day\n1\t31\t4.5\t29\n2\t7\t1\t3\n",
+        R"("userId","movieId","rating","timestamp")"
+        "\n1,31,4,2005-04-02 23:53:47\n2,7,3.5,2005-04-02 23:31:16\n",
+        "1.00e+00 3.10e+01 4.00e+00 9.00e+02\n2.00e+00 7.00e+00 3.50e+00 9.01e+02\n",
+        R"({"user_id": "1", "movie_id": "31", "user_rating": 4.0}
+              {"user_id": "2", "movie_id": "7", "user_rating": 3.0})"}) {
+    EXPECT_EQ(read(text), rated) << text;
+    EXPECT_THAT(warnings, testing::IsEmpty()) << text;
+    EXPECT_EQ(SampleReader(folder.path("data")).format(), FileFormat::MovieLens) << text;
+  }
+  EXPECT_THAT(read("1::31::4::900\n", {"timestamp"}), ElementsAre("1 900"));
+}
+
+TEST_F(DataFile, a_list_is_a_bag_however_it_was_printed) {
+  for (const char* list : {"[1, 20]", "[ 1 20]", "[ 1. 20.]", "[1.0, nan, 20.0]", "['1', '20']",
+                           "[\"\"1\"\",20]", "[np.int64(1), np.int64(20)]", "[1\n 20]"}) {
+    EXPECT_THAT(read("a,b\n5,\""s + list + "\"\n6,[]\n"), ElementsAre("_ 5 1+20", "_ 6 _")) << list;
+  }
+  EXPECT_THAT(
+      read("a;b\n[New York, it's];[a] or [b]\n"),
+      ElementsAre("_ " + hashed("New York") + "+" + hashed("it's") + " " + hashed("[a] or [b]")));
+}
+
+TEST_F(DataFile, na_is_no_id_among_numbers_and_an_id_among_words) {
+  EXPECT_THAT(read("item,country\n1,DE\nNA,NA\n"),
+              ElementsAre("_ 1 " + hashed("DE"), "_ _ " + hashed("NA")));
+  EXPECT_THAT(warnings, testing::IsEmpty());
+}
+
+TEST_F(DataFile, words_that_only_look_alike_are_one_id_or_warned_of) {
+  EXPECT_THAT(read("a,b\n1,New\xC2\xA0York\n", {"b"}), ElementsAre("_ " + hashed("New York")));
+  read("a,b\n1,Zu\xCC\x88rich\n");
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr(":2: column 2 (\"b\") has accents apart")));
+}
+
+TEST_F(DataFile, json_lines_hold_scalars_lists_and_gaps) {
+  EXPECT_THAT(
+      read(R"({"u": 18446744073709551615, "items": [9007199254740993, -2], "label": true}
+                      {"items": [], "u": 12.0, "label": 0}
+                      {"u": null, "items": 1.2345678E7, "Label": 1.0}
+                      {"u": NaN, "items": ["7", null, 3]}
+                      {})"),
+      ElementsAre("1 -1 9007199254740993+-2", "0 12 _", "1 _ 12345678", "_ _ 7+3", "_ _ _"));
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr(":4: the label is neither 0 nor 1 (2 rows)")));
+  EXPECT_THAT(
+      read(
+          R"({"a": {"b": {"c": "caf\u00e9 {NaN"}, "d": ["x\"]\\,y"]}, "e": [[1], {"f": 2}], "g": 3})",
+          {"a.b.c", "a.d", "g"}),
+      ElementsAre("_ " + hashed("caf\xC3\xA9 {NaN") + " " + hashed("x\"]\\,y") + " 3"));
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("the file is one object")));
+}
+
+TEST_F(DataFile, json_reads_the_same_however_it_was_saved) {
+  const std::string first = R"({"a": 1, "b": [2, 3]})";
+  const std::string second = R"({"b": 5, "a": 4})";
+  const std::string lines = first + "\n" + second + "\n";
+  for (const std::string& text :
+       {lines, gzipped(lines), "\xFF\xFE" + widened(replaced(lines, "\n", "\r\n\r\n"), 2, false),
+        "[" + first + "," + second + "]", "[\n" + first + ",\n" + second + "\n]\n", first + second,
+        replaced(replaced(lines, "{", "{\n"), ", ", ",\n")}) {
+    EXPECT_THAT(read(text), ElementsAre("_ 1 2+3", "_ 4 5")) << text;
+    EXPECT_THAT(warnings, testing::IsEmpty());
+  }
+  EXPECT_EQ(read("# exported\n" + lines).size(), 2);
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr(":1: passed over a comment")));
+}
+
+TEST_F(DataFile, a_rare_json_key_is_found_when_asked_for_and_warned_of_when_not) {
+  std::string text;
+  for (int i = 0; i < 2500; ++i) text += "{\"a\": 1}\n";
+  text += R"({"a": 2, "rare": 3})";
+  const Lines both = read(text, {"rare", "a"});
+  ASSERT_EQ(both.size(), 2501);
+  EXPECT_EQ(both.front(), "_ _ 1");
+  EXPECT_EQ(both.back(), "_ 3 2");
+  EXPECT_EQ(read(text).back(), "_ 2");
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr(":2501: passed over keys that the first objects")));
+  EXPECT_THAT(refusal(text, {"b"}), HasSubstr(R"(It has "a", "rare".)"));
+}
+
+TEST_F(DataFile, json_refusals_name_the_line_and_the_cause) {
+  const std::string good = "{\"a\": 1}\n";
+  std::string deep;
+  for (int i = 0; i < 600; ++i) deep = "{\"a\":" + (i == 0 ? "1" : deep) + "}";
+  const std::pair<std::string, std::string> cases[] = {
+      {good + "{\"a\": 2,\n" + good, "data:2: an object opens here and is never closed"},
+      {good + "{\"a\": \"x\n" + good, "data:2: not valid JSON"},
+      {good + "{\n\"a\": 1 2}\n", "data:3: not valid JSON"},
+      {"{'a': 1}\n", "data:1: not valid JSON"},
+      {good + "7\n", "data:2: \"7\" is not a JSON object"},
+      {"[" + good, "data:1: a list opens here and is never closed"},
+      {good + R"({"a": 1, "a": 2})", "data:2: the key \"a\" is given twice"},
+      {good + R"({"a": [[1], [2]]})", "data:2: the key \"a\" holds"},
+      {good + R"({"a": [1, {"b": 2}]})", "not a whole, flat list"},
+      {good + R"({"a": [1.2345678901234567e19]})", "has lost digits"},
+      {good + R"({"a": {"id": 2}})", "data:2: the key \"a\" holds"},
+      {deep, "nested too deep"},
+      {"[]", "the file is empty"},
+      {"{}", "the objects have no keys"}};
+  for (const auto& [text, message] : cases) EXPECT_THAT(refusal(text), HasSubstr(message));
+  EXPECT_THAT(refusal(good, {}, FileFormat::Csv), HasSubstr("the file is JSON"));
+  EXPECT_THAT(refusal(good, {}, FileFormat::Criteo), HasSubstr("no Criteo columns"));
+  EXPECT_THAT(refusal(ratings, {}, FileFormat::JsonLines), HasSubstr("is not a JSON object"));
+}
+
+TEST_F(DataFile, criteo_is_known_by_its_names_and_doubted_without_one) {
+  std::string object = R"({"label": 1)";
+  for (int i = 1; i <= 13; ++i) object += ", \"I" + std::to_string(i) + "\": 2";
+  for (int i = 1; i <= 26; ++i) object += ", \"C" + std::to_string(i) + R"(": "000000ff")";
+  object += "}\n";
+  EXPECT_THAT(read(object + object, {"cat_3"}), ElementsAre("1 255", "1 255"));
+  read(replaced(object + object, "C7", "other"));
+  EXPECT_THAT(warnings, ElementsAre(HasSubstr("the names are like Criteo's")));
+}
+
+TEST(Excerpt, escapes_what_a_terminal_would_obey) {
+  EXPECT_EQ(excerpt("a\x1b\xC2\x9B\xE2\x80\xAE\xC3\xA9"), "\"a\\u001b\\u009b\\u202e\xC3\xA9\"");
+}
+
 TEST_F(DataFile, lines_and_characters_may_straddle_blocks) {
   std::string text = "a,b\r\n";
   for (int i = 0; i < 20'000; ++i) text += "1,2\r\n";
@@ -139,6 +271,8 @@ TEST_F(DataFile, warns_of_each_row_that_it_passes_over) {
       {"Ratings, 2024\n\n" + ratings, ":1: passed over text above the table (1 row)"},
       {"Ratings,,,\n,,,\n" + ratings, ":1: passed over text above the table (1 row)"},
       {ratings + ",,,\n,,,\n", ":4: passed over a row of empty cells (2 rows)"},
+      {ratings + "Total,38,7.5,\n", ":4: passed over a row of totals"},
+      {replaced(ratings, "stamp\n", "stamp\nid,id,stars,s\n"), ":2: passed over a row of words"},
       {ratings + "# end\n", ":4: passed over a comment"},
       {ratings + "userId,movieId,rating,timestamp\n", ":4: passed over a repeat of the header"}};
   for (const auto& [text, warning] : cases) {
@@ -150,16 +284,13 @@ TEST_F(DataFile, warns_of_each_row_that_it_passes_over) {
 }
 
 TEST_F(DataFile, ids_are_patterns_and_other_text_is_hashed) {
-  const auto hashed = [](const std::string& text) {
-    return std::to_string(static_cast<std::int64_t>(hash_text(text)));
-  };
   EXPECT_THAT(
       read("a,Click,b\n18446744073709551615,1,\"x,\"\"y\"\"\nz\"\n"
            "-9223372036854775808,false,caf\xE9\n12.0,-1,\n,0,10.100.200.100\n"),
       ElementsAre("1 -1 " + hashed("x,\"y\"\nz"), "0 -9223372036854775808 " + hashed("caf\xC3\xA9"),
                   "0 12 _", "0 _ " + hashed("10.100.200.100")));
   EXPECT_THAT(warnings, testing::IsEmpty());
-  EXPECT_THAT(read("item,label\n5,1\nTotal,7\n"), ElementsAre("1 5", "_ " + hashed("Total")));
+  EXPECT_THAT(read("item,label\n5,1\nother,7\n"), ElementsAre("1 5", "_ " + hashed("other")));
   EXPECT_THAT(warnings, ElementsAre(HasSubstr(":3: the label is neither 0 nor 1"),
                                     HasSubstr(":3: column 1 (\"item\") has text among")));
 }
@@ -212,7 +343,10 @@ TEST_F(DataFile, refusals_name_the_line_and_the_cause) {
       {row + replaced(row, "0010000a", "zebra"), "data:2: column 15 holds \"zebra\""},
       {replaced(row, "\t0010000b", ""), "data:1: the file has no header"},
       {"1,2\n3,4\n", "data:1: the file has no header"},
-      {"{\"user\": 1}\n", "the file is JSON"},
+      {ratings + "3,1.234567890123456768e+18,5,6\n", "has lost digits"},
+      {ratings + "3,1.23457E+11,5,6\n", "has lost digits"},
+      {"a,b\n1,[1 2 ... 9]\n",
+       "data:2: column 2 (\"b\") holds \"[1 2 ... 9]\", which is not a whole"},
       {"PK\x03\x04", "a zip archive"},
       {"a,b\n1,\0\n"s, "data:2: this is not text"},
       {"\xFF\xFE" + widened(ratings, 2, false) + "x", "a broken character"},
@@ -227,6 +361,15 @@ TEST_F(DataFile, refusals_name_the_line_and_the_cause) {
 
 TEST_F(DataFile, an_endless_line_is_refused) {
   EXPECT_THAT(refusal(std::string((16 << 20) + 1, 'x')), HasSubstr("data:1: the line is longer"));
+}
+
+TEST_F(DataFile, a_column_can_be_had_as_text) {
+  SampleReader reader(folder.write("times", "\n{\"a\": 1, \"At\": \"2024-01-02\"}\n"));
+  EXPECT_TRUE(reader.has_column("at"));
+  EXPECT_FALSE(reader.has_column("time"));
+  reader.select_text("at");
+  EXPECT_EQ(all_samples(reader).at(0).text, "2024-01-02");
+  EXPECT_EQ(reader.location().line, 2);
 }
 
 TEST_F(DataFile, training_can_insist_on_labels) {

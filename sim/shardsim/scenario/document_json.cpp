@@ -62,11 +62,7 @@ class JsonBuilder {
 
   bool parse_error(std::size_t /*position*/, const std::string& /*token*/,
                    const std::exception& error) {
-    constexpr std::size_t kMaxLength = 200;
-    std::string_view message = error.what();
-    const std::size_t colon = message.find(": ");
-    message.remove_prefix((colon == std::string_view::npos ? message.find("] ") : colon) + 2);
-    throw InputError("not valid JSON: " + escape_controls(message.substr(0, kMaxLength)),
+    throw InputError("not valid JSON: " + json_error_cause(error.what()),
                      "Put keys and text in double quotes, and commas only between values.", here());
   }
 

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <string>
 
+#include "shardsim/core/hash.h"
 #include "shardsim/data/text.h"
 
 namespace shardsim {
@@ -23,6 +24,36 @@ std::string with_plain_minus(std::string_view cell) {
 bool is_zero_fraction(std::string_view text) {
   return text.size() > 1 && (text[0] == '.' || text[0] == ',') &&
          text.find_first_not_of('0', 1) == std::string_view::npos;
+}
+
+/// An integer written as 1.2340E+03, if none of its digits is made up. Past 2^53, the double that
+/// was printed had lost some already.
+std::optional<std::int64_t> parse_scientific_integer(std::string_view cell) {
+  const std::size_t plus = cell.find('+', 1);
+  if (plus == std::string_view::npos) return std::nullopt;
+  const std::optional<double> value = parse_number_cell(cell);
+  const std::size_t point = std::min(cell.find_first_of(".,"), plus - 2);
+  const auto fraction_digits = static_cast<std::int64_t>(plus - 2 - point);
+  if (!value || *value != std::trunc(*value) || std::abs(*value) > 0x1p53 ||
+      parse_id(cell.substr(plus)).value_or(INT64_MAX) > fraction_digits) {
+    return std::nullopt;
+  }
+  return static_cast<std::int64_t>(*value);
+}
+
+/// Removes a quoted item from the front of `text`. Nothing, if its quote is never closed.
+std::optional<std::string> take_quoted_item(std::string_view& text) {
+  std::string item;
+  for (std::size_t i = 1; i < text.size(); ++i) {
+    if (text[i] == text[0]) {
+      text.remove_prefix(i + 1);
+      return std::string(trim_blanks(item));
+    }
+    const bool is_escape =
+        text[i] == '\\' && i + 1 < text.size() && (text[i + 1] == text[0] || text[i + 1] == '\\');
+    item += text[is_escape ? ++i : i];
+  }
+  return std::nullopt;
 }
 
 }  // namespace
@@ -68,10 +99,12 @@ bool has_grouped_digits(std::string_view cell, bool points_group) {
 
 bool has_lost_digits(std::string_view cell) {
   const std::size_t plus = cell.find('+');
-  return plus != std::string_view::npos && plus > 0 && parse_number_cell(cell);
+  return plus != std::string_view::npos && plus > 0 && parse_number_cell(cell) &&
+         !parse_scientific_integer(cell);
 }
 
 std::optional<std::int64_t> parse_integer_cell(std::string_view cell) {
+  if (const auto scientific = parse_scientific_integer(cell)) return scientific;
   const std::size_t point = std::min(cell.find_first_of(".,"), cell.size());
   if (point < cell.size() && !is_zero_fraction(cell.substr(point))) return std::nullopt;
   return parse_id(with_plain_minus(cell.substr(0, point)));
@@ -83,6 +116,58 @@ std::optional<std::int64_t> parse_hex_cell(std::string_view cell) {
   const auto result = std::from_chars(cell.data(), end, value, 16);
   if (result.ec != std::errc() || result.ptr != end) return std::nullopt;
   return static_cast<std::int64_t>(value);
+}
+
+std::int64_t id_of_text(std::string_view cell) {
+  constexpr std::string_view kNoBreakSpace = "\xC2\xA0";
+  std::string text(cell);
+  for (std::size_t at = 0; (at = text.find(kNoBreakSpace, at)) != std::string::npos;) {
+    text.replace(at, kNoBreakSpace.size(), " ");
+  }
+  return static_cast<std::int64_t>(hash_text(text));
+}
+
+bool has_separate_accents(std::string_view cell) {
+  // U+0300 to U+033F, in UTF-8.
+  return cell.find('\xCC') != std::string_view::npos;
+}
+
+bool is_list_cell(std::string_view cell) {
+  // "[a] and [b]" is text.
+  return cell.starts_with('[') && cell.ends_with(']') &&
+         (cell.find(']') + 1 == cell.size() || cell.find_first_of("[{\"'", 1) < cell.find(']'));
+}
+
+std::optional<std::vector<std::string>> parse_list_cell(std::string_view cell) {
+  constexpr std::string_view kGaps = ", \t\n";
+  std::string_view rest = cell.substr(1, cell.size() - 2);
+  // NumPy parts numbers with spaces alone. In other text, a space is part of the item.
+  const bool spaces_part =
+      rest.find_first_not_of("0123456789+-.ena \t\n") == std::string_view::npos;
+  std::vector<std::string> items;
+  while (true) {
+    rest.remove_prefix(std::min(rest.find_first_not_of(kGaps), rest.size()));
+    if (rest.empty()) return items;
+    if (rest[0] == '"' || rest[0] == '\'') {
+      if (auto item = take_quoted_item(rest)) {
+        if (!item->empty()) items.push_back(std::move(*item));
+        continue;
+      }
+    }
+    const std::string_view bare = rest.substr(0, rest.find_first_of(spaces_part ? kGaps : ","));
+    rest.remove_prefix(bare.size());
+    std::string_view item = trim_blanks(bare);
+    if (item.starts_with('[') || item.starts_with('{') || item.starts_with("...")) {
+      return std::nullopt;
+    }
+    // NumPy prints a whole number as "12." or "np.int64(12)".
+    if (item.starts_with("np.") && item.ends_with(')')) {
+      item = item.substr(item.find('(') + 1);
+      item.remove_suffix(1);
+    }
+    if (spaces_part && item.ends_with('.')) item.remove_suffix(1);
+    if (!is_missing_cell(item)) items.emplace_back(item);
+  }
 }
 
 std::optional<float> parse_label_cell(std::string_view cell) {

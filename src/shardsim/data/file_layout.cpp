@@ -73,7 +73,10 @@ bool looks_like_header(const TextRow& row) {
 std::optional<std::size_t> find_column(const std::vector<std::string>& header,
                                        std::initializer_list<std::string> names) {
   for (const std::string& name : names) {
-    const auto found = std::ranges::find(header, name, fold_name);
+    // RecBole's files add a type to each name: "user_id:token".
+    const auto found = std::ranges::find(header, name, [](std::string_view column) {
+      return fold_name(column.substr(0, column.find(':')));
+    });
     if (found != header.end()) return found - header.begin();
   }
   return std::nullopt;
@@ -96,12 +99,14 @@ std::optional<FileLayout> criteo_by_name(FileLayout layout) {
     layout.features.push_back({criteo_feature_name(i), *column});
   }
   layout.format = FileFormat::Criteo;
+  layout.points_group_digits = true;  // Its counts have no fractions.
   return layout;
 }
 
 FileLayout criteo_by_position(FileLayout layout, bool labelled) {
   std::size_t column = 0;
   layout.format = FileFormat::Criteo;
+  layout.points_group_digits = true;
   layout.label = labelled ? std::optional(column++) : std::nullopt;
   for (std::size_t i = 0; i < kCriteoDenseCount; ++i) layout.dense.push_back(column++);
   for (std::size_t i = 0; i < kCriteoFeatureCount; ++i) {
@@ -141,27 +146,30 @@ bool half_fit(TextRows samples, Predicate fits) {
 std::optional<FileLayout> as_criteo(const FileLayout& plain, TextRows samples, bool insist) {
   std::vector<FileLayout> candidates;
   if (auto named = criteo_by_name(plain)) candidates.push_back(std::move(*named));
-  candidates.push_back(criteo_by_position(plain, true));
-  candidates.push_back(criteo_by_position(plain, false));
+  if (!plain.is_keyed) {
+    candidates.push_back(criteo_by_position(plain, true));
+    candidates.push_back(criteo_by_position(plain, false));
+  }
   for (const FileLayout& layout : candidates) {
     if (half_fit(samples, [&](const TextRow& row) { return is_criteo_row(layout, row); })) {
       return layout;
     }
   }
-  if (insist) return candidates.front();
+  if (insist && !candidates.empty()) return candidates.front();
   return std::nullopt;
 }
 
 bool is_movielens_row(const TextRow& row) {
   if (filled_width(row) != 4) return false;
   const double rating = parse_number_cell(row.cells[2]).value_or(0);
-  return parse_id(row.cells[0]) && parse_id(row.cells[1]) && rating >= 0.5 && rating <= 5;
+  return parse_integer_cell(row.cells[0]) && parse_integer_cell(row.cells[1]) && rating >= 0.5 &&
+         rating <= 5;
 }
 
 std::optional<FileLayout> as_movielens(FileLayout layout, TextRows samples, bool insist) {
   auto user = find_column(layout.header, {"userid", "user"});
   auto movie = find_column(layout.header, {"movieid", "movie"});
-  const auto rating = find_column(layout.header, {"rating"});
+  const auto rating = find_column(layout.header, {"rating", "userrating"});
   if (!movie && (insist || find_column(layout.header, {"timestamp"}))) {
     movie = find_column(layout.header, {"itemid", "item"});
   }
@@ -170,6 +178,8 @@ std::optional<FileLayout> as_movielens(FileLayout layout, TextRows samples, bool
     user = 0;
     movie = 1;
     layout.label = 2;
+    layout.header = {"user", "movie", "rating", "timestamp"};
+    layout.header.resize(std::min(layout.header.size(), layout.width));
   } else if (user && movie && (insist || (rating && !layout.label))) {
     layout.label = rating;
   } else {
@@ -180,7 +190,16 @@ std::optional<FileLayout> as_movielens(FileLayout layout, TextRows samples, bool
   return layout;
 }
 
-FileLayout as_csv(FileLayout layout, const SourceLocation& location) {
+bool holds_objects(TextRows samples, std::size_t column) {
+  const auto first = std::ranges::find_if(samples, [&](const TextRow& row) {
+    return column < row.cells.size() && !row.cells[column].empty();
+  });
+  return first != samples.end() && (first->cells[column] == kObjectCell ||
+                                    (is_list_cell(first->cells[column]) &&
+                                     first->cells[column].substr(1).starts_with(kObjectCell)));
+}
+
+FileLayout as_named_columns(FileLayout layout, TextRows samples, const SourceLocation& location) {
   if (layout.header.empty()) {
     throw InputError(
         "the file has no header, and its rows are not Criteo's (40 columns, or 39 "
@@ -190,9 +209,52 @@ FileLayout as_csv(FileLayout layout, const SourceLocation& location) {
   }
   for (std::size_t column = 0; column < layout.header.size(); ++column) {
     if (column == layout.label || layout.header[column].empty()) continue;
+    if (layout.is_keyed && holds_objects(samples, column)) continue;
     layout.features.push_back({layout.header[column], column});
   }
   return layout;
+}
+
+std::set<std::size_t> find_number_columns(TextRows samples, std::size_t width) {
+  std::set<std::size_t> columns;
+  for (std::size_t column = 0; column < width; ++column) {
+    std::int64_t numbers_over_words = 0;
+    for (const TextRow& row : samples) {
+      if (column >= row.cells.size() || is_missing_cell(row.cells[column])) continue;
+      const std::string& cell = row.cells[column];
+      numbers_over_words += is_number_cell(cell) || is_list_cell(cell) ? 1 : -1;
+    }
+    if (numbers_over_words > 0) columns.insert(column);
+  }
+  return columns;
+}
+
+FileLayout with_meanings(FileLayout layout, TextRows samples, FileFormat format,
+                         const SourceLocation& location) {
+  layout.label = find_column(layout.header, {"label", "click", "labels"});
+  layout.number_columns = find_number_columns(samples, layout.width);
+  const bool guess = format == FileFormat::Guess;
+  if (guess || format == FileFormat::Criteo) {
+    if (auto criteo = as_criteo(layout, samples, !guess)) return std::move(*criteo);
+    if (!guess) {
+      throw InputError("the file has no Criteo columns",
+                       "Name them I1 to I13 and C1 to C26, or read the file as jsonl.", location);
+    }
+  }
+  if (guess || format == FileFormat::MovieLens) {
+    if (auto movielens = as_movielens(layout, samples, !guess)) return std::move(*movielens);
+    if (!guess) {
+      throw InputError("the file has no MovieLens columns",
+                       "Name them userId, movieId and rating, or leave out the format.", location);
+    }
+  }
+  if (guess && find_column(layout.header, {"i1", "int0", "i13", "int12"}) &&
+      find_column(layout.header, {"c26", "cat25", "c25", "cat24"})) {
+    layout.doubt =
+        "the names are like Criteo's, but a column is missing or the cells do not fit, so every "
+        "column is read as ids and none as dense; give the format to say which is meant";
+  }
+  return as_named_columns(std::move(layout), samples, location);
 }
 
 }  // namespace
@@ -211,30 +273,28 @@ FileLayout find_layout(const RowReader& rows, FileFormat format) {
   FileLayout layout{.title_row_count = count_title_rows(preview)};
   const TextRow& first = preview[layout.title_row_count];
   const SourceLocation location = rows.location(first.line);
-  if (first.cells.front().starts_with('{') || preview.front().cells.front().starts_with("[{")) {
-    throw InputError("the file is JSON, which is not read as data", "Export it as CSV.", location);
-  }
   TextRows samples = TextRows(preview).subspan(layout.title_row_count);
   layout.width = filled_width(first);
   if (looks_like_header(first)) {
     layout.header = first.cells;
     layout.header.resize(layout.width);
-    layout.label = find_column(layout.header, {"label", "click"});
+    layout.has_header_row = true;
     samples = samples.subspan(1);
   }
+  // Semicolons go with decimal commas.
+  layout.points_group_digits = rows.separator() == ";";
+  return with_meanings(std::move(layout), samples, format, location);
+}
 
-  const bool guess = format == FileFormat::Guess;
-  if (guess || format == FileFormat::Criteo) {
-    if (auto criteo = as_criteo(layout, samples, !guess)) return std::move(*criteo);
+FileLayout find_keyed_layout(std::vector<std::string> keys, TextRows samples, FileFormat format,
+                             const SourceLocation& location) {
+  if (keys.empty()) {
+    throw InputError("the objects have no keys", "Give each feature's ids under its name.",
+                     location);
   }
-  if (guess || format == FileFormat::MovieLens) {
-    if (auto movielens = as_movielens(layout, samples, !guess)) return std::move(*movielens);
-    if (!guess) {
-      throw InputError("the file has no MovieLens columns",
-                       "Name them userId, movieId and rating, or read the file as csv.", location);
-    }
-  }
-  return as_csv(std::move(layout), location);
+  FileLayout layout{.format = FileFormat::JsonLines, .is_keyed = true, .header = std::move(keys)};
+  layout.width = layout.header.size();
+  return with_meanings(std::move(layout), samples, format, location);
 }
 
 }  // namespace shardsim

@@ -9,6 +9,7 @@
 #include <string_view>
 #include <utility>
 
+#include "shardsim/core/index.h"
 #include "shardsim/data/text.h"
 
 namespace shardsim {
@@ -150,23 +151,37 @@ class LineReader::Decoder {
   bool at_start_ = true;
 };
 
-LineReader::LineReader(std::string path)
-    : path_(std::move(path)),
-      decoder_(std::make_unique<Decoder>(path_, SourceLocation{escape_controls(path_)})) {}
+LineReader::LineReader(const std::string& path)
+    : path_(escape_controls(path)),
+      decoder_(std::make_unique<Decoder>(path, SourceLocation{path_})) {}
 
 LineReader::~LineReader() = default;
 
-SourceLocation LineReader::location() const { return {escape_controls(path_), line_number_}; }
+SourceLocation LineReader::location() const { return {path_, line_number_ - count_of(peeked_)}; }
+
+SourceLocation LineReader::reading_location() const { return {path_, line_number_}; }
+
+bool LineReader::next(std::string& line) {
+  if (peeked_.empty()) return read_line(line);
+  line = std::move(peeked_.front());
+  peeked_.pop_front();
+  return true;
+}
+
+const std::string* LineReader::peek(std::size_t ahead) {
+  for (std::string line; peeked_.size() <= ahead && read_line(line);) peeked_.push_back(line);
+  return ahead < peeked_.size() ? &peeked_[ahead] : nullptr;
+}
 
 bool LineReader::fill() {
   if (position_ == text_.size()) {
-    text_ = decoder_->next_block(location());
+    text_ = decoder_->next_block(reading_location());
     position_ = 0;
   }
   return !text_.empty();
 }
 
-bool LineReader::next(std::string& line) {
+bool LineReader::read_line(std::string& line) {
   line.clear();
   if (!fill()) return false;
   ++line_number_;
@@ -178,7 +193,7 @@ bool LineReader::next(std::string& line) {
     line.append(text_, begin, position_ - begin);
     if (line.size() > kMaxLineBytes) {
       throw InputError("the line is longer than 16 MiB", "Break it into shorter lines.",
-                       location());
+                       reading_location());
     }
     if (position_ == text_.size()) continue;
     if (text_[position_++] == '\r' && fill() && text_[position_] == '\n') ++position_;
@@ -186,7 +201,7 @@ bool LineReader::next(std::string& line) {
   }
   if (line.find('\0') != std::string::npos) {
     throw InputError("this is not text: it holds a zero byte",
-                     "Unpack it, or export it as text (plain or gzip).", location());
+                     "Unpack it, or export it as text (plain or gzip).", reading_location());
   }
   // DOS programs end a file with Ctrl-Z.
   if (line.ends_with('\x1A') && !fill()) line.pop_back();

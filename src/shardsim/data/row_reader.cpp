@@ -51,7 +51,7 @@ std::string guess_separator(const std::deque<std::string>& lines) {
 
 }  // namespace
 
-RowReader::RowReader(std::string path) : lines_(std::move(path)) {
+RowReader::RowReader(LineReader& lines) : lines_(lines) {
   std::size_t bytes = 0;
   std::size_t filled = 0;
   for (std::string line;

@@ -19,7 +19,7 @@ struct TextRow {
 /// space), honours quotes, and passes over empty lines.
 class RowReader {
  public:
-  explicit RowReader(std::string path);
+  explicit RowReader(LineReader& lines);
 
   /// The first rows, which `next` has yet to give. Empty once it has given them.
   [[nodiscard]] const std::deque<TextRow>& preview() const { return preview_; }
@@ -37,7 +37,7 @@ class RowReader {
   /// Reads the cell that opens at `position` of the current line, and returns where it ends.
   std::size_t read_quoted(std::size_t position, std::int64_t first_line, std::string& cell);
 
-  LineReader lines_;
+  LineReader& lines_;
   std::deque<std::string> unread_lines_;
   std::deque<TextRow> preview_;
   std::string separator_;

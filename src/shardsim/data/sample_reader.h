@@ -6,6 +6,8 @@
 #include <string>
 #include <vector>
 
+#include "shardsim/core/error.h"
+
 namespace shardsim {
 
 /// What the columns mean. Criteo's and MovieLens's may be saved as delimited text or as JSON.
@@ -15,6 +17,7 @@ struct Sample {
   std::vector<std::vector<std::int64_t>> bags;  ///< One per selected feature.
   std::vector<float> dense;                     ///< Criteo: log(1 + max(x, 0)), 0 where missing.
   std::optional<float> label;                   ///< 0 or 1. MovieLens: the rating is at least 4.
+  std::string text;  ///< The cell that `select_text` chose, trimmed and unquoted.
 };
 
 /// Streams the samples of a data file, plain or gzip. Anything that it cannot read for certain is
@@ -36,11 +39,17 @@ class SampleReader {
   /// Chooses the bags of each sample, and their order. Any column also answers to its header,
   /// whatever the case and spacing. Throws InputError, listing the features, for an unknown one.
   void select(const std::vector<std::string>& features);
+  /// Whether `select` knows the name. In JSON that may take reading ahead.
+  [[nodiscard]] bool has_column(const std::string& name) const;
+  /// Chooses the column of each sample's `text`, as `select` does.
+  void select_text(const std::string& column);
   /// Makes a file or a row without a label an InputError.
   void require_labels();
 
   /// False at the end of the file. Passing the same sample again saves allocations.
   [[nodiscard]] bool next(Sample& sample);
+  /// Of the row that `next` gave last.
+  [[nodiscard]] SourceLocation location() const;
   [[nodiscard]] std::vector<std::string> warnings() const;
 
  private:

@@ -60,6 +60,13 @@ std::string escape_controls(std::string_view text) {
   return escaped;
 }
 
+std::string json_error_cause(std::string_view message) {
+  constexpr std::size_t kMaxLength = 200;
+  const std::size_t colon = message.find(": ");
+  message.remove_prefix((colon == std::string_view::npos ? message.find("] ") : colon) + 2);
+  return escape_controls(message.substr(0, kMaxLength));
+}
+
 std::string lower_case(std::string_view text) {
   std::string lower(text);
   for (char& c : lower) {

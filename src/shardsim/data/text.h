@@ -24,6 +24,9 @@ struct Character {
 /// The text with each unprintable character written as \uXXXX, which TOML and JSON read back.
 [[nodiscard]] std::string escape_controls(std::string_view text);
 
+/// What nlohmann-json's message says went wrong, without its code and position.
+[[nodiscard]] std::string json_error_cause(std::string_view message);
+
 [[nodiscard]] std::string lower_case(std::string_view text);
 
 /// A name in lower case, without spaces, dots, hyphens or underscores, so that "User ID" matches

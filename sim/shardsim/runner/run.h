@@ -9,6 +9,7 @@
 #include "shardsim/checks/record.h"
 #include "shardsim/checks/verdict.h"
 #include "shardsim/runner/checkpoint_task.h"
+#include "shardsim/runner/compute_device.h"
 #include "shardsim/scenario/scenario.h"
 
 namespace shardsim::sim {
@@ -31,6 +32,7 @@ struct RunOptions {
   /// If given, the ranks are its processes, all of which make this call. Only the first gets more
   /// of the result than `ok` and the digest.
   MpiJob* job = nullptr;
+  ComputeDevice device = ComputeDevice::Cpu;
 };
 
 struct RunResult {

@@ -13,6 +13,10 @@
 #include "shardsim/device/device.h"
 #include "shardsim/runtime/timeline.h"
 
+namespace shardsim {
+class Gpu;
+}  // namespace shardsim
+
 namespace shardsim::sim {
 
 /// What one simulated rank has.
@@ -21,9 +25,9 @@ class RankContext {
   virtual ~RankContext() = default;
 
   [[nodiscard]] virtual Communicator& communicator() = 0;
-  /// The rank's own device: cpu:(its number on its host).
+  /// The rank's own device: cpu:(its number on its host), or cuda: that, given a GPU.
   [[nodiscard]] virtual Device& device() = 0;
-  /// Any device of the rank's host, CUDA ones too. All are simulated in host memory.
+  /// Any device of the rank's host, CUDA ones too. Without a GPU, all are in host memory.
   [[nodiscard]] virtual Device& device(DeviceId id) = 0;
   /// Ends the run early, without a failure. It returns; no work runs after it.
   virtual void stop_simulation() = 0;
@@ -50,6 +54,8 @@ struct SimulationOptions {
   std::optional<SlowRank> slow_rank;
   std::optional<RankDeath> death;
   bool record_timeline = false;
+  /// If given, it holds the memory and runs the launches of every device of every rank.
+  std::shared_ptr<Gpu> gpu;
 };
 
 enum class FailureKind : std::uint8_t {

@@ -29,17 +29,28 @@ std::size_t block_capacity(std::size_t size_bytes) {
   return std::max((size_bytes + step - 1) / step * step, kCacheLineBytes);
 }
 
-Block::Block(std::size_t capacity)
-    : data_(static_cast<std::byte*>(::operator new(capacity, block_alignment(capacity)))),
-      capacity_(capacity) {
+Block::Block(std::size_t capacity, std::pmr::memory_resource* gpu_memory)
+    : data_(static_cast<std::byte*>(gpu_memory != nullptr
+                                        ? gpu_memory->allocate(capacity, kCacheLineBytes)
+                                        : ::operator new(capacity, block_alignment(capacity)))),
+      capacity_(capacity),
+      gpu_memory_(gpu_memory) {
 #ifdef MADV_HUGEPAGE
   // Lookups touch rows at random, so small pages would miss the TLB on nearly each. It is only
   // advice, and a refusal changes nothing but speed.
-  if (capacity >= kHugePageBytes) ::madvise(data_, capacity, MADV_HUGEPAGE);
+  if (gpu_memory == nullptr && capacity >= kHugePageBytes)
+    ::madvise(data_, capacity, MADV_HUGEPAGE);
 #endif
 }
 
-Block::~Block() { ::operator delete(data_, block_alignment(capacity_)); }
+Block::~Block() {
+  if (gpu_memory_ == nullptr) {
+    ::operator delete(data_, block_alignment(capacity_));
+    return;
+  }
+  fence_off_after(capacity_);
+  gpu_memory_->deallocate(data_, capacity_, kCacheLineBytes);
+}
 
 void Block::fence_off_after([[maybe_unused]] std::size_t size_bytes) const {
 #ifdef __SANITIZE_ADDRESS__
@@ -62,7 +73,7 @@ std::shared_ptr<Block> BlockCache::take(std::size_t size_bytes, const Retire& re
     while (cached_bytes_ > 0 && used_bytes_ + capacity + cached_bytes_ > limit_bytes) {
       retire(remove_oldest());
     }
-    block = std::make_shared<Block>(capacity);
+    block = std::make_shared<Block>(capacity, gpu_memory_);
   }
   used_bytes_ += capacity;
   peak_bytes_ = peak_bytes;

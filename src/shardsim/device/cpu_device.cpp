@@ -82,7 +82,7 @@ class CpuStream final : public Stream {
     return std::make_shared<CpuAllocation>(cache_, std::move(block), size_bytes, device_, label);
   }
 
-  void enqueue(Work work) override { submit(std::move(work.run)); }
+  void enqueue(Work work) override { submit(host_part_of(std::move(work))); }
 
   std::shared_ptr<Event> record() override { return std::make_shared<CpuEvent>(queue_); }
 

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <memory_resource>
 #include <string>
 #include <vector>
 
@@ -16,6 +17,7 @@
 // Labels are string literals. They name things in findings and traces.
 namespace shardsim {
 
+class GpuQueue;
 class Stream;
 
 /// A block of uninitialised memory, aligned to 64 bytes. Dropping the last reference frees it in
@@ -32,6 +34,9 @@ class Allocation {
   [[nodiscard]] std::size_t size_bytes() const { return size_bytes_; }
   [[nodiscard]] DeviceId device() const { return device_; }
   [[nodiscard]] const char* label() const { return label_; }
+
+  /// Where a GPU's allocation came from. Null for memory that is the host's.
+  [[nodiscard]] virtual std::pmr::memory_resource* gpu_memory() const { return nullptr; }
 
   /// Keeps the block from being reused until the work that `stream` has when the block is freed is
   /// done. Needed before any stream but the allocating one uses it.
@@ -60,7 +65,18 @@ struct Work {
   std::function<void()> run;
   bool is_transfer = false;  ///< Its operands may be on the host or on other devices.
   std::int64_t step = -1;    ///< The batch that it belongs to, if known.
+  /// What a GPU's stream does in place of `run`: it gives the queue commands, and need not wait.
+  std::function<void(GpuQueue&)> launch;
 };
+
+/// `run`, for a stream that has no GPU. Throws InvariantError if the work is only a launch.
+[[nodiscard]] std::function<void()> host_part_of(Work work);
+
+/// A copy into a GPU's memory: from `host_memory`, which it keeps, or else from a GPU's.
+[[nodiscard]] std::function<void(GpuQueue&)> launch_of_copy(
+    void* to, const void* from, std::size_t size_bytes, std::shared_ptr<Allocation> host_memory);
+/// `queue.download`, for headers that need no more of a GPU.
+void download_from(GpuQueue& queue, void* to, const void* from, std::size_t size_bytes);
 
 /// A point in one stream's order.
 class Event {

@@ -39,6 +39,7 @@ struct RowAccessor {
   float* momentum1 = nullptr;
   float* exp_avg_sq = nullptr;
   std::int64_t row_count = 0;
+  std::int64_t slot_count = 0;  ///< That there is memory for.
   std::int64_t width = 0;
   std::int64_t momentum1_width = 0;
   std::int64_t exp_avg_sq_width = 0;

@@ -5,6 +5,12 @@
 
 namespace shardsim {
 
+RowIndex::RowIndex(std::pmr::memory_resource* gpu_memory)
+    : entries_(gpu_memory != nullptr ? gpu_memory : std::pmr::get_default_resource()) {
+  // A kernel cannot reach the entries that stand in for an empty map.
+  if (gpu_memory != nullptr) grow();
+}
+
 std::vector<std::int64_t> RowIndex::rows() const {
   std::vector<std::int64_t> held;
   held.reserve(size_);
@@ -37,7 +43,8 @@ void RowIndex::erase(std::int64_t row) {
 
 void RowIndex::grow() {
   const std::uint32_t bits = std::max(bits_ + 1, 3U);
-  const auto old = std::exchange(entries_, std::vector<RowSlot>(std::size_t{1} << bits));
+  const auto old = std::exchange(
+      entries_, std::pmr::vector<RowSlot>(std::size_t{1} << bits, entries_.get_allocator()));
   bits_ = bits;
   for (const RowSlot& entry : old) {
     if (entry.row != kNoRow) entries_[view().position_of(entry.row)] = entry;

@@ -1,15 +1,20 @@
 #pragma once
 
 #include <cstdint>
+#include <memory_resource>
 #include <vector>
 
 #include "shardsim/kernels/row_accessor.h"
 
 namespace shardsim {
 
-/// Owns the map behind a RowIndexView. An empty one allocates nothing.
+/// Owns the map behind a RowIndexView. An empty one of the host allocates nothing.
 class RowIndex {
  public:
+  RowIndex() = default;
+  /// In `gpu_memory`, unless that is null.
+  explicit RowIndex(std::pmr::memory_resource* gpu_memory);
+
   /// Valid until the next `insert` or `erase`.
   [[nodiscard]] RowIndexView view() const {
     if (entries_.empty()) return {kNoEntries, 1};
@@ -34,7 +39,7 @@ class RowIndex {
 
   void grow();
 
-  std::vector<RowSlot> entries_;
+  std::pmr::vector<RowSlot> entries_;
   std::uint32_t bits_ = 0;
   std::int64_t size_ = 0;
 };

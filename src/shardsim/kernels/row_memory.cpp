@@ -8,13 +8,19 @@
 
 namespace shardsim {
 
-RowMemory::RowMemory(std::size_t size_bytes) {
-  constexpr std::size_t kCacheLineBytes = 64;
+constexpr std::size_t kRowAlignmentBytes = 64;
+
+RowMemory::RowMemory(std::size_t size_bytes, std::pmr::memory_resource* gpu_memory)
+    : data_(nullptr, Free{gpu_memory, size_bytes}) {
   constexpr std::size_t kHugePageBytes = std::size_t{2} << 20U;
   if (size_bytes == 0) return;
+  if (gpu_memory != nullptr) {
+    data_.reset(static_cast<std::byte*>(gpu_memory->allocate(size_bytes, kRowAlignmentBytes)));
+    return;
+  }
   const bool huge = size_bytes >= kHugePageBytes;
   void* data = nullptr;
-  if (posix_memalign(&data, huge ? kHugePageBytes : kCacheLineBytes, size_bytes) != 0) {
+  if (posix_memalign(&data, huge ? kHugePageBytes : kRowAlignmentBytes, size_bytes) != 0) {
     throw std::bad_alloc();
   }
   data_.reset(static_cast<std::byte*>(data));
@@ -24,7 +30,13 @@ RowMemory::RowMemory(std::size_t size_bytes) {
 #endif
 }
 
-void RowMemory::Free::operator()(std::byte* data) const { std::free(data); }
+void RowMemory::Free::operator()(std::byte* data) const {
+  if (gpu_memory != nullptr) {
+    gpu_memory->deallocate(data, size_bytes, kRowAlignmentBytes);
+  } else {
+    std::free(data);
+  }
+}
 
 std::size_t physical_memory_bytes() {
   static const std::size_t bytes = static_cast<std::size_t>(sysconf(_SC_PHYS_PAGES)) *

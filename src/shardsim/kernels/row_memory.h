@@ -2,21 +2,25 @@
 
 #include <cstddef>
 #include <memory>
+#include <memory_resource>
 
 namespace shardsim {
 
-/// Uninitialised host memory for rows, aligned to a cache line. A large block asks for huge pages,
-/// because reads of random rows otherwise miss the TLB nearly every time.
+/// Uninitialised memory for rows, aligned to a cache line. A large block of the host's asks for
+/// huge pages, because reads of random rows otherwise miss the TLB nearly every time.
 class RowMemory {
  public:
   RowMemory() = default;
   /// Throws std::bad_alloc.
-  explicit RowMemory(std::size_t size_bytes);
+  explicit RowMemory(std::size_t size_bytes, std::pmr::memory_resource* gpu_memory = nullptr);
 
   [[nodiscard]] std::byte* data() const { return data_.get(); }
 
  private:
   struct Free {
+    std::pmr::memory_resource* gpu_memory;
+    std::size_t size_bytes;
+
     void operator()(std::byte* data) const;
   };
 

@@ -20,12 +20,6 @@ std::int64_t state_width(StateShape shape, std::int64_t width) {
   return shape == StateShape::PerRow ? 1 : width;
 }
 
-RowMemory resized_memory(const RowMemory& old, std::int64_t kept_bytes, std::int64_t size_bytes) {
-  RowMemory memory(size_bytes);
-  std::copy_n(old.data(), kept_bytes, memory.data());
-  return memory;
-}
-
 }  // namespace
 
 OptimizerState state_of(OptimizerType type) {
@@ -52,7 +46,8 @@ RowStore::RowStore(Stream& stream, const EmbeddingsConfig& config, const TableCo
     : token_(stream, "table rows"),
       table_name_(table.name),
       initial_(config, table),
-      state_(state_of(table.optimizer.type)) {
+      state_(state_of(table.optimizer.type)),
+      index_(token_.memory()) {
   SHARDSIM_ASSERT(table.data_type != Precision::Bf16);
   if (rows.begin < 0 || rows.size() < 0 || columns.begin < 0 || columns.size() < 0) {
     throw ShapeError(fmt::format("table \"{}\": rows {} to {} and columns {} to {} are no shard",
@@ -191,7 +186,9 @@ void RowStore::make_flat() {
 // Keeps the slots that the index has given out, and changes nothing if it throws.
 void RowStore::reserve(std::int64_t slot_count) {
   const auto resized = [&](const RowMemory& memory, std::int64_t slot_bytes) {
-    return resized_memory(memory, index_.size() * slot_bytes, slot_count * slot_bytes);
+    RowMemory larger(slot_count * slot_bytes, token_.memory());
+    std::copy_n(memory.data(), index_.size() * slot_bytes, larger.data());
+    return larger;
   };
   try {
     // The system may promise more than it has, and then kill the process that uses it.
@@ -211,7 +208,7 @@ void RowStore::reserve(std::int64_t slot_count) {
         sparse_ ? "use fewer distinct ids, or more machines"
                 : "set storage = \"sparse\", which holds only the rows that are used"));
   }
-  slot_capacity_ = slot_count;
+  accessor_.slot_count = slot_count;
   accessor_.weights = weights_.data();
   accessor_.momentum1 = reinterpret_cast<float*>(momentum1_.data());
   accessor_.exp_avg_sq = reinterpret_cast<float*>(exp_avg_sq_.data());
@@ -223,7 +220,7 @@ std::int64_t RowStore::add_slot(std::int64_t row) {
     slot = free_slots_.back();
     free_slots_.pop_back();
   }
-  if (slot == slot_capacity_) reserve(std::min(slot + slot / 2 + 4, row_count()));
+  if (slot == accessor_.slot_count) reserve(std::min(slot + slot / 2 + 4, row_count()));
   index_.insert({row, slot});
   accessor_.index = index_.view();
   return slot;

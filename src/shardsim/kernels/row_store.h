@@ -90,7 +90,6 @@ class RowStore {
   bool sparse_ = false;
   RowAccessor accessor_;
   RowIndex index_;
-  std::int64_t slot_capacity_ = 0;
   std::vector<std::int64_t> free_slots_;
   RowMemory weights_;
   RowMemory momentum1_;

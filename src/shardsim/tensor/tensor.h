@@ -81,7 +81,9 @@ class Tensor {
                     .writes = {copy.region()},
                     .run = [host_memory, from = span(),
                             to = copy.span()] { std::copy(from.begin(), from.end(), to.begin()); },
-                    .is_transfer = true});
+                    .is_transfer = true,
+                    .launch = launch_of_copy(copy.span().data(), span().data(), bytes_of(size_),
+                                             host_memory)});
     return copy;
   }
 
@@ -116,7 +118,12 @@ class Download {
         {.label = "copy to host",
          .reads = {tensor.region()},
          .run = [from = tensor.span(), to = values_] { to->assign(from.begin(), from.end()); },
-         .is_transfer = true});
+         .is_transfer = true,
+         .launch =
+             [from = tensor.span(), to = values_](GpuQueue& queue) {
+               to->resize(from.size());
+               download_from(queue, to->data(), from.data(), from.size_bytes());
+             }});
     done_ = stream.record();
   }
 
@@ -146,6 +153,10 @@ class StateToken {
 
   [[nodiscard]] Region region() const { return byte_.region(); }
   void record_stream(Stream& stream) const { byte_.record_stream(stream); }
+  /// Where the state must lie for a GPU's kernels to reach it. Null if the device is not a GPU.
+  [[nodiscard]] std::pmr::memory_resource* memory() const {
+    return byte_.region().allocation->gpu_memory();
+  }
 
  private:
   Tensor<std::byte> byte_;

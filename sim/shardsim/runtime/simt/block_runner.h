@@ -1,0 +1,84 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <exception>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "shardsim/runtime/fiber.h"
+#include "shardsim/runtime/simt/machine.h"
+#include "shardsim/runtime/simt/shared_memory.h"
+
+namespace shardsim::sim::simt {
+
+/// Runs the threads of one block at a time. Each warp goes as far as it can before the next one
+/// starts, which shows a missing barrier far more often than taking turns does. A thread takes a
+/// fiber only while it is under way, so threads that never wait share one, with no switch.
+class BlockRunner {
+ public:
+  BlockRunner();
+  BlockRunner(const BlockRunner&) = delete;
+  BlockRunner& operator=(const BlockRunner&) = delete;
+  ~BlockRunner();
+
+  /// Runs the block that `blockIdx` and `blockDim` describe.
+  void run(const char* name, const std::function<void()>& kernel, Random order);
+
+  // For the running thread.
+  std::uint64_t meet_warp(const WarpCall& call);
+  void meet_block(int line);
+  void maybe_pause();
+  [[nodiscard]] SharedMemory& shared() { return shared_; }
+  [[noreturn]] void fail(const std::string& cause) const;
+
+ private:
+  static constexpr int kNobody = -1;
+
+  struct Thread {
+    runtime::Fiber* fiber = nullptr;
+    WarpCall call;
+    std::uint64_t result = 0;
+  };
+  /// Sets of lanes.
+  struct Warp {
+    unsigned present = 0;
+    unsigned ready = 0;
+    unsigned paused = 0;
+    unsigned meeting = 0;
+    unsigned at_barrier = 0;
+  };
+
+  void serve(std::size_t fiber_index);
+  runtime::Fiber& idle_fiber();
+  void run_threads();
+  void unwind_threads();
+  int pick();
+  void shuffle_warps();
+  void suspend();
+  void complete_meeting(int warp, unsigned mask);
+  [[noreturn]] void fail_as_stuck();
+
+  const char* name_ = "";
+  const std::function<void()>* kernel_ = nullptr;
+  Random order_{0};
+  std::vector<Thread> threads_;
+  std::array<Warp, 32> warps_;
+  std::vector<int> warp_order_;
+  std::size_t turn_ = 0;
+  int first_lane_ = 0;
+  bool lanes_descend_ = false;
+  int next_ = kNobody;
+  int ended_count_ = 0;
+  int barrier_count_ = 0;
+  int barrier_line_ = 0;
+  SharedMemory shared_;
+  std::vector<std::unique_ptr<runtime::Fiber>> fibers_;
+  std::vector<runtime::Fiber*> idle_fibers_;
+  std::exception_ptr error_;
+  bool is_closing_ = false;
+};
+
+}  // namespace shardsim::sim::simt

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "shardsim/core/error.h"
+#include "shardsim/device/gpu.h"
+
+namespace shardsim {
+struct Parts;
+
+namespace on_emulator {
+/// The library's CUDA kernels, for streams of an emulated GPU.
+[[nodiscard]] Parts make_parts();
+}  // namespace on_emulator
+
+namespace sim {
+
+/// A kernel did what CUDA leaves undefined. The message names the kernel, the block and the thread.
+class KernelFault : public InvariantError {
+ public:
+  using InvariantError::InvariantError;
+};
+
+/// Its memory is the host's, and each command is done when its call returns. The seed decides the
+/// order of blocks, warps and lanes, and how few blocks a striding kernel gets.
+[[nodiscard]] std::shared_ptr<Gpu> make_emulated_gpu(std::uint64_t seed);
+
+/// cuda:0 on an emulated GPU, with streams that do their work inside `enqueue`.
+[[nodiscard]] std::unique_ptr<Device> make_emulated_device(std::uint64_t seed = 0);
+
+}  // namespace sim
+}  // namespace shardsim

@@ -1,0 +1,98 @@
+#include "shardsim/runtime/simt/machine.h"
+
+#include <fmt/core.h>
+
+#include <numeric>
+
+#include "shardsim/core/error.h"
+#include "shardsim/runtime/simt/block_runner.h"
+#include "shardsim/runtime/simt/device_memory.h"
+
+namespace shardsim::sim::simt {
+namespace {
+
+/// Null outside a kernel.
+constinit thread_local BlockRunner* running_block = nullptr;
+
+BlockRunner& calling_block() {
+  if (running_block == nullptr) throw InvariantError("host code did what only a kernel may do");
+  return *running_block;
+}
+
+}  // namespace
+
+void run_grid(const char* name, Grid grid, Random order, const std::function<void()>& kernel) {
+  SHARDSIM_ASSERT(running_block == nullptr);
+  thread_local BlockRunner runner;
+  struct Running {
+    Running() { running_block = &runner; }
+    // Memory may be freed between launches, and the host may not use a Span.
+    ~Running() {
+      running_block = nullptr;
+      seen_allocations.fill({});
+    }
+  } const running;
+
+  gridDim = {static_cast<unsigned>(grid.blocks), static_cast<unsigned>(grid.rows), 1};
+  blockDim = {static_cast<unsigned>(grid.threads), 1, 1};
+  // Steps of a size that is coprime to the count visit every block once.
+  const std::int64_t count = grid.blocks * grid.rows;
+  std::int64_t step = 1 + order.at(-1).below(count);
+  while (std::gcd(step, count) != 1) ++step;
+  std::int64_t block = order.at(-2).below(count);
+  for (std::int64_t i = 0; i < count; ++i, block = (block + step) % count) {
+    blockIdx = {static_cast<unsigned>(block % grid.blocks),
+                static_cast<unsigned>(block / grid.blocks), 0};
+    runner.run(name, kernel, order.at(block));
+  }
+}
+
+std::uint64_t meet_warp(const WarpCall& call) { return calling_block().meet_warp(call); }
+void meet_block(int line) { calling_block().meet_block(line); }
+void maybe_pause() { calling_block().maybe_pause(); }
+
+void declare_shared(const SharedArray& array) { calling_block().shared().declare(array); }
+
+void access_shared(const SharedArray& array, std::int64_t index, Access access) {
+  BlockRunner& block = calling_block();
+  if (const auto fault = block.shared().note(static_cast<int>(threadIdx.x), array, index, access)) {
+    block.fail(*fault);
+  }
+}
+
+void examine(const SpanAccess& access) {
+  BlockRunner& block = calling_block();
+  const auto action = [&] {
+    const std::string elements =
+        access.count == 1 ? fmt::format("element {}", access.index)
+                          : fmt::format("{} elements from element {}", access.count, access.index);
+    return fmt::format("it {} {} of a span of {}", verb_of(access.kind), elements, access.size);
+  };
+  if (access.index < 0 || access.index > access.size - access.count) {
+    block.fail("out-of-bounds access: " + action());
+  }
+  if (const std::size_t excess = access.address % access.alignment_bytes; excess != 0) {
+    block.fail(fmt::format("misaligned access: {}, {} bytes past a multiple of {}", action(),
+                           excess, access.alignment_bytes));
+  }
+  if (const auto element = block.shared().find(access.address)) {
+    for (std::size_t i = 0; i * element->array.element_bytes < access.size_bytes; ++i) {
+      access_shared(element->array, element->index + static_cast<std::int64_t>(i), access.kind);
+    }
+    return;
+  }
+  const std::optional<AddressRange> allocation = find_allocation(access.address, access.size_bytes);
+  if (!allocation) {
+    block.fail(fmt::format("out-of-bounds access: {}, which is not in the GPU's memory", action()));
+  }
+  seen_allocation(access.address) = *allocation;
+}
+
+void fail_part(std::int64_t size, std::int64_t begin, std::int64_t count) {
+  const std::string cause =
+      fmt::format("{} elements from element {} are not within a span of {}", count, begin, size);
+  if (running_block != nullptr) running_block->fail("out-of-bounds access: " + cause);
+  throw ShapeError(cause);
+}
+
+}  // namespace shardsim::sim::simt

@@ -1,0 +1,101 @@
+#pragma once
+
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+
+#include "shardsim/core/random.h"
+#include "shardsim/kernels/cuda/grid.h"
+
+// What an emulated kernel calls. A call that a GPU would not forgive throws KernelFault.
+namespace shardsim::sim::simt {
+
+using Access = MemoryAccess;
+
+struct Dim3 {
+  unsigned x = 0;
+  unsigned y = 0;
+  unsigned z = 0;
+};
+
+// CUDA's built-in variables, as the running thread sees them.
+inline constinit thread_local Dim3 threadIdx;
+inline constinit thread_local Dim3 blockIdx;
+inline constinit thread_local Dim3 blockDim;
+inline constinit thread_local Dim3 gridDim;
+
+/// Calls `kernel` once for each thread of the grid, in an order drawn from `order`.
+void run_grid(const char* name, Grid grid, Random order, const std::function<void()>& kernel);
+
+enum class WarpOperation : std::uint8_t {
+  Sync,
+  Shuffle,
+  ShuffleUp,
+  ShuffleDown,
+  ShuffleXor,
+  Ballot,
+  MatchAny,
+};
+
+struct WarpCall {
+  WarpOperation operation = WarpOperation::Sync;
+  unsigned mask = 0;
+  std::uint64_t value = 0;
+  int operand = 0;
+  int width = kWarpSize;
+  int line = 0;
+};
+
+template <typename Visit>
+void for_each_lane(unsigned mask, Visit visit) {
+  for (; mask != 0; mask &= mask - 1) visit(std::countr_zero(mask));
+}
+
+/// Waits for the lanes of the mask, and returns this lane's result.
+std::uint64_t meet_warp(const WarpCall& call);
+void meet_block(int line);
+/// Now and then lets other threads go first.
+void maybe_pause();
+
+[[nodiscard]] const char* verb_of(Access access);
+
+struct SharedArray {
+  const void* data = nullptr;
+  int size = 0;
+  std::size_t element_bytes = 0;
+};
+
+/// Needed before a span reaches the array.
+void declare_shared(const SharedArray& array);
+void access_shared(const SharedArray& array, std::int64_t index, Access access);
+
+/// An access of `count` elements from `index`, in a span of `size`.
+struct SpanAccess {
+  std::uintptr_t address = 0;
+  std::size_t size_bytes = 0;
+  std::size_t alignment_bytes = 0;
+  std::int64_t size = 0;
+  std::int64_t index = 0;
+  int count = 0;
+  Access kind = Access::Load;
+};
+
+struct AddressRange {
+  std::uintptr_t begin = 0;
+  std::uintptr_t end = 0;
+};
+
+/// Allocations that this launch has been seen to use, by a few bits of an address in them.
+inline constinit thread_local std::array<AddressRange, 256> seen_allocations;
+
+[[nodiscard]] inline AddressRange& seen_allocation(std::uintptr_t address) {
+  return seen_allocations[((address >> 6U) ^ (address >> 14U)) % 256];
+}
+
+/// The slow path, for an access that is wrong or is outside `seen_allocation`.
+void examine(const SpanAccess& access);
+[[noreturn]] void fail_part(std::int64_t size, std::int64_t begin, std::int64_t count);
+
+}  // namespace shardsim::sim::simt

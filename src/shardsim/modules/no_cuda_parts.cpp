@@ -1,0 +1,11 @@
+// Stands in for the .cu files in a build without nvcc.
+
+#include "shardsim/modules/cuda_parts.h"
+
+namespace shardsim {
+
+Parts make_cuda_parts() {
+  throw EnvironmentError("this build has no CUDA kernels: nvcc was not found, or was turned off");
+}
+
+}  // namespace shardsim

@@ -7,6 +7,7 @@ set(SHARDSIM_SANITIZERS "" CACHE STRING "Value for -fsanitize=, such as address,
 
 include(cmake/Compiler.cmake)
 include(cmake/Sources.cmake)
+include(cmake/Cuda.cmake)
 
 add_subdirectory(src)
 add_subdirectory(sim)

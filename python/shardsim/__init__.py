@@ -1,0 +1,1 @@
+"""shardsim's Python side. Importing it does not import torch."""

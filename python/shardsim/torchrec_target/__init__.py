@@ -1,0 +1,1 @@
+"""`--target torchrec`: real DistributedModelParallel behind the target protocol."""

@@ -1,0 +1,190 @@
+"""One rank: builds a case's DistributedModelParallel, steps it, and reports what it holds."""
+
+from typing import Any
+
+import torch
+from torch.distributed._shard.sharded_tensor import ShardedTensor
+from torchrec.distributed import DistributedModelParallel, ShardingEnv
+from torchrec.distributed.comm_ops import set_use_sync_collectives
+
+from shardsim import harness
+from shardsim.calls import evaluate
+from shardsim.protocol import Json
+from shardsim.torchrec_target.factory import apply_factory
+from shardsim.torchrec_target.recipe import Recipe, Step
+
+_STATES = ("momentum1", "exp_avg_sq")
+_NO_RESIDENT = 2**63 - 1
+_RESIDENT_BUFFERS = {
+    "id": "_mch_sorted_raw_ids",
+    "row": "_mch_remapped_ids_mapping",
+    "count": "_mch_counts",
+    "time": "_mch_last_access_iter",
+}
+
+
+class RankProgram:
+    """Answers a Recipe with the rank's layouts, and each Step with its observations."""
+
+    def __init__(self, device: Any) -> None:
+        self._device = device
+        # Each one makes a process group, which is never freed.
+        self._env = ShardingEnv.from_process_group(torch.distributed.group.WORLD)
+        self._case: ShardedCase | None = None
+
+    def __call__(self, request: Recipe | Step) -> Json:
+        if isinstance(request, Recipe):
+            self._case = None  # Two cases' tables need not fit at once.
+            self._case = ShardedCase(request, self._env, self._device)
+            return {"layouts": self._case.layouts(), "own_plan": self._case.own_plan}
+        assert self._case is not None, "a step came before any case"
+        return self._case.step(request)
+
+
+class ShardedCase:
+    """A recipe's model, sharded, with its first weights. Every rank must make it at once."""
+
+    def __init__(self, recipe: Recipe, env: Any, device: Any) -> None:
+        self._recipe = recipe
+        self._device = device
+        self._tables = [table["name"] for each in recipe.collections for table in each.tables]
+        parts = self._evaluate(recipe.definitions())
+        model, sharders, plan = parts["model"], parts["sharders"], parts["plan"]
+        self.own_plan = False
+        if recipe.factory:
+            made = evaluate(recipe.factory)(model, device)
+            apply_factory(made, model, sharders, plan, parts["fused"])
+            self.own_plan = isinstance(made, tuple) and made[1] is not None
+        harness.fuse_optimizers(model, parts["fused"])
+        self._shardings = {name: each for part in plan.plan.values() for name, each in part.items()}
+        self.model = DistributedModelParallel(model, env, device, plan, sharders)
+        self.optimizers = harness.make_optimizers(self.model, parts["dense"])
+        self._read_state()
+        self._require_asked_kernels(parts["dense"])
+        self._load(recipe.load)
+
+    def step(self, step: Step) -> Json:
+        rank = torch.distributed.get_rank()
+        self._load(step.load)
+        set_use_sync_collectives(step.synchronous)
+        self.model.train(step.training)
+        batches = self._evaluate(step.batches[rank])
+        with torch.set_grad_enabled(step.training):
+            results = self.model({name: each.to(self._device) for name, each in batches.items()})
+        keys = [self._recipe.output_key(*lookup) for lookup in self._recipe.lookups]
+        observed = {
+            "outputs": [results["output", *key].tolist() for key in keys],
+            "remapped": [_listed(results.get(("remapped", *key))) for key in keys],
+        }
+        if step.training:
+            harness.train(results, step.gradients[rank], self.optimizers)
+        self._read_state()
+        return observed | {
+            "state": [
+                entry
+                for table in self._tables
+                for entry in self._table_state(table, step.watch.get(table, []))
+            ],
+            "position_weights": [
+                _listed(self._state.get(self._recipe.collection(t).position_weights_key(feature)))
+                for t, feature in self._recipe.lookups
+            ],
+        }
+
+    def layouts(self) -> list[Json]:
+        layouts = []
+        for table in self._tables:
+            key = self._recipe.weight_key(table)
+            prefix = self._recipe.collection(table).collision_prefix(table)
+            tensors = {
+                "weight": self._state[key],
+                "zch_slots": self._state.get(prefix + _RESIDENT_BUFFERS["id"]),
+            } | {name: self._fused_state.get(key, {}).get(f"{table}.{name}") for name in _STATES}
+            sharding_type = self._shardings[table].sharding_type
+            layouts += [
+                {"table": table, "tensor": name, "sharding_type": sharding_type} | _layout(tensor)
+                for name, tensor in tensors.items()
+                if tensor is not None
+            ]
+        return layouts
+
+    def _evaluate(self, calls: object) -> Any:
+        return evaluate(calls, torch=torch, device=self._device)
+
+    def _read_state(self) -> None:
+        """Reads what a checkpoint would hold, so that a stale view of a buffer is found too."""
+        self._state = self.model.state_dict()
+        self._fused_state = self.model.fused_optimizer.state_dict()["state"]
+
+    def _load(self, rows_by_key: dict[str, dict[int, list[float]]]) -> None:
+        for key, rows in rows_by_key.items():
+            harness.write_rows(self._state[key], rows)
+
+    def _require_asked_kernels(self, dense: dict[str, Any]) -> None:
+        """A pass must not be credited to the fused kernel if the dense one ran."""
+        fused = self.model.fused_optimizer.params
+        for table in self._tables:
+            key = self._recipe.weight_key(table)
+            asked = "dense" if key in dense else "fused"
+            if harness.local_shards(self._state[key]) and (key in fused) != (asked == "fused"):
+                raise ValueError(
+                    f'the scenario has compute_kernel = "{asked}" for table "{table}", but '
+                    f"TorchRec built the other kernel; make the scenario say what the plan says"
+                )
+
+    def _table_state(self, table: str, watch: list[int]) -> list[Json]:
+        key = self._recipe.weight_key(table)
+        weights = self._state[key]
+        if key in self.optimizers:
+            states = {"momentum1": harness.dense_state(weights, self.optimizers[key])}
+        else:
+            held = self._fused_state.get(key, {})
+            states = {n: harness.fused_state(weights, held.get(f"{table}.{n}")) for n in _STATES}
+        entries = []
+        for offsets, shard in harness.local_shards(weights):
+            top = offsets[0]
+            rows = [row for row in watch if top <= row < top + len(shard)]
+            local = [row - top for row in rows]
+            entry = {"table": table, "offsets": offsets, "rows": rows}
+            entry["weights"] = shard[local].tolist()
+            for name, shards in states.items():
+                for values in [values for at, values in shards if at == offsets]:
+                    entry[name] = values[local].tolist()
+            if self._recipe.collection(table).managed:
+                entry["residents"] = self._residents(table)
+            if len(shard):
+                entries.append(entry)
+        return entries
+
+    def _residents(self, table: str) -> list[Json]:
+        prefix = self._recipe.collection(table).collision_prefix(table)
+        buffers = {
+            name: harness.local_shards(self._state[prefix + buffer])[0][1]
+            for name, buffer in _RESIDENT_BUFFERS.items()
+            if prefix + buffer in self._state
+        }
+        taken = buffers["id"] != _NO_RESIDENT
+        columns = [buffer[taken].tolist() for buffer in buffers.values()]
+        return [dict(zip(buffers, each, strict=True)) for each in zip(*columns, strict=True)]
+
+
+def _listed(tensor: Any) -> Any:
+    return None if tensor is None else tensor.tolist()
+
+
+def _layout(tensor: Any) -> Json:
+    size = list(tensor.size())
+    if isinstance(tensor, ShardedTensor):
+        shards = [
+            {
+                "rank": each.placement.rank(),
+                "offsets": each.shard_offsets,
+                "sizes": each.shard_sizes,
+            }
+            for each in tensor.metadata().shards_metadata
+        ]
+    else:
+        ranks = range(torch.distributed.get_world_size())
+        shards = [{"rank": rank, "offsets": [0, 0], "sizes": size} for rank in ranks]
+    held = [{"offsets": at, "sizes": list(each.shape)} for at, each in harness.local_shards(tensor)]
+    return {"global_size": size, "shards": shards, "held": held}

@@ -1,0 +1,118 @@
+"""What the target can put to TorchRec, and where TorchRec differs from shardsim by design.
+
+A case is declined here only if it needs a GPU, cannot be said in TorchRec's terms, or has no model
+in the oracle. Whatever TorchRec itself refuses or gets wrong is left to be found.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from shardsim.protocol import Json
+from shardsim.torchrec_model import (
+    DENSE_OPTIMIZERS,
+    ROW_SPLIT_TYPES,
+    Collection,
+    compute_kernel,
+    decays_rowwise,
+    fused_optimizers,
+)
+
+DIFFERENCES = [
+    "mean_by_reciprocal",
+    "gradient_divided_first",
+    "mch_routing_by_range",
+    "mch_history_first_batch",
+    "eviction_fills_half",
+]
+
+_OPTIMIZERS = ["sgd", "adagrad", "rowwise_adagrad"]
+_CUDA_OPTIMIZERS = ["adam", "partial_rowwise_adam", "lamb", "partial_rowwise_lamb", "lars"]
+_FEATURES = """hosts mean sequence weighted weighted_mean shared_tables shared_features
+    uneven_batches empty_batches variable_batch evaluation float_arithmetic dense_kernel
+    empty_shards uneven_columns weight_decay max_gradient fp16_tables quantized_comms
+    position_weights mch mch_filters""".split()
+_CUDA_FEATURES = ["index_dedup", "max_norm"]
+
+
+def supports(gpu_count: int, max_table_elements: int) -> Json:
+    return {
+        "optimizers": _OPTIMIZERS + (_CUDA_OPTIMIZERS if gpu_count else []),
+        "features": _FEATURES + (_CUDA_FEATURES if gpu_count else []),
+        "max_world_size": gpu_count or 64,
+        "max_table_elements": max_table_elements,
+        "column_multiple": 4,
+    }
+
+
+def obstacles(case: Json, collections: list[Collection], device_type: str) -> Iterator[str]:
+    """Reasons to skip a case that `supports` lets through."""
+    for collection in collections:
+        for table in collection.tables:
+            for reason in _table_obstacles(table, collection, case, device_type):
+                yield f'table "{table["name"]}": {reason}'
+        readers = Counter(name for table in collection.tables for name in table["feature_names"])
+        if collection.processed and max(readers.values()) > 1:
+            yield "TorchRec keeps position weights by feature, so two tables cannot each have some"
+        if "variable_batch" in case["needs"] and device_type == "cpu" and _merges(collection):
+            yield "variable batch needs CUDA where a rank has tables of several lookup groups"
+    sequences = [table for each in collections if each.sequence for table in each.tables]
+    if len({table["use_index_dedup"] for table in sequences}) > 1:
+        yield "TorchRec's use_index_dedup holds for all sequence tables or for none"
+
+
+def _merges(collection: Collection) -> bool:
+    """Whether some rank joins the outputs of several fused kernels under one sharding type."""
+    settings = fused_optimizers([collection])
+    kernels: dict[tuple[str, int], object] = {}
+    for table in [] if collection.sequence else collection.tables:
+        key = collection.weight_key(table["name"])
+        kernel = (table["pooling"], table["data_type"], settings.get(key))
+        for shard in table["shards"] if key in settings else []:
+            if kernels.setdefault((table["sharding_type"], shard["rank"]), kernel) != kernel:
+                return True
+    return False
+
+
+def _table_obstacles(
+    table: Json, collection: Collection, case: Json, device_type: str
+) -> Iterator[str]:
+    optimizer = table["optimizer"]
+    if collection.managed and collection.processed:
+        yield "TorchRec has no module with both managed collision and a feature processor"
+    if collection.managed and optimizer["type"] == "rowwise_adagrad" and device_type == "cpu":
+        yield "resetting an evicted row under rowwise_adagrad needs CUDA"
+    if compute_kernel(table) == "dense":
+        if (
+            optimizer["type"] not in DENSE_OPTIMIZERS
+            or decays_rowwise(optimizer)
+            or optimizer["max_gradient"]
+            or optimizer["max_norm"]
+        ):
+            yield (
+                "TorchRec leaves a dense or data-parallel table to your own optimizer, and the "
+                "target has only plain sgd, adagrad and rowwise_adagrad for it"
+            )
+        if table["data_type"] == "fp16":
+            yield "a dense or data-parallel fp16 table is trained in fp16, which is not modelled"
+    precisions = [case["qcomms"][f"{way}_precision"] for way in ("forward", "backward")]
+    if "bf16" in precisions and device_type == "cpu":
+        yield "bf16 collectives need CUDA"
+    summed_narrow = table["sharding_type"] in ROW_SPLIT_TYPES and not collection.sequence
+    if precisions[0] != "fp32" and summed_narrow:
+        yield "TorchRec adds quantised partial sums in the narrow type, which is not modelled"
+
+
+def table_differences(collections: list[Collection], types: dict[str, str]) -> dict[str, list[str]]:
+    """`types` has each table's sharding type, as the ranks report it."""
+    differences = {}
+    for collection in collections:
+        divided_late = [
+            table["name"]
+            for table in collection.tables
+            if table["pooling"] == "mean" and types[table["name"]] in ("row_wise", "table_row_wise")
+        ]
+        for table in collection.tables if divided_late else []:
+            differences[table["name"]] = ["divisor_epsilon"]
+            if collection.weighted and table["name"] in divided_late:
+                differences[table["name"]].append("mean_by_weight_sum")
+    return differences

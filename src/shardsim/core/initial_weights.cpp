@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-#include "shardsim/core/half.h"
 #include "shardsim/core/hash.h"
 
 namespace shardsim {
@@ -23,14 +22,9 @@ InitialWeights::InitialWeights(const EmbeddingsConfig& config, const TableConfig
 
 void InitialWeights::fill(std::int64_t row, std::int64_t first_column,
                           std::span<float> values) const {
-  const Random row_random = random_.at(row);
+  const Random draws = draws_of(row);
   std::int64_t column = first_column;
-  for (float& value : values) {
-    const Random draw = row_random.at(column++);
-    value = dyadic_ ? static_cast<float>(draw.below(33) - 16) / 16
-                    : static_cast<float>(min_ + (max_ - min_) * draw.unit());
-    if (fp16_) value = from_fp16(to_fp16(value));
-  }
+  for (float& value : values) value = value_at(draws, column++);
 }
 
 }  // namespace shardsim

@@ -118,4 +118,34 @@ struct WindowRule {
   return {shard.zch_slots.size(), shard.rows.size() - shard.zch_slots.size()};
 }
 
+/// All that a device needs, besides the residents, to remap the ids of one shard.
+struct ShardRule {
+  /// The miss row of an id that belongs to another shard.
+  static constexpr std::int64_t kStray = -2;
+
+  CollisionKind kind = CollisionKind::Mch;
+  bool takes_repeats = true;  ///< See RemapRun::repeats.
+  Range rows;
+  FallbackRule fallback;
+  WindowRule windows;
+
+  [[nodiscard]] constexpr std::int64_t miss_row(std::int64_t id) const {
+    if (kind == CollisionKind::Mch) return fallback.miss_row(id);
+    if (kind == CollisionKind::Hash) {
+      const std::int64_t row = hashed_local_row(id, windows.row_count, rows);
+      if (0 <= row && row < rows.size()) return row;
+      return kStray;
+    }
+    const std::int64_t bucket = windows.bucket_of_id(id);
+    if (!windows.buckets.contains(bucket)) return kStray;
+    return windows.miss_row(windows.window_of(id, bucket));
+  }
+};
+
+[[nodiscard]] inline ShardRule shard_rule_of(const ManagedCollisionConfig& config,
+                                             const TablePlan& plan, const Shard& shard) {
+  return {config.kind, config.history == CollisionHistory::All, shard.rows, fallback_rule_of(shard),
+          window_rule_of(config, plan, shard)};
+}
+
 }  // namespace shardsim::collision

@@ -34,6 +34,8 @@ TableShard::TableShard(Stream& stream, const EmbeddingsConfig& config, const Sha
       std::make_shared<RowStore>(stream, config, table_config, geometry.rows, geometry.columns);
   if (table_config.managed_collision) {
     remapper_ = parts.make_remapper(config.seed, table_config, plan.tables[table], geometry);
+    collision_rule_ =
+        collision::shard_rule_of(*table_config.managed_collision, plan.tables[table], geometry);
   }
 }
 

@@ -7,6 +7,7 @@
 
 #include "shardsim/core/observer.h"
 #include "shardsim/kernels/row_store.h"
+#include "shardsim/modules/miss_rule.h"
 #include "shardsim/modules/parts.h"
 #include "shardsim/modules/remapper.h"
 #include "shardsim/modules/row_cache.h"
@@ -45,6 +46,7 @@ class TableShard {
   }
   /// Null without managed collision.
   [[nodiscard]] Remapper* remapper() const { return remapper_.get(); }
+  [[nodiscard]] const collision::ShardRule& collision_rule() const { return collision_rule_; }
   [[nodiscard]] std::vector<Region> regions() const;
   /// Needed before work on any stream but the constructor's declares them.
   void record_stream(Stream& stream) const;
@@ -71,6 +73,7 @@ class TableShard {
   std::shared_ptr<RowStore> store_;
   std::unique_ptr<RowCache> cache_;
   std::unique_ptr<Remapper> remapper_;
+  collision::ShardRule collision_rule_;
   RowSet unreported_rows_;
   RowSet unsynced_rows_;
   std::int64_t rows_reported_since_complete_ = 0;

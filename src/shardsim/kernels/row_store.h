@@ -41,6 +41,7 @@ class RowStore {
   void record_stream(Stream& stream) const { token_.record_stream(stream); }
 
   [[nodiscard]] const std::string& table_name() const { return table_name_; }
+  [[nodiscard]] const InitialWeights& initial_weights() const { return initial_; }
   [[nodiscard]] bool sparse() const { return sparse_; }
   [[nodiscard]] std::int64_t row_count() const { return accessor_.row_count; }
   [[nodiscard]] std::int64_t width() const { return accessor_.width; }

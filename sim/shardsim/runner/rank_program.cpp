@@ -152,6 +152,7 @@ void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const Ru
                 {.local_world_size = used.sharding.local_world_size,
                  .find_device = used.find_device,
                  .split_rule = used.sharding.parts.split_rule,
+                 .kernel = used.sharding.parts.pool_kernel,
                  .observer = environment.observer});
   if (options.metadata_only) return;
 

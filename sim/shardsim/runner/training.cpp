@@ -92,7 +92,7 @@ class RankTrainer {
         main_(device.create_stream("main")),
         embeddings_(job.embeddings, world, *main_,
                     {.local_world_size = world_of(job.scenario).local_size, .observer = &ids_}),
-        model_(job.model, job.embeddings, job.dense_count, world, *main_) {
+        model_(job.model, job.embeddings, job.dense_count, world, *main_, embeddings_.parts()) {
     if (options.before_training) options.before_training(at_rest());
     pipeline_ = make_pipeline({.type = job.scenario.pipeline,
                                .first_step = next_.step,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 #include <vector>
 
 #include "shardsim/train/metrics.h"
@@ -14,6 +15,8 @@ std::span<float> all_of(Matrix matrix) { return {matrix.values, matrix.values + 
 class CpuMath final : public Math {
  public:
   CpuMath() { load_blas(); }
+
+  void enqueue(Stream& stream, Work work) override { stream.enqueue(std::move(work)); }
 
   void begin_step() override { used_count_ = 0; }
 

@@ -5,6 +5,7 @@
 #include <span>
 
 #include "shardsim/core/index.h"
+#include "shardsim/device/device.h"
 #include "shardsim/train/blas.h"
 
 namespace shardsim::dense {
@@ -25,12 +26,15 @@ struct Matrix {
   [[nodiscard]] MatrixView view() const { return {values, rows, columns}; }
 };
 
-/// The kernels that one model's dense layers are made of. They are called from work on the model's
-/// stream, and all operands are on its device. Only `copy` and the dot products take parts of a
+/// The kernels that one model's dense layers are made of. They all run on one stream, and their
+/// operands are on its device. Only `copy` and the dot products take parts of a
 /// matrix. Sums are formed in double precision and rounded once (see `add_product` in blas.h).
 class Math {
  public:
   virtual ~Math() = default;
+
+  /// Enqueues work whose `run` calls the functions below, and keeps this object alive.
+  virtual void enqueue(Stream& stream, Work work) = 0;
 
   /// Takes back the memory of all matrices.
   virtual void begin_step() = 0;

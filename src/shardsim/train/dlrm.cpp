@@ -34,7 +34,8 @@ void Dlrm::forward(Stream& stream, const DeviceBatch& batch, const Embeddings& e
   require_size("pooled embeddings", embeddings.values.size(),
                samples * network_->embedding_width());
   predictions_ = {{stream, samples, "logits"}, batch.labels, {stream, 2, "loss"}};
-  stream.enqueue({.label = "dense forward",
+  math_->enqueue(stream,
+                 {.label = "dense forward",
                   .reads = {parameters_.region(), batch.dense.region(), batch.labels.region(),
                             embeddings.values.region()},
                   .writes = {activations_.region(), predictions_.logits.region(),
@@ -58,7 +59,8 @@ Tensor<float> Dlrm::backward(Stream& stream, const DeviceBatch& batch,
   // Rounded only after the sum over ranks, so that how the samples were split leaves no trace.
   const Tensor<double> of_parameters(stream, parameters_.size(), "dense gradients");
   Tensor<float> of_embeddings(stream, embeddings.values.size(), "output gradients");
-  stream.enqueue(
+  math_->enqueue(
+      stream,
       {.label = "dense backward",
        .reads = {parameters_.region(), predictions_.logits.region(), predictions_.labels.region(),
                  predictions_.totals.region()},
@@ -83,7 +85,8 @@ Tensor<float> Dlrm::backward(Stream& stream, const DeviceBatch& batch,
 }
 
 void Dlrm::update(Stream& stream, const Tensor<double>& gradients, std::int64_t step) {
-  stream.enqueue({.label = "dense update",
+  math_->enqueue(stream,
+                 {.label = "dense update",
                   .reads = {gradients.region()},
                   .writes = {parameters_.region(), squared_gradients_.region()},
                   .run = [math = math_, rate = config_.learning_rate, values = parameters_.span(),

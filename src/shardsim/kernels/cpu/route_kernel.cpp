@@ -1,9 +1,9 @@
 #include "shardsim/kernels/route_kernel.h"
 
-#include <fmt/core.h>
-
 #include <unordered_map>
 #include <utility>
+
+#include "shardsim/kernels/route_checks.h"
 
 namespace shardsim {
 namespace {
@@ -60,10 +60,8 @@ struct RoutePasses {
     return {batch_offsets[bag], batch_offsets[bag + 1]};
   }
 
-  [[nodiscard]] std::string place(std::size_t lookup, std::int64_t bag) const {
-    const KeyedJaggedTensor::Key& key = keys[lookup];
-    return fmt::format(R"(step {}, feature "{}", {} {})", step, key.name,
-                       key.inverse.size() > 0 ? "bag" : "sample", bag - key.bags.begin);
+  [[nodiscard]] BagPlace place(std::size_t lookup, std::int64_t bag) const {
+    return {step, table->lookups[lookup], keys[lookup], bag};
   }
 
   [[nodiscard]] std::int64_t kept_length(std::size_t lookup, std::int64_t bag) const {
@@ -71,9 +69,7 @@ struct RoutePasses {
     const std::int64_t length = ids_of(bag).size();
     if (!processor || length <= processor->max_length) return length;
     if (processor->truncate) return processor->max_length;
-    throw InputError(fmt::format("{}: a bag of {} ids is longer than max_length {}",
-                                 place(lookup, bag), length, processor->max_length),
-                     "Raise the feature processor's max_length, or set its truncate = true.");
+    refuse_long_bag(place(lookup, bag), length);
   }
 
   [[nodiscard]] std::int64_t checked_id(std::size_t lookup, std::int64_t bag,
@@ -88,10 +84,7 @@ struct RoutePasses {
       ++replaced_ids[lookup];
       return 0;
     }
-    throw InputError(
-        fmt::format(R"({}: id {} is outside table "{}", which has {} rows)", place(lookup, bag), id,
-                    config.name, config.num_embeddings),
-        R"(Raise num_embeddings, or set the table's bounds_check to "replace" or "modulo".)");
+    refuse_id(place(lookup, bag), id);
   }
 
   [[nodiscard]] Homes find_homes(std::size_t lookup) const {
@@ -152,11 +145,6 @@ struct RoutePasses {
     }
     require_size("routed lengths", count_of(lengths), next.first_bag);
     require_within("routed ids", {0, next.id}, count_of(ids));
-    if (!weights.empty()) require_size("routed weights", count_of(weights), count_of(ids));
-    if (!filled_bags.empty()) require_size("filled bags", count_of(filled_bags), count_of(ids));
-    if (!vector_offsets.empty()) {
-      require_size("vector offsets", count_of(vector_offsets), count_of(ids));
-    }
     return cursors;
   }
 
@@ -214,26 +202,22 @@ class CpuRouteKernel final : public RouteKernel {
   void route(Stream& stream, std::shared_ptr<const RouteTable> table,
              const KeyedJaggedTensor& batch, std::vector<KeyedJaggedTensor::Key> keys,
              const StepInfo& step, const RoutedIds& routed) const override {
-    require_size("keys to route", count_of(keys), count_of(table->lookups));
-    require_size("routed counts", routed.counts.size(),
-                 PieceCounts::kSize * count_of(table->piece_widths));
-    require_size("replaced counts", routed.replaced_ids.size(), count_of(keys));
-    for (const KeyedJaggedTensor::Key& key : keys) {
-      require_within("bags of the batch", key.bags, batch.lengths().size());
-      require_within("ids of the batch", key.ids, batch.values().size());
-    }
-    stream.enqueue(
-        {.label = "route ids",
-         .reads = batch.regions(),
-         .writes = {routed.counts.region(), routed.lengths.region(), routed.ids.region(),
-                    routed.weights.region(), routed.vector_offsets.region(),
-                    routed.filled_bags.region(), routed.replaced_ids.region()},
-         .run = RoutePasses{std::move(table), std::move(keys), step.step, batch.offsets().span(),
-                            batch.values().span(), batch.weights().span(), routed.counts.span(),
-                            routed.lengths.span(), routed.ids.span(), routed.weights.span(),
-                            routed.vector_offsets.span(), routed.filled_bags.span(),
-                            routed.replaced_ids.span()},
-         .step = step.step});
+    check_route_operands(*table, batch, keys, routed);
+    Work work = route_work(batch, routed, step.step);
+    work.run = RoutePasses{std::move(table),
+                           std::move(keys),
+                           step.step,
+                           batch.offsets().span(),
+                           batch.values().span(),
+                           batch.weights().span(),
+                           routed.counts.span(),
+                           routed.lengths.span(),
+                           routed.ids.span(),
+                           routed.weights.span(),
+                           routed.vector_offsets.span(),
+                           routed.filled_bags.span(),
+                           routed.replaced_ids.span()};
+    stream.enqueue(std::move(work));
   }
 
   Tensor<std::int64_t> offsets_of(Stream& stream,

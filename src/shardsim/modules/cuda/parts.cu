@@ -1,10 +1,18 @@
+#include "shardsim/kernels/cuda/input_kernels.cuh"
 #include "shardsim/kernels/cuda/prelude.cuh"
+#include "shardsim/modules/cuda/shard_kernels.cuh"
 #include "shardsim/modules/cuda_parts.h"
 
 namespace shardsim::SHARDSIM_GPU {
 
 Parts make_parts() {
   Parts parts;
+  parts.route_kernel = make_route_kernel();
+  parts.position_kernel = make_position_kernel();
+  parts.pool_kernel = make_pool_kernel();
+  parts.replica_kernel = make_replica_kernel();
+  parts.make_remap_step = make_remap_step;
+  parts.make_dense_math = make_dense_math;
   return parts;
 }
 

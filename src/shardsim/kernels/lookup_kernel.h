@@ -54,9 +54,9 @@ struct RowGradients {
 /// Table-batched lookup and training. Pooling is always a sum; the caller divides for a mean.
 ///
 /// Sums start from zero and add in the order of runs, then of ids, with a weight multiplied in
-/// first. Sums across a row's columns (mean squares, norms) have one fixed order too. Every kernel
-/// of a device therefore gives the same bits on every SIMD target. Operands that disagree in size
-/// are a ShapeError, never an access out of bounds. A pooled run's bags must tile its ids.
+/// first; a GPU sums a hot row in chunks (cuda/chunks.h). Sums across columns have one fixed order.
+/// Every kernel of a device therefore gives the same bits, on every SIMD target. Operands that
+/// disagree in size are a ShapeError, never an access out of bounds. Bags must tile a pooled run.
 ///
 /// Reading a sparse store makes its missing rows, so the work declares that as a write.
 class LookupKernel {

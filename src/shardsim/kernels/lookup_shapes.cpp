@@ -79,4 +79,20 @@ void require_results_fit(const LookupBatch& batch, const std::vector<RowGradient
   }
 }
 
+void require_bags_tile_ids(const BagRun& run, const RowStore& store, const std::int64_t* offsets) {
+  if (!run.pooled || run.bags.size() == 0) return;
+  const std::int64_t* first = offsets + run.bags.begin;
+  const std::int64_t* last = offsets + run.bags.end;
+  if (*first != run.ids.begin || *last != run.ids.end) {
+    throw ShapeError(
+        fmt::format("table \"{}\": a run has ids {} to {}, but its bags have ids {} to {}",
+                    store.table_name(), run.ids.begin, run.ids.end, *first, *last));
+  }
+  const std::int64_t* drop = std::is_sorted_until(first, last + 1);
+  if (drop <= last) {
+    throw ShapeError(fmt::format("table \"{}\": bag {} begins at id {} and ends at id {}",
+                                 store.table_name(), drop - 1 - offsets, drop[-1], *drop));
+  }
+}
+
 }  // namespace shardsim

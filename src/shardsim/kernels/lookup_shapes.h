@@ -5,8 +5,7 @@
 
 #include "shardsim/kernels/lookup_kernel.h"
 
-// What the host can check of a launch on any device, without reading a tensor. Each function throws
-// ShapeError.
+// What the host can check of a launch on any device. Each function throws ShapeError.
 namespace shardsim {
 
 /// Every run lies within the batch's tensors, and its vectors lie apart within `vectors`.
@@ -17,5 +16,8 @@ void require_steps_fit(const LookupBatch& batch, const std::vector<UpdateStep>& 
 
 /// There is a result for each store, with room for all its rows. Call `require_runs_fit` first.
 void require_results_fit(const LookupBatch& batch, const std::vector<RowGradients>& results);
+
+/// A pooled run's bags tile its ids. `offsets` are the batch's, where the host can read them.
+void require_bags_tile_ids(const BagRun& run, const RowStore& store, const std::int64_t* offsets);
 
 }  // namespace shardsim

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardsim/core/half.h"
+#include "shardsim/kernels/exchange_work.h"
 
 namespace shardsim {
 namespace {
@@ -28,21 +28,7 @@ struct PlacedMove {
   float clamp = 0;
 };
 
-// Moves read a slice each of the same few tensors, so one region per tensor stands for them all.
-void declare_read(Region region, Work& work) {
-  const auto same = std::ranges::find(work.reads, region.allocation, &Region::allocation);
-  if (same == work.reads.end()) return work.reads.push_back(region);
-  const std::size_t end =
-      std::max(same->offset_bytes + same->size_bytes, region.offset_bytes + region.size_bytes);
-  same->offset_bytes = std::min(same->offset_bytes, region.offset_bytes);
-  same->size_bytes = end - same->offset_bytes;
-}
-
-PlacedVectors declare_places(const VectorPlaces& places, std::int64_t count, Work& work) {
-  if (!places.index.empty()) {
-    require_size("vector index", places.index.size(), count);
-    declare_read(places.index.region(), work);
-  }
+PlacedVectors placed_vectors(const VectorPlaces& places) {
   return {places.offset, places.stride, places.index.span()};
 }
 
@@ -106,12 +92,12 @@ class CpuExchangeKernel final : public ExchangeKernel {
   void move_vectors(Stream& stream, const Tensor<float>& from, const Tensor<float>& to,
                     const std::vector<VectorMove>& moves) const override {
     if (moves.empty()) return;
-    Work work{.label = "move vectors", .reads = {from.region()}, .writes = {to.region()}};
+    Work work = declare_moves(from, to, moves);
     std::vector<PlacedMove> placed;
     placed.reserve(moves.size());
     for (const VectorMove& move : moves) {
-      placed.push_back({move.count, move.width, declare_places(move.from, move.count, work),
-                        declare_places(move.to, move.count, work), move.add, move.clamp});
+      placed.push_back({move.count, move.width, placed_vectors(move.from), placed_vectors(move.to),
+                        move.add, move.clamp});
     }
     work.run = [placed = std::move(placed), source = from.span(), target = to.span()] {
       for (const PlacedMove& move : placed) run_move(move, source, target);
@@ -122,13 +108,12 @@ class CpuExchangeKernel final : public ExchangeKernel {
   void divide_by_lengths(Stream& stream, const Tensor<float>& vectors,
                          const std::vector<MeanDivision>& divisions) const override {
     if (divisions.empty()) return;
-    Work work{.label = "divide by bag length", .writes = {vectors.region()}};
+    Work work = declare_divisions(vectors, divisions);
     std::vector<PlacedDivision> placed;
+    placed.reserve(divisions.size());
     for (const MeanDivision& mean : divisions) {
-      declare_read(mean.lengths.region(), work);
-      const PlacedVectors bags = declare_places({.index = mean.bag_of_vector}, mean.count, work);
       placed.push_back({mean.count, mean.width, PlacedVectors{mean.offset, mean.stride},
-                        mean.lengths.span(), bags.index, mean.max_length});
+                        mean.lengths.span(), mean.bag_of_vector.span(), mean.max_length});
     }
     work.run = [placed = std::move(placed), tensor = vectors.span()] {
       for (const PlacedDivision& division : placed) run_division(division, tensor);
@@ -138,19 +123,14 @@ class CpuExchangeKernel final : public ExchangeKernel {
 
   void narrow(Stream& stream, Codec codec, const Tensor<float>& from,
               const Tensor<std::uint16_t>& to) const override {
-    enqueue_conversion(stream, "narrow", from, to, [codec](float value) {
-      const float scaled = value * codec.loss_scale;
-      return codec.precision == Precision::Fp16 ? to_fp16(std::clamp(scaled, -kMaxFp16, kMaxFp16))
-                                                : to_bf16(std::clamp(scaled, -kMaxBf16, kMaxBf16));
-    });
+    enqueue_conversion(stream, "narrow", from, to,
+                       [codec](float value) { return encode(codec, value); });
   }
 
   void widen(Stream& stream, Codec codec, const Tensor<std::uint16_t>& from,
              const Tensor<float>& to) const override {
-    enqueue_conversion(stream, "widen", from, to, [codec](std::uint16_t half) {
-      return (codec.precision == Precision::Fp16 ? from_fp16(half) : from_bf16(half)) /
-             codec.loss_scale;
-    });
+    enqueue_conversion(stream, "widen", from, to,
+                       [codec](std::uint16_t half) { return decode(codec, half); });
   }
 };
 

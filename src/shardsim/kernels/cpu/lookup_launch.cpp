@@ -1,18 +1,15 @@
 #include "shardsim/kernels/cpu/lookup_launch.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
 #include <numeric>
 #include <utility>
 #include <vector>
 
 #include "shardsim/kernels/lookup_shapes.h"
+#include "shardsim/kernels/lookup_work.h"
 
 namespace shardsim::cpu {
 namespace {
-
-enum class StoreUse : std::uint8_t { SizesOnly, Read, Update };
 
 /// A batch as its work keeps it, with the runs grouped by store and otherwise in their order.
 class LaunchedBatch {
@@ -37,26 +34,12 @@ class LaunchedBatch {
     return {runs_of(store), ids_, gradients, stores_[store]->row_count(), stores_[store]->width()};
   }
 
-  /// Work that declares the batch's tensors, and the stores that some run reads.
-  [[nodiscard]] Work declare(const char* label, const LookupBatch& batch, StoreUse use) const {
-    Work work{.label = label};
-    work.reads.reserve(stores_.size() + 4);
-    work.reads = {batch.offsets.region(), batch.rows.region(), batch.weights.region()};
-    if (use == StoreUse::SizesOnly) return work;
-    for (std::int64_t store = 0; store < store_count(); ++store) {
-      if (runs_of(store).empty()) continue;
-      const bool changes = use == StoreUse::Update || stores_[store]->sparse();
-      (changes ? work.writes : work.reads).push_back(stores_[store]->region());
-    }
-    return work;
-  }
-
   /// Checks what only work can read, and makes missing rows. It comes before any arithmetic, so a
   /// bad batch changes no value.
   void prepare(StoreUse use) const {
     for (const BagRun& run : runs_) {
       RowStore& store = *stores_[run.store];
-      if (run.pooled && run.bags.size() > 0) require_bags_tile_ids(run, store);
+      require_bags_tile_ids(run, store, ids_.offsets);
       const std::span rows(ids_.rows + run.ids.begin, ids_.rows + run.ids.end);
       if (use == StoreUse::SizesOnly) {
         store.require_rows_or_none(rows);
@@ -72,21 +55,6 @@ class LaunchedBatch {
             runs_.data() + run_ends_[store]};
   }
 
-  void require_bags_tile_ids(const BagRun& run, const RowStore& store) const {
-    const std::int64_t* first = ids_.offsets + run.bags.begin;
-    const std::int64_t* last = ids_.offsets + run.bags.end;
-    if (*first != run.ids.begin || *last != run.ids.end) {
-      throw ShapeError(
-          fmt::format("table \"{}\": a run has ids {} to {}, but its bags have ids {} to {}",
-                      store.table_name(), run.ids.begin, run.ids.end, *first, *last));
-    }
-    const std::int64_t* drop = std::is_sorted_until(first, last + 1);
-    if (drop <= last) {
-      throw ShapeError(fmt::format("table \"{}\": bag {} begins at id {} and ends at id {}",
-                                   store.table_name(), drop - 1 - ids_.offsets, drop[-1], *drop));
-    }
-  }
-
   std::vector<std::shared_ptr<RowStore>> stores_;
   std::vector<std::int64_t> run_ends_;
   std::vector<BagRun> runs_;
@@ -99,11 +67,9 @@ class RoutineKernel final : public LookupKernel {
 
   void forward(Stream& stream, const LookupBatch& batch,
                const Tensor<float>& output) const override {
-    require_runs_fit(batch, output);
-    LaunchedBatch launched(batch);
-    Work work = launched.declare("lookup", batch, StoreUse::Read);
-    work.writes.push_back(output.region());
-    work.run = [in = std::move(launched), routine = routines_.forward, out = output.span().data()] {
+    Work work = declare_forward(batch, output);
+    work.run = [in = LaunchedBatch(batch), routine = routines_.forward,
+                out = output.span().data()] {
       in.prepare(StoreUse::Read);
       for (const BagRun& run : in.runs()) routine(in.accessor(run.store), run, in.ids(), out);
     };
@@ -112,12 +78,8 @@ class RoutineKernel final : public LookupKernel {
 
   void backward_update(Stream& stream, const LookupBatch& batch, const Tensor<float>& gradients,
                        const std::vector<UpdateStep>& steps) const override {
-    require_runs_fit(batch, gradients);
-    require_steps_fit(batch, steps);
-    LaunchedBatch launched(batch);
-    Work work = launched.declare("backward and update", batch, StoreUse::Update);
-    work.reads.push_back(gradients.region());
-    work.run = [in = std::move(launched), routine = routines_.update, steps,
+    Work work = declare_backward_update(batch, gradients, steps);
+    work.run = [in = LaunchedBatch(batch), routine = routines_.update, steps,
                 values = gradients.span().data()] {
       in.prepare(StoreUse::Update);
       for (std::int64_t store = 0; store < in.store_count(); ++store) {
@@ -130,18 +92,13 @@ class RoutineKernel final : public LookupKernel {
 
   void row_gradients(Stream& stream, const LookupBatch& batch, const Tensor<float>& gradients,
                      const std::vector<RowGradients>& results) const override {
-    require_runs_fit(batch, gradients);
-    require_results_fit(batch, results);
-    LaunchedBatch launched(batch);
-    Work work = launched.declare("row gradients", batch, StoreUse::SizesOnly);
-    work.reads.push_back(gradients.region());
+    Work work = declare_row_gradients(batch, gradients, results);
     std::vector<std::pair<std::span<std::int64_t>, std::span<float>>> outputs;
     outputs.reserve(results.size());
     for (const RowGradients& result : results) {
-      work.writes.insert(work.writes.end(), {result.rows.region(), result.vectors.region()});
       outputs.emplace_back(result.rows.span(), result.vectors.span());
     }
-    work.run = [in = std::move(launched), routine = routines_.row_gradients,
+    work.run = [in = LaunchedBatch(batch), routine = routines_.row_gradients,
                 out = std::move(outputs), values = gradients.span().data()] {
       in.prepare(StoreUse::SizesOnly);
       for (std::int64_t store = 0; store < in.store_count(); ++store) {
@@ -157,13 +114,8 @@ class RoutineKernel final : public LookupKernel {
 
   void weight_gradients(Stream& stream, const LookupBatch& batch, const Tensor<float>& gradients,
                         const Tensor<float>& result) const override {
-    require_runs_fit(batch, gradients);
-    require_size("weight gradients", result.size(), batch.rows.size());
-    LaunchedBatch launched(batch);
-    Work work = launched.declare("weight gradients", batch, StoreUse::Read);
-    work.reads.push_back(gradients.region());
-    work.writes.push_back(result.region());
-    work.run = [in = std::move(launched), routine = routines_.weight_gradients,
+    Work work = declare_weight_gradients(batch, gradients, result);
+    work.run = [in = LaunchedBatch(batch), routine = routines_.weight_gradients,
                 values = gradients.span().data(), out = result.span().data()] {
       in.prepare(StoreUse::Read);
       for (const BagRun& run : in.runs()) {

@@ -1,4 +1,5 @@
 #include "shardsim/kernels/cuda/input_kernels.cuh"
+#include "shardsim/kernels/cuda/lookup_kernels.cuh"
 #include "shardsim/kernels/cuda/prelude.cuh"
 #include "shardsim/modules/cuda/shard_kernels.cuh"
 #include "shardsim/modules/cuda_parts.h"
@@ -7,6 +8,9 @@ namespace shardsim::SHARDSIM_GPU {
 
 Parts make_parts() {
   Parts parts;
+  parts.fused_kernel = make_fused_kernel();
+  parts.dense_kernel = make_dense_kernel();
+  parts.exchange_kernel = make_exchange_kernel();
   parts.route_kernel = make_route_kernel();
   parts.position_kernel = make_position_kernel();
   parts.pool_kernel = make_pool_kernel();

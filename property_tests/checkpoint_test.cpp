@@ -53,6 +53,10 @@ TEST(AcrossACheckpoint, mpzch_residents_move_as_the_oracle_says) {
   EXPECT_NE(conversions_reached({Feature::Mpzch}).find("move to new slots"), std::string::npos);
 }
 
+TEST(AcrossACheckpoint, plain_hashing_moves_no_row) {
+  EXPECT_EQ(conversions_reached({Feature::PlainHash}).find("move to new slots"), std::string::npos);
+}
+
 TEST(AcrossACheckpoint, diverged_replicas_are_kept_or_averaged) {
   const std::string warnings =
       conversions_reached({Feature::Replicas, Feature::Fp16Tables, Feature::PositionWeights});

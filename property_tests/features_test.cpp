@@ -77,6 +77,12 @@ TEST(OnAnyWorld, mpzch_hits_misses_and_evicts) {
   expect_collision_traffic(check_features({Feature::Mpzch, Feature::SharedFeatures}));
 }
 
+TEST(OnAnyWorld, plain_hashing_takes_any_id) {
+  Reached reached =
+      check_features({Feature::PlainHash, Feature::SharedFeatures, Feature::ExplicitShards});
+  EXPECT_GT(reached.compared["eviction-reset"], 0);
+}
+
 TEST(OnAnyWorld, managed_collision_serves_sequences) {
   expect_collision_traffic(
       check_features({Feature::Sequences, Feature::Mch, Feature::Mpzch, Feature::SharedFeatures}));

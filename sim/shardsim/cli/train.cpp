@@ -5,6 +5,7 @@
 #include "shardsim/cli/console.h"
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/io/checkpoint.h"
+#include "shardsim/report/tensorboard_log.h"
 #include "shardsim/report/training_report.h"
 #include "shardsim/runner/mpi_job.h"
 #include "shardsim/runner/training_checkpoint.h"
@@ -48,6 +49,31 @@ sim::TrainingOptions options_from(const Arguments& arguments, const Console& con
   return options;
 }
 
+// Rank 0 opens the log once any checkpoint has said where training goes on. An epoch is logged
+// before it is saved, so that a resumed run finds no gap.
+void add_tensorboard_log(const Arguments& arguments, const sim::TrainingJob& job,
+                         sim::TrainingOptions& options) {
+  const std::optional<std::int64_t> steps_per_point = arguments.number("--log-every", 1, INT32_MAX);
+  const std::optional<std::string> directory = arguments.text("--logdir");
+  if (!directory && steps_per_point)
+    throw InputError("--log-every needs --logdir", "Give a folder for the log.");
+  if (!directory) return;
+  if (directory->empty()) throw InputError("--logdir is empty", "Give a folder for the log.");
+  const auto log = std::make_shared<std::optional<sim::TensorBoardLog>>();
+  options.before_training = [=, &job,
+                             load = options.before_training](const sim::ModelAtRest& model) {
+    if (load) load(model);
+    if (model.world.rank() != 0) return;
+    log->emplace(job, local_file_system(), *directory, model.next, steps_per_point);
+  };
+  options.on_step = [log](const sim::StepResult& step) { log->value().add(step); };
+  options.after_epoch = [log, save = options.after_epoch](const sim::ModelAtRest& model,
+                                                          const sim::EpochResult& epoch) {
+    if (model.world.rank() == 0) log->value().add(epoch);
+    if (save) save(model, epoch);
+  };
+}
+
 sim::TrainingResult train_with_progress(const sim::TrainingJob& job, sim::TrainingOptions options,
                                         Console& console) {
   Progress bar(console);
@@ -61,7 +87,8 @@ sim::TrainingResult train_with_progress(const sim::TrainingJob& job, sim::Traini
 ExitStatus execute_train(const Arguments& arguments, Console& console) {
   sim::TrainingJob job = job_from(arguments, console);
   require_implementation(arguments);
-  const sim::TrainingOptions options = options_from(arguments, console, job);
+  sim::TrainingOptions options = options_from(arguments, console, job);
+  add_tensorboard_log(arguments, job, options);
   if (const auto status = run_as_mpi_job(arguments, console, job.scenario.world_size)) {
     return *status;
   }
@@ -87,6 +114,9 @@ Command train_command() {
                     {"--epochs", "N", "Passes over the file; 1 unless given"},
                     {"--world", "N", "The world size"},
                     {"--seed", "N", "Decides the weights, the held-out samples and the shuffle"},
+                    {"--logdir", "DIR", "Write TensorBoard events there while training"},
+                    {"--log-every", "N",
+                     "Steps to a logged point; unless given, as few as make 1,000 points an epoch"},
                     {"--save", "DIR",
                      "Write a checkpoint after each epoch, in place of the one before"},
                     {"--load", "DIR",
@@ -95,6 +125,7 @@ Command train_command() {
                     backend_flag(),
                     timeout_flag()},
           .examples = {"model.toml --data ratings.csv --epochs 3",
+                       "model.toml --logdir runs/first --save checkpoint",
                        "model.toml --world 4 --set model.type=dlrm_v2 --json"},
           .execute = execute_train};
 }

@@ -121,6 +121,8 @@ std::vector<Condition> list_features() {
       {"sparse storage", [](Run run) { return run.config.storage == RowStorage::Sparse; }},
       {"mch", [](Run run) { return manages_collisions_by(run, CollisionKind::Mch); }, "ids"},
       {"mpzch", [](Run run) { return manages_collisions_by(run, CollisionKind::Mpzch); }, "ids"},
+      {"plain hash", [](Run run) { return manages_collisions_by(run, CollisionKind::Hash); },
+       "ids"},
       {"bounds check", [](Run run) { return run.config.bounds_check != BoundsCheck::Error; },
        "ids"},
   };

@@ -161,7 +161,7 @@ class TableReading {
       return list;
     };
     CollisionState& state = saved_.collisions.emplace_back();
-    if (table_.managed_collision->kind == CollisionKind::Mpzch) {
+    if (table_.managed_collision->kind != CollisionKind::Mch) {
       state.residents =
           read_list({"_hash_zch_identities", "_hash_zch_rows", nullptr, "_hash_zch_metadata"});
     } else {

@@ -25,7 +25,7 @@ struct Admissions {
   std::vector<std::int64_t> evicted_rows;  ///< Those of them that were taken from a resident.
 };
 
-/// All that a collision table remembers. MPZCH has only residents.
+/// All that a collision table remembers. Only MCH has more than residents.
 struct CollisionState {
   std::vector<Resident> residents;
   std::int64_t step_count = 0;
@@ -83,6 +83,10 @@ class CollisionModel {
                                                                std::int64_t first_row,
                                                                std::int64_t row_count,
                                                                std::int64_t bucket_count);
+
+/// The shard that starts at `first_row` of a table of `row_count` rows.
+[[nodiscard]] std::unique_ptr<CollisionModel> make_plain_hash_model(std::int64_t first_row,
+                                                                    std::int64_t row_count);
 
 /// The XOR of the halves of MurmurHash3 x64-128, with seed 0, of the id and eight zero bytes.
 [[nodiscard]] std::uint64_t probe_hash(std::int64_t id);

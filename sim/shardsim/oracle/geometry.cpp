@@ -45,6 +45,10 @@ Owners::Owners(const TableConfig& table, const TableGeometry& geometry) {
   if (collision && collision->kind == CollisionKind::Mpzch) {
     rule_ = Rule::Bucket;
     for (const Range buckets : geometry.buckets) ends_.push_back(buckets.end);
+  } else if (collision && collision->kind == CollisionKind::Hash) {
+    // Each row is one bucket.
+    rule_ = Rule::Bucket;
+    for (const Range rows : geometry.row_shards) ends_.push_back(rows.end);
   } else if (input_hash_size_ > 0) {
     // Each shard that has rows is one bucket.
     rule_ = Rule::Bucket;

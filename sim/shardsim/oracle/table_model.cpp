@@ -21,6 +21,8 @@ std::unique_ptr<CollisionModel> collision_model_of(const TableConfig& table, std
   if (config.kind == CollisionKind::Mch) {
     return make_mch_model(config, seed, geometry.slot_counts[row_shard], rows.size());
   }
+  if (config.kind == CollisionKind::Hash)
+    return make_plain_hash_model(rows.begin, table.num_embeddings);
   return make_mpzch_model(config, seed, rows.begin, table.num_embeddings,
                           geometry.buckets.back().end);
 }

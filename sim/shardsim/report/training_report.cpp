@@ -6,6 +6,7 @@
 #include <nlohmann/json.hpp>
 
 #include "shardsim/report/json.h"
+#include "shardsim/report/remap_figures.h"
 #include "shardsim/report/text.h"
 
 namespace shardsim::sim {
@@ -42,10 +43,47 @@ nlohmann::ordered_json number_or_null(std::optional<double> value) {
   return value ? nlohmann::ordered_json(*value) : nlohmann::ordered_json();
 }
 
-nlohmann::ordered_json epoch_json(const EpochResult& epoch) {
+nlohmann::ordered_json collision_json(const TrainingJob& job, const EpochResult& epoch) {
+  nlohmann::ordered_json tables = nlohmann::ordered_json::array();
+  for (std::size_t table = 0; table < epoch.remaps.size(); ++table) {
+    if (!job.embeddings.tables[table].managed_collision) continue;
+    nlohmann::ordered_json entry = {{"table", job.embeddings.tables[table].name}};
+    for (const auto& [name, count] : named_counts(epoch.remaps[table])) entry[name] = count;
+    for (const auto& [name, rate] : named_rates(epoch.remaps[table])) entry[name] = rate;
+    tables.push_back(std::move(entry));
+  }
+  return tables;
+}
+
+void add_collision_table(Page& page, const TrainingJob& job, const EpochResult& epoch) {
+  std::vector<TextRow> rows = {title_row({fmt::format("table, in epoch {}", epoch.epoch), "kind",
+                                          "hits", "collisions", "misses", "evictions"},
+                                         2)};
+  for (std::size_t table = 0; table < epoch.remaps.size(); ++table) {
+    const TableConfig& config = job.embeddings.tables[table];
+    if (!config.managed_collision) continue;
+    const RemapCounts& counts = epoch.remaps[table];
+    const auto share = [&](std::int64_t count) {
+      return figure(as_percentage(rate_of(count, counts)));
+    };
+    rows.push_back({{{config.name},
+                     {std::string(name_of(config.managed_collision->kind))},
+                     share(counts.hits),
+                     share(counts.collisions()),
+                     share(counts.misses),
+                     figure(with_commas(counts.evictions))}});
+  }
+  if (rows.size() == 1) return;
+  page.blank_line();
+  page.table(rows);
+}
+
+nlohmann::ordered_json epoch_json(const TrainingJob& job, const EpochResult& epoch) {
   const Metrics& evaluation = epoch.evaluation;
   return {{"epoch", epoch.epoch},
           {"train_loss", number_or_null(epoch.train_loss)},
+          {"train_auc", number_or_null(epoch.training.auc)},
+          {"train_ne", number_or_null(epoch.training.normalized_entropy)},
           {"eval_loss", number_or_null(evaluation.loss)},
           {"eval_auc", number_or_null(evaluation.auc)},
           {"eval_auc_error_bound", evaluation.auc_error_bound},
@@ -53,6 +91,7 @@ nlohmann::ordered_json epoch_json(const EpochResult& epoch) {
           {"samples", epoch.samples},
           {"eval_samples", evaluation.samples},
           {"unique_ids_per_rank", epoch.unique_ids_per_rank},
+          {"managed_collision", collision_json(job, epoch)},
           {"step_losses", epoch.step_losses}};
 }
 
@@ -73,6 +112,7 @@ void add_training_report(Page& page, const TrainingJob& job, const TrainingResul
     for (const EpochResult& epoch : result.epochs) rows.push_back(epoch_row(epoch));
     page.blank_line();
     page.table(rows);
+    add_collision_table(page, job, result.epochs.back());
   }
   const std::vector<std::string> warnings = training_warnings(job, result);
   if (!warnings.empty() || result.divergence) page.blank_line();
@@ -101,7 +141,7 @@ std::string training_json(const TrainingJob& job, const TrainingResult& result) 
                           {"step", result.divergence->step},
                           {"message", divergence_message(*result.divergence)}};
   }
-  for (const EpochResult& epoch : result.epochs) json["epochs"].push_back(epoch_json(epoch));
+  for (const EpochResult& epoch : result.epochs) json["epochs"].push_back(epoch_json(job, epoch));
   return json.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace) + "\n";
 }
 

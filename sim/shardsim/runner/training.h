@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "shardsim/comm/communicator.h"
+#include "shardsim/core/observer.h"
 #include "shardsim/runner/training_job.h"
 #include "shardsim/train/metrics.h"
 
@@ -40,12 +41,27 @@ struct TrainingProgress {
   std::optional<double> train_loss;  ///< The epoch's mean so far.
 };
 
+/// One training step, over all ranks.
+struct StepResult {
+  std::int64_t step = 0;
+  std::int64_t samples = 0;
+  double loss_sum = 0;
+  double seconds = 0;               ///< Since the step before it ended, or its epoch began.
+  std::vector<RemapCounts> remaps;  ///< By table; zero without managed collision.
+};
+
+/// Adds each table's counts of a later step.
+void add_later_counts(std::vector<RemapCounts>& sums, const std::vector<RemapCounts>& later);
+
 struct EpochResult {
   std::int64_t epoch = 0;
+  std::int64_t end_step = 0;         ///< The steps done, once it has been evaluated.
   std::int64_t samples = 0;          ///< Trained on, over all ranks.
   std::optional<double> train_loss;  ///< The mean over those, each before its own update.
   std::vector<double> step_losses;
+  Metrics training;  ///< Of each sample's prediction before its own update.
   Metrics evaluation;
+  std::vector<RemapCounts> remaps;  ///< By table, over the training steps; empty without any.
   /// The distinct (table, id) pairs that came to each rank in training steps. An id is a table's
   /// row, or under managed collision the raw id.
   std::vector<std::int64_t> unique_ids_per_rank;
@@ -55,10 +71,13 @@ struct TrainingOptions {
   std::int64_t epochs = 1;  ///< How many to run, from the position that `before_training` leaves.
   /// Called on every rank. It may load the model and move the position.
   std::function<void(const ModelAtRest&)> before_training;
-  /// Called on every rank, unless the epoch diverged.
+  /// Called on every rank, unless the epoch diverged. One that only evaluates leaves the position
+  /// as it was.
   std::function<void(const ModelAtRest&, const EpochResult&)> after_epoch;
   /// Called on rank 0, for each step.
   std::function<void(const TrainingProgress&)> on_progress;
+  /// Called on rank 0 for each training step, in order, and at most a few steps late.
+  std::function<void(const StepResult&)> on_step;
   /// Hears of an error before the rank unwinds through streams that may wait for other ranks.
   std::function<void(const std::exception&)> on_error;
 };

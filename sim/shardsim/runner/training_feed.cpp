@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "shardsim/core/random.h"
+#include "shardsim/data/ordered_samples.h"
 #include "shardsim/scenario/batch_source.h"
 #include "shardsim/scenario/data_file.h"
 
@@ -64,8 +65,9 @@ class TrainingFeed::Samples {
         training_(pass.training),
         capacity_(pass.training ? job.model.shuffle_buffer : 1),
         random_(Random(job.scenario.seed).at(Purpose::Samples).at(pass.epoch)),
-        reader_(open_data_file(job.scenario)) {
-    reader_->require_labels();
+        reader_(std::make_unique<OrderedSamples>(open_data_file(job.scenario),
+                                                 job.scenario.data.sort_by)) {
+    reader_->file().require_labels();
     refill();
   }
 
@@ -94,7 +96,7 @@ class TrainingFeed::Samples {
   bool training_;
   std::int64_t capacity_;
   Random random_;
-  std::unique_ptr<SampleReader> reader_;  // Null at the end of the file.
+  std::unique_ptr<OrderedSamples> reader_;  // Null at the end of the file.
   Sample sample_;
   std::vector<PackedSample> buffer_;
   std::int64_t read_count_ = 0;

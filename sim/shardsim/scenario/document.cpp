@@ -7,7 +7,6 @@
 #include "shardsim/data/text.h"
 
 namespace shardsim::sim {
-namespace {
 
 std::string toml_string(std::string_view text) {
   std::string escaped;
@@ -17,6 +16,8 @@ std::string toml_string(std::string_view text) {
   }
   return '"' + escape_controls(escaped) + '"';
 }
+
+namespace {
 
 std::string toml_real(double value) {
   std::array<char, 32> digits{};

@@ -30,6 +30,9 @@ struct Node {
 
 inline constexpr std::size_t kMaxNesting = 32;
 
+/// A string literal, with its quotes.
+[[nodiscard]] std::string toml_string(std::string_view text);
+
 [[nodiscard]] Node read_toml(std::string_view text, const std::string& source);
 [[nodiscard]] Node read_json(std::string_view text, const std::string& source);
 

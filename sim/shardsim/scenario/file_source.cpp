@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 
+#include "shardsim/data/ordered_samples.h"
 #include "shardsim/data/text.h"
 #include "shardsim/scenario/batch_source.h"
 #include "shardsim/scenario/data_file.h"
@@ -10,7 +11,7 @@ namespace {
 class FileSource final : public BatchSource {
  public:
   FileSource(const Scenario& scenario, std::int64_t skipped_samples)
-      : scenario_(scenario), reader_(open_data_file(scenario)) {
+      : scenario_(scenario), samples_(open_data_file(scenario), scenario.data.sort_by) {
     for (const DealtFeature& feature : dealt_features_of(scenario)) {
       columns_.push_back({feature.name, IdWeightSource(scenario, feature)});
     }
@@ -38,7 +39,7 @@ class FileSource final : public BatchSource {
   }
 
   [[nodiscard]] std::vector<std::string> warnings() const override {
-    std::vector<std::string> warnings = reader_->warnings();
+    std::vector<std::string> warnings = samples_.file().warnings();
     if (ran_out_) {
       warnings.push_back(fmt::format("{} ran out after {} samples, so the run stops short",
                                      escape_controls(scenario_.data.path), sample_count_));
@@ -72,7 +73,7 @@ class FileSource final : public BatchSource {
   };
 
   bool peek() {
-    holds_sample_ = holds_sample_ || reader_->next(sample_);
+    holds_sample_ = holds_sample_ || samples_.next(sample_);
     return holds_sample_;
   }
 
@@ -82,7 +83,7 @@ class FileSource final : public BatchSource {
   }
 
   const Scenario& scenario_;
-  std::unique_ptr<SampleReader> reader_;
+  OrderedSamples samples_;
   std::vector<Column> columns_;
   Sample sample_;
   bool holds_sample_ = false;

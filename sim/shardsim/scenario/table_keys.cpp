@@ -160,6 +160,7 @@ void table_keys(Section& top, Scenario& scenario) {
   top.child("data", [&](Section& keys) {
     keys.field("format", scenario.data.format, DataFormat::Guess);
     data_path_key(keys, scenario);
+    keys.field("sort_by", scenario.data.sort_by, {});
     keys.field("shuffle_keys", scenario.data.shuffle_keys, false);
     if (keys.reading()) synthetic_keys(keys, bags, {});
   });

@@ -59,7 +59,7 @@ Settings addressing_of(const TableConfig& table, const TablePlan& plan) {
   if (!table.managed_collision) return {};
   const ManagedCollisionConfig& config = *table.managed_collision;
   Settings addressing{{"input_hash_size", std::to_string(config.input_hash_size)}};
-  if (config.kind == CollisionKind::Mch) return addressing;
+  if (config.kind != CollisionKind::Mpzch) return addressing;
   addressing["total_num_buckets"] = std::to_string(plan.bucket_count);
   addressing["max_probe"] = std::to_string(config.max_probe);
   addressing["percent_reserved_slots"] =

@@ -49,12 +49,12 @@ ShardLoader::ShardLoader(CheckpointReader& reader, const CheckpointCodec& codec,
   }
 }
 
-// MPZCH's rows depend on its buckets, whoever holds them. MCH's depend on the shards themselves.
+// MCH's rows depend on the shards themselves. The other kinds' do not depend on who holds them.
 bool ShardLoader::keeps_its_rows() const {
   if (!table_->managed_collision) return true;
   const SavedTable& saved = source_.saved();
   return saved.addressing == wanted_.addressing &&
-         (table_->managed_collision->kind == CollisionKind::Mpzch ||
+         (table_->managed_collision->kind != CollisionKind::Mch ||
           (saved.row_offsets == wanted_.row_offsets && saved.slot_counts == wanted_.slot_counts));
 }
 

@@ -166,25 +166,43 @@ void validate_pooling(const ConfigSection& section, const TableConfig& table) {
   }
 }
 
-/// Refuses a policy or a key that belongs to the other kind.
-void validate_kind(const ConfigSection& section, const ManagedCollisionConfig& collision) {
-  const bool mch = collision.kind == CollisionKind::Mch;
+void validate_policy(const ConfigSection& section, const ManagedCollisionConfig& collision) {
   const EvictionPolicy policy = collision.eviction_policy;
-  const bool mch_policy = policy == EvictionPolicy::Lfu || policy == EvictionPolicy::DistanceLfu;
-  if (policy != EvictionPolicy::Lru && mch_policy != mch) {
+  const auto require = [&](bool fits, const char* remedy) {
+    if (fits) return;
     throw section.error(
         "eviction_policy",
         fmt::format("{} has no eviction_policy {}", name_of(collision.kind), name_of(policy)),
-        mch ? "Use lfu, lru or distance_lfu." : "Use none, single_ttl, per_feature_ttl or lru.");
+        remedy);
+  };
+  const bool counts = policy == EvictionPolicy::Lfu || policy == EvictionPolicy::DistanceLfu;
+  switch (collision.kind) {
+    case CollisionKind::Mch:
+      return require(counts || policy == EvictionPolicy::Lru, "Use lfu, lru or distance_lfu.");
+    case CollisionKind::Mpzch:
+      return require(!counts, "Use none, single_ttl, per_feature_ttl or lru.");
+    case CollisionKind::Hash:
+      return require(policy == EvictionPolicy::None, "Remove it: plain hashing evicts nothing.");
   }
+}
+
+/// Refuses a policy or a key that belongs to another kind.
+void validate_kind(const ConfigSection& section, const ManagedCollisionConfig& collision) {
+  validate_policy(section, collision);
   const ManagedCollisionConfig defaults;
+  const char* owner = "";
   const auto require_unset = [&](std::string_view key, auto field) {
     if (collision.*field == defaults.*field) return;
     throw section.error(key, fmt::format("{} does nothing under {}", key, name_of(collision.kind)),
-                        fmt::format("Remove it, or set kind to {}.", mch ? "mpzch" : "mch"));
+                        fmt::format("Remove it, or set kind to {}.", owner));
   };
   using Config = ManagedCollisionConfig;
-  if (mch) {
+  if (collision.kind == CollisionKind::Hash) {
+    owner = "mch or mpzch";
+    require_unset("input_hash_size", &Config::input_hash_size);
+  }
+  if (collision.kind != CollisionKind::Mpzch) {
+    owner = "mpzch";
     require_unset("total_num_buckets", &Config::total_num_buckets);
     require_unset("max_probe", &Config::max_probe);
     require_unset("single_ttl", &Config::single_ttl);
@@ -192,7 +210,9 @@ void validate_kind(const ConfigSection& section, const ManagedCollisionConfig& c
     require_unset("disable_fallback", &Config::disable_fallback);
     require_unset("opt_in_prob", &Config::opt_in_prob);
     require_unset("percent_reserved_slots", &Config::percent_reserved_slots);
-  } else {
+  }
+  if (collision.kind != CollisionKind::Mch) {
+    owner = "mch";
     require_unset("mch_size", &Config::mch_size);
     require_unset("eviction_interval", &Config::eviction_interval);
     require_unset("decay_exponent", &Config::decay_exponent);
@@ -261,11 +281,8 @@ void validate_collision(const ConfigSection& outer, const TableConfig& table,
         fmt::format("read_only_features lists {:?}, which the table does not read", name),
         "List only names from feature_names.");
   }
-  if (collision.kind == CollisionKind::Mch) {
-    validate_mch(section, table);
-  } else {
-    validate_mpzch(section, table);
-  }
+  if (collision.kind == CollisionKind::Mch) validate_mch(section, table);
+  if (collision.kind == CollisionKind::Mpzch) validate_mpzch(section, table);
 }
 
 void validate_table(const ConfigSection& section, const TableConfig& table, World world,

@@ -1,0 +1,81 @@
+#include <filesystem>
+#include <ostream>
+
+#include "shardsim/cli/commands.h"
+#include "shardsim/cli/console.h"
+#include "shardsim/io/atomic_file.h"
+#include "shardsim/report/tuning_report.h"
+#include "shardsim/scenario/scenario.h"
+#include "shardsim/tuning/advice.h"
+
+namespace shardsim::cli {
+namespace {
+
+// The limits keep a table's bytes within 64 bits.
+sim::tuning::Options tuning_options_from(const Arguments& arguments) {
+  sim::tuning::Options options{
+      .path = arguments.text("FILE").value(),
+      .features = arguments.all("--feature"),
+      .sort_by = arguments.has("--file-order") ? "" : arguments.text("--sort-by"),
+      .slots = arguments.number("--slots", 1, std::uint64_t{1} << 40U)};
+  const auto read = [&]<typename Number>(const char* flag, Number& value, std::uint64_t most) {
+    value = static_cast<Number>(arguments.number(flag, 1, most).value_or(value));
+  };
+  read("--batch-size", options.batch_size, 1U << 20U);
+  read("--world", options.world_size, sim::kMaxWorldSize);
+  read("--embedding-dim", options.embedding_dim, 1U << 16U);
+  return options;
+}
+
+ExitStatus execute_tune_zch(const Arguments& arguments, Console& console) {
+  sim::tuning::Options options = tuning_options_from(arguments);
+  std::optional<AtomicFile> scenario;
+  if (const auto path = arguments.text("--out")) {
+    std::error_code ignored;
+    if (std::filesystem::equivalent(*path, options.path, ignored)) {
+      throw InputError("--out would replace the data file", "Name another file.");
+    }
+    scenario.emplace(*path);
+  }
+  const sim::tuning::Tuning tuning = [&] {
+    Progress bar(console);
+    options.on_progress = [&](const auto& describe) { bar.update(describe); };
+    return sim::tuning::tune(options);
+  }();
+  if (scenario) {
+    scenario->write(sim::tuning::scenario_toml(tuning));
+    scenario->commit();
+  }
+  if (arguments.has("--json")) {
+    console.out << sim::tuning_json(tuning);
+  } else {
+    sim::Page page(console.out_style);
+    sim::add_tuning_report(page, tuning);
+    console.out << page.text();
+  }
+  return ExitStatus::Held;
+}
+
+}  // namespace
+
+Command tune_zch_command() {
+  return {
+      .name = "tune-zch",
+      .summary = "Replay a file's ids through each remapper, and recommend settings",
+      .flags = {{"FILE", "", "Criteo, MovieLens, CSV or JSON Lines", Occurs::Required},
+                {"--feature", "NAME", "Tune this feature; all unless given", Occurs::Repeated},
+                {"--slots", "N", "Rows of each table; unless given, sizes are tried too"},
+                {"--batch-size", "N", "Samples per rank and step; 128 unless given"},
+                {"--world", "N", "Ranks that the rows are sharded over; 1 unless given"},
+                {"--embedding-dim", "N", "For the memory and the scenario; 64 unless given"},
+                {"--sort-by", "COLUMN",
+                 "Replay in the order of its times; unless given, any timestamp column's"},
+                {"--file-order", "", "Replay in the file's order", Occurs::Optional, {"--sort-by"}},
+                {"--out", "FILE", "Write the recommended scenario there too"}},
+      .examples = {"ratings.csv",
+                   "day_0.gz --feature cat_0 --slots 1000000 --batch-size 2048 --world 8",
+                   "ratings.csv --out tuned.toml --json"},
+      .execute = execute_tune_zch};
+}
+
+}  // namespace shardsim::cli

@@ -8,7 +8,7 @@ add_library(shardsim_sim STATIC)
 add_library(shardsim::sim ALIAS shardsim_sim)
 shardsim_add_sources(shardsim_sim
   shardsim/runtime shardsim/scenario shardsim/oracle shardsim/checks shardsim/bugs
-  shardsim/runner shardsim/fuzz shardsim/report)
+  shardsim/runner shardsim/tuning shardsim/fuzz shardsim/report)
 shardsim_add_emulated_kernels(shardsim_sim)
 target_include_directories(shardsim_sim PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(shardsim_sim

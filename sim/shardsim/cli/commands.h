@@ -11,5 +11,6 @@ namespace shardsim::cli {
 [[nodiscard]] Command reshard_command();
 [[nodiscard]] Command repro_command();
 [[nodiscard]] Command train_command();
+[[nodiscard]] Command tune_zch_command();
 
 }  // namespace shardsim::cli

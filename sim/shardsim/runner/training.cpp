@@ -1,14 +1,17 @@
 #include "shardsim/runner/training.h"
 
 #include <algorithm>
+#include <array>
+#include <chrono>
 #include <cmath>
 #include <deque>
 #include <utility>
 
 #include "shardsim/comm/tensor_collectives.h"
-#include "shardsim/modules/collision_index.h"
+#include "shardsim/report/remap_figures.h"
 #include "shardsim/runner/mpi_ranks.h"
 #include "shardsim/runner/training_feed.h"
+#include "shardsim/runner/training_monitor.h"
 #include "shardsim/runtime/simulation.h"
 #include "shardsim/train/dlrm.h"
 #include "shardsim/train/pipeline.h"
@@ -16,55 +19,28 @@
 namespace shardsim::sim {
 namespace {
 
-// Lookups are observed on the main stream, so the host may start and stop it while that is idle.
-class UniqueIdCounter final : public Observer {
- public:
-  // It copies what it needs, since a rank that throws drops its embeddings before its stream.
-  void start(const ShardedEmbeddings& embeddings) {
-    lookups_ = embeddings.lookups();
-    for (std::size_t table = 0; table < embeddings.config().tables.size(); ++table) {
-      const bool has_raw_ids = embeddings.config().tables[table].managed_collision.has_value();
-      std::vector<std::int64_t>& offsets = tables_.emplace_back().shard_offsets;
-      for (const Shard& shard : embeddings.plan().tables[table].shards) {
-        offsets.push_back(has_raw_ids ? 0 : shard.rows.begin);
+// Summing the ranks' remap counts drains the main stream, so it is done for several steps at once.
+constexpr std::int64_t kStepsPerReport = 16;
+constexpr std::array kRemapCountFields = {&RemapCounts::ids,     &RemapCounts::hits,
+                                          &RemapCounts::inserts, &RemapCounts::evictions,
+                                          &RemapCounts::misses,  &RemapCounts::empty_slots};
+
+void sum_remap_counts(Stream& stream, Communicator& world, std::vector<StepResult>& steps) {
+  const auto for_each_count = [&](const auto& visit) {
+    for (StepResult& step : steps) {
+      for (RemapCounts& counts : step.remaps) {
+        for (const auto field : kRemapCountFields) visit(counts.*field);
       }
     }
-  }
-
-  [[nodiscard]] std::int64_t stop() {
-    tables_.clear();
-    return std::exchange(count_, 0);
-  }
-
-  [[nodiscard]] bool wants(ObservationKind kind) const override {
-    return kind == ObservationKind::Lookup;
-  }
-
-  void observe(Observation observation) override {
-    if (tables_.empty()) return;
-    for (const Arrivals& arrivals : std::get<LookupDone>(observation).exchanges) {
-      for (const ArrivedRun& run : arrivals.runs)
-        add(run, part_of(std::span(arrivals.ids), run.ids));
-    }
-  }
-
- private:
-  struct TableIds {
-    std::vector<std::int64_t> shard_offsets;  // From an id as it arrives to the table's own.
-    collision::PositionIndex seen;
   };
-
-  void add(const ArrivedRun& run, std::span<const std::int64_t> ids) {
-    TableIds& table = tables_[lookups_[run.lookup].table];
-    for (const std::int64_t id : ids) {
-      if (table.seen.insert(table.shard_offsets[run.shard] + id, count_) == count_) ++count_;
-    }
-  }
-
-  std::vector<Lookup> lookups_;
-  std::vector<TableIds> tables_;
-  std::int64_t count_ = 0;
-};
+  std::vector<std::int64_t> values;
+  for_each_count([&](std::int64_t count) { values.push_back(count); });
+  const Tensor<std::int64_t> sums = upload(stream, values, "remap counts");
+  all_reduce(stream, world, {"remap counts"}, sums);
+  values = download(stream, sums);
+  auto next = values.begin();
+  for_each_count([&](std::int64_t& count) { count = *next++; });
+}
 
 // A step's predictions on their way to the host.
 struct PendingStep {
@@ -78,7 +54,10 @@ struct EpochTally {
   EpochResult result;
   double loss_sum = 0;
   std::int64_t samples_seen = 0;
+  MetricsAccumulator trained = MetricsAccumulator();
   MetricsAccumulator held_out = MetricsAccumulator();
+  std::vector<StepResult> unreported;  // With this rank's remap counts alone.
+  std::chrono::steady_clock::time_point last_step_end = std::chrono::steady_clock::now();
 };
 
 class RankTrainer {
@@ -91,9 +70,9 @@ class RankTrainer {
         feed_(feed),
         main_(device.create_stream("main")),
         embeddings_(job.embeddings, world, *main_,
-                    {.local_world_size = world_of(job.scenario).local_size, .observer = &ids_}),
+                    {.local_world_size = world_of(job.scenario).local_size, .observer = &monitor_}),
         model_(job.model, job.embeddings, job.dense_count, world, *main_, embeddings_.parts()) {
-    if (options.before_training) options.before_training(at_rest());
+    if (options.before_training) options.before_training(at_rest(next_));
     pipeline_ = make_pipeline({.type = job.scenario.pipeline,
                                .first_step = next_.step,
                                .start_batch = job.scenario.start_batch},
@@ -102,11 +81,13 @@ class RankTrainer {
 
   TrainingResult run() {
     TrainingResult result;
+    const TrainingPosition start = next_;
     while (count_of(result.epochs) < options_.epochs) {
       EpochResult epoch = run_epoch();
       if (divergence_) break;
       ++next_.epoch;
-      if (options_.after_epoch) options_.after_epoch(at_rest(), epoch);
+      TrainingPosition trained = job_.trains() ? next_ : start;
+      if (options_.after_epoch) options_.after_epoch(at_rest(trained), epoch);
       result.epochs.push_back(std::move(epoch));
     }
     main_->synchronize();
@@ -115,18 +96,22 @@ class RankTrainer {
   }
 
  private:
-  ModelAtRest at_rest() { return {world_, *main_, embeddings_, model_, next_}; }
+  ModelAtRest at_rest(TrainingPosition& next) {
+    return {world_, *main_, embeddings_, model_, next};
+  }
 
   EpochResult run_epoch() {
     EpochTally tally{.result = {.epoch = next_.epoch}};
     main_->synchronize();
-    ids_.start(embeddings_);
+    monitor_.start(embeddings_);
     if (job_.trains()) run_pass({next_.epoch, true}, tally);
-    const Tensor<std::int64_t> own_ids = upload(*main_, std::vector{ids_.stop()}, "unique ids");
+    const Tensor<std::int64_t> own_ids = upload(*main_, std::vector{monitor_.stop()}, "unique ids");
     tally.result.unique_ids_per_rank =
         download(*main_, all_gather(*main_, world_, {"unique ids"}, own_ids));
     if (!divergence_ && !has_finite_parameters()) divergence_ = {next_.epoch, next_.step - 1};
     if (!divergence_ && job_.held_out_samples > 0) run_pass({next_.epoch, false}, tally);
+    tally.result.end_step = next_.step;
+    tally.result.training = tally.trained.over_all_ranks(*main_, world_);
     tally.result.evaluation = tally.held_out.over_all_ranks(*main_, world_);
     return std::move(tally.result);
   }
@@ -148,17 +133,16 @@ class RankTrainer {
       pending.pop_front();
     }
     for (PendingStep& step : pending) count(step, tally);
+    report_steps(tally);
     main_->synchronize();
   }
 
   PendingStep start_download(const StepInfo& step) {
     const Predictions& predictions = model_.predictions();
-    PendingStep pending{step, {*main_, predictions.totals}};
-    if (!step.training) {
-      pending.logits = {*main_, predictions.logits};
-      pending.labels = {*main_, predictions.labels};
-    }
-    return pending;
+    return {step,
+            {*main_, predictions.totals},
+            {*main_, predictions.logits},
+            {*main_, predictions.labels}};
   }
 
   void count(PendingStep& step, EpochTally& tally) {
@@ -177,12 +161,30 @@ class RankTrainer {
       result.samples += samples;
       result.train_loss = tally.loss_sum / static_cast<double>(result.samples);
       result.step_losses.push_back(loss_sum / static_cast<double>(samples));
-    } else {
-      tally.held_out.add(step.logits.take(), step.labels.take());
+      const auto start = std::exchange(tally.last_step_end, std::chrono::steady_clock::now());
+      tally.unreported.push_back(
+          {step.info.step, samples, loss_sum,
+           std::chrono::duration<double>(tally.last_step_end - start).count(),
+           monitor_.take_remap_counts(step.info.step)});
+      if (count_of(tally.unreported) == kStepsPerReport) report_steps(tally);
     }
+    (step.info.training ? tally.trained : tally.held_out)
+        .add(step.logits.take(), step.labels.take());
     if (options_.on_progress && world_.rank() == 0) {
       options_.on_progress({result.epoch, tally.samples_seen, result.train_loss});
     }
+  }
+
+  void report_steps(EpochTally& tally) {
+    const bool remaps = std::ranges::any_of(job_.embeddings.tables, [](const TableConfig& table) {
+      return table.managed_collision.has_value();
+    });
+    if (remaps && !tally.unreported.empty()) sum_remap_counts(*main_, world_, tally.unreported);
+    for (const StepResult& step : tally.unreported) {
+      add_later_counts(tally.result.remaps, step.remaps);
+      if (options_.on_step && world_.rank() == 0) options_.on_step(step);
+    }
+    tally.unreported.clear();
   }
 
   // No loss follows the last update unless samples are held out.
@@ -197,7 +199,7 @@ class RankTrainer {
   const TrainingOptions& options_;
   Communicator& world_;
   TrainingFeed& feed_;
-  UniqueIdCounter ids_;
+  TrainingMonitor monitor_;
   std::unique_ptr<Stream> main_;
   ShardedEmbeddings embeddings_;
   Dlrm model_;
@@ -213,6 +215,12 @@ void throw_any_failure(const RuntimeReport& report) {
 }
 
 }  // namespace
+
+void add_later_counts(std::vector<RemapCounts>& sums, const std::vector<RemapCounts>& later) {
+  sums.resize(later.size());
+  for (std::size_t table = 0; table < later.size(); ++table)
+    add_later_step(sums[table], later[table]);
+}
 
 TrainingResult train_rank(const TrainingJob& job, const TrainingOptions& options,
                           Communicator& world, Device& device, TrainingFeed& feed) {

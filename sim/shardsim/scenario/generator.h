@@ -62,6 +62,7 @@ enum class Feature : std::uint8_t {
   PositionWeights,
   Mch,
   Mpzch,
+  PlainHash,
   Evaluation,
   AlikeTables,
   ShuffledKeys,

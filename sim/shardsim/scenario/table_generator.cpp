@@ -179,14 +179,18 @@ class TableGenerator {
 
   void choose_collision() {
     if (group_.size < scenario_.world_size) return;
-    if (has(Feature::Mpzch) && (!has(Feature::Mch) || choices_.one_in(2))) {
+    const bool has_other_kind = has(Feature::Mch) || has(Feature::Mpzch);
+    if (has(Feature::PlainHash) && (!has_other_kind || choices_.one_in(4))) {
+      table_.managed_collision = {.kind = CollisionKind::Hash,
+                                  .eviction_policy = EvictionPolicy::None};
+    } else if (has(Feature::Mpzch) && (!has(Feature::Mch) || choices_.one_in(2))) {
       table_.managed_collision = choose_mpzch();
     } else if (has(Feature::Mch)) {
       table_.managed_collision = choose_mch();
     } else {
       return;
     }
-    if (choices_.one_in(4)) {
+    if (table_.managed_collision->kind != CollisionKind::Hash && choices_.one_in(4)) {
       table_.managed_collision->input_hash_size =
           choices_.one_of<std::int64_t>({7, 1000, 1LL << 62});
     }

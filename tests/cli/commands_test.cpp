@@ -177,7 +177,7 @@ TEST(CommandLine, a_mistake_is_named_and_gives_one_document) {
       {{"run", s, "--record", "no/such/r.json"}, 2, "no/such/r.json"},
       {{"run", s, "--backend", "gloo"}, 2, "unknown backend"},
       {{"run", s, "--backend", "nccl"}, 3, "nccl"},
-      {{"run", s, "--device", "cuda"}, 3, "cuda"},
+      {{"run", s, "--device", "gpu"}, 2, "unknown device"},
       {{"plan", s, "--world", "1..2"}, 2, "single world"},
       {{"repro"}, 2, "--list"},
       {{"repro", "--all", kUnevenBug}, 2, "excludes"},

@@ -6,18 +6,22 @@
 // access even where this schedule was lucky.
 #include "shardsim/checks/checks.h"
 #include "shardsim/core/error.h"
+#include "shardsim/runtime/simt/emulated_gpu.h"
 
 namespace shardsim::sim::checks {
 namespace {
 
-bool is_shape_error(const std::exception_ptr& error) {
-  if (!error) return false;
+Check check_broken_by_error(const std::exception_ptr& error) {
+  if (!error) return Check::NoDeadlock;
   try {
     std::rethrow_exception(error);
   } catch (const ShapeError&) {
-    return true;
+    return Check::ShapeInvariants;
+  } catch (const KernelFault& fault) {
+    if (fault.kind() == KernelFault::Kind::Access) return Check::ShapeInvariants;
+    return fault.kind() == KernelFault::Kind::Order ? Check::HappensBefore : Check::NoDeadlock;
   } catch (...) {
-    return false;
+    return Check::NoDeadlock;
   }
 }
 
@@ -30,7 +34,7 @@ Check check_broken_by(const RuntimeFailure& failure) {
     case FailureKind::Misplacement:
       return Check::DevicePlacement;
     default:
-      return is_shape_error(failure.error) ? Check::ShapeInvariants : Check::NoDeadlock;
+      return check_broken_by_error(failure.error);
   }
 }
 

@@ -54,7 +54,8 @@ sim::RunOptions run_options_from(const Arguments& arguments) {
   };
   return {.metadata_only = arguments.has("--metadata-only"),
           .inject = bug.value_or(""),
-          .checkpoint = {place_of("--load"), place_of("--save")}};
+          .checkpoint = {place_of("--load"), place_of("--save")},
+          .device = device_from(arguments)};
 }
 
 // Everything that decides the outcome on one world, but for the schedule.
@@ -238,7 +239,7 @@ Command run_command() {
               set_flag(),
               backend_flag(),
               timeout_flag(),
-              {"--device", "NAME", "What runs the kernels: cpu (the default), cuda or cuda-emu"},
+              device_flag(),
               {"--metadata-only", "", "Check the layouts that the ranks publish, and run no step"},
               {"--schedules", "N", "Run N interleavings of each world; all must give one digest"},
               {"--schedule-seed", "N", "Run this interleaving", Occurs::Optional, {"--schedules"}},

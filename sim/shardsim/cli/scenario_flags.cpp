@@ -2,7 +2,6 @@
 
 #include <fmt/core.h>
 
-#include <algorithm>
 #include <limits>
 #include <set>
 
@@ -25,17 +24,6 @@ void use_data_file(sim::Scenario& scenario, const std::string& path) {
   }
 }
 
-// The first `built_count` choices exist.
-void require_built(const Arguments& arguments, const std::string& noun,
-                   const std::vector<std::string>& choices, std::ptrdiff_t built_count) {
-  const std::string& built = choices.front();
-  const std::string value = arguments.text("--" + noun).value_or(built);
-  require_choice(noun, value, choices);
-  if (std::ranges::find(choices, value) - choices.begin() < built_count) return;
-  throw EnvironmentError(
-      fmt::format("this build of shardsim has no {} {}; use --{} {}", value, noun, noun, built));
-}
-
 }  // namespace
 
 Flag scenario_flag() { return {"SCENARIO", "", "A scenario, in TOML or JSON", Occurs::Required}; }
@@ -43,6 +31,16 @@ Flag scenario_flag() { return {"SCENARIO", "", "A scenario, in TOML or JSON", Oc
 Flag set_flag() {
   return {"--set", "KEY=VALUE", "Change a key, such as tables.item.pooling=mean; repeatable",
           Occurs::Repeated};
+}
+
+Flag device_flag() {
+  return {"--device", "NAME", "What runs the kernels: cpu (the default), cuda or cuda-emu"};
+}
+
+sim::ComputeDevice device_from(const Arguments& arguments) {
+  const std::string name = arguments.text("--device").value_or("cpu");
+  require_choice("device", name, {"cpu", "cuda", "cuda-emu"});
+  return sim::compute_device_named(name);
 }
 
 sim::Scenario scenario_from(const Arguments& arguments, const Console& console) {
@@ -105,8 +103,10 @@ std::vector<std::int32_t> preflight_worlds(const Arguments& arguments,
 }
 
 void require_implementation(const Arguments& arguments) {
-  require_built(arguments, "backend", {"sim", "mpi", "nccl"}, 2);
-  require_built(arguments, "device", {"cpu", "cuda", "cuda-emu"}, 1);
+  const std::string backend = arguments.text("--backend").value_or("sim");
+  require_choice("backend", backend, {"sim", "mpi", "nccl"});
+  if (backend == "nccl") throw EnvironmentError("this build of shardsim has no nccl backend");
+  sim::require_device(device_from(arguments));
 }
 
 }  // namespace shardsim::cli

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "shardsim/cli/command.h"
+#include "shardsim/runner/compute_device.h"
 #include "shardsim/scenario/scenario.h"
 
 // The flags that choose and change a scenario, which several commands share.
@@ -13,6 +14,10 @@ namespace shardsim::cli {
 
 [[nodiscard]] Flag scenario_flag();  ///< SCENARIO.
 [[nodiscard]] Flag set_flag();       ///< --set.
+[[nodiscard]] Flag device_flag();    ///< --device.
+
+/// Throws InputError for an unknown --device.
+[[nodiscard]] sim::ComputeDevice device_from(const Arguments& arguments);
 
 /// SCENARIO, with --set and then --steps, --seed and --data, where the command has them. Within a
 /// job and without --world, its world is the job.
@@ -25,7 +30,7 @@ namespace shardsim::cli {
 [[nodiscard]] std::vector<std::int32_t> preflight_worlds(const Arguments& arguments,
                                                          const sim::Scenario& scenario);
 
-/// Throws EnvironmentError if this build lacks the --backend or the --device.
+/// Throws EnvironmentError if this machine or this build lacks the --backend or the --device.
 void require_implementation(const Arguments& arguments);
 
 }  // namespace shardsim::cli

@@ -73,7 +73,7 @@ RunResult run_leg(const Scenario& scenario, const RunOptions& options, Dealer& d
                    .schedule_fingerprint = runtime.schedule_fingerprint,
                    .moved_bytes = runtime.moved_bytes,
                    .backend = options.job != nullptr ? "mpi" : "sim",
-                   .device = "cpu",
+                   .device = name_of_device(options.device),
                    .simd = cpu_simd_target(),
                    .injected = options.inject,
                    .verdict = judge.finish(runtime)};
@@ -93,6 +93,7 @@ RunResult run_leg(const Scenario& scenario, const RunOptions& options, Dealer& d
 
 RunResult run_scenario(const Scenario& scenario, const RunOptions& options) {
   preflight(scenario);
+  require_device(options.device);
   if (options.job != nullptr && !waits_dropped_by(options.inject).empty()) {
     throw InputError("only the simulated device can drop the wait of " + options.inject,
                      "Inject this bug with --backend sim.");

@@ -38,7 +38,8 @@ RuntimeReport simulate_ranks(const Scenario& scenario, const RunOptions& options
   SimulationOptions simulation{.world = world,
                                .schedule_seed = options.schedule_seed,
                                .dropped_waits = options.dropped_waits,
-                               .record_timeline = options.timeline != nullptr};
+                               .record_timeline = options.timeline != nullptr,
+                               .gpu = open_gpu(options.device, options.schedule_seed)};
   for (std::string& label : waits_dropped_by(options.inject)) {
     simulation.dropped_waits.push_back(std::move(label));
   }

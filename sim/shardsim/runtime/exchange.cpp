@@ -3,11 +3,20 @@
 #include <vector>
 
 #include "shardsim/comm/reduction.h"
+#include "shardsim/device/gpu.h"
 
 namespace shardsim::sim::runtime {
 namespace {
 
 using Members = std::span<const Contribution* const>;
+
+void copy_on(GpuQueue* gpu, std::byte* to, const std::byte* from, std::size_t size_bytes) {
+  if (gpu == nullptr) {
+    copy_payload(to, from, size_bytes);
+  } else if (to != from) {
+    gpu->copy(to, from, size_bytes);
+  }
+}
 
 // Calls `visit(sender, sent, receiver, expected)` for each pair of which either side has segments
 // for the other. Senders go in order, so each receiver's segments are walked once.
@@ -46,33 +55,34 @@ void for_each_pair(Members members, Visit visit) {
   for (Rank receiver = 0; receiver < size; ++receiver) visit_silent_senders(receiver, size);
 }
 
-void exchange_segments(std::string_view group, Members members) {
+void exchange_segments(std::string_view group, Members members, GpuQueue* gpu) {
   for_each_pair(members, [&](const Contribution& sender, const PeerShare& sent,
                              const Contribution& receiver, const PeerShare& expected) {
     require_same_counts(group, sender.summary, sent.segments, receiver.summary, expected.segments,
                         receiver.collective.table_names.get());
   });
-  for_each_pair(members, [](const Contribution& sender, const PeerShare& sent,
-                            const Contribution& receiver, const PeerShare& expected) {
-    copy_payload(receiver.receive + expected.offset_bytes, sender.send + sent.offset_bytes,
-                 sent.size_bytes);
+  for_each_pair(members, [gpu](const Contribution& sender, const PeerShare& sent,
+                               const Contribution& receiver, const PeerShare& expected) {
+    copy_on(gpu, receiver.receive + expected.offset_bytes, sender.send + sent.offset_bytes,
+            sent.size_bytes);
   });
 }
 
-void spread(const std::byte* from, Members members) {
+void spread(const std::byte* from, Members members, GpuQueue* gpu) {
   for (const Contribution* member : members) {
-    copy_payload(member->receive, from, member->collective.receive.size_bytes);
+    copy_on(gpu, member->receive, from, member->collective.receive.size_bytes);
   }
 }
 
-void reduce_in_rank_order(Members members) {
+void reduce_in_rank_order(Members members, GpuQueue* gpu) {
   const Contribution& first = *members[0];
   const std::size_t size_bytes = first.collective.receive.size_bytes;
-  copy_payload(first.receive, first.send, size_bytes);
+  copy_on(gpu, first.receive, first.send, size_bytes);
+  if (gpu != nullptr) gpu->drain();
   for (const Contribution* member : members.subspan(1)) {
     add_elements(first.collective.type, first.receive, member->send, size_bytes);
   }
-  spread(first.receive, members);
+  spread(first.receive, members, gpu);
 }
 
 }  // namespace
@@ -86,20 +96,24 @@ void require_agreement(std::string_view group, Members members) {
   }
 }
 
-void complete_collective(std::string_view group, Members members) {
+void complete_collective(std::string_view group, Members members, GpuQueue* gpu) {
   require_agreement(group, members);
   const Collective& first = members[0]->collective;
   switch (first.kind) {
     case CollectiveKind::AllToAll:
     case CollectiveKind::AllGather:
-      return exchange_segments(group, members);
+      exchange_segments(group, members, gpu);
+      break;
     case CollectiveKind::AllReduce:
-      return reduce_in_rank_order(members);
+      reduce_in_rank_order(members, gpu);
+      break;
     case CollectiveKind::Broadcast:
-      return spread(members[first.root]->send, members);
+      spread(members[first.root]->send, members, gpu);
+      break;
     case CollectiveKind::Barrier:
-      return;
+      break;
   }
+  if (gpu != nullptr) gpu->drain();
 }
 
 }  // namespace shardsim::sim::runtime

@@ -20,7 +20,9 @@ struct Contribution {
 void require_agreement(std::string_view group, std::span<const Contribution* const> members);
 
 /// Checks the members against each other, then moves the payload, in time linear in segments and
-/// bytes. Throws CollectiveMismatchError.
-void complete_collective(std::string_view group, std::span<const Contribution* const> members);
+/// bytes. Given a GPU, it makes the copies; the host still does the sums. Throws
+/// CollectiveMismatchError.
+void complete_collective(std::string_view group, std::span<const Contribution* const> members,
+                         GpuQueue* gpu = nullptr);
 
 }  // namespace shardsim::sim::runtime

@@ -116,7 +116,7 @@ void Group::arrive(Rank member, const Contribution& contribution, StreamQueue& q
 }
 
 void Group::step() {
-  complete_collective(name_, arrivals_);
+  complete_collective(name_, arrivals_, queues_.front()->gpu());
   std::int64_t end_ns = 0;
   for (std::size_t member = 0; member < arrivals_.size(); ++member) {
     const Collective& collective = arrivals_[member]->collective;

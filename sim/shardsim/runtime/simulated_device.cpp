@@ -15,7 +15,9 @@ namespace {
 class SimulatedStream final : public Stream {
  public:
   SimulatedStream(std::shared_ptr<StreamQueue> queue, DeviceId device)
-      : queue_(std::move(queue)), device_(device) {}
+      : queue_(std::move(queue)),
+        device_(device),
+        heap_(std::make_shared<SimulatedHeap>(queue_->host()->run().options.gpu.get())) {}
 
   ~SimulatedStream() override {
     Host* const host = queue_->host();
@@ -52,8 +54,10 @@ class SimulatedStream final : public Stream {
     if (const auto* carrier = work.run.target<JointWorkCarrier>()) {
       task.joint = carrier->work;
       task.joint->enqueued(stamp, clock_);
+    } else if (work.launch && queue_->gpu() != nullptr) {
+      task.launch = std::move(work.launch);
     } else {
-      task.run = std::move(work.run);
+      task.run = host_part_of(std::move(work));
     }
     queue_->push(std::move(task));
     host.leave_if_ending();
@@ -139,7 +143,7 @@ class SimulatedStream final : public Stream {
 
   std::shared_ptr<StreamQueue> queue_;
   DeviceId device_;
-  std::shared_ptr<SimulatedHeap> heap_ = std::make_shared<SimulatedHeap>();
+  std::shared_ptr<SimulatedHeap> heap_;
   VectorClock clock_;  ///< What precedes the next work.
 };
 

@@ -24,8 +24,11 @@ struct SimulatedEvent final : Event {
 /// What one stream allocates from.
 struct SimulatedHeap {
   // A thousand ranks share this process, so each keeps little more than it has needed at once.
-  std::shared_ptr<BlockCache> cache =
-      std::make_shared<BlockCache>(BlockCache::Limit{.allowance_bytes = 64U << 10U});
+  explicit SimulatedHeap(Gpu* gpu)
+      : cache(std::make_shared<BlockCache>(BlockCache::Limit{.allowance_bytes = 64U << 10U},
+                                           gpu != nullptr ? gpu->memory() : nullptr)) {}
+
+  std::shared_ptr<BlockCache> cache;
   /// For each stream, its latest access to freed memory that `record_stream` did not protect.
   std::vector<Access> freed_accesses;
 };
@@ -38,6 +41,9 @@ class SimulatedAllocation final : public Allocation {
                       std::shared_ptr<Lease> lease, DeviceId device, const char* label);
   ~SimulatedAllocation() override;
 
+  [[nodiscard]] std::pmr::memory_resource* gpu_memory() const override {
+    return lease_->block->gpu_memory();
+  }
   void record_stream(Stream& stream) override;
 
   [[nodiscard]] const StreamQueue& owner() const { return *queue_; }

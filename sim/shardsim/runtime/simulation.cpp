@@ -34,7 +34,9 @@ class SimulatedRank final : public RankContext {
   Communicator& communicator() override { return *communicator_; }
 
   Device& device() override {
-    return device({DeviceKind::Cpu, host_.rank() % host_.run().options.world.local_size});
+    const SimulationOptions& options = host_.run().options;
+    return device({options.gpu ? DeviceKind::Cuda : DeviceKind::Cpu,
+                   host_.rank() % options.world.local_size});
   }
 
   Device& device(DeviceId id) override {

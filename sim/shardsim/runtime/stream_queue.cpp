@@ -14,12 +14,17 @@ constexpr std::int64_t kWorkNs = 2000;
 constexpr std::int64_t kMemoryBytesPerNs = 100;
 
 // It happens as the first work starts, because until then the block's last owner may be using it.
-void poison_once(Lease& lease) {
+void poison_once(Lease& lease, GpuQueue* gpu) {
   if (std::exchange(lease.is_poisoned, true)) return;
   const Block& block = *lease.block;
   block.fence_off_after(block.capacity());
-  std::fill_n(reinterpret_cast<std::uint64_t*>(block.data()),
-              (lease.size_bytes + sizeof(kPoison) - 1) / sizeof(kPoison), kPoison);
+  if (gpu != nullptr) {
+    gpu->fill(block.data(), kUnsetByte, lease.size_bytes);
+    gpu->drain();
+  } else {
+    std::fill_n(reinterpret_cast<std::uint64_t*>(block.data()),
+                (lease.size_bytes + sizeof(kPoison) - 1) / sizeof(kPoison), kPoison);
+  }
   block.fence_off_after(lease.size_bytes);
 }
 
@@ -30,7 +35,9 @@ void JointWorkCarrier::operator()() const {
 }
 
 StreamQueue::StreamQueue(Host& host, std::int32_t lane, std::string name)
-    : Actor(host.rank(), lane), host_(&host), name_(std::move(name)) {}
+    : Actor(host.rank(), lane), host_(&host), name_(std::move(name)) {
+  if (const auto& gpu = host.run().options.gpu) gpu_ = gpu->create_queue();
+}
 
 void StreamQueue::detach() {
   host_ = nullptr;
@@ -54,7 +61,7 @@ std::int64_t StreamQueue::begin_ns() const {
 
 void StreamQueue::step() {
   const Task& task = tasks_.front();
-  for (const auto& lease : task.leases) poison_once(*lease);
+  for (const auto& lease : task.leases) poison_once(*lease, gpu());
   if (task.awaited != nullptr) {
     pass_wait(task);
   } else if (task.joint) {
@@ -79,7 +86,12 @@ void StreamQueue::pass_wait(const Task& task) {
 
 void StreamQueue::run_work(const Task& task) {
   try {
-    if (task.run) task.run();
+    if (task.launch) {
+      run_launch(*gpu_, task.launch);
+      gpu_->drain();
+    } else if (task.run) {
+      task.run();
+    }
   } catch (...) {
     const std::string work =
         host_->describe({.lane = lane(), .label = task.label, .step = task.step});

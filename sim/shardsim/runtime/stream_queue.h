@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "shardsim/device/block_cache.h"
+#include "shardsim/device/gpu.h"
 #include "shardsim/runtime/host.h"
 
 namespace shardsim::sim::runtime {
@@ -44,6 +45,7 @@ struct Task {
   const char* label = "";
   std::int64_t step = -1;
   std::function<void()> run;
+  std::function<void(GpuQueue&)> launch;
   std::shared_ptr<JointWork> joint;
   StreamQueue* awaited = nullptr;
   std::int64_t awaited_position = 0;
@@ -53,7 +55,8 @@ struct Task {
   std::int64_t enqueued_ns = 0;
 };
 
-/// The tasks of one simulated stream, run one at a step. A position counts tasks.
+/// The tasks of one simulated stream, run one at a step. A position counts tasks. On a GPU, a step
+/// lasts until its commands are done, so the schedule seed still decides the whole order.
 class StreamQueue final : public Actor {
  public:
   StreamQueue(Host& host, std::int32_t lane, std::string name);
@@ -62,6 +65,8 @@ class StreamQueue final : public Actor {
   /// Null once the simulation is over.
   [[nodiscard]] Host* host() const { return host_; }
   void detach();
+  /// Null without a GPU.
+  [[nodiscard]] GpuQueue* gpu() const { return gpu_.get(); }
 
   void push(Task task);
   /// Holds `object` until the tasks pushed so far have passed.
@@ -87,6 +92,7 @@ class StreamQueue final : public Actor {
 
   Host* host_;
   std::string name_;
+  std::unique_ptr<GpuQueue> gpu_;
   std::deque<Task> tasks_;
   std::int64_t passed_count_ = 0;
   std::vector<std::pair<std::int64_t, Actor*>> sleepers_;

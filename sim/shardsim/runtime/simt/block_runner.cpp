@@ -8,8 +8,6 @@
 #include <numeric>
 #include <utility>
 
-#include "shardsim/runtime/simt/emulated_gpu.h"
-
 namespace shardsim::sim::simt {
 namespace {
 
@@ -173,11 +171,13 @@ std::uint64_t BlockRunner::meet_warp(const WarpCall& call) {
   const int index = own / kWarpSize;
   const unsigned own_bit = bit_of(own % kWarpSize);
   if ((call.mask & own_bit) == 0) {
-    fail(fmt::format("illegal {} at line {}: its mask {:#010x} leaves out the caller",
+    fail(KernelFault::Kind::Divergence,
+         fmt::format("illegal {} at line {}: its mask {:#010x} leaves out the caller",
                      name_of_operation(call.operation), call.line, call.mask));
   }
   if (call.width < 1 || call.width > kWarpSize || (call.width & (call.width - 1)) != 0) {
-    fail(fmt::format("illegal shuffle at line {}: its width {} is not a power of 2 up to 32",
+    fail(KernelFault::Kind::Divergence,
+         fmt::format("illegal shuffle at line {}: its width {} is not a power of 2 up to 32",
                      call.line, call.width));
   }
   Thread& thread = threads_[own];
@@ -232,7 +232,8 @@ void BlockRunner::complete_meeting(int warp, unsigned mask) {
 
 void BlockRunner::meet_block(int line) {
   if (barrier_count_ > 0 && line != barrier_line_) {
-    fail(fmt::format("divergent barrier: it is at the one at line {}, and others at line {}", line,
+    fail(KernelFault::Kind::Divergence,
+         fmt::format("divergent barrier: it is at the one at line {}, and others at line {}", line,
                      barrier_line_));
   }
   barrier_line_ = line;
@@ -247,11 +248,11 @@ void BlockRunner::meet_block(int line) {
   suspend();
 }
 
-void BlockRunner::fail(const std::string& cause) const {
+void BlockRunner::fail(KernelFault::Kind kind, const std::string& cause) const {
   const std::string block =
       gridDim.y == 1 ? std::to_string(blockIdx.x) : fmt::format("({}, {})", blockIdx.x, blockIdx.y);
   throw KernelFault(
-      fmt::format("kernel {}, block {}, thread {}: {}", name_, block, threadIdx.x, cause));
+      fmt::format("kernel {}, block {}, thread {}: {}", name_, block, threadIdx.x, cause), kind);
 }
 
 void BlockRunner::fail_as_stuck() {
@@ -268,7 +269,8 @@ void BlockRunner::fail_as_stuck() {
   };
   const auto blame = [&](const char* what, int waiter, int absent) {
     threadIdx.x = waiter;
-    fail(fmt::format("divergent {}: it {}, but thread {} {}", what,
+    fail(KernelFault::Kind::Divergence,
+         fmt::format("divergent {}: it {}, but thread {} {}", what,
                      whereabouts(waiter / kWarpSize, waiter % kWarpSize), absent,
                      whereabouts(absent / kWarpSize, absent % kWarpSize)));
   };

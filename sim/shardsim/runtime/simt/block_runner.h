@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "shardsim/runtime/fiber.h"
+#include "shardsim/runtime/simt/emulated_gpu.h"
 #include "shardsim/runtime/simt/machine.h"
 #include "shardsim/runtime/simt/shared_memory.h"
 
@@ -32,7 +33,7 @@ class BlockRunner {
   void meet_block(int line);
   void maybe_pause();
   [[nodiscard]] SharedMemory& shared() { return shared_; }
-  [[noreturn]] void fail(const std::string& cause) const;
+  [[noreturn]] void fail(KernelFault::Kind kind, const std::string& cause) const;
 
  private:
   static constexpr int kNobody = -1;

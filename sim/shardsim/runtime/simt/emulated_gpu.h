@@ -19,7 +19,19 @@ namespace sim {
 /// A kernel did what CUDA leaves undefined. The message names the kernel, the block and the thread.
 class KernelFault : public InvariantError {
  public:
-  using InvariantError::InvariantError;
+  enum class Kind : std::uint8_t {
+    Access,      ///< Out of bounds or misaligned.
+    Order,       ///< A race in shared memory, or a read of it before any write.
+    Divergence,  ///< A barrier, shuffle or vote that not all its threads reach alike.
+  };
+
+  explicit KernelFault(const std::string& message, Kind kind = Kind::Access)
+      : InvariantError(message), kind_(kind) {}
+
+  [[nodiscard]] Kind kind() const { return kind_; }
+
+ private:
+  Kind kind_;
 };
 
 /// Its memory is the host's, and each command is done when its call returns. The seed decides the

@@ -56,7 +56,8 @@ void declare_shared(const SharedArray& array) { calling_block().shared().declare
 void access_shared(const SharedArray& array, std::int64_t index, Access access) {
   BlockRunner& block = calling_block();
   if (const auto fault = block.shared().note(static_cast<int>(threadIdx.x), array, index, access)) {
-    block.fail(*fault);
+    const bool is_within = 0 <= index && index < array.size;
+    block.fail(is_within ? KernelFault::Kind::Order : KernelFault::Kind::Access, *fault);
   }
 }
 
@@ -69,10 +70,11 @@ void examine(const SpanAccess& access) {
     return fmt::format("it {} {} of a span of {}", verb_of(access.kind), elements, access.size);
   };
   if (access.index < 0 || access.index > access.size - access.count) {
-    block.fail("out-of-bounds access: " + action());
+    block.fail(KernelFault::Kind::Access, "out-of-bounds access: " + action());
   }
   if (const std::size_t excess = access.address % access.alignment_bytes; excess != 0) {
-    block.fail(fmt::format("misaligned access: {}, {} bytes past a multiple of {}", action(),
+    block.fail(KernelFault::Kind::Access,
+               fmt::format("misaligned access: {}, {} bytes past a multiple of {}", action(),
                            excess, access.alignment_bytes));
   }
   if (const auto element = block.shared().find(access.address)) {
@@ -83,7 +85,8 @@ void examine(const SpanAccess& access) {
   }
   const std::optional<AddressRange> allocation = find_allocation(access.address, access.size_bytes);
   if (!allocation) {
-    block.fail(fmt::format("out-of-bounds access: {}, which is not in the GPU's memory", action()));
+    block.fail(KernelFault::Kind::Access,
+               fmt::format("out-of-bounds access: {}, which is not in the GPU's memory", action()));
   }
   seen_allocation(access.address) = *allocation;
 }
@@ -91,7 +94,8 @@ void examine(const SpanAccess& access) {
 void fail_part(std::int64_t size, std::int64_t begin, std::int64_t count) {
   const std::string cause =
       fmt::format("{} elements from element {} are not within a span of {}", count, begin, size);
-  if (running_block != nullptr) running_block->fail("out-of-bounds access: " + cause);
+  if (running_block != nullptr)
+    running_block->fail(KernelFault::Kind::Access, "out-of-bounds access: " + cause);
   throw ShapeError(cause);
 }
 

@@ -28,8 +28,9 @@ sim::TrainingJob job_from(const Arguments& arguments, const Console& console) {
 // What a load has to say goes among the job's warnings.
 sim::TrainingOptions options_from(const Arguments& arguments, const Console& console,
                                   sim::TrainingJob& job) {
-  sim::TrainingOptions options{.epochs = static_cast<std::int64_t>(
-                                   arguments.number("--epochs", 1, kMostEpochs).value_or(1))};
+  sim::TrainingOptions options{
+      .epochs = static_cast<std::int64_t>(arguments.number("--epochs", 1, kMostEpochs).value_or(1)),
+      .device = device_from(arguments)};
   if (const auto directory = arguments.text("--load")) {
     options.before_training = [&job, directory = *directory](const sim::ModelAtRest& model) {
       const auto warnings = sim::load_training(job, model, local_file_system(), directory);
@@ -123,7 +124,8 @@ Command train_command() {
                      "Go on from a checkpoint of any plan and world, for --epochs more"},
                     set_flag(),
                     backend_flag(),
-                    timeout_flag()},
+                    timeout_flag(),
+                    device_flag()},
           .examples = {"model.toml --data ratings.csv --epochs 3",
                        "model.toml --logdir runs/first --save checkpoint",
                        "model.toml --world 4 --set model.type=dlrm_v2 --json"},

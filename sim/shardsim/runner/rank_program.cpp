@@ -144,6 +144,7 @@ void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const Ru
                   .world = {std::shared_ptr<void>(), &world},  // The backend owns it.
                   .device = environment.device,
                   .find_device = environment.find_device};
+  parts.sharding.parts = parts_of(options.device);
   const RankParts used = with_fault(options, parts);
   PipelineOptions pipeline{.type = scenario.pipeline, .start_batch = scenario.start_batch};
   const CheckpointTask checkpoint = options.metadata_only ? CheckpointTask() : options.checkpoint;

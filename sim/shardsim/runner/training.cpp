@@ -70,7 +70,9 @@ class RankTrainer {
         feed_(feed),
         main_(device.create_stream("main")),
         embeddings_(job.embeddings, world, *main_,
-                    {.local_world_size = world_of(job.scenario).local_size, .observer = &monitor_}),
+                    {.local_world_size = world_of(job.scenario).local_size,
+                     .parts = parts_of(options.device),
+                     .observer = &monitor_}),
         model_(job.model, job.embeddings, job.dense_count, world, *main_, embeddings_.parts()) {
     if (options.before_training) options.before_training(at_rest(next_));
     pipeline_ = make_pipeline({.type = job.scenario.pipeline,
@@ -238,10 +240,13 @@ TrainingResult train_simulated(const TrainingJob& job, const TrainingOptions& op
                                std::uint64_t schedule_seed) {
   TrainingFeed feed(job, {0, job.scenario.world_size});
   TrainingResult result;
-  const RuntimeReport report = simulate(
-      {.world = world_of(job.scenario), .schedule_seed = schedule_seed}, [&](RankContext& rank) {
-        result = train_rank(job, options, rank.communicator(), rank.device(), feed);
-      });
+  const RuntimeReport report =
+      simulate({.world = world_of(job.scenario),
+                .schedule_seed = schedule_seed,
+                .gpu = open_gpu(options.device, schedule_seed)},
+               [&](RankContext& rank) {
+                 result = train_rank(job, options, rank.communicator(), rank.device(), feed);
+               });
   throw_any_failure(report);
   return result;
 }

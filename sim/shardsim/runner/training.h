@@ -7,6 +7,7 @@
 
 #include "shardsim/comm/communicator.h"
 #include "shardsim/core/observer.h"
+#include "shardsim/runner/compute_device.h"
 #include "shardsim/runner/training_job.h"
 #include "shardsim/train/metrics.h"
 
@@ -80,6 +81,7 @@ struct TrainingOptions {
   std::function<void(const StepResult&)> on_step;
   /// Hears of an error before the rank unwinds through streams that may wait for other ranks.
   std::function<void(const std::exception&)> on_error;
+  ComputeDevice device = ComputeDevice::Cpu;
 };
 
 struct TrainingResult {

@@ -1,6 +1,9 @@
 // The blind hunt: for each injectable bug, how many generated cases it takes to find it, and how
 // small the shrinker makes the case. Nothing here, or in the generator, reads a bug's fixture.
 //
+// `fuzz` makes no analyses, so the analyzer's bugs are hunted apart, among generated analyses
+// alone.
+//
 // Usage: blind_hunt_bench [SEED [BUG...]]
 #include <algorithm>
 #include <cstdio>
@@ -10,8 +13,10 @@
 #include <string>
 #include <vector>
 
+#include "shardsim/bugs/analyzers.h"
 #include "shardsim/bugs/substitutes.h"
 #include "shardsim/fuzz/campaign.h"
+#include "shardsim/runner/analysis_run.h"
 
 namespace shardsim::sim::fuzz {
 namespace {
@@ -69,14 +74,46 @@ bool hunt_each(const std::vector<std::string>& bugs, std::uint64_t seed) {
   return print_summary(found, bugs.size());
 }
 
+bool hunt_in_analyses(const std::string& bug, std::uint64_t seed) {
+  for (std::int64_t number = 0; number < kHuntedCases; ++number) {
+    const AnalysisScenario scenario = generate_analysis_scenario(Random(seed).at(number));
+    const AnalysisVerdict verdict = judge_analysis(scenario, observe_analysis(scenario, bug));
+    if (verdict.ok()) continue;
+    if (!judge_analysis(scenario, observe_analysis(scenario)).ok()) break;
+    std::printf("%-48s %6ld  %s\n", bug.c_str(), number + 1, verdict.findings[0].check.c_str());
+    return true;
+  }
+  std::printf("%-48s not found\n", bug.c_str());
+  return false;
+}
+
+bool hunt_all(const std::vector<std::string>& bugs, std::uint64_t seed) {
+  std::vector<std::string> of_embeddings;
+  std::vector<std::string> of_analyzer;
+  for (const std::string& bug : bugs) {
+    (std::ranges::binary_search(analyzer_bugs(), bug) ? of_analyzer : of_embeddings).push_back(bug);
+  }
+  bool ok = of_embeddings.empty() || hunt_each(of_embeddings, seed);
+  if (of_analyzer.empty()) return ok;
+  std::printf("\nnot counted above, and not shrunk: the analyzer's, among generated analyses\n");
+  for (const std::string& bug : of_analyzer) ok = hunt_in_analyses(bug, seed) && ok;
+  return ok;
+}
+
+std::vector<std::string> every_bug() {
+  std::vector<std::string> bugs = injectable_bugs();
+  for (const std::string& bug : analyzer_bugs()) bugs.push_back(bug);
+  return bugs;
+}
+
 }  // namespace
 }  // namespace shardsim::sim::fuzz
 
 int main(int argc, char** argv) try {
   const std::uint64_t seed = argc > 1 ? std::strtoull(argv[1], nullptr, 10) : 1;
   const std::vector<std::string> bugs =
-      argc > 2 ? std::vector<std::string>(argv + 2, argv + argc) : shardsim::sim::injectable_bugs();
-  return shardsim::sim::fuzz::hunt_each(bugs, seed) ? 0 : 1;
+      argc > 2 ? std::vector<std::string>(argv + 2, argv + argc) : shardsim::sim::fuzz::every_bug();
+  return shardsim::sim::fuzz::hunt_all(bugs, seed) ? 0 : 1;
 } catch (const std::exception& error) {
   std::fprintf(stderr, "%s\n", error.what());
   return 2;

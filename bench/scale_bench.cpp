@@ -1,46 +1,25 @@
 // The simulator's time and memory against ranks and steps. Run it from the repository's root.
 #include <benchmark/benchmark.h>
-#include <sys/resource.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include <map>
 #include <string>
 
+#include "child_cost.h"
 #include "shardsim/runner/run.h"
 #include "shardsim/scenario/format.h"
 
 namespace shardsim::sim {
 namespace {
 
-struct Cost {
-  bool ok = false;
-  double seconds = 0;
-  double peak_mib = 0;
-  double moved_mib = 0;
-};
+using Cost = bench::ChildCost;
 
-// A process of its own gives each run a peak of memory of its own.
+// The answer is the MiB that a passing run moved.
 Cost measure(const Scenario& scenario, bool metadata_only) {
-  int ends[2] = {};
-  if (::pipe(ends) != 0) return {};
-  const pid_t child = ::fork();
-  if (child == 0) {
+  return bench::measure_in_child([&]() -> std::optional<double> {
     const RunResult result = run_scenario(scenario, {.metadata_only = metadata_only});
-    const Cost own{.ok = result.ok, .moved_mib = static_cast<double>(result.moved_bytes) / 0x1p20};
-    ::_exit(::write(ends[1], &own, sizeof own) == sizeof own ? 0 : 1);
-  }
-  ::close(ends[1]);
-  Cost cost;
-  const bool answered = ::read(ends[0], &cost, sizeof cost) == sizeof cost;
-  ::close(ends[0]);
-  rusage usage{};
-  if (child < 0 || ::wait4(child, nullptr, 0, &usage) < 0 || !answered) return {};
-  for (const timeval time : {usage.ru_utime, usage.ru_stime}) {
-    cost.seconds += static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_usec) / 1e6;
-  }
-  cost.peak_mib = static_cast<double>(usage.ru_maxrss) / 1024;
-  return cost;
+    if (!result.ok) return std::nullopt;
+    return static_cast<double>(result.moved_bytes) / 0x1p20;
+  });
 }
 
 // Ratios are to the first run of the same scenario. No steps stands for the metadata alone.
@@ -54,12 +33,12 @@ void simulator(benchmark::State& state, const std::string& name) {
     cost = measure(scenario, scenario.steps == 0);
     state.SetIterationTime(cost.seconds);
   }
-  if (!cost.ok) return state.SkipWithError("the run did not pass");
+  if (!cost.answer) return state.SkipWithError("the run did not pass");
   state.counters["peak_MiB"] = cost.peak_mib;
   if (scenario.steps == 0) return;
   const Cost& first = first_costs.try_emplace(name, cost).first->second;
-  state.counters["moved_MiB"] = cost.moved_mib;
-  state.counters["x_moved"] = cost.moved_mib / first.moved_mib;
+  state.counters["moved_MiB"] = *cost.answer;
+  state.counters["x_moved"] = *cost.answer / *first.answer;
   state.counters["x_time"] = cost.seconds / first.seconds;
   state.counters["x_memory"] = cost.peak_mib / first.peak_mib;
 }

@@ -27,7 +27,8 @@ TEST(Repro, every_bug_is_caught_and_clean_without_its_fault) {
   std::vector<std::string> injectable;
   for (const json& bug : bugs) {
     SCOPED_TRACE(bug["id"].get<std::string>());
-    EXPECT_EQ(!bug["caught_by"].empty(), bug["form"] == "substitute" || bug["form"] == "scenario");
+    EXPECT_EQ(!bug["caught_by"].empty(), bug["form"] == "substitute" || bug["form"] == "analyzer" ||
+                                             bug["form"] == "scenario");
     EXPECT_EQ(bug["clean_without_fault"], true);
     if (bug["injectable"] != true) continue;
     EXPECT_EQ(bug["near_miss_passes"], true);
@@ -137,10 +138,7 @@ TEST(BugFixture, each_entry_of_the_corpus_has_one_with_its_source_and_kind) {
   for (std::string line; std::getline(corpus, line);) {
     const json entry = json::parse(line);
     const auto bug = std::ranges::find(bugs, entry["id"].get<std::string>(), &sim::KnownBug::id);
-    if (bug == bugs.end()) {
-      EXPECT_EQ(entry["area"], "analyzer") << entry["id"];
-      continue;
-    }
+    ASSERT_NE(bug, bugs.end()) << entry["id"];
     EXPECT_EQ(bug->source, entry["source"]);
     EXPECT_EQ(sim::name_of_kind(bug->kind), entry["kind"]);
   }

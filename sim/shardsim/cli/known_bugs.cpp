@@ -5,9 +5,11 @@
 #include <algorithm>
 #include <filesystem>
 
+#include "shardsim/bugs/analyzers.h"
 #include "shardsim/bugs/substitutes.h"
 #include "shardsim/cli/command.h"
 #include "shardsim/report/run_report.h"
+#include "shardsim/runner/analysis_run.h"
 #include "shardsim/runner/run.h"
 #include "shardsim/scenario/format.h"
 
@@ -45,6 +47,9 @@ sim::BugForm form_of(const toml::table& table, const fs::path& folder, bool is_u
   if (std::ranges::binary_search(sim::injectable_bugs(), folder.filename().string())) {
     return sim::BugForm::Substitute;
   }
+  if (std::ranges::binary_search(sim::analyzer_bugs(), folder.filename().string())) {
+    return sim::BugForm::Analyzer;
+  }
   if (fs::exists(folder / "fault.patch")) return sim::BugForm::Patch;
   if (is_usage) return sim::BugForm::Scenario;
   throw InputError("nothing repeats this library bug",
@@ -71,9 +76,10 @@ sim::KnownBug read_bug(const toml::table& table, const fs::path& folder) {
   bug.title = required_text(table, "title");
   bug.mistake = required_text(table, "mistake");
   bug.right = required_text(table, "right");
-  bug.faulty_scenario = folder / "scenario.toml";
-  bug.clean_scenario =
-      folder / (bug.form == sim::BugForm::Scenario ? "mended.toml" : "scenario.toml");
+  bug.faulty_scenario =
+      folder / (bug.form == sim::BugForm::Analyzer ? "analysis.toml" : "scenario.toml");
+  bug.clean_scenario = bug.faulty_scenario;
+  if (bug.form == sim::BugForm::Scenario) bug.clean_scenario = folder / "mended.toml";
   if (table.contains("near_miss")) {
     bug.near_miss = {required_text(table, "near_miss.why"), required_texts(table, "near_miss.set")};
   }
@@ -91,13 +97,28 @@ sim::KnownBug load_bug(const fs::path& folder) {
   }
 }
 
-sim::Trial run_trial(const std::string& path, const std::string& fault,
+void run_analysis_trial(const sim::AnalysisScenario& scenario, const std::string& fault,
+                        sim::Trial& trial) {
+  const sim::AnalysisVerdict verdict =
+      sim::judge_analysis(scenario, sim::observe_analysis(scenario, fault));
+  trial.ok = verdict.ok();
+  trial.findings = verdict.findings;
+  trial.compared = verdict.compared;
+  trial.implementation = "the analyzer, in the simulator";
+}
+
+sim::Trial run_trial(sim::BugForm form, const std::string& path, const std::string& fault,
                      const std::vector<std::string>& overrides = {}) {
   sim::Trial trial{.replay = {"run", path}};
+  if (form == sim::BugForm::Analyzer) trial.replay = {"analyze", path, "--verify"};
   for (const std::string& change : overrides)
     trial.replay.insert(trial.replay.end(), {"--set", change});
   if (!fault.empty()) trial.replay.insert(trial.replay.end(), {"--inject", fault});
   try {
+    if (form == sim::BugForm::Analyzer) {
+      run_analysis_trial(sim::load_analysis_scenario(path, overrides), fault, trial);
+      return trial;
+    }
     const sim::Scenario scenario = sim::load_scenario(path, overrides);
     const sim::RunResult result = sim::run_scenario(scenario, {.inject = fault});
     trial.ok = result.ok;
@@ -115,6 +136,10 @@ InputError refusal_to_inject(const sim::KnownBug& bug) {
   if (bug.form == sim::BugForm::Patch) {
     return {cannot + "its fault is a patch to the library",
             "Run `ci/mutate --patches`, or apply its fault.patch with `git apply` and rebuild."};
+  }
+  if (bug.form == sim::BugForm::Analyzer) {
+    return {cannot + "it is in the data analyzer, which no scenario of embeddings runs",
+            "Run `shardsim analyze " + bug.faulty_scenario + " --verify --inject " + bug.id + "`."};
   }
   if (bug.form == sim::BugForm::Scenario) {
     return {cannot + "it is a mistake in a scenario",
@@ -157,12 +182,13 @@ void require_injectable(const std::string& id) {
 }
 
 sim::Reproduction reproduce(const sim::KnownBug& bug) {
-  const std::string fault = bug.form == sim::BugForm::Substitute ? bug.id : "";
-  sim::Reproduction reproduction{.bug = bug, .clean = run_trial(bug.clean_scenario, "")};
+  const std::string fault = bug.form == sim::BugForm::Scenario ? "" : bug.id;
+  sim::Reproduction reproduction{.bug = bug, .clean = run_trial(bug.form, bug.clean_scenario, "")};
   if (!bug.has_faulty_run()) return reproduction;
-  reproduction.faulty = run_trial(bug.faulty_scenario, fault);
+  reproduction.faulty = run_trial(bug.form, bug.faulty_scenario, fault);
   if (bug.near_miss) {
-    reproduction.near_miss = run_trial(bug.faulty_scenario, fault, bug.near_miss->overrides);
+    reproduction.near_miss =
+        run_trial(bug.form, bug.faulty_scenario, fault, bug.near_miss->overrides);
   }
   return reproduction;
 }

@@ -110,6 +110,7 @@ bool Reproduction::ok() const {
 
 std::string name_of_form(const KnownBug& bug) {
   if (bug.form == BugForm::Substitute) return "substitute";
+  if (bug.form == BugForm::Analyzer) return "analyzer";
   if (bug.form == BugForm::Scenario) return "scenario";
   if (bug.form == BugForm::Patch) return "patch";
   return bug.kind == BugKind::Usage ? "harmless" : "impossible";

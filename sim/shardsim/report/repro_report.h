@@ -18,6 +18,7 @@ enum class BugKind : std::uint8_t { Library, Usage };
 /// How the mistake is repeated here.
 enum class BugForm : std::uint8_t {
   Substitute,  ///< By a faulty part, which is injected.
+  Analyzer,    ///< By a faulty part of the data analyzer, in a scenario of its own kind.
   Scenario,    ///< By the scenario itself.
   Patch,       ///< By a change to the library's source, which this program cannot run.
   Absent,      ///< Not at all, since this design has no such way to go wrong.
@@ -46,7 +47,7 @@ struct KnownBug {
   std::optional<NearMiss> near_miss;
 
   [[nodiscard]] bool has_faulty_run() const {
-    return form == BugForm::Substitute || form == BugForm::Scenario;
+    return form != BugForm::Patch && form != BugForm::Absent;
   }
 };
 
@@ -73,7 +74,8 @@ struct Reproduction {
 };
 
 [[nodiscard]] std::string name_of_kind(BugKind kind);
-/// "substitute", "scenario" or "patch"; an absent bug is "harmless" usage or an "impossible" fault.
+/// "substitute", "analyzer", "scenario" or "patch"; an absent bug is "harmless" usage or an
+/// "impossible" fault.
 [[nodiscard]] std::string name_of_form(const KnownBug& bug);
 
 void add_bug_list(Page& page, std::span<const KnownBug> bugs);

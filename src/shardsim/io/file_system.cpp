@@ -102,7 +102,11 @@ class LocalFileSystem final : public FileSystem {
       made /= part;
       std::error_code ignored;
       if (std::filesystem::is_directory(made, ignored)) continue;
-      if (::mkdir(made.c_str(), 0777) != 0) fail_file_call("make the directory", made.string());
+      const int error = ::mkdir(made.c_str(), 0777) == 0 ? 0 : errno;
+      // Another process may have made it in the meantime.
+      if (error != 0 && !std::filesystem::is_directory(made, ignored)) {
+        fail_file_call("make the directory", made.string(), error);
+      }
       sync_directory(parent);
     }
   }

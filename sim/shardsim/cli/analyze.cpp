@@ -1,0 +1,233 @@
+#include <fmt/core.h>
+
+#include <filesystem>
+#include <limits>
+#include <ostream>
+#include <random>
+
+#include "shardsim/cli/analyze_plan.h"
+#include "shardsim/cli/backend.h"
+#include "shardsim/cli/commands.h"
+#include "shardsim/cli/scenario_flags.h"
+#include "shardsim/data/text.h"
+#include "shardsim/report/text.h"
+#include "shardsim/runner/analysis_run.h"
+#include "shardsim/runner/mpi_job.h"
+#include "shardsim/scenario/format.h"
+
+namespace shardsim::cli {
+namespace {
+
+constexpr std::uint64_t kMostAnalysisRanks = 1024;
+constexpr std::uint64_t kMostAnalysisWorkers = 1'000'000;
+
+ExitStatus verify_analysis(const Arguments& arguments, Console& console) {
+  const sim::AnalysisScenario scenario =
+      sim::load_analysis_scenario(arguments.all("FILE").front(), arguments.all("--set"));
+  const auto seed =
+      arguments.number("--schedule-seed", 0, std::numeric_limits<std::uint64_t>::max());
+  const sim::AnalysisVerdict verdict = sim::judge_analysis(
+      scenario,
+      sim::observe_analysis(scenario, arguments.text("--inject").value_or(""), seed.value_or(0)));
+  sim::Page page(console.out_style);
+  sim::add_analysis_verdict(page, verdict);
+  console.out << (arguments.has("--json") ? sim::analysis_verdict_json(verdict) : page.text());
+  return verdict.ok() ? ExitStatus::Held : ExitStatus::CheckFailed;
+}
+
+void require_companions(const Arguments& arguments) {
+  const auto needs = [&](const char* flag, const std::vector<std::string>& others) {
+    if (!arguments.has(flag)) return;
+    for (const std::string& other : others) {
+      if (arguments.has(other)) return;
+    }
+    throw InputError(fmt::format("{} needs {}", flag, sim::joined(others, " or ")),
+                     "See `shardsim analyze --help`.");
+  };
+  needs("FILE", {"--metric"});
+  needs("FILE", {"--out"});
+  needs("--worker-id", {"--num-workers"});
+  needs("--num-workers", {"--worker-id", "--merge"});
+  needs("--set", {"--plan", "--verify"});
+  needs("--inject", {"--verify"});
+  needs("--schedule-seed", {"--verify"});
+}
+
+// What is asked for, without the samples.
+analysis::Job analysis_job_from(const Arguments& arguments, sim::AnalysisReport& report) {
+  report.directory = arguments.all("--out").front();
+  if (report.directory.empty()) throw InputError("--out is empty", "Name a folder.");
+  analysis::Job job{
+      .num_embeddings = static_cast<std::int64_t>(
+          arguments.number("--num-embeddings", 1, std::numeric_limits<std::int32_t>::max())
+              .value_or(0)),
+      // Processes on several hosts may share the folder, so their numbers would not do.
+      .workspace = {.directory = report.directory,
+                    .owner = fmt::format("{:08x}", std::random_device()())}};
+  for (const std::string& list : arguments.all("--metric")) {
+    for (const std::string& name : comma_separated(list)) {
+      require_choice("metric", name,
+                     {analysis::kMetricNames.begin(), analysis::kMetricNames.end()});
+      if (job.wants(analysis::metric_named(name))) continue;
+      job.metrics.push_back(analysis::metric_named(name));
+      report.metrics.push_back(name);
+    }
+  }
+  return job;
+}
+
+void choose_division(const Arguments& arguments, const Console& console,
+                     sim::AnalysisReport& report) {
+  const auto worker_count = arguments.number("--num-workers", 1, kMostAnalysisWorkers).value_or(1);
+  report.worker = {
+      static_cast<std::int32_t>(arguments.number("--worker-id", 0, worker_count - 1).value_or(0)),
+      static_cast<std::int32_t>(worker_count)};
+  if (arguments.has("--worker-id") || arguments.has("--merge")) {
+    report.mode = arguments.has("--merge") ? "merge" : "worker";
+    return;
+  }
+  report.mode = arguments.has("--through-files") ? "through_files" : "sort";
+  report.backend = arguments.text("--backend").value_or("sim");
+  require_choice("backend", report.backend, {"sim", "mpi"});
+  report.world_size =
+      static_cast<std::int32_t>(arguments.number("--world", 1, kMostAnalysisRanks)
+                                    .value_or(console.job != nullptr ? console.job->size() : 1));
+  if (report.backend == "mpi" && std::filesystem::is_other(report.file)) {
+    throw InputError("every process reads the data, which a pipe or a device does not allow",
+                     "Save it as a file, plain or gzip.", {escape_controls(report.file)});
+  }
+}
+
+std::optional<sim::Scenario> scenario_to_plan(const Arguments& arguments,
+                                              const analysis::Job& job) {
+  const std::optional<std::string> path = arguments.text("--plan");
+  if (!path) return std::nullopt;
+  if (!job.wants(analysis::Metric::IdFrequency)) {
+    throw InputError("--plan needs the frequencies of the ids", "Add --metric id_frequency.");
+  }
+  sim::Scenario scenario = sim::load_scenario(*path, arguments.all("--set"));
+  sim::preflight(scenario);
+  return scenario;
+}
+
+analysis::SpooledSamples samples_from(const Arguments& arguments,
+                                      const analysis::Workspace& workspace, Progress& progress,
+                                      sim::AnalysisReport& report) {
+  SampleReader reader(report.file);
+  const bool is_by_user = reader.format() == FileFormat::MovieLens && !arguments.has("--by-row");
+  report.group_by = arguments.text("--group-by").value_or(is_by_user ? "user" : "");
+  analysis::SpooledSamples samples = analysis::read_samples(
+      reader, {arguments.all("--feature"), report.group_by}, workspace, [&](std::int64_t rows) {
+        if (rows % 1024 != 0) return;
+        progress.update([&] { return "reading: " + sim::counted(rows, "row"); });
+      });
+  if (samples.size() == 0) {
+    throw InputError("the file has a header but no samples", "Give a file with rows in it.",
+                     {escape_controls(report.file)});
+  }
+  report.warnings = reader.warnings();
+  return samples;
+}
+
+void analyze_file(const Arguments& arguments, analysis::Job job, Console& console,
+                  sim::AnalysisReport& report) {
+  Progress progress(console);
+  const analysis::SpooledSamples samples = samples_from(arguments, job.workspace, progress, report);
+  job.samples = &samples;
+  job.on_progress = [&](const char* phase, std::int64_t reached) {
+    progress.update([&] {
+      return fmt::format("{}: sample {} of {}", phase, sim::with_commas(reached),
+                         sim::with_commas(samples.size()));
+    });
+  };
+  if (report.mode == "worker") {
+    report.share = analysis::write_part(job, report.worker);
+    report.profile.sample_count = samples.size();
+  } else if (report.mode == "merge") {
+    report.profile = analysis::merge_parts(
+        job, arguments.has("--num-workers") ? std::optional(report.worker.count) : std::nullopt);
+  } else {
+    report.profile = sim::analyze_on_ranks(job, {.world_size = report.world_size,
+                                                 .through_files = report.mode == "through_files",
+                                                 .job = console.job});
+  }
+}
+
+ExitStatus execute_analyze(const Arguments& arguments, Console& console) {
+  if (arguments.has("--verify")) return verify_analysis(arguments, console);
+  require_companions(arguments);
+  sim::AnalysisReport report{.file = arguments.all("FILE").front()};
+  const analysis::Job job = analysis_job_from(arguments, report);
+  choose_division(arguments, console, report);
+  const std::optional<sim::Scenario> scenario = scenario_to_plan(arguments, job);
+  if (const auto status = run_as_mpi_job(arguments, console, report.world_size)) return *status;
+
+  analyze_file(arguments, job, console, report);
+  if (console.job != nullptr && !console.job->is_first()) return ExitStatus::Held;
+  if (scenario) add_plan_advice(report, *scenario, arguments.all("--set"));
+  if (arguments.has("--json")) {
+    console.out << sim::analysis_json(report);
+  } else {
+    sim::Page page(console.out_style);
+    sim::add_analysis_report(page, report, console.program);
+    console.out << page.text();
+  }
+  return ExitStatus::Held;
+}
+
+std::vector<Flag> analyze_flags() {
+  using enum Occurs;
+  std::vector<Flag> flags = {
+      {"FILE", "", "Criteo, MovieLens, CSV or JSON Lines, plain or gzip", Required},
+      {"--metric", "NAME", "seqlen, id_rarity or id_frequency; repeatable, or with commas",
+       Repeated},
+      {"--out", "DIR", "Gets a folder for each metric"},
+      {"--feature", "NAME", "Measure this column, not all of them; repeatable", Repeated},
+      {"--group-by", "NAME", "Rows with one id in this column are a sample; for MovieLens, user"},
+      {"--by-row", "", "Each row is a sample, for MovieLens too", Optional, {"--group-by"}},
+      {"--num-embeddings", "N", "Count ids modulo N, and list the frequency of every row"},
+      {"--world", "N", "Ranks that share the work; 1 unless given"},
+      {"--backend", "NAME", "What runs the ranks: sim (the default) or mpi"},
+      timeout_flag(),
+      {"--through-files", "", "The ranks exchange their results through --out, not by messages"},
+      {"--num-workers",
+       "N",
+       "Independent workers that share the work",
+       Optional,
+       {"--world", "--backend", "--through-files"}},
+      {"--worker-id", "I", "Write the part of this one, counted from 0"},
+      {"--merge",
+       "",
+       "Make the results from the workers' parts",
+       Optional,
+       {"--world", "--backend", "--through-files", "--worker-id"}},
+      {"--plan",
+       "SCENARIO",
+       "Plan this scenario with the measured bag lengths and skew",
+       Optional,
+       {"--worker-id", "--num-embeddings"}}};
+  Flag verify{"--verify", "", "FILE is an analysis scenario: simulate it, and check the analyzer"};
+  for (std::size_t i = 1; i < flags.size(); ++i) verify.excludes.push_back(flags[i].name);
+  flags.insert(
+      flags.end(),
+      {verify,
+       {"--set", "KEY=VALUE", "Change a key of either kind of scenario; repeatable", Repeated},
+       {"--inject", "BUG", "With --verify, substitute a known fault of the analyzer"},
+       {"--schedule-seed", "N", "With --verify, the interleaving of the ranks"}});
+  return flags;
+}
+
+}  // namespace
+
+Command analyze_command() {
+  return {.name = "analyze",
+          .summary = "Measure a data file's samples and ids, into DeepSpeed's indexed datasets",
+          .flags = analyze_flags(),
+          .examples = {"ratings.csv --metric seqlen --out analysis --world 4",
+                       "day_0.tsv --metric id_frequency --out analysis --plan model.toml",
+                       "ratings.csv --metric seqlen --out analysis --num-workers 3 --worker-id 0",
+                       "ratings.csv --metric seqlen --out analysis --merge"},
+          .execute = execute_analyze};
+}
+
+}  // namespace shardsim::cli

@@ -1,0 +1,114 @@
+// The analysis of ranks that talk to each other.
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "shardsim/data/analyzer/results.h"
+
+namespace shardsim::analysis {
+namespace {
+
+void require_one_job(const Job& job, Exchange& ranks) {
+  const auto jobs = ranks.gather(
+      "job", {job.samples->size(), static_cast<std::int64_t>(job.samples->digest()),
+              job.num_embeddings, job.wants(Metric::Seqlen) ? 1 : 0,
+              job.wants(Metric::IdRarity) ? 1 : 0, job.wants(Metric::IdFrequency) ? 1 : 0});
+  const auto other = std::ranges::find_if(jobs, [&](const auto& each) { return each != jobs[0]; });
+  if (other == jobs.end()) return;
+  throw InputError(fmt::format("rank {} has other data or settings than rank 0, with {} samples "
+                               "against {}",
+                               other - jobs.begin(), other->front(), jobs[0].front()),
+                   "Give every process the same file and the same flags.");
+}
+
+void require_shares_to_cover(const Job& job, Exchange& ranks, Range own) {
+  std::int64_t end = 0;
+  for (const std::vector<std::int64_t>& share : ranks.gather("shares", {own.begin, own.end})) {
+    require_size("samples before a rank's share", share[0], end);
+    end = share[1];
+  }
+  require_size("samples in the ranks' shares", end, job.samples->size());
+}
+
+/// Walks the frequencies of all features as records of (feature, id, count).
+class FrequencyRecords {
+ public:
+  static constexpr std::int64_t kWidth = 3;
+
+  explicit FrequencyRecords(const std::vector<FeatureTally>& tallies) : tallies_(tallies) {
+    for (const FeatureTally& tally : tallies) size_ += count_of(tally.frequencies);
+  }
+
+  [[nodiscard]] std::int64_t size() const { return size_; }
+
+  void operator()(std::vector<std::int64_t>& out) {
+    while (feature_ < 0 || next_ == tallies_[feature_].frequencies.end()) {
+      next_ = tallies_.at(++feature_).frequencies.begin();
+    }
+    out.insert(out.end(), {feature_, next_->first, next_->second});
+    ++next_;
+  }
+
+ private:
+  const std::vector<FeatureTally>& tallies_;
+  std::int64_t size_ = 0;
+  std::int64_t feature_ = -1;
+  decltype(FeatureTally::frequencies)::const_iterator next_;
+};
+
+// Rank 0 gets the tallies of all samples. The others get the frequencies only if they need them.
+void sum_tallies(const Job& job, Exchange& ranks, std::vector<FeatureTally>& tallies) {
+  std::vector<std::int64_t> own;
+  for (FeatureTally& tally : tallies) {
+    own.insert(own.end(), {tally.id_count, tally.longest_bag});
+    tally.id_count = 0;
+  }
+  for (const std::vector<std::int64_t>& theirs : ranks.gather("bag lengths", own)) {
+    for (std::size_t i = 0; i < tallies.size(); ++i) {
+      tallies[i].id_count += theirs.at(2 * i);
+      tallies[i].longest_bag = std::max(tallies[i].longest_bag, theirs.at(2 * i + 1));
+    }
+  }
+  const auto add = [&](std::span<const std::int64_t> records) {
+    for (std::size_t i = 0; i < records.size(); i += FrequencyRecords::kWidth) {
+      tallies.at(records[i]).frequencies[records[i + 1]] += records[i + 2];
+    }
+  };
+  const FrequencyRecords counted(tallies);
+  ranks.send_in_order("id frequencies", ranks.is_first() ? 0 : counted.size(),
+                      FrequencyRecords::kWidth, counted, add);
+  if (!ranks.is_first()) {
+    for (FeatureTally& tally : tallies) tally.frequencies.clear();
+  }
+  if (!job.wants(Metric::IdRarity)) return;
+  const FrequencyRecords summed(tallies);
+  ranks.broadcast("summed frequencies", summed.size(), FrequencyRecords::kWidth, summed, add);
+}
+
+}  // namespace
+
+std::optional<Profile> analyze(const Job& job, Stream& stream, Communicator& world) {
+  const Job own = checked_job(job, fmt::format("rank{}", world.rank()));
+  Exchange ranks(stream, world, own.workspace.batch_size);
+  require_one_job(own, ranks);
+  const Range share = take_share(own, {world.rank(), world.size()});
+  require_shares_to_cover(own, ranks, share);
+  std::vector<FeatureTally> tallies = tally_features(own, share);
+  sum_tallies(own, ranks, tallies);
+  std::optional<Profile> profile =
+      write_results(own, ranks, share, measure_samples(own, share, tallies), tallies);
+  ranks.barrier("results written");
+  return profile;
+}
+
+std::optional<Profile> analyze_through_files(const Job& job, Stream& stream, Communicator& world) {
+  Exchange ranks(stream, world, job.workspace.batch_size);
+  write_part(job, {world.rank(), world.size()});
+  ranks.barrier("parts written");
+  std::optional<Profile> profile;
+  if (ranks.is_first()) profile = merge_parts(job, world.size());
+  ranks.barrier("results written");
+  return profile;
+}
+
+}  // namespace shardsim::analysis

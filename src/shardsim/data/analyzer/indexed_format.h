@@ -1,0 +1,51 @@
+#pragma once
+
+#include <bit>
+#include <cstdint>
+#include <initializer_list>
+#include <string_view>
+
+// DeepSpeed's indexed dataset: a list of integer arrays, the items, in two files. PREFIX.bin has
+// the elements back to back. PREFIX.idx has, without padding:
+//
+//   the magic, u64 version, u8 type, u64 item count N, u64 document count D,
+//   N i32 lengths in elements, N i64 offsets in bytes, D i64 document boundaries in items.
+namespace shardsim::analysis {
+
+static_assert(std::endian::native == std::endian::little, "numbers are copied as they lie");
+
+inline constexpr std::string_view kIndexMagic{"MMIDIDX\0\0", 9};
+inline constexpr std::int64_t kIndexVersion = 1;
+inline constexpr std::int64_t kIndexHeaderBytes = 34;
+
+/// By the format's codes.
+enum class IntegerType : std::uint8_t { U8 = 1, I8, I16, I32, I64, U16, U32, U64 };
+
+[[nodiscard]] constexpr std::int64_t bytes_of(IntegerType type) {
+  constexpr std::int64_t kBytes[] = {1, 1, 2, 4, 8, 2, 4, 8};
+  return kBytes[static_cast<int>(type) - 1];
+}
+
+[[nodiscard]] constexpr bool is_signed(IntegerType type) {
+  return IntegerType::I8 <= type && type <= IntegerType::I64;
+}
+
+/// What `value` reads back as from a file of this type. A u64 is its 64-bit pattern.
+[[nodiscard]] constexpr std::int64_t as_stored(IntegerType type, std::int64_t value) {
+  const std::int64_t unused_bits = 64 - 8 * bytes_of(type);
+  const std::uint64_t raised = static_cast<std::uint64_t>(value) << unused_bits;
+  return is_signed(type) ? static_cast<std::int64_t>(raised) >> unused_bits
+                         : static_cast<std::int64_t>(raised >> unused_bits);
+}
+
+/// The narrowest type that holds both, unsigned unless `least` is negative.
+[[nodiscard]] constexpr IntegerType fitting_type(std::int64_t least, std::int64_t most) {
+  using enum IntegerType;
+  for (const IntegerType type : {U8, U16, U32, U64, I8, I16, I32}) {
+    if (is_signed(type) != (least < 0)) continue;
+    if (as_stored(type, least) == least && as_stored(type, most) == most) return type;
+  }
+  return I64;
+}
+
+}  // namespace shardsim::analysis

@@ -1,0 +1,157 @@
+// The analysis of workers that share only a folder.
+#include <algorithm>
+
+#include "shardsim/core/hash.h"
+#include "shardsim/data/analyzer/metric_files.h"
+#include "shardsim/data/analyzer/part_manifest.h"
+#include "shardsim/data/analyzer/results.h"
+#include "shardsim/device/cpu_device.h"
+#include "shardsim/plan/arithmetic.h"
+
+namespace shardsim::analysis {
+namespace {
+
+std::string dataset_stem(const PartManifest& part, Metric metric) {
+  return part_stem(part.worker.id) + "_" + name_of_metric(metric);
+}
+
+void add_to_checksum(std::span<const std::int64_t> numbers, std::uint64_t& checksum) {
+  for (const std::int64_t number : numbers) checksum = hash_id(number, checksum);
+}
+
+void write_part_values(StagedFiles& staged, const MetricValues& metric, PartManifest& part) {
+  IndexedDatasetBuilder builder(staged, dataset_stem(part, metric.metric) + "_sample_to_metric",
+                                IntegerType::I64);
+  Spool::Reader values = metric.values.read();
+  const std::int64_t batch_size = staged.workspace().batch_size;
+  for (std::int64_t left = part.samples.size(); left > 0; left -= batch_size) {
+    std::vector<std::int64_t> batch(std::min(left, batch_size));
+    for (std::int64_t& value : batch) value = values.get();
+    builder.add_items(batch, std::vector<std::int64_t>(batch.size(), 1));
+    add_to_checksum(batch, part.checksum);
+  }
+  builder.finalize();
+}
+
+void write_part_tallies(const Job& job, StagedFiles& staged,
+                        const std::vector<FeatureTally>& tallies, PartManifest& part) {
+  const std::vector<FeatureProfile> features = profiles_of(job, tallies);
+  if (job.wants(Metric::IdFrequency)) {
+    write_frequencies(staged, dataset_stem(part, Metric::IdFrequency), features, 0);
+  }
+  for (const FeatureProfile& feature : features) {
+    part.id_counts.push_back(feature.id_count);
+    part.longest_bags.push_back(feature.longest_bag);
+    add_to_checksum(std::array{feature.id_count, feature.longest_bag}, part.checksum);
+    for (const IdCount& entry : feature.frequencies) {
+      add_to_checksum(std::array{entry.id, entry.count}, part.checksum);
+    }
+  }
+}
+
+/// Adds one part after another, in the order in which each was written.
+class PartLoader {
+ public:
+  explicit PartLoader(const Job& job)
+      : metrics(per_sample_metrics(job)), tallies(job.samples->feature_names().size()), job_(job) {}
+
+  void load(const PartManifest& part) {
+    checksum_ = 0;
+    for (MetricValues& metric : metrics) load_values(part, metric);
+    load_tallies(part);
+    if (checksum_ != part.checksum) {
+      refuse_part(job_, part.worker.id, "is damaged: its files are not those that it wrote");
+    }
+  }
+
+  std::vector<MetricValues> metrics;
+  std::vector<FeatureTally> tallies;
+
+ private:
+  [[nodiscard]] IndexedDataset open(const PartManifest& part, Metric metric, const char* suffix,
+                                    std::int64_t item_count) const {
+    try {
+      IndexedDataset dataset(*job_.workspace.files,
+                             job_.workspace.path_of(dataset_stem(part, metric) + suffix));
+      if (dataset.item_count() == item_count) return dataset;
+    } catch (const InputError& error) {
+      refuse_part(job_, part.worker.id,
+                  "is damaged: " + error.location().file + ": " + error.cause());
+    }
+    refuse_part(job_, part.worker.id, "is damaged: a dataset has the wrong number of items");
+  }
+
+  void load_values(const PartManifest& part, MetricValues& metric) {
+    open(part, metric.metric, "_sample_to_metric", part.samples.size())
+        .scan_elements([&](std::span<const std::int64_t> values) {
+          add_to_checksum(values, checksum_);
+          for (const std::int64_t value : values) metric.add(value);
+        });
+  }
+
+  void load_tallies(const PartManifest& part) {
+    std::optional<IndexedDataset> ids;
+    std::optional<IndexedDataset> counts;
+    if (job_.wants(Metric::IdFrequency)) {
+      ids = open(part, Metric::IdFrequency, "_ids", count_of(tallies));
+      counts = open(part, Metric::IdFrequency, "_metric_value", count_of(tallies));
+    }
+    for (std::int64_t feature = 0; feature < count_of(tallies); ++feature) {
+      FeatureTally& tally = tallies[feature];
+      tally.id_count = saturating_add(tally.id_count, part.id_counts[feature]);
+      tally.longest_bag = std::max(tally.longest_bag, part.longest_bags[feature]);
+      add_to_checksum(std::array{part.id_counts[feature], part.longest_bags[feature]}, checksum_);
+      if (ids) add_frequencies(ids->item(feature), counts->item(feature), tally);
+    }
+  }
+
+  void add_frequencies(const std::vector<std::int64_t>& ids,
+                       const std::vector<std::int64_t>& counts, FeatureTally& tally) {
+    for (std::size_t i = 0; i < std::min(ids.size(), counts.size()); ++i) {
+      add_to_checksum(std::array{ids[i], counts[i]}, checksum_);
+      std::int64_t& sum = tally.frequencies[ids[i]];
+      sum = saturating_add(sum, counts[i]);
+    }
+  }
+
+  const Job& job_;
+  std::uint64_t checksum_ = 0;
+};
+
+}  // namespace
+
+Range write_part(const Job& job, Worker worker) {
+  const std::string role = "worker" + std::to_string(worker.id);
+  const Job own = checked_job(job, role);
+  PartManifest part{.worker = worker, .samples = take_share(own, worker)};
+  StagedFiles staged(own.workspace, role);
+  // With nobody to ask how rare an id is, a worker counts all the samples itself.
+  const Range counted{0, own.wants(Metric::IdRarity) ? own.samples->size() : 0};
+  const std::vector<MetricValues> metrics =
+      measure_samples(own, part.samples, tally_features(own, counted));
+  for (const MetricValues& metric : metrics) write_part_values(staged, metric, part);
+  write_part_tallies(own, staged, tally_features(own, part.samples), part);
+  FileWriter& manifest = staged.create(part_stem(worker.id) + ".json");
+  manifest.write(part_manifest_text(own, part));
+  manifest.sync();
+  staged.commit();
+  return part.samples;
+}
+
+Profile merge_parts(const Job& job, std::optional<std::int32_t> worker_count) {
+  const Job own = checked_job(job, "merge");
+  SHARDSIM_ASSERT(worker_count.value_or(1) > 0);
+  PartLoader loader(own);
+  for (const PartManifest& part : read_part_manifests(own, worker_count)) {
+    loader.load(part);
+    if (own.on_progress) own.on_progress("merging", part.samples.end);
+  }
+  const std::unique_ptr<Device> device = make_cpu_device();
+  const std::unique_ptr<Stream> stream = device->create_stream("merge");
+  const std::unique_ptr<Communicator> alone = make_single_rank_communicator();
+  Exchange ranks(*stream, *alone, own.workspace.batch_size);
+  return write_results(own, ranks, {0, own.samples->size()}, loader.metrics, loader.tallies)
+      .value();
+}
+
+}  // namespace shardsim::analysis

@@ -1,0 +1,44 @@
+#pragma once
+
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "shardsim/data/analyzer/spool.h"
+
+namespace shardsim::analysis {
+
+/// Files that take their places together. They are written as hidden drafts, so until `commit` the
+/// earlier files stay as they are, and dropping the object leaves nothing behind.
+class StagedFiles {
+ public:
+  /// Removes the drafts that a killed run left in the same `role`.
+  explicit StagedFiles(Workspace workspace, const std::string& role = "result");
+  StagedFiles(const StagedFiles&) = delete;
+  StagedFiles& operator=(const StagedFiles&) = delete;
+  ~StagedFiles();
+
+  [[nodiscard]] const Workspace& workspace() const { return workspace_; }
+
+  /// `name` is relative to the workspace, and no two may end in the same file name. Sync the writer
+  /// before the draft is read or committed.
+  [[nodiscard]] FileWriter& create(const std::string& name);
+  /// Where `name` can be read before the commit.
+  [[nodiscard]] std::string draft_path(const std::string& name) const;
+
+  /// A ".bin" means nothing without the files that describe it. Those are removed first and come
+  /// back last, so a crash in between leaves some missing, but never old ones beside new.
+  void commit();
+
+ private:
+  struct Draft {
+    std::string name;
+    std::unique_ptr<FileWriter> writer;
+  };
+
+  Workspace workspace_;
+  std::string draft_prefix_;
+  std::vector<Draft> drafts_;
+};
+
+}  // namespace shardsim::analysis

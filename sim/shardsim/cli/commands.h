@@ -12,5 +12,6 @@ namespace shardsim::cli {
 [[nodiscard]] Command repro_command();
 [[nodiscard]] Command train_command();
 [[nodiscard]] Command tune_zch_command();
+[[nodiscard]] Command analyze_command();
 
 }  // namespace shardsim::cli

@@ -23,9 +23,9 @@ bool asks_for_json(const std::vector<std::string>& words) {
 
 ExitStatus dispatch(const std::vector<std::string>& words, Console& console,
                     std::unique_ptr<sim::MpiJob>& job) {
-  const std::vector<Command> commands = {run_command(),     plan_command(),  fuzz_command(),
-                                         repro_command(),   train_command(), reshard_command(),
-                                         tune_zch_command()};
+  const std::vector<Command> commands = {run_command(),      plan_command(),   fuzz_command(),
+                                         repro_command(),    train_command(),  reshard_command(),
+                                         tune_zch_command(), analyze_command()};
   Invocation invocation = parse_command_line(commands, words);
   if (invocation.command != nullptr) {
     invocation.arguments.words = words;

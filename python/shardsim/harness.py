@@ -51,12 +51,12 @@ def fuse_optimizers(model: Any, optimizers: dict[str, Any]) -> None:
 
 
 def make_optimizers(model: Any, optimizers: dict[str, Any]) -> dict[str, Any]:
-    """Ordinary optimizers, for those of the parameters that this rank holds."""
+    """Ordinary optimizers, for those of the parameters that this rank holds and has not fused."""
     held = {key: each for key, each in model.named_parameters() if each.numel()}
     return {
         key: optimizer([held[key]], **settings)
         for key, (optimizer, settings) in optimizers.items()
-        if key in held
+        if key in held and key not in model.fused_optimizer.params
     }
 
 

@@ -84,6 +84,10 @@ class Ranks:
             self.close()
             raise
 
+    @property
+    def closed(self) -> bool:
+        return not self._pids
+
     def pause(self) -> None:
         """Gloo polls its sockets, so even idle ranks would take processor time."""
         self._signal(signal.SIGSTOP)
@@ -136,7 +140,7 @@ class RankPools:
     """Keeps a group alive for each shape, since TorchRec makes its host groups once per process.
 
     Memory is bounded twice: the groups used longest ago make room for new ones, and a group is
-    replaced after `max_uses`, which ends whatever its ranks have leaked.
+    replaced after a failure or `max_uses`, which ends whatever its ranks have leaked.
     """
 
     def __init__(
@@ -154,8 +158,9 @@ class RankPools:
         shape = (world_size, local_world_size)
         if self._groups:
             next(reversed(self._groups.values()))[0].pause()
-        if shape in self._groups and self._groups[shape][1] >= self._max_uses:
-            self._groups.pop(shape)[0].close()
+        for key, (ranks, uses) in list(self._groups.items()):
+            if ranks.closed or uses >= self._max_uses:
+                self._groups.pop(key)[0].close()
         if shape not in self._groups:
             while self._groups and sum(w for w, _ in self._groups) + world_size > self._max_ranks:
                 self._groups.pop(next(iter(self._groups)))[0].close()
@@ -165,12 +170,9 @@ class RankPools:
         ranks.resume()
         return ranks
 
-    def discard_taken(self) -> None:
-        self._groups.popitem()[1][0].close()
-
     def close(self) -> None:
         while self._groups:
-            self.discard_taken()
+            self._groups.popitem()[1][0].close()
 
 
 def _environment(rank: int, world_size: int, local_world_size: int) -> dict[str, str]:

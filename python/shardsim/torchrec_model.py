@@ -27,7 +27,7 @@ _FUSED_OPTIMIZERS = {
     "lars": "LarsSGD",
 }
 # TorchRec leaves tables with the dense kernel to an ordinary optimizer.
-DENSE_OPTIMIZERS = {
+_DENSE_OPTIMIZERS = {
     "sgd": TORCH.dot("optim.SGD"),
     "adagrad": TORCH.dot("optim.Adagrad"),
     "rowwise_adagrad": Name("torchrec.optim", "RowWiseAdagrad"),
@@ -237,7 +237,9 @@ def _codecs(qcomms: Json) -> Call:
     return Name(module, "get_qcomm_codecs_registry")(config, device=DEVICE)
 
 
-def fused_optimizers(collections: list[Collection]) -> dict[str, tuple[Name, Json]]:
+def fused_optimizers(
+    collections: list[Collection], any_kernel: bool = False
+) -> dict[str, tuple[Name, Json]]:
     """The class and settings of each fused table's optimizer, by the key of its weights."""
     return {
         each.weight_key(table["name"]): (
@@ -246,7 +248,7 @@ def fused_optimizers(collections: list[Collection]) -> dict[str, tuple[Name, Jso
         )
         for each in collections
         for table in each.tables
-        if compute_kernel(table) != "dense"
+        if any_kernel or compute_kernel(table) != "dense"
     }
 
 
@@ -261,7 +263,7 @@ def _fused_settings(table: Json) -> Json:
     elif kind.endswith("adagrad"):
         keys = ["eps"]
     settings = {"lr": optimizer["learning_rate"]} | {key: optimizer[key] for key in keys}
-    if decays_rowwise(optimizer):
+    if _decays_rowwise(optimizer):
         module = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
         mode = Name(module, "WeightDecayMode").dot(optimizer["weight_decay_mode"].upper())
         settings |= {"weight_decay": optimizer["weight_decay"], "weight_decay_mode": mode}
@@ -274,7 +276,7 @@ def _fused_settings(table: Json) -> Json:
     return settings
 
 
-def decays_rowwise(optimizer: Json) -> bool:
+def _decays_rowwise(optimizer: Json) -> bool:
     return bool(
         optimizer["type"] == "rowwise_adagrad"
         and optimizer["weight_decay"]
@@ -282,21 +284,29 @@ def decays_rowwise(optimizer: Json) -> bool:
     )
 
 
-def dense_optimizers(collections: list[Collection]) -> dict[str, tuple[Name, Json]]:
+def has_ordinary_optimizer(table: Json) -> bool:
+    optimizer = table["optimizer"]
+    extras = _decays_rowwise(optimizer) or optimizer["max_gradient"] or optimizer["max_norm"]
+    return optimizer["type"] in _DENSE_OPTIMIZERS and not extras
+
+
+def dense_optimizers(
+    collections: list[Collection], any_kernel: bool = False
+) -> dict[str, tuple[Name, Json]]:
     """As `fused_optimizers`, for tables with the dense kernel and for position weights."""
     result = {}
     for each in collections:
         for table in each.tables:
             optimizer = table["optimizer"]
-            if compute_kernel(table) == "dense":
+            if (any_kernel or compute_kernel(table) == "dense") and has_ordinary_optimizer(table):
                 settings = {"lr": optimizer["learning_rate"]}
                 if optimizer["type"] != "sgd":
                     settings["eps"] = optimizer["eps"]
                 key = each.weight_key(table["name"])
-                result[key] = (DENSE_OPTIMIZERS[optimizer["type"]], settings)
+                result[key] = (_DENSE_OPTIMIZERS[optimizer["type"]], settings)
             for feature in table["feature_names"] if each.processed else []:
                 settings = {"lr": table["feature_processor"]["learning_rate"]}
-                result[each.position_weights_key(feature)] = (DENSE_OPTIMIZERS["sgd"], settings)
+                result[each.position_weights_key(feature)] = (_DENSE_OPTIMIZERS["sgd"], settings)
     return result
 
 

@@ -6,6 +6,7 @@ or that and a ShardingPlan. As in harness.py, a stand-alone script gets a copy o
 
 import importlib
 import inspect
+from copy import deepcopy
 from typing import Any
 
 from shardsim.calls import Name, evaluate
@@ -37,23 +38,37 @@ def find_factory(text: str) -> Name:
     return factory
 
 
-def apply_factory(made: Any, model: Any, sharders: list[Any], plan: Any, fused: Any) -> None:
-    """Puts what a factory made in the place of `sharders`, `plan` and the optimizers' settings."""
-    own, own_plan = made if isinstance(made, tuple) else (made, None)
+def use_sharders(own: Any, model: Any, sharders: list[Any], fused: dict[str, Any]) -> None:
+    """Puts `own` in the place of TorchRec's sharders, and their settings over the scenario's."""
     if not isinstance(own, list) or not all(hasattr(each, "module_type") for each in own):
-        raise TypeError(f"the factory must return [sharders] or ([sharders], plan), not {made!r}")
+        raise TypeError(f"the factory must return [sharders] or ([sharders], plan), not {own!r}")
     by_type = {sharder.module_type: sharder for sharder in own}
     if own and not any(type(module) in by_type for module in model.values()):
         raise TypeError("none of the factory's sharders is for a module of this model")
     sharders[:] = [by_type.get(sharder.module_type, sharder) for sharder in sharders]
     for key, (_, settings) in fused.items():
-        sharder = by_type.get(type(model[key.split(".")[0]]))
-        if given := getattr(sharder, "fused_params", None):
-            settings.update({"lr" if k == "learning_rate" else k: v for k, v in given.items()})
+        given = getattr(by_type.get(type(model[key.split(".")[0]])), "fused_params", None) or {}
+        settings.update({"lr" if k == "learning_rate" else k: v for k, v in given.items()})
+
+
+def use_plan(own: Any, plan: Any, device: Any) -> None:
+    """Takes tables from `own` by name, whatever their module, and moves them to this machine."""
+    shardings = {name: each for part in own.plan.values() for name, each in part.items()}
+    for part in plan.plan.values():
+        for name in part:
+            if name not in shardings:
+                raise ValueError(f"the factory's plan has no table {name!r}")
+            part[name] = sharding = deepcopy(shardings[name])
+            if device.type == "cpu" and sharding.compute_kernel.startswith("fused_uvm"):
+                sharding.compute_kernel = "fused"
+            for shard in sharding.sharding_spec.shards if sharding.sharding_spec else []:
+                rank = shard.placement.rank()
+                place = "cpu" if device.type == "cpu" else f"{device.type}:{rank}"
+                shard.placement = type(shard.placement)(f"rank:{rank}/{place}")
+
+
+def apply_factory(made: Any, model: Any, sharders: Any, plan: Any, fused: Any, device: Any) -> None:
+    own_sharders, own_plan = made if isinstance(made, tuple) else (made, None)
+    use_sharders(own_sharders, model, sharders, fused)
     if own_plan is not None:
-        # The user's modules have other paths than these, so tables are matched by name.
-        shardings = {name: each for part in own_plan.plan.values() for name, each in part.items()}
-        for part in plan.plan.values():
-            if missing := [name for name in part if name not in shardings]:
-                raise KeyError(f"the factory's plan lacks the tables {missing}")
-            part.update({name: shardings[name] for name in part})
+        use_plan(own_plan, plan, device)

@@ -50,17 +50,20 @@ class ShardedCase:
         self._tables = [table["name"] for each in recipe.collections for table in each.tables]
         parts = self._evaluate(recipe.definitions())
         model, sharders, plan = parts["model"], parts["sharders"], parts["plan"]
+        # Before the factory, as TorchRec's plan builders choose the kernel by it.
+        harness.fuse_optimizers(model, parts["fused"])
         self.own_plan = False
         if recipe.factory:
             made = evaluate(recipe.factory)(model, device)
-            apply_factory(made, model, sharders, plan, parts["fused"])
+            apply_factory(made, model, sharders, plan, parts["fused"], device)
             self.own_plan = isinstance(made, tuple) and made[1] is not None
-        harness.fuse_optimizers(model, parts["fused"])
         self._shardings = {name: each for part in plan.plan.values() for name, each in part.items()}
         self.model = DistributedModelParallel(model, env, device, plan, sharders)
         self.optimizers = harness.make_optimizers(self.model, parts["dense"])
         self._read_state()
-        self._require_asked_kernels(parts["dense"])
+        for collection in recipe.collections:
+            for table in collection.tables:
+                self._require_asked_kernel(table)
         self._load(recipe.load)
 
     def step(self, step: Step) -> Json:
@@ -120,17 +123,24 @@ class ShardedCase:
         for key, rows in rows_by_key.items():
             harness.write_rows(self._state[key], rows)
 
-    def _require_asked_kernels(self, dense: dict[str, Any]) -> None:
+    def _require_asked_kernel(self, table: Json) -> None:
         """A pass must not be credited to the fused kernel if the dense one ran."""
-        fused = self.model.fused_optimizer.params
-        for table in self._tables:
-            key = self._recipe.weight_key(table)
-            asked = "dense" if key in dense else "fused"
-            if harness.local_shards(self._state[key]) and (key in fused) != (asked == "fused"):
-                raise ValueError(
-                    f'the scenario has compute_kernel = "{asked}" for table "{table}", but '
-                    f"TorchRec built the other kernel; make the scenario say what the plan says"
-                )
+        name = table["name"]
+        key = self._recipe.weight_key(name)
+        if not any(shard.numel() for _, shard in harness.local_shards(self._state[key])):
+            return
+        replicated = self._shardings[name].sharding_type == "data_parallel"
+        asked = "dense" if replicated or table["compute_kernel"] == "dense" else "fused"
+        built = "fused" if key in self.model.fused_optimizer.params else "dense"
+        if built != asked:
+            raise ValueError(
+                f'table "{name}" has compute_kernel = "{asked}" in the scenario, but TorchRec '
+                f"built the {built} kernel; change one to agree with the other"
+            )
+        if built == "dense" and key not in self.optimizers:
+            raise ValueError(
+                f'the plan makes table "{name}" dense, and its optimizer is fused only'
+            )
 
     def _table_state(self, table: str, watch: list[int]) -> list[Json]:
         key = self._recipe.weight_key(table)

@@ -35,12 +35,13 @@ class Recipe:
 
     def definitions(self) -> Json:
         """The calls that make the model and what shards it. The last two are optimizers."""
+        any_kernel = self.factory is not None  # Its plan has the last word.
         return {
             "model": torchrec_model.model(self.collections, self._remapped),
             "sharders": torchrec_model.sharders(self.collections, self._qcomms),
             "plan": torchrec_model.plan(self.collections, self.device_type),
-            "fused": torchrec_model.fused_optimizers(self.collections),
-            "dense": torchrec_model.dense_optimizers(self.collections),
+            "fused": torchrec_model.fused_optimizers(self.collections, any_kernel),
+            "dense": torchrec_model.dense_optimizers(self.collections, any_kernel),
         }
 
     def collection(self, table: str) -> torchrec_model.Collection:
@@ -48,6 +49,10 @@ class Recipe:
 
     def weight_key(self, table: str) -> str:
         return self.collection(table).weight_key(table)
+
+    def is_dense(self, table: str) -> bool:
+        (config,) = (each for each in self.collection(table).tables if each["name"] == table)
+        return torchrec_model.compute_kernel(config) == "dense"
 
     def output_key(self, table: str, feature: str) -> tuple[str, str]:
         collection = self.collection(table)

@@ -1,6 +1,7 @@
 """Writes a failed case as a program that needs only TorchRec, for a bug report."""
 
 import ast
+import sys
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable
@@ -98,12 +99,13 @@ def _build(body: _Body, recipe: Recipe) -> None:
         body.add(f"{name} = ", definitions[name])
     fused = definitions["fused"]
     if recipe.factory:
-        body.add("fused: Any = ", fused)
+        body.add("fused = ", fused)
         fused = _variable("fused")
-        others = (model, _variable("sharders"), _variable("plan"), fused)
-        body.add("", Name(HARNESS, "apply_factory")(recipe.factory(model, device), *others))
     if fused:
         body.add("", Name(HARNESS, "fuse_optimizers")(model, fused))
+    if recipe.factory:
+        others = (model, _variable("sharders"), _variable("plan"), fused, device)
+        body.add("", Name(HARNESS, "apply_factory")(recipe.factory(model, device), *others))
     sharded = Name("torchrec.distributed", "DistributedModelParallel")
     keys = {name: _variable(name) for name in ("device", "plan", "sharders")}
     body.add("model = ", sharded(model, **keys))
@@ -171,7 +173,7 @@ def _compare(body: _Body, recipe: Recipe, finding: Json, element: Json) -> None:
         actual = _variable(f"{_state(positions)}[{row}]")
     else:
         shards = Name(HARNESS, "local_shards")(weights)
-        if tensor != "weight" and key in recipe.definitions()["dense"]:
+        if tensor != "weight" and recipe.is_dense(table):
             optimizer = _variable(f"optimizers[{source(key)}]")
             shards = Name(HARNESS, "dense_state")(weights, optimizer)
         elif tensor != "weight":
@@ -237,7 +239,7 @@ def _imports(names: dict[str, set[str]]) -> str:
     def lines(modules: Iterable[str]) -> list[str]:
         return [f"from {each} import {', '.join(sorted(names[each]))}" for each in sorted(modules)]
 
-    standard = names.keys() & {"functools", "typing"}
+    standard = names.keys() & sys.stdlib_module_names
     others = lines(names.keys() - standard)
     return "\n".join(
         ["import os", "import tempfile", *lines(standard), "", "import torch", *others]

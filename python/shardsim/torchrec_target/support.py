@@ -9,12 +9,11 @@ from collections.abc import Iterator
 
 from shardsim.protocol import Json
 from shardsim.torchrec_model import (
-    DENSE_OPTIMIZERS,
     ROW_SPLIT_TYPES,
     Collection,
     compute_kernel,
-    decays_rowwise,
     fused_optimizers,
+    has_ordinary_optimizer,
 )
 
 DIFFERENCES = [
@@ -48,8 +47,7 @@ def obstacles(case: Json, collections: list[Collection], device_type: str) -> It
     """Reasons to skip a case that `supports` lets through."""
     for collection in collections:
         for table in collection.tables:
-            for reason in _table_obstacles(table, collection, case, device_type):
-                yield f'table "{table["name"]}": {reason}'
+            yield from _table_obstacles(table, collection, case, device_type)
         readers = Counter(name for table in collection.tables for name in table["feature_names"])
         if collection.processed and max(readers.values()) > 1:
             yield "TorchRec keeps position weights by feature, so two tables cannot each have some"
@@ -82,12 +80,7 @@ def _table_obstacles(
     if collection.managed and optimizer["type"] == "rowwise_adagrad" and device_type == "cpu":
         yield "resetting an evicted row under rowwise_adagrad needs CUDA"
     if compute_kernel(table) == "dense":
-        if (
-            optimizer["type"] not in DENSE_OPTIMIZERS
-            or decays_rowwise(optimizer)
-            or optimizer["max_gradient"]
-            or optimizer["max_norm"]
-        ):
+        if not has_ordinary_optimizer(table):
             yield (
                 "TorchRec leaves a dense or data-parallel table to your own optimizer, and the "
                 "target has only plain sgd, adagrad and rowwise_adagrad for it"

@@ -99,12 +99,11 @@ class Target:
         return {"type": "observed", "ranks": self._ask(self._running[0].next_step(request))}
 
     def _ask(self, request: Recipe | Step) -> list[Json]:
-        assert self._running and self._pools
+        assert self._running
         try:
             return self._running[1].ask(request, _limit("TIMEOUT"))
         except RankFailure as failure:
             self._running = None
-            self._pools.discard_taken()
             raise protocol.error(failure.message, failure.kind, failure.ranks) from failure
 
 

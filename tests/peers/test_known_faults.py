@@ -1,0 +1,49 @@
+"""Confirms each folder of fixtures/torchrec/, and so each rule of `run --as torchrec`, again."""
+
+import re
+import tomllib
+import unittest
+
+from peer_support import ROOT, findings, imported_packages, run_script, shardsim
+
+FOLDERS = sorted(path.parent for path in ROOT.glob("fixtures/torchrec/*/bug.toml"))
+
+
+class KnownFaults(unittest.TestCase):
+    def test_every_rule_has_a_fixture(self):
+        rules = (ROOT / "sim/shardsim/targets/torchrec_rules.cpp").read_text()
+        ids = re.findall(r'"([\w-]+)",\s*(?:\.effect = )?Effect::(?:AnswersWrongly|Fails)', rules)
+        self.assertEqual(sorted(ids), sorted(folder.name for folder in FOLDERS))
+
+    def confirm(self, folder):
+        bug = tomllib.loads((folder / "bug.toml").read_text())
+        run = ("run", folder / "scenario.toml")
+
+        # The rule is all that fails, so our own library gets the scenario right.
+        status, result = shardsim(*run, "--as", "torchrec")
+        self.assertEqual(status, 1)
+        self.assertEqual({finding["kind"] for finding in findings(result)}, {folder.name})
+
+        script = folder / "repro.py"
+        self.assertLessEqual(imported_packages(script), {"torch", "torchrec", "fbgemm_gpu"})
+        status, output = run_script(script)
+        self.assertNotEqual(status, 0)
+        self.assertIn(bug["shows"], output)
+
+        if "check" in bug:
+            status, result = shardsim(*run, "--target", "torchrec")
+            self.assertEqual(status, 1, result)
+            self.assertEqual(findings(result)[0]["check"], bug["check"])
+            if bug["kind"] != "wrong-answer":
+                self.assertIn(bug["shows"], findings(result)[0]["message"])
+
+        if "way_round" in bug:
+            overrides = [word for key in bug["way_round"] for word in ("--set", key)]
+            for judge in ("--as", "--target"):
+                status, result = shardsim(*run, *overrides, judge, "torchrec")
+                self.assertEqual(status, 0, result)
+
+
+for each in FOLDERS:
+    name = f"test_{each.name.replace('-', '_')}"
+    setattr(KnownFaults, name, lambda self, folder=each: self.confirm(folder))

@@ -1,0 +1,162 @@
+"""`--target torchrec` as a user meets it: factories, scripts, skips, and its processes."""
+
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+import unittest
+from pathlib import Path
+
+from peer_support import PROGRAM, ROOT, findings, imported_packages, run_script, shardsim
+
+FACTORIES = ROOT / "fixtures/factories"
+MODEL = FACTORIES / "model.toml"
+
+
+class TargetTest(unittest.TestCase):
+    def setUp(self):
+        self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
+
+    def run_model(self, *arguments, cwd=FACTORIES, **environment):
+        return shardsim("run", MODEL, "--target", "torchrec", *arguments, cwd=cwd, **environment)
+
+    def with_factory(self, body, *arguments, **environment):
+        (self.folder / "mine.py").write_text(
+            "import os, time\n"
+            "from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder\n"
+            f"def make(model, device):\n    {body}\n"
+        )
+        return self.run_model("--factory", "mine:make", *arguments, cwd=self.folder, **environment)
+
+
+class Factories(TargetTest):
+    def test_a_right_one_passes_under_its_own_plan(self):
+        status, result = self.run_model(
+            *("--factory", "my_sharding:planned", "--world", "1..3"),
+            *("--require", "reference-forward,reference-update,exact-cover"),
+        )
+        self.assertEqual(status, 0, result)
+        for run in result["runs"]:
+            self.assertEqual(run["tables"][0]["sharding_type"], "column_wise")
+
+    def test_a_faulty_sharder_is_caught_where_its_fault_shows(self):
+        status, result = self.run_model("--factory", "my_sharding:faulty", "--world", "2,3")
+        self.assertEqual(status, 1)
+        self.assertEqual([run["ok"] for run in result["runs"]], [True, False])
+        self.assertEqual(findings(result)[0]["check"], "reference-forward")
+
+    def test_fuzz_shrinks_it_to_a_script_that_fails_until_it_is_mended(self):
+        status, result = shardsim(
+            *("fuzz", "--around", MODEL, "--target", "torchrec", "--world", "3", "--cases", "4"),
+            *("--factory", "my_sharding:faulty", "--fail-fast", "--out", self.folder),
+            cwd=FACTORIES,
+        )
+        self.assertEqual(status, 1)
+        script = Path(result["failures"][0]["script"])
+        self.assertEqual(imported_packages(script), {"torch", "torchrec", "my_sharding"})
+        done = subprocess.run(
+            [sys.executable, script],
+            env=os.environ | {"PYTHONPATH": str(FACTORIES)},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        self.assertEqual(done.returncode, 1)
+        self.assertRegex(done.stderr, r"AssertionError: expected \S+, actual \S+")
+
+        mended = "faulty = lambda model, device: []"
+        script.write_text(script.read_text().replace("from my_sharding import faulty", mended))
+        status, output = run_script(script)
+        self.assertEqual(status, 0, output)
+
+    def test_the_sharders_own_optimizer_settings_are_what_is_checked(self):
+        script = self.folder / "repro.py"
+        body = 'return [EmbeddingBagCollectionSharder(fused_params={"learning_rate": 0.25})]'
+        status, result = self.with_factory(body, "--script", script)
+        self.assertEqual((status, findings(result)[0]["check"]), (1, "reference-update"))
+        for rate, expected in (("0.25", 1), ("0.5", 0)):
+            inline = (self.folder / "mine.py").read_text().replace("0.25", rate)
+            variant = self.folder / "variant.py"
+            variant.write_text(script.read_text().replace("from mine import make", inline))
+            self.assertEqual(run_script(variant)[0], expected)
+
+    def test_a_plan_with_the_other_kernel_is_not_passed_as_fused(self):
+        status, result = self.with_factory(
+            "from torchrec.distributed import sharding_plan as p; "
+            'part = {"item": p.table_wise(rank=0, compute_kernel="dense")}; '
+            'part = p.construct_module_sharding_plan(model["pooled"], part, device_type="cpu"); '
+            'return [], __import__("torchrec").distributed.ShardingPlan({"sparse.ebc": part})'
+        )
+        self.assertEqual(status, 1)
+        self.assertIn('compute_kernel = "fused"', findings(result)[0]["message"])
+
+    def test_one_that_cannot_be_called_is_bad_input(self):
+        status, result = self.run_model("--factory", "my_sharding:absent")
+        self.assertEqual(status, 2)
+        self.assertIn("absent(model, device)", str(result["error"]))
+
+
+class Skips(TargetTest):
+    def test_what_needs_cuda_is_skipped_and_not_passed(self):
+        status, result = self.run_model(
+            *("--set", "optimizer.type=rowwise_adagrad"),
+            *("--set", "tables.item.managed_collision.kind=mch"),
+            CUDA_VISIBLE_DEVICES="",
+        )
+        self.assertEqual(status, 3)
+        self.assertIn("needs CUDA", result["runs"][0]["skipped"])
+
+
+class Processes(TargetTest):
+    def test_a_rank_that_dies_is_named_and_its_group_replaced(self):
+        status, result = self.with_factory(
+            'return os.abort() if os.environ["RANK"] == "2" else []', "--world", "3,2"
+        )
+        self.assertEqual(status, 1)
+        by_world = {run["world_size"]: run for run in result["runs"]}
+        self.assertTrue(by_world[2]["ok"])
+        self.assertEqual(by_world[3]["findings"][0]["ranks"], [2])
+        self.assertIn("SIGABRT", by_world[3]["findings"][0]["message"])
+
+    def test_ranks_listen_on_loopback_alone_and_end_with_a_killed_shardsim(self):
+        (self.folder / "mine.py").write_text(
+            "import os, time\ndef make(model, device):\n"
+            '    open(f"{os.getpid()}.rank", "w").close()\n    time.sleep(600)\n'
+        )
+        command = [PROGRAM, "run", MODEL, "--target", "torchrec", "--factory", "mine:make"]
+        with subprocess.Popen(command, cwd=self.folder, stdout=subprocess.DEVNULL) as program:
+            try:
+                wait_until(lambda: len(list(self.folder.glob("*.rank"))) == 2)
+                pids = [int(path.stem) for path in self.folder.glob("*.rank")]
+                self.assertEqual({a for pid in pids for a in listening(pid)}, {"0100007F"})
+            finally:
+                program.send_signal(signal.SIGKILL)
+        wait_until(lambda: not any(is_running(pid) for pid in pids))
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 300
+    while not condition():
+        if time.monotonic() > deadline:
+            raise TimeoutError
+        time.sleep(0.1)
+
+
+def is_running(pid):
+    try:
+        return "State:\tZ" not in Path(f"/proc/{pid}/status").read_text()
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def listening(pid):
+    """The addresses, in the kernel's notation, on which this process accepts connections."""
+    sockets = {os.readlink(path) for path in Path(f"/proc/{pid}/fd").iterdir()}
+    rows = [
+        line.split()
+        for table in Path(f"/proc/{pid}/net").glob("tcp*")
+        for line in table.read_text().splitlines()[1:]
+    ]
+    return [r[1].partition(":")[0] for r in rows if r[3] == "0A" and f"socket:[{r[9]}]" in sockets]

@@ -38,7 +38,7 @@ std::optional<IdSkew> id_skew_of(const analysis::FeatureProfile& feature) {
                 static_cast<double>(std::accumulate(counts.begin(), end, std::int64_t{0})) / total};
 }
 
-Cell share_cell(double share) {
+Cell lookup_share_cell(double share) {
   return figure(share > 0 ? fmt::format("{:.1f}%", 100 * share) : "-");
 }
 
@@ -52,8 +52,8 @@ void add_feature_profiles(Page& page, const analysis::Profile& profile) {
                      figure(fmt::format("{:.2f}", mean_bag_length(feature, profile))),
                      figure(with_commas(feature.longest_bag)),
                      figure(skew ? with_commas(count_of(feature.frequencies)) : "-"),
-                     share_cell(skew ? skew->top_id : 0),
-                     share_cell(skew ? skew->top_percent : 0)}});
+                     lookup_share_cell(skew ? skew->top_id : 0),
+                     lookup_share_cell(skew ? skew->top_percent : 0)}});
   }
   page.blank_line();
   page.table(rows);
@@ -86,9 +86,9 @@ void add_advised_plan(Page& page, const AdvisedPlan& plan, std::string_view prog
   for (const std::size_t table : advice.measured_tables) {
     rows.push_back({{{advice.config.tables[table].name},
                      figure(planned_type(advice.before, table)),
-                     share_cell(advice.before.busiest_shares[table]),
+                     lookup_share_cell(advice.before.busiest_shares[table]),
                      figure(planned_type(advice.after, table)),
-                     share_cell(advice.after.busiest_shares[table])}});
+                     lookup_share_cell(advice.after.busiest_shares[table])}});
   }
   page.table(rows);
   page.paragraph(

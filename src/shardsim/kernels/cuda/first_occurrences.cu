@@ -21,7 +21,7 @@ __global__ void enter_places(Span<const std::int64_t> ids, Span<const Range> gro
     const std::int64_t index = range_index(groups, place);
     const Range group = index < groups.size() ? groups.load(index) : Range{};
     if (!group.contains(place)) {
-      cell_of_id.store(place, kNoPlace);
+      cell_of_id.store(place, +kNoPlace);
       continue;
     }
     const std::int64_t id = ids.load(place);

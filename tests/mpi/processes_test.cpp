@@ -12,43 +12,23 @@
 #include "shardsim/device/cpu_device.h"
 #include "shardsim/runtime/mpi_launch.h"
 #include "tests/comm/collective_examples.h"
+#include "tests/mpi/job_harness.h"
 
 #ifdef SHARDSIM_TESTS_HAVE_MPI
 #include "shardsim/comm/mpi_attach.h"
 #endif
 
-// A test starts this program again under mpirun, where the same test plays one rank.
 namespace shardsim {
 namespace {
 
 using examples::barrier;
 using std::chrono::milliseconds;
+using test::expect_clean;
+using test::JobOutcome;
+using test::run_job;
+using test::ScopedVariable;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
-
-struct JobOutcome {
-  int status = 0;
-  std::string output;
-};
-
-JobOutcome run_job(std::int32_t rank_count, const std::function<void()>& rank_program) {
-  if (sim::is_under_mpi_launcher()) {
-    rank_program();
-    std::exit(testing::Test::HasFailure() ? 70 : 0);
-  }
-  const testing::TestInfo& test = *testing::UnitTest::GetInstance()->current_test_info();
-  const std::string filter =
-      std::string("--gtest_filter=") + test.test_suite_name() + "." + test.name();
-  sim::MpiLaunch launch = sim::plan_local_mpi_launch(
-      rank_count, {sim::current_executable(), filter, "--gtest_brief=1"});
-  std::erase_if(launch.environment, [](const auto& entry) { return entry.starts_with("GTEST_"); });
-  std::FILE* const log = std::tmpfile();
-  JobOutcome outcome{.status = sim::run_mpi_launch(launch, fileno(log), fileno(log))};
-  std::rewind(log);
-  for (int byte = 0; (byte = std::fgetc(log)) != EOF;) outcome.output += static_cast<char>(byte);
-  std::fclose(log);
-  return outcome;
-}
 
 using RankProgram = std::function<void(MpiSession&, Communicator& world, Stream& main)>;
 
@@ -61,8 +41,6 @@ JobOutcome run_ranks(std::int32_t rank_count, const MpiOptions& options,
 }
 
 constexpr MpiOptions kPatient{.timeout = std::chrono::seconds(30)};
-
-void expect_clean(const JobOutcome& outcome) { EXPECT_EQ(outcome.status, 0) << outcome.output; }
 
 std::unique_ptr<Stream> threaded_stream() {
   return make_cpu_device(CpuStreams::Threaded)->create_stream("threaded");
@@ -232,16 +210,6 @@ TEST_F(Processes, a_session_attaches_to_a_programs_own_communicator) {
   }));
 }
 #endif
-
-/// Sets a variable until the end of the scope.
-class ScopedVariable {
- public:
-  ScopedVariable(const char* name, const char* value) : name_(name) { ::setenv(name, value, 1); }
-  ~ScopedVariable() { ::unsetenv(name_); }
-
- private:
-  const char* name_;
-};
 
 TEST(Launch, tells_a_rank_from_a_batch_script) {
   const ScopedVariable task("SLURM_PROCID", "0");

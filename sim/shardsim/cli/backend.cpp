@@ -7,7 +7,10 @@
 #include <cstdlib>
 #include <ostream>
 
+#include "shardsim/cli/scenario_flags.h"
+#include "shardsim/comm/nccl_session.h"
 #include "shardsim/core/error.h"
+#include "shardsim/kernels/gpu_sum.h"
 #include "shardsim/runner/mpi_job.h"
 #include "shardsim/runtime/mpi_launch.h"
 
@@ -18,7 +21,27 @@ namespace {
 constexpr const char* kColourVariable = "SHARDSIM_JOB_COLOUR";
 constexpr const char* kProgressVariable = "SHARDSIM_JOB_PROGRESS";
 
-bool asks_for_mpi(const Arguments& arguments) { return arguments.text("--backend") == "mpi"; }
+bool asks_for_nccl(const Arguments& arguments) { return arguments.text("--backend") == "nccl"; }
+
+// It opens no GPU, since every rank would then hold memory on the first.
+void require_nccl_on(sim::ComputeDevice device) {
+  constexpr const char* kWithoutNccl =
+      "Leave out --device, or use --backend mpi for processes without GPUs.";
+  if (device == sim::ComputeDevice::Cpu) throw InputError("NCCL needs --device cuda", kWithoutNccl);
+  require_mpi();
+  if (device == sim::ComputeDevice::CudaEmu) {
+    if (require_nccl().is_stand_in) return;
+    throw InputError("NCCL cannot reach an emulated GPU", kWithoutNccl);
+  }
+  if (const std::optional<std::string> reason = why_no_cuda()) {
+    throw EnvironmentError(
+        fmt::format("--backend nccl needs a GPU for each rank, but {}\n  without GPUs, use "
+                    "--backend mpi, or --backend sim --device cuda-emu",
+                    *reason));
+  }
+  static_cast<void>(cuda_adder());
+  require_nccl();
+}
 
 MpiOptions mpi_options_from(const Arguments& arguments) {
   constexpr std::uint64_t kMostSeconds = 1'000'000;
@@ -46,12 +69,21 @@ Flag backend_flag() {
 
 Flag timeout_flag() {
   return {"--timeout", "SECONDS",
-          "With mpi, give a silent rank up after this long; 300 unless given"};
+          "With mpi or nccl, give a silent rank up after this long; 300 unless given"};
+}
+
+bool uses_processes(const Arguments& arguments) {
+  return arguments.text("--backend") == "mpi" || asks_for_nccl(arguments);
+}
+
+void require_implementation_of(const Arguments& arguments, sim::ComputeDevice device) {
+  require_choice("backend", arguments.text("--backend").value_or("sim"), {"sim", "mpi", "nccl"});
+  asks_for_nccl(arguments) ? require_nccl_on(device) : sim::require_device(device);
 }
 
 std::unique_ptr<sim::MpiJob> join_mpi_job(const Arguments& arguments, Console& console) {
   const MpiOptions options = mpi_options_from(arguments);
-  if (!asks_for_mpi(arguments) || !sim::is_under_mpi_launcher()) return nullptr;
+  if (!uses_processes(arguments) || !sim::is_under_mpi_launcher()) return nullptr;
   auto job = std::make_unique<sim::MpiJob>(options);
   console.job = job.get();
   console.out_style.colour = std::getenv(kColourVariable) != nullptr;
@@ -66,12 +98,22 @@ std::unique_ptr<sim::MpiJob> join_mpi_job(const Arguments& arguments, Console& c
 
 std::optional<ExitStatus> run_as_mpi_job(const Arguments& arguments, Console& console,
                                          std::int32_t rank_count) {
-  if (!asks_for_mpi(arguments)) return std::nullopt;
+  if (!uses_processes(arguments)) {
+    if (!arguments.has("--timeout") || arguments.has("--target")) return std::nullopt;
+    throw InputError("--timeout is for real processes; the simulator sees a hang at once",
+                     "Leave it out, or add --backend mpi.");
+  }
   if (console.job != nullptr) {
-    if (rank_count <= console.job->size()) return std::nullopt;
-    throw InputError(fmt::format("a world of {} ranks does not fit a job of {} processes",
-                                 rank_count, console.job->size()),
-                     "Start more processes, or leave out --world to use them all.");
+    if (rank_count > console.job->size()) {
+      throw InputError(fmt::format("a world of {} ranks does not fit a job of {} processes",
+                                   rank_count, console.job->size()),
+                       "Start more processes, or leave out --world to use them all.");
+    }
+    if (asks_for_nccl(arguments)) console.job->use_nccl(device_from(arguments));
+    return std::nullopt;
+  }
+  if (asks_for_nccl(arguments) && device_from(arguments) == sim::ComputeDevice::Cuda) {
+    require_gpu_per_rank(rank_count, cuda_gpu_count());
   }
   require_mpi();
   std::vector<std::string> command = {sim::current_executable()};

@@ -6,21 +6,29 @@
 
 #include "shardsim/cli/command.h"
 #include "shardsim/cli/console.h"
+#include "shardsim/runner/compute_device.h"
 
-// --backend mpi. The command runs twice: as the user started it, where it checks its input and
-// starts mpirun, and then in each process of the job.
+// --backend mpi and nccl. The command runs twice: as the user started it, where it checks its input
+// and starts mpirun, and then in each process of the job.
 namespace shardsim::cli {
 
 [[nodiscard]] Flag backend_flag();
 [[nodiscard]] Flag timeout_flag();
 
-/// Null unless --backend mpi is given and a launcher started this process. It also sets up the
+/// Whether the --backend is one of real processes.
+[[nodiscard]] bool uses_processes(const Arguments& arguments);
+/// Throws InputError for a --backend and a --device that do not go together, and
+/// EnvironmentError if this machine or this build lacks one.
+void require_implementation_of(const Arguments& arguments, sim::ComputeDevice device);
+
+/// Null unless such a backend is given and a launcher started this process. It also sets up the
 /// console, on which only the job's first process speaks.
 [[nodiscard]] std::unique_ptr<sim::MpiJob> join_mpi_job(const Arguments& arguments,
                                                         Console& console);
 
-/// With --backend mpi outside a job, runs the whole command again as `rank_count` processes and
-/// returns how that ended. Within one, throws InputError if it has fewer.
+/// With such a backend outside a job, runs the whole command again as `rank_count` processes and
+/// returns how that ended. Within one, throws InputError if it has fewer, and starts NCCL if that
+/// is asked for. With another backend, throws InputError for a --timeout.
 [[nodiscard]] std::optional<ExitStatus> run_as_mpi_job(const Arguments& arguments, Console& console,
                                                        std::int32_t rank_count);
 

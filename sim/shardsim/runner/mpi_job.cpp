@@ -3,15 +3,16 @@
 #include <numeric>
 #include <string_view>
 
+#include "shardsim/comm/nccl_session.h"
 #include "shardsim/comm/tensor_collectives.h"
 #include "shardsim/device/cpu_device.h"
+#include "shardsim/kernels/gpu_sum.h"
 
 namespace shardsim::sim {
 namespace {
 
-// Other ranks hear of an error only in words, so these say which exit status it deserves.
+// Other ranks hear of an error only in words, so these, like kLackingWords, give its exit status.
 constexpr std::string_view kBadInputWords = "bad input: ";
-constexpr std::string_view kLackingWords = "its machine lacks something: ";
 
 std::exception_ptr original_of(const RankLostError& lost) {
   const std::string message = lost.what();
@@ -37,7 +38,45 @@ RuntimeFailure failure_of(const std::exception& error, Rank rank) {
           .error = std::current_exception()};
 }
 
+std::unique_ptr<Communicator> first_ranks(Communicator& job, std::int32_t rank_count,
+                                          const std::string& name) {
+  std::vector<Rank> members(rank_count);
+  std::iota(members.begin(), members.end(), 0);
+  return job.subgroup(members, name);
+}
+
+NcclOptions nccl_options_for(ComputeDevice device) {
+  if (device == ComputeDevice::Cuda) return {.add = cuda_adder()};
+  return {.add = on_emulator::adder(),
+          .gpu_count = INT32_MAX,
+          .open_gpu = [device](std::int32_t index) { return open_gpu(device, index); }};
+}
+
 }  // namespace
+
+MpiJob::MpiJob(const MpiOptions& options) : session_(start_mpi(options)) {}
+
+MpiJob::~MpiJob() {
+  if (has_failed_ && is_first()) session_->mark_failure_reported();
+}
+
+void MpiJob::use_nccl(ComputeDevice device) {
+  const RuntimeReport report = run(size(), [&](Communicator& /*world*/) {
+    nccl_ = start_nccl(*session_, nccl_options_for(device));
+    backend_ = require_nccl().is_stand_in ? "nccl-stand-in" : "nccl";
+  });
+  if (!report.failure) return;
+  if (report.failure->error) std::rethrow_exception(report.failure->error);
+  throw InvariantError(report.failure->message);
+}
+
+std::shared_ptr<Gpu> MpiJob::gpu(ComputeDevice device, std::uint64_t schedule_seed) const {
+  return nccl_ ? nccl_->gpu() : open_gpu(device, schedule_seed, session_->world().rank());
+}
+
+std::unique_ptr<Communicator> MpiJob::host_group(std::int32_t rank_count, const std::string& name) {
+  return first_ranks(session_->world(), rank_count, name);
+}
 
 void MpiJob::fail(const std::exception& error) {
   has_failed_ = true;
@@ -50,15 +89,11 @@ void MpiJob::fail(const std::exception& error) {
 RuntimeReport MpiJob::run(std::int32_t rank_count,
                           const std::function<void(Communicator&)>& program) {
   SHARDSIM_ASSERT(!has_failed_ && rank_count <= size());
-  Communicator& job = session_->world();
+  Communicator& job = nccl_ ? nccl_->world() : session_->world();
   const std::int64_t matched_before = session_->matched_collectives();
   RuntimeReport report;
   try {
-    if (job.rank() < rank_count) {
-      std::vector<Rank> members(rank_count);
-      std::iota(members.begin(), members.end(), 0);
-      program(*job.subgroup(members, "world"));
-    }
+    if (job.rank() < rank_count) program(*first_ranks(job, rank_count, "world"));
     report.matched_collectives =
         sum_over_job({session_->matched_collectives() - matched_before})[0];
     report.finished_ranks = rank_count;

@@ -4,10 +4,16 @@
 #include <exception>
 #include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "shardsim/comm/mpi_session.h"
+#include "shardsim/runner/compute_device.h"
 #include "shardsim/runtime/simulation.h"
+
+namespace shardsim {
+class NcclSession;
+}
 
 namespace shardsim::sim {
 
@@ -15,7 +21,16 @@ namespace shardsim::sim {
 /// judges and speaks.
 class MpiJob {
  public:
-  explicit MpiJob(const MpiOptions& options) : session_(start_mpi(options)) {}
+  explicit MpiJob(const MpiOptions& options);
+  /// Requires that the first process has reported any failure that it met.
+  ~MpiJob();
+
+  /// Collective. From now on NCCL moves the payloads of `run`, which must be on `gpu`.
+  void use_nccl(ComputeDevice device);
+  /// As results name it.
+  [[nodiscard]] const std::string& backend() const { return backend_; }
+  /// This process's. Null for the CPU.
+  [[nodiscard]] std::shared_ptr<Gpu> gpu(ComputeDevice device, std::uint64_t schedule_seed) const;
 
   [[nodiscard]] bool is_first() const { return session_->world().rank() == 0; }
   [[nodiscard]] std::int32_t size() const { return session_->world().size(); }
@@ -26,6 +41,10 @@ class MpiJob {
   /// them all; on every rank, bad input is still an InputError.
   [[nodiscard]] RuntimeReport run(std::int32_t rank_count,
                                   const std::function<void(Communicator&)>& program);
+
+  /// Within `run`: a group of the same ranks, for host memory whatever the backend.
+  [[nodiscard]] std::unique_ptr<Communicator> host_group(std::int32_t rank_count,
+                                                         const std::string& name);
 
   /// Makes the other processes throw. Call it before unwinding through streams, which would wait
   /// for collectives that can no longer end.
@@ -38,6 +57,8 @@ class MpiJob {
   [[nodiscard]] std::vector<std::int64_t> sum_over_job(const std::vector<std::int64_t>& values);
 
   std::unique_ptr<MpiSession> session_;
+  std::unique_ptr<NcclSession> nccl_;
+  std::string backend_ = "mpi";
   bool has_failed_ = false;
 };
 

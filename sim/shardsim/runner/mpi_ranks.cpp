@@ -6,7 +6,7 @@
 
 #include "shardsim/comm/tensor_collectives.h"
 #include "shardsim/core/names.h"
-#include "shardsim/device/cpu_device.h"
+#include "shardsim/device/gpu.h"
 #include "shardsim/runner/observation_codec.h"
 #include "shardsim/runner/rank_program.h"
 
@@ -35,9 +35,9 @@ class Outbox final : public Observer {
 // else.
 class Courier {
  public:
-  Courier(Communicator& world, ObservationSink& sink)
+  Courier(std::unique_ptr<Communicator> ranks, ObservationSink& sink)
       : stream_(make_cpu_device()->create_stream("observations")),
-        ranks_(duplicate(world, "observations")),
+        ranks_(std::move(ranks)),
         sink_(sink) {}
 
   Outbox model;
@@ -84,11 +84,22 @@ class Courier {
 // Every rank throws it at the same point of the program, so all that is enqueued can still finish.
 struct JudgeHasSeenEnough {};
 
+DeviceKind kind_of(const std::shared_ptr<Gpu>& gpu) {
+  return gpu ? DeviceKind::Cuda : DeviceKind::Cpu;
+}
+
+std::unique_ptr<Device> make_device(const Scenario& scenario, DeviceId id,
+                                    const std::shared_ptr<Gpu>& gpu) {
+  const CpuStreams streams =
+      scenario.pipeline == PipelineType::None ? CpuStreams::Inline : CpuStreams::Threaded;
+  return gpu ? make_gpu_device(gpu, id, streams) : make_cpu_device(streams, id.index);
+}
+
 }  // namespace
 
-std::unique_ptr<Device> make_process_device(const Scenario& scenario, std::int32_t index) {
-  const bool overlaps = scenario.pipeline != PipelineType::None;
-  return make_cpu_device(overlaps ? CpuStreams::Threaded : CpuStreams::Inline, index);
+std::unique_ptr<Device> make_process_device(const Scenario& scenario, std::int32_t index,
+                                            const std::shared_ptr<Gpu>& gpu) {
+  return make_device(scenario, {kind_of(gpu), index}, gpu);
 }
 
 RuntimeReport run_mpi_ranks(MpiJob& job, const Scenario& scenario, const RunOptions& options,
@@ -104,22 +115,23 @@ RuntimeReport run_mpi_ranks(MpiJob& job, const Scenario& scenario, const RunOpti
       if (job.is_first()) sink.expect(step);
       if (options.on_step) options.on_step(step->info.step);
     });
-    std::map<std::int32_t, std::unique_ptr<Device>> devices;
+    const std::shared_ptr<Gpu> gpu = job.gpu(options.device, options.schedule_seed);
+    std::map<std::pair<DeviceKind, std::int32_t>, std::unique_ptr<Device>> devices;
     const auto find_device = [&](DeviceId id) -> Device& {
-      if (id.kind != DeviceKind::Cpu) {
-        throw EnvironmentError("this build has no " + to_string(id) +
-                               " for real processes; --backend sim simulates one");
+      if (!gpu && id.kind != DeviceKind::Cpu) {
+        throw EnvironmentError("real processes have no " + to_string(id) +
+                               " without --device cuda; --backend sim simulates one");
       }
-      std::unique_ptr<Device>& device = devices[id.index];
-      if (!device) device = make_process_device(scenario, id.index);
+      std::unique_ptr<Device>& device = devices[{id.kind, id.index}];
+      if (!device) device = make_device(scenario, id, gpu);
       return *device;
     };
-    Courier courier(world, sink);
+    Courier courier(job.host_group(world.size(), "observations"), sink);
     try {
       run_rank(
           scenario, embeddings_of(scenario), options,
           {.world = &world,
-           .device = &find_device({DeviceKind::Cpu, world.rank() % world_of(scenario).local_size}),
+           .device = &find_device({kind_of(gpu), world.rank() % world_of(scenario).local_size}),
            .find_device = find_device,
            .feed = &feed,
            .observer = &courier.model,

@@ -8,9 +8,11 @@
 
 namespace shardsim::sim {
 
-/// A real CPU device, with a thread for each stream where the scenario has a pipeline to overlap.
+/// A real device, on `gpu` unless that is null. Where the scenario has a pipeline to overlap, each
+/// stream has a thread.
 [[nodiscard]] std::unique_ptr<Device> make_process_device(const Scenario& scenario,
-                                                          std::int32_t index);
+                                                          std::int32_t index,
+                                                          const std::shared_ptr<Gpu>& gpu);
 
 /// Runs this process's rank of the scenario. After each step, what all ranks observed goes to the
 /// first process's `sink`. Each process deals from its own `dealer`.

@@ -31,6 +31,7 @@ constexpr std::string_view kLocalSettings[] = {
     "OMPI_MCA_btl_vader_single_copy_mechanism=none",
     "OMPI_MCA_oob_tcp_if_include=lo",
     "PMIX_MCA_ptl_tcp_if_include=lo",
+    "NCCL_SOCKET_IFNAME=lo",
     // A rank that spins keeps the one that it waits for off the core.
     "OMPI_MCA_mpi_yield_when_idle=1",
 #ifdef __SANITIZE_ADDRESS__

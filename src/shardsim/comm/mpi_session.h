@@ -3,12 +3,19 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
+#include <string_view>
 
 #include "shardsim/comm/communicator.h"
 
 namespace shardsim {
+
+class GpuCarrier;
+
+/// Follows "rank N: " in what the other ranks throw after an EnvironmentError in a collective.
+inline constexpr std::string_view kLackingWords = "its machine lacks something: ";
 
 struct MpiOptions {
   /// How long a rank waits for its peers without any progress before it gives them up for lost.
@@ -17,7 +24,7 @@ struct MpiOptions {
   std::size_t chunk_bytes = std::size_t{256} << 20U;
 };
 
-/// This process as one rank of a job. Collectives run on CPU streams, inline or threaded, and fail
+/// This process as one rank of a job. Collectives run on the host, inline or threaded, and fail
 /// with CollectiveMismatchError or RankLostError. A failure on one rank spreads to all.
 class MpiSession {
  public:
@@ -31,6 +38,17 @@ class MpiSession {
   /// Tells the other ranks that this one gives up. Their collectives throw a RankLostError that
   /// reads "rank N: `cause`". Does nothing if the job has failed already.
   virtual void fail(const std::string& cause) = 0;
+  /// Whether this rank knows of a failure.
+  [[nodiscard]] virtual bool has_failed() = 0;
+  /// The program has told its user of the failure, so the destructor will not.
+  virtual void mark_failure_reported() = 0;
+
+  /// Another world, for a GPU's streams: the session checks each collective of its groups, and
+  /// `carrier` moves it. All ranks call this, in the same order.
+  [[nodiscard]] virtual std::unique_ptr<Communicator> world_over(
+      std::shared_ptr<GpuCarrier> carrier) = 0;
+  /// Polls `is_done`, which depends on all ranks, with a collective's timeout and failures.
+  virtual void await_all(const std::string& description, const std::function<bool()>& is_done) = 0;
 };
 
 /// Throws EnvironmentError, with a remedy, if the library was built without MPI.

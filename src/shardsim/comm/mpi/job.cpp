@@ -118,6 +118,19 @@ void Job::await_payload(const Meeting& meeting, std::span<MPI_Request> requests,
   }
 }
 
+void Job::await_condition(const Meeting& meeting, std::span<const Rank> peers,
+                          const std::function<bool()>& is_done) {
+  try {
+    await(meeting, Phase::Condition, [&] {
+      return is_done() ? std::vector<Rank>() : std::vector<Rank>(peers.begin(), peers.end());
+    });
+  } catch (const std::exception&) {
+    // The peers should hear the cause before they notice its effects.
+    fail(std::current_exception());
+    throw;
+  }
+}
+
 void Job::await(const Meeting& meeting, Phase phase, const FindMissing& find_missing) {
   std::size_t fewest_missing = SIZE_MAX;
   Clock::time_point progress_time;
@@ -131,6 +144,7 @@ void Job::await(const Meeting& meeting, Phase phase, const FindMissing& find_mis
     const bool has_progressed = missing.size() < fewest_missing;
     if (has_progressed && std::exchange(has_told, false)) tell_waiting(meeting, {});
     if (missing.empty()) return;
+    if (phase == Phase::Condition) require_usable();
     require_coming(meeting, phase, missing);
 
     if (has_progressed || (is_job_ending && !std::exchange(has_seen_ending, true))) {
@@ -146,7 +160,7 @@ void Job::await(const Meeting& meeting, Phase phase, const FindMissing& find_mis
     }
     lock.unlock();
     // A payload moves only while both ends poll, so that is no time to sleep.
-    const bool should_nap = phase == Phase::Letters && idle > kSpinning;
+    const bool should_nap = phase != Phase::Payload && idle > kSpinning;
     should_nap ? std::this_thread::sleep_for(kNap) : std::this_thread::yield();
   }
 }
@@ -248,10 +262,18 @@ void Job::fail(const std::exception_ptr& error) {
     const bool are_silent =
         std::ranges::none_of(loss.ranks(), [&](Rank peer) { return news_[peer].has_finished; });
     write(are_silent ? Subject::Loss : Subject::Error, loss.what(), loss.ranks(), loss.step());
+  } catch (const EnvironmentError& lack) {
+    write(Subject::Error, fmt::format("rank {}: {}{}", rank_, kLackingWords, lack.what()), {rank_},
+          -1);
   } catch (const std::exception& other) {
     write(Subject::Error, fmt::format("rank {}: {}", rank_, other.what()), {rank_}, -1);
   }
   read(rank_, std::move(letter));
+}
+
+bool Job::has_failed() {
+  const std::lock_guard lock(mutex_);
+  return failure_ != nullptr;
 }
 
 std::vector<Rank> Job::await_goodbyes() {
@@ -287,11 +309,18 @@ void Job::abort_job(const std::vector<Rank>& missing) {
     const Meeting end{.world_ranks = everyone, .description = "the end of the session"};
     failure_message_ = explain_absence(end, missing, news_, "did not finish in time").what();
   }
-  // The lowest rank that got here speaks for all, and the others leave it time to.
-  const bool is_speaker =
-      std::none_of(news_.begin(), news_.begin() + rank_, std::mem_fn(&PeerNews::has_finished));
-  if (!is_speaker) std::this_thread::sleep_for(kTimeToSpeak);
-  std::fputs((failure_message_ + "\n").c_str(), stderr);
+  // The lowest rank that is left speaks for all, and the others leave it time to. They speak after
+  // all only if no lower rank is known to have heard.
+  const std::span<const PeerNews> lower(news_.data(), rank_);
+  const bool is_left_to_another = std::ranges::any_of(lower, [&](const PeerNews& peer) {
+    return !peer.is_lost && (peer.has_finished || peer.has_failed);
+  });
+  if (is_left_to_another || !std::ranges::all_of(lower, &PeerNews::is_lost)) {
+    std::this_thread::sleep_for(is_left_to_another ? kTimeToSpeak : kTimeToSpeak / 4);
+  }
+  if (!is_left_to_another && !is_failure_reported) {
+    std::fputs((failure_message_ + "\n").c_str(), stderr);
+  }
   std::fflush(nullptr);
   MPI_Abort(comm_, 1);
   std::_Exit(1);

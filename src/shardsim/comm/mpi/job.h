@@ -39,17 +39,23 @@ class Job {
   /// Returns when all the requests are complete. `peers` has the other end of each.
   void await_payload(const Meeting& meeting, std::span<MPI_Request> requests,
                      std::span<const Rank> peers);
+  /// Polls `is_done`, which depends on `peers`. Unlike MPI's, such work can be given up, so a
+  /// failure anywhere ends the wait.
+  void await_condition(const Meeting& meeting, std::span<const Rank> peers,
+                       const std::function<bool()>& is_done);
 
   /// Makes every collective of every rank throw `error`, unless the job has failed already.
   void fail(const std::exception_ptr& error);
+  [[nodiscard]] bool has_failed();
   /// Waits until all ranks have called it, and frees the communicator; or aborts the job.
   void close();
 
   std::atomic<std::int64_t> matched_collectives = 0;
+  std::atomic<bool> is_failure_reported = false;
 
  private:
   enum class Subject : std::uint8_t { Collective, Waiting, Mismatch, Loss, Error, Goodbye };
-  enum class Phase : std::uint8_t { Letters, Payload };
+  enum class Phase : std::uint8_t { Letters, Payload, Condition };
   using Clock = std::chrono::steady_clock;
   /// Lists a peer for each thing that is still awaited of it.
   using FindMissing = std::function<std::vector<Rank>()>;
@@ -85,7 +91,8 @@ class Job {
   bool is_closed_ = false;
 };
 
-/// The communicator of all the job's ranks.
-[[nodiscard]] std::unique_ptr<Communicator> make_world_communicator(std::shared_ptr<Job> job);
+/// The communicator of all the job's ranks. Each has its own `key`, and `carrier` may be null.
+[[nodiscard]] std::unique_ptr<Communicator> make_world_communicator(
+    std::shared_ptr<Job> job, std::uint64_t key, std::shared_ptr<GpuCarrier> carrier);
 
 }  // namespace shardsim::mpi

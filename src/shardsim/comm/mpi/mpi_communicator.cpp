@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "shardsim/comm/gpu_carrier.h"
 #include "shardsim/comm/matching.h"
 #include "shardsim/comm/mpi/job.h"
 #include "shardsim/comm/mpi/payload.h"
@@ -37,8 +38,9 @@ Header read_header(Letter& letter, Rank world_rank) {
 /// One member's place in a group, which its work keeps after the communicator has gone.
 struct MpiGroup {
   MpiGroup(std::shared_ptr<Job> shared_job, std::string group_name, std::vector<Rank> ranks,
-           std::uint64_t group_key)
+           std::uint64_t group_key, std::shared_ptr<GpuCarrier> gpu_carrier)
       : job(std::move(shared_job)),
+        carrier(std::move(gpu_carrier)),
         name(std::move(group_name)),
         world_ranks(std::move(ranks)),
         key(group_key),
@@ -47,6 +49,7 @@ struct MpiGroup {
         payload_tag(job->new_payload_tag()) {}
 
   std::shared_ptr<Job> job;
+  std::shared_ptr<GpuCarrier> carrier;  ///< Null if MPI moves the payloads too.
   std::string name;
   std::vector<Rank> world_ranks;
   std::uint64_t key;
@@ -94,7 +97,8 @@ std::vector<int> agree(const MpiGroup& group, const Meeting& meeting,
   return tags;
 }
 
-void run_collective(MpiGroup& group, std::int64_t position, Payload payload) try {
+void run_collective(MpiGroup& group, std::int64_t position, const Payload& payload,
+                    GpuQueue* queue) try {
   const Collective& collective = payload.collective;
   const Meeting meeting{
       group.key, group.world_ranks,
@@ -107,8 +111,16 @@ void run_collective(MpiGroup& group, std::int64_t position, Payload payload) try
   }
   const std::vector<int> tags = agree(group, meeting, collective);
   ++group.job->matched_collectives;
-  payload.tags = tags;
-  move_payload(*group.job, meeting, payload);
+  if (queue == nullptr) {
+    move_host_payload(*group.job, meeting, payload, tags);
+  } else {
+    Meeting transfer = meeting;
+    transfer.description = "the GPUs' part of " + meeting.description;
+    group.carrier->move(*queue, payload, group.world_ranks,
+                        [&](std::span<const Rank> peers, const std::function<bool()>& is_done) {
+                          group.job->await_condition(transfer, peers, is_done);
+                        });
+  }
   ++group.finished_count;
 } catch (const std::exception&) {
   group.job->fail(std::current_exception());
@@ -127,11 +139,17 @@ class MpiCommunicator final : public Communicator {
     Work work = work_of(collective, rank());
     const std::byte* const send = data_of(collective.send);
     std::byte* const receive = data_of(collective.receive);
-    work.run = [group = group_, position = enqueued_count_++, side = std::move(collective), send,
-                receive] {
-      run_collective(*group, position, {side, send, receive, group->member, {}});
+    auto run = [group = group_, position = enqueued_count_++, side = std::move(collective), send,
+                receive, member_count = size()](GpuQueue* queue) {
+      run_collective(*group, position, {side, send, receive, group->member, member_count}, queue);
     };
-    stream.enqueue(std::move(work));
+    if (group_->carrier) {
+      work.launch = [run = std::move(run)](GpuQueue& queue) { run(&queue); };
+      group_->carrier->enqueue(stream, std::move(work));
+    } else {
+      work.run = [run = std::move(run)] { run(nullptr); };
+      stream.enqueue(std::move(work));
+    }
   }
 
   // Members work out the key alone, from what they agree on, so nobody waits here.
@@ -140,8 +158,8 @@ class MpiCommunicator final : public Communicator {
     std::vector<Rank> ranks = subgroup_world_ranks(group_->world_ranks, members, rank());
     Random key = Random(group_->key).at(subgroup_counts_[members]++);
     for (const Rank member : members) key = key.at(member);
-    return std::make_unique<MpiCommunicator>(
-        std::make_shared<MpiGroup>(group_->job, name, std::move(ranks), key.bits()));
+    return std::make_unique<MpiCommunicator>(std::make_shared<MpiGroup>(
+        group_->job, name, std::move(ranks), key.bits(), group_->carrier));
   }
 
  private:
@@ -152,11 +170,12 @@ class MpiCommunicator final : public Communicator {
 
 }  // namespace
 
-std::unique_ptr<Communicator> make_world_communicator(std::shared_ptr<Job> job) {
+std::unique_ptr<Communicator> make_world_communicator(std::shared_ptr<Job> job, std::uint64_t key,
+                                                      std::shared_ptr<GpuCarrier> carrier) {
   std::vector<Rank> ranks(job->size());
   std::iota(ranks.begin(), ranks.end(), 0);
-  return std::make_unique<MpiCommunicator>(
-      std::make_shared<MpiGroup>(std::move(job), "world", std::move(ranks), 0));
+  return std::make_unique<MpiCommunicator>(std::make_shared<MpiGroup>(
+      std::move(job), "world", std::move(ranks), key, std::move(carrier)));
 }
 
 }  // namespace shardsim::mpi

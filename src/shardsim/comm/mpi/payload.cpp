@@ -10,23 +10,33 @@ namespace shardsim::mpi {
 namespace {
 
 /// Sends and receives that are under way together, each cut into chunks that MPI can count.
-class Transfers {
+class ChunkedTransfers final : public Transfers {
  public:
-  Transfers(Job& job, const Meeting& meeting, const Payload& payload)
-      : job_(job), meeting_(meeting), payload_(payload) {}
+  ChunkedTransfers(Job& job, const Meeting& meeting, Rank member, std::span<const int> tags)
+      : job_(job), meeting_(meeting), own_tag_(tags[member]), tags_(tags) {}
 
-  [[nodiscard]] Rank member_count() const { return static_cast<Rank>(payload_.tags.size()); }
-
-  void send(Rank member, const std::byte* from, std::size_t size_bytes) {
-    start(MPI_Isend, "MPI_Isend", member, payload_.tags[payload_.member], from, size_bytes);
+  void send(Rank member, const std::byte* from, std::size_t size_bytes) override {
+    start(MPI_Isend, "MPI_Isend", member, own_tag_, from, size_bytes);
   }
-  void receive(Rank member, std::byte* to, std::size_t size_bytes) {
-    start(MPI_Irecv, "MPI_Irecv", member, payload_.tags[member], to, size_bytes);
+  void receive(Rank member, std::byte* to, std::size_t size_bytes) override {
+    start(MPI_Irecv, "MPI_Irecv", member, tags_[member], to, size_bytes);
   }
-  void finish() {
+  void finish() override {
     job_.await_payload(meeting_, requests_, peers_);
     requests_.clear();
     peers_.clear();
+  }
+
+  void copy(std::byte* to, const std::byte* from, std::size_t size_bytes) override {
+    copy_payload(to, from, size_bytes);
+  }
+  void add(ElementType type, std::byte* sums, const std::byte* terms,
+           std::size_t size_bytes) override {
+    add_elements(type, sums, terms, size_bytes);
+  }
+  std::byte* scratch(std::size_t size_bytes) override {
+    scratch_ = std::make_unique_for_overwrite<std::byte[]>(size_bytes);
+    return scratch_.get();
   }
 
  private:
@@ -46,81 +56,19 @@ class Transfers {
 
   Job& job_;
   const Meeting& meeting_;
-  const Payload& payload_;
+  int own_tag_;
+  std::span<const int> tags_;
   std::vector<MPI_Request> requests_;
   std::vector<Rank> peers_;
+  std::unique_ptr<std::byte[]> scratch_;
 };
-
-void move_segments(Transfers& transfers, const Payload& payload) {
-  const Collective& collective = payload.collective;
-  SegmentCursor sent(collective.send_segments, collective.type);
-  SegmentCursor expected(collective.receive_segments, collective.type);
-  for (Rank member = 0; member < transfers.member_count(); ++member) {
-    const PeerShare out = collective.kind == CollectiveKind::AllToAll
-                              ? sent.take(member)
-                              : PeerShare{.size_bytes = collective.send.size_bytes};
-    const PeerShare in = expected.take(member);
-    if (member == payload.member) {
-      copy_payload(payload.receive + in.offset_bytes, payload.send + out.offset_bytes,
-                   in.size_bytes);
-    } else {
-      transfers.receive(member, payload.receive + in.offset_bytes, in.size_bytes);
-      transfers.send(member, payload.send + out.offset_bytes, out.size_bytes);
-    }
-  }
-  transfers.finish();
-}
-
-void move_broadcast(Transfers& transfers, const Payload& payload) {
-  const std::size_t size_bytes = payload.collective.receive.size_bytes;
-  if (payload.member == payload.collective.root) {
-    for (Rank member = 0; member < transfers.member_count(); ++member) {
-      if (member != payload.member) transfers.send(member, payload.send, size_bytes);
-    }
-    copy_payload(payload.receive, payload.send, size_bytes);
-  } else {
-    transfers.receive(payload.collective.root, payload.receive, size_bytes);
-  }
-  transfers.finish();
-}
-
-// Each member collects one slice of everyone's terms, adds them in rank order, and sends the sums
-// to all. That moves as many bytes as a ring does, whose order of addition would vary by slice.
-void move_sums(Transfers& transfers, const Payload& payload) {
-  const ElementType type = payload.collective.type;
-  const std::size_t total_bytes = payload.collective.receive.size_bytes;
-  const Rank member_count = transfers.member_count();
-  const std::size_t element_bytes = size_bytes_of(type);
-  const std::size_t slice_bytes =
-      (total_bytes / element_bytes + member_count - 1) / member_count * element_bytes;
-  const auto offset_of = [&](Rank member) { return std::min(member * slice_bytes, total_bytes); };
-  const auto size_of = [&](Rank member) { return offset_of(member + 1) - offset_of(member); };
-
-  const std::size_t own_bytes = size_of(payload.member);
-  const auto terms = std::make_unique_for_overwrite<std::byte[]>(own_bytes * member_count);
-  for (Rank member = 0; member < member_count; ++member) {
-    transfers.receive(member, terms.get() + member * own_bytes, own_bytes);
-    transfers.send(member, payload.send + offset_of(member), size_of(member));
-  }
-  transfers.finish();
-  for (Rank member = 1; member < member_count; ++member) {
-    add_elements(type, terms.get(), terms.get() + member * own_bytes, own_bytes);
-  }
-  for (Rank member = 0; member < member_count; ++member) {
-    transfers.receive(member, payload.receive + offset_of(member), size_of(member));
-    transfers.send(member, terms.get(), own_bytes);
-  }
-  transfers.finish();
-}
 
 }  // namespace
 
-void move_payload(Job& job, const Meeting& meeting, const Payload& payload) {
-  Transfers transfers(job, meeting, payload);
-  const CollectiveKind kind = payload.collective.kind;
-  if (is_segmented(kind)) move_segments(transfers, payload);
-  if (kind == CollectiveKind::AllReduce) move_sums(transfers, payload);
-  if (kind == CollectiveKind::Broadcast) move_broadcast(transfers, payload);
+void move_host_payload(Job& job, const Meeting& meeting, const Payload& payload,
+                       std::span<const int> tags) {
+  ChunkedTransfers transfers(job, meeting, payload.member, tags);
+  move_payload(transfers, payload);
 }
 
 }  // namespace shardsim::mpi

@@ -4,6 +4,7 @@
 #include <climits>
 #include <csignal>
 #include <cstdio>
+#include <numeric>
 
 #include "shardsim/comm/mpi/job.h"
 #include "shardsim/comm/mpi_attach.h"
@@ -65,7 +66,7 @@ class Session final : public MpiSession {
  public:
   Session(MPI_Comm comm, const MpiOptions& options, bool finalises)
       : job_(std::make_shared<Job>(duplicate(comm, options.timeout), options)),
-        world_(make_world_communicator(job_)),
+        world_(make_world_communicator(job_, 0, nullptr)),
         finalises_(finalises) {}
 
   ~Session() override {
@@ -84,11 +85,27 @@ class Session final : public MpiSession {
   void fail(const std::string& cause) override {
     job_->fail(std::make_exception_ptr(std::runtime_error(cause)));
   }
+  bool has_failed() override { return job_->has_failed(); }
+  void mark_failure_reported() override { job_->is_failure_reported = true; }
+
+  std::unique_ptr<Communicator> world_over(std::shared_ptr<GpuCarrier> carrier) override {
+    return make_world_communicator(job_, ++carrier_count_, std::move(carrier));
+  }
+
+  void await_all(const std::string& description, const std::function<bool()>& is_done) override {
+    std::vector<Rank> everyone(job_->size());
+    std::iota(everyone.begin(), everyone.end(), 0);
+    std::vector<Rank> peers = everyone;
+    // Alone, a rank can only be waiting for itself.
+    if (peers.size() > 1) std::erase(peers, job_->rank());
+    job_->await_condition({.world_ranks = everyone, .description = description}, peers, is_done);
+  }
 
  private:
   std::shared_ptr<Job> job_;
   std::unique_ptr<Communicator> world_;
   bool finalises_;
+  std::uint64_t carrier_count_ = 0;
   int exceptions_at_start_ = std::uncaught_exceptions();
 };
 

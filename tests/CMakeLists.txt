@@ -52,3 +52,5 @@ foreach(file IN LISTS python_tests)
                    unittest discover -s tests/python -p ${name}.py
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endforeach()
+
+include(stand_ins/StandIns.cmake)

@@ -178,7 +178,7 @@ class Sweep {
 bool reads_data_once(const Arguments& arguments, const sim::Scenario& scenario,
                      std::size_t world_count) {
   return world_count == 1 && !scenario.checkpoint && !arguments.has("--schedules") &&
-         !arguments.has("--trace") && arguments.text("--backend") != "mpi";
+         !arguments.has("--trace") && !uses_processes(arguments);
 }
 
 ExitStatus execute_run(const Arguments& arguments, Console& console) {
@@ -197,7 +197,7 @@ ExitStatus execute_run(const Arguments& arguments, Console& console) {
                      "Record each part on its own, with --save and --load.",
                      sim::location_of(scenario, "checkpoint"));
   }
-  if (arguments.has("--trace") && arguments.text("--backend") == "mpi") {
+  if (arguments.has("--trace") && uses_processes(arguments)) {
     throw InputError("--trace draws the simulator's timeline", "Use it with --backend sim.");
   }
   if (const auto status = run_as_mpi_job(arguments, console, std::ranges::max(world_sizes))) {

@@ -5,6 +5,7 @@
 #include <limits>
 #include <set>
 
+#include "shardsim/cli/backend.h"
 #include "shardsim/cli/console.h"
 #include "shardsim/runner/mpi_job.h"
 #include "shardsim/scenario/format.h"
@@ -38,7 +39,8 @@ Flag device_flag() {
 }
 
 sim::ComputeDevice device_from(const Arguments& arguments) {
-  const std::string name = arguments.text("--device").value_or("cpu");
+  const std::string name =
+      arguments.text("--device").value_or(arguments.text("--backend") == "nccl" ? "cuda" : "cpu");
   require_choice("device", name, {"cpu", "cuda", "cuda-emu"});
   return sim::compute_device_named(name);
 }
@@ -103,10 +105,7 @@ std::vector<std::int32_t> preflight_worlds(const Arguments& arguments,
 }
 
 void require_implementation(const Arguments& arguments) {
-  const std::string backend = arguments.text("--backend").value_or("sim");
-  require_choice("backend", backend, {"sim", "mpi", "nccl"});
-  if (backend == "nccl") throw EnvironmentError("this build of shardsim has no nccl backend");
-  sim::require_device(device_from(arguments));
+  require_implementation_of(arguments, device_from(arguments));
 }
 
 }  // namespace shardsim::cli

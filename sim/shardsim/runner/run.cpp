@@ -72,7 +72,7 @@ RunResult run_leg(const Scenario& scenario, const RunOptions& options, Dealer& d
                    .schedule_seed = options.schedule_seed,
                    .schedule_fingerprint = runtime.schedule_fingerprint,
                    .moved_bytes = runtime.moved_bytes,
-                   .backend = options.job != nullptr ? "mpi" : "sim",
+                   .backend = options.job != nullptr ? options.job->backend() : "sim",
                    .device = name_of_device(options.device),
                    .simd = cpu_simd_target(),
                    .injected = options.inject,
@@ -93,7 +93,7 @@ RunResult run_leg(const Scenario& scenario, const RunOptions& options, Dealer& d
 
 RunResult run_scenario(const Scenario& scenario, const RunOptions& options) {
   preflight(scenario);
-  require_device(options.device);
+  if (options.job == nullptr) require_device(options.device);
   if (options.job != nullptr && !waits_dropped_by(options.inject).empty()) {
     throw InputError("only the simulated device can drop the wait of " + options.inject,
                      "Inject this bug with --backend sim.");

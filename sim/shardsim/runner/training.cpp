@@ -259,7 +259,8 @@ TrainingResult train_on_processes(MpiJob& processes, const TrainingJob& job,
   throw_any_failure(processes.run(job.scenario.world_size, [&](Communicator& world) {
     TrainingFeed feed(job, {world.rank(), world.rank() + 1});
     const auto device =
-        make_process_device(job.scenario, world.rank() % world_of(job.scenario).local_size);
+        make_process_device(job.scenario, world.rank() % world_of(job.scenario).local_size,
+                            processes.gpu(options.device, 0));
     result = train_rank(job, own, world, *device, feed);
   }));
   return result;

@@ -1,11 +1,17 @@
 // Stands in for the .cu files in a build without nvcc.
 
+#include "shardsim/kernels/gpu_sum.h"
 #include "shardsim/modules/cuda_parts.h"
 
 namespace shardsim {
 
 Parts make_cuda_parts() {
   throw EnvironmentError("this build has no CUDA kernels: nvcc was not found, or was turned off");
+}
+
+GpuAdder cuda_adder() {
+  static_cast<void>(make_cuda_parts());
+  return nullptr;
 }
 
 }  // namespace shardsim

@@ -126,7 +126,8 @@ __device__ __forceinline__ void store_fp16(const RowAccessor& store, const Store
   store_quad(row_of<std::uint16_t>(store, place.slot), tile.column, tile.count, halves);
 }
 
-__global__ void __launch_bounds__(Launcher::kBlockThreads)
+// Left to itself, ptxas aims at four blocks to a multiprocessor, and spills to get there.
+__global__ void __launch_bounds__(Launcher::kBlockThreads, 3)
     update_rows(RowSums sums, Span<const RowAccessor> stores, Span<const StoreStep> steps,
                 Span<Quad> gradient_tiles, Span<Quad> weight_tiles) {
   __shared__ TeamBoard board;

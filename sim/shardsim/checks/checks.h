@@ -69,6 +69,9 @@ void check_wide_routing(const Subject& subject, const Site& site, Ledger& ledger
 // id_routing
 void check_replaced_ids(const RankStep& at, const BatchReceived& received, Ledger& ledger);
 void check_id_routing(const RankStep& at, std::span<const Arrivals> exchanges, Ledger& ledger);
+/// For a subject that shows only the global rows that a rank's own ids were given.
+void check_remapped_ids(const RankStep& at, std::int32_t lookup, std::span<const std::int64_t> rows,
+                        Ledger& ledger);
 
 // reference_forward
 void check_reference_forward(const Site& site, const oracle::RoutedFeature& routed,
@@ -88,7 +91,7 @@ void report_evaluation_write(const Site& site, std::string_view change, Ledger& 
 
 // eviction_reset
 void check_evictions(const RankStep& at, std::span<const Eviction> evictions, Ledger& ledger);
-/// How a shard's residents or its clock differ from the oracle's, if they do. It follows "rank 3 ".
+/// How a shard's residents differ from the oracle's, if they do. It follows "rank 3 ".
 [[nodiscard]] std::optional<std::string> collision_difference(const Site& site,
                                                               const oracle::CollisionModel& model,
                                                               const ShardState& state,

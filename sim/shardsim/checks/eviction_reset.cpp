@@ -90,10 +90,6 @@ void check_evictions(const RankStep& at, std::span<const Eviction> evictions, Le
 std::optional<std::string> collision_difference(const Site& site,
                                                 const oracle::CollisionModel& model,
                                                 const ShardState& state, Ledger& ledger) {
-  if (state.collision_steps != model.step_count()) {
-    return fmt::format("has its eviction clock at {} after {} training steps",
-                       state.collision_steps, model.step_count());
-  }
   if (!state.complete) return std::nullopt;
   ledger.count_exact(Check::EvictionReset, count_of(model.residents()));
   ledger.count(Check::LosslessIntegers, count_of(model.residents()));

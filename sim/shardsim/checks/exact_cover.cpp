@@ -100,15 +100,17 @@ CoverProblem grid_problem(const TensorLayout& weight, const TableConfig& table) 
 }
 
 CoverProblem placement_problem(const TensorLayout& weight, const TableConfig& table,
-                               const oracle::Replication& replication, std::int32_t replica) {
+                               const Subject& subject, std::int32_t replica) {
+  const oracle::Replication& replication = subject.replication;
   for (std::int64_t shard = 0; shard < count_of(weight.shards); ++shard) {
     const Rank rank = weight.shards[shard].rank;
     if (rank < 0 || rank >= replication.world_size() || replication.replica_of(rank) != replica) {
       return fmt::format("has shard {} on rank {}, outside the sharding group", shard, rank);
     }
   }
-  const bool spans_group = weight.sharding_type == ShardingType::RowWise && table.ranks.empty() &&
-                           table.row_sizes.empty() && table.row_capacities.empty();
+  const bool spans_group = !subject.has_own_plan && weight.sharding_type == ShardingType::RowWise &&
+                           table.ranks.empty() && table.row_sizes.empty() &&
+                           table.row_capacities.empty();
   if (spans_group && count_of(weight.shards) != replication.group_size()) {
     return fmt::format("is row-wise with {} shards for {} ranks; even an empty one must be listed",
                        weight.shards.size(), replication.group_size());
@@ -179,7 +181,7 @@ CoverProblem weight_problem(const Subject& subject, const TensorLayout& weight, 
   }
   if (auto problem = grid_problem(weight, table)) return problem;
   const std::int32_t replica = subject.replication.replica_of(rank);
-  if (auto problem = placement_problem(weight, table, subject.replication, replica)) return problem;
+  if (auto problem = placement_problem(weight, table, subject, replica)) return problem;
   return broken_plan_rule(subject, weight, replica);
 }
 

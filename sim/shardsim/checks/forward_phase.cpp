@@ -38,12 +38,16 @@ void judge_lookup(const RankStep& at, const LookupDone& done, Ledger& ledger) {
 
 }  // namespace
 
-void judge_forward(Subject& subject, bool has_twin, StepInbox& inbox, Ledger& ledger) {
+void model_step(Subject& subject, StepInbox& inbox) {
   ModelledStep& step = inbox.modelled;
   step.dealt = inbox.dealt.get();
   for (oracle::TableModel& model : subject.models)
     step.tables.push_back(model.look_up(*step.dealt));
+}
 
+void judge_forward(Subject& subject, bool has_twin, StepInbox& inbox, Ledger& ledger) {
+  const ModelledStep& step = inbox.modelled;
+  if (step.dealt == nullptr) model_step(subject, inbox);
   bool legal = true;
   for (Rank rank = 0; rank < subject.world_size(); ++rank) {
     const bool was_accepted = inbox.lookups.of(rank) != nullptr;

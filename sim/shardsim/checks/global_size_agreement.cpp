@@ -46,7 +46,11 @@ class Agreement {
       const Rank peer = leader < 0 ? ranks.front() : leader;
       if (leader < 0) leader = rank;
       for (const PublishedTensor& tensor : layouts_.of(rank)->tensors) {
-        compare_ranks(peer, rank, *tensor.layout);
+        const auto has_it = [&](Rank each) {
+          return layouts_.of(each)->find(tensor.layout->table, tensor.layout->name) != nullptr;
+        };
+        compare_ranks(has_it(peer) ? peer : *std::ranges::find_if(ranks, has_it), rank,
+                      *tensor.layout);
       }
     }
     // A disagreement between ranks says more than either's with the config, so it comes first.
@@ -62,13 +66,19 @@ class Agreement {
     ledger_.fail(Check::GlobalSizeAgreement, site, message);
   }
 
+  [[nodiscard]] bool is_optional(const ExpectedTensor& tensor) const {
+    return subject_.is_outside && tensor.name != kWeightTensor &&
+           (tensor.kind == TensorKind::PerElement || tensor.kind == TensorKind::PerRow);
+  }
+
   bool lists_its_tensors(Rank rank) {
     const RankLayout& published = *layouts_.of(rank);
     std::int64_t expected_count = 0;
     for (std::int32_t table = 0; table < subject_.table_count(); ++table) {
       for (const ExpectedTensor& tensor : expected_[table]) {
-        ++expected_count;
-        if (published.find(table, tensor.name) != nullptr) continue;
+        const bool is_published = published.find(table, tensor.name) != nullptr;
+        if (is_published) ++expected_count;
+        if (is_published || is_optional(tensor)) continue;
         fail({.rank = rank, .table = table},
              fmt::format("rank {} publishes no \"{}\"", rank, tensor.name));
         return false;
@@ -137,7 +147,9 @@ class Agreement {
       const TensorLayout& weight = *published.find(table, kWeightTensor);
       const ShardingType type = config.sharding_type.value_or(weight.sharding_type);
       for (const ExpectedTensor& expected : expected_[table]) {
-        const TensorLayout& tensor = *published.find(table, expected.name);
+        const TensorLayout* found = published.find(table, expected.name);
+        if (found == nullptr) continue;
+        const TensorLayout& tensor = *found;
         const auto size = configured_size(config, expected.kind, weight);
         if (tensor.global_size != size) {
           fail({.rank = rank, .table = table},

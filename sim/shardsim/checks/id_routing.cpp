@@ -194,4 +194,28 @@ void check_id_routing(const RankStep& at, std::span<const Arrivals> exchanges, L
   expected.report_missing(ledger);
 }
 
+void check_remapped_ids(const RankStep& at, std::int32_t lookup, std::span<const std::int64_t> rows,
+                        Ledger& ledger) {
+  const oracle::RoutedFeature& routed = at.feature(lookup);
+  if (rows.size() != routed.kept_ids.size()) {
+    return ledger.fail(Check::ShapeInvariants, at.site(lookup),
+                       fmt::format("rank {} has {} remapped ids for {} ids", at.rank, rows.size(),
+                                   routed.kept_ids.size()));
+  }
+  const oracle::TableModel& model = at.subject.models[at.subject.lookups[lookup].table];
+  ledger.count(Check::IdRouting, count_of(rows));
+  for (std::int64_t kept = 0; kept < count_of(rows); ++kept) {
+    const oracle::SentId& sent = routed.sent[routed.pooled ? kept : routed.vector_of[kept]];
+    const std::int64_t first_row = model.geometry().row_shards[sent.row_shard].begin;
+    const std::int64_t expected = sent.row == kNoRow ? kNoRow : first_row + sent.row;
+    if (rows[kept] == expected) continue;
+    return ledger.fail(
+        Check::IdRouting, at.site(lookup),
+        fmt::format(
+            "rank {} has row {} for its id number {}, which is {}, but the oracle has row {}",
+            at.rank, rows[kept], kept, sent.id, expected),
+        Element{"remapped", kept, 0, static_cast<double>(expected), static_cast<double>(expected)});
+  }
+}
+
 }  // namespace shardsim::sim::checks

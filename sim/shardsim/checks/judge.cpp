@@ -23,20 +23,6 @@ using checks::Check;
 using checks::StateReports;
 using checks::StepInbox;
 
-checks::Subject subject_of(const Scenario& scenario) {
-  EmbeddingsConfig config = embeddings_of(scenario);
-  const oracle::Replication replication(config.replication, scenario.world_size);
-  checks::Subject subject{.config = std::move(config),
-                          .replication = replication,
-                          .local_world_size = world_of(scenario).local_size};
-  subject.lookups = lookups_of(subject.config.tables);
-  for (std::int32_t lookup = 0; lookup < count_of(subject.lookups); ++lookup) {
-    if (subject.lookups[lookup].feature_index == 0) subject.first_lookups.push_back(lookup);
-  }
-  subject.first_lookups.push_back(static_cast<std::int32_t>(subject.lookups.size()));
-  return subject;
-}
-
 constexpr std::string_view kBatchReport = "a batch";
 constexpr std::string_view kLookupReport = "a lookup";
 constexpr std::string_view kOutputReport = "outputs";
@@ -75,7 +61,7 @@ class Judge::Impl {
       : options_(options),
         judges_twin_(options.has_twin),
         stale_from_(scenario.pipeline == PipelineType::SemiSync ? scenario.start_batch : INT64_MAX),
-        subject_(subject_of(scenario)),
+        subject_(checks::subject_of(scenario)),
         ledger_(subject_),
         layouts_(scenario.world_size),
         activity_(subject_),

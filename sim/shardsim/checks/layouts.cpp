@@ -129,9 +129,9 @@ void adopt_layouts(const Layouts& layouts, Subject& subject) {
   subject.holdings.resize(subject.world_size());
   subject.models.reserve(subject.table_count());
   for (std::int32_t table = 0; table < subject.table_count(); ++table) {
-    const oracle::TableModel& model =
-        subject.models.emplace_back(subject.config, subject.config.tables[table],
-                                    geometry_of(*layouts.of(0), table), subject.replication);
+    const oracle::TableModel& model = subject.models.emplace_back(
+        subject.config, subject.config.tables[table], geometry_of(*layouts.of(0), table),
+        subject.replication, subject.differences[table]);
     for (std::int32_t replica = 0; replica < model.replica_count(); ++replica) {
       const Rank member = subject.replication.group_of(replica).front();
       add_holdings(*layouts.of(member)->find(table, kWeightTensor), replica, subject);

@@ -45,10 +45,12 @@ std::string describe(oracle::Interval expected) {
   return fmt::format("between {:.10g} and {:.10g}", expected.low, expected.high);
 }
 
-void Ledger::fail(Check check, const Site& site, std::string_view message) {
+void Ledger::fail(Check check, const Site& site, std::string_view message,
+                  std::optional<Element> element) {
   const std::int32_t table = site.lookup >= 0 ? subject_.lookups[site.lookup].table : site.table;
   if (!reported_.emplace(check, table).second) return;
-  Finding finding{.step = site.step};
+  if (element) element->rank = site.rank;
+  Finding finding{.step = site.step, .element = std::move(element)};
   std::string place;
   if (table >= 0) {
     finding.table = subject_.config.tables[table].name;

@@ -78,7 +78,8 @@ class Ledger {
   }
 
   /// The message gets the site's table, feature and step in front.
-  void fail(Check check, const Site& site, std::string_view message);
+  void fail(Check check, const Site& site, std::string_view message,
+            std::optional<Element> element = std::nullopt);
   /// For a finding that already reads on its own.
   void fail(Check check, Finding finding);
 

@@ -10,11 +10,18 @@
 // side. Except for the forward phase, they require a report from every rank.
 namespace shardsim::sim::checks {
 
+/// Looks the step up in the oracle. `judge_forward` does so itself if nobody has.
+void model_step(Subject& subject, StepInbox& inbox);
+
 /// Batch, routing, eviction and outputs, of whichever ranks have reported them.
 void judge_forward(Subject& subject, bool has_twin, StepInbox& inbox, Ledger& ledger);
 
 /// The gradients, and the state after the optimizer's step.
 void judge_update(Subject& subject, bool has_twin, const StepInbox& inbox, Ledger& ledger);
+
+/// In place of `judge_update`, where no state is reported: the oracle takes its own result. False
+/// if that depends on rounding, after which the oracle's state means nothing.
+[[nodiscard]] bool assume_update(Subject& subject, const StepInbox& inbox);
 
 /// The state after the replicas were averaged.
 void judge_sync(Subject& subject, bool has_twin, const StepInbox& inbox, Ledger& ledger);

@@ -199,6 +199,7 @@ class PlanRules {
 
 std::optional<std::string> broken_plan_rule(const Subject& subject, const TensorLayout& weight,
                                             std::int32_t replica) {
+  if (subject.has_own_plan) return std::nullopt;
   return PlanRules(subject, weight, replica).first_broken();
 }
 

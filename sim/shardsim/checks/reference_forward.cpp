@@ -20,7 +20,8 @@ void check_reference_forward(const Site& site, const oracle::RoutedFeature& rout
           Check::ReferenceForward, site,
           fmt::format("rank {} outputs {} for its {} {}, column {}, but the oracle has {}",
                       site.rank, observed, routed.pooled ? "sample" : "id number", index, column,
-                      describe(expected)));
+                      describe(expected)),
+          Element{"output", index, column, expected.low, expected.high});
     }
   }
 }

@@ -34,7 +34,8 @@ void verify_changed_rows(const Site& site, const oracle::ShardPrediction& predic
       ledger.fail(Check::ReferenceUpdate, site,
                   fmt::format("rank {} takes the {} from {} to {}{}, but the oracle has {}",
                               site.rank, name_element(shard, row, i), values[i], after[i],
-                              storable ? "" : ", which fp16 cannot hold", describe(expected[i])));
+                              storable ? "" : ", which fp16 cannot hold", describe(expected[i])),
+                  element_at(shard, row, i, expected[i]));
     }
     values = after;
   }
@@ -47,7 +48,9 @@ void verify_position_weights(const Site& site, std::span<const oracle::Interval>
     if (ledger.admits(Check::ReferenceUpdate, expected[i], observed[i], weights[i])) continue;
     ledger.fail(Check::ReferenceUpdate, site,
                 fmt::format("rank {} takes position weight {} from {} to {}, but the oracle has {}",
-                            site.rank, i, weights[i], observed[i], describe(expected[i])));
+                            site.rank, i, weights[i], observed[i], describe(expected[i])),
+                Element{"position_weights", static_cast<std::int64_t>(i), 0, expected[i].low,
+                        expected[i].high});
     break;
   }
   weights = observed;
@@ -57,7 +60,7 @@ void report_stray_update(const Site& site, const RowDifference& difference, Ledg
   std::string message = fmt::format("rank {} {}", site.rank, difference.observation());
   if (difference.observed)
     message += fmt::format(", which should still be {}", difference.expected);
-  ledger.fail(Check::ReferenceUpdate, site, message);
+  ledger.fail(Check::ReferenceUpdate, site, message, difference.place);
 }
 
 }  // namespace shardsim::sim::checks

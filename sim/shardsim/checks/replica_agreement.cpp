@@ -18,7 +18,7 @@ void check_replica(const Site& site, const oracle::ShardModel& shard, const Shar
   if (difference->observed) {
     message += fmt::format(", but rank {} has {}", site.peer, difference->expected);
   }
-  ledger.fail(Check::ReplicaAgreement, site, message);
+  ledger.fail(Check::ReplicaAgreement, site, message, difference->place);
 }
 
 void check_replicated_positions(const Site& site, const std::vector<float>& first,

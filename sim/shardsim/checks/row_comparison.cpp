@@ -51,19 +51,29 @@ void gather_row(const RowValues& values, std::int64_t index, oracle::RowShape sh
   std::copy_n(values.exp_avg_sq.begin() + index * shape.exp_avg_sq, shape.exp_avg_sq, out);
 }
 
+Element element_at(const oracle::ShardModel& shard, std::int64_t row, std::int64_t index,
+                   oracle::Interval expected) {
+  const oracle::RowShape shape = shard.shape();
+  const auto in_tensor = [&](const char* tensor, std::int64_t column) {
+    return Element{tensor, shard.rows().begin + row, shard.columns().begin + column, expected.low,
+                   expected.high};
+  };
+  if (index < shape.weights) return in_tensor("weight", index);
+  index -= shape.weights;
+  if (index < shape.momentum1) return in_tensor("momentum1", index);
+  return in_tensor("exp_avg_sq", index - shape.momentum1);
+}
+
 std::string name_element(const oracle::ShardModel& shard, std::int64_t row, std::int64_t index) {
   const oracle::RowShape shape = shard.shape();
-  const auto named = [&](std::string_view tensor, std::int64_t width, std::int64_t column) {
-    const Range columns = shard.columns();
-    const std::string place = width == shape.weights
-                                  ? fmt::format("column {}", columns.begin + column)
-                                  : fmt::format("columns {} to {}", columns.begin, columns.end - 1);
-    return fmt::format("{} of row {}, {}", tensor, shard.rows().begin + row, place);
-  };
-  if (index < shape.weights) return named("weight", shape.weights, index);
-  index -= shape.weights;
-  if (index < shape.momentum1) return named("momentum1", shape.momentum1, index);
-  return named("exp_avg_sq", shape.exp_avg_sq, index - shape.momentum1);
+  const Element element = element_at(shard, row, index);
+  const std::int64_t width =
+      index < shape.weights + shape.momentum1 ? shape.momentum1 : shape.exp_avg_sq;
+  const Range columns = shard.columns();
+  const std::string place = index < shape.weights || width == shape.weights
+                                ? fmt::format("column {}", element.column)
+                                : fmt::format("columns {} to {}", columns.begin, columns.end - 1);
+  return fmt::format("{} of row {}, {}", element.tensor, element.row, place);
 }
 
 std::optional<RowDifference> first_difference(const oracle::ShardModel& shard,
@@ -81,6 +91,7 @@ std::optional<RowDifference> first_difference(const oracle::ShardModel& shard,
     if (const auto index = first_differing_bits(expected, observed)) {
       RowDifference difference{name_element(shard, row, *index), observed[*index],
                                expected[*index]};
+      difference.place = element_at(shard, row, *index, expected[*index]);
       shard.fill_first_values(row, first_values);
       difference.looks_reset = observed == first_values;
       return difference;

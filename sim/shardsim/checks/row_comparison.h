@@ -6,6 +6,7 @@
 #include <string>
 #include <vector>
 
+#include "shardsim/checks/verdict.h"
 #include "shardsim/core/observer.h"
 #include "shardsim/oracle/shard_model.h"
 
@@ -17,6 +18,7 @@ struct RowDifference {
   std::optional<float> observed;  ///< Nothing if the report lacks a row that it must have.
   float expected = 0;
   bool looks_reset = false;  ///< The whole row has its first values.
+  std::optional<Element> place;
 
   /// "reports 0.5 as the weight of row 7, column 3", or that it reports none.
   [[nodiscard]] std::string observation() const;
@@ -28,7 +30,10 @@ struct RowDifference {
 void gather_row(const RowValues& values, std::int64_t index, oracle::RowShape shape,
                 std::vector<float>& row);
 
-/// Names the `index`-th value of a local row by its global row and column.
+/// The `index`-th value of a local row, by its global row and column.
+[[nodiscard]] Element element_at(const oracle::ShardModel& shard, std::int64_t row,
+                                 std::int64_t index, oracle::Interval expected = {});
+/// The same in words.
 [[nodiscard]] std::string name_element(const oracle::ShardModel& shard, std::int64_t row,
                                        std::int64_t index);
 

@@ -1,5 +1,6 @@
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <functional>
 
 #include "shardsim/checks/checks.h"
@@ -148,14 +149,22 @@ class StatePhase {
   void check_counters(const Holding& holding, const ShardState& state) {
     const Site site = site_of(holding);
     const oracle::TableModel& model = subject_.models[holding.table];
-    if (evaluates()) ledger_.count_exact(Check::ReadOnly, 1 + count_of(state.residents));
-    if (state.optimizer_steps != model.training_steps()) {
+    const bool has_counters = !subject_.is_outside;
+    if (evaluates()) {
+      ledger_.count_exact(Check::ReadOnly, (has_counters ? 1 : 0) + count_of(state.residents));
+    }
+    if (has_counters && state.optimizer_steps != model.training_steps()) {
       fail(Check::ReferenceUpdate, site,
            fmt::format("counts {} optimizer steps after {} training steps", state.optimizer_steps,
                        model.training_steps()));
     }
     const oracle::CollisionModel* collision = model.collision(holding.key.row_shard);
-    if (collision == nullptr) return;
+    if (collision == nullptr || !subject_.reports_residents) return;
+    if (has_counters && state.collision_steps != collision->step_count()) {
+      return fail(Check::EvictionReset, site,
+                  fmt::format("has its eviction clock at {} after {} training steps",
+                              state.collision_steps, collision->step_count()));
+    }
     if (const auto difference = collision_difference(site, *collision, state, ledger_)) {
       fail(Check::EvictionReset, site, *difference);
     }
@@ -206,16 +215,56 @@ bool judge_gradients(const Subject& subject, const StepInbox& inbox, Ledger& led
   return well_formed;
 }
 
+oracle::TableUpdate update_of(Subject& subject, const StepInbox& inbox, std::int32_t table) {
+  const auto gradients = [&](std::int32_t feature, Rank rank) -> const Vectors& {
+    return inbox.gradients.of(rank)->gradients[subject.first_lookups[table] + feature];
+  };
+  return {subject.models[table], inbox.modelled.tables[table], gradients};
+}
+
+bool take_if_exact(std::span<const oracle::Interval> predicted, std::vector<float>& values) {
+  if (!std::ranges::all_of(predicted, &oracle::Interval::is_exact)) return false;
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = static_cast<float>(predicted[i].low);
+  return true;
+}
+
+bool assume_table_update(oracle::TableModel& model, const oracle::TableUpdate& update) {
+  std::vector<oracle::Interval> predicted;
+  for (std::int32_t block = 0; block < model.block_count(); ++block) {
+    for (std::int32_t row_shard = 0; row_shard < model.row_shard_count(); ++row_shard) {
+      const oracle::ShardKey key{0, block, row_shard};
+      const oracle::ShardPrediction prediction = update.predict_shard(key);
+      for (std::size_t i = 0; i < prediction.rows.size(); ++i) {
+        prediction.predict(i, predicted);
+        if (!take_if_exact(predicted, model.shard(key).touch(prediction.rows[i]).values)) {
+          return false;
+        }
+      }
+    }
+  }
+  for (std::int32_t feature = 0; feature < count_of(features_of(model.config())); ++feature) {
+    if (!take_if_exact(update.position_weights(feature), model.position_weights(feature))) {
+      return false;
+    }
+  }
+  return true;
+}
+
 }  // namespace
+
+bool assume_update(Subject& subject, const StepInbox& inbox) {
+  for (std::int32_t table = 0; table < subject.table_count(); ++table) {
+    if (!assume_table_update(subject.models[table], update_of(subject, inbox, table))) return false;
+  }
+  return true;
+}
 
 void judge_update(Subject& subject, bool has_twin, const StepInbox& inbox, Ledger& ledger) {
   StatePhase phase(subject, inbox.modelled.number(), inbox.updated, ledger);
-  if (!judge_gradients(subject, inbox, ledger) || !phase.check_shapes()) return;
+  if (!subject.is_outside && !judge_gradients(subject, inbox, ledger)) return;
+  if (!phase.check_shapes()) return;
   for (std::int32_t table = 0; table < subject.table_count(); ++table) {
-    const auto gradients = [&](std::int32_t feature, Rank rank) -> const Vectors& {
-      return inbox.gradients.of(rank)->gradients[subject.first_lookups[table] + feature];
-    };
-    phase.judge_trained(table, {subject.models[table], inbox.modelled.tables[table], gradients});
+    phase.judge_trained(table, update_of(subject, inbox, table));
   }
   if (has_twin) phase.judge_twin();
 }

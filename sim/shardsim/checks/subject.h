@@ -25,6 +25,13 @@ struct Subject {
   oracle::Replication replication;
   std::int32_t local_world_size = 1;
 
+  /// It is another system, which shows no batches, gradients or counters of steps, and need not
+  /// publish the layout of its optimizer state.
+  bool is_outside = false;
+  bool has_own_plan = false;  ///< The config does not say how its tables are cut or placed.
+  bool reports_residents = true;
+  std::vector<oracle::Differences> differences;  ///< By table.
+
   // Empty until the layouts have passed.
   std::vector<oracle::TableModel> models;
   std::vector<std::vector<Holding>> holdings;  ///< By rank, then ascending by table and shard.
@@ -38,6 +45,9 @@ struct Subject {
     return models[holding.table].shard(holding.key);
   }
 };
+
+/// Without models and holdings.
+[[nodiscard]] Subject subject_of(const Scenario& scenario);
 
 /// What the oracle made of one step's batch.
 struct ModelledStep {

@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -33,6 +34,17 @@ struct CheckResult {
   std::string reason;  ///< Why it was skipped.
 };
 
+/// The one number that a finding is about, and what it should have been.
+struct Element {
+  /// "output", "weight", "momentum1", "exp_avg_sq", "position_weights" or "remapped".
+  std::string tensor;
+  std::int64_t row = 0;     ///< A sample, the number of an id, a global row or a position.
+  std::int64_t column = 0;  ///< For one value per row, the first of its block.
+  double low = 0;
+  double high = 0;
+  Rank rank = 0;
+};
+
 struct Finding {
   std::string check;
   std::string message;     ///< Reads on its own, with the first differing element and both values.
@@ -40,6 +52,8 @@ struct Finding {
   std::vector<Rank> ranks;
   std::string table;
   std::string feature;
+  std::string kind;  ///< Tells apart the errors of a target, and the rules of `--as`.
+  std::optional<Element> element;
 };
 
 /// Something legal that was probably not meant.
@@ -80,6 +94,8 @@ struct Verdict {
   std::int64_t verified_steps = 0;
   /// Of all outputs, and of the final weights and state of the touched rows.
   std::uint64_t digest = 0;
+  std::string target;       ///< The name and version of the outside program that ran, if one did.
+  std::string unsupported;  ///< Why that program could not run the scenario, if so.
 };
 
 }  // namespace shardsim::sim

@@ -11,6 +11,8 @@
 #include "shardsim/cli/junit_file.h"
 #include "shardsim/cli/known_bugs.h"
 #include "shardsim/cli/scenario_flags.h"
+#include "shardsim/cli/target_flags.h"
+#include "shardsim/fuzz/target_cases.h"
 #include "shardsim/report/json.h"
 #include "shardsim/report/junit.h"
 #include "shardsim/scenario/dealer.h"
@@ -93,7 +95,8 @@ sim::fuzz::CampaignOptions campaign_from(const Arguments& arguments) {
     options.case_time_limit *= std::max(1, largest_world_of(options.space) / kRanksPerUsualLimit);
   }
   options.worker_count = static_cast<std::int32_t>(
-      arguments.number("--jobs", 1, kMostJobs).value_or(sim::fuzz::usable_core_count()));
+      arguments.number("--jobs", 1, kMostJobs)
+          .value_or(arguments.has("--target") ? 1 : sim::fuzz::usable_core_count()));
   return options;
 }
 
@@ -121,20 +124,36 @@ sim::fuzz::CampaignResult run_with_progress(sim::fuzz::CampaignOptions options, 
 }
 
 ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
-  const sim::fuzz::CampaignOptions options = campaign_from(arguments);
+  const std::optional<sim::targets::TargetOptions> target = target_from(arguments);
+  sim::fuzz::CampaignOptions options = campaign_from(arguments);
   const std::string folder = arguments.text("--out").value_or("fuzz-failures");
   require_usable_folder(folder);
   const sim::Scenario around = options.space.around.value_or(sim::Scenario());
   JunitFile junit(arguments, {around.path, around.data.path});
 
+  sim::FuzzReport report{options.space.seed, around.path, options.inject, options.worker_count};
+  bool wants_scripts = false;
+  if (target) {
+    const sim::targets::Declaration declared = sim::targets::Target(*target).declaration();
+    const bool avoids = arguments.has("--avoid-known");
+    sim::fuzz::aim_at_target(
+        *target, {declared.support, avoids ? &sim::targets::torchrec() : nullptr}, options);
+    report.target = declared.title();
+    report.target_device = declared.device;
+    report.target_words = target_words(arguments);
+    wants_scripts = declared.writes_scripts && options.shrinks;
+  }
+
   const DeferredSignals signals;
-  sim::FuzzReport report{options.space.seed, around.path, options.inject, options.worker_count,
-                         run_with_progress(options, console)};
+  report.result = run_with_progress(options, console);
+  if (wants_scripts && !report.result.was_interrupted)
+    sim::fuzz::ask_for_scripts(*target, report.result);
   sim::save_failures(report, folder, console.program);
   junit.write(sim::fuzz_junit(report, console.program));
   sim::Page page(console.out_style);
   sim::add_fuzz_report(page, report, console.program);
   console.out << (arguments.has("--json") ? sim::fuzz_json(report) : page.text()) << std::flush;
+  if (report.skipped_all()) return ExitStatus::Lacking;
   return report.ok() ? ExitStatus::Held : ExitStatus::CheckFailed;
 }
 
@@ -151,16 +170,23 @@ Command fuzz_command() {
                   {"--world", "SIZES", "World sizes to draw from: 4, 1..8, 2,3,16 or a mix"},
                   {"--around", "SCENARIO", "Keep this scenario's model, and vary the rest"},
                   {"--inject", "BUG", "Substitute a known fault; `repro --list` names them"},
+                  target_flag(),
+                  factory_flag(),
+                  target_log_flag(),
+                  {"--avoid-known", "", "Keep clear of the faults that `run --as torchrec` knows"},
                   {"--out", "DIR", "Where failing scenarios go (default fuzz-failures)"},
-                  {"--jobs", "N", "Worker processes (default: one for each core)"},
+                  {"--jobs", "N",
+                   "Worker processes (default: one for each core, or one with a target)"},
                   {"--timeout", "SECONDS",
-                   "Processor time after which a case has hung (60 per 16 ranks)"},
+                   "Processor time after which a case has hung (60 per 16 ranks); for a target, "
+                   "time for each answer (300)"},
                   {"--fail-fast", "", "Stop at the first case that fails"},
                   {"--no-shrink", "", "Write failing cases as they were generated"},
                   junit_flag(),
               },
           .examples = {"--seconds 60", "--around model.toml --world 1..16 --cases 500",
-                       "--inject mch-global-size-from-local --fail-fast"},
+                       "--inject mch-global-size-from-local --fail-fast",
+                       "--target torchrec --world 1..4 --cases 200 --avoid-known"},
           .execute = execute_fuzz};
 }
 

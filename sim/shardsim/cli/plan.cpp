@@ -3,11 +3,70 @@
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/console.h"
 #include "shardsim/cli/scenario_flags.h"
+#include "shardsim/data/line_reader.h"
+#include "shardsim/data/text.h"
 #include "shardsim/report/json.h"
 #include "shardsim/report/plan_report.h"
+#include "shardsim/report/printed_plan_report.h"
+#include "shardsim/scenario/format.h"
 
 namespace shardsim::cli {
 namespace {
+
+/// A file is read once, as it may be a pipe, and a log may be far longer than any scenario.
+struct PlanFile {
+  explicit PlanFile(const std::string& path) {
+    constexpr std::size_t kMostScenarioBytes = std::size_t{16} << 20U;
+    LineReader lines(path);
+    std::int64_t number = 0;
+    for (std::string line; lines.next(line);) {
+      rows.add_line(line, ++number);
+      has_scenario_keys = has_scenario_keys || trim_blanks(line).starts_with("[[tables]]");
+      is_whole = is_whole && text.size() + line.size() < kMostScenarioBytes;
+      if (is_whole) text.append(line).push_back('\n');
+    }
+  }
+
+  /// A scenario may quote a printed plan in its comments.
+  [[nodiscard]] bool is_printed() const { return !rows.is_empty() && !has_scenario_keys; }
+
+  sim::targets::PrintedRows rows;
+  std::string text;
+  bool is_whole = true;
+  bool has_scenario_keys = false;
+};
+
+sim::Scenario scenario_in(const PlanFile& file, const std::string& path,
+                          const Arguments& arguments) {
+  const std::string hint = "For a plan of TorchRec's, paste all that print(plan) prints.";
+  if (!file.is_whole) {
+    throw InputError("this is too long for a scenario, and has no printed plan", hint,
+                     {escape_controls(path)});
+  }
+  try {
+    return sim::parse_scenario(file.text, path, arguments.all("--set"));
+  } catch (const InputError& error) {
+    if (file.text.find("tables") != std::string::npos ||
+        file.text.find("pools") != std::string::npos)
+      throw;
+    throw InputError(error.cause(), error.remedy() + "\n" + hint, error.location());
+  }
+}
+
+ExitStatus show_printed_plan(const PlanFile& file, const std::string& path,
+                             const Arguments& arguments, Console& console) {
+  if (arguments.has("--set")) {
+    throw InputError("--set changes a scenario, but this is a printed plan", "Leave it out.",
+                     {escape_controls(path)});
+  }
+  std::optional<std::int32_t> world_size;
+  if (const auto text = arguments.text("--world")) world_size = parse_world_sizes(*text).front();
+  const sim::targets::PrintedPlan plan = make_printed_plan(file.rows, path, world_size);
+  sim::Page page(console.out_style);
+  sim::add_printed_plan_report(page, plan);
+  console.out << (arguments.has("--json") ? sim::printed_plan_json(plan) : page.text());
+  return plan.findings.empty() ? ExitStatus::Held : ExitStatus::CheckFailed;
+}
 
 ExitStatus execute_plan(const Arguments& arguments, Console& console) {
   const std::optional<std::string> worlds = arguments.text("--world");
@@ -15,7 +74,10 @@ ExitStatus execute_plan(const Arguments& arguments, Console& console) {
     throw InputError("plan takes a single world size",
                      "Choose one, or check many with `run --metadata-only`.");
   }
-  const sim::Scenario scenario = scenario_from(arguments, console);
+  const std::string path = arguments.all("SCENARIO").front();
+  const PlanFile file(path);
+  if (file.is_printed()) return show_printed_plan(file, path, arguments, console);
+  const sim::Scenario scenario = scenario_in(file, path, arguments);
   const std::int32_t world_size = preflight_worlds(arguments, scenario).front();
   const sim::PlanReport report = sim::make_plan_report(sim::with_world(scenario, world_size));
   if (arguments.has("--json")) {
@@ -31,12 +93,16 @@ ExitStatus execute_plan(const Arguments& arguments, Console& console) {
 }  // namespace
 
 Command plan_command() {
-  return {.name = "plan",
-          .summary = "Show where each shard goes, with estimates of memory and time",
-          .flags = {scenario_flag(), {"--world", "N", "The world size"}, set_flag()},
-          .examples = {"fixtures/scenarios/dlrm-v2.toml --world 16",
-                       "model.toml --set tables.item.sharding_type=column_wise --json"},
-          .execute = execute_plan};
+  return {
+      .name = "plan",
+      .summary = "Show where each shard goes, with estimates of memory and time",
+      .flags = {{"SCENARIO", "", "A scenario, or a log with a plan that TorchRec printed",
+                 Occurs::Required},
+                {"--world", "N", "The world size"},
+                set_flag()},
+      .examples = {"fixtures/scenarios/dlrm-v2.toml --world 16",
+                   "model.toml --set tables.item.sharding_type=column_wise --json", "train.log"},
+      .execute = execute_plan};
 }
 
 }  // namespace shardsim::cli

@@ -39,6 +39,7 @@ std::vector<std::string> unmet_demands(const sim::RunResult& result, const Deman
   const sim::Verdict& verdict = result.verdict;
   // A finding stops a run early, which is reason enough for whatever it then skipped.
   if (!verdict.findings.empty()) return {};
+  if (!verdict.unsupported.empty()) return {verdict.unsupported};
   std::vector<std::string> unmet;
   if (!result.ok) unmet.push_back(why_nothing_was_compared(verdict));
   for (const sim::CheckResult& check : verdict.checks) {
@@ -73,6 +74,7 @@ sim::WorldReport run_world(const ScheduleRunner& run, const Demands& demands,
   report.interleaving_count = count_of(interleavings);
   report.unmet = unmet_demands(report.result, demands);
 
+  if (!report.result.verdict.target.empty()) return report;
   // One schedule alone cannot show that two disagree.
   report.replay.emplace_back(digests_differ ? "--schedules" : "--schedule-seed");
   report.replay.push_back(digests_differ ? std::to_string(report.schedule_count)

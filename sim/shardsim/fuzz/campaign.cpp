@@ -11,6 +11,12 @@
 namespace shardsim::sim::fuzz {
 namespace {
 
+/// A reason for skipping ends with the table or the step in brackets, which differ from case to
+/// case.
+std::string without_place(const std::string& reason) {
+  return reason.substr(0, std::min(reason.rfind(" (table \""), reason.rfind(" (step ")));
+}
+
 // Replies are taken in the order of the cases, whichever worker is quickest.
 class Search {
  public:
@@ -22,7 +28,7 @@ class Search {
         return examine(given, options.inject, options.run);
       });
     };
-    const WorkerLimits limits{options.case_time_limit, memory_share(options.worker_count)};
+    const WorkerLimits limits = limits_of(options, options.worker_count);
     for (std::int32_t i = 0; i < options.worker_count; ++i) {
       workers_.push_back(std::make_unique<Worker>(handler, limits));
     }
@@ -63,13 +69,16 @@ class Search {
       const Outcome outcome = outcome_of(reply);
       coverage_.add(outcome.reach);
       if (outcome.was_rerun) ++result_.rerun_count;
+      if (!outcome.unsupported.empty()) ++result_.skipped[without_place(outcome.unsupported)];
       if (outcome.failed()) note_failure(number, outcome);
     }
   }
 
   void note_failure(std::int64_t number, const Outcome& outcome) {
     if (options_.stops_at_failure) end_ = number + 1;
-    const auto known = std::ranges::find(result_.failures, outcome.check, &Failure::check);
+    const auto known = std::ranges::find_if(result_.failures, [&](const Failure& failure) {
+      return failure.check == outcome.check && failure.kind == outcome.kind;
+    });
     if (known != result_.failures.end()) {
       ++known->case_count;
       return;
@@ -85,7 +94,8 @@ class Search {
                                 .case_number = number,
                                 .smallest = std::move(given),
                                 .size = size,
-                                .original_size = size});
+                                .original_size = size,
+                                .kind = outcome.kind});
   }
 
   [[nodiscard]] std::string describe_progress() const {
@@ -109,6 +119,16 @@ class Search {
 };
 
 }  // namespace
+
+std::int64_t CampaignResult::skipped_count() const {
+  std::int64_t count = 0;
+  for (const auto& entry : skipped) count += entry.second;
+  return count;
+}
+
+WorkerLimits limits_of(const CampaignOptions& options, std::int32_t worker_count) {
+  return {options.case_time_limit, options.has_target ? 0 : memory_share(worker_count)};
+}
 
 CampaignResult run_campaign(const CampaignOptions& options) {
   SHARDSIM_ASSERT(options.worker_count > 0);

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <limits>
+#include <map>
 #include <optional>
 #include <string>
 #include <vector>
@@ -22,6 +23,7 @@ struct CampaignOptions {
   std::chrono::milliseconds case_time_limit{60'000};
   bool stops_at_failure = false;
   bool shrinks = true;
+  bool has_target = false;    ///< `run` talks to an outside program, whose runs cost far more.
   Runner run = run_scenario;  ///< Called in the workers.
   /// Called several times a second, with a way to describe the progress. False ends the campaign.
   std::function<bool(const std::function<std::string()>&)> proceed = [](const auto&) {
@@ -29,7 +31,7 @@ struct CampaignOptions {
   };
 };
 
-/// The first case that failed a check.
+/// The first case that failed a check, or that met a kind of error in a target.
 struct Failure {
   std::string check;
   std::string message;  ///< Of `smallest`.
@@ -41,6 +43,9 @@ struct Failure {
   std::int64_t shrink_runs = 0;
   bool needs_fault = false;  ///< It was shown to pass without the injected bug.
   std::string remark;        ///< Something that limits what the failure shows.
+  std::string kind;
+  std::string script;  ///< The target's, if it wrote one.
+  std::string script_suffix;
 };
 
 struct CampaignResult {
@@ -50,7 +55,14 @@ struct CampaignResult {
   bool was_interrupted = false;
   CoverageSummary coverage;
   std::vector<Failure> failures;  ///< By case number.
+  /// How many of the cases a target did not run, for each reason.
+  std::map<std::string, std::int64_t> skipped;
+
+  [[nodiscard]] std::int64_t skipped_count() const;
 };
+
+/// A target's worker has no limit on memory, which the target would inherit.
+[[nodiscard]] WorkerLimits limits_of(const CampaignOptions& options, std::int32_t worker_count);
 
 /// Runs the cases in worker processes, and then shrinks the failures. Unless a duration or
 /// `proceed` ends it, the result does not depend on the number of workers.

@@ -96,6 +96,7 @@ Scenario generate(Choices& choices, const CaseSpace& space) {
 }  // namespace
 
 Case case_at(const CaseSpace& space, std::int64_t number) {
+  if (space.draw) return {.scenario = space.draw(number)};
   SeededChoices choices(Random(space.seed).at(number));
   return {.scenario = space.around ? vary(choices, space) : generate(choices, space),
           .schedule_seed = static_cast<std::uint64_t>(choices.between(0, kScheduleSeedCount - 1)),

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -21,6 +22,8 @@ struct CaseSpace {
   std::vector<std::int32_t> world_sizes;  ///< Empty: up to 16, mostly small.
   /// A model to keep. It must pass preflight on each of `world_sizes`.
   std::optional<Scenario> around;
+  /// If given, it makes each case's scenario from the case's number, in place of all of the above.
+  std::function<Scenario(std::int64_t)> draw;
 };
 
 /// Depends on its arguments alone.

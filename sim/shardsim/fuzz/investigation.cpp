@@ -4,6 +4,7 @@
 
 #include "shardsim/report/text.h"
 #include "shardsim/scenario/format.h"
+#include "shardsim/targets/target.h"
 
 namespace shardsim::sim::fuzz {
 namespace {
@@ -11,6 +12,10 @@ namespace {
 /// Effort is counted in runs rather than seconds, so that the result repeats.
 constexpr std::int64_t kMostEffort = 4000;
 constexpr std::int64_t kEffortOfHang = 100;
+constexpr std::int64_t kEffortOfTargetRun = 5;
+/// A target that has crashed or hung must be started again, and a hang is waited out in full.
+constexpr std::int64_t kEffortOfTargetCrash = 50;
+constexpr std::int64_t kEffortOfTargetHang = 500;
 
 class Investigation {
  public:
@@ -23,7 +28,7 @@ class Investigation {
     if (is_interrupted_) return false;
     if (again.was_refused) {
       failure_.remark = "The generator made an illegal scenario, or preflight refuses a legal one.";
-    } else if (again.check != failure_.check) {
+    } else if (!is_alike(again)) {
       failure_.remark = "It did not fail so again in a new process, and was not shrunk.";
     } else {
       shrink_from(original);
@@ -33,6 +38,17 @@ class Investigation {
   }
 
  private:
+  [[nodiscard]] bool is_alike(const Outcome& outcome) const {
+    return outcome.check == failure_.check && outcome.kind == failure_.kind;
+  }
+
+  [[nodiscard]] std::int64_t effort_of(const Outcome& outcome) const {
+    if (!options_.has_target) return outcome.check == kHang ? kEffortOfHang : 1;
+    if (outcome.check == kHang || outcome.kind == targets::kTargetHang) return kEffortOfTargetHang;
+    if (outcome.kind == targets::kTargetCrash) return kEffortOfTargetCrash;
+    return outcome.was_refused || !outcome.unsupported.empty() ? 0 : kEffortOfTargetRun;
+  }
+
   void shrink_from(const Case& original) {
     failure_.needs_fault = !options_.inject.empty() && !run_in_worker(original, "").failed();
     if (!options_.inject.empty() && !failure_.needs_fault) {
@@ -52,7 +68,7 @@ class Investigation {
     if (is_interrupted_ || effort_ >= kMostEffort) return Trial::GiveUp;
     ++failure_.shrink_runs;
     const Outcome outcome = run_in_worker(candidate, options_.inject);
-    if (outcome.was_refused || outcome.check != failure_.check) return Trial::DoesNot;
+    if (outcome.was_refused || !is_alike(outcome)) return Trial::DoesNot;
     if (failure_.needs_fault && run_in_worker(candidate, "").failed()) return Trial::DoesNot;
     if (outcome.check != kHang) failure_.message = outcome.message;
     return Trial::StillFails;
@@ -66,7 +82,8 @@ class Investigation {
         return examine(given, request[2], options_.run);
       });
     };
-    worker_ = std::make_unique<Worker>(handler, WorkerLimits{limit, memory_share(1)});
+    worker_ =
+        std::make_unique<Worker>(handler, WorkerLimits{limit, limits_of(options_, 1).memory_bytes});
   }
 
   Outcome run_in_worker(const Case& given, const std::string& inject) {
@@ -81,7 +98,7 @@ class Investigation {
       if (is_interrupted_) return {};
     } while (Worker::wait_for_any({&worker_, 1}).empty());
     Outcome outcome = outcome_of(worker_->receive());
-    effort_ += outcome.check == kHang ? kEffortOfHang : 1;
+    effort_ += effort_of(outcome);
     return outcome;
   }
 

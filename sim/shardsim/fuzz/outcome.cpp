@@ -7,11 +7,12 @@
 
 #include "shardsim/report/text.h"
 #include "shardsim/scenario/format.h"
+#include "shardsim/targets/declaration.h"
 
 namespace shardsim::sim::fuzz {
 namespace {
 
-constexpr std::size_t kFixedFieldCount = 7;
+constexpr std::size_t kFixedFieldCount = 9;
 
 bool names_dead_rank(const Finding& finding, Rank rank) {
   return finding.check == "no-deadlock" && finding.ranks == std::vector{rank} &&
@@ -36,6 +37,8 @@ class Examination {
       preflight(case_.scenario);
       outcome_.was_refused = false;
       run_all();
+    } catch (const targets::ProtocolError& error) {
+      fail(kProtocol, error.cause());
     } catch (const InputError& error) {
       fail("preflight", error.cause());
     } catch (const EnvironmentError&) {
@@ -49,8 +52,9 @@ class Examination {
   }
 
  private:
-  void fail(std::string_view check, std::string message) {
+  void fail(std::string_view check, std::string message, const std::string& kind = "") {
     if (outcome_.failed()) return;
+    outcome_.kind = kind;
     outcome_.check = check;
     outcome_.message = std::move(message);
   }
@@ -61,7 +65,7 @@ class Examination {
     const std::vector<Finding>& findings = result.verdict.findings;
     const Rank dead_rank = scenario.faults.dead_rank;
     for (const Finding& finding : findings) {
-      if (!names_dead_rank(finding, dead_rank)) fail(finding.check, finding.message);
+      if (!names_dead_rank(finding, dead_rank)) fail(finding.check, finding.message, finding.kind);
     }
     if (dead_rank >= 0 && findings.empty() && !all_ranks_finished(result)) {
       fail("no-deadlock", fmt::format("rank {} died, and no finding says so", dead_rank));
@@ -72,6 +76,7 @@ class Examination {
   void run_all() {
     Record record;
     const RunResult first = run(case_.scenario, &record);
+    outcome_.unsupported = first.verdict.unsupported;
     outcome_.reach = reach_of(case_.scenario, first.verdict, record);
     outcome_.was_rerun = case_.is_rerun && !outcome_.failed();
     if (!outcome_.was_rerun) return;
@@ -125,7 +130,9 @@ Message answer_with(const std::function<Outcome()>& examination) {
                        outcome.was_rerun ? "rerun" : "",
                        outcome.needs_next_schedule ? "next" : "",
                        std::to_string(outcome.reach.edges),
-                       std::to_string(outcome.reach.checks)};
+                       std::to_string(outcome.reach.checks),
+                       outcome.kind,
+                       outcome.unsupported};
     for (const std::uint64_t features : outcome.reach.features) {
       message.push_back(std::to_string(features));
     }
@@ -145,6 +152,8 @@ Outcome outcome_of(const Reply& reply) {
                   !message[4].empty()};
   outcome.reach.edges = std::stoull(message[5]);
   outcome.reach.checks = std::stoull(message[6]);
+  outcome.kind = message[7];
+  outcome.unsupported = message[8];
   for (std::size_t i = kFixedFieldCount; i < message.size(); ++i) {
     outcome.reach.features.push_back(std::stoull(message[i]));
   }

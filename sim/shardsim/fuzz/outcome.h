@@ -18,6 +18,7 @@ namespace shardsim::sim::fuzz {
 inline constexpr std::string_view kCrash = "crash";
 inline constexpr std::string_view kHang = "hang";
 inline constexpr std::string_view kDeterminism = "determinism";
+inline constexpr std::string_view kProtocol = "protocol";
 
 using Runner = std::function<RunResult(const Scenario&, const RunOptions&)>;
 
@@ -28,6 +29,8 @@ struct Outcome {
   bool was_rerun = false;
   bool needs_next_schedule = false;  ///< It failed only under the schedule seed after its own.
   Reach reach;
+  std::string kind;         ///< Of the finding.
+  std::string unsupported;  ///< Why a target did not run it, if so.
 
   [[nodiscard]] bool failed() const { return !check.empty(); }
 };

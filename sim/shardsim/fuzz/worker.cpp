@@ -85,14 +85,6 @@ void limit_processor_time(std::chrono::milliseconds time) {
   ::setitimer(ITIMER_PROF, &timer, nullptr);
 }
 
-std::string describe_death(int status) {
-  if (!WIFSIGNALED(status)) {
-    return "the process exited with status " + std::to_string(WEXITSTATUS(status));
-  }
-  return "the process was ended by signal " + std::to_string(WTERMSIG(status)) + " (" +
-         ::strsignal(WTERMSIG(status)) + ")";
-}
-
 [[noreturn]] void refuse_to_start(int error) {
   throw EnvironmentError(std::string("a worker process cannot be started: ") +
                          std::strerror(error) + "; try fewer --jobs");
@@ -204,6 +196,14 @@ int Worker::stop() {
 }
 
 bool Worker::is_overdue() const { return waited_ > kClockAllowance * limits_.time; }
+
+std::string describe_death(int status) {
+  if (!WIFSIGNALED(status)) {
+    return "the process exited with status " + std::to_string(WEXITSTATUS(status));
+  }
+  return "the process was ended by signal " + std::to_string(WTERMSIG(status)) + " (" +
+         ::strsignal(WTERMSIG(status)) + ")";
+}
 
 std::int32_t usable_core_count() {
   cpu_set_t cores;

@@ -8,6 +8,7 @@
 
 #include "shardsim/core/config.h"
 #include "shardsim/oracle/collision.h"
+#include "shardsim/oracle/differences.h"
 #include "shardsim/oracle/geometry.h"
 #include "shardsim/oracle/interval.h"
 #include "shardsim/oracle/routed_feature.h"
@@ -42,10 +43,14 @@ struct ShardKey {
 class TableModel {
  public:
   TableModel(const EmbeddingsConfig& config, const TableConfig& table, TableGeometry geometry,
-             Replication replication);
+             Replication replication, Differences differences = {});
 
   [[nodiscard]] const TableConfig& config() const { return table_; }
   [[nodiscard]] const TableGeometry& geometry() const { return geometry_; }
+  [[nodiscard]] bool differs_in(Difference difference) const {
+    return differences_.has(difference);
+  }
+  [[nodiscard]] bool updates_all_rows() const;
   [[nodiscard]] std::int32_t block_count() const;
   [[nodiscard]] std::int32_t row_shard_count() const;
   [[nodiscard]] bool is_data_parallel() const;
@@ -75,6 +80,8 @@ class TableModel {
   [[nodiscard]] TableStep look_up(const DealtStep& step);
   /// The vectors that `rank` gets back, one after another.
   [[nodiscard]] std::vector<Interval> predict_vectors(const RoutedFeature& routed, Rank rank);
+  /// An element of one of those vectors, or of its gradient, after the division that pooling makes.
+  [[nodiscard]] Interval pooled(Interval sum, std::span<const SentId> ids) const;
   /// A gradient's element as its owner receives it.
   [[nodiscard]] Interval sent_backward(Interval gradient) const;
 
@@ -94,13 +101,17 @@ class TableModel {
   [[nodiscard]] bool crosses_two_collectives() const;
   void remap(const StepInfo& info, std::int32_t row_shard, TableStep& step);
   void reset(const Admissions& admissions, std::int32_t row_shard, TableStep& step);
-  void add_row(const SentId& sent, std::int32_t replica, std::vector<Sum>& sums);
+  void reset_row(ShardModel& shard, std::int64_t row) const;
+  /// `scale` multiplies each term.
+  void add_row(const SentId& sent, std::int32_t replica, std::vector<Sum>& sums,
+               Interval scale = 1.0F);
   void add_partial_sums(std::vector<SentId> ids, std::int32_t replica, std::vector<Sum>& sums);
 
   TableConfig table_;
   QuantizedCommsConfig qcomms_;
   TableGeometry geometry_;
   Replication replication_;
+  Differences differences_;
   Owners owners_;
   std::vector<std::string> features_;
   std::vector<ShardModel> shards_;

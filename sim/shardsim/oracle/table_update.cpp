@@ -9,6 +9,9 @@ TableUpdate::TableUpdate(TableModel& model, const TableStep& step, const Gradien
       optimizer_(model.config().optimizer, model.begin_update()),
       occurrences_(model.replica_count(), std::vector<RowOccurrences>(model.row_shard_count())) {
   const TableConfig& table = model.config();
+  for (std::int64_t row = 0; model.updates_all_rows() && row < table.num_embeddings; ++row) {
+    occurrences_[0][0].try_emplace(row);
+  }
   // Occurrences point into these lists.
   received_.reserve(step.features.size() * model.world_size());
   for (std::int32_t feature = 0; feature < count_of(step.features); ++feature) {
@@ -41,6 +44,12 @@ std::int32_t TableUpdate::group_size() const {
   return model_.world_size() / model_.replica_count();
 }
 
+Interval TableUpdate::share_of(Interval gradient) const {
+  if (!model_.differs_in(Difference::GradientDividedFirst)) return gradient;
+  // The reciprocal's own rounding makes room for a division in two stages.
+  return gradient * (Interval(1.0F) / static_cast<float>(group_size()));
+}
+
 std::vector<Interval> TableUpdate::received_gradients(const RoutedFeature& routed,
                                                       const Vectors& gradient) const {
   const TableConfig& table = model_.config();
@@ -56,10 +65,10 @@ std::vector<Interval> TableUpdate::received_gradients(const RoutedFeature& route
   }
   std::vector<Interval> received(sums.size());
   for (std::int64_t vector = 0; vector < routed.vector_count(); ++vector) {
-    const std::int64_t id_count = std::max<std::int64_t>(routed.ids_of(vector).size(), 1);
-    const std::int64_t divisor = table.pooling == Pooling::Mean ? id_count : 1;
+    const Range ids = routed.ids_of(vector);
+    const auto sent = std::span(routed.sent).subspan(ids.begin, ids.size());
     for (std::int64_t i = vector * width; i < (vector + 1) * width; ++i) {
-      received[i] = model_.sent_backward(divided_once(sums[i].total(), divisor));
+      received[i] = model_.sent_backward(model_.pooled(sums[i].total(), sent));
     }
   }
   return received;
@@ -72,9 +81,12 @@ void TableUpdate::add_position_gradient(const SentId& sent, std::int32_t replica
     const ModelRow& row = shard.touch(sent.row);
     Sum dot;
     for (std::int64_t column = 0; column < shard.columns().size(); ++column) {
-      dot.add_product(row.values[column], gradient[shard.columns().begin + column]);
+      dot.add_product(row.values[column], share_of(gradient[shard.columns().begin + column]));
     }
-    sum.add(dot.total());
+    // What was divided is multiplied back, and divided again as the ranks average it.
+    const bool was_divided = model_.differs_in(Difference::GradientDividedFirst);
+    const auto count = static_cast<float>(group_size());
+    sum.add(was_divided ? count * share_of(count * dot.total()) : dot.total());
   }
 }
 
@@ -97,12 +109,13 @@ void TableUpdate::predict_row(ShardKey key, const RowOccurrences::value_type& ro
                               std::vector<Interval>& values) const {
   ShardModel& shard = model_.shard(key);
   const Range columns = shard.columns();
-  const std::int32_t divisor = group_size();
+  const std::int32_t divisor =
+      model_.differs_in(Difference::GradientDividedFirst) ? 1 : group_size();
   std::vector<Interval> gradient(columns.size());
   for (std::int64_t column = columns.begin; column < columns.end; ++column) {
     Sum sum;
     for (const Occurrence& occurrence : row.second) {
-      sum.add_product(occurrence.weight, occurrence.gradient[column]);
+      sum.add_product(occurrence.weight, share_of(occurrence.gradient[column]));
     }
     gradient[column - columns.begin] = divided_once(sum.total(), divisor);
   }

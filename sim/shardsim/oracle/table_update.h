@@ -35,6 +35,8 @@ class TableUpdate {
   using RowOccurrences = std::map<std::int64_t, std::vector<Occurrence>>;
 
   [[nodiscard]] std::int32_t group_size() const;
+  /// What one rank's gradient adds to a row's sum.
+  [[nodiscard]] Interval share_of(Interval gradient) const;
   [[nodiscard]] std::vector<Interval> received_gradients(const RoutedFeature& routed,
                                                          const Vectors& gradient) const;
   void add_position_gradient(const SentId& sent, std::int32_t replica, const Interval* gradient,

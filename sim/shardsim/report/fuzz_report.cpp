@@ -27,6 +27,7 @@ std::vector<std::string> replay_of_failure(const FuzzReport& report, const fuzz:
                                            const std::string& path) {
   std::vector<std::string> words = {"run", (path.starts_with('-') ? "./" : "") + path};
   if (!report.injected.empty()) words.insert(words.end(), {"--inject", report.injected});
+  words.insert(words.end(), report.target_words.begin(), report.target_words.end());
   const std::uint64_t seed = failure.smallest.schedule_seed;
   // One schedule alone cannot show that two disagree.
   if (failure.check == fuzz::kDeterminism) {
@@ -52,20 +53,32 @@ bool holds_text(const std::string& path, const std::string& text) {
   return std::equal(text.begin(), text.end(), std::istreambuf_iterator<char>(file), {});
 }
 
+bool is_taken(const std::string& path, const std::string& text) {
+  std::error_code absent;
+  return std::filesystem::exists(std::filesystem::symlink_status(path, absent)) &&
+         !holds_text(path, text);
+}
+
+void write_unless_there(const std::string& path, const std::string& text) {
+  if (holds_text(path, text)) return;
+  AtomicFile file(path);
+  file.write(text);
+  file.commit();
+}
+
 SavedFailure save_failure(const FuzzReport& report, const fuzz::Failure& failure,
                           const std::filesystem::path& folder, std::string_view program) {
   for (std::int64_t copy = 1;; ++copy) {
-    const std::string path =
-        folder / fmt::format("{}-seed{}-case{}{}.toml", failure.check, report.seed,
-                             failure.case_number, copy == 1 ? "" : fmt::format("-{}", copy));
-    SavedFailure saved{path, replay_of_failure(report, failure, path)};
+    const std::string stem =
+        folder / fmt::format("{}-seed{}-case{}{}", failure.check, report.seed, failure.case_number,
+                             copy == 1 ? "" : fmt::format("-{}", copy));
+    SavedFailure saved{stem + ".toml", replay_of_failure(report, failure, stem + ".toml")};
     const std::string text = file_text(failure, shell_command(program, saved.replay));
-    if (holds_text(path, text)) return saved;
-    std::error_code absent;
-    if (std::filesystem::exists(std::filesystem::symlink_status(path, absent))) continue;
-    AtomicFile file(path);
-    file.write(text);
-    file.commit();
+    // The target chooses the suffix, so the name differs from the scenario's in more than that.
+    if (!failure.script.empty()) saved.script_path = stem + "-repro" + failure.script_suffix;
+    if (is_taken(saved.path, text) || is_taken(saved.script_path, failure.script)) continue;
+    write_unless_there(saved.path, text);
+    if (!saved.script_path.empty()) write_unless_there(saved.script_path, failure.script);
     return saved;
   }
 }
@@ -106,7 +119,16 @@ void add_coverage(Page& page, const fuzz::CoverageSummary& coverage) {
               tally_row("edge conditions", coverage.edges), tally_row("checks", coverage.checks)});
 }
 
-void add_failure(Page& page, const fuzz::Failure& failure, const std::string& command) {
+void add_skipped(Page& page, const fuzz::CampaignResult& result) {
+  if (result.skipped.empty()) return;
+  page.heading("Skipped", "these cases prove nothing");
+  for (const auto& [reason, count] : result.skipped) {
+    page.paragraph({counted(count, "case") + ": ", Tone::Quiet}, {reason}, 2);
+  }
+}
+
+void add_failure(Page& page, const fuzz::Failure& failure, const SavedFailure& saved,
+                 std::string_view program) {
   const std::int64_t others = failure.case_count - 1;
   page.line({{failure.check, Tone::Bad},
              {fmt::format("  case {}", failure.case_number)},
@@ -119,7 +141,8 @@ void add_failure(Page& page, const fuzz::Failure& failure, const std::string& co
                    {describe_size(failure.size) + " from " + describe_size(failure.original_size)},
                    4);
   }
-  page.line({{"replay: ", Tone::Quiet}, {command}}, 4);
+  page.line({{"replay: ", Tone::Quiet}, {shell_command(program, saved.replay)}}, 4);
+  if (!saved.script_path.empty()) page.line({{"script: ", Tone::Quiet}, {saved.script_path}}, 4);
 }
 
 void add_fuzz_verdict(Page& page, const FuzzReport& report) {
@@ -127,16 +150,20 @@ void add_fuzz_verdict(Page& page, const FuzzReport& report) {
   std::vector<std::string> checks;
   std::int64_t failed = 0;
   for (const fuzz::Failure& failure : result.failures) {
-    checks.push_back(failure.check);
+    if (std::ranges::count(checks, failure.check) == 0) checks.push_back(failure.check);
     failed += failure.case_count;
   }
-  const std::string cases = counted(result.case_count, "case");
+  const std::string cases = counted(result.case_count - result.skipped_count(), "case");
+  const std::string others = report.target.empty()
+                                 ? with_commas(result.rerun_count) + " of them repeated"
+                                 : with_commas(result.skipped_count()) + " more skipped";
   Cell word = failed == 0 ? Cell{"PASS ", Tone::Good} : Cell{"FAIL ", Tone::Bad};
+  if (report.skipped_all()) word = {"SKIPPED ", Tone::Caution};
   if (result.was_interrupted) word = {"INTERRUPTED ", Tone::Caution};
   page.blank_line();
   page.line({word,
              {failed == 0
-                  ? fmt::format("{}, {} of them repeated", cases, with_commas(result.rerun_count))
+                  ? cases + ", " + others
                   : fmt::format("{} of {}: {}", with_commas(failed), cases, joined(checks, ", "))},
              {fmt::format(" ({}, {})", as_duration(result.seconds),
                           counted(report.worker_count, "worker")),
@@ -156,12 +183,15 @@ void save_failures(FuzzReport& report, const std::string& folder, std::string_vi
 void add_fuzz_report(Page& page, const FuzzReport& report, std::string_view program) {
   page.heading(report.around.empty() ? "Fuzzing" : "Fuzzing around " + report.around,
                fmt::format("seed {}", report.seed));
-  page.line({{fmt::format("backend sim, device cpu, SIMD {}", cpu_simd_target())},
+  page.line({{report.target.empty()
+                  ? fmt::format("backend sim, device cpu, SIMD {}", cpu_simd_target())
+                  : fmt::format("target {}, device {}", report.target, report.target_device)},
              {report.injected.empty() ? "" : ", injected bug " + report.injected}});
   add_coverage(page, report.result.coverage);
+  add_skipped(page, report.result);
   if (!report.saved.empty()) page.heading("Failures", "the first of each check");
   for (std::size_t i = 0; i < report.saved.size(); ++i) {
-    add_failure(page, report.result.failures[i], shell_command(program, report.saved[i].replay));
+    add_failure(page, report.result.failures[i], report.saved[i], program);
   }
   add_fuzz_verdict(page, report);
 }

@@ -14,6 +14,7 @@ namespace shardsim::sim {
 struct SavedFailure {
   std::string path;
   std::vector<std::string> replay;  ///< The arguments that repeat it, from "run" on.
+  std::string script_path;          ///< Empty unless a target wrote a script.
 };
 
 struct FuzzReport {
@@ -23,12 +24,21 @@ struct FuzzReport {
   std::int32_t worker_count = 0;
   fuzz::CampaignResult result;
   std::vector<SavedFailure> saved;  ///< One for each of the result's failures.
+  std::string target;  ///< The name and version of the outside program that ran, if one did.
+  std::string target_device;
+  std::vector<std::string> target_words;  ///< The arguments that reach it.
 
-  [[nodiscard]] bool ok() const { return result.failures.empty() && !result.was_interrupted; }
+  [[nodiscard]] bool skipped_all() const {
+    return result.case_count > 0 && result.skipped_count() == result.case_count;
+  }
+  [[nodiscard]] bool ok() const {
+    return result.failures.empty() && !result.was_interrupted && !skipped_all();
+  }
 };
 
 /// Writes each failure into `folder`, which is made if need be, as a scenario under a comment with
-/// the finding and the command that replays it. A name that another text has is passed over.
+/// the finding and the command that replays it, and any script beside it. A name that another text
+/// has is passed over.
 void save_failures(FuzzReport& report, const std::string& folder, std::string_view program);
 
 void add_fuzz_report(Page& page, const FuzzReport& report, std::string_view program);

@@ -6,6 +6,7 @@
 #include "shardsim/core/names.h"
 #include "shardsim/report/fuzz_report.h"
 #include "shardsim/report/text.h"
+#include "shardsim/targets/printed_plan.h"
 
 namespace shardsim::sim {
 namespace {
@@ -89,6 +90,7 @@ Json findings_json(const std::vector<Finding>& findings, const std::vector<std::
             {"ranks", finding.ranks},
             {"table", text_or_null(finding.table)},
             {"feature", text_or_null(finding.feature)},
+            {"kind", text_or_null(finding.kind)},
             {"replay", command}};
   });
 }
@@ -100,7 +102,9 @@ Json world_json(const WorldReport& world) {
           {"seed", result.seed},
           {"backend", result.backend},
           {"device", result.device},
-          {"simd", result.simd},
+          {"simd", text_or_null(result.simd)},
+          {"target", text_or_null(verdict.target)},
+          {"skipped", text_or_null(verdict.unsupported)},
           {"injected", text_or_null(result.injected)},
           {"ok", world.ok()},
           {"digest", as_digest(verdict.digest)},
@@ -159,6 +163,48 @@ Json estimate_json(const PlanReport& report) {
           {"tables", std::move(tables)}};
 }
 
+// What another library needs, beyond "tables", to take the plan over.
+Json placements_json(const PlanReport& report) {
+  Json placements = Json::array();
+  for (const TableEstimate& estimate : report.estimate.tables) {
+    const TableConfig& config = report.config.tables[placements.size()];
+    const TableSummary& table = report.tables[placements.size()];
+    const bool is_cached = estimate.compute_kernel == ComputeKernel::FusedUvmCaching;
+    placements.push_back(
+        {{"name", config.name},
+         {"sharding_type", name_of(table.sharding_type)},
+         {"compute_kernel", name_of(estimate.compute_kernel)},
+         {"ranks", array_of(table.shards, [](const Tile& tile) { return tile.rank; })},
+         {"cache_load_factor", is_cached ? Json(config.cache_load_factor) : Json()},
+         {"pooling", name_of(config.pooling)},
+         {"weighted", config.weighted},
+         {"managed_collision",
+          config.managed_collision ? Json(name_of(config.managed_collision->kind)) : Json()}});
+  }
+  return placements;
+}
+
+template <typename Value>
+Json value_or_null(const std::optional<Value>& value) {
+  return value ? Json(*value) : Json();
+}
+
+Json printed_table_json(const targets::PrintedTable& table) {
+  const auto shard_json = [](const targets::PrintedShard& shard) -> Json {
+    return {{"rank", shard.tile.rank},
+            {"offsets", shard.tile.offsets},
+            {"sizes", shard.tile.sizes},
+            {"device", text_or_null(shard.device)}};
+  };
+  return {{"name", table.name.table},
+          {"module", table.name.module},
+          {"sharding_type", table.sharding_type ? Json(name_of(*table.sharding_type)) : Json()},
+          {"compute_kernel", text_or_null(table.compute_kernel)},
+          {"ranks", value_or_null(table.ranks)},
+          {"global_size", value_or_null(table.global_size)},
+          {"shards", array_of(table.shards, shard_json)}};
+}
+
 Json bug_json(const KnownBug& bug) {
   return {{"id", bug.id},
           {"source", bug.source},
@@ -199,7 +245,9 @@ Json coverage_json(const fuzz::CoverageSummary& coverage) {
 
 Json failure_json(const fuzz::Failure& failure, const SavedFailure& saved) {
   return {{"check", failure.check},
+          {"kind", text_or_null(failure.kind)},
           {"scenario", saved.path},
+          {"script", text_or_null(saved.script_path)},
           {"message", failure.message},
           {"replay", shell_command("shardsim", saved.replay)},
           {"case", failure.case_number},
@@ -223,12 +271,32 @@ std::string run_json(const RunReport& report) {
 }
 
 std::string plan_json(const PlanReport& report) {
+  const std::int32_t group_size = report.config.replication.sharding_group_size;
   return document(true, {{"scenario", report.scenario},
                          {"world_size", report.world.size},
                          {"local_world_size", report.world.local_size},
                          {"tables", array_of(report.tables, table_json)},
+                         {"sharding_group_size", group_size > 0 ? group_size : report.world.size},
+                         {"placements", placements_json(report)},
                          {"pools", array_of(report.pools, pool_json)},
                          {"estimate", estimate_json(report)}});
+}
+
+std::string printed_plan_json(const targets::PrintedPlan& plan) {
+  const auto note_json = [](const targets::ImportNote& note) -> Json {
+    return {{"field", note.field}, {"message", note.message}};
+  };
+  return document(
+      plan.findings.empty(),
+      {{"printed_plan", plan.path},
+       {"world_size", plan.world_size},
+       {"local_world_size", value_or_null(plan.local_world_size)},
+       {"tables", array_of(plan.tables, printed_table_json)},
+       {"assumed", array_of(plan.assumed, note_json)},
+       {"dropped", array_of(plan.dropped, note_json)},
+       {"warnings", array_of(plan.warnings, warning_json)},
+       {"findings", findings_json(plan.findings, {"plan", (plan.path.starts_with('-') ? "./" : "") +
+                                                              plan.path})}});
 }
 
 std::string fuzz_json(const FuzzReport& report) {
@@ -239,7 +307,10 @@ std::string fuzz_json(const FuzzReport& report) {
   }
   return document(report.ok(), {{"seed", report.seed},
                                 {"injected", text_or_null(report.injected)},
-                                {"cases", result.case_count},
+                                {"target", text_or_null(report.target)},
+                                {"cases", result.case_count - result.skipped_count()},
+                                {"skipped_cases", result.skipped_count()},
+                                {"skipped", result.skipped},
                                 {"repeated_cases", result.rerun_count},
                                 {"seconds", result.seconds},
                                 {"interrupted", result.was_interrupted},

@@ -15,6 +15,9 @@
 namespace shardsim::sim {
 
 struct FuzzReport;
+namespace targets {
+struct PrintedPlan;
+}
 
 inline constexpr std::int64_t kJsonFormat = 1;
 
@@ -34,6 +37,7 @@ struct ErrorReport {
 
 [[nodiscard]] std::string run_json(const RunReport& report);
 [[nodiscard]] std::string plan_json(const PlanReport& report);
+[[nodiscard]] std::string printed_plan_json(const targets::PrintedPlan& plan);
 [[nodiscard]] std::string fuzz_json(const FuzzReport& report);
 [[nodiscard]] std::string repro_json(std::span<const Reproduction> reproductions);
 [[nodiscard]] std::string bug_list_json(std::span<const KnownBug> bugs);

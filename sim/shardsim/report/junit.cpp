@@ -77,7 +77,10 @@ std::vector<JunitTest> tests_of_world(const WorldReport& world, std::string_view
       if (finding.check == check.name) test.lines.push_back(finding.message);
     }
   }
-  if (!world.unmet.empty()) tests.push_back({"requirements", CheckStatus::Fail, world.unmet});
+  if (!world.unmet.empty()) {
+    tests.push_back({"requirements", world.was_skipped() ? CheckStatus::Skipped : CheckStatus::Fail,
+                     world.unmet});
+  }
   for (JunitTest& test : tests) {
     if (test.status != CheckStatus::Fail) continue;
     test.lines.push_back("replay: " + shell_command(program, world.replay));
@@ -142,8 +145,9 @@ std::string fuzz_junit(const FuzzReport& report, std::string_view program) {
   for (std::size_t i = 0; i < result.failures.size(); ++i) {
     const fuzz::Failure& failure = result.failures[i];
     auto test = std::ranges::find(suite.tests, failure.check, &JunitTest::name);
-    if (test == suite.tests.end()) test = suite.tests.emplace(test);
-    *test = {failure.check,
+    if (test == suite.tests.end() || !failure.kind.empty())
+      test = suite.tests.emplace(suite.tests.end());
+    *test = {failure.check + (failure.kind.empty() ? "" : ": " + failure.kind),
              CheckStatus::Fail,
              {failure.message, "replay: " + shell_command(program, report.saved[i].replay)}};
   }

@@ -137,6 +137,9 @@ std::string describe_failure(const RunReport& report, const std::vector<Topic>& 
 }  // namespace
 
 std::string describe_implementation(const RunResult& result) {
+  if (!result.verdict.target.empty()) {
+    return fmt::format("target {}, device {}", result.verdict.target, result.device);
+  }
   return fmt::format("backend {}, device {}, SIMD {}{}", result.backend, result.device, result.simd,
                      result.injected.empty() ? "" : ", injected bug " + result.injected);
 }
@@ -153,7 +156,9 @@ void add_run_report(Page& page, const RunReport& report, std::string_view progra
       add_to_topics(failures, world, finding);
     }
     for (const std::string& reason : world.unmet) {
-      add_to_topics(failures, world, {.check = "unmet requirement", .message = reason});
+      add_to_topics(
+          failures, world,
+          {.check = world.was_skipped() ? "unsupported" : "unmet requirement", .message = reason});
     }
   }
 
@@ -169,7 +174,9 @@ void add_run_report(Page& page, const RunReport& report, std::string_view progra
   std::string verdict = report.ok() ? describe_success(report) : describe_failure(report, failures);
   if (!warnings.empty()) verdict += ", " + counted(count_of(warnings), "warning");
   page.blank_line();
-  page.line({report.ok() ? Cell{"PASS ", Tone::Good} : Cell{"FAIL ", Tone::Bad},
+  const Cell failed =
+      report.has_failure() ? Cell{"FAIL ", Tone::Bad} : Cell{"SKIPPED ", Tone::Caution};
+  page.line({report.ok() ? Cell{"PASS ", Tone::Good} : failed,
              {verdict},
              {" (" + as_duration(report.seconds) + ")", Tone::Quiet}});
 }

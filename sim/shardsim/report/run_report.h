@@ -20,6 +20,10 @@ struct WorldReport {
   std::vector<std::string> replay;  ///< The arguments that repeat the run, from "run" on.
 
   [[nodiscard]] bool ok() const { return result.ok && unmet.empty(); }
+  /// By a target that does not support it, which is neither a pass nor a failure.
+  [[nodiscard]] bool was_skipped() const {
+    return !result.verdict.unsupported.empty() && result.verdict.findings.empty();
+  }
 };
 
 struct RunReport {
@@ -35,9 +39,16 @@ struct RunReport {
     }
     return true;
   }
+
+  [[nodiscard]] bool has_failure() const {
+    for (const WorldReport& world : worlds) {
+      if (!world.ok() && !world.was_skipped()) return true;
+    }
+    return false;
+  }
 };
 
-/// "backend sim, device cpu, SIMD AVX2", and the injected bug.
+/// "backend sim, device cpu, SIMD AVX2", and the injected bug; or the target.
 [[nodiscard]] std::string describe_implementation(const RunResult& result);
 
 /// Replay commands start with `program`.

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardsim/cli/command.h"
+#include "shardsim/targets/target.h"
+
+// The flags by which `run` and `fuzz` judge an outside program.
+namespace shardsim::cli {
+
+[[nodiscard]] Flag target_flag();
+[[nodiscard]] Flag factory_flag();
+[[nodiscard]] Flag target_log_flag();
+
+/// Nothing without --target. Throws InputError for a flag that needs one, or that is only for the
+/// library's own ranks.
+[[nodiscard]] std::optional<sim::targets::TargetOptions> target_from(const Arguments& arguments);
+
+/// What a replay command needs in order to reach the same target.
+[[nodiscard]] std::vector<std::string> target_words(const Arguments& arguments);
+
+}  // namespace shardsim::cli

@@ -8,7 +8,7 @@ add_library(shardsim_sim STATIC)
 add_library(shardsim::sim ALIAS shardsim_sim)
 shardsim_add_sources(shardsim_sim
   shardsim/runtime shardsim/scenario shardsim/oracle shardsim/checks shardsim/bugs
-  shardsim/runner shardsim/tuning shardsim/fuzz shardsim/report)
+  shardsim/runner shardsim/targets shardsim/tuning shardsim/fuzz shardsim/report)
 shardsim_add_emulated_kernels(shardsim_sim)
 target_include_directories(shardsim_sim PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(shardsim_sim
@@ -30,7 +30,9 @@ add_executable(shardsim_program main.cpp)
 set_target_properties(shardsim_program PROPERTIES OUTPUT_NAME shardsim)
 target_link_libraries(shardsim_program PRIVATE shardsim_cli)
 
-# The program finds its fixtures at ../share/shardsim from its own folder, wherever it is run.
+# The program finds these folders at ../share/shardsim from its own, wherever it is run.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/shardsim)
-file(CREATE_LINK ${PROJECT_SOURCE_DIR}/fixtures ${PROJECT_BINARY_DIR}/share/shardsim/fixtures
-     SYMBOLIC)
+foreach(folder IN ITEMS fixtures python)
+  file(CREATE_LINK ${PROJECT_SOURCE_DIR}/${folder} ${PROJECT_BINARY_DIR}/share/shardsim/${folder}
+       SYMBOLIC)
+endforeach()

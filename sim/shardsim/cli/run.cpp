@@ -14,6 +14,7 @@
 #include "shardsim/cli/junit_file.h"
 #include "shardsim/cli/known_bugs.h"
 #include "shardsim/cli/scenario_flags.h"
+#include "shardsim/cli/target_flags.h"
 #include "shardsim/cli/world_run.h"
 #include "shardsim/report/json.h"
 #include "shardsim/report/junit.h"
@@ -22,6 +23,7 @@
 #include "shardsim/report/trace.h"
 #include "shardsim/runner/mpi_job.h"
 #include "shardsim/scenario/data_file.h"
+#include "shardsim/targets/peer_rules.h"
 
 namespace shardsim::cli {
 namespace {
@@ -64,13 +66,14 @@ std::vector<std::string> replay_of(const Arguments& arguments, const sim::Scenar
   std::vector<std::string> words = {"run",     path,
                                     "--world", std::to_string(scenario.world_size),
                                     "--seed",  std::to_string(scenario.seed)};
-  for (const char* flag :
-       {"--set", "--steps", "--data", "--load", "--backend", "--device", "--inject", "--require"}) {
+  for (const char* flag : {"--set", "--steps", "--data", "--load", "--backend", "--device",
+                           "--inject", "--as", "--require"}) {
     for (const std::string& value : arguments.all(flag)) words.insert(words.end(), {flag, value});
   }
   for (const char* flag : {"--metadata-only", "--warnings-as-errors"}) {
     if (arguments.has(flag)) words.emplace_back(flag);
   }
+  std::ranges::copy(target_words(arguments), std::back_inserter(words));
   return words;
 }
 
@@ -114,6 +117,11 @@ class Sweep {
         demands_(demands_from(arguments)),
         options_(run_options_from(arguments)) {
     options_.job = console.job;
+    if (const auto peer = arguments.text("--as")) require_choice("library", *peer, {"torchrec"});
+    if (auto target = target_from(arguments)) {
+      target->keeps_requests = arguments.has("--script");
+      target_.emplace(std::move(*target));
+    }
   }
 
   sim::RunReport run(const sim::Scenario& scenario, const std::vector<std::int32_t>& world_sizes) {
@@ -136,6 +144,18 @@ class Sweep {
 
   /// Of the last schedule, which either failed or has the digest of the first.
   [[nodiscard]] const sim::Record& record() const { return record_; }
+
+  /// Of the last run, which must have had a finding.
+  void write_script(AtomicFile& file) {
+    try {
+      file.write(target_->script().text);
+    } catch (const InputError& error) {
+      // The verdict matters more than its script.
+      console_.err << "warning: " << sim::printable(error.cause()) << "\n";
+      return;
+    }
+    file.commit();
+  }
 
   /// The reported schedule again without the twin, whose work would hide how the model's overlaps.
   [[nodiscard]] std::vector<sim::TimelineSpan> timeline(const sim::Scenario& scenario,
@@ -165,7 +185,13 @@ class Sweep {
       });
     };
     options.on_step(0);  // A run of metadata only deals no step.
-    return sim::run_scenario(scenario, options);
+    if (target_) return target_->run(scenario, options);
+    sim::RunResult result = sim::run_scenario(scenario, options);
+    if (arguments_.has("--as")) {
+      const sim::targets::Peer& peer = sim::targets::torchrec();
+      add_peer_verdict(peer, apply_rules(peer, scenario, !options.metadata_only), result);
+    }
+    return result;
   }
 
   const Arguments& arguments_;
@@ -173,12 +199,13 @@ class Sweep {
   Demands demands_;
   sim::RunOptions options_;
   sim::Record record_;
+  std::optional<sim::targets::Target> target_;
 };
 
 bool reads_data_once(const Arguments& arguments, const sim::Scenario& scenario,
                      std::size_t world_count) {
   return world_count == 1 && !scenario.checkpoint && !arguments.has("--schedules") &&
-         !arguments.has("--trace") && !uses_processes(arguments);
+         !arguments.has("--trace") && !arguments.has("--as") && !uses_processes(arguments);
 }
 
 ExitStatus execute_run(const Arguments& arguments, Console& console) {
@@ -207,11 +234,14 @@ ExitStatus execute_run(const Arguments& arguments, Console& console) {
   const auto record_file =
       speaks ? open_output(arguments, "--record", scenario, world_sizes.size()) : nullptr;
   const auto trace_file = open_output(arguments, "--trace", scenario, world_sizes.size());
+  const auto script_file = open_output(arguments, "--script", scenario, world_sizes.size());
   JunitFile junit(speaks ? arguments : Arguments(), {scenario.path, scenario.data.path});
 
   const sim::RunReport report = sweep.run(scenario, world_sizes);
   if (record_file) sim::write_record(sweep.record(), *record_file);
   if (trace_file) sim::write_trace(sweep.timeline(scenario, report.worlds[0].result), *trace_file);
+  if (script_file && !report.worlds[0].result.verdict.findings.empty())
+    sweep.write_script(*script_file);
   junit.write(sim::run_junit(report, console.program));
   if (arguments.has("--json")) {
     console.out << sim::run_json(report);
@@ -220,7 +250,8 @@ ExitStatus execute_run(const Arguments& arguments, Console& console) {
     sim::add_run_report(page, report, console.program);
     console.out << page.text();
   }
-  return report.ok() ? ExitStatus::Held : ExitStatus::CheckFailed;
+  if (report.has_failure()) return ExitStatus::CheckFailed;
+  return report.ok() ? ExitStatus::Held : ExitStatus::Lacking;
 }
 
 }  // namespace
@@ -244,6 +275,16 @@ Command run_command() {
               {"--schedules", "N", "Run N interleavings of each world; all must give one digest"},
               {"--schedule-seed", "N", "Run this interleaving", Occurs::Optional, {"--schedules"}},
               {"--inject", "BUG", "Substitute a known fault; `repro --list` names them"},
+              target_flag(),
+              factory_flag(),
+              target_log_flag(),
+              {"--script", "FILE",
+               "After a failure, have the target write a program that shows it"},
+              {"--as",
+               "torchrec",
+               "Also fail where TorchRec is known to refuse or to answer wrongly",
+               Occurs::Optional,
+               {"--target"}},
               {"--require", "CHECK,...", "Fail unless these checks compared something",
                Occurs::Repeated},
               {"--warnings-as-errors", "", "Fail on a warning"},
@@ -265,6 +306,8 @@ Command run_command() {
       .examples = {"fixtures/scenarios/mch-uneven.toml --world 1..8",
                    "fixtures/scenarios/mch-uneven.toml --inject mch-global-size-from-local",
                    "model.toml --world 2,3,16 --schedules 100 --require eviction-reset",
+                   "model.toml --as torchrec",
+                   "model.toml --target torchrec --factory my_model:sharding",
                    "model.toml --data day_0.tsv --set 'tables.*.compute_kernel=dense' --json"},
       .execute = execute_run};
 }

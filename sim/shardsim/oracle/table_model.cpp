@@ -42,10 +42,11 @@ void TableStep::drop_rows_reset_by(const TableStep& later) {
 }
 
 TableModel::TableModel(const EmbeddingsConfig& config, const TableConfig& table,
-                       TableGeometry geometry, Replication replication)
+                       TableGeometry geometry, Replication replication, Differences differences)
     : table_(table),
       geometry_(std::move(geometry)),
       replication_(replication),
+      differences_(differences),
       owners_(table, geometry_),
       features_(features_of(table)),
       unsynced_rows_(geometry_.row_shards.size()) {
@@ -76,6 +77,10 @@ std::int32_t TableModel::row_shard_count() const {
 
 bool TableModel::is_data_parallel() const {
   return geometry_.sharding_type == ShardingType::DataParallel;
+}
+
+bool TableModel::updates_all_rows() const {
+  return is_data_parallel() && differs_in(Difference::DataParallelUpdatesAllRows);
 }
 
 std::int32_t TableModel::replica_count() const {
@@ -156,17 +161,36 @@ void TableModel::reset(const Admissions& admissions, std::int32_t row_shard, Tab
     if (touched.contains(row) && touched.at(row).trained) ++step.trained_evictions;
   }
   for (std::int32_t block = 0; block < block_count(); ++block) {
-    for (const std::int64_t row : admissions.reset_rows) shard({0, block, row_shard}).reset(row);
+    for (const std::int64_t row : admissions.reset_rows)
+      reset_row(shard({0, block, row_shard}), row);
   }
 }
 
-void TableModel::add_row(const SentId& sent, std::int32_t replica, std::vector<Sum>& sums) {
+void TableModel::reset_row(ShardModel& shard, std::int64_t row) const {
+  const bool fills = differs_in(Difference::EvictionFillsHalf);
+  const bool keeps_weights = differs_in(Difference::EvictionKeepsWeights);
+  const bool keeps_state = differs_in(Difference::EvictionKeepsOptimizerState);
+  if (!fills && !keeps_weights && !keeps_state) return shard.reset(row);
+  const std::vector<float> before = shard.touch(row).values;
+  shard.reset(row);
+  std::vector<float>& values = shard.touch(row).values;
+  for (std::int64_t i = 0; i < count_of(values); ++i) {
+    const bool is_weight = i < shard.shape().weights;
+    if (is_weight && fills) values[i] = 0.5F;
+    if (is_weight ? keeps_weights : keeps_state) values[i] = before[i];
+  }
+}
+
+void TableModel::add_row(const SentId& sent, std::int32_t replica, std::vector<Sum>& sums,
+                         Interval scale) {
   if (sent.row == kNoRow) return;
+  const bool is_scaled = !scale.is_exact() || scale.low != 1;
   for (std::int32_t block = 0; block < block_count(); ++block) {
     const Range columns = geometry_.column_blocks[block];
     const ModelRow& row = shard({replica, block, sent.row_shard}).touch(sent.row);
     for (std::int64_t column = 0; column < columns.size(); ++column) {
-      sums[columns.begin + column].add_product(sent.weight, row.values[column]);
+      sums[columns.begin + column].add_product(
+          sent.weight, is_scaled ? scale * row.values[column] : row.values[column]);
     }
   }
 }
@@ -201,16 +225,42 @@ std::vector<Interval> TableModel::predict_vectors(const RoutedFeature& routed, R
     } else {
       add_partial_sums({sent.begin(), sent.end()}, replica, sums);
     }
-    const bool averaged = table_.pooling == Pooling::Mean && ids.size() > 0;
     for (const Sum& sum : sums) {
       Interval value = sum.total();
       if (second_trip != Precision::Fp32) {
         value = transported(value, second_trip, qcomms_.forward_loss_scale);
       }
-      vectors.push_back(divided_once(value, averaged ? ids.size() : 1));
+      vectors.push_back(pooled(value, sent));
     }
+    if (table_.pooling != Pooling::Mean || !differs_in(Difference::MeanByReciprocal)) continue;
+    // Terms that are scaled one by one round differently where they cancel.
+    sums.assign(table_.embedding_dim, Sum());
+    const Interval scale = pooled(1.0F, sent);
+    for (const SentId& id : sent) add_row(id, replica, sums, scale);
+    const auto last = std::span(vectors).last(sums.size());
+    for (std::size_t i = 0; i < sums.size(); ++i) last[i] = hull(last[i], sums[i].total());
   }
   return vectors;
+}
+
+Interval TableModel::pooled(Interval sum, std::span<const SentId> ids) const {
+  if (table_.pooling == Pooling::None || ids.empty()) return sum;
+  const bool averages = table_.pooling == Pooling::Mean;
+  const bool sums_weights = averages && table_.weighted && differs_in(Difference::MeanByWeightSum);
+  const bool adds_epsilon = differs_in(Difference::DivisorEpsilon);
+  const bool multiplies = averages && differs_in(Difference::MeanByReciprocal);
+  const std::int64_t count = averages ? count_of(ids) : 1;
+  if (!sums_weights && !adds_epsilon && !multiplies) return divided_once(sum, count);
+  Interval divisor = static_cast<float>(count);
+  if (sums_weights) {
+    Sum weights;
+    for (const SentId& id : ids) weights.add(id.weight);
+    divisor = weights.total();
+  }
+  if (adds_epsilon) {
+    divisor = {nearest_float(divisor.low + 1e-6F), nearest_float(divisor.high + 1e-6F)};
+  }
+  return multiplies ? sum * (1.0F / divisor) : sum / divisor;
 }
 
 Interval TableModel::sent_backward(Interval gradient) const {

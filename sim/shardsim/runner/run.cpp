@@ -6,6 +6,7 @@
 #include "shardsim/checks/judge.h"
 #include "shardsim/kernels/lookup_kernel.h"
 #include "shardsim/runner/checkpoint_run.h"
+#include "shardsim/runner/closing.h"
 #include "shardsim/runner/mpi_ranks.h"
 #include "shardsim/runner/simulated_ranks.h"
 
@@ -26,18 +27,6 @@ void rethrow_if_not_a_finding(const RuntimeReport& report) {
   } catch (...) {
     return;
   }
-}
-
-bool ran_without_ids(const Verdict& verdict) {
-  return verdict.verified_steps > 0 && !verdict.tables.empty() &&
-         std::ranges::all_of(verdict.tables,
-                             [](const TableSummary& table) { return table.activity.ids == 0; });
-}
-
-bool compared_something(const Verdict& verdict, bool metadata_only) {
-  const std::string_view needed = metadata_only ? "exact-cover" : "reference-forward";
-  const auto check = std::ranges::find(verdict.checks, needed, &CheckResult::name);
-  return check != verdict.checks.end() && check->compared > 0;
 }
 
 // Every process goes on to the same next run only if all know how this one ended.
@@ -77,14 +66,7 @@ RunResult run_leg(const Scenario& scenario, const RunOptions& options, Dealer& d
                    .simd = cpu_simd_target(),
                    .injected = options.inject,
                    .verdict = judge.finish(runtime)};
-  for (const std::string& warning : dealer.warnings()) {
-    result.verdict.warnings.push_back({.kind = "data", .message = warning});
-  }
-  if (ran_without_ids(result.verdict)) {
-    result.verdict.warnings.push_back({"no-ids", "every bag was empty, so no row was looked up"});
-  }
-  result.ok =
-      result.verdict.findings.empty() && compared_something(result.verdict, options.metadata_only);
+  close_result(dealer, options.metadata_only, result);
   if (options.job != nullptr) finish_on_processes(*options.job, result);
   return result;
 }

@@ -18,12 +18,13 @@ wrapper=()
 
 # A test that was skipped, or that the filter missed, has checked nothing.
 run_device_tests() {
-  local program passed
+  local program passed first_line
   test_count=0
   for program in "${device_test_programs[@]}"; do
+    first_line=$(($(wc -l <"$log") + 1))
     logged "$program" --gtest_filter="*/${device/-/_}" --gtest_color=no --gtest_brief=1 ||
       { fail "$program failed" && return 1; }
-    passed=$(sed -nE 's/^\[  PASSED  \] ([0-9]+) tests?\.$/\1/p' -- "$log" | tail -n 1)
+    passed=$(tail -n "+$first_line" -- "$log" | sed -nE 's/^\[  PASSED  \] ([0-9]+) tests?\.$/\1/p')
     if ((${passed:-0} == 0)) || grep -q '^\[  SKIPPED \]' -- "$log"; then
       fail "$program skipped tests, or ran none"
       return 1

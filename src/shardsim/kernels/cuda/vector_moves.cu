@@ -57,7 +57,8 @@ struct PlacedMove {
     if (limit > 0) quad = each([&](int i) { return std::clamp(quad[i], -limit, limit); });
     if (lengths.empty()) return quad;
     const std::int64_t length = lengths.load(bags.position_of(vector));
-    return quad / static_cast<float>(std::min(std::max<std::int64_t>(length, 1), max_length));
+    // std::clamp would choose between references to memory, and so need a stack.
+    return quad / static_cast<float>(length < 1 ? 1 : length > max_length ? max_length : length);
   }
 };
 

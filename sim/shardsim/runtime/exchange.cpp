@@ -4,6 +4,7 @@
 
 #include "shardsim/comm/reduction.h"
 #include "shardsim/device/gpu.h"
+#include "shardsim/kernels/gpu_sum.h"
 
 namespace shardsim::sim::runtime {
 namespace {
@@ -16,6 +17,14 @@ void copy_on(GpuQueue* gpu, std::byte* to, const std::byte* from, std::size_t si
   } else if (to != from) {
     gpu->copy(to, from, size_bytes);
   }
+}
+
+void add_on(GpuQueue* gpu, ElementType type, std::byte* sums, const std::byte* terms,
+            std::size_t size_bytes) {
+  if (gpu == nullptr) return add_elements(type, sums, terms, size_bytes);
+  // Only the emulator's queues have no CUDA stream.
+  const GpuAdder add = gpu->native() == nullptr ? on_emulator::adder() : cuda_adder();
+  add(*gpu, type, sums, terms, size_bytes);
 }
 
 // Calls `visit(sender, sent, receiver, expected)` for each pair of which either side has segments
@@ -78,9 +87,8 @@ void reduce_in_rank_order(Members members, GpuQueue* gpu) {
   const Contribution& first = *members[0];
   const std::size_t size_bytes = first.collective.receive.size_bytes;
   copy_on(gpu, first.receive, first.send, size_bytes);
-  if (gpu != nullptr) gpu->drain();
   for (const Contribution* member : members.subspan(1)) {
-    add_elements(first.collective.type, first.receive, member->send, size_bytes);
+    add_on(gpu, first.collective.type, first.receive, member->send, size_bytes);
   }
   spread(first.receive, members, gpu);
 }

@@ -94,8 +94,6 @@ std::string verdict_on(const FeatureTuning& tuned) {
       fmt::format("{}, with {}. ", tuning::settings_of(chosen), counted(chosen.slots, "row"));
   if (chosen.is(CollisionKind::Hash)) {
     verdict += "Plain hashing is as good as managed collision here. ";
-  } else if (const Trial* hash = tuned.hash_that_matches()) {
-    verdict += fmt::format("Plain hashing is about as good with {}. ", counted(hash->slots, "row"));
   }
   if (!tuned.is_confirmed()) return verdict + "There are no later ids to confirm it on.";
   return verdict + fmt::format("{} on the later steps: it hits {}, and the best tried {}.",

@@ -71,11 +71,15 @@ std::string default_routing_of(const FeatureTuning& tuned, const Options& option
   const double first_share = rate_of(trial.ids_per_rank.front(), trial.whole);
   if (first_share < tuned.torchrec.recommended().busiest_share() + kNotableShare && first_share < 1)
     return {};
+  const RemapCounts& spread = tuned.torchrec.recommended().whole;
   return fmt::format(
-      "TorchRec's default input_hash_size sends {} of these ids to rank 0 of {}, and then they hit "
-      "{} instead of {}. Pass the input_hash_size given here",
-      as_percentage(first_share), options.world_size, hit_percentage(trial.whole),
-      hit_percentage(tuned.torchrec.recommended().whole));
+      "TorchRec's default input_hash_size sends {} of these ids to rank 0 of {}, {}. Pass the "
+      "input_hash_size given here",
+      as_percentage(first_share), options.world_size,
+      trial.whole.hits < spread.hits
+          ? fmt::format("and then they hit {} instead of {}", hit_percentage(trial.whole),
+                        hit_percentage(spread))
+          : "which then does the other ranks' work");
 }
 
 std::string one_miss_row_of(const FeatureTuning& tuned) {

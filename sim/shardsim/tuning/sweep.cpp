@@ -17,8 +17,9 @@
 namespace shardsim::sim::tuning {
 namespace {
 
-constexpr std::array kMchPolicies = {EvictionPolicy::Lfu, EvictionPolicy::DistanceLfu,
-                                     EvictionPolicy::Lru};
+// Until a table fills they tie, and ties go to the first, which can follow ids that drift.
+constexpr std::array kMchPolicies = {EvictionPolicy::DistanceLfu, EvictionPolicy::Lru,
+                                     EvictionPolicy::Lfu};
 constexpr std::int64_t kSizeCount = 7;
 // A round reads all the residents. Keeping that to so many for each id since the last round keeps
 // the sweep, and the training that it recommends, linear in the data.
@@ -50,12 +51,12 @@ bool is_close_to(const Trial& trial, double rate) {
   return earlier_rate(trial) >= rate - kCloseHitRate;
 }
 
-/// Of those close to the best: the smallest table; then plain hashing; or else the kind and policy
-/// that hit most, with as few rounds as stay close.
+/// Of those close to the best: plain hashing, which forgets nothing; then the smallest table; then
+/// the kind and policy that hit most, with as few rounds as stay close.
 std::size_t choose_trial(const std::vector<Trial>& trials) {
   const double best = earlier_rate(*std::ranges::max_element(trials, {}, earlier_rate));
   const auto leader = std::ranges::min_element(trials, {}, [&](const Trial& trial) {
-    return std::tuple(!is_close_to(trial, best), trial.slots, !trial.is(CollisionKind::Hash),
+    return std::tuple(!is_close_to(trial, best), !trial.is(CollisionKind::Hash), trial.slots,
                       -trial.earlier.hits);
   });
   const auto chosen = std::ranges::min_element(trials, {}, [&](const Trial& trial) {
@@ -128,11 +129,12 @@ class Sweep {
     std::vector<Trial>& trials = result_.trials;
     trials.push_back(
         {slots, {.kind = CollisionKind::Hash, .eviction_policy = EvictionPolicy::None}});
-    trials.push_back({slots, mpzch_config(EvictionPolicy::Lru)});
     for (const EvictionPolicy policy : kMchPolicies) {
       trials.push_back(
           {slots, {.eviction_policy = policy, .eviction_interval = intervals(slots).front()}});
     }
+    // After MCH, so that it loses ties: its misses train other ids' rows.
+    trials.push_back({slots, mpzch_config(EvictionPolicy::Lru)});
   }
 
   // Ties go to the first, so policies that can still evict once the table fills come before `none`.
@@ -243,14 +245,6 @@ const Trial& FeatureTuning::best_later() const {
 std::optional<bool> FeatureTuning::is_confirmed() const {
   if (recommended().later.ids == 0) return std::nullopt;
   return hit_rate_of(recommended().later) >= hit_rate_of(best_later().later) - 2 * kCloseHitRate;
-}
-
-const Trial* FeatureTuning::hash_that_matches() const {
-  const auto found = std::ranges::find_if(trials, [&](const Trial& trial) {
-    return trial.is(CollisionKind::Hash) && trial.slots >= recommended().slots &&
-           is_close_to(trial, earlier_rate(recommended()));
-  });
-  return found == trials.end() ? nullptr : &*found;
 }
 
 FeatureTuning tune_feature(const IdStream& stream, const Options& options) {

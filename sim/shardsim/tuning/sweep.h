@@ -44,9 +44,6 @@ struct FeatureTuning {
   [[nodiscard]] const Trial& best_later() const;
   /// Whether the choice is within twice kCloseHitRate of that one; nothing without later ids.
   [[nodiscard]] std::optional<bool> is_confirmed() const;
-  /// The smallest table for which plain hashing is close to the choice in the earlier steps, or
-  /// null.
-  [[nodiscard]] const Trial* hash_that_matches() const;
 };
 
 [[nodiscard]] FeatureTuning tune_feature(const IdStream& stream, const Options& options);

@@ -88,8 +88,8 @@ std::string one_miss_row_of(const FeatureTuning& tuned) {
   if (share < kNotableShare) return {};
   return fmt::format(
       "{} of the ids miss under TorchRec's rules. It ignores mch_size, so every miss reads and "
-      "trains one row of its rank, and the model cannot tell those ids apart. Raise zch_size, or "
-      "lower eviction_interval",
+      "trains one row of its rank, and the model cannot tell those ids apart. Misses come from too "
+      "small a zch_size, too long an eviction_interval or a capped history",
       as_percentage(share));
 }
 

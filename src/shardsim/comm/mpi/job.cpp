@@ -134,6 +134,7 @@ void Job::await_condition(const Meeting& meeting, std::span<const Rank> peers,
 void Job::await(const Meeting& meeting, Phase phase, const FindMissing& find_missing) {
   std::size_t fewest_missing = SIZE_MAX;
   Clock::time_point progress_time;
+  Clock::time_point last_look = Clock::now();
   bool has_told = false;
   bool has_seen_ending = false;
   while (true) {
@@ -147,11 +148,14 @@ void Job::await(const Meeting& meeting, Phase phase, const FindMissing& find_mis
     if (phase == Phase::Condition) require_usable();
     require_coming(meeting, phase, missing);
 
-    if (has_progressed || (is_job_ending && !std::exchange(has_seen_ending, true))) {
+    // Time for which this process was itself stopped is not its peers' fault.
+    const Clock::time_point now = Clock::now();
+    const bool was_stopped = now - std::exchange(last_look, now) > options_.timeout / 2;
+    if (has_progressed || was_stopped || (is_job_ending && !std::exchange(has_seen_ending, true))) {
       fewest_missing = missing.size();
-      progress_time = Clock::now();
+      progress_time = now;
     }
-    const auto idle = Clock::now() - progress_time;
+    const auto idle = now - progress_time;
     const milliseconds patience = has_seen_ending ? kPatienceWhenEnding : options_.timeout;
     if (idle > patience) give_up(meeting, distinct(missing));
     // Whoever waits for this rank then knows that it is not the one at fault.
@@ -309,16 +313,15 @@ void Job::abort_job(const std::vector<Rank>& missing) {
     const Meeting end{.world_ranks = everyone, .description = "the end of the session"};
     failure_message_ = explain_absence(end, missing, news_, "did not finish in time").what();
   }
-  // The lowest rank that is left speaks for all, and the others leave it time to. They speak after
-  // all only if no lower rank is known to have heard.
+  // The lowest rank that is left speaks for all. Each of the others leaves those below it time to,
+  // and speaks after all only if none is known to have heard and nobody has ended the job.
   const std::span<const PeerNews> lower(news_.data(), rank_);
-  const bool is_left_to_another = std::ranges::any_of(lower, [&](const PeerNews& peer) {
+  const std::int64_t turn = rank_ - std::ranges::count(lower, true, &PeerNews::is_lost);
+  std::this_thread::sleep_for(kTimeToSpeak * turn);
+  const bool has_another_heard = std::ranges::any_of(lower, [](const PeerNews& peer) {
     return !peer.is_lost && (peer.has_finished || peer.has_failed);
   });
-  if (is_left_to_another || !std::ranges::all_of(lower, &PeerNews::is_lost)) {
-    std::this_thread::sleep_for(is_left_to_another ? kTimeToSpeak : kTimeToSpeak / 4);
-  }
-  if (!is_left_to_another && !is_failure_reported) {
+  if (!is_failure_reported && (turn == 0 || !(has_another_heard || is_job_ending))) {
     std::fputs((failure_message_ + "\n").c_str(), stderr);
   }
   std::fflush(nullptr);

@@ -51,7 +51,8 @@ void read_differences(const Field& list, oracle::Differences& differences) {
 }
 
 Support read_support(const Field& field) {
-  Support support;
+  // A target that allocates whole tables would fill the machine with the fuzzer's largest.
+  Support support{.max_table_elements = std::int64_t{1} << 28U};
   for (std::size_t type = 0; type < names_of<ShardingType>().size(); ++type) {
     support.sharding_types.push_back(static_cast<ShardingType>(type));
   }

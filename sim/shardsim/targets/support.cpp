@@ -377,7 +377,8 @@ Features usable_features(const Support& support, Features features) {
                                 Feature::Pipelines, Feature::Checkpoints}) {
     features.erase(feature);
   }
-  if (support.max_table_elements < INT64_MAX) features.erase(Feature::HugeTables);
+  constexpr std::int64_t kHugeTableElements = std::int64_t{1} << 32U;
+  if (support.max_table_elements < kHugeTableElements) features.erase(Feature::HugeTables);
   return features;
 }
 

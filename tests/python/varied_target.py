@@ -1,0 +1,295 @@
+"""The example target, with more to observe and with the traits named on its command line.
+
+A trait is a fault, or a designed difference; "declare" puts the differences in its hello.
+"""
+
+import json
+import math
+import os
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+import example
+from example import fp32
+
+TRAITS = set(sys.argv[1:])
+DIFFERENCES = """mean_by_reciprocal divisor_epsilon mean_by_weight_sum gradient_divided_first
+    data_parallel_updates_all_rows mch_routing_by_range mch_history_first_batch eviction_fills_half
+    eviction_keeps_weights eviction_keeps_optimizer_state""".split()
+
+
+class Slots:
+    """One shard's MCH under LFU, with an eviction round after every step."""
+
+    def __init__(self, shard):
+        self.empty = list(shard.rows)[:-1]
+        self.miss_row = shard.rows[-1]
+        self.residents = {}
+        self.capacity = None
+
+    def admit(self, ids):
+        """Returns the rows that have new owners."""
+        if self.capacity is None:
+            capped = "mch_history_first_batch" in TRAITS
+            self.capacity = int(1.25 * len(ids)) if capped else sys.maxsize
+        candidates = []
+        for raw, count in sorted(Counter(ids[: self.capacity]).items()):
+            if raw in self.residents:
+                self.residents[raw]["count"] += count
+            else:
+                candidates.append({"id": raw, "count": count})
+        entries = [self.residents[raw] for raw in sorted(self.residents)]
+        entries += [{"row": row, "count": 0} for row in self.empty]
+        ranked = sorted(entries + candidates, key=lambda entry: -entry["count"])
+        winners = [entry for entry in ranked[: len(entries)] if "row" not in entry]
+        losers = [entry for entry in ranked[len(entries) :] if "row" in entry]
+        for winner, loser in zip(winners, losers, strict=True):
+            if self.residents.pop(loser.get("id"), None) is None:
+                self.empty.remove(loser["row"])
+            self.residents[winner["id"]] = {**winner, "row": loser["row"]}
+        return [loser["row"] for loser in losers]
+
+    def row_of(self, raw):
+        return self.residents[raw]["row"] if raw in self.residents else self.miss_row
+
+
+class Table(example.Table):
+    def __init__(self, config):
+        if "own-plan" in TRAITS:
+            size = [config["num_embeddings"], config["embedding_dim"]]
+            whole = {"rank": 0, "offsets": [0, 0], "sizes": size}
+            config = {**config, "sharding_type": "table_wise", "shards": [whole]}
+        super().__init__(config)
+        self.first, self.sums = {}, Counter()
+        self.slots = [Slots(shard) for shard in self.shards if config["managed_collision"]]
+
+    def load(self, rows, weights):
+        self.first.update(zip(rows, weights, strict=True))
+        super().load(rows, weights)
+
+    def remap(self, features, training):
+        """Replaces the ids of all ranks' features by rows."""
+        limit = self.config["managed_collision"]["input_hash_size"]
+        span = -(-(limit or 2**63 - 1) // len(self.slots))
+
+        def owner(raw):
+            bucket = raw % 2**64 // span
+            return self.slots[bucket if bucket < len(self.slots) else raw % 2**64 % len(self.slots)]
+
+        ids = [raw for feature in features for bag in feature["ids"] for raw in bag]
+        for shard, slots in zip(self.shards, self.slots, strict=True) if training else []:
+            for row in slots.admit([raw for raw in ids if owner(raw) is slots]):
+                self.reset(shard, row)
+        for feature in features:
+            feature["ids"] = [[owner(raw).row_of(raw) for raw in bag] for bag in feature["ids"]]
+
+    def reset(self, shard, row):
+        if "eviction_fills_half" in TRAITS:
+            shard.weights[row] = [0.5] * len(shard.columns)
+        elif "eviction_keeps_weights" not in TRAITS:
+            shard.weights[row] = list(self.first[row])
+        if "eviction_keeps_optimizer_state" not in TRAITS:
+            del self.sums[shard, row]
+
+    def divisor(self, bag):
+        count = super().divisor(bag)
+        if "mean_by_weight_sum" in TRAITS and bag and self.config["pooling"] == "mean":
+            count = sum(weight for _, weight in bag) or 1
+        if "divisor_epsilon" in TRAITS:
+            count = fp32(count + fp32(1e-6))
+        return 1 / fp32(1 / count) if "mean_by_reciprocal" in TRAITS else count
+
+    def pool(self, bag, rank):
+        if "loses-last-row" in TRAITS and len(self.shards) > 1:
+            bag = [(row, w * (row != self.config["num_embeddings"] - 1)) for row, w in bag]
+        if "narrows-ids" in TRAITS:
+            bag = [(row, weight * (row < 2**31)) for row, weight in bag]
+        return super().pool(bag, rank)
+
+    def update(self, gradients, world_size):
+        if "sums-over-ranks" in TRAITS or "gradient_divided_first" in TRAITS:
+            world_size = 1
+        if "data_parallel_updates_all_rows" in TRAITS:
+            gradients = {
+                row: [0.0] * self.config["embedding_dim"] for row in self.first
+            } | gradients
+        if self.config["optimizer"]["type"] == "sgd":
+            super().update(gradients, world_size)
+        else:
+            self.rowwise_adagrad(gradients, world_size)
+        last = self.shards[-1]
+        if "writes-stray-row" in TRAITS:
+            last.weights[max(last.weights.keys() - gradients.keys())][0] += 1
+        if "copy-drifts" in TRAITS:
+            last.weights[min(gradients)][0] += 1
+
+    def rowwise_adagrad(self, gradients, world_size):
+        optimizer = self.config["optimizer"]
+        rate, kept = optimizer["learning_rate"], 1
+        if optimizer["weight_decay_mode"] == "decouple":
+            kept = fp32(1 - fp32(rate * optimizer["weight_decay"]))
+        for shard in self.shards:
+            for row in gradients.keys() & shard.weights.keys():
+                own = [fp32(gradients[row][column] / world_size) for column in shard.columns]
+                mean_square = fp32(fp32(sum(fp32(g * g) for g in own)) / len(own))
+                total = self.sums[shard, row] = fp32(self.sums[shard, row] + mean_square)
+                step = fp32(rate / fp32(fp32(math.sqrt(total)) + optimizer["eps"]))
+                pairs = zip(shard.weights[row], own, strict=True)
+                shard.weights[row] = [fp32(fp32(kept * w) - fp32(step * g)) for w, g in pairs]
+
+    def state(self, shard, watched):
+        state = super().state(shard, watched)
+        if self.config["optimizer"]["type"] != "sgd":
+            state["momentum1"] = [self.sums[shard, row] for row in state["rows"]]
+        if self.slots:
+            residents = self.slots[self.shards.index(shard)].residents.values()
+            state["residents"] = [dict(resident) for resident in residents]
+            for resident in state["residents"]:
+                resident["count"] += "miscounts-residents" in TRAITS
+                if "narrows-residents" in TRAITS:
+                    resident["id"] = int(float(resident["id"]))
+        return state
+
+    def layouts(self, rank):
+        rows, width = self.config["num_embeddings"], self.config["embedding_dim"]
+        shards = [dict(shard) for shard in reversed(self.config["shards"])]
+        if "leaves-gap" in TRAITS:
+            shards[-1]["sizes"] = [shards[-1]["sizes"][0] - 1, width]
+        if "size-from-local" in TRAITS:
+            rows = self.config["shards"][rank]["sizes"][0] * len(shards)
+        tensors = {"weight": ([rows, width], shards)}
+
+        def stacked(shard):
+            block = shard["offsets"][1] // shard["sizes"][1]
+            offset = block * rows + shard["offsets"][0]
+            return {"rank": shard["rank"], "offsets": offset, "sizes": shard["sizes"][:1]}
+
+        if self.slots:
+            tensors["zch_slots"] = (rows, [stacked(shard) for shard in shards])
+        holds = any(shard["rank"] == rank for shard in shards)
+        if self.config["optimizer"]["type"] != "sgd" and holds:
+            block_count = width // shards[0]["sizes"][1]
+            tensors["momentum1"] = (block_count * rows, [stacked(shard) for shard in shards])
+        common = {"table": self.config["name"], "sharding_type": self.config["sharding_type"]}
+        return [
+            common
+            | {"tensor": name, "global_size": size, "shards": tiles}
+            | {"held": [tile for tile in tiles if tile["rank"] == rank]}
+            for name, (size, tiles) in tensors.items()
+        ]
+
+
+class Target(example.Target):
+    table_type = Table
+
+    def hello(self, request):
+        if "leaves-child" in TRAITS:
+            child = subprocess.Popen(["sleep", "600"])
+            Path("pids").write_text(f"{os.getpid()} {child.pid}")
+        if "counts-starts" in TRAITS:
+            with open("starts", "a") as file:
+                file.write("x")
+        if "unavailable" in TRAITS:
+            return {"type": "unavailable", "reason": "Install the frobnicator."}
+        if request["factory"] == "no:such":
+            return {"type": "error", "message": "There is no module no."}
+        hello = json.loads(json.dumps(example.HELLO))
+        hello["observes"] = ["layouts", "state", "remapped", "residents"]
+        if "outputs-only" in TRAITS:
+            hello["observes"] = []
+        if "rich" in TRAITS:
+            hello["supports"]["optimizers"].append("rowwise_adagrad")
+            hello["supports"]["features"] += ["mch", "weight_decay"]
+            # Slots lists every row.
+            hello["supports"]["max_table_elements"] = 10_000
+        if "narrow" in TRAITS:
+            hello["supports"] = {"sharding_types": ["column_wise"], "column_multiple": 4}
+            hello["supports"] |= {"max_world_size": 3}
+        if "declare" in TRAITS:
+            hello["differences"] = [name for name in DIFFERENCES if name in TRAITS]
+        if "misspells" in TRAITS:
+            hello["differences"] = ["mean_by_magic"]
+        return hello | {"protocol": 2 if "from-the-future" in TRAITS else 1, "scripts": True}
+
+    def case(self, request):
+        world_size = request["world_size"]
+        if "declines-odd-worlds" in TRAITS and world_size % 2:
+            return {"type": "unsupported", "reason": "odd worlds need a GPU"}
+        if "raises" in TRAITS and world_size > 1:
+            kind = "TooMany" if world_size > 2 else "Pair"
+            return {"type": "error", "message": f"{kind}: no\x1b[2J", "kind": kind, "ranks": [1]}
+        answer = super().case(request) | {"own_plan": "own-plan" in TRAITS - {"outputs-only"}}
+        if "declare-for-item" in TRAITS:
+            answer["differences"] = {"item": [name for name in DIFFERENCES if name in TRAITS]}
+        answer["layouts"] = [
+            [layout for table in self.tables.values() for layout in table.layouts(rank)]
+            for rank in range(world_size)
+        ]
+        return answer
+
+    def step(self, request):
+        self.misbehave(request)
+        self.load(request)
+        request["load"] = {}
+        batches = request["ranks"]
+        remapped = [[None] * len(self.lookups) for _ in batches]
+        for index, lookup in enumerate(self.lookups):
+            if self.tables[lookup["table"]].slots:
+                features = [batch["features"][index] for batch in batches]
+                self.tables[lookup["table"]].remap(features, request["training"])
+                for rank, feature in enumerate(features):
+                    shift = "shifts-remapped" in TRAITS
+                    remapped[rank][index] = [row + shift for bag in feature["ids"] for row in bag]
+        share = fp32(1 / len(batches))
+        for batch in batches if "gradient_divided_first" in TRAITS else []:
+            batch["gradients"] = [
+                [[fp32(value * share) for value in vector] for vector in vectors]
+                for vectors in batch["gradients"]
+            ]
+        answer = super().step(request)
+        for rank, rows in zip(answer["ranks"], remapped, strict=True):
+            rank["remapped"] = rows
+        self.spoil(request, answer["ranks"])
+        return answer
+
+    def misbehave(self, request):
+        if "crashes" in TRAITS and len(request["ranks"]) > 1:
+            print("the last words", file=sys.stderr, flush=True)
+            os.kill(os.getpid(), 9)
+        if "hangs" in TRAITS:
+            Path("hanging").touch()
+            time.sleep(600)
+        while "floods" in TRAITS:
+            sys.stdout.write("x" * 65536)
+        if "chatters" in TRAITS:
+            print("Loading the model...")
+        if "logs-a-lot" in TRAITS:
+            sys.stderr.write("noise\n" * 100_000)
+
+    def spoil(self, request, ranks):
+        outputs, state = ranks[-1]["outputs"], ranks[-1]["state"]
+        if "gives-nan" in TRAITS:
+            outputs[0][0][0] = math.nan
+        if "gives-text" in TRAITS:
+            outputs[0][0][0] = "0.5"
+        if "drops-sample" in TRAITS:
+            outputs[0].pop()
+        if "drops-rank" in TRAITS:
+            ranks.pop()
+        if "drops-shard" in TRAITS:
+            state.pop()
+        if "moves-shard" in TRAITS:
+            ranks[0]["state"].append(state.pop())
+        if "evaluation-writes" in TRAITS and not request["training"]:
+            state[0]["weights"][0][0] += 1
+
+    def script(self, request):
+        suffix = "/../x" if "escapes-folder" in TRAITS else ".json"
+        return {"type": "script", "suffix": suffix, "text": json.dumps(request)}
+
+
+if __name__ == "__main__":
+    Target().serve()

@@ -69,7 +69,7 @@ Flag backend_flag() {
 
 Flag timeout_flag() {
   return {"--timeout", "SECONDS",
-          "With mpi or nccl, give a silent rank up after this long; 300 unless given"};
+          "Give a silent rank (mpi, nccl) or target up after this long; 300 unless given"};
 }
 
 bool uses_processes(const Arguments& arguments) {

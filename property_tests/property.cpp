@@ -67,6 +67,7 @@ void require(bool holds, const std::string& message, const Scenario& scenario,
   std::ofstream(path) << text;
   std::string replay =
       "./shardsim run " + path + " --schedule-seed " + std::to_string(options.schedule_seed);
+  if (options.device != ComputeDevice::Cpu) replay += " --device " + name_of_device(options.device);
   if (!options.inject.empty()) replay += " --inject " + options.inject;
   RC_FAIL(message + "\n\n" + text + "\nreplay: " + replay);
 }

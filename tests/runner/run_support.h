@@ -24,4 +24,10 @@ namespace shardsim::sim {
   return *std::ranges::find(result.verdict.checks, name, &CheckResult::name);
 }
 
+[[nodiscard]] inline bool all_values_are_exact(const RunResult& result) {
+  return std::ranges::all_of(result.verdict.checks, [](const CheckResult& check) {
+    return check.bounded == 0 && check.inconclusive == 0;
+  });
+}
+
 }  // namespace shardsim::sim

@@ -82,6 +82,7 @@ class Shrinker {
         attempt_(attempt) {}
 
   Case run() {
+    move_to_cpu();
     for (bool has_shrunk = true; has_shrunk && !has_given_up_;) {
       while (apply_each(kModelReductions)) {
       }
@@ -126,6 +127,14 @@ class Shrinker {
       return false;
     complexity_ = complexity;
     return true;
+  }
+
+  // A failure that keeps its device is thus known to be the device's.
+  void move_to_cpu() {
+    if (best_.device == ComputeDevice::Cpu) return;
+    Case candidate = best_;
+    candidate.device = ComputeDevice::Cpu;
+    adopt_if_failing(std::move(candidate));
   }
 
   bool lower_schedule_seed() {

@@ -34,7 +34,8 @@ class KernelFault : public InvariantError {
   Kind kind_;
 };
 
-/// Its memory is the host's, and each command is done when its call returns. The seed decides the
+/// Its memory is the host's. A command runs when the host waits for it, or when its work ends, so
+/// host code that forgets to wait reads stale values, as it could on a GPU. The seed decides the
 /// order of blocks, warps and lanes, and how few blocks a striding kernel gets.
 [[nodiscard]] std::shared_ptr<Gpu> make_emulated_gpu(std::uint64_t seed);
 

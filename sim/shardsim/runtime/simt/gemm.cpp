@@ -36,7 +36,8 @@ std::vector<double> rows_of_operand(const GemmOperand& operand, std::int64_t bat
 Gemm::Gemm() = default;
 
 // NOLINTNEXTLINE(readability-convert-member-functions-to-static): cuBLAS's has a handle.
-void Gemm::add(GpuQueue& /*queue*/, const GemmCall& call) {
+void Gemm::add(GpuQueue& queue, const GemmCall& call) {
+  queue.drain();
   SHARDSIM_ASSERT(call.m > 0 && call.n > 0 && call.k > 0 && call.batch_count > 0);
   require_size("the result of a matrix product", call.c.size(), call.m * call.n * call.batch_count);
   GemmOperand a_transposed = call.a;

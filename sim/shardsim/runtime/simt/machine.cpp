@@ -9,10 +9,12 @@
 #include "shardsim/runtime/simt/device_memory.h"
 
 namespace shardsim::sim::simt {
-namespace {
 
-/// Null outside a kernel.
+/// Null outside a kernel. With internal linkage, GCC 12 drops the store that resets it while an
+/// exception unwinds.
 constinit thread_local BlockRunner* running_block = nullptr;
+
+namespace {
 
 BlockRunner& calling_block() {
   if (running_block == nullptr) throw InvariantError("host code did what only a kernel may do");

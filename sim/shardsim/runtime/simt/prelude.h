@@ -123,7 +123,7 @@ void run_kernel(GpuQueue& queue, const char* name, Grid grid, const std::functio
 template <typename... Parameters>
 void start_kernel(GpuQueue& queue, const char* name, void (*kernel)(Parameters...), Grid grid,
                   std::type_identity_t<Parameters>... arguments) {
-  run_kernel(queue, name, grid, [&] { kernel(arguments...); });
+  run_kernel(queue, name, grid, [=] { kernel(arguments...); });
 }
 
 }  // namespace backend

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "property_tests/property.h"
+#include "tests/runner/run_support.h"
 
 namespace shardsim::sim {
 namespace {
@@ -36,7 +37,24 @@ struct Reached {
   }
 };
 
+// The CUDA kernels, emulated, pass too. They add in the CPU's order except on a row with hundreds
+// of gradients, so the bits may differ only where rounding had to be allowed for.
+void check_on_emulator(Choices& choices, const Scenario& scenario) {
+  RunOptions options = any_schedule(choices);
+  const std::uint64_t digest = require_clean_run(scenario, options).verdict.digest;
+  options.device = ComputeDevice::CudaEmu;
+  const RunResult result = require_clean_run(scenario, options);
+  require(!all_values_are_exact(result) || result.verdict.digest == digest,
+          "the digest differs from the CPU's", scenario, options);
+}
+
 Reached check_features(const Features& features) {
+  constexpr int kEmulatedCaseCount = 5;
+  for_all_worlds(
+      [&](Choices& choices, std::int32_t world_size) {
+        check_on_emulator(choices, generate_scenario(choices, world_size, features));
+      },
+      kEmulatedCaseCount);
   Reached reached;
   for_all_worlds([&](Choices& choices, std::int32_t world_size) {
     const Scenario scenario = generate_scenario(choices, world_size, features);
@@ -161,6 +179,15 @@ TEST(OnAnyWorld, any_mix_of_features_works_and_repeats_under_another_schedule) {
                 scenario, other);
       },
       300);
+}
+
+TEST(OnAnyWorld, any_mix_of_features_works_on_the_emulator) {
+  for_all_worlds(
+      [](Choices& choices, std::int32_t world_size) {
+        check_on_emulator(choices,
+                          generate_scenario(choices, world_size, choose_features(choices)));
+      },
+      30);
 }
 
 void check_mch_with_a_faulty_split() {

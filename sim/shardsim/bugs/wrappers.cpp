@@ -109,6 +109,9 @@ void wrap_kernels(RankParts& parts, const KernelHooks& hooks) {
 }
 
 void wrap_remappers(RankParts& parts, std::function<std::vector<std::int64_t>(RemapCall&)> remap) {
+  // A GPU's step shows a remapper only the distinct ids of training steps. The CPU's shows it all,
+  // and works on any device.
+  parts.sharding.parts.make_remap_step = make_cpu_remap_step;
   parts.sharding.parts.make_remapper =
       [remap = std::move(remap), make = parts.sharding.parts.make_remapper](
           std::uint64_t seed, const TableConfig& table, const TablePlan& plan, const Shard& shard) {

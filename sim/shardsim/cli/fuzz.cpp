@@ -59,6 +59,9 @@ sim::fuzz::CaseSpace case_space_from(const Arguments& arguments) {
   const auto seed = arguments.number("--seed", 0, std::numeric_limits<std::uint64_t>::max());
   sim::fuzz::CaseSpace space{.seed = seed.value_or(1)};
   if (const auto sizes = arguments.text("--world")) space.world_sizes = parse_world_sizes(*sizes);
+  // The workers find out whether there is a GPU: CUDA does not survive a fork. A known bug is not
+  // the kernels' doing, so the hunt for one stays on the CPU unless told otherwise.
+  if (arguments.has("--device") || arguments.has("--inject")) space.device = device_from(arguments);
   if (const auto path = arguments.text("--around")) {
     space.around = sim::load_scenario(*path);
     static_cast<void>(preflight_worlds(arguments, *space.around));
@@ -132,6 +135,7 @@ ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
   JunitFile junit(arguments, {around.path, around.data.path});
 
   sim::FuzzReport report{options.space.seed, around.path, options.inject, options.worker_count};
+  report.device = device_from(arguments);
   bool wants_scripts = false;
   if (target) {
     const sim::targets::Declaration declared = sim::targets::Target(*target).declaration();
@@ -174,6 +178,11 @@ Command fuzz_command() {
                   factory_flag(),
                   target_log_flag(),
                   {"--avoid-known", "", "Keep clear of the faults that `run --as torchrec` knows"},
+                  {"--device",
+                   "NAME",
+                   "Run every case on cpu, cuda or cuda-emu (default: a few on cuda-emu)",
+                   Occurs::Optional,
+                   {"--target"}},
                   {"--out", "DIR", "Where failing scenarios go (default fuzz-failures)"},
                   {"--jobs", "N",
                    "Worker processes (default: one for each core, or one with a target)"},

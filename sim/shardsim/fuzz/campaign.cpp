@@ -70,6 +70,7 @@ class Search {
       coverage_.add(outcome.reach);
       if (outcome.was_rerun) ++result_.rerun_count;
       if (!outcome.unsupported.empty()) ++result_.skipped[without_place(outcome.unsupported)];
+      if (outcome.was_emulated) ++result_.emulated_count;
       if (outcome.failed()) note_failure(number, outcome);
     }
   }
@@ -127,7 +128,8 @@ std::int64_t CampaignResult::skipped_count() const {
 }
 
 WorkerLimits limits_of(const CampaignOptions& options, std::int32_t worker_count) {
-  return {options.case_time_limit, options.has_target ? 0 : memory_share(worker_count)};
+  const bool is_unlimited = options.has_target || options.space.device == ComputeDevice::Cuda;
+  return {options.case_time_limit, is_unlimited ? 0 : memory_share(worker_count)};
 }
 
 CampaignResult run_campaign(const CampaignOptions& options) {

@@ -51,7 +51,8 @@ struct Failure {
 struct CampaignResult {
   std::int64_t case_count = 0;  ///< Cases 0 to this, less one, were run.
   std::int64_t rerun_count = 0;
-  double seconds = 0;  ///< Without shrinking.
+  std::int64_t emulated_count = 0;  ///< That ran to a verdict on cuda-emu.
+  double seconds = 0;               ///< Without shrinking.
   bool was_interrupted = false;
   CoverageSummary coverage;
   std::vector<Failure> failures;  ///< By case number.
@@ -61,7 +62,8 @@ struct CampaignResult {
   [[nodiscard]] std::int64_t skipped_count() const;
 };
 
-/// A target's worker has no limit on memory, which the target would inherit.
+/// A target's worker has no limit on memory, which the target would inherit. Nor has a GPU's,
+/// since CUDA reserves far more than it uses.
 [[nodiscard]] WorkerLimits limits_of(const CampaignOptions& options, std::int32_t worker_count);
 
 /// Runs the cases in worker processes, and then shrinks the failures. Unless a duration or

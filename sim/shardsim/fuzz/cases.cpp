@@ -14,6 +14,8 @@ constexpr std::int64_t kCasesPerRerun = 16;
 /// Few enough that `run --schedules` can reach any of them.
 constexpr std::int64_t kScheduleSeedCount = 1000;
 constexpr std::int64_t kCasesPerDeath = 20;
+constexpr std::int64_t kSmallCasesPerEmulation = 25;
+constexpr std::int32_t kMostEmulatedRanks = 4;
 constexpr int kMostVariationsTried = 32;
 
 std::int32_t choose_world(Choices& choices, const CaseSpace& space) {
@@ -93,14 +95,25 @@ Scenario generate(Choices& choices, const CaseSpace& space) {
   return scenario;
 }
 
+// The draw is apart from the case's own, so the case is the same on any device.
+ComputeDevice choose_device(const CaseSpace& space, std::int64_t number, const Scenario& scenario) {
+  if (space.device) return *space.device;
+  const bool is_small = !space.around && scenario.world_size <= kMostEmulatedRanks;
+  const bool is_drawn = Random(space.seed).at(number).at(-1).below(kSmallCasesPerEmulation) == 0;
+  return is_small && is_drawn ? ComputeDevice::CudaEmu : ComputeDevice::Cpu;
+}
+
 }  // namespace
 
 Case case_at(const CaseSpace& space, std::int64_t number) {
   if (space.draw) return {.scenario = space.draw(number)};
   SeededChoices choices(Random(space.seed).at(number));
-  return {.scenario = space.around ? vary(choices, space) : generate(choices, space),
-          .schedule_seed = static_cast<std::uint64_t>(choices.between(0, kScheduleSeedCount - 1)),
-          .is_rerun = number % kCasesPerRerun == 0};
+  Case drawn{
+      .scenario = space.around ? vary(choices, space) : generate(choices, space),
+      .schedule_seed = static_cast<std::uint64_t>(choices.between(0, kScheduleSeedCount - 1)),
+      .is_rerun = number % kCasesPerRerun == 0};
+  drawn.device = choose_device(space, number, drawn.scenario);
+  return drawn;
 }
 
 }  // namespace shardsim::sim::fuzz

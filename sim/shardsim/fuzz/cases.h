@@ -5,6 +5,7 @@
 #include <optional>
 #include <vector>
 
+#include "shardsim/runner/compute_device.h"
 #include "shardsim/scenario/scenario.h"
 
 namespace shardsim::sim::fuzz {
@@ -14,6 +15,7 @@ struct Case {
   std::uint64_t schedule_seed = 0;
   /// It also runs again from its text, and under the next schedule seed, to show that it repeats.
   bool is_rerun = false;
+  ComputeDevice device = ComputeDevice::Cpu;
 };
 
 /// The cases of a campaign.
@@ -24,6 +26,9 @@ struct CaseSpace {
   std::optional<Scenario> around;
   /// If given, it makes each case's scenario from the case's number, in place of all of the above.
   std::function<Scenario(std::int64_t)> draw;
+  /// Left out: the CPU, but the emulator for a few of the small cases that are not `around` a
+  /// model.
+  std::optional<ComputeDevice> device;
 };
 
 /// Depends on its arguments alone.

@@ -78,7 +78,7 @@ class Investigation {
     const Handler handler = [this](const Message& request) {
       return answer_with([&] {
         const Case given{parse_scenario(request[0]), std::stoull(request[1]),
-                         failure_.check == kDeterminism};
+                         failure_.check == kDeterminism, compute_device_named(request[3])};
         return examine(given, request[2], options_.run);
       });
     };
@@ -89,7 +89,8 @@ class Investigation {
   Outcome run_in_worker(const Case& given, const std::string& inject) {
     if (is_interrupted_) return {};
     if (!worker_) use_time_limit(options_.case_time_limit);
-    worker_->send({to_toml(given.scenario), std::to_string(given.schedule_seed), inject});
+    worker_->send({to_toml(given.scenario), std::to_string(given.schedule_seed), inject,
+                   name_of_device(given.device)});
     do {
       is_interrupted_ = !options_.proceed([&] {
         return fmt::format("shrinking case {}, which fails {}: {}", failure_.case_number,

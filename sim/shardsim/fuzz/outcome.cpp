@@ -12,7 +12,7 @@
 namespace shardsim::sim::fuzz {
 namespace {
 
-constexpr std::size_t kFixedFieldCount = 9;
+constexpr std::size_t kFixedFieldCount = 10;
 
 bool names_dead_rank(const Finding& finding, Rank rank) {
   return finding.check == "no-deadlock" && finding.ranks == std::vector{rank} &&
@@ -61,7 +61,9 @@ class Examination {
 
   RunResult run(const Scenario& scenario, Record* record = nullptr) {
     const std::uint64_t seed = case_.schedule_seed + (outcome_.needs_next_schedule ? 1 : 0);
-    RunResult result = run_(scenario, {.schedule_seed = seed, .inject = inject_, .record = record});
+    RunResult result =
+        run_(scenario,
+             {.schedule_seed = seed, .inject = inject_, .record = record, .device = case_.device});
     const std::vector<Finding>& findings = result.verdict.findings;
     const Rank dead_rank = scenario.faults.dead_rank;
     for (const Finding& finding : findings) {
@@ -77,6 +79,7 @@ class Examination {
     Record record;
     const RunResult first = run(case_.scenario, &record);
     outcome_.unsupported = first.verdict.unsupported;
+    outcome_.was_emulated = first.device == name_of_device(ComputeDevice::CudaEmu);
     outcome_.reach = reach_of(case_.scenario, first.verdict, record);
     outcome_.was_rerun = case_.is_rerun && !outcome_.failed();
     if (!outcome_.was_rerun) return;
@@ -132,7 +135,8 @@ Message answer_with(const std::function<Outcome()>& examination) {
                        std::to_string(outcome.reach.edges),
                        std::to_string(outcome.reach.checks),
                        outcome.kind,
-                       outcome.unsupported};
+                       outcome.unsupported,
+                       outcome.was_emulated ? "emulated" : ""};
     for (const std::uint64_t features : outcome.reach.features) {
       message.push_back(std::to_string(features));
     }
@@ -154,6 +158,7 @@ Outcome outcome_of(const Reply& reply) {
   outcome.reach.checks = std::stoull(message[6]);
   outcome.kind = message[7];
   outcome.unsupported = message[8];
+  outcome.was_emulated = !message[9].empty();
   for (std::size_t i = kFixedFieldCount; i < message.size(); ++i) {
     outcome.reach.features.push_back(std::stoull(message[i]));
   }

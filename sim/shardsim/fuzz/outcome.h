@@ -31,6 +31,7 @@ struct Outcome {
   Reach reach;
   std::string kind;         ///< Of the finding.
   std::string unsupported;  ///< Why a target did not run it, if so.
+  bool was_emulated = false;
 
   [[nodiscard]] bool failed() const { return !check.empty(); }
 };

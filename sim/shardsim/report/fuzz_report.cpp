@@ -23,11 +23,20 @@ std::string describe_size(const fuzz::CaseSize& size) {
                      counted(size.steps, "step"), counted(size.ids, "id"));
 }
 
+std::string describe_devices(const FuzzReport& report) {
+  const std::int64_t emulated = report.result.emulated_count;
+  if (report.device != ComputeDevice::Cpu || emulated == 0) return name_of_device(report.device);
+  return fmt::format("cpu (cuda-emu for {})", counted(emulated, "case"));
+}
+
 std::vector<std::string> replay_of_failure(const FuzzReport& report, const fuzz::Failure& failure,
                                            const std::string& path) {
   std::vector<std::string> words = {"run", (path.starts_with('-') ? "./" : "") + path};
   if (!report.injected.empty()) words.insert(words.end(), {"--inject", report.injected});
   words.insert(words.end(), report.target_words.begin(), report.target_words.end());
+  if (const ComputeDevice device = failure.smallest.device; device != ComputeDevice::Cpu) {
+    words.insert(words.end(), {"--device", name_of_device(device)});
+  }
   const std::uint64_t seed = failure.smallest.schedule_seed;
   // One schedule alone cannot show that two disagree.
   if (failure.check == fuzz::kDeterminism) {
@@ -184,7 +193,8 @@ void add_fuzz_report(Page& page, const FuzzReport& report, std::string_view prog
   page.heading(report.around.empty() ? "Fuzzing" : "Fuzzing around " + report.around,
                fmt::format("seed {}", report.seed));
   page.line({{report.target.empty()
-                  ? fmt::format("backend sim, device cpu, SIMD {}", cpu_simd_target())
+                  ? fmt::format("backend sim, device {}, SIMD {}", describe_devices(report),
+                                cpu_simd_target())
                   : fmt::format("target {}, device {}", report.target, report.target_device)},
              {report.injected.empty() ? "" : ", injected bug " + report.injected}});
   add_coverage(page, report.result.coverage);

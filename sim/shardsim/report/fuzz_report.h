@@ -31,6 +31,8 @@ struct FuzzReport {
   [[nodiscard]] bool skipped_all() const {
     return result.case_count > 0 && result.skipped_count() == result.case_count;
   }
+  ComputeDevice device = ComputeDevice::Cpu;  ///< That was asked for.
+
   [[nodiscard]] bool ok() const {
     return result.failures.empty() && !result.was_interrupted && !skipped_all();
   }

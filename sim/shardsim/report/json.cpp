@@ -312,6 +312,7 @@ std::string fuzz_json(const FuzzReport& report) {
                                 {"skipped_cases", result.skipped_count()},
                                 {"skipped", result.skipped},
                                 {"repeated_cases", result.rerun_count},
+                                {"emulated_cases", result.emulated_count},
                                 {"seconds", result.seconds},
                                 {"interrupted", result.was_interrupted},
                                 {"coverage", coverage_json(result.coverage)},

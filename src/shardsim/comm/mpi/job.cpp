@@ -299,6 +299,12 @@ std::vector<Rank> Job::await_goodbyes() {
 void Job::close() {
   const std::lock_guard lock(mutex_);
   if (has_abandoned_payload_) abort_job({});
+  // The others are aborting the job, and Open MPI's launcher can hang if a rank then finalises.
+  if (news_[rank_].is_lost) {
+    std::fflush(nullptr);
+    std::this_thread::sleep_for(kTimeToSpeak);
+    std::_Exit(1);
+  }
   tell_all(Letter().put(Subject::Goodbye).put_list(news_[rank_].last_collective));
   const std::vector<Rank> missing = await_goodbyes();
   if (!missing.empty()) abort_job(missing);

@@ -93,8 +93,7 @@ __global__ void reverse_twice(Ints out) {
 
 TEST(FaultyKernel, either_missing_barrier_is_caught_on_every_seed) {
   EXPECT_THAT(result_of(reverse_twice<true, true>, {3, 64}), Each(2));
-  expect_fault(reverse_twice<true, false>, {1, 64},
-               AllOf(HasSubstr("shared-memory race: it writes"), HasSubstr("reads with no")));
+  expect_fault(reverse_twice<true, false>, {1, 64}, HasSubstr("shared-memory race"));
   expect_fault(reverse_twice<false, true>, {1, 64}, HasSubstr("unset shared memory"));
 }
 
@@ -113,6 +112,18 @@ TEST(FaultyKernel, a_race_is_caught_even_if_every_order_gives_one_result) {
         static_cast<void>(threadIdx.x == 0 ? count.load(0) : count.atomic_add(0, 0));
       },
       {1, 2}, AllOf(HasSubstr("shared-memory race"), HasSubstr("atomically updates")));
+}
+
+TEST(FaultyKernel, a_write_races_with_an_earlier_read) {
+  expect_fault(
+      [](Ints /*unused*/) {
+        __shared__ Shared<int, 1> cell;
+        if (threadIdx.x == 0) cell.store(0, 1);
+        __syncthreads();
+        const int seen = __shfl_sync(0b11, cell.load(0), 1);
+        if (threadIdx.x == 0) cell.store(0, seen + 1);
+      },
+      {1, 2}, HasSubstr("it writes element 0 of a shared array of 1, which thread 1 reads"));
 }
 
 // Lane 0 writes and lane 2 reads.

@@ -9,12 +9,10 @@
 #include "shardsim/runtime/simt/device_memory.h"
 
 namespace shardsim::sim::simt {
-
-/// Null outside a kernel. With internal linkage, GCC 12 drops the store that resets it while an
-/// exception unwinds.
-constinit thread_local BlockRunner* running_block = nullptr;
-
 namespace {
+
+/// Null outside a kernel.
+constinit thread_local BlockRunner* running_block = nullptr;
 
 BlockRunner& calling_block() {
   if (running_block == nullptr) throw InvariantError("host code did what only a kernel may do");
@@ -28,8 +26,9 @@ void run_grid(const char* name, Grid grid, Random order, const std::function<voi
   thread_local BlockRunner runner;
   struct Running {
     Running() { running_block = &runner; }
-    // Memory may be freed between launches, and the host may not use a Span.
-    ~Running() {
+    // Memory may be freed between launches, and the host may not use a Span. Inlined, this loses
+    // its first store on the path of an exception, to a fault of GCC 12.2.
+    [[gnu::noinline]] ~Running() {
       running_block = nullptr;
       seen_allocations.fill({});
     }

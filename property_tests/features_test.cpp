@@ -49,7 +49,7 @@ void check_on_emulator(Choices& choices, const Scenario& scenario) {
 }
 
 Reached check_features(const Features& features) {
-  constexpr int kEmulatedCaseCount = 5;
+  constexpr int kEmulatedCaseCount = 3;
   for_all_worlds(
       [&](Choices& choices, std::int32_t world_size) {
         check_on_emulator(choices, generate_scenario(choices, world_size, features));

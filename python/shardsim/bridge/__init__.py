@@ -1,0 +1,1 @@
+"""Carries models, plans and checkpoints between TorchRec and shardsim."""

@@ -144,11 +144,18 @@ class TensorBoardTest(CommandCase):
         self.assertEqual(self.train("other", "--load", "evaluated"), second)
 
     def test_the_log_can_be_read_while_training_runs(self):
-        (self.folder / "log").mkdir()
+        def curves_so_far():
+            # Training outruns the reader, which would never reach the end of the file itself.
+            for path in self.folder.glob("log/*"):
+                with path.open("rb") as file:
+                    (self.folder / "copy" / path.name).write_bytes(file.read(200_000))
+            return self.curves("copy")
+
+        (self.folder / "copy").mkdir()
         words = [PROGRAM, "train", "model.toml", "--logdir", "log", "--epochs", "1000000"]
         with subprocess.Popen(words, cwd=self.folder) as training:
             try:
-                while training.poll() is None and "evaluation/auc" not in self.curves("log"):
+                while training.poll() is None and "evaluation/auc" not in curves_so_far():
                     time.sleep(0.05)
                 self.assertIsNone(training.poll())
             finally:

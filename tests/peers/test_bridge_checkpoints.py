@@ -330,6 +330,10 @@ def managed():
     return Shop(item=fuse(table, torch.optim.Adagrad))
 
 
+def multi_probe():
+    return Shop(item=fuse(with_mpzch(sequence("item", 240)), torch.optim.Adagrad))
+
+
 class OtherCheckpoints(BridgeTest):
     def test_row_wise_state_follows_its_rows_from_a_grid_to_one_block(self):
         shardsim.from_torchrec(gridded(), world_size=4, local_world_size=2).write(
@@ -398,6 +402,19 @@ class OtherCheckpoints(BridgeTest):
         self.shardsim("reshard", "mp2", "--to", "mp.toml", "--world", 3, "--out", "mp2")
         checkpoint_to_torchrec(self.folder / "mp2", self.folder / "mp3")
         self.assertEqual(leaves(whole(self.folder / "mp3")), leaves(model.state_dict()))
+
+    def test_sharded_mpzch_saves_what_it_loaded(self):
+        self.recorded(multi_probe(), "zch.toml", "--set", "tables.item.id_range=40")
+        first, second, third, fourth = (self.folder / f"zch{index}" for index in range(4))
+        checkpoint_to_torchrec(self.folder / "zch.toml-ours", first, {"": "sparse.item"})
+        three = self.ranks(3)
+        three("build", multi_probe, self.shardsim("plan", "zch.toml", "--world", 3))
+        three("load_tables", first)
+        three("save", second)
+        (table,) = checkpoint_from_torchrec(second, self.folder / "zch.toml", third)["tables"]
+        self.assertGreater(table["residents"], 4)
+        checkpoint_to_torchrec(third, fourth)
+        self.assertLessEqual(leaves(whole(first)).items(), leaves(whole(fourth)).items())
 
     def test_torchrecs_dlrm_has_the_keys_and_shapes_of_ours(self):
         names = ["cat_0", "cat_1"]

@@ -74,6 +74,7 @@ class ModelsAndPlans(BridgeTest):
         self.assertEqual(by_name(unsharded) | {"user": 0}, by_name(sharded) | {"user": 0})
         self.assertIn("world_size", unsharded.assumed)
         self.assertNotIn("world_size", sharded.assumed)
+        self.assertEqual(list(sharded.dropped), ["dense layers"])
         for imported in (unsharded, sharded):
             self.assertEqual(self.plan(imported)["tables"], plan["tables"])
         self.shardsim("run", "model.toml")

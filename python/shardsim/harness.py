@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torchrec import EmbeddingBagCollection, KeyedJaggedTensor
+from torchrec.distributed.comm_ops import set_use_sync_collectives
 from torchrec.modules import mc_embedding_modules
 from torchrec.modules.mc_modules import ManagedCollisionCollection
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
@@ -17,9 +18,10 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 class Model(torch.nn.ModuleDict):
     """Gives each collection its batch. Results are keyed by (kind, collection, output)."""
 
-    def forward(self, batches: dict[str, Any]) -> dict[tuple[str, str, str], Any]:
+    def forward(self, batches: dict[str, Any], uneven: Any = ()) -> dict[tuple[str, str, str], Any]:
         results = {}
         for name, batch in batches.items():
+            set_use_sync_collectives(name in uneven)  # Gloo cannot scatter uneven parts.
             output = self[name](batch)
             if isinstance(output, tuple):
                 output, remapped = output
@@ -98,6 +100,8 @@ def train(results: dict[Any, Any], gradients: dict[Any, Any], optimizers: dict[s
     torch.autograd.backward(outputs, [out.new_tensor(grad).view(out.shape) for out, grad in given])
     for optimizer in optimizers.values():
         optimizer.step()
+    # Only now, as the tables of one dense kernel share a gradient.
+    for optimizer in optimizers.values():
         optimizer.zero_grad()
 
 

@@ -147,13 +147,12 @@ def _remapper(table: Json) -> Call:
             Name(module, "dynamic_threshold_filter"),
             threshold_skew_multiplier=collision["filter_threshold"],
         )
-    id_range = collision["input_hash_size"]
     return Name(module, "MCHManagedCollisionModule")(
-        zch_size=table["num_embeddings"],
+        zch_size=table["num_embeddings"] - collision["mch_size"],
         device=META,
         eviction_policy=Name(module, _EVICTION_POLICIES[collision["eviction_policy"]])(**policy),
         eviction_interval=collision["eviction_interval"],
-        **({"input_hash_size": id_range} if id_range else {}),
+        **{key: collision[key] for key in ("input_hash_size", "mch_size") if collision[key]},
     )
 
 
@@ -315,6 +314,10 @@ def batch(collection: Collection, rank_batch: Json, variable: bool) -> Call:
     names = collection.features()
     features = [feature for feature in rank_batch["features"] if feature["name"] in names]
     keys: dict[str, Any] = {"bags": {feature["name"]: feature["ids"] for feature in features}}
+    if collection.sequence:
+        # Features that share bags between samples have fewer, and empty ones change no output.
+        count = max(rank_batch["batch_size"], *(len(feature["ids"]) for feature in features))
+        keys["bags"] = {f["name"]: f["ids"] + [[]] * (count - len(f["ids"])) for f in features}
     if collection.weighted:
         keys["weights"] = {
             feature["name"]: feature.get("weights") or [[1.0] * len(bag) for bag in feature["ids"]]

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torchrec.distributed import DistributedModelParallel, ShardingEnv
-from torchrec.distributed.comm_ops import set_use_sync_collectives
 
 from shardsim import harness
 from shardsim.calls import evaluate
@@ -69,11 +68,11 @@ class ShardedCase:
     def step(self, step: Step) -> Json:
         rank = torch.distributed.get_rank()
         self._load(step.load)
-        set_use_sync_collectives(step.synchronous)
         self.model.train(step.training)
         batches = self._evaluate(step.batches[rank])
+        batches = {name: each.to(self._device) for name, each in batches.items()}
         with torch.set_grad_enabled(step.training):
-            results = self.model({name: each.to(self._device) for name, each in batches.items()})
+            results = self.model(batches, step.synchronous)
         keys = [self._recipe.output_key(*lookup) for lookup in self._recipe.lookups]
         observed = {
             "outputs": [results["output", *key].tolist() for key in keys],

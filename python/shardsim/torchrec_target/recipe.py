@@ -11,7 +11,7 @@ from shardsim.torchrec_model import ROW_SPLIT_TYPES
 @dataclass
 class Step:
     training: bool
-    synchronous: bool
+    synchronous: list[str]  # Collections that take TorchRec's synchronous collectives.
     load: dict[str, dict[int, list[float]]]  # Rows, by the key of their table's weights.
     batches: list[dict[str, Call]]  # For each rank, by collection.
     gradients: list[dict[tuple[str, str], list[list[float]]]]  # By collection and output.
@@ -64,7 +64,7 @@ class Recipe:
         training = request["training"]
         return Step(
             training=training,
-            synchronous=self._needs_synchronous_collectives(ranks),
+            synchronous=self._synchronous_collections(ranks),
             load=self._rows(request),
             batches=[
                 {
@@ -80,17 +80,18 @@ class Recipe:
             watch=request.get("watch") or {},
         )
 
-    def _needs_synchronous_collectives(self, ranks: list[Json]) -> bool:
+    def _synchronous_collections(self, ranks: list[Json]) -> list[str]:
         """Gloo cannot scatter or gather uneven parts, which TorchRec's other path avoids."""
         uneven = len({rank["batch_size"] for rank in ranks}) > 1
-        return self.device_type == "cpu" and any(
-            (uneven or self.variable_batch)
-            and not each.sequence
-            # A factory's plan may split the rows of any table.
-            and (self.factory is not None or table["sharding_type"] in ROW_SPLIT_TYPES)
+        if self.device_type != "cpu" or not (uneven or self.variable_batch):
+            return []
+        return [
+            each.name
             for each in self.collections
-            for table in each.tables
-        )
+            if not each.sequence
+            # A factory's plan may split the rows of any table.
+            and (self.factory or any(t["sharding_type"] in ROW_SPLIT_TYPES for t in each.tables))
+        ]
 
     def _rows(self, request: Json) -> dict[str, dict[int, list[float]]]:
         return {

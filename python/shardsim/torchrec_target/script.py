@@ -42,9 +42,11 @@ def write_script(recipe: Recipe, requests: list[Json], finding: Json, version: s
     _load(body, recipe, requests, steps, element)
     # A wrong output is there before the last step trains.
     forward_only = element is not None and element["tensor"] in ("output", "remapped")
+    trains = [step.training and not (forward_only and step is steps[-1]) for step in steps]
+    if any(trains) and (dense := recipe.definitions()["dense"]):
+        body.add("optimizers = ", Name(HARNESS, "make_optimizers")(_variable("model"), dense))
     for number, step in enumerate(steps):
-        trains = step.training and not (forward_only and step is steps[-1])
-        _step(body, recipe, number, step, steps[number - 1] if number else None, trains)
+        _step(body, recipe, number, step, steps[number - 1] if number else None, trains[number])
     body.add("torch.distributed.barrier()")
     if element:
         _compare(body, recipe, finding, element)
@@ -109,8 +111,6 @@ def _build(body: _Body, recipe: Recipe) -> None:
     sharded = Name("torchrec.distributed", "DistributedModelParallel")
     keys = {name: _variable(name) for name in ("device", "plan", "sharders")}
     body.add("model = ", sharded(model, **keys))
-    if definitions["dense"]:
-        body.add("optimizers = ", Name(HARNESS, "make_optimizers")(model, definitions["dense"]))
 
 
 def _load(
@@ -142,15 +142,14 @@ def _step(
     body: _Body, recipe: Recipe, number: int, step: Step, before: Step | None, trains: bool
 ) -> None:
     body.add(f"\n# Step {number}. Each list has an entry for each rank.")
-    if step.synchronous != (before is not None and before.synchronous):
-        switch = Name("torchrec.distributed.comm_ops", "set_use_sync_collectives")
-        body.add("", switch(step.synchronous), "  # Gloo cannot scatter uneven parts.")
     if step.training != (before is None or before.training):
         body.add(f"model.train({step.training})")
         body.add(f"torch.set_grad_enabled({step.training})")
     body.add("batches = ", step.batches)
     moved = "{name: batch.to(device) for name, batch in batches[rank].items()}"
-    body.add(f"results = model({'batches[rank]' if recipe.device_type == 'cpu' else moved})")
+    mine = _variable("batches[rank]" if recipe.device_type == "cpu" else moved)
+    uneven = {"uneven": step.synchronous} if step.synchronous else {}
+    body.add("results = ", _variable("model")(mine, **uneven))
     if trains:
         body.add("gradients = ", step.gradients)
         optimizers: object = _variable("optimizers") if recipe.definitions()["dense"] else {}
@@ -182,7 +181,7 @@ def _compare(body: _Body, recipe: Recipe, finding: Json, element: Json) -> None:
             shards = Name(HARNESS, "fused_state")(weights, state)
         actual = Name(HARNESS, "element")(shards, row, column)
     low, high = element["low"], element["high"]
-    expected = str(low) if low == high else f"{low} to {high}"
+    expected = str(low) if low == high else f"{low:.9g} to {high:.9g}"
     body.add(f"if rank == {element['rank']}:")
     inner = source(_variable("float")(actual), 8, len("actual = "))
     body.names.update(names_in(actual))
@@ -199,9 +198,9 @@ def _state(key: str) -> str:
 
 
 def _heading(finding: Json, version: str) -> str:
-    expected = "" if finding.get("element") else " It is expected to run to its end."
+    expected = "" if finding.get("element") else " This is expected to run to its end."
     paragraphs = [
-        f"Seen on TorchRec {version}. This exits with 0 once the fault is gone.{expected}",
+        f"Seen on TorchRec {version}.{expected}",
         f"{finding['check']}: {finding['message']}",
     ]
     # Names are the user's, and must not end a comment.
@@ -236,8 +235,14 @@ def _copies(wanted: set[str]) -> tuple[list[str], defaultdict[Any, set[str]]]:
 
 
 def _imports(names: dict[str, set[str]]) -> str:
+    def line(module: str) -> str:
+        start, listed = f"from {module} import ", ", ".join(sorted(names[module]))
+        if len(start + listed) <= LINE_LENGTH:
+            return start + listed
+        return f"{start}(\n{textwrap.indent(textwrap.fill(listed, LINE_LENGTH - 4), '    ')}\n)"
+
     def lines(modules: Iterable[str]) -> list[str]:
-        return [f"from {each} import {', '.join(sorted(names[each]))}" for each in sorted(modules)]
+        return [line(module) for module in sorted(modules)]
 
     standard = names.keys() & sys.stdlib_module_names
     others = lines(names.keys() - standard)

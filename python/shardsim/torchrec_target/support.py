@@ -15,8 +15,9 @@ from shardsim.torchrec_model import (
     fused_optimizers,
     has_ordinary_optimizer,
 )
+from shardsim.torchrec_target.recipe import Step
 
-DIFFERENCES = [
+_DIFFERENCES = [
     "mean_by_reciprocal",
     "gradient_divided_first",
     "mch_routing_by_range",
@@ -29,7 +30,7 @@ _CUDA_OPTIMIZERS = ["adam", "partial_rowwise_adam", "lamb", "partial_rowwise_lam
 _FEATURES = """hosts mean sequence weighted weighted_mean shared_tables shared_features
     uneven_batches empty_batches variable_batch evaluation float_arithmetic dense_kernel
     empty_shards uneven_columns weight_decay max_gradient fp16_tables quantized_comms
-    position_weights mch mch_filters""".split()
+    position_weights mch mch_filters mch_fallback custom_rows""".split()
 _CUDA_FEATURES = ["index_dedup", "max_norm"]
 
 
@@ -41,6 +42,10 @@ def supports(gpu_count: int, max_table_elements: int) -> Json:
         "max_table_elements": max_table_elements,
         "column_multiple": 4,
     }
+
+
+def differences(device_type: str) -> list[str]:
+    return _DIFFERENCES + (["fp16_step_rounded"] if device_type == "cpu" else [])
 
 
 def obstacles(case: Json, collections: list[Collection], device_type: str) -> Iterator[str]:
@@ -56,6 +61,19 @@ def obstacles(case: Json, collections: list[Collection], device_type: str) -> It
     sequences = [table for each in collections if each.sequence for table in each.tables]
     if len({table["use_index_dedup"] for table in sequences}) > 1:
         yield "TorchRec's use_index_dedup holds for all sequence tables or for none"
+
+
+def step_obstacle(step: Step, collections: list[Collection]) -> str | None:
+    """The synchronous collectives give gradients of a type that the dense kernel cannot read."""
+    has_sharded_dense_table = any(
+        table["compute_kernel"] == "dense" and table["sharding_type"] != "data_parallel"
+        for collection in collections
+        if collection.name in step.synchronous
+        for table in collection.tables
+    )
+    if step.training and has_sharded_dense_table:
+        return "uneven batches over row shards, beside a sharded dense table, need CUDA"
+    return None
 
 
 def _merges(collection: Collection) -> bool:
@@ -90,6 +108,9 @@ def _table_obstacles(
     precisions = [case["qcomms"][f"{way}_precision"] for way in ("forward", "backward")]
     if "bf16" in precisions and device_type == "cpu":
         yield "bf16 collectives need CUDA"
+    divided_on_shard = table["sharding_type"].endswith(("table_wise", "column_wise"))
+    if precisions != ["fp32"] * 2 and table["pooling"] == "mean" and divided_on_shard:
+        yield "TorchRec quantises a mean, where the oracle quantises its sum"
     summed_narrow = table["sharding_type"] in ROW_SPLIT_TYPES and not collection.sequence
     if precisions[0] != "fp32" and summed_narrow:
         yield "TorchRec adds quantised partial sums in the narrow type, which is not modelled"
@@ -97,7 +118,7 @@ def _table_obstacles(
 
 def table_differences(collections: list[Collection], types: dict[str, str]) -> dict[str, list[str]]:
     """`types` has each table's sharding type, as the ranks report it."""
-    differences = {}
+    by_table = {}
     for collection in collections:
         divided_late = [
             table["name"]
@@ -105,7 +126,7 @@ def table_differences(collections: list[Collection], types: dict[str, str]) -> d
             if table["pooling"] == "mean" and types[table["name"]] in ("row_wise", "table_row_wise")
         ]
         for table in collection.tables if divided_late else []:
-            differences[table["name"]] = ["divisor_epsilon"]
+            by_table[table["name"]] = ["divisor_epsilon"]
             if collection.weighted and table["name"] in divided_late:
-                differences[table["name"]].append("mean_by_weight_sum")
-    return differences
+                by_table[table["name"]].append("mean_by_weight_sum")
+    return by_table

@@ -72,7 +72,7 @@ class Target:
             "device": self._device_type,
             "supports": support.supports(gpu_count, _limit("MAX_ELEMENTS")),
             "observes": ["layouts", "state", "remapped", "residents"],
-            "differences": support.DIFFERENCES,
+            "differences": support.differences(self._device_type),
             "scripts": True,
         }
 
@@ -96,7 +96,11 @@ class Target:
     def _step(self, request: Json) -> Json:
         if self._running is None:
             raise protocol.error("a step came while no case was running", "protocol")
-        return {"type": "observed", "ranks": self._ask(self._running[0].next_step(request))}
+        recipe = self._running[0]
+        step = recipe.next_step(request)
+        if reason := support.step_obstacle(step, recipe.collections):
+            raise protocol.unsupported(reason)
+        return {"type": "observed", "ranks": self._ask(step)}
 
     def _ask(self, request: Recipe | Step) -> list[Json]:
         assert self._running

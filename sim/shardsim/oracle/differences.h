@@ -22,9 +22,10 @@ enum class Difference : std::uint8_t {
   EvictionFillsHalf,
   EvictionKeepsWeights,
   EvictionKeepsOptimizerState,
+  Fp16StepRounded,
 };
 
-inline constexpr std::array<std::string_view, 10> kDifferenceNames = {
+inline constexpr std::array<std::string_view, 11> kDifferenceNames = {
     "mean_by_reciprocal",
     "divisor_epsilon",
     "mean_by_weight_sum",
@@ -34,7 +35,8 @@ inline constexpr std::array<std::string_view, 10> kDifferenceNames = {
     "mch_history_first_batch",
     "eviction_fills_half",
     "eviction_keeps_weights",
-    "eviction_keeps_optimizer_state"};
+    "eviction_keeps_optimizer_state",
+    "fp16_step_rounded"};
 
 /// Those that hold for one table.
 class Differences {

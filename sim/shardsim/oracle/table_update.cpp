@@ -121,9 +121,15 @@ void TableUpdate::predict_row(ShardKey key, const RowOccurrences::value_type& ro
   }
   const std::vector<float>& before = shard.touch(row.first).values;
   values.assign(before.begin(), before.end());
-  optimizer_.apply(gradient, values);
   const TableConfig& table = model_.config();
+  const bool rounds_step = table.data_type == Precision::Fp16 &&
+                           table.optimizer.type <= OptimizerType::Adagrad &&
+                           model_.differs_in(Difference::Fp16StepRounded);
+  // SGD's and Adagrad's steps do not depend on the weights, so from zero they give the step itself.
+  if (rounds_step) std::fill_n(values.begin(), columns.size(), Interval());
+  optimizer_.apply(gradient, values);
   for (std::int64_t i = 0; table.data_type == Precision::Fp16 && i < columns.size(); ++i) {
+    if (rounds_step) values[i] = before[i] + stored_as_fp16(values[i], false);
     values[i] = stored_as_fp16(values[i], table.optimizer.stochastic_rounding);
   }
 }

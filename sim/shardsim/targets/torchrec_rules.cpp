@@ -2,6 +2,7 @@
 // but the unchecked ones, on the scenario in the folder of fixtures/torchrec/ that has the rule's
 // id.
 #include <algorithm>
+#include <map>
 
 #include "shardsim/core/lookup.h"
 #include "shardsim/targets/peer_rules.h"
@@ -93,6 +94,60 @@ bool has_idle_rank(Ruled /*t*/, const DealtStep& step) {
                              [](const DealtBatch& batch) { return batch.features.stride == 0; });
 }
 
+bool gets_largest_id(Ruled t, const DealtStep& step) {
+  const std::vector<std::string> features = features_of(t.config);
+  for (const DealtBatch& dealt : step.ranks) {
+    const JaggedBatch& batch = dealt.features;
+    auto length = batch.lengths.begin();
+    auto first = batch.values.begin();
+    for (std::size_t key = 0; key < batch.keys.size(); ++key) {
+      auto end = first;
+      for (std::int64_t bag = 0; bag < batch.stride_per_key[key]; ++bag) end += *length++;
+      const bool is_read = std::ranges::count(features, batch.keys[key]) > 0;
+      if (is_read && std::find(first, end, INT64_MAX) != end) return true;
+      first = end;
+    }
+  }
+  return false;
+}
+
+/// TorchRec sends block p of ceil(rows / ranks) rows to the p-th rank, whatever the plan says.
+bool has_other_row_shards(Ruled t) {
+  const bool fills_hosts = t.is(ShardingType::TableRowWise) || t.is(ShardingType::GridShard);
+  if (!fills_hosts && !t.is(ShardingType::RowWise)) return false;
+  const std::int32_t span = fills_hosts ? t.all.plan.group.local_size : t.all.plan.group.size;
+  if (t.plan.row_shard_count != span) return true;
+  const std::int64_t rows = t.config.num_embeddings;
+  const std::int64_t block = (rows - 1) / span + 1;
+  std::int64_t begin = 0;
+  for (std::int64_t index = 0; index < count_of(t.plan.shards); ++index) {
+    const Shard& shard = t.plan.shards[index];
+    if (shard.rank % span != index % span) return true;
+    begin = index % span == 0 ? 0 : begin + std::min(block, rows - begin);
+    // Raw ids are routed by their own ranges, and find rows wherever they arrive.
+    if (shard.rows.begin != begin && !t.config.managed_collision) return true;
+  }
+  return false;
+}
+
+bool has_two_widths_on_a_rank(Ruled t) {
+  std::map<Rank, std::int64_t> widths;
+  return std::ranges::any_of(t.plan.shards, [&](const Shard& shard) {
+    return widths.emplace(shard.rank, shard.columns.size()).first->second != shard.columns.size();
+  });
+}
+
+bool has_another_block_width(Ruled t) {
+  const std::int64_t width = t.plan.shards.front().columns.size();
+  return collection_has(t, [&](Ruled other) {
+    return other.is(ShardingType::ColumnWise) &&
+           std::ranges::any_of(other.plan.shards,
+                               [&](const Shard& shard) { return shard.columns.size() != width; });
+  });
+}
+
+bool has_dot(const std::string& name) { return name.find('.') != std::string::npos; }
+
 constexpr std::string_view kSeparateMeans =
     "put row-wise mean tables in an EmbeddingBagCollection of their own, or shard them otherwise.";
 constexpr std::string_view kUseFused = "use the fused kernel, and not data_parallel.";
@@ -167,6 +222,13 @@ constexpr PeerRule kTorchRecRules[] = {
        return t.has_collision(CollisionKind::Mch) && !uses(t, OptimizerType::Sgd) &&
               !uses(t, OptimizerType::RowwiseAdagrad);
      }},
+    {"managed-collision-largest-id", Effect::AnswersWrongly,
+     "the id 2^63 - 1 marks MCH's empty slots, so it reads and trains a row that it does not own.",
+     "keep ids below 2^63 - 1.", [](Ruled t) { return t.has_collision(CollisionKind::Mch); },
+     gets_largest_id},
+    {"row-shards-routed-evenly", Effect::AnswersWrongly,
+     "ids are routed by equal blocks of rows to all ranks in order, whatever the plan's shards.",
+     "leave out row_sizes, row_capacities and ranks.", has_other_row_shards},
     {.id = "kjt-pool-update-misplaces-bags",
      .effect = Effect::AnswersWrongly,
      .reason = "a sharded KJT pool's update stores bags under the wrong ids.",
@@ -226,6 +288,33 @@ constexpr PeerRule kTorchRecRules[] = {
      [](Ruled t) {
        return t.config.managed_collision && !t.has_collision(CollisionKind::Hash) &&
               !t.is(ShardingType::RowWise);
+     }},
+    {"mch-size-removed", Effect::Fails,
+     "mch_size is ignored, and zch_size must then equal num_embeddings.", "set mch_size = 0.",
+     [](Ruled t) {
+       return t.has_collision(CollisionKind::Mch) && t.config.managed_collision->mch_size > 0;
+     }},
+    {"variable-batch-optimizer", Effect::Fails,
+     "a variable batch works only with SGD, row-wise Adagrad and Adam.", "use one of those.",
+     [](Ruled t) {
+       return !is_sequence(t) && !is_dense(t) && !uses(t, OptimizerType::Sgd) &&
+              !uses(t, OptimizerType::RowwiseAdagrad) && !uses(t, OptimizerType::Adam) &&
+              has_variable_batch(t);
+     }},
+    {"two-widths-on-one-rank", Effect::Fails,
+     "a rank's column blocks of one table must be equally wide.",
+     "give the blocks one width, or a rank each.", has_two_widths_on_a_rank},
+    {"sequence-column-widths", Effect::Fails,
+     "all column blocks of a collection's sequence tables must be equally wide.",
+     "give these tables one min_partition, and no column_sizes.",
+     [](Ruled t) {
+       return is_sequence(t) && t.is(ShardingType::ColumnWise) && has_another_block_width(t);
+     }},
+    {"name-with-dot", Effect::Fails,
+     "a table, or a feature with position weights, cannot have a dot in its name.", "rename it.",
+     [](Ruled t) {
+       return has_dot(t.config.name) ||
+              (t.config.feature_processor && std::ranges::any_of(t.config.feature_names, has_dot));
      }},
     {.id = "pool-negative-shard",
      .effect = Effect::Fails,

@@ -14,7 +14,10 @@ test_packages=(
   libbenchmark-dev libgmock-dev libgtest-dev librapidcheck-dev procps:pgrep python3:python3
   python3-venv
 )
-lint_packages=(clang-format:clang-format clang-tidy:clang-tidy git:git shellcheck:shellcheck)
+# clang-tidy 22 takes less than half the time of Debian 12's default, 14.
+lint_packages=(
+  clang-format:clang-format clang-tidy-22 git:git libclang-rt-22-dev shellcheck:shellcheck
+)
 # The build works without these, so they are sought only along with others, or for a first build.
 optional_packages=(ccache:ccache libopenmpi-dev openmpi-bin:mpirun)
 

@@ -17,6 +17,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
+TIDY = "clang-tidy-22"
 CONFIG = ROOT / ".clang-tidy"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardsim/clang-tidy"
 
@@ -62,7 +63,7 @@ def check(build: str, version: str, unit: Unit) -> str:
     marker = clean_marker(unit, version)
     if marker and marker.exists():
         return "cached"
-    result = run(["clang-tidy", "--quiet", f"--config-file={CONFIG}", "-p", build, unit["file"]])
+    result = run([TIDY, "--quiet", f"--config-file={CONFIG}", "-p", build, unit["file"]])
     if result.returncode != 0:
         print(result.stdout + result.stderr, end="", flush=True)
         return "failed"
@@ -84,7 +85,7 @@ def main() -> int:
 
     units = json.loads((Path(arguments.build) / "compile_commands.json").read_text())
     units = [u for u in units if not u["file"].endswith(".cu") and arguments.only in u["file"]]
-    version = run(["clang-tidy", "--version"]).stdout.strip().splitlines()[0]
+    version = run([TIDY, "--version"]).stdout.strip().splitlines()[0]
     with ThreadPoolExecutor(arguments.jobs) as pool:
         outcomes = list(pool.map(functools.partial(check, arguments.build, version), units))
     counts = (f"{outcomes.count(outcome)} {outcome}" for outcome in ("clean", "cached", "failed"))

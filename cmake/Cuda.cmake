@@ -73,7 +73,8 @@ function(shardsim_add_emulated_kernels target)
     cmake_path(GET source PARENT_PATH parent)
     string(MAKE_C_IDENTIFIER src/${parent} group)
     target_sources(${target} PRIVATE ${wrapper})
-    set_source_files_properties(${wrapper} PROPERTIES UNITY_GROUP ${group}
-                                COMPILE_OPTIONS -Wno-unknown-pragmas)
+    set_source_files_properties(${wrapper} PROPERTIES UNITY_GROUP ${group})
   endforeach()
+  # Set on the target, since a file with options of its own is left out of a unity build.
+  target_compile_options(${target} PRIVATE -Wno-unknown-pragmas)
 endfunction()

@@ -1,7 +1,7 @@
 # Adds every .cpp file under the given folders to `target`.
 #
-# In a unity build each folder is one translation unit, which is what keeps the sanitizer build
-# and clang-tidy quick. Files that Highway includes once per SIMD target (*_simd.cpp) stay alone.
+# In a unity build each folder is one translation unit, which is what keeps a first build and
+# clang-tidy quick. Files that Highway includes once per SIMD target (*_simd.cpp) stay alone.
 function(shardsim_add_sources target)
   foreach(folder IN LISTS ARGN)
     file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)

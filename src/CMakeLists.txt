@@ -1,3 +1,4 @@
+find_package(Boost 1.74 CONFIG REQUIRED)
 find_package(fmt CONFIG REQUIRED)
 find_package(hwy CONFIG REQUIRED)
 find_package(nlohmann_json CONFIG REQUIRED)
@@ -11,7 +12,7 @@ shardsim_add_sources(shardsim shardsim)
 target_include_directories(shardsim PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_compile_features(shardsim PUBLIC cxx_std_20)
 target_link_libraries(shardsim PRIVATE fmt::fmt hwy::hwy Threads::Threads ${XXHASH_LIBRARY})
-target_link_libraries(shardsim PRIVATE nlohmann_json::nlohmann_json ZLIB::ZLIB)
+target_link_libraries(shardsim PRIVATE Boost::headers nlohmann_json::nlohmann_json ZLIB::ZLIB)
 
 # MPI is optional (-DCMAKE_DISABLE_FIND_PACKAGE_MPI=ON leaves it out). Its transport is a target of
 # its own so that no other file sees MPI's headers.

@@ -24,17 +24,17 @@ _HEADERS_PARSED_ONCE = (
 class Scratch:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._build = root / "build/release"
+        self._build = root / "build/develop"
         self.program = self._build / "bin/shardsim"
         self._compile_commands: dict[Path, list[str]] = {}
         self._link_command: list[str] = []
 
     def build(self) -> None:
-        """With the release preset's flags and paths, so that ccache has most of it already."""
+        """With the develop preset's flags and paths, so that ccache has most of it already."""
         if not self._build.exists():
             linker = ["-DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=mold"] if shutil.which("mold") else []
-            options = ["--preset", "release", "-DSHARDSIM_BUILD_TESTS=OFF", *linker]
-            output_of(["cmake", *options], self.root)
+            options = ["--preset", "develop", "-DSHARDSIM_BUILD_TESTS=OFF", "-DSHARDSIM_CUDA=OFF"]
+            output_of(["cmake", *options, *linker], self.root)
         output_of(["cmake", "--build", self._build, "--target", _TARGET], self.root)
 
     def prepare_for_mutants(self) -> None:

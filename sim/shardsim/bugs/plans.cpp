@@ -75,6 +75,7 @@ std::vector<Range> blocks_ignoring_ranks(const TableConfig& config, const TableP
     return SplitRule().split_columns(table.column_count, kDefaultWidth);
   }
   std::vector<Range> blocks;
+  blocks.reserve(table.shards.size());
   for (const Shard& shard : table.shards) blocks.push_back(shard.columns);
   return blocks;
 }

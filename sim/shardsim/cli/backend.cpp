@@ -54,7 +54,7 @@ MpiOptions mpi_options_from(const Arguments& arguments) {
 
 std::string text_in(std::FILE& file) {
   std::string text;
-  std::rewind(&file);
+  if (std::fseek(&file, 0, SEEK_SET) != 0) return text;
   for (int next = std::fgetc(&file); next != EOF; next = std::fgetc(&file)) {
     text.push_back(static_cast<char>(next));
   }

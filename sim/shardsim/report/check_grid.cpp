@@ -14,6 +14,7 @@ constexpr std::size_t kLongestColumnTitle = 8;
 struct GridColumn {
   std::vector<std::int32_t> world_sizes;
   std::vector<CheckStatus> statuses;
+  statuses.reserve(world.result.verdict.checks.size());
   std::string title;
 };
 

@@ -115,6 +115,7 @@ JunitTest test_of_bug(const Reproduction& reproduction, std::string_view program
 
 std::string run_junit(const RunReport& report, std::string_view program) {
   std::vector<JunitSuite> suites;
+  suites.reserve(report.worlds.size());
   for (const WorldReport& world : report.worlds) {
     suites.push_back({report.scenario + " on " + counted(world.result.world_size, "rank"),
                       report.seconds / static_cast<double>(report.worlds.size()),

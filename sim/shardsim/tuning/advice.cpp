@@ -142,6 +142,7 @@ std::string table_toml(const FeatureTuning& tuned, const Options& options) {
 
 std::vector<Caution> cautions_of(const Tuning& tuning) {
   std::vector<Caution> cautions;
+  cautions.reserve(tuning.data.warnings.size());
   for (const std::string& warning : tuning.data.warnings) cautions.push_back({"data", "", warning});
   if (tuning.data.step_count < kFewSteps) {
     cautions.push_back({"few-steps", "",

@@ -39,6 +39,7 @@ void replay(const IdStream& stream, const Options& options, Trial& trial) {
   const TablePlan plan = make_plan(config, {options.world_size, options.world_size}).tables.front();
   const Router router(table, plan);
   std::vector<ReplayedShard> shards;
+  shards.reserve(plan.shards.size());
   for (const Shard& shard : plan.shards)
     shards.push_back({make_remapper(config.seed, table, plan, shard)});
   trial.ids_per_rank.assign(options.world_size, 0);

@@ -95,10 +95,12 @@ class FieldCollector {
 
  private:
   bool add(std::string cell) {
-    if (list_depth_ == 0) fields_.push_back({key_, std::move(cell)});
-    if (list_depth_ != 1) return true;
-    std::string& list = fields_.back().cell;
-    list += list.size() > 1 ? "," + cell : cell;
+    if (list_depth_ == 0) {
+      fields_.push_back({key_, std::move(cell)});
+    } else if (list_depth_ == 1) {
+      std::string& list = fields_.back().cell;
+      list += list.size() > 1 ? "," + cell : cell;
+    }
     return true;
   }
 

@@ -39,6 +39,7 @@ class SampleReader::Impl {
   /// The columns that answer to `name` by the strictest rule under which any does.
   [[nodiscard]] std::vector<FeatureColumn> columns_named(const std::string& name) const {
     std::vector<FeatureColumn> headed;
+    headed.reserve(layout_.header.size());
     for (const std::string& header : layout_.header) headed.push_back({header, headed.size()});
     for (const bool fold : {false, true}) {
       for (std::vector<FeatureColumn> columns : {layout_.features, headed}) {

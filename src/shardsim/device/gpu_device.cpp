@@ -35,7 +35,7 @@ class GpuLane : public std::enable_shared_from_this<GpuLane> {
   /// Holds `object` until the tasks pushed so far, and then their commands, are done.
   void keep_until_passed(std::shared_ptr<void> object) {
     tasks_.keep_until_passed(
-        {nullptr, [lane = shared_from_this(), object = std::move(object)](void*) {
+        {nullptr, [lane = weak_from_this().lock(), object = std::move(object)](void*) {
            try {
              lane->retain(object);
            } catch (const std::exception&) {

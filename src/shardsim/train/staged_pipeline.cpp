@@ -17,6 +17,7 @@ std::vector<BatchQueue::Stage> with_hand_over(const std::vector<PipelineStage>& 
                                               const std::vector<std::unique_ptr<Stream>>& streams,
                                               Stream& main) {
   std::vector<BatchQueue::Stage> queued;
+  queued.reserve(stages.size());
   for (std::size_t i = 0; i < stages.size(); ++i) {
     queued.push_back({streams[i].get(), "stage waits for the one before", stages[i].run});
   }

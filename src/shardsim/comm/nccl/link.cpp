@@ -40,9 +40,10 @@ void* find_function(void* library, const char* name) {
 struct Api {
   void* library = open_library();
 
-// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a name.
+// NOLINTBEGIN(bugprone-macro-parentheses): the argument is a name.
 #define SHARDSIM_NCCL_FUNCTION(name) \
   decltype(&::name) name = reinterpret_cast<decltype(&::name)>(find_function(library, #name))
+  // NOLINTEND(bugprone-macro-parentheses)
   SHARDSIM_NCCL_FUNCTION(ncclGetVersion);
   SHARDSIM_NCCL_FUNCTION(ncclGetErrorString);
   SHARDSIM_NCCL_FUNCTION(ncclGetLastError);

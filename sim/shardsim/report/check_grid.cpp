@@ -14,7 +14,6 @@ constexpr std::size_t kLongestColumnTitle = 8;
 struct GridColumn {
   std::vector<std::int32_t> world_sizes;
   std::vector<CheckStatus> statuses;
-  statuses.reserve(world.result.verdict.checks.size());
   std::string title;
 };
 
@@ -22,6 +21,7 @@ std::vector<GridColumn> grid_columns(std::span<const WorldReport> worlds, bool m
   std::vector<GridColumn> columns;
   for (const WorldReport& world : worlds) {
     std::vector<CheckStatus> statuses;
+    statuses.reserve(world.result.verdict.checks.size());
     for (const CheckResult& check : world.result.verdict.checks) statuses.push_back(check.status);
     auto column = std::ranges::find(columns, statuses, &GridColumn::statuses);
     if (!merge_equal || column == columns.end()) {

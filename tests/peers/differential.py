@@ -1,4 +1,7 @@
-"""Usage: differential.py CASES SEED. Fails unless that many cases ran on TorchRec and passed."""
+"""Usage: differential.py CASES SEED [FUZZ OPTION...]
+
+Fails unless that many cases ran on TorchRec and passed.
+"""
 
 import sys
 import time
@@ -6,16 +9,19 @@ from collections import Counter
 
 from peer_support import ROOT, shardsim
 
+# A case's ranks mostly wait for each other, so one at a time leaves the cores idle.
+JOBS = 4
 
-def main(wanted, seed):
+
+def main(wanted, seed, options):
     start = time.monotonic()
     ran, skipped, reached = 0, Counter(), Counter()
     while ran < wanted:
         # Some cases are declined, and another seed makes up for them.
         status, result = shardsim(
             *("fuzz", "--target", "torchrec", "--avoid-known", "--world", "1..6"),
-            *("--cases", (wanted - ran) * 5 // 4 + 5, "--seed", seed),
-            *("--out", ROOT / "fuzz-failures"),
+            *("--cases", (wanted - ran) * 3 // 2 + 5, "--seed", seed, "--jobs", JOBS),
+            *("--out", ROOT / "fuzz-failures", *options),
         )
         for failure in result.get("failures", []):
             print(f"FAILED in {failure['failed_cases']} cases: {failure['message']}")
@@ -37,4 +43,4 @@ def main(wanted, seed):
 
 
 if __name__ == "__main__":
-    sys.exit(main(*map(int, sys.argv[1:])))
+    sys.exit(main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]))

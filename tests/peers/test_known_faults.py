@@ -4,7 +4,14 @@ import re
 import tomllib
 import unittest
 
-from peer_support import ROOT, findings, imported_packages, run_script, shardsim
+from peer_support import (
+    ROOT,
+    findings,
+    imported_packages,
+    run_script,
+    shardsim,
+    shardsim_on_forked_target,
+)
 
 FOLDERS = sorted(path.parent for path in ROOT.glob("fixtures/torchrec/*/bug.toml"))
 
@@ -19,10 +26,11 @@ class KnownFaults(unittest.TestCase):
         bug = tomllib.loads((folder / "bug.toml").read_text())
         run = ("run", folder / "scenario.toml")
 
-        # The rule is all that fails, so our own library gets the scenario right.
+        # Rules are all that fails, so our own library gets the scenario right.
         status, result = shardsim(*run, "--as", "torchrec")
         self.assertEqual(status, 1)
-        self.assertEqual({finding["kind"] for finding in findings(result)}, {folder.name})
+        self.assertEqual({finding["check"] for finding in findings(result)}, {"as-torchrec"})
+        self.assertIn(folder.name, [finding["kind"] for finding in findings(result)])
 
         script = folder / "repro.py"
         self.assertLessEqual(imported_packages(script), {"torch", "torchrec", "fbgemm_gpu"})
@@ -31,7 +39,7 @@ class KnownFaults(unittest.TestCase):
         self.assertIn(bug["shows"], output)
 
         if "check" in bug:
-            status, result = shardsim(*run, "--target", "torchrec")
+            status, result = shardsim_on_forked_target(*run)
             self.assertEqual(status, 1, result)
             self.assertEqual(findings(result)[0]["check"], bug["check"])
             if bug["kind"] != "wrong-answer":
@@ -39,9 +47,10 @@ class KnownFaults(unittest.TestCase):
 
         if "way_round" in bug:
             overrides = [word for key in bug["way_round"] for word in ("--set", key)]
-            for judge in ("--as", "--target"):
-                status, result = shardsim(*run, *overrides, judge, "torchrec")
-                self.assertEqual(status, 0, result)
+            status, result = shardsim(*run, *overrides, "--as", "torchrec")
+            self.assertEqual(status, 0, result)
+            status, result = shardsim_on_forked_target(*run, *overrides)
+            self.assertEqual(status, 0, result)
 
 
 for each in FOLDERS:

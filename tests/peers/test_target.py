@@ -87,7 +87,7 @@ class Factories(TargetTest):
             "from torchrec.distributed import sharding_plan as p; "
             'part = {"item": p.table_wise(rank=0, compute_kernel="dense")}; '
             'part = p.construct_module_sharding_plan(model["pooled"], part, device_type="cpu"); '
-            'return [], __import__("torchrec").distributed.ShardingPlan({"sparse.ebc": part})'
+            'return [], __import__("torchrec").distributed.types.ShardingPlan({"sparse.ebc": part})'
         )
         self.assertEqual(status, 1)
         self.assertIn('compute_kernel = "fused"', findings(result)[0]["message"])

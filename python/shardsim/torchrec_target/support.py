@@ -105,15 +105,29 @@ def _table_obstacles(
             )
         if table["data_type"] == "fp16":
             yield "a dense or data-parallel fp16 table is trained in fp16, which is not modelled"
-    precisions = [case["qcomms"][f"{way}_precision"] for way in ("forward", "backward")]
-    if "bf16" in precisions and device_type == "cpu":
+    divided_late = table["pooling"] == "mean" and table["sharding_type"] in ROW_SPLIT_TYPES
+    if optimizer["max_gradient"] and (divided_late or "variable_batch" in case["needs"]):
+        yield "TorchRec clips a gradient after dividing or summing it, which is not modelled"
+    if table["sharding_type"] != "data_parallel":
+        yield from _quantisation_obstacles(table, case, device_type)
+
+
+def _quantisation_obstacles(table: Json, case: Json, device_type: str) -> Iterator[str]:
+    qcomms = case["qcomms"]
+    ways = [way for way in ("forward", "backward") if qcomms[f"{way}_precision"] != "fp32"]
+    if not ways:
+        return
+    if device_type == "cpu" and any(qcomms[f"{way}_precision"] == "bf16" for way in ways):
         yield "bf16 collectives need CUDA"
-    divided_on_shard = table["sharding_type"].endswith(("table_wise", "column_wise"))
-    if precisions != ["fp32"] * 2 and table["pooling"] == "mean" and divided_on_shard:
-        yield "TorchRec quantises a mean, where the oracle quantises its sum"
-    summed_narrow = table["sharding_type"] in ROW_SPLIT_TYPES and not collection.sequence
-    if precisions[0] != "fp32" and summed_narrow:
-        yield "TorchRec adds quantised partial sums in the narrow type, which is not modelled"
+    sums_rows = table["sharding_type"] in ROW_SPLIT_TYPES and table["pooling"] != "none"
+    if (
+        case["world_size"] == 1  # Nothing is sent, so nothing is rounded.
+        or any(qcomms[f"{way}_loss_scale"] != 1 for way in ways)  # Divided out before widening.
+        or table["pooling"] == "mean"
+        or table["optimizer"]["max_gradient"]
+        or (sums_rows and (ways != ["backward"] or table["sharding_type"] != "row_wise"))
+    ):
+        yield "TorchRec rounds these quantised collectives at other points than the oracle models"
 
 
 def table_differences(collections: list[Collection], types: dict[str, str]) -> dict[str, list[str]]:

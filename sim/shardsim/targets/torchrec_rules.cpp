@@ -248,9 +248,15 @@ constexpr PeerRule kTorchRecRules[] = {
      "use row_wise or column_wise.",
      [](Ruled t) { return is_sequence(t) && t.plan.sharding_type >= ShardingType::TableRowWise; }},
     {"empty-batch", Effect::Fails,
-     "a rank without samples cannot reshape a sequence, a row-wise mean or a variable batch.",
+     "a rank needs samples for a sequence, a row-wise mean, a variable batch, or position weights "
+     "over column blocks.",
      "pad the batch.",
-     [](Ruled t) { return is_sequence(t) || is_late_mean(t) || has_variable_batch(t); },
+     [](Ruled t) {
+       const bool has_blocks = t.is(ShardingType::ColumnWise) ||
+                               t.is(ShardingType::TableColumnWise) || t.is(ShardingType::GridShard);
+       return is_sequence(t) || is_late_mean(t) || has_variable_batch(t) ||
+              (t.config.feature_processor && has_blocks);
+     },
      has_idle_rank},
     {"empty-shard-on-cpu", Effect::Fails,
      "on the CPU, a fused kernel cannot run on a rank where it has no rows. GPUs are untested.",

@@ -169,6 +169,7 @@ class Differences(TargetTest):
             "eviction_fills_half": MCH,
             "eviction_keeps_weights": MCH,
             "eviction_keeps_optimizer_state": MCH,
+            "fp16_step_rounded": ["tables.item.data_type=fp16", "arithmetic=float"],
         }.items():
             with self.subTest(name):
                 self.judge(0, f"rich declare {name}", *settings)

@@ -6,6 +6,7 @@ A trait is a fault, or a designed difference; "declare" puts the differences in 
 import json
 import math
 import os
+import struct
 import subprocess
 import sys
 import time
@@ -18,7 +19,11 @@ from example import fp32
 TRAITS = set(sys.argv[1:])
 DIFFERENCES = """mean_by_reciprocal divisor_epsilon mean_by_weight_sum gradient_divided_first
     data_parallel_updates_all_rows mch_routing_by_range mch_history_first_batch eviction_fills_half
-    eviction_keeps_weights eviction_keeps_optimizer_state""".split()
+    eviction_keeps_weights eviction_keeps_optimizer_state fp16_step_rounded""".split()
+
+
+def fp16(value):
+    return struct.unpack("e", struct.pack("e", value))[0]
 
 
 class Slots:
@@ -116,7 +121,14 @@ class Table(example.Table):
             gradients = {
                 row: [0.0] * self.config["embedding_dim"] for row in self.first
             } | gradients
-        if self.config["optimizer"]["type"] == "sgd":
+        if "fp16_step_rounded" in TRAITS:
+            rate = self.config["optimizer"]["learning_rate"]
+            for shard in self.shards:
+                for row in gradients.keys() & shard.weights.keys():
+                    steps = [fp16(rate * g / world_size) for g in gradients[row]]
+                    pairs = zip(shard.weights[row], steps, strict=True)
+                    shard.weights[row] = [fp16(weight - step) for weight, step in pairs]
+        elif self.config["optimizer"]["type"] == "sgd":
             super().update(gradients, world_size)
         else:
             self.rowwise_adagrad(gradients, world_size)
@@ -203,6 +215,7 @@ class Target(example.Target):
         if "rich" in TRAITS:
             hello["supports"]["optimizers"].append("rowwise_adagrad")
             hello["supports"]["features"] += ["mch", "weight_decay"]
+            hello["supports"]["features"] += ["fp16_tables"] * ("fp16_step_rounded" in TRAITS)
             # Slots lists every row.
             hello["supports"]["max_table_elements"] = 10_000
         if "narrow" in TRAITS:

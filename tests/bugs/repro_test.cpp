@@ -139,7 +139,7 @@ TEST(BugFixture, each_entry_of_the_corpus_has_one_with_its_source_and_kind) {
     const json entry = json::parse(line);
     const auto bug = std::ranges::find(bugs, entry["id"].get<std::string>(), &sim::KnownBug::id);
     ASSERT_NE(bug, bugs.end()) << entry["id"];
-    EXPECT_EQ(bug->source, entry["source"]);
+    EXPECT_EQ(bug->source, entry["source"].get<std::string>());
     EXPECT_EQ(sim::name_of_kind(bug->kind), entry["kind"]);
   }
 }

@@ -1,6 +1,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "shardsim/io/checkpoint_reader.h"
 #include "shardsim/report/training_report.h"
 #include "tests/cli/harness.h"
 #include "tests/runner/training_files.h"
@@ -62,6 +63,18 @@ TEST_F(TrainCommand, a_loaded_model_goes_on_as_if_it_had_never_stopped) {
                    "in the checkpoint");
     expect_refusal({"--load", saved, "--set", "model.optimizer=sgd"}, "the model has no");
   }
+}
+
+TEST_F(TrainCommand, a_run_that_loads_and_saves_keeps_the_dense_layers) {
+  const std::string saved = folder_.path("saved");
+  const auto dense_layers_of = [&] {
+    return io::CheckpointReader(local_file_system(), saved).read_training_state().tensors;
+  };
+  ASSERT_EQ(train({"--save", saved}).status, 0);
+  const auto trained = dense_layers_of();
+  ASSERT_FALSE(trained.empty());
+  ASSERT_EQ(call({"run", path_, "--load", saved, "--save", saved, "--steps", "1"}).status, 0);
+  EXPECT_EQ(dense_layers_of(), trained);
 }
 
 TEST_F(TrainCommand, evaluating_on_samples_that_a_checkpoint_saw_is_warned_of) {

@@ -139,8 +139,10 @@ TEST_F(DataFile, movielens_is_known_in_each_spelling) {
         "user id | item id | rating | timestamp\n1|31|4|900\n2|7|3|901\n",
         "user_id:token\titem_id:token\trating:float\ttimestamp:float\n1\t31\t4\t900\n2\t7\t3\t901",
         "userID\tmovieID\trating\tdate_day\n1\t31\t4.5\t29\n2\t7\t1\t3\n",
-        R"("userId","movieId","rating","timestamp")"
-        "\n1,31,4,2005-04-02 23:53:47\n2,7,3.5,2005-04-02 23:31:16\n",
+        R"("userId","movieId","rating","timestamp"
+1,31,4,2005-04-02 23:53:47
+2,7,3.5,2005-04-02 23:31:16
+)",
         "1.00e+00 3.10e+01 4.00e+00 9.00e+02\n2.00e+00 7.00e+00 3.50e+00 9.01e+02\n",
         R"({"user_id": "1", "movie_id": "31", "user_rating": 4.0}
               {"user_id": "2", "movie_id": "7", "user_rating": 3.0})"}) {
@@ -194,9 +196,11 @@ TEST_F(DataFile, json_reads_the_same_however_it_was_saved) {
   const std::string first = R"({"a": 1, "b": [2, 3]})";
   const std::string second = R"({"b": 5, "a": 4})";
   const std::string lines = first + "\n" + second + "\n";
+  const std::string array = "[" + first + "," + second + "]";
+  const std::string array_on_lines = "[\n" + first + ",\n" + second + "\n]\n";
   for (const std::string& text :
        {lines, gzipped(lines), "\xFF\xFE" + widened(replaced(lines, "\n", "\r\n\r\n"), 2, false),
-        "[" + first + "," + second + "]", "[\n" + first + ",\n" + second + "\n]\n", first + second,
+        array, array_on_lines, first + second,
         replaced(replaced(lines, "{", "{\n"), ", ", ",\n")}) {
     EXPECT_THAT(read(text), ElementsAre("_ 1 2+3", "_ 4 5")) << text;
     EXPECT_THAT(warnings, testing::IsEmpty());

@@ -31,8 +31,9 @@ void expect_last_writes(Stream& stream, const PoolKernel& kernel, std::int64_t w
     const PoolRowList wanted = draw_pool_rows(Random(width).at(step).at(0), step);
     std::vector<T> expected;
     for (const std::int64_t row : wanted) {
-      for (T column = 0; column < static_cast<T>(width); ++column) {
-        expected.push_back(first_values.contains(row) ? first_values[row] + column : 0);
+      for (std::int64_t column = 0; column < width; ++column) {
+        expected.push_back(first_values.contains(row) ? first_values[row] + static_cast<T>(column)
+                                                      : 0);
       }
     }
     ASSERT_EQ(download(stream, pool.lookup(stream, upload(stream, wanted, "rows"))), expected);

@@ -30,7 +30,7 @@ inline JobOutcome run_job(std::int32_t rank_count, const std::function<void()>& 
   std::erase_if(launch.environment, [](const auto& entry) { return entry.starts_with("GTEST_"); });
   std::FILE* const log = std::tmpfile();
   JobOutcome outcome{.status = sim::run_mpi_launch(launch, fileno(log), fileno(log))};
-  std::rewind(log);
+  if (std::fseek(log, 0, SEEK_SET) != 0) outcome.output = "the log cannot be read";
   for (int byte = 0; (byte = std::fgetc(log)) != EOF;) outcome.output += static_cast<char>(byte);
   std::fclose(log);
   return outcome;

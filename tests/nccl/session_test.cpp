@@ -75,7 +75,7 @@ TEST(CudaOverStandIn, errors_are_named) {
 }
 
 TEST(GpuSum, equals_the_hosts_for_every_type) {
-  constexpr std::size_t kBytes = 8 * 301;
+  constexpr std::size_t kBytes = std::size_t{8} * 301;
   const auto gpu = sim::make_emulated_gpu(1);
   const auto queue = gpu->create_queue();
   using enum ElementType;

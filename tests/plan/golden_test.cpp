@@ -17,8 +17,8 @@ TEST(GoldenShardSizes, EveryCaseMatchesTorchRec) {
     TableConfig table{.name = "t",
                       .num_embeddings = golden["num_embeddings"],
                       .embedding_dim = golden["embedding_dim"]};
-    table.sharding_type =
-        parse_name<ShardingType>(golden["sharding_type"].get<std::string>()).value();
+    table.sharding_type = parse_name<ShardingType>(golden["sharding_type"].get<std::string>());
+    ASSERT_TRUE(table.sharding_type);
     if (!golden["col_wise_shard_dim"].is_null()) table.min_partition = golden["col_wise_shard_dim"];
     const ShardingPlan plan =
         make_plan({.tables = {table}}, {golden["world_size"], golden["local_world_size"]});

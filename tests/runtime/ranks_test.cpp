@@ -226,6 +226,7 @@ TEST(Runs, keep_few_ranks_alive_when_none_waits_for_another) {
 TEST(Runs, differ_by_seed_and_repeat_on_any_thread) {
   const auto fingerprints = [] {
     std::vector<std::uint64_t> all;
+    all.reserve(kScheduleCount);
     for (std::uint64_t seed = 0; seed < kScheduleCount; ++seed) {
       all.push_back(
           run_once({.world = {3, 3}, .schedule_seed = seed}, run_all_kinds).schedule_fingerprint);

@@ -98,14 +98,16 @@ class ModelRun {
 
   void save(const CheckpointPlace& place) {
     position_.sample = model_.next_sample().value_or(position_.sample);
-    save_checkpoint(*main_, *world_, *place.files, place.directory, embeddings_, {position_});
+    save_checkpoint(*main_, *world_, *place.files, place.directory, embeddings_,
+                    {position_, carried_tensors_});
   }
 
  private:
   void load(const CheckpointTask& task) {
-    const LoadedCheckpoint loaded =
+    LoadedCheckpoint loaded =
         load_checkpoint(*main_, *world_, *task.load.files, task.load.directory, embeddings_);
     position_ = loaded.state.position;
+    carried_tensors_ = std::move(loaded.state.tensors);
     if (task.on_loaded) task.on_loaded(position_, loaded.conversions);
   }
 
@@ -117,6 +119,8 @@ class ModelRun {
   BatchIterator batches_;
   std::unique_ptr<TrainPipeline> pipeline_;
   DataPosition position_;
+  /// A loaded checkpoint's dense layers, which a run does not train and a save must not lose.
+  std::map<std::string, SavedTensor> carried_tensors_;
 };
 
 EmbeddingsConfig with_kernels_swapped(EmbeddingsConfig config) {

@@ -13,6 +13,10 @@ if(SHARDSIM_CCACHE AND NOT CMAKE_CXX_COMPILER_LAUNCHER)
       ${SHARDSIM_CCACHE})
 endif()
 
+# A unity file names its sources by their whole paths, which would otherwise get into assertions and
+# keep checkouts from sharing a cache.
+add_compile_options(-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
+
 # A contracted multiply-add rounds once instead of twice, so results would depend on the chip.
 add_compile_options(-ffp-contract=off -Wall -Wextra -Wno-missing-field-initializers)
 if(SHARDSIM_WARNINGS_AS_ERRORS)

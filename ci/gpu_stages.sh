@@ -86,7 +86,12 @@ stage_nccl() {
   if [[ -L $borrowed/libmpi.so.40 ]]; then skip "Open MPI is not installed" && return; fi
   logged shardsim run fixtures/scenarios/sequence.toml --backend nccl --device cuda --world 1 ||
     outcome=$?
-  if ((outcome == 3)); then skip "NCCL or MPI is missing; see nccl.log" && return; fi
+  # An error inside NCCL or CUDA exits 3 as well, and must fail the stage.
+  local absence='has no (NCCL|MPI)|NCCL cannot be opened|NCCL library has no|mpirun could not be started'
+  if ((outcome == 3)) && grep -qE -- "$absence" "$log"; then
+    skip "NCCL or MPI is missing; see nccl.log" && return
+  fi
+  if ((outcome != 0)); then fail "exit status $outcome on one rank" && return; fi
   mapfile -t worlds < <(seq "$((gpu_count < 8 ? gpu_count : 8))")
   run_scenarios nccl "${worlds[@]}"
   if [[ $status == pass ]] && ((gpu_count == 1)); then

@@ -26,6 +26,12 @@ TEST(DeviceFlag, cuda_without_a_gpu_exits_3_and_points_to_the_emulator) {
   }
 }
 
+TEST(DeviceFlag, gpu_is_not_taken_for_a_misspelt_cpu) {
+  const Outcome outcome = run_uneven({"--device", "gpu"});
+  EXPECT_EQ(outcome.status, 2);
+  EXPECT_THAT(outcome.err, HasSubstr(R"(Did you mean "cuda"?)"));
+}
+
 TEST(DeviceFlag, a_run_names_its_device) {
   const Outcome outcome = run_uneven({"--device", "cuda-emu", "--steps", "1"});
   EXPECT_EQ(outcome.status, 0);
@@ -37,6 +43,8 @@ TEST(DeviceFlag, training_on_the_emulator_follows_the_cpu) {
   const std::string path = write_clicks(folder, clicks_csv(200));
   const auto loss_on = [&](const char* device) {
     const Outcome outcome = call({"train", path, "--world", "2", "--device", device, "--json"});
+    EXPECT_EQ(outcome.json().at("backend"), "sim");
+    EXPECT_EQ(outcome.json().at("device"), device);
     return outcome.json().at("epochs").at(0).at("train_loss").get<double>();
   };
   // Matrix products add in another order.

@@ -81,6 +81,16 @@ TEST_F(OnProcesses, every_pipeline_gives_the_simulators_digest_on_threads) {
   }
 }
 
+TEST_F(OnProcesses, a_gpus_payloads_pass_through_the_host_and_give_the_simulators_digest) {
+  const std::string scenario = "fixtures/scenarios/sharding-types.toml";
+  const Outcome real =
+      run_in_shell({}, command(scenario, {"--world", "3", "--steps", "2", "--device", "cuda-emu"}));
+  ASSERT_EQ(real.status, 0) << real.err << real.out;
+  const Outcome simulated = call({"run", scenario, "--world", "3", "--steps", "2", "--json"});
+  EXPECT_EQ(real.json()["runs"][0]["device"], "cuda-emu");
+  EXPECT_EQ(real.json()["runs"][0]["digest"], simulated.json()["runs"][0]["digest"]);
+}
+
 TEST_F(OnProcesses, the_checks_catch_an_injected_bug) {
   const Outcome outcome = run_in_shell({}, command(kUnevenScenario, {"--inject", kUnevenBug}));
   EXPECT_EQ(outcome.status, 1) << outcome.err;
@@ -105,6 +115,7 @@ TEST_F(OnProcesses, training_saving_and_loading_give_the_simulators_results) {
     train() { shardsim train clicks.toml --backend mpi --set pipeline=sparse_dist --json "$@"; }
     train --save saved >first.json && train --load saved)");
   ASSERT_EQ(real.status, 0) << real.err;
+  EXPECT_EQ(real.json()["backend"], "mpi");
   EXPECT_EQ(real.json()["epochs"][0],
             call({"train", scenario, "--epochs", "2", "--json"}).json()["epochs"][1]);
 }

@@ -97,6 +97,24 @@ TEST(Campaign, takes_an_exception_that_escapes_for_a_crash) {
   EXPECT_THAT(failure.message, HasSubstr("oops"));
 }
 
+TEST(Campaign, does_not_blame_later_cases_for_a_fault_that_spoils_cuda) {
+  bool is_spoilt = false;  // Each process has its own.
+  const auto story_with = [&](bool stays_spoilt) {
+    const auto run = [&](const Scenario& scenario, const RunOptions& given) {
+      if (given.device == ComputeDevice::Cuda && (is_spoilt || scenario.world_size >= 3)) {
+        is_spoilt = stays_spoilt;
+        throw std::logic_error("an illegal memory access");
+      }
+      return clean_result(scenario, given);
+    };
+    const CampaignResult result =
+        run_campaign({.space = {.device = ComputeDevice::Cuda}, .case_count = 20, .run = run});
+    EXPECT_EQ(result.failures.at(0).size.ranks, 3);
+    return story_of(result) + std::to_string(result.failures.at(0).case_count);
+  };
+  EXPECT_EQ(story_with(true), story_with(false));
+}
+
 TEST(Campaign, ends_a_case_that_spins_or_blocks) {
   for (const bool spins : {true, false}) {
     const CampaignResult result =

@@ -78,8 +78,13 @@ class CiGpuTest(unittest.TestCase):
         self.expect("scenarios", "fail", "no scenario ran")
 
     def test_nccl_is_skipped_where_the_machine_lacks_it(self):
-        self.mock(shardsim='case "$*" in *nccl*) exit 3;; esac')
-        self.expect("nccl", "skipped")
+        for words in ("NCCL cannot be opened: no such file", "mpirun could not be started"):
+            self.mock(shardsim=f'case "$*" in *nccl*) echo {words}; exit 3;; esac')
+            self.expect("nccl", "skipped")
+
+    def test_an_error_inside_nccl_fails_the_stage_though_it_too_exits_3(self):
+        self.mock(shardsim='case "$*" in *nccl*) echo ncclGroupEnd failed; exit 3;; esac')
+        self.expect("nccl", "fail", "exit status 3")
 
     def test_a_finding_of_any_sanitizer_tool_fails_the_stage(self):
         self.mock(**{"compute-sanitizer": 'shift 4; exec "$@"'})

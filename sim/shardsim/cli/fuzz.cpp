@@ -77,6 +77,14 @@ std::int32_t largest_world_of(const sim::fuzz::CaseSpace& space) {
   return space.around ? space.around->world_size : 1;
 }
 
+std::int32_t usual_worker_count(const Arguments& arguments) {
+  // Each has a CUDA context of its own, which takes hundreds of MiB of the one GPU.
+  constexpr std::int32_t kMostOnGpu = 4;
+  if (arguments.has("--target")) return 1;
+  const std::int32_t cores = sim::fuzz::usable_core_count();
+  return device_from(arguments) == sim::ComputeDevice::Cuda ? std::min(cores, kMostOnGpu) : cores;
+}
+
 sim::fuzz::CampaignOptions campaign_from(const Arguments& arguments) {
   sim::fuzz::CampaignOptions options{.space = case_space_from(arguments),
                                      .inject = arguments.text("--inject").value_or(""),
@@ -98,8 +106,7 @@ sim::fuzz::CampaignOptions campaign_from(const Arguments& arguments) {
     options.case_time_limit *= std::max(1, largest_world_of(options.space) / kRanksPerUsualLimit);
   }
   options.worker_count = static_cast<std::int32_t>(
-      arguments.number("--jobs", 1, kMostJobs)
-          .value_or(arguments.has("--target") ? 1 : sim::fuzz::usable_core_count()));
+      arguments.number("--jobs", 1, kMostJobs).value_or(usual_worker_count(arguments)));
   return options;
 }
 
@@ -185,7 +192,8 @@ Command fuzz_command() {
                    {"--target"}},
                   {"--out", "DIR", "Where failing scenarios go (default fuzz-failures)"},
                   {"--jobs", "N",
-                   "Worker processes (default: one for each core, or one with a target)"},
+                   "Worker processes (default: one for each core, up to 4 on cuda, or one with a "
+                   "target)"},
                   {"--timeout", "SECONDS",
                    "Processor time after which a case has hung (60 per 16 ranks); for a target, "
                    "time for each answer (300)"},

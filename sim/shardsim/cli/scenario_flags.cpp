@@ -41,6 +41,8 @@ Flag device_flag() {
 sim::ComputeDevice device_from(const Arguments& arguments) {
   const std::string name =
       arguments.text("--device").value_or(arguments.text("--backend") == "nccl" ? "cuda" : "cpu");
+  // The nearest spelling would be "cpu".
+  if (name == "gpu") throw InputError(R"(unknown device "gpu")", R"(Did you mean "cuda"?)");
   require_choice("device", name, {"cpu", "cuda", "cuda-emu"});
   return sim::compute_device_named(name);
 }

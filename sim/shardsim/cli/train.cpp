@@ -94,12 +94,14 @@ ExitStatus execute_train(const Arguments& arguments, Console& console) {
     return *status;
   }
   const sim::TrainingResult result = train_with_progress(job, options, console);
+  const sim::TrainingSite site{console.job != nullptr ? console.job->backend() : "sim",
+                               sim::name_of_device(options.device)};
   if (arguments.has("--json")) {
-    console.out << sim::training_json(job, result);
+    console.out << sim::training_json(job, site, result);
     if (result.divergence) console.err << sim::divergence_message(*result.divergence) << "\n";
   } else {
     sim::Page page(console.out_style);
-    sim::add_training_report(page, job, result);
+    sim::add_training_report(page, job, site, result);
     console.out << page.text();
   }
   return result.divergence ? ExitStatus::CheckFailed : ExitStatus::Held;

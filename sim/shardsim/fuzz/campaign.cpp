@@ -22,24 +22,13 @@ class Search {
  public:
   explicit Search(const CampaignOptions& options)
       : options_(options), end_(options.case_count), numbers_(options.worker_count) {
-    const Handler handler = [&options](const Message& request) {
-      return answer_with([&] {
-        const Case given = case_at(options.space, std::stoll(request.front()));
-        return examine(given, options.inject, options.run);
-      });
-    };
-    const WorkerLimits limits = limits_of(options, options.worker_count);
-    for (std::int32_t i = 0; i < options.worker_count; ++i) {
-      workers_.push_back(std::make_unique<Worker>(handler, limits));
-    }
+    for (std::int32_t i = 0; i < options.worker_count; ++i) workers_.push_back(make_worker());
   }
 
   CampaignResult run() {
     while (result_.case_count < end_ && !result_.was_interrupted) {
       hand_out_cases();
-      for (const std::size_t i : Worker::wait_for_any(workers_)) {
-        early_.emplace(numbers_[i], workers_[i]->receive());
-      }
+      for (const std::size_t i : Worker::wait_for_any(workers_)) collect_from(i);
       take_in_order();
       if (options_.duration && elapsed() >= *options_.duration) end_ = std::min(end_, next_);
       result_.was_interrupted = !options_.proceed([&] { return describe_progress(); });
@@ -52,6 +41,25 @@ class Search {
  private:
   [[nodiscard]] std::chrono::duration<double> elapsed() const {
     return std::chrono::steady_clock::now() - start_;
+  }
+
+  [[nodiscard]] std::unique_ptr<Worker> make_worker() const {
+    const Handler handler = [&options = options_](const Message& request) {
+      return answer_with([&] {
+        const Case given = case_at(options.space, std::stoll(request.front()));
+        return examine(given, options.inject, options.run);
+      });
+    };
+    return std::make_unique<Worker>(handler, limits_of(options_, options_.worker_count));
+  }
+
+  void collect_from(std::size_t i) {
+    Reply reply = workers_[i]->receive();
+    // After a kernel's fault, CUDA fails every call of that process.
+    if (options_.space.device == ComputeDevice::Cuda && outcome_of(reply).failed()) {
+      workers_[i] = make_worker();
+    }
+    early_.emplace(numbers_[i], std::move(reply));
   }
 
   void hand_out_cases() {

@@ -75,6 +75,11 @@ class Investigation {
   }
 
   void use_time_limit(std::chrono::milliseconds limit) {
+    time_limit_ = limit;
+    worker_.reset();
+  }
+
+  [[nodiscard]] std::unique_ptr<Worker> make_worker() const {
     const Handler handler = [this](const Message& request) {
       return answer_with([&] {
         const Case given{parse_scenario(request[0]), std::stoull(request[1]),
@@ -82,13 +87,13 @@ class Investigation {
         return examine(given, request[2], options_.run);
       });
     };
-    worker_ =
-        std::make_unique<Worker>(handler, WorkerLimits{limit, limits_of(options_, 1).memory_bytes});
+    return std::make_unique<Worker>(handler,
+                                    WorkerLimits{time_limit_, limits_of(options_, 1).memory_bytes});
   }
 
   Outcome run_in_worker(const Case& given, const std::string& inject) {
     if (is_interrupted_) return {};
-    if (!worker_) use_time_limit(options_.case_time_limit);
+    if (!worker_) worker_ = make_worker();
     worker_->send({to_toml(given.scenario), std::to_string(given.schedule_seed), inject,
                    name_of_device(given.device)});
     do {
@@ -99,12 +104,15 @@ class Investigation {
       if (is_interrupted_) return {};
     } while (Worker::wait_for_any({&worker_, 1}).empty());
     Outcome outcome = outcome_of(worker_->receive());
+    // After a kernel's fault, CUDA fails every call of that process, so any candidate would fail.
+    if (given.device == ComputeDevice::Cuda && outcome.failed()) worker_.reset();
     effort_ += effort_of(outcome);
     return outcome;
   }
 
   const CampaignOptions& options_;
   Failure& failure_;
+  std::chrono::milliseconds time_limit_ = options_.case_time_limit;
   std::unique_ptr<Worker> worker_;
   std::int64_t effort_ = 0;
   bool is_interrupted_ = false;

@@ -97,11 +97,13 @@ nlohmann::ordered_json epoch_json(const TrainingJob& job, const EpochResult& epo
 
 }  // namespace
 
-void add_training_report(Page& page, const TrainingJob& job, const TrainingResult& result) {
+void add_training_report(Page& page, const TrainingJob& job, const TrainingSite& site,
+                         const TrainingResult& result) {
   const Scenario& scenario = job.scenario;
   page.heading(scenario.path, fmt::format("{} on {}, pipeline {}, seed {}", name_of(job.model.type),
                                           counted(scenario.world_size, "rank"),
                                           name_of(scenario.pipeline), scenario.seed));
+  page.line({{fmt::format("backend {}, device {}", site.backend, site.device), Tone::Quiet}});
   page.line({{fmt::format("samples: {} to train on, {} held out, {} a step",
                           with_commas(job.training_samples), with_commas(job.held_out_samples),
                           with_commas(job.global_batch_size))}});
@@ -124,12 +126,15 @@ void add_training_report(Page& page, const TrainingJob& job, const TrainingResul
   }
 }
 
-std::string training_json(const TrainingJob& job, const TrainingResult& result) {
+std::string training_json(const TrainingJob& job, const TrainingSite& site,
+                          const TrainingResult& result) {
   nlohmann::ordered_json json = {{"format", kJsonFormat},
                                  {"ok", !result.divergence},
                                  {"scenario", job.scenario.path},
                                  {"world_size", job.scenario.world_size},
                                  {"seed", job.scenario.seed},
+                                 {"backend", site.backend},
+                                 {"device", site.device},
                                  {"model", name_of(job.model.type)},
                                  {"pipeline", name_of(job.scenario.pipeline)},
                                  {"global_batch_size", job.global_batch_size},

@@ -8,10 +8,18 @@
 
 namespace shardsim::sim {
 
-void add_training_report(Page& page, const TrainingJob& job, const TrainingResult& result);
+/// What ran the ranks and the kernels, as a run's report names them.
+struct TrainingSite {
+  std::string backend;
+  std::string device;
+};
+
+void add_training_report(Page& page, const TrainingJob& job, const TrainingSite& site,
+                         const TrainingResult& result);
 
 /// The document of `train --json`.
-[[nodiscard]] std::string training_json(const TrainingJob& job, const TrainingResult& result);
+[[nodiscard]] std::string training_json(const TrainingJob& job, const TrainingSite& site,
+                                        const TrainingResult& result);
 
 /// Says where training diverged, and what to try.
 [[nodiscard]] std::string divergence_message(TrainingPosition position);

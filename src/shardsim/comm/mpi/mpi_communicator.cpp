@@ -97,7 +97,11 @@ std::vector<int> agree(const MpiGroup& group, const Meeting& meeting,
   return tags;
 }
 
-void run_collective(MpiGroup& group, std::int64_t position, const Payload& payload,
+bool lies_on_gpu(const Region& region) {
+  return region.allocation != nullptr && region.allocation->gpu_memory() != nullptr;
+}
+
+void run_collective(MpiGroup& group, std::int64_t position, const Payload& payload, bool is_on_gpu,
                     GpuQueue* queue) try {
   const Collective& collective = payload.collective;
   const Meeting meeting{
@@ -111,7 +115,9 @@ void run_collective(MpiGroup& group, std::int64_t position, const Payload& paylo
   }
   const std::vector<int> tags = agree(group, meeting, collective);
   ++group.job->matched_collectives;
-  if (queue == nullptr) {
+  if (queue == nullptr && is_on_gpu) {
+    move_through_host_copies(*group.job, meeting, payload, tags);
+  } else if (queue == nullptr) {
     move_host_payload(*group.job, meeting, payload, tags);
   } else {
     Meeting transfer = meeting;
@@ -139,9 +145,11 @@ class MpiCommunicator final : public Communicator {
     Work work = work_of(collective, rank());
     const std::byte* const send = data_of(collective.send);
     std::byte* const receive = data_of(collective.receive);
+    const bool is_on_gpu = lies_on_gpu(collective.send) || lies_on_gpu(collective.receive);
     auto run = [group = group_, position = enqueued_count_++, side = std::move(collective), send,
-                receive, member_count = size()](GpuQueue* queue) {
-      run_collective(*group, position, {side, send, receive, group->member, member_count}, queue);
+                receive, is_on_gpu, member_count = size()](GpuQueue* queue) {
+      run_collective(*group, position, {side, send, receive, group->member, member_count},
+                     is_on_gpu, queue);
     };
     if (group_->carrier) {
       work.launch = [run = std::move(run)](GpuQueue& queue) { run(&queue); };

@@ -71,4 +71,16 @@ void move_host_payload(Job& job, const Meeting& meeting, const Payload& payload,
   move_payload(transfers, payload);
 }
 
+void move_through_host_copies(Job& job, const Meeting& meeting, const Payload& payload,
+                              std::span<const int> tags) {
+  const Collective& collective = payload.collective;
+  const std::size_t sent_bytes = payload.send == nullptr ? 0 : collective.send.size_bytes;
+  const std::vector<std::byte> sent(payload.send, payload.send + sent_bytes);
+  std::vector<std::byte> received(payload.receive, payload.receive + collective.receive.size_bytes);
+  move_host_payload(
+      job, meeting,
+      {collective, sent.data(), received.data(), payload.member, payload.member_count}, tags);
+  std::ranges::copy(received, payload.receive);
+}
+
 }  // namespace shardsim::mpi

@@ -11,4 +11,9 @@ namespace shardsim::mpi {
 void move_host_payload(Job& job, const Meeting& meeting, const Payload& payload,
                        std::span<const int> tags);
 
+/// The same for a GPU's managed memory. MPI may pin a buffer for a network card, or take it for one
+/// that CUDA can share between processes, and neither holds for pages that migrate.
+void move_through_host_copies(Job& job, const Meeting& meeting, const Payload& payload,
+                              std::span<const int> tags);
+
 }  // namespace shardsim::mpi

@@ -15,7 +15,10 @@ void require_cuda(cudaError_t status, const char* what) {
   switch (status) {
     case cudaErrorIllegalAddress:
     case cudaErrorMisalignedAddress:
+    case cudaErrorInvalidAddressSpace:
     case cudaErrorIllegalInstruction:
+    case cudaErrorInvalidPc:
+    case cudaErrorHardwareStackError:
     case cudaErrorLaunchFailure:
     case cudaErrorLaunchOutOfResources:
     case cudaErrorInvalidConfiguration:

@@ -28,7 +28,9 @@ target_link_libraries(shardsim_cli
 
 add_executable(shardsim_program main.cpp)
 set_target_properties(shardsim_program PROPERTIES OUTPUT_NAME shardsim)
-target_link_libraries(shardsim_program PRIVATE shardsim_cli)
+# The linker keeps the first instance of a template that it meets, and the commands' are unoptimised.
+target_link_libraries(shardsim_program PRIVATE
+  -Wl,--whole-archive $<TARGET_FILE:shardsim_sim> -Wl,--no-whole-archive shardsim_cli)
 
 # The program finds these folders at ../share/shardsim from its own, wherever it is run.
 file(MAKE_DIRECTORY ${PROJECT_BINARY_DIR}/share/shardsim)

@@ -74,7 +74,8 @@ class ModelsAndPlans(BridgeTest):
         self.assertEqual(by_name(unsharded) | {"user": 0}, by_name(sharded) | {"user": 0})
         self.assertIn("world_size", unsharded.assumed)
         self.assertNotIn("world_size", sharded.assumed)
-        self.assertEqual(list(sharded.dropped), ["dense layers"])
+        merged = 'collections "sparse.city", "sparse.item"'
+        self.assertEqual(list(sharded.dropped), ["dense layers", merged])
         for imported in (unsharded, sharded):
             self.assertEqual(self.plan(imported)["tables"], plan["tables"])
         self.shardsim("run", "model.toml")
@@ -193,6 +194,43 @@ class ModelsAndPlans(BridgeTest):
         self.assertEqual(
             {k: list(v) for k, v in exported.items()}, {"sparse.a": [name], "sparse.b": [name]}
         )
+
+    def test_an_import_says_which_collections_become_one(self):
+        model = Shop(
+            a=collection(bag("sum", 9)),
+            b=collection(bag("mean", 9, pooling=MEAN)),
+            c=collection(bag("weighted", 9), is_weighted=True),
+            d=collection(sequence("words", 9)),
+        )
+        merged = [key for key in from_torchrec(model).dropped if key.startswith("collections")]
+        self.assertEqual(merged, ['collections "sparse.a", "sparse.b"'])
+
+    def test_a_device_stands_for_its_type(self):
+        model = Shop(a=collection(bag("a", 9)))
+        plan = self.plan(from_torchrec(model))
+        by_name, by_device = (
+            str(to_torchrec_plan(plan, model, each)) for each in ("cuda", torch.device("cuda:1"))
+        )
+        self.assertEqual(by_device, by_name)
+
+    def test_column_blocks_of_unequal_widths_are_refused_where_torchrec_would_crash(self):
+        def export(model, *arguments):
+            imported = from_torchrec(model, world_size=2)
+            for table in imported.scenario["tables"]:
+                del table["sharding_types"]
+                table["sharding_type"] = "column_wise"
+            return to_torchrec_plan(self.plan(imported, *arguments), model, "cpu")
+
+        config = torchrec.EmbeddingBagConfig(9, 12, "wide", feature_names=["wide"])
+        pooled = Shop(a=collection(config))
+        export(pooled, *setting("wide", column_sizes=[8, 4], ranks=[0, 1]))
+        with self.assertRaisesRegex(BridgeError, "one rank has column blocks of two widths"):
+            export(pooled, *setting("wide", column_sizes=[8, 4], ranks=[0, 0]))
+
+        halved = setting("x", column_sizes=[4, 4]) + setting("y", column_sizes=[8])
+        export(Shop(a=collection(sequence("x", 9)), b=collection(sequence("y", 9))), *halved)
+        with self.assertRaisesRegex(BridgeError, r"column blocks of widths \[4, 8\]"):
+            export(Shop(a=collection(sequence("x", 9), sequence("y", 9))), *halved)
 
     def test_what_torchrec_cannot_take_is_refused(self):
         model = Shop(

@@ -83,6 +83,7 @@ def from_torchrec(
     elif not sharders and not found.tables[0].sharded:
         result.assumed["qcomms"] = "fp32"
     _note_unused_plan(result, found.tables, plan)
+    _note_merged_collections(result, found.tables)
     return result
 
 
@@ -107,6 +108,21 @@ def _note_unused_plan(result: ImportedScenario, tables: list[ModelTable], plan: 
             if name not in held:
                 key = f"plan {quoted(f'{path}.{name}'.strip('.'))}"
                 result.dropped[key] = "the model has no such table there"
+
+
+def _note_merged_collections(result: ImportedScenario, tables: list[ModelTable]) -> None:
+    """A scenario has no collections, and some of TorchRec's faults depend on them."""
+    paths_by_kind: dict[tuple[object, ...], set[str]] = {}
+    for table, keys in zip(tables, result.scenario["tables"], strict=True):
+        extras = [bool(keys.get(k)) for k in ("weighted", "feature_processor", "managed_collision")]
+        kind = (table.sequence and table.config.embedding_dim, *extras)
+        paths_by_kind.setdefault(kind, set()).add(table.path)
+    for paths in paths_by_kind.values():
+        if len(paths) > 1:
+            result.dropped["collections " + ", ".join(map(quoted, sorted(paths)))] = (
+                "--as and --target torchrec take them for one, and may find a fault between "
+                "their tables that the model lacks; import each alone to be sure"
+            )
 
 
 def _read_world(

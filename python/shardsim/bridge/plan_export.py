@@ -35,8 +35,9 @@ def to_torchrec_plan(
 ) -> Any:
     """The ShardingPlan of the unsharded `model`. `plan` is the JSON document, or its file.
 
-    Raises BridgeError with every reason for which TorchRec would refuse it or answer wrongly.
+    Raises BridgeError with each known way in which this plan would make TorchRec fail or be wrong.
     """
+    device_type = getattr(device_type, "type", device_type)  # A torch.device will do.
     if device_type not in ("cpu", "cuda"):
         raise BridgeError(f"the device type is {quoted(device_type)}", 'Give "cuda" or "cpu".')
     world, planned = _read(plan)
@@ -134,6 +135,7 @@ def _refusals(
             "the fused kernel needs shards whose width 4 divides",
             "Change column_sizes, pad embedding_dim, or use data_parallel",
         )
+    yield from _width_refusals(table, tables, planned)
     if kind in ROW_SPLIT_TYPES:
         yield from _row_refusals(layout, world)
     if table.remapper is not None:
@@ -145,6 +147,27 @@ def _refusals(
     if table.pooling == "mean":
         siblings = [(t, planned[t.name]["sharding_type"]) for t in tables if t.path == table.path]
         yield from _mean_refusals(table, kind, siblings)
+
+
+def _width_refusals(
+    table: ModelTable, tables: list[ModelTable], planned: dict[str, Json]
+) -> Iterator[tuple[str, str]]:
+    layout = planned[table.name]
+    held = {(shard["rank"], shard["sizes"][1]) for shard in layout["shards"]}
+    if len(held) > len({rank for rank, _ in held}):
+        yield "one rank has column blocks of two widths", "Give them one width, or a rank each"
+    if table.sequence and layout["sharding_type"] == "column_wise":
+        widths = {
+            shard["sizes"][1]
+            for other in tables
+            if other.path == table.path and planned[other.name]["sharding_type"] == "column_wise"
+            for shard in planned[other.name]["shards"]
+        }
+        if len(widths) > 1:
+            yield (
+                f"its EmbeddingCollection has column blocks of widths {sorted(widths)}",
+                "Give its tables one min_partition, and no column_sizes",
+            )
 
 
 def _row_refusals(layout: Json, world: dict[str, int]) -> Iterator[tuple[str, str]]:

@@ -428,6 +428,23 @@ class AsTorchRec(TargetTest):
         (warning,) = self.call(0, *words)["runs"][0]["warnings"]
         self.assertEqual(warning["kind"], "unchecked-on-torchrec")
 
+    def test_what_the_real_target_skips_does_not_pass_in_silence(self):
+        item = "tables.item."
+        for rule, keys in {
+            "index-dedup-needs-cuda": [item + "pooling=none", item + "use_index_dedup=true"],
+            "max-norm-needs-cuda": ["optimizer.type=rowwise_adagrad", "optimizer.max_norm=1"],
+            "bf16-needs-cuda": ["qcomms.backward_precision=bf16"],
+            "no-truncation": [item + "feature_processor={max_length=2, truncate=true}"],
+            "no-positions-under-collision": [
+                item + "feature_processor={max_length=4}",
+                item + "managed_collision.kind=mch",
+            ],
+        }.items():
+            with self.subTest(rule):
+                overrides = [word for key in keys for word in ("--set", key)]
+                result = self.call(0, "run", "model.toml", "--as", "torchrec", "--json", *overrides)
+                self.assertIn(f"({rule})", str(result["runs"][0]["warnings"]))
+
 
 if __name__ == "__main__":
     unittest.main()

@@ -149,7 +149,8 @@ bool has_another_block_width(Ruled t) {
 bool has_dot(const std::string& name) { return name.find('.') != std::string::npos; }
 
 constexpr std::string_view kSeparateMeans =
-    "put row-wise mean tables in an EmbeddingBagCollection of their own, or shard them otherwise.";
+    "shard mean tables table_wise or column_wise. An EmbeddingBagCollection of their own also "
+    "works, but a scenario cannot say so, and this finding stays.";
 constexpr std::string_view kUseFused = "use the fused kernel, and not data_parallel.";
 
 constexpr PeerRule kTorchRecRules[] = {
@@ -348,6 +349,28 @@ constexpr PeerRule kTorchRecRules[] = {
      [](Ruled t) { return t.all.plan.group.size < t.all.plan.world.size; }},
     {"uvm-needs-cuda", Effect::Unchecked, "the UVM kernels run on CUDA alone.", "",
      [](Ruled t) { return t.config.compute_kernel > ComputeKernel::Dense; }},
+    {"index-dedup-needs-cuda", Effect::Unchecked, "use_index_dedup runs on CUDA alone.", "",
+     [](Ruled t) { return t.config.use_index_dedup; }},
+    {"max-norm-needs-cuda", Effect::Unchecked, "max_norm is applied on CUDA alone.", "",
+     [](Ruled t) {
+       return uses(t, OptimizerType::RowwiseAdagrad) && t.config.optimizer.max_norm > 0;
+     }},
+    {"bf16-needs-cuda", Effect::Unchecked, "bf16 collectives run on CUDA alone.", "",
+     [](Ruled t) {
+       const QuantizedCommsConfig& qcomms = t.all.config.qcomms;
+       return !t.is(ShardingType::DataParallel) && (qcomms.forward_precision == Precision::Bf16 ||
+                                                    qcomms.backward_precision == Precision::Bf16);
+     }},
+    {"no-truncation", Effect::Unchecked,
+     "its position weights do not cut a long bag short, but raise an error.",
+     "truncate the bags before the model gets them.",
+     [](Ruled t) { return t.config.feature_processor && t.config.feature_processor->truncate; }},
+    {"no-positions-under-collision", Effect::Unchecked,
+     "it has no module with both managed collision and a feature processor.", "",
+     [](Ruled t) {
+       return t.config.feature_processor && t.config.managed_collision &&
+              !t.has_collision(CollisionKind::Hash);
+     }},
 };
 
 }  // namespace

@@ -86,6 +86,11 @@ void add_trial_table(Page& page, const FeatureTuning& tuned) {
   page.blank_line();
   page.line({{fmt::format("With {}:", counted(chosen.slots, "row"))}});
   page.table(rows);
+  page.paragraph({},
+                 {"As in TorchRec, `collide` takes in the repeats of an id in the step that admits "
+                  "it, so it is above 0 even where no row is shared.",
+                  Tone::Quiet},
+                 2);
 }
 
 std::string verdict_on(const FeatureTuning& tuned) {
@@ -141,7 +146,7 @@ void add_choices(Page& page, const tuning::Tuning& tuning) {
 }
 
 void add_settings(Page& page, const tuning::Tuning& tuning) {
-  page.heading("For shardsim", "a scenario; `train` on it logs these hit rates");
+  page.heading("For shardsim", "a scenario; if the file has labels, `train` logs these hit rates");
   std::istringstream toml(tuning::scenario_toml(tuning));
   for (std::string line; std::getline(toml, line);) page.line({{line}});
 

@@ -71,6 +71,10 @@ Recording record_in_order(const Options& options, const std::optional<std::strin
   if (samples.was_reordered()) data.sorted_by = time_column;
   data.is_in_time_order = !time_column.empty();
   data.warnings = samples.file().warnings();
+  std::error_code ignored;
+  if (!std::filesystem::is_regular_file(options.path, ignored)) {
+    data.warnings.emplace_back("a pipe cannot be read again, so give `train` a file with --data");
+  }
   return recording;
 }
 

@@ -36,6 +36,8 @@ class DelimitedRows final : public SampleRows {
         passed_over_["a repeat of the header"].add(row.line);
       } else if (filled == 1 && layout_.width > 1 && row.cells.front().starts_with('#')) {
         passed_over_["a comment"].add(row.line);
+      } else if (row.cells.size() == 1 && layout_.width > 1 && is_frame(row.cells.front())) {
+        passed_over_["a rule or a count of rows"].add(row.line);
       } else if (is_total(row)) {
         passed_over_["a row of totals"].add(row.line);
       } else if (row.cells.size() < layout_.width || filled > layout_.width) {
@@ -69,6 +71,12 @@ class DelimitedRows final : public SampleRows {
            std::equal(header.begin(), header.end(), row.cells.begin());
   }
 
+  /// What psql prints around its rows.
+  [[nodiscard]] static bool is_frame(const std::string& line) {
+    return line.find_first_not_of("-+=") == std::string::npos ||
+           (line.starts_with('(') && (line.ends_with(" rows)") || line.ends_with(" row)")));
+  }
+
   [[nodiscard]] bool is_total(const TextRow& row) const {
     if (!layout_.number_columns.contains(0)) return false;
     const std::string word = fold_name(row.cells.front());
@@ -90,8 +98,8 @@ class DelimitedRows final : public SampleRows {
   [[noreturn]] void refuse_width(const TextRow& row) const {
     const std::size_t count = row.cells.size();
     throw InputError(
-        fmt::format("the row has {} {}, where {} are expected", count,
-                    count == 1 ? "cell" : "cells", layout_.width),
+        fmt::format("the row has {} {}, where {} {} expected", count, count == 1 ? "cell" : "cells",
+                    layout_.width, layout_.width == 1 ? "is" : "are"),
         count > layout_.width
             ? "Quote any cell that holds the separator, or give the header a name for each column."
             : "Complete the row or remove it. Empty cells at its end need their separators too. If "

@@ -56,13 +56,17 @@ std::size_t count_title_rows(TextRows rows) {
 /// Short names such as "C1" and "face" are hexadecimal too, and so is any small count.
 bool is_long_hex_cell(const std::string& cell) { return cell.size() > 4 && parse_hex_cell(cell); }
 
+/// pandas numbers the columns when they have no names.
+bool numbers_its_columns(const TextRow& row) {
+  for (std::size_t i = 0; i < row.cells.size(); ++i) {
+    if (row.cells[i] != std::to_string(i)) return false;
+  }
+  return true;
+}
+
 /// Whether the row could name columns: few of its cells are numbers or ids, and not the first.
 bool looks_like_header(const TextRow& row) {
-  // pandas numbers the columns when they have no names.
-  bool is_numbered = row.cells.size() > kCriteoFeatureCount;
-  for (std::size_t i = 0; is_numbered && i < row.cells.size(); ++i) {
-    is_numbered = row.cells[i] == std::to_string(i);
-  }
+  const bool is_numbered = row.cells.size() > kCriteoFeatureCount && numbers_its_columns(row);
   const auto values =
       static_cast<std::size_t>(std::ranges::count_if(row.cells, [](const std::string& cell) {
         return is_number_cell(cell) || is_long_hex_cell(cell);
@@ -70,13 +74,33 @@ bool looks_like_header(const TextRow& row) {
   return is_numbered || (!is_number_cell(row.cells.front()) && values * 2 < filled_cell_count(row));
 }
 
+/// R and pandas print each row's number, and no name above it.
+bool lacks_name_of_row_numbers(TextRows rows) {
+  if (rows.size() < 3 || rows[0].cells.size() < 2 || !looks_like_header(rows[0])) return false;
+  const std::size_t offset = rows[1].cells.front() == "0" ? 1 : 0;
+  for (std::size_t i = 1; i < rows.size(); ++i) {
+    if (rows[i].cells.size() != rows[0].cells.size() + 1 ||
+        rows[i].cells.front() != std::to_string(i - offset)) {
+      return false;
+    }
+  }
+  return usual_width(rows) > rows[0].cells.size();
+}
+
+/// NumPy writes the header as a comment.
+std::string_view without_comment_mark(std::string_view name) {
+  return name.starts_with("# ") ? name.substr(2) : name;
+}
+
+/// RecBole's files add a type to each name: "user_id:token".
+std::string folded_header(std::string_view name) {
+  return fold_name(without_comment_mark(name.substr(0, name.find(':'))));
+}
+
 std::optional<std::size_t> find_column(const std::vector<std::string>& header,
                                        std::initializer_list<std::string> names) {
   for (const std::string& name : names) {
-    // RecBole's files add a type to each name: "user_id:token".
-    const auto found = std::ranges::find(header, name, [](std::string_view column) {
-      return fold_name(column.substr(0, column.find(':')));
-    });
+    const auto found = std::ranges::find(header, name, folded_header);
     if (found != header.end()) return found - header.begin();
   }
   return std::nullopt;
@@ -210,7 +234,20 @@ FileLayout as_named_columns(FileLayout layout, TextRows samples, const SourceLoc
   for (std::size_t column = 0; column < layout.header.size(); ++column) {
     if (column == layout.label || layout.header[column].empty()) continue;
     if (layout.is_keyed && holds_objects(samples, column)) continue;
-    layout.features.push_back({layout.header[column], column});
+    const std::string_view name = layout.header[column];
+    layout.features.push_back(
+        {std::string(column == 0 ? without_comment_mark(name) : name), column});
+  }
+  if (layout.is_keyed && layout.features.empty() && samples.size() == 1 &&
+      holds_objects(samples, 0)) {
+    throw InputError(
+        "the file is one object, with a list of objects under " + excerpt(layout.header[0]),
+        "Save that list alone, or one object on each line.", location);
+  }
+  if (std::ranges::all_of(layout.header, [](const std::string& name) {
+        return name.starts_with('\'') && name.ends_with('\'');
+      })) {
+    layout.doubt = "single quotes are read as part of the names and ids; save with double quotes";
   }
   return layout;
 }
@@ -265,12 +302,34 @@ std::size_t filled_width(const TextRow& row) {
   return width;
 }
 
+std::string folded_feature_name(FileFormat format, std::string_view name) {
+  std::string folded = folded_header(name);
+  if (format == FileFormat::MovieLens) {
+    if (folded == "userid") return "user";
+    if (folded == "movieid" || folded == "itemid") return "movie";
+  }
+  for (std::size_t i = 0; format == FileFormat::Criteo && i < kCriteoFeatureCount; ++i) {
+    if (folded == "c" + std::to_string(i + 1)) return fold_name(criteo_feature_name(i));
+  }
+  return fold_name(name);
+}
+
 FileLayout find_layout(const RowReader& rows, FileFormat format) {
-  const std::vector<TextRow> preview(rows.preview().begin(), rows.preview().end());
+  std::vector<TextRow> preview(rows.preview().begin(), rows.preview().end());
   if (usual_width(preview) == 0) {
     throw InputError("the file is empty", "Give a file with samples in it.", rows.location(0));
   }
-  FileLayout layout{.title_row_count = count_title_rows(preview)};
+  FileLayout layout;
+  if (lacks_name_of_row_numbers(preview)) {
+    preview[0].cells.emplace(preview[0].cells.begin());
+    layout.doubt = "the header is one name short, so the first column is taken for row numbers";
+  }
+  layout.title_row_count = count_title_rows(preview);
+  // As a sample, it would be a rating by user 0 at time 3.
+  if (layout.title_row_count == 0 && preview.size() > 1 && preview[0].cells.size() == 4 &&
+      numbers_its_columns(preview[0])) {
+    layout.title_row_count = 1;
+  }
   const TextRow& first = preview[layout.title_row_count];
   const SourceLocation location = rows.location(first.line);
   TextRows samples = TextRows(preview).subspan(layout.title_row_count);

@@ -5,6 +5,7 @@
 #include <set>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "shardsim/data/row_reader.h"
@@ -41,6 +42,10 @@ struct FileLayout {
 [[nodiscard]] FileLayout find_keyed_layout(std::vector<std::string> keys,
                                            std::span<const TextRow> samples, FileFormat format,
                                            const SourceLocation& location);
+
+/// One spelling for all the names of a column: "userId" and "user" in MovieLens, "C1" and "cat_0"
+/// in Criteo.
+[[nodiscard]] std::string folded_feature_name(FileFormat format, std::string_view name);
 
 /// The cells up to the last one that is not empty.
 [[nodiscard]] std::size_t filled_width(const TextRow& row);

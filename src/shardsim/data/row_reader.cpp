@@ -4,6 +4,7 @@
 #include <map>
 #include <utility>
 
+#include "shardsim/data/cells.h"
 #include "shardsim/data/text.h"
 
 namespace shardsim {
@@ -11,6 +12,8 @@ namespace {
 
 constexpr std::size_t kPreviewRows = 64;
 constexpr std::string_view kSeparatorHint = "sep=";
+/// Stands for any number of spaces, as between aligned columns.
+constexpr std::string_view kSpaces = " +";
 
 std::size_t count_cells(std::string_view line, std::string_view separator) {
   std::size_t count = 1;
@@ -22,6 +25,46 @@ std::size_t count_cells(std::string_view line, std::string_view separator) {
   return count;
 }
 
+std::vector<std::string_view> words_of(std::string_view line) {
+  std::vector<std::string_view> words;
+  for (line = trim_blanks(line); !line.empty();) {
+    const std::size_t closing_quote = line.starts_with('"') ? line.find('"', 1) : 0;
+    const std::string_view word = line.substr(0, line.find(' ', closing_quote));
+    words.push_back(word);
+    line = trim_blanks(line.substr(word.size()));
+  }
+  return words;
+}
+
+/// Spaces are common in a single column too, so they must split every line alike, or part numbers.
+std::string_view guess_spacing(const std::vector<std::string_view>& lines) {
+  const auto all_agree = [&](auto width_of) {
+    const std::size_t width = width_of(lines.front());
+    return width > 1 && std::ranges::all_of(
+                            lines, [&](std::string_view line) { return width_of(line) == width; });
+  };
+  if (!lines.front().starts_with(' ') &&
+      all_agree([](std::string_view line) { return count_cells(line, " "); })) {
+    return " ";
+  }
+  const auto parts_numbers = [](std::string_view line) {
+    const std::vector<std::string_view> words = words_of(line);
+    const auto is_number = [](std::string_view word) {
+      return parse_number_cell(word).has_value();
+    };
+    return !is_list_cell(trim_blanks(line)) && std::ranges::count_if(words, is_number) > 1 &&
+           static_cast<std::size_t>(std::ranges::count_if(words, is_number)) * 2 > words.size();
+  };
+  // Under a name of one word, the numbers of a line may be one bag.
+  const bool is_named_once =
+      words_of(lines.front()).size() == 1 && lines.size() > 1 && parts_numbers(lines[1]);
+  const auto numeric = static_cast<std::size_t>(std::ranges::count_if(lines, parts_numbers));
+  return (numeric * 2 >= lines.size() && !is_named_once) ||
+                 all_agree([](std::string_view line) { return words_of(line).size(); })
+             ? kSpaces
+             : "";
+}
+
 /// The separator that splits the most lines into one same number of cells, and then into the most.
 std::string guess_separator(const std::deque<std::string>& lines) {
   std::vector<std::string_view> filled;
@@ -30,7 +73,7 @@ std::string guess_separator(const std::deque<std::string>& lines) {
   }
   std::string_view best;
   std::pair<std::size_t, std::size_t> best_score;
-  for (const std::string_view separator : {"\t", ",", ";", "|", "::"}) {
+  for (const std::string_view separator : {"\t", ",", ";", "|", "::", "\x01"}) {
     std::map<std::size_t, std::size_t> lines_by_width;
     for (const std::string_view line : filled) ++lines_by_width[count_cells(line, separator)];
     // A separator in a few lines of many is part of a title or of a cell.
@@ -42,11 +85,7 @@ std::string guess_separator(const std::deque<std::string>& lines) {
       best = separator;
     }
   }
-  // Spaces are common in a single column too, so they must split every line alike.
-  if (!best.empty() || filled.empty()) return std::string(best);
-  const std::size_t width = count_cells(filled.front(), " ");
-  const auto agrees = [&](std::string_view line) { return count_cells(line, " ") == width; };
-  return width > 1 && std::ranges::all_of(filled, agrees) ? " " : "";
+  return std::string(!best.empty() || filled.empty() ? best : guess_spacing(filled));
 }
 
 }  // namespace
@@ -100,10 +139,14 @@ bool RowReader::read_row(TextRow& row) {
 
   row.line = line_number_;
   row.cells.clear();
+  const bool is_aligned = separator_ == kSpaces;
+  const std::string_view separator = is_aligned ? " " : std::string_view(separator_);
   const auto cell_end = [&](std::size_t from) {
-    return separator_.empty() ? line_.size() : std::min(line_.find(separator_, from), line_.size());
+    return separator.empty() ? line_.size() : std::min(line_.find(separator, from), line_.size());
   };
   for (std::size_t position = 0;;) {
+    if (is_aligned) position = line_.find_first_not_of(' ', position);
+    if (position == std::string::npos) return true;
     std::size_t end = cell_end(position);
     const auto text = trim_blanks(std::string_view(line_).substr(position, end - position));
     if (text.starts_with('"')) {
@@ -120,7 +163,7 @@ bool RowReader::read_row(TextRow& row) {
       row.cells.emplace_back(text);
     }
     if (end == line_.size()) return true;
-    position = end + separator_.size();
+    position = end + separator.size();
   }
 }
 

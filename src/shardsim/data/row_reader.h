@@ -15,8 +15,8 @@ struct TextRow {
   std::int64_t line = 0;           ///< Where the row starts.
 };
 
-/// Streams the rows of delimited text. It finds the separator (tab, comma, semicolon, bar, "::" or
-/// space), honours quotes, and passes over empty lines.
+/// Streams the rows of delimited text. It finds the separator (tab, comma, semicolon, bar, "::",
+/// Hive's ^A or spaces), honours quotes, and passes over empty lines.
 class RowReader {
  public:
   explicit RowReader(LineReader& lines);

@@ -36,6 +36,13 @@ class SampleReader::Impl {
 
   [[nodiscard]] const FileLayout& layout() const { return layout_; }
 
+  [[nodiscard]] std::vector<std::string> feature_names() const {
+    std::vector<std::string> names;
+    names.reserve(layout_.features.size());
+    for (const FeatureColumn& feature : layout_.features) names.push_back(feature.name);
+    return names;
+  }
+
   /// The columns that answer to `name` by the strictest rule under which any does.
   [[nodiscard]] std::vector<FeatureColumn> columns_named(const std::string& name) const {
     std::vector<FeatureColumn> headed;
@@ -49,7 +56,11 @@ class SampleReader::Impl {
         if (!columns.empty()) return columns;
       }
     }
-    return {};
+    std::vector<FeatureColumn> features = layout_.features;
+    std::erase_if(features, [&](const FeatureColumn& feature) {
+      return fold_name(feature.name) != folded_feature_name(layout_.format, name);
+    });
+    return features;
   }
 
   [[nodiscard]] std::vector<FeatureColumn> look_for(const std::string& name) {
@@ -62,8 +73,8 @@ class SampleReader::Impl {
   [[nodiscard]] FeatureColumn only_column(const std::string& name) {
     const std::vector<FeatureColumn> columns = look_for(name);
     if (columns.empty()) {
-      throw InputError("the file has no feature " + excerpt(name), "It has " + feature_list() + ".",
-                       location(rows_->header_line()));
+      throw InputError("the file has no feature " + excerpt(name),
+                       "It has " + listed(feature_names()) + ".", location(rows_->header_line()));
     }
     if (columns.size() > 1) {
       throw InputError(fmt::format("columns {} and {} are both named {}", columns[0].column + 1,
@@ -78,7 +89,13 @@ class SampleReader::Impl {
     for (const std::string& name : features) selected_.push_back(only_column(name));
   }
 
-  void select_text(const std::string& name) { text_column_ = only_column(name).column; }
+  void select_text(const std::string& name) {
+    if (look_for(name).empty() && !layout_.header.empty()) {
+      throw InputError("the file has no column " + excerpt(name),
+                       "It has " + listed(layout_.header) + ".", location(rows_->header_line()));
+    }
+    text_column_ = only_column(name).column;
+  }
 
   [[nodiscard]] SourceLocation row_location() const { return location(row_.line); }
 
@@ -143,13 +160,13 @@ class SampleReader::Impl {
                                           : number;
   }
 
-  [[nodiscard]] std::string feature_list() const {
+  [[nodiscard]] static std::string listed(const std::vector<std::string>& names) {
     constexpr std::size_t kMaxListed = 50;
     std::string list;
-    for (std::size_t i = 0; i < std::min(layout_.features.size(), kMaxListed); ++i) {
-      list += (i == 0 ? "" : ", ") + excerpt(layout_.features[i].name);
+    for (std::size_t i = 0; i < std::min(names.size(), kMaxListed); ++i) {
+      list += (i == 0 ? "" : ", ") + excerpt(names[i]);
     }
-    return list.empty() ? "none" : list + (layout_.features.size() > kMaxListed ? ", ..." : "");
+    return list.empty() ? "none" : list + (names.size() > kMaxListed ? ", ..." : "");
   }
 
   [[noreturn]] void refuse_cell(std::size_t column, const char* fault, const char* remedy) const {
@@ -249,11 +266,7 @@ SampleReader::~SampleReader() = default;
 
 FileFormat SampleReader::format() const { return impl_->layout().format; }
 
-std::vector<std::string> SampleReader::feature_names() const {
-  std::vector<std::string> names;
-  for (const FeatureColumn& feature : impl_->layout().features) names.push_back(feature.name);
-  return names;
-}
+std::vector<std::string> SampleReader::feature_names() const { return impl_->feature_names(); }
 
 std::int64_t SampleReader::dense_count() const { return count_of(impl_->layout().dense); }
 

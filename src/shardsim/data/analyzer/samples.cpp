@@ -2,11 +2,13 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <utility>
 
 #include "shardsim/core/error.h"
 #include "shardsim/core/hash.h"
 #include "shardsim/data/analyzer/record_sorter.h"
+#include "shardsim/data/file_layout.h"
 #include "shardsim/data/text.h"
 
 namespace shardsim::analysis {
@@ -17,10 +19,23 @@ constexpr std::int64_t kNoFeature = -1;
 
 std::vector<std::string> chosen_features(const SampleReader& reader, SampleSelection selection) {
   std::vector<std::string> features = std::move(selection.features);
+  const auto folded = [&](const std::string& name) {
+    return folded_feature_name(reader.format(), name);
+  };
+  const std::vector<std::string> known = reader.feature_names();
+  for (auto name = features.begin(); name != features.end(); ++name) {
+    const auto twin = std::ranges::find(features.begin(), name, folded(*name), folded);
+    // Two columns may have names that differ only in case.
+    if (twin == name || (*twin != *name && std::ranges::count(known, folded(*name), folded) > 1))
+      continue;
+    throw InputError(fmt::format("{} and {} are one column, whose ids would count twice",
+                                 excerpt(*twin), excerpt(*name)),
+                     "Give --feature once for each column.");
+  }
   if (features.empty()) {
-    features = reader.feature_names();
+    features = known;
     std::erase_if(features, [&](const std::string& name) {
-      return !selection.group_by.empty() && fold_name(name) == fold_name(selection.group_by);
+      return !selection.group_by.empty() && folded(name) == folded(selection.group_by);
     });
   }
   if (features.empty()) {

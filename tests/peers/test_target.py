@@ -98,6 +98,13 @@ class Factories(TargetTest):
         self.assertIn("absent(model, device)", str(result["error"]))
 
 
+class Differences(TargetTest):
+    def test_a_shared_bags_gradients_may_be_divided_before_they_cancel(self):
+        scenario = ROOT / "fixtures/peers/late-mean-variable-batch.toml"
+        status, result = shardsim("run", scenario, "--target", "torchrec")
+        self.assertEqual(status, 0, result)
+
+
 class Skips(TargetTest):
     def test_what_needs_cuda_is_skipped_and_not_passed(self):
         status, result = self.run_model(

@@ -55,20 +55,32 @@ std::vector<Interval> TableUpdate::received_gradients(const RoutedFeature& route
   const TableConfig& table = model_.config();
   const std::int64_t width = table.embedding_dim;
   const float limit = table.optimizer.max_gradient * static_cast<float>(group_size());
+  const auto ids_of = [&](std::int64_t vector) {
+    const Range ids = routed.ids_of(vector);
+    return std::span(routed.sent).subspan(ids.begin, ids.size());
+  };
+  // That division is of each sample's vector, so it comes before the sum over a bag's samples.
+  const bool divides_samples = model_.differs_in(Difference::DivisorEpsilon);
   std::vector<Sum> sums(routed.vector_count() * width);
   for (std::int64_t output = 0; output < count_of(routed.vector_of); ++output) {
+    const std::int64_t vector = routed.vector_of[output];
     for (std::int64_t column = 0; column < width; ++column) {
-      const float value = gradient.values[output * width + column];
-      sums[routed.vector_of[output] * width + column].add(
-          limit > 0 ? std::clamp(value, -limit, limit) : value);
+      const float given = gradient.values[output * width + column];
+      const float value = limit > 0 ? std::clamp(given, -limit, limit) : given;
+      Sum& sum = sums[vector * width + column];
+      if (divides_samples) {
+        sum.add(model_.pooled(value, ids_of(vector)));
+      } else {
+        sum.add(value);
+      }
     }
   }
   std::vector<Interval> received(sums.size());
   for (std::int64_t vector = 0; vector < routed.vector_count(); ++vector) {
-    const Range ids = routed.ids_of(vector);
-    const auto sent = std::span(routed.sent).subspan(ids.begin, ids.size());
+    const auto sent = ids_of(vector);
     for (std::int64_t i = vector * width; i < (vector + 1) * width; ++i) {
-      received[i] = model_.sent_backward(model_.pooled(sums[i].total(), sent));
+      const Interval total = sums[i].total();
+      received[i] = model_.sent_backward(divides_samples ? total : model_.pooled(total, sent));
     }
   }
   return received;

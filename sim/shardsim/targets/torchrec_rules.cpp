@@ -65,18 +65,6 @@ bool share_kernel(Ruled a, Ruled b) {
   return group_of(a) == group_of(b);
 }
 
-bool leaves_kernel_without_rows(Ruled t) {
-  return std::ranges::any_of(t.plan.shards, [&](const Shard& empty) {
-    const auto has_rows_there = [&](const Shard& shard) {
-      return shard.rank == empty.rank && shard.rows.size() > 0;
-    };
-    return empty.rows.size() == 0 && !collection_has(t, [&](Ruled other) {
-             return share_kernel(t, other) &&
-                    std::ranges::any_of(other.plan.shards, has_rows_there);
-           });
-  });
-}
-
 bool has_variable_batch(Ruled t) {
   const Scenario& scenario = t.all.scenario;
   for (const LiteralBatch& batch : scenario.batches) {
@@ -89,9 +77,17 @@ bool has_variable_batch(Ruled t) {
                              [](const SyntheticBags& bags) { return bags.samples_per_bag > 1; });
 }
 
-bool has_idle_rank(Ruled /*t*/, const DealtStep& step) {
-  return std::ranges::any_of(step.ranks,
-                             [](const DealtBatch& batch) { return batch.features.stride == 0; });
+bool needs_samples_on_each_rank(Ruled t) {
+  const bool has_blocks = t.is(ShardingType::ColumnWise) || t.is(ShardingType::TableColumnWise) ||
+                          t.is(ShardingType::GridShard);
+  return is_sequence(t) || is_late_mean(t) || has_variable_batch(t) ||
+         (t.config.feature_processor && has_blocks);
+}
+
+bool lacks_samples(Ruled t, const DealtStep& step) {
+  const std::int64_t idle_count = std::ranges::count_if(
+      step.ranks, [](const DealtBatch& batch) { return batch.features.stride == 0; });
+  return needs_samples_on_each_rank(t) ? idle_count > 0 : idle_count == count_of(step.ranks);
 }
 
 bool gets_largest_id(Ruled t, const DealtStep& step) {
@@ -250,19 +246,14 @@ constexpr PeerRule kTorchRecRules[] = {
      [](Ruled t) { return is_sequence(t) && t.plan.sharding_type >= ShardingType::TableRowWise; }},
     {"empty-batch", Effect::Fails,
      "a rank needs samples for a sequence, a row-wise mean, a variable batch, or position weights "
-     "over column blocks.",
+     "over column blocks, and a step needs some for managed collision.",
      "pad the batch.",
-     [](Ruled t) {
-       const bool has_blocks = t.is(ShardingType::ColumnWise) ||
-                               t.is(ShardingType::TableColumnWise) || t.is(ShardingType::GridShard);
-       return is_sequence(t) || is_late_mean(t) || has_variable_batch(t) ||
-              (t.config.feature_processor && has_blocks);
-     },
-     has_idle_rank},
+     [](Ruled t) { return needs_samples_on_each_rank(t) || t.config.managed_collision; },
+     lacks_samples},
     {"empty-shard-on-cpu", Effect::Fails,
-     "on the CPU, a fused kernel cannot run on a rank where it has no rows. GPUs are untested.",
+     "on the CPU, a fused kernel can fail on a shard without rows. GPUs are untested.",
      "shard a table this small table_wise.",
-     [](Ruled t) { return !is_dense(t) && leaves_kernel_without_rows(t); }},
+     [](Ruled t) { return !is_dense(t) && t.has_empty_shard(); }},
     {"managed-collision-empty-shard", Effect::Fails, "managed collision needs a row on every rank.",
      "give the table more rows.",
      [](Ruled t) { return t.config.managed_collision && t.has_empty_shard(); }},

@@ -140,7 +140,7 @@ TEST(BugFixture, each_entry_of_the_corpus_has_one_with_its_source_and_kind) {
     const auto bug = std::ranges::find(bugs, entry["id"].get<std::string>(), &sim::KnownBug::id);
     ASSERT_NE(bug, bugs.end()) << entry["id"];
     EXPECT_EQ(bug->source, entry["source"].get<std::string>());
-    EXPECT_EQ(sim::name_of_kind(bug->kind), entry["kind"]);
+    EXPECT_EQ(sim::name_of_kind(bug->kind), entry["kind"].get<std::string>());
   }
 }
 

@@ -188,6 +188,13 @@ constexpr PeerRule kTorchRecRules[] = {
      "id is multiplied by a million.",
      "use sum pooling, or another sharding type.",
      [](Ruled t) { return is_late_mean(t) && t.config.feature_processor; }},
+    {"mean-weights-cancel", Effect::AnswersWrongly,
+     "a row-wise weighted mean is divided by the sum of the weights, so a bag whose weights cancel "
+     "overflows an fp16 table.",
+     "use sum pooling, and divide the weights.",
+     [](Ruled t) {
+       return is_late_mean(t) && has_id_weights(t) && t.config.data_type == Precision::Fp16;
+     }},
     {"weighted-mean-gradient-undivided", Effect::AnswersWrongly,
      "on the CPU, a weighted mean divides by the bag's length, but its gradient does not. GPUs are "
      "untested.",

@@ -17,3 +17,10 @@ function(shardsim_add_sources target)
   endforeach()
   set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
 endfunction()
+
+# Takes the files whose paths match `pattern` out of `target`.
+function(shardsim_drop_sources target pattern)
+  get_target_property(sources ${target} SOURCES)
+  list(FILTER sources EXCLUDE REGEX "${pattern}")
+  set_target_properties(${target} PROPERTIES SOURCES "${sources}")
+endfunction()

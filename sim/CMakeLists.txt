@@ -6,9 +6,8 @@ find_package(tomlplusplus CONFIG REQUIRED)
 
 add_library(shardsim_sim STATIC)
 add_library(shardsim::sim ALIAS shardsim_sim)
-shardsim_add_sources(shardsim_sim
-  shardsim/runtime shardsim/scenario shardsim/oracle shardsim/checks shardsim/bugs
-  shardsim/runner shardsim/targets shardsim/tuning shardsim/fuzz shardsim/report)
+shardsim_add_sources(shardsim_sim shardsim)
+shardsim_drop_sources(shardsim_sim "/sim/shardsim/cli/")
 shardsim_add_emulated_kernels(shardsim_sim)
 target_include_directories(shardsim_sim PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(shardsim_sim

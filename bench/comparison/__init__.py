@@ -1,0 +1,1 @@
+"""shardsim timed beside its peers. bench/compare runs it."""

@@ -7,10 +7,11 @@
 namespace shardsim {
 
 TableBatch::TableBatch(std::shared_ptr<const EmbeddingsConfig> config, TableShards shards,
-                       const Parts& parts, Tracking tracking)
+                       const Parts& parts, Tracking tracking, bool frozen)
     : config_(std::move(config)),
       shards_(std::move(shards)),
       tracking_(tracking),
+      frozen_(frozen),
       remap_step_(parts.make_remap_step()) {
   for (const bool dense : {false, true}) {
     KernelShare share{.kernel = dense ? parts.dense_kernel : parts.fused_kernel,
@@ -53,8 +54,9 @@ std::vector<const LocalBatch*> TableBatch::awaiting_backward() {
 void TableBatch::remap(Stream& stream, const StepInfo& step,
                        const std::shared_ptr<LocalBatch>& batch,
                        const std::shared_ptr<std::vector<Eviction>>& evictions) {
-  enqueue_remap(stream, *remap_step_, shards_, step, *batch, awaiting_backward(), evictions);
-  batch->awaits_backward = step.training;
+  const StepInfo seen{step.step, step.training && !frozen_, step.clock};
+  enqueue_remap(stream, *remap_step_, shards_, seen, *batch, awaiting_backward(), evictions);
+  batch->awaits_backward = seen.training;
   looked_up_.push_back(batch);
 }
 
@@ -71,7 +73,7 @@ void TableBatch::update(Stream& stream, const LocalBatch& batch, const Tensor<fl
     std::vector<UpdateStep> steps;
     steps.reserve(share.shards.size());
     for (const std::int32_t shard : share.shards) {
-      steps.push_back({table_of(shard).optimizer, number, static_cast<float>(divisor)});
+      steps.push_back({shards_[shard]->optimizer(), number, static_cast<float>(divisor)});
     }
     share.kernel->backward_update(stream, select(share, batch), gradients, steps);
   }

@@ -21,9 +21,11 @@ class TableBatch {
   };
 
   TableBatch(std::shared_ptr<const EmbeddingsConfig> config, TableShards shards, const Parts& parts,
-             Tracking tracking);
+             Tracking tracking, bool frozen = false);
 
   [[nodiscard]] const TableShards& shards() const { return shards_; }
+  /// Its remaps admit no id, and the caller leaves out its backward pass.
+  [[nodiscard]] bool frozen() const { return frozen_; }
 
   /// Training batches that have been looked up and whose update has not been enqueued.
   [[nodiscard]] std::vector<const LocalBatch*> awaiting_backward();
@@ -59,6 +61,7 @@ class TableBatch {
   std::shared_ptr<const EmbeddingsConfig> config_;
   TableShards shards_;
   Tracking tracking_;
+  bool frozen_;
   std::shared_ptr<RemapStep> remap_step_;
   std::vector<KernelShare> shares_;
   std::vector<std::weak_ptr<LocalBatch>> looked_up_;

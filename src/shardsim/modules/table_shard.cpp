@@ -27,7 +27,7 @@ void RowSet::compact() {
 
 TableShard::TableShard(Stream& stream, const EmbeddingsConfig& config, const ShardingPlan& plan,
                        std::int32_t table, std::int32_t shard, const Parts& parts)
-    : table_(table), shard_(shard) {
+    : table_(table), shard_(shard), optimizer_(config.tables[table].optimizer) {
   const TableConfig& table_config = config.tables[table];
   const Shard& geometry = plan.tables[table].shards[shard];
   store_ =

@@ -44,6 +44,9 @@ class TableShard {
   [[nodiscard]] const std::shared_ptr<RowStore>& working_store() const {
     return cache_ ? cache_->store() : store_;
   }
+  /// The table's, for the updates that are enqueued from now on. It belongs to the host.
+  [[nodiscard]] const OptimizerConfig& optimizer() const { return optimizer_; }
+  void set_learning_rate(float rate) { optimizer_.learning_rate = rate; }
   /// Null without managed collision.
   [[nodiscard]] Remapper* remapper() const { return remapper_.get(); }
   [[nodiscard]] const collision::ShardRule& collision_rule() const { return collision_rule_; }
@@ -70,6 +73,7 @@ class TableShard {
  private:
   std::int32_t table_;
   std::int32_t shard_;
+  OptimizerConfig optimizer_;
   std::shared_ptr<RowStore> store_;
   std::unique_ptr<RowCache> cache_;
   std::unique_ptr<Remapper> remapper_;

@@ -25,6 +25,8 @@ struct ShardingOptions {
   Parts parts;
   Observer* observer = nullptr;      ///< Must outlive the work on every stream.
   std::optional<ShardingPlan> plan;  ///< Left out: each rank calls `make_plan`.
+  /// Positions in the config. Every step is an evaluation to these tables, so no gradient is sent.
+  std::vector<std::int32_t> frozen_tables;
 };
 
 /// One rank's part of a model's embedding tables, pooled and sequence alike, under any mix of

@@ -39,7 +39,8 @@ pack_bundle() {
     [[ $path != not ]] || lacking "$name is not installed, so it cannot be packed"
     cp -L -- "$path" "$top/lib/$name"
   done < <(libraries_of "$top"/bin/* "$path")
-  cp -R --parents ci/{gpu,gpu_bundle.sh,gpu_stages.sh,setup.sh} bench/embedding_bag.py fixtures "$top"
+  cp -R --parents ci/{gpu,gpu_bundle.sh,gpu_stages.sh,setup.sh,dependencies.sh,conda.sh} \
+    bench/embedding_bag.py fixtures "$top"
   ln -s ../../fixtures "$top/share/shardsim/fixtures"
   echo "bundle of $(git describe --always --dirty 2>/dev/null || echo 'an unknown commit')," \
     "built for $(uname -m) and $(getconf GNU_LIBC_VERSION), $kernels" >"$top/$bundle_manifest"

@@ -1,25 +1,13 @@
 # shellcheck shell=bash
-# shellcheck disable=SC2034  # The package lists are for the scripts that source this file.
-# Installing and building, for ./shardsim, ci/test and ci/lint. Nothing here changes directory.
+# Installing and building, for ./shardsim and the scripts in ci/. Nothing here changes directory.
 
 root=$(dirname -- "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")")
 fails_in_json=false
 
-# Debian's names. After a colon comes a command that will do, wherever it came from.
-build_packages=(
-  g++:c++ cmake:cmake ninja-build:ninja libboost-context-dev libcli11-dev libfmt-dev libhwy-dev
-  libopenblas-dev libtomlplusplus-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev
-)
-test_packages=(
-  libbenchmark-dev libgmock-dev libgtest-dev librapidcheck-dev procps:pgrep python3:python3
-  python3-venv
-)
-# clang-tidy 22 takes less than half the time of Debian 12's default, 14.
-lint_packages=(
-  clang-format:clang-format clang-tidy-22 git:git libclang-rt-22-dev shellcheck:shellcheck
-)
-# The build works without these, so they are sought only along with others, or for a first build.
-optional_packages=(ccache:ccache libopenmpi-dev openmpi-bin:mpirun)
+# shellcheck source=ci/conda.sh
+source "$root/ci/conda.sh"
+# shellcheck source=ci/dependencies.sh
+source "$root/ci/dependencies.sh"
 
 say() { printf 'shardsim: %s\n' "$*" >&2; }
 
@@ -47,50 +35,6 @@ lock_build() {
 }
 
 unlock_build() { exec 9<&-; }
-
-# Prints those of the given packages that are missing, one a line.
-missing_packages() {
-  local entry installed
-  installed=$(dpkg-query --show --showformat '${Package} ${db:Status-Status}\n' "${@%%:*}" \
-    2>/dev/null) || true
-  for entry in "$@"; do
-    if [[ $entry == *:* ]]; then
-      has_command "${entry#*:}" || echo "${entry%%:*}"
-    elif has_command dpkg-query && [[ $'\n'$installed != *$'\n'"$entry installed"* ]]; then
-      echo "$entry"
-    fi
-  done
-}
-
-apt_install() {
-  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
-  has_command apt-get || { say "this machine has no apt-get" && return 1; }
-  if ((EUID != 0)); then
-    has_command sudo || { say "installing takes root, and there is no sudo" && return 1; }
-    apt=(sudo "${apt[@]}")
-  fi
-  say "installing them with apt-get"
-  # One unreachable source fails the update, though the others may have all that is needed.
-  "${apt[@]}" update >&2 || true
-  "${apt[@]}" install --yes --no-install-recommends "$@" >&2
-}
-
-need_packages() {
-  local required optional
-  mapfile -t required < <(missing_packages "$@")
-  if ((${#required[@]} == 0)) && [[ -f $root/build/release/build.ninja ]]; then return; fi
-  mapfile -t optional < <(missing_packages "${optional_packages[@]}")
-  local missing=("${required[@]}" "${optional[@]}")
-  if ((${#missing[@]} == 0)); then return; fi
-
-  say "missing packages: ${missing[*]}"
-  if apt_install "${missing[@]}"; then return; fi
-  if ((${#required[@]} > 0)); then
-    lacking "could not install them. On Debian 12, Ubuntu 24.04 or later, run as root:" \
-      "apt-get install ${missing[*]}"
-  fi
-  say "building without them"
-}
 
 # python_environment NAME prints the folder of a virtual environment with the pins of ci/NAME.txt.
 # It is made on first use, outside the checkout, in a folder named by the pins.
@@ -124,21 +68,31 @@ job_count() {
   echo "${CMAKE_BUILD_PARALLEL_LEVEL:-$((jobs < 1 ? 1 : jobs))}"
 }
 
-# configure PRESET [with-tests]. Tests, once on, stay on, so callers do not undo each other's work.
+has_nvidia_driver() { [[ -e /proc/driver/nvidia || -e /dev/nvidiactl || -e /dev/dxg ]]; }
+
+# configure PRESET [with-tests]. Tests and nvcc, once on, stay on, so callers do not undo each other's
+# work. nvcc takes a third of a release build, so it waits for the tests, a driver or SHARDSIM_CUDA=ON.
 configure() {
-  local preset=$1 tests=OFF log
+  local preset=$1 tests=OFF nvcc=OFF log
   local folder=$root/build/$preset
   local cache=$folder/CMakeCache.txt
   [[ ${2:-} != with-tests ]] || tests=ON
+  if [[ $tests == ON || ${SHARDSIM_CUDA:-} == ON ]] || has_nvidia_driver; then nvcc=ON; fi
   if [[ -f $folder/build.ninja && -f $cache &&
-    $(sed -n 's/^CMAKE_HOME_DIRECTORY:INTERNAL=//p' "$cache") -ef $root ]]; then
-    if [[ $tests == OFF ]] || grep -qx 'SHARDSIM_BUILD_TESTS:BOOL=ON' "$cache"; then return; fi
+    $(sed -n 's/^CMAKE_HOME_DIRECTORY:INTERNAL=//p' "$cache") -ef $root &&
+    $(sed -n 's/^SHARDSIM_TOOLCHAIN:INTERNAL=//p' "$cache") == "$conda_prefix" ]]; then
+    if grep -qx 'SHARDSIM_BUILD_TESTS:BOOL=ON' "$cache"; then return; fi
+    if [[ $tests == OFF ]] && { [[ $nvcc == OFF ]] || grep -qx 'SHARDSIM_CUDA:BOOL=ON' "$cache"; }; then
+      return
+    fi
   else
-    # Left by a failed attempt, or by a checkout that has since been moved or copied.
+    # Left by a failed attempt, by another toolchain, or by a checkout that was moved or copied.
     rm -f "$cache"
   fi
+  local options=("-DSHARDSIM_TOOLCHAIN:INTERNAL=$conda_prefix" "-DSHARDSIM_BUILD_TESTS=$tests")
+  [[ $preset != release ]] || options+=("-DSHARDSIM_CUDA=$nvcc")
   say "configuring build/$preset"
-  if ! log=$(cmake -S "$root" --preset "$preset" -DSHARDSIM_BUILD_TESTS=$tests 2>&1); then
+  if ! log=$(cmake -S "$root" --preset "$preset" "${options[@]}" 2>&1); then
     printf '%s\n' "$log" >&2
     rm -f "$cache"
     lacking "CMake failed; its messages are on standard error"

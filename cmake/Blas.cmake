@@ -1,8 +1,6 @@
 # OpenBLAS is opened when a dense model is first made, not linked: it starts a thread per core as it
 # loads, which every other command would pay for.
-find_library(OPENBLAS_LIBRARY openblas REQUIRED)
-find_path(CBLAS_INCLUDE_DIR cblas.h PATH_SUFFIXES openblas REQUIRED)
 set_source_files_properties(shardsim/train/blas.cpp PROPERTIES
-  INCLUDE_DIRECTORIES ${CBLAS_INCLUDE_DIR}
-  COMPILE_DEFINITIONS SHARDSIM_OPENBLAS_PATH="${OPENBLAS_LIBRARY}")
+  INCLUDE_DIRECTORIES ${SHARDSIM_CBLAS_INCLUDE_DIR}
+  COMPILE_DEFINITIONS SHARDSIM_OPENBLAS_PATH="${SHARDSIM_OPENBLAS_LIBRARY}")
 target_link_libraries(shardsim PRIVATE ${CMAKE_DL_LIBS})

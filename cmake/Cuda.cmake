@@ -14,9 +14,13 @@ if(SHARDSIM_CUDA AND CUDAToolkit_FOUND AND NOT "$ENV{SHARDSIM_CUDA}" STREQUAL "O
     set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
   endif()
   # 90 also brings PTX, which the driver compiles for later chips.
-  set(CMAKE_CUDA_ARCHITECTURES "80-real;90" CACHE STRING "The GPUs to compile for")
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES "80-real;90")
+  endif()
   set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
-  set(CMAKE_CUDA_FLAGS_RELEASE "-O2" CACHE STRING "nvcc's flags in a release build")
+  if(PROJECT_IS_TOP_LEVEL)
+    set(CMAKE_CUDA_FLAGS_RELEASE "-O2" CACHE STRING "nvcc's flags in a release build")
+  endif()
   set(CMAKE_CUDA_COMPILER_LAUNCHER ${CMAKE_CXX_COMPILER_LAUNCHER})
   enable_language(CUDA)
   # CMake before 3.25.2 does not know how to ask nvcc for C++20.

@@ -4,15 +4,13 @@ if(SHARDSIM_HAS_CUDA_RUNTIME)
   find_library(SHARDSIM_NCCL_FILE NAMES libnccl.so.2 HINTS ${CUDAToolkit_LIBRARY_DIR})
 endif()
 
-get_target_property(sources shardsim SOURCES)
 if(SHARDSIM_NCCL_INCLUDE_DIR)
-  list(FILTER sources EXCLUDE REGEX "/no_nccl\\.cpp$")
+  shardsim_drop_sources(shardsim "/no_nccl\\.cpp$")
   # The place where it was found is tried after the loader's own search.
   set_source_files_properties(shardsim/comm/nccl/link.cpp PROPERTIES
     COMPILE_DEFINITIONS "SHARDSIM_NCCL_FOUND=\"${SHARDSIM_NCCL_FILE}\""
     COMPILE_OPTIONS "-isystem;${SHARDSIM_NCCL_INCLUDE_DIR}")
   target_link_libraries(shardsim PRIVATE ${CMAKE_DL_LIBS})
 else()
-  list(FILTER sources EXCLUDE REGEX "/comm/nccl/link\\.cpp$")
+  shardsim_drop_sources(shardsim "/comm/nccl/link\\.cpp$")
 endif()
-set_target_properties(shardsim PROPERTIES SOURCES "${sources}")

@@ -1,13 +1,14 @@
 # Adds every .cpp file under the given folders to `target`.
 #
 # In a unity build each folder is one translation unit, which is what keeps a first build and
-# clang-tidy quick. Files that Highway includes once per SIMD target (*_simd.cpp) stay alone.
+# clang-tidy quick. Files that Highway includes once per SIMD target (*_simd.cpp) stay alone, and
+# so do those that say that a part is absent (no_*.cpp), so that leaving it out compiles little again.
 function(shardsim_add_sources target)
   foreach(folder IN LISTS ARGN)
     file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
     target_sources(${target} PRIVATE ${sources})
     foreach(source IN LISTS sources)
-      if(NOT source MATCHES "_simd\\.cpp$")
+      if(NOT source MATCHES "(_simd|/no_[a-z_]+)\\.cpp$")
         cmake_path(GET source PARENT_PATH parent)
         cmake_path(RELATIVE_PATH parent BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
         string(MAKE_C_IDENTIFIER ${parent} group)

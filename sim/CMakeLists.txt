@@ -1,19 +1,14 @@
-find_package(Boost 1.74 CONFIG REQUIRED COMPONENTS context)
-find_package(CLI11 CONFIG REQUIRED)
-find_package(fmt CONFIG REQUIRED)
-find_package(nlohmann_json CONFIG REQUIRED)
-find_package(tomlplusplus CONFIG REQUIRED)
-
 add_library(shardsim_sim STATIC)
 add_library(shardsim::sim ALIAS shardsim_sim)
 shardsim_add_sources(shardsim_sim shardsim)
 shardsim_drop_sources(shardsim_sim "/sim/shardsim/cli/")
 shardsim_add_emulated_kernels(shardsim_sim)
-target_include_directories(shardsim_sim PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+include(${PROJECT_SOURCE_DIR}/cmake/HtmlPage.cmake OPTIONAL)
+target_include_directories(shardsim_sim PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
 target_link_libraries(shardsim_sim
   PUBLIC shardsim
-  PRIVATE Boost::context fmt::fmt nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus
-          ${XXHASH_LIBRARY})
+  PRIVATE Boost::context fmt::fmt $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
+          tomlplusplus::tomlplusplus shardsim::xxhash)
 
 # The commands are a library so that tests can call them in-process.
 add_library(shardsim_cli STATIC)
@@ -26,7 +21,14 @@ target_link_libraries(shardsim_cli
   PRIVATE CLI11::CLI11 fmt::fmt tomlplusplus::tomlplusplus)
 
 add_executable(shardsim_program main.cpp)
-set_target_properties(shardsim_program PROPERTIES OUTPUT_NAME shardsim)
+add_executable(shardsim::program ALIAS shardsim_program)
+# An archive or a wheel carries its shared libraries in lib/shardsim. The path is set from the start,
+# since the room that CMake would leave for it makes the loader search the working directory.
+set_target_properties(shardsim_program PROPERTIES
+  OUTPUT_NAME shardsim
+  INSTALL_RPATH $ORIGIN/../lib/shardsim
+  INSTALL_RPATH_USE_LINK_PATH ON
+  BUILD_WITH_INSTALL_RPATH ON)
 # The linker keeps the first instance of a template that it meets, and the commands' are unoptimised.
 target_link_libraries(shardsim_program PRIVATE
   -Wl,--whole-archive $<TARGET_FILE:shardsim_sim> -Wl,--no-whole-archive shardsim_cli)

@@ -1,0 +1,44 @@
+# Three components: `program` with the files that it reads, `library` for find_package, and `carried`,
+# the program's shared libraries, which only an archive and a wheel take.
+include(GNUInstallDirs)
+include(CMakePackageConfigHelpers)
+
+# The program finds share/shardsim from bin/, so these two are not GNUInstallDirs' to move.
+set_target_properties(shardsim_program PROPERTIES EXPORT_NAME program)
+install(TARGETS shardsim_program EXPORT shardsim-targets DESTINATION bin COMPONENT program)
+install(DIRECTORY fixtures/ DESTINATION share/shardsim/fixtures COMPONENT program
+        PATTERN __pycache__ EXCLUDE)
+install(DIRECTORY python/shardsim DESTINATION share/shardsim/python COMPONENT program
+        PATTERN __pycache__ EXCLUDE)
+install(FILES LICENSE DESTINATION share/shardsim COMPONENT program)
+
+set_target_properties(shardsim_sim PROPERTIES EXPORT_NAME sim)
+install(TARGETS shardsim shardsim_sim EXPORT shardsim-targets
+        ARCHIVE DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT library
+        INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(DIRECTORY src/shardsim sim/shardsim DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}
+        COMPONENT library FILES_MATCHING PATTERN *.h PATTERN *.cuh
+        REGEX "/shardsim/(cli|report/html/assets)$" EXCLUDE)
+
+set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/shardsim)
+install(EXPORT shardsim-targets NAMESPACE shardsim:: DESTINATION ${package_folder}
+        COMPONENT library)
+configure_file(cmake/shardsim-config.cmake.in package/shardsim-config.cmake @ONLY)
+write_basic_package_version_file(package/shardsim-config-version.cmake
+                                 COMPATIBILITY SameMinorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/package/shardsim-config.cmake
+              ${PROJECT_BINARY_DIR}/package/shardsim-config-version.cmake cmake/Xxhash.cmake
+        DESTINATION ${package_folder} COMPONENT library)
+
+install(CODE "set(program \"$<TARGET_FILE:shardsim_program>\")
+              include(\"${PROJECT_SOURCE_DIR}/cmake/CarryLibraries.cmake\")"
+        COMPONENT carried EXCLUDE_FROM_ALL)
+
+if(PROJECT_IS_TOP_LEVEL)
+  set(CPACK_GENERATOR TGZ)
+  set(CPACK_SYSTEM_NAME linux-${CMAKE_SYSTEM_PROCESSOR})
+  set(CPACK_STRIP_FILES ON)
+  set(CPACK_INSTALL_CMAKE_PROJECTS ${PROJECT_BINARY_DIR} shardsim ALL /
+                                   ${PROJECT_BINARY_DIR} shardsim carried /)
+  include(CPack)
+endif()

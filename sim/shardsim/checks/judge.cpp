@@ -68,6 +68,8 @@ class Judge::Impl {
         pools_(scenario, ledger_),
         initial_(scenario.world_size),
         final_(scenario.world_size) {
+    subject_.has_own_plan = options.has_own_split_rule;
+    subject_.own_formula = options.own_formula;
     ledger_.count(Check::Preflight, subject_.table_count());
     if (options_.record != nullptr) *options_.record = {.world_size = scenario.world_size};
     if (loads()) dealt_training_steps_ = options_.link->loaded->front().training_steps;

@@ -14,6 +14,9 @@ namespace shardsim::sim {
 namespace checks {
 struct CheckpointLink;
 }
+namespace oracle {
+class OwnFormula;
+}
 
 struct JudgeOptions {
   /// Ranks publish their layouts and nothing else.
@@ -22,6 +25,8 @@ struct JudgeOptions {
   bool has_twin = false;
   Record* record = nullptr;                      ///< Filled in, if given.
   const checks::CheckpointLink* link = nullptr;  ///< For a run that loads or saves.
+  bool has_own_split_rule = false;
+  const oracle::OwnFormula* own_formula = nullptr;
 };
 
 /// Where a run's inputs and observations go.

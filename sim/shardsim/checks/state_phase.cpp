@@ -219,7 +219,7 @@ oracle::TableUpdate update_of(Subject& subject, const StepInbox& inbox, std::int
   const auto gradients = [&](std::int32_t feature, Rank rank) -> const Vectors& {
     return inbox.gradients.of(rank)->gradients[subject.first_lookups[table] + feature];
   };
-  return {subject.models[table], inbox.modelled.tables[table], gradients};
+  return {subject.models[table], inbox.modelled.tables[table], gradients, subject.own_formula};
 }
 
 bool take_if_exact(std::span<const oracle::Interval> predicted, std::vector<float>& values) {

@@ -29,6 +29,7 @@ struct Subject {
   /// publish the layout of its optimizer state.
   bool is_outside = false;
   bool has_own_plan = false;  ///< The config does not say how its tables are cut or placed.
+  const oracle::OwnFormula* own_formula = nullptr;
   bool reports_residents = true;
   std::vector<oracle::Differences> differences;  ///< By table.
 

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "shardsim/core/index.h"
+#include "shardsim/oracle/own_formula.h"
 
 // Letters are those of the formulas in docs/optimizers.md: w weights, g gradient, s Adagrad's sum,
 // m and v the moments, r Adam's direction.
@@ -126,12 +127,16 @@ RowShape row_shape(OptimizerType type, std::int64_t width) {
           values_per_row(exp_avg_sq_kind(type), width)};
 }
 
-OptimizerStep::OptimizerStep(const OptimizerConfig& config, std::int64_t number)
+OptimizerStep::OptimizerStep(const OptimizerConfig& config, std::int64_t number,
+                             const OwnFormula* own_formula)
     : config_(config),
+      number_(number),
+      own_formula_(own_formula && own_formula->replaces(config.type) ? own_formula : nullptr),
       first_correction_(bias_correction(config.beta1, number)),
       second_correction_(bias_correction(config.beta2, number)) {}
 
 void OptimizerStep::apply(std::span<const Interval> gradient, std::span<Interval> row) const {
+  if (own_formula_ != nullptr) return own_formula_->apply(config_, number_, gradient, row);
   const OptimizerType type = config_.type;
   const RowShape shape = row_shape(type, count_of(gradient));
   const Values w = row.first(shape.weights);

@@ -8,6 +8,8 @@
 
 namespace shardsim::sim::oracle {
 
+class OwnFormula;
+
 enum class StateKind : std::uint8_t { None, PerRow, PerElement };
 
 [[nodiscard]] StateKind momentum1_kind(OptimizerType type);
@@ -28,13 +30,16 @@ struct RowShape {
 class OptimizerStep {
  public:
   /// `number` is Adam's t, from 1.
-  OptimizerStep(const OptimizerConfig& config, std::int64_t number);
+  OptimizerStep(const OptimizerConfig& config, std::int64_t number,
+                const OwnFormula* own_formula = nullptr);
 
   /// Updates `row`, which is laid out as RowShape says, in fp32.
   void apply(std::span<const Interval> gradient, std::span<Interval> row) const;
 
  private:
   OptimizerConfig config_;
+  std::int64_t number_;
+  const OwnFormula* own_formula_;  ///< Null unless it replaces this optimizer.
   float first_correction_;
   float second_correction_;
 };

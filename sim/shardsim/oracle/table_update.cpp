@@ -4,9 +4,10 @@
 
 namespace shardsim::sim::oracle {
 
-TableUpdate::TableUpdate(TableModel& model, const TableStep& step, const Gradients& gradients)
+TableUpdate::TableUpdate(TableModel& model, const TableStep& step, const Gradients& gradients,
+                         const OwnFormula* own_formula)
     : model_(model),
-      optimizer_(model.config().optimizer, model.begin_update()),
+      optimizer_(model.config().optimizer, model.begin_update(), own_formula),
       occurrences_(model.replica_count(), std::vector<RowOccurrences>(model.row_shard_count())) {
   const TableConfig& table = model.config();
   for (std::int64_t row = 0; model.updates_all_rows() && row < table.num_embeddings; ++row) {

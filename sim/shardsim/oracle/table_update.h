@@ -16,7 +16,8 @@ class TableUpdate {
   /// The gradient of a rank's output of one of the table's features, shaped like that output.
   using Gradients = std::function<const Vectors&(std::int32_t feature, Rank rank)>;
 
-  TableUpdate(TableModel& model, const TableStep& step, const Gradients& gradients);
+  TableUpdate(TableModel& model, const TableStep& step, const Gradients& gradients,
+              const OwnFormula* own_formula = nullptr);
 
   /// Valid while this object is.
   [[nodiscard]] ShardPrediction predict_shard(ShardKey key) const;

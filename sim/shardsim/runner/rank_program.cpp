@@ -149,7 +149,8 @@ void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const Ru
                   .device = environment.device,
                   .find_device = environment.find_device};
   parts.sharding.parts = parts_of(options.device);
-  const RankParts used = with_fault(options, parts);
+  RankParts used = with_fault(options, parts);
+  if (options.replace_parts) options.replace_parts(used.sharding.parts);
   PipelineOptions pipeline{.type = scenario.pipeline, .start_batch = scenario.start_batch};
   const CheckpointTask checkpoint = options.metadata_only ? CheckpointTask() : options.checkpoint;
   ModelRun model(environment, used, pipeline, checkpoint);

@@ -49,7 +49,9 @@ RunResult run_leg(const Scenario& scenario, const RunOptions& options, Dealer& d
   Judge judge(scenario, {.metadata_only = options.metadata_only,
                          .has_twin = options.runs_twin && !options.metadata_only,
                          .record = options.record,
-                         .link = link});
+                         .link = link,
+                         .has_own_split_rule = options.has_own_split_rule,
+                         .own_formula = options.own_formula});
   RuntimeReport runtime = options.job != nullptr
                               ? run_mpi_ranks(*options.job, scenario, options, dealer, judge)
                               : simulate_ranks(scenario, options, dealer, judge);

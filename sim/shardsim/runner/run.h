@@ -12,8 +12,15 @@
 #include "shardsim/runner/compute_device.h"
 #include "shardsim/scenario/scenario.h"
 
+namespace shardsim {
+struct Parts;
+}
+
 namespace shardsim::sim {
 
+namespace oracle {
+class OwnFormula;
+}
 class MpiJob;
 struct TimelineSpan;
 
@@ -33,6 +40,10 @@ struct RunOptions {
   /// of the result than `ok` and the digest.
   MpiJob* job = nullptr;
   ComputeDevice device = ComputeDevice::Cpu;
+  /// Puts a user's parts into the model. The twin keeps the library's.
+  std::function<void(Parts&)> replace_parts;
+  bool has_own_split_rule = false;  ///< Shards need only tile a table, however they are cut.
+  const oracle::OwnFormula* own_formula = nullptr;
 };
 
 struct RunResult {

@@ -7,6 +7,7 @@
 #include <map>
 
 #include "shardsim/core/names.h"
+#include "shardsim/device/threads.h"
 #include "tests/kernels/lookup_fixture.h"
 #include "tests/kernels/random_batch.h"
 
@@ -52,7 +53,7 @@ TEST_F(ParityTest, holds_for_every_optimizer_width_and_precision) {
   std::int64_t seed = 0;
   for (const OptimizerType type : kAllOptimizers) {
     // 247 is a block of each size on the widest target: 128 + 64 + 32 + 16 + 4 + 3 × 1.
-    for (const std::int64_t width : {1, 3, 8, 16, 21, 64, 128, 247, 300}) {
+    for (const std::int64_t width : {1, 3, 8, 16, 21, 32, 64, 128, 247, 256, 300}) {
       SCOPED_TRACE(fmt::format("{}, width {}", name_of(type), width));
       const Random random(++seed);
       std::vector<TableConfig> tables(2, table_of(11, width, type));
@@ -77,6 +78,60 @@ TEST_F(ParityTest, holds_for_any_number_of_sorting_passes) {
       const std::vector<TableConfig> tables{table_of(row_count, 2, OptimizerType::RowwiseAdagrad)};
       expect_parity(tables, random_batch(Random(row_count), tables, most_bags), 1,
                     {RowStorage::Auto});
+    }
+  }
+}
+
+// Only unweighted ids take the loops that are made for one width and optimizer.
+TEST_F(ParityTest, holds_in_the_loops_for_common_widths) {
+  for (const OptimizerType type : {OptimizerType::Sgd, OptimizerType::RowwiseAdagrad}) {
+    for (const std::int64_t width : {16, 32, 64, 128, 256}) {
+      SCOPED_TRACE(fmt::format("{}, width {}", name_of(type), width));
+      std::vector<TableConfig> tables(2, table_of(40, width, type));
+      tables[1].data_type = Precision::Fp16;
+      RandomBatch batch = random_batch(Random(width), tables, 12);
+      for (BagRun& run : batch.runs) run.weighted = false;
+      expect_parity(tables, batch, 3, {RowStorage::Flat});
+    }
+  }
+}
+
+TEST_F(ParityTest, holds_for_tables_and_outputs_beyond_the_caches) {
+  constexpr std::int64_t kWidth = 256;
+  constexpr std::int64_t kCount = 4200;
+  const auto store = whole_store(table_of(1100, kWidth));
+  std::vector<std::int64_t> rows(kCount);
+  for (std::int64_t i = 0; i < kCount; ++i) rows[i] = Random(i).below(1101) - 1;
+  LookupBatch batch = sequence_batch(store, rows);
+  // Streaming stores need whole cache lines, which the second output does not have.
+  for (const std::int64_t offset : {0, 1}) {
+    batch.runs[0].vector_offset = offset;
+    const auto output_of = [&](const LookupKernel& kernel) {
+      const Tensor<float> output = floats(std::vector<float>(kCount * kWidth + 1, 7));
+      kernel.forward(*stream, batch, output);
+      return download(*stream, output);
+    };
+    const std::vector<float> expected = output_of(*make_cpu_dense_kernel());
+    for_each_target(
+        [&](const LookupKernel& kernel) { EXPECT_TRUE(output_of(kernel) == expected); });
+  }
+}
+
+using ThreadParityTest = ParityTest;
+
+TEST_F(ThreadParityTest, holds_on_any_number_of_threads) {
+  std::vector<TableConfig> tables{table_of(3000, 64, OptimizerType::RowwiseAdagrad),
+                                  table_of(5, 21, OptimizerType::Adam)};
+  tables[1].data_type = Precision::Fp16;
+  const RandomBatch batch = random_batch(Random(2), tables, 2000);
+  const Results expected = run(*make_cpu_dense_kernel(), tables, RowStorage::Flat, batch, 2);
+  for (const std::int32_t thread_count : {5, 2, 1}) {
+    set_cpu_thread_count(thread_count);
+    for (const RowStorage storage : {RowStorage::Flat, RowStorage::Sparse}) {
+      for (const auto& [name, values] : run(*make_cpu_fused_kernel(), tables, storage, batch, 2)) {
+        ASSERT_TRUE(float_bits(values) == float_bits(expected.at(name)))
+            << name << ", " << name_of(storage) << ", " << thread_count << " threads";
+      }
     }
   }
 }

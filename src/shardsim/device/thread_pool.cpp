@@ -1,6 +1,8 @@
 #include "shardsim/device/thread_pool.h"
 
+#include <hwy/cache_control.h>
 #include <pthread.h>
+#include <sched.h>
 
 #include <algorithm>
 #include <atomic>
@@ -27,9 +29,20 @@ bool spin_until(const Condition& condition) {
   const auto end = std::chrono::steady_clock::now() + kSpinTime;
   while (!condition()) {
     if (std::chrono::steady_clock::now() > end) return false;
-    std::this_thread::yield();
+    hwy::Pause();
   }
   return true;
+}
+
+/// Linux often wakes a thread on its waker's core, where the two then take turns for milliseconds.
+void leave_core(int core) {
+  cpu_set_t allowed;
+  if (core < 0 || sched_getcpu() != core) return;
+  if (sched_getaffinity(0, sizeof(allowed), &allowed) != 0) return;
+  cpu_set_t others = allowed;
+  CPU_CLR(core, &others);
+  if (sched_setaffinity(0, sizeof(others), &others) != 0) return;
+  sched_setaffinity(0, sizeof(allowed), &allowed);
 }
 
 /// The caller takes tasks like any helper, and waits only for tasks that were begun. A helper that
@@ -45,6 +58,7 @@ class ThreadPool {
     task_count_ = task_count;
     unfinished_ = task_count;
     wanted_helpers_ = helper_count;
+    callers_core_ = sched_getcpu();
     start_helpers(helper_count);
     unclaimed_ = task_count;
     wake(has_tasks_);
@@ -78,6 +92,7 @@ class ThreadPool {
   [[noreturn]] void help(std::int32_t index) {
     while (true) {
       await(has_tasks_, [&] { return unclaimed_ > 0 && index < wanted_helpers_; });
+      leave_core(callers_core_);
       take_tasks();
     }
   }
@@ -119,6 +134,7 @@ class ThreadPool {
   std::atomic<bool> busy_ = false;
   std::int32_t started_helpers_ = 0;
   std::atomic<std::int32_t> wanted_helpers_ = 0;
+  std::atomic<int> callers_core_ = -1;
 
   PoolTask task_ = nullptr;
   const void* context_ = nullptr;

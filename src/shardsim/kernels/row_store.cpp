@@ -126,9 +126,15 @@ void RowStore::write(const RowValues& values) {
 
 void RowStore::reset(std::span<const std::int64_t> rows) {
   require_rows(rows);
-  for (const std::int64_t row : rows) {
-    const std::int64_t slot = accessor_.slot_of(row);
-    if (slot != kNoRow) initialise({row, slot});
+  for (std::int64_t i = 0; i < count_of(rows); ++i) {
+    // Evicted rows are the cold ones.
+    constexpr std::int64_t kRowsAhead = 8;
+    if (!sparse_ && i + kRowsAhead < count_of(rows)) {
+      __builtin_prefetch(weights_.data() + rows[i + kRowsAhead] * weight_bytes_per_row());
+      __builtin_prefetch(accessor_.momentum1_at(rows[i + kRowsAhead]));
+    }
+    const std::int64_t slot = accessor_.slot_of(rows[i]);
+    if (slot != kNoRow) initialise({rows[i], slot});
   }
 }
 

@@ -49,8 +49,7 @@ void for_each_dense_id(const BagRun& run, const IdArrays& ids, const Visit& visi
   }
 }
 
-void dense_forward(const RowAccessor& store, const BagRun& run, const IdArrays& ids,
-                   float* output) {
+void dense_pool(const RowAccessor& store, const BagRun& run, const IdArrays& ids, float* output) {
   for (std::int64_t vector = 0; vector < run.vector_count(); ++vector) {
     std::fill_n(output + run.vector_offset + vector * run.vector_stride, store.width, 0.0F);
   }
@@ -61,6 +60,12 @@ void dense_forward(const RowAccessor& store, const BagRun& run, const IdArrays& 
     const float weight = run.weighted ? ids.weights[id] : 1.0F;
     for (std::int64_t c = 0; c < store.width; ++c) output[offset + c] += weight * values[c];
   });
+}
+
+void dense_forward(const LaunchedBatch& batch, float* output) {
+  for (const BagRun& run : batch.runs()) {
+    dense_pool(batch.accessor(run.store), run, batch.ids(), output);
+  }
 }
 
 std::map<std::int64_t, std::vector<float>> dense_gradients(const StoreGradients& input) {
@@ -77,7 +82,8 @@ std::map<std::int64_t, std::vector<float>> dense_gradients(const StoreGradients&
   return sums;
 }
 
-void dense_update(const RowAccessor& store, const StoreGradients& input, const UpdateStep& step) {
+void dense_update_store(const RowAccessor& store, const StoreGradients& input,
+                        const UpdateStep& step) {
   std::vector<float> weights(store.width);
   for (auto& [row, gradient] : dense_gradients(input)) {
     for (float& value : gradient) value /= step.gradient_divisor;
@@ -89,6 +95,13 @@ void dense_update(const RowAccessor& store, const StoreGradients& input, const U
          .momentum1 = {store.momentum1_at(slot), store.momentum1_at(slot + 1)},
          .exp_avg_sq = {store.exp_avg_sq_at(slot), store.exp_avg_sq_at(slot + 1)}});
     dense_store(store, row, step, weights);
+  }
+}
+
+void dense_update(const LaunchedBatch& batch, const float* gradients,
+                  std::span<const UpdateStep> steps) {
+  for (std::int64_t store = 0; store < batch.store_count(); ++store) {
+    dense_update_store(batch.accessor(store), batch.gradients_of(store, gradients), steps[store]);
   }
 }
 

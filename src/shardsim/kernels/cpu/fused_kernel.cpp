@@ -4,9 +4,12 @@
 #include <cmath>
 #include <vector>
 
+#include "shardsim/device/thread_pool.h"
 #include "shardsim/kernels/cpu/fused_simd.h"
+#include "shardsim/kernels/cpu/fused_tasks.h"
 #include "shardsim/kernels/cpu/lookup_launch.h"
 #include "shardsim/kernels/cpu/occurrences.h"
+#include "shardsim/kernels/cpu/scratch.h"
 #include "shardsim/kernels/row_memory.h"
 
 namespace shardsim::cpu {
@@ -17,6 +20,8 @@ class FusedScratch {
  public:
   OccurrenceSorter sorter;
   std::vector<std::int64_t> slots;
+  std::vector<BagRun> forward_tasks;
+  std::vector<UpdateTask> update_tasks;
 
   float* rows_of_width(std::int64_t width) {
     if (width > width_) {
@@ -67,21 +72,61 @@ FusedStep fused_step_of(const UpdateStep& step) {
   return fused;
 }
 
-void fused_forward(const RowAccessor& store, const BagRun& run, const IdArrays& ids,
-                   float* output) {
-  if (run.vector_count() == 0) return;
-  simd_pool(store, slot_run_of(store, run, ids), output + run.vector_offset);
+CacheUse cache_use_of(const LaunchedBatch& batch) {
+  // About a second-level cache, and about one core's share of a third.
+  constexpr std::int64_t kNearBytes = std::int64_t{1} << 20;
+  constexpr std::int64_t kStreamedBytes = std::int64_t{4} << 20;
+  std::int64_t table_bytes = 0;
+  std::int64_t output_bytes = 0;
+  for (std::int64_t i = 0; i < batch.store_count(); ++i) {
+    const RowAccessor& store = batch.accessor(i);
+    table_bytes += store.slot_count * store.width * (store.fp16 ? 2 : 4);
+  }
+  for (const BagRun& run : batch.runs()) {
+    output_bytes += run.vector_count() * batch.accessor(run.store).width * 4;
+  }
+  return {.rows_are_near = table_bytes <= kNearBytes,
+          .streams_output = output_bytes > kStreamedBytes};
 }
 
-void fused_update(const RowAccessor& store, const StoreGradients& input, const UpdateStep& step) {
-  FusedScratch& scratch = fused_scratch();
-  const SortedGradients sorted = scratch.sorter.sort(input);
-  if (store.indexed()) {
-    for (std::int64_t i = 0; i < sorted.row_count; ++i) {
-      sorted.rows[i].slot = store.slot_of(sorted.row_at(i));
-    }
+template <typename Task, typename Run>
+void run_tasks(const std::vector<Task>& tasks, std::int32_t thread_count, const Run& run) {
+  if (thread_count > 1) {
+    parallel_for(count_of(tasks), [&](std::int64_t i) { run(tasks[i]); });
+    return;
   }
-  simd_update(store, sorted, fused_step_of(step), scratch.rows_of_width(store.width));
+  for (const Task& task : tasks) run(task);
+}
+
+void fused_forward(const LaunchedBatch& batch, float* output) {
+  const std::int32_t thread_count = threads_for(batch);
+  const CacheUse cache = cache_use_of(batch);
+  std::vector<BagRun>& tasks = fused_scratch().forward_tasks;
+  plan_forward(batch, thread_count, tasks);
+  run_tasks(tasks, thread_count, [&](const BagRun& run) {
+    const RowAccessor& store = batch.accessor(run.store);
+    simd_pool(store, slot_run_of(store, run, batch.ids()), cache, output + run.vector_offset);
+  });
+}
+
+void fused_update(const LaunchedBatch& batch, const float* gradients,
+                  std::span<const UpdateStep> steps) {
+  const std::int32_t thread_count = threads_for(batch);
+  std::vector<UpdateTask>& tasks = fused_scratch().update_tasks;
+  plan_update(batch, thread_count, tasks);
+  run_tasks(tasks, thread_count, [&](const UpdateTask& task) {
+    FusedScratch& scratch = fused_scratch();
+    const RowAccessor& store = batch.accessor(task.store);
+    const SortedGradients sorted =
+        scratch.sorter.sort(batch.gradients_of(task.store, gradients), task.share);
+    if (store.indexed()) {
+      for (std::int64_t i = 0; i < sorted.row_count; ++i) {
+        sorted.rows[i].slot = store.slot_of(sorted.row_at(i));
+      }
+    }
+    simd_update(store, sorted, fused_step_of(steps[task.store]),
+                scratch.rows_of_width(store.width));
+  });
 }
 
 std::int64_t fused_row_gradients(const StoreGradients& input, std::int64_t* rows, float* vectors) {

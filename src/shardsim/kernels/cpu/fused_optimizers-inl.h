@@ -128,9 +128,9 @@ HWY_INLINE void lars(const OptimizerConfig& config, const FusedRow& row) {
   combine(1, row.w, -1, row.momentum1, row.width, row.w);
 }
 
-HWY_INLINE void optimizer_step(const FusedStep& step, const FusedRow& row) {
+/// `type` is the step's. Where it is a constant, the other optimizers' code drops out.
+HWY_INLINE void optimizer_step(OptimizerType type, const FusedStep& step, const FusedRow& row) {
   using enum OptimizerType;
-  const OptimizerType type = step.optimizer.type;
   divide_gradient(step, row.g, row.width);
   if (type == RowwiseAdagrad) return rowwise_adagrad(step.optimizer, row);
   if (type == Adagrad) return adagrad(step.optimizer, row);

@@ -10,10 +10,13 @@
 #include <hwy/cache_control.h>
 #include <hwy/highway.h>
 
+#include <algorithm>
 #include <cstdint>
+#include <type_traits>
 
 #include "shardsim/core/half.h"
 #include "shardsim/core/index.h"
+#include "shardsim/kernels/row_accessor.h"
 
 // Highway's fp16 conversions follow IEEE 754 only where they are the chip's own.
 #undef SHARDSIM_NATIVE_FP16
@@ -89,15 +92,44 @@ HWY_INLINE void narrow_row(const float* from, std::int64_t width, std::uint16_t*
 #endif
 }
 
+/// Asks the second-level cache for a row's first two lines. The chip then fetches the rest by
+/// itself, and asking for them too takes buffers that other rows could be using.
 template <typename T>
-HWY_INLINE void prefetch(const T* first, std::int64_t count) {
+HWY_INLINE void prefetch_row(const T* row, std::int64_t width) {
   constexpr std::int64_t kPerLine = kCacheLineBytes / std::int64_t{sizeof(T)};
-#pragma GCC unroll 8
-  for (std::int64_t i = 0; i < count; i += kPerLine) hwy::Prefetch(first + i);
+  __builtin_prefetch(row, 0, 2);
+  if (width > kPerLine) __builtin_prefetch(row + kPerLine, 0, 2);
+}
+
+HWY_INLINE void prefetch_weights(const RowAccessor& store, std::int64_t slot, std::int64_t width) {
+  if (store.fp16) return prefetch_row(store.weights_at<std::uint16_t>(slot), width);
+  prefetch_row(store.weights_at<float>(slot), width);
+}
+
+/// The weights in place, or those of an fp16 store widened into `scratch`.
+HWY_INLINE float* fp32_weights(const RowAccessor& store, std::int64_t slot, std::int64_t width,
+                               float* scratch) {
+  if (!store.fp16) return store.weights_at<float>(slot);
+  widen_row(store.weights_at<std::uint16_t>(slot), width, scratch);
+  return scratch;
+}
+
+/// Calls `body` with the width as a constant if it is a common one, and otherwise with 0. Narrow
+/// targets are fallbacks, and not worth the code.
+template <typename Body>
+HWY_INLINE void with_common_width(std::int64_t width, const Body& body) {
+  if constexpr (kLanes<Wide> >= 8) {
+    if (width == 16) return body(std::integral_constant<std::int64_t, 16>());
+    if (width == 32) return body(std::integral_constant<std::int64_t, 32>());
+    if (width == 64) return body(std::integral_constant<std::int64_t, 64>());
+    if (width == 128) return body(std::integral_constant<std::int64_t, 128>());
+    if (width == 256) return body(std::integral_constant<std::int64_t, 256>());
+  }
+  body(std::integral_constant<std::int64_t, 0>());
 }
 
 /// Column c adds to lane c mod 16, and the lanes are then folded in halves.
-inline float dot(const float* a, const float* b, std::int64_t width) {
+HWY_INLINE float dot(const float* a, const float* b, std::int64_t width) {
   const Wide d;
   const std::int64_t whole = width - width % kSumLanes;
   HWY_ALIGN float lanes[kSumLanes];
@@ -120,59 +152,79 @@ inline float dot(const float* a, const float* b, std::int64_t width) {
 }
 
 // `Terms` is a list of vectors with weights: table rows going forward, gradients going backward.
-//   size             the length of the list
 //   present(i)       false for a term to leave out
 //   vector(i), weight(i)
 //   kWeighted        false if every weight is 1
-//   kLookAhead       how many terms ahead to prefetch, which reaches into later sums
+//   look_ahead(i)    prefetches for a later term, which may be of a later sum
+
+/// Where a sum goes. A streamed one passes the caches by, and must be aligned to a cache line.
+struct SumTarget {
+  float* values;
+  bool streamed = false;
+};
 
 /// Sums `kVectors` SIMD vectors' worth of columns, with the sums in registers.
 template <std::int64_t kVectors, typename D, typename Terms>
-HWY_INLINE void sum_block(D d, const Terms& terms, Range summed, std::int64_t column, float* out) {
+HWY_INLINE void sum_block(D d, const Terms& terms, Range summed, std::int64_t column,
+                          SumTarget target) {
   hn::Vec<D> sums[kVectors];
-#pragma GCC unroll 8
+#pragma GCC unroll 16
   for (std::int64_t k = 0; k < kVectors; ++k) sums[k] = hn::Zero(d);
   for (std::int64_t i = summed.begin; i < summed.end; ++i) {
-    const std::int64_t ahead = i + Terms::kLookAhead;
-    if (HWY_LIKELY(ahead < terms.size && terms.present(ahead))) {
-      prefetch(terms.vector(ahead) + column, kVectors * kLanes<D>);
-    }
+    if (column == 0) terms.look_ahead(i);
     if (HWY_UNLIKELY(!terms.present(i))) continue;
     const auto* vector = terms.vector(i) + column;
-#pragma GCC unroll 8
+#pragma GCC unroll 16
     for (std::int64_t k = 0; k < kVectors; ++k) {
       auto term = load(d, vector + k * kLanes<D>);
       if constexpr (Terms::kWeighted) term = hn::Mul(hn::Set(d, terms.weight(i)), term);
       sums[k] = hn::Add(sums[k], term);
     }
   }
-#pragma GCC unroll 8
-  for (std::int64_t k = 0; k < kVectors; ++k) hn::StoreU(sums[k], d, out + column + k * kLanes<D>);
+  float* out = target.values + column;
+  if constexpr (kLanes<D> >= 8) {
+    if (target.streamed) {
+#pragma GCC unroll 16
+      for (std::int64_t k = 0; k < kVectors; ++k) hn::Stream(sums[k], d, out + k * kLanes<D>);
+      return;
+    }
+  }
+#pragma GCC unroll 16
+  for (std::int64_t k = 0; k < kVectors; ++k) hn::StoreU(sums[k], d, out + k * kLanes<D>);
 }
 
 /// Sums blocks from `column` on for as long as they fit, and returns the first column left.
 template <std::int64_t kVectors, typename D, typename Terms>
 HWY_INLINE std::int64_t sum_blocks(D d, const Terms& terms, Range summed, std::int64_t column,
-                                   std::int64_t width, float* out) {
+                                   std::int64_t width, SumTarget target) {
   for (; column + kVectors * kLanes<D> <= width; column += kVectors * kLanes<D>) {
-    sum_block<kVectors>(d, terms, summed, column, out);
+    sum_block<kVectors>(d, terms, summed, column, target);
   }
   return column;
 }
 
-/// Writes the sum of the `summed` terms to `out`, in the widest blocks of columns that fit.
-template <typename Terms>
-HWY_INLINE void sum_terms(const Terms& terms, Range summed, std::int64_t width, float* out) {
-  std::int64_t c = sum_blocks<8>(Wide(), terms, summed, 0, width, out);
-  if (c == width) return;
-  if constexpr (kLanes < Wide >> 4) {
-    c = sum_blocks<4>(Wide(), terms, summed, c, width, out);
-    c = sum_blocks<2>(Wide(), terms, summed, c, width, out);
-    c = sum_blocks<1>(Wide(), terms, summed, c, width, out);
+/// Writes the sum of the `summed` terms, in the widest blocks of columns that fit. `kWidth` is the
+/// width, or 0.
+template <std::int64_t kWidth, typename Terms>
+HWY_INLINE void sum_terms(const Terms& terms, Range summed, std::int64_t width, SumTarget target) {
+  constexpr std::int64_t kWideLanes = kLanes<Wide>;
+  if constexpr (kWidth != 0) {
+    // Half the registers: AVX-512 has 32, and AVX2 has 16.
+    constexpr std::int64_t kVectors = std::min(kWidth / kWideLanes, kWideLanes);
+    sum_blocks<kVectors>(Wide(), terms, summed, 0, kWidth, target);
+  } else {
+    const SumTarget out{target.values};
+    std::int64_t c = sum_blocks<8>(Wide(), terms, summed, 0, width, out);
     if (c == width) return;
+    if constexpr (kWideLanes > 4) {
+      c = sum_blocks<4>(Wide(), terms, summed, c, width, out);
+      c = sum_blocks<2>(Wide(), terms, summed, c, width, out);
+      c = sum_blocks<1>(Wide(), terms, summed, c, width, out);
+      if (c == width) return;
+    }
+    if constexpr (kWideLanes > 1) c = sum_blocks<1>(Quad(), terms, summed, c, width, out);
+    sum_blocks<1>(Single(), terms, summed, c, width, out);
   }
-  if constexpr (kLanes < Quad >> 1) c = sum_blocks<1>(Quad(), terms, summed, c, width, out);
-  sum_blocks<1>(Single(), terms, summed, c, width, out);
 }
 
 }  // namespace shardsim::cpu::HWY_NAMESPACE

@@ -19,6 +19,12 @@ struct SlotRun {
   std::int64_t vector_stride = 0;
 };
 
+/// What the sizes of a whole launch say about the caches. No result depends on it.
+struct CacheUse {
+  bool rows_are_near = false;   ///< The tables stay in cache, so prefetching would only cost.
+  bool streams_output = false;  ///< The output would not stay in cache, so it goes past it.
+};
+
 /// One id's share of its row's gradient.
 struct Occurrence {
   std::int64_t row = 0;
@@ -58,7 +64,7 @@ struct FusedStep {
 /// Floats of scratch memory per column that the loops below need.
 inline constexpr std::int64_t kScratchRows = 3;
 
-void simd_pool(const RowAccessor& store, const SlotRun& run, float* vectors);
+void simd_pool(const RowAccessor& store, const SlotRun& run, CacheUse cache, float* vectors);
 void simd_weight_gradients(const RowAccessor& store, const SlotRun& run, const float* vectors,
                            float* scratch, float* result);
 void simd_sum_gradients(const SortedGradients& gradients, std::int64_t width, float* sums);

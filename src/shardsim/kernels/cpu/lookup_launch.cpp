@@ -5,61 +5,11 @@
 #include <utility>
 #include <vector>
 
+#include "shardsim/kernels/cpu/bounds_simd.h"
 #include "shardsim/kernels/lookup_shapes.h"
-#include "shardsim/kernels/lookup_work.h"
 
 namespace shardsim::cpu {
 namespace {
-
-/// A batch as its work keeps it, with the runs grouped by store and otherwise in their order.
-class LaunchedBatch {
- public:
-  explicit LaunchedBatch(const LookupBatch& batch)
-      : stores_(batch.stores),
-        run_ends_(batch.stores.size()),
-        runs_(batch.runs.size()),
-        ids_{batch.offsets.span().data(), batch.rows.span().data(), batch.weights.span().data()} {
-    for (const BagRun& run : batch.runs) ++run_ends_[run.store];
-    std::exclusive_scan(run_ends_.begin(), run_ends_.end(), run_ends_.begin(), std::int64_t{0});
-    for (const BagRun& run : batch.runs) runs_[run_ends_[run.store]++] = run;
-  }
-
-  [[nodiscard]] std::int64_t store_count() const { return count_of(stores_); }
-  [[nodiscard]] std::span<const BagRun> runs() const { return runs_; }
-  [[nodiscard]] const IdArrays& ids() const { return ids_; }
-  [[nodiscard]] const RowAccessor& accessor(std::int64_t store) const {
-    return stores_[store]->accessor();
-  }
-  [[nodiscard]] StoreGradients gradients_of(std::int64_t store, const float* gradients) const {
-    return {runs_of(store), ids_, gradients, stores_[store]->row_count(), stores_[store]->width()};
-  }
-
-  /// Checks what only work can read, and makes missing rows. It comes before any arithmetic, so a
-  /// bad batch changes no value.
-  void prepare(StoreUse use) const {
-    for (const BagRun& run : runs_) {
-      RowStore& store = *stores_[run.store];
-      require_bags_tile_ids(run, store, ids_.offsets);
-      const std::span rows(ids_.rows + run.ids.begin, ids_.rows + run.ids.end);
-      if (use == StoreUse::SizesOnly) {
-        store.require_rows_or_none(rows);
-      } else {
-        store.hold(rows);
-      }
-    }
-  }
-
- private:
-  [[nodiscard]] std::span<const BagRun> runs_of(std::int64_t store) const {
-    return {runs_.data() + (store == 0 ? 0 : run_ends_[store - 1]),
-            runs_.data() + run_ends_[store]};
-  }
-
-  std::vector<std::shared_ptr<RowStore>> stores_;
-  std::vector<std::int64_t> run_ends_;
-  std::vector<BagRun> runs_;
-  IdArrays ids_;
-};
 
 class RoutineKernel final : public LookupKernel {
  public:
@@ -71,7 +21,7 @@ class RoutineKernel final : public LookupKernel {
     work.run = [in = LaunchedBatch(batch), routine = routines_.forward,
                 out = output.span().data()] {
       in.prepare(StoreUse::Read);
-      for (const BagRun& run : in.runs()) routine(in.accessor(run.store), run, in.ids(), out);
+      routine(in, out);
     };
     stream.enqueue(std::move(work));
   }
@@ -82,10 +32,7 @@ class RoutineKernel final : public LookupKernel {
     work.run = [in = LaunchedBatch(batch), routine = routines_.update, steps,
                 values = gradients.span().data()] {
       in.prepare(StoreUse::Update);
-      for (std::int64_t store = 0; store < in.store_count(); ++store) {
-        const StoreGradients input = in.gradients_of(store, values);
-        if (!input.runs.empty()) routine(in.accessor(store), input, steps[store]);
-      }
+      routine(in, values, steps);
     };
     stream.enqueue(std::move(work));
   }
@@ -129,7 +76,40 @@ class RoutineKernel final : public LookupKernel {
   LookupRoutines routines_;
 };
 
+bool bags_tile_ids(const BagRun& run, const std::int64_t* offsets) {
+  if (!run.pooled || run.bags.size() == 0) return true;
+  const std::span own(offsets + run.bags.begin, offsets + run.bags.end + 1);
+  return Range{own.front(), own.back()} == run.ids && offsets_ascend(own);
+}
+
 }  // namespace
+
+LaunchedBatch::LaunchedBatch(const LookupBatch& batch)
+    : stores_(batch.stores),
+      run_ends_(batch.stores.size()),
+      runs_(batch.runs.size()),
+      ids_{batch.offsets.span().data(), batch.rows.span().data(), batch.weights.span().data()} {
+  for (const BagRun& run : batch.runs) ++run_ends_[run.store];
+  std::exclusive_scan(run_ends_.begin(), run_ends_.end(), run_ends_.begin(), std::int64_t{0});
+  for (const BagRun& run : batch.runs) runs_[run_ends_[run.store]++] = run;
+}
+
+StoreGradients LaunchedBatch::gradients_of(std::int64_t store, const float* gradients) const {
+  const std::span own(runs_.data() + (store == 0 ? 0 : run_ends_[store - 1]),
+                      runs_.data() + run_ends_[store]);
+  return {own, ids_, gradients, stores_[store]->row_count(), stores_[store]->width()};
+}
+
+void LaunchedBatch::prepare(StoreUse use) const {
+  for (const BagRun& run : runs_) {
+    RowStore& store = *stores_[run.store];
+    const std::span rows(ids_.rows + run.ids.begin, ids_.rows + run.ids.end);
+    // The slower checks find the fault, and name it.
+    if (!bags_tile_ids(run, ids_.offsets)) require_bags_tile_ids(run, store, ids_.offsets);
+    if (!rows_are_within(rows, store.row_count())) store.require_rows_or_none(rows);
+    if (use != StoreUse::SizesOnly && store.sparse()) store.hold(rows);
+  }
+}
 
 std::shared_ptr<const LookupKernel> make_lookup_kernel(LookupRoutines routines) {
   return std::make_shared<RoutineKernel>(routines);

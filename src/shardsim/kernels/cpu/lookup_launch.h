@@ -3,8 +3,10 @@
 #include <cstdint>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "shardsim/kernels/lookup_kernel.h"
+#include "shardsim/kernels/lookup_work.h"
 #include "shardsim/kernels/row_accessor.h"
 
 // What the CPU's two lookup kernels share: checking operands, declaring regions and making missing
@@ -33,10 +35,35 @@ struct StoreGradients {
   std::int64_t width = 0;
 };
 
+/// A batch as its work keeps it, with the runs grouped by store and otherwise in their order.
+class LaunchedBatch {
+ public:
+  explicit LaunchedBatch(const LookupBatch& batch);
+
+  [[nodiscard]] std::int64_t store_count() const { return count_of(stores_); }
+  [[nodiscard]] std::span<const BagRun> runs() const { return runs_; }
+  [[nodiscard]] const IdArrays& ids() const { return ids_; }
+  [[nodiscard]] const RowAccessor& accessor(std::int64_t store) const {
+    return stores_[store]->accessor();
+  }
+  [[nodiscard]] StoreGradients gradients_of(std::int64_t store, const float* gradients) const;
+
+  /// Checks what only work can read, and makes missing rows. It comes before any arithmetic, so a
+  /// bad batch changes no value.
+  void prepare(StoreUse use) const;
+
+ private:
+  std::vector<std::shared_ptr<RowStore>> stores_;
+  std::vector<std::int64_t> run_ends_;
+  std::vector<BagRun> runs_;
+  IdArrays ids_;
+};
+
 /// They are called with operands that have been checked, and stores that hold the rows named.
 struct LookupRoutines {
-  void (*forward)(const RowAccessor& store, const BagRun& run, const IdArrays& ids, float* output);
-  void (*update)(const RowAccessor& store, const StoreGradients& input, const UpdateStep& step);
+  void (*forward)(const LaunchedBatch& batch, float* output);
+  void (*update)(const LaunchedBatch& batch, const float* gradients,
+                 std::span<const UpdateStep> steps);
   /// Returns the number of rows written.
   std::int64_t (*row_gradients)(const StoreGradients& input, std::int64_t* rows, float* vectors);
   void (*weight_gradients)(const RowAccessor& store, const BagRun& run, const IdArrays& ids,

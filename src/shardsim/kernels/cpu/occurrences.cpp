@@ -5,11 +5,13 @@
 #include <limits>
 #include <numeric>
 
+#include "shardsim/kernels/cpu/scratch.h"
+
 namespace shardsim::cpu {
 
-SortedGradients OccurrenceSorter::sort(const StoreGradients& input) {
+SortedGradients OccurrenceSorter::sort(const StoreGradients& input, RowShare share) {
   constexpr std::int64_t kMostForInsertionSort = 32;
-  const std::int64_t count = collect(input);
+  const std::int64_t count = collect(input, share);
   if (count <= kMostForInsertionSort) {
     insertion_sort(count);
   } else {
@@ -24,7 +26,7 @@ SortedGradients OccurrenceSorter::sort(const StoreGradients& input) {
           .weighted = std::ranges::any_of(input.runs, &BagRun::weighted)};
 }
 
-std::int64_t OccurrenceSorter::collect(const StoreGradients& input) {
+std::int64_t OccurrenceSorter::collect(const StoreGradients& input, RowShare share) {
   std::int64_t id_count = 0;
   std::int64_t vector_count = 0;
   for (const BagRun& run : input.runs) {
@@ -43,8 +45,11 @@ std::int64_t OccurrenceSorter::collect(const StoreGradients& input) {
       vectors[vector] = input.gradients + run.vector_offset + i * run.vector_stride;
       const Range bag = ids.ids_of(run, i);
       for (std::int64_t id = bag.begin; id < bag.end; ++id) {
-        if (ids.rows[id] == kNoRow) continue;
-        *next++ = {ids.rows[id], vector, run.weighted ? ids.weights[id] : 1.0F};
+        const std::int64_t row = ids.rows[id];
+        if (row == kNoRow) continue;
+        *next = {row, vector, run.weighted ? ids.weights[id] : 1.0F};
+        // Whose row it is cannot be predicted, so the next overwrites one that is not ours.
+        next += share.count == 1 ? 1 : static_cast<int>(share.has(row));
       }
     }
   }

@@ -8,15 +8,27 @@
 
 namespace shardsim::cpu {
 
+/// One of `count` sets of rows, of about equal size, into which a store is dealt among threads.
+struct RowShare {
+  std::int32_t index = 0;
+  std::int32_t count = 1;
+
+  /// Sixteen neighbours stay together, since their per-row state shares a cache line.
+  [[nodiscard]] bool has(std::int64_t row) const {
+    const std::uint64_t hash = static_cast<std::uint64_t>(row >> 4) * 0x9e3779b97f4a7c15 >> 32U;
+    return hash * static_cast<std::uint64_t>(count) >> 32U == static_cast<std::uint64_t>(index);
+  }
+};
+
 /// Groups a store's ids by row, keeping their order within a row. It holds on to its memory, so a
 /// steady step allocates nothing.
 class OccurrenceSorter {
  public:
   /// The result is valid until the next call. Each row's slot is the row itself.
-  [[nodiscard]] SortedGradients sort(const StoreGradients& input);
+  [[nodiscard]] SortedGradients sort(const StoreGradients& input, RowShare share = {});
 
  private:
-  std::int64_t collect(const StoreGradients& input);
+  std::int64_t collect(const StoreGradients& input, RowShare share);
   void insertion_sort(std::int64_t count);
   void radix_sort(std::int64_t count, std::int64_t row_count);
   std::int64_t find_rows(std::int64_t count);
@@ -28,12 +40,5 @@ class OccurrenceSorter {
   std::vector<std::uint32_t> digit_counts_;
   std::vector<DistinctRow> rows_;
 };
-
-/// The data of `scratch`, grown to at least `size` elements.
-template <typename T>
-[[nodiscard]] T* scratch_of(std::vector<T>& scratch, std::int64_t size) {
-  if (count_of(scratch) < size) scratch.resize(size);
-  return scratch.data();
-}
 
 }  // namespace shardsim::cpu

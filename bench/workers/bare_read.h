@@ -1,0 +1,51 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+
+#include "shardsim/device/thread_pool.h"
+#include "shardsim/kernels/lookup_kernel.h"
+
+// The least that any lookup must do: bring each line of each row into the core. It checks nothing,
+// loads one byte a line and writes no output.
+namespace shardsim::bench {
+
+inline std::int64_t row_bytes_of(const RowAccessor& store) {
+  return store.width * (store.fp16 ? 2 : 4);
+}
+
+inline unsigned sum_of_first_bytes(const RowAccessor& store, std::span<const std::int64_t> rows,
+                                   std::int64_t lines_prefetched) {
+  constexpr std::size_t kAhead = 32;
+  constexpr std::int64_t kLineBytes = 64;
+  const auto* table = static_cast<const unsigned char*>(store.weights);
+  const std::int64_t row_bytes = row_bytes_of(store);
+  const std::int64_t prefetched_bytes = std::min(row_bytes, lines_prefetched * kLineBytes);
+  unsigned sum = 0;
+  for (std::size_t i = 0; i < rows.size(); ++i) {
+    const unsigned char* later = table + rows[std::min(i + kAhead, rows.size() - 1)] * row_bytes;
+    for (std::int64_t at = 0; at < prefetched_bytes; at += kLineBytes) {
+      __builtin_prefetch(later + at, 0, 2);
+    }
+    const unsigned char* row = table + rows[i] * row_bytes;
+    for (std::int64_t at = 0; at < row_bytes; at += kLineBytes) sum += row[at];
+  }
+  return sum;
+}
+
+inline void read_rows_barely(const LookupBatch& batch, std::int64_t lines_prefetched) {
+  constexpr std::int64_t kPartsPerRun = 8;
+  static std::atomic<unsigned> keeps_the_loads = 0;
+  parallel_for(count_of(batch.runs) * kPartsPerRun, [&](std::int64_t task) {
+    const BagRun& run = batch.runs[task / kPartsPerRun];
+    const auto id_at = [&](std::int64_t part) {
+      return run.ids.begin + run.ids.size() * part / kPartsPerRun;
+    };
+    const Range ids{id_at(task % kPartsPerRun), id_at(task % kPartsPerRun + 1)};
+    keeps_the_loads += sum_of_first_bytes(batch.stores[run.store]->accessor(),
+                                          part_of(batch.rows.span(), ids), lines_prefetched);
+  });
+}
+
+}  // namespace shardsim::bench

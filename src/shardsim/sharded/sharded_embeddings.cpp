@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <map>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "shardsim/plan/planner.h"
@@ -50,12 +51,13 @@ TableShards make_held_shards(Stream& stream, const RankModel& model) {
   return held;
 }
 
-std::vector<TableGroup> make_groups(const RankModel& model, const TableShards& held,
-                                    bool observed) {
-  std::map<std::pair<bool, bool>, std::vector<std::int32_t>> tables_by_kind;
+std::vector<TableGroup> make_groups(const RankModel& model, const TableShards& held, bool observed,
+                                    const std::vector<std::int32_t>& frozen_tables) {
+  std::map<std::tuple<bool, bool, bool>, std::vector<std::int32_t>> tables_by_kind;
   for (std::int32_t table = 0; table < count_of(model.plan.tables); ++table) {
     const bool sequence = model.config->tables[table].pooling == Pooling::None;
-    tables_by_kind[{model.is_data_parallel(table), sequence}].push_back(table);
+    const bool frozen = std::ranges::count(frozen_tables, table) > 0;
+    tables_by_kind[{frozen, model.is_data_parallel(table), sequence}].push_back(table);
   }
   std::vector<TableGroup> groups;
   for (const auto& entry : tables_by_kind) {
@@ -68,8 +70,9 @@ std::vector<TableGroup> make_groups(const RankModel& model, const TableShards& h
     // Even where replicas are never averaged, a checkpoint must know the rows in which they differ.
     const bool replicated = model.plan.group.size < model.plan.world.size;
     const TableBatch::Tracking tracking{observed, replicated && !layout.data_parallel};
-    groups.push_back(
-        {std::move(layout), TableBatch(model.config, std::move(shards), model.parts, tracking)});
+    const bool frozen = std::get<0>(entry.first);
+    groups.push_back({std::move(layout),
+                      TableBatch(model.config, std::move(shards), model.parts, tracking, frozen)});
   }
   return groups;
 }
@@ -161,7 +164,8 @@ ShardedEmbeddings::ShardedEmbeddings(EmbeddingsConfig config, Communicator& worl
   }
   PositionWeights position_weights(stream, model.config->tables, model.lookups,
                                    model.parts.position_kernel);
-  std::vector<TableGroup> groups = make_groups(model, held, reporter.wants(ObservationKind::State));
+  std::vector<TableGroup> groups =
+      make_groups(model, held, reporter.wants(ObservationKind::State), options.frozen_tables);
   Channels channels = open_channels(world, model, groups);
   state_ =
       std::make_unique<State>(State{std::move(model), std::move(held), std::move(position_weights),
@@ -186,7 +190,7 @@ std::shared_ptr<BatchContext> ShardedEmbeddings::start_splits(Stream& stream,
   for (GroupContext& group : context->groups) {
     const PieceLayout& layout = group.group->layout;
     group.input.start_splits(stream, state_->channels.input_of(layout));
-    if (layout.data_parallel && step.training) {
+    if (layout.data_parallel && step.training && !group.group->tables.frozen()) {
       group.data_parallel_update.emplace(stream, *state_->channels.world_input, model, layout,
                                          group.input, group.group->tables, step);
     }
@@ -269,6 +273,7 @@ void ShardedEmbeddings::backward(Stream& stream, BatchContext& context,
     state.model.parts.exchange_kernel->fill(stream, position_gradient, 0);
   }
   for (const GroupContext& group : context.groups) {
+    if (group.group->tables.frozen()) continue;
     state.backward(stream, context, group, gradients, position_gradient);
   }
   if (!position_weights.empty()) {

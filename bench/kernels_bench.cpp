@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "shardsim/device/cpu_device.h"
+#include "shardsim/device/threads.h"
 #include "shardsim/kernels/lookup_kernel.h"
 
 #if defined(__clang__)
@@ -128,6 +129,7 @@ double median(std::vector<double> values) {
 
 void compare(benchmark::State& state, bool train) {
   const Shape shape{state.range(0), state.range(1), state.range(2)};
+  set_cpu_thread_count(1);
   const auto device = make_cpu_device(CpuStreams::Inline);
   const auto stream = device->create_stream("bench");
   std::array contenders{Contender(*stream, shape, make_cpu_fused_kernel()),

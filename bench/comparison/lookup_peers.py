@@ -1,10 +1,8 @@
 """FBGEMM's table-batched operator and PyTorch's embedding_bag, each set up to be at its fastest."""
 
-import contextlib
 import ctypes
 import itertools
 import mmap
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -23,7 +21,6 @@ Tensor = Any
 # Does its work on the batch of this number.
 Call = Callable[[int], Any]
 
-CORES = sorted(os.sched_getaffinity(0))
 HUGE_PAGE_BYTES = 2 << 20
 OPTIMIZERS = {"sgd": EmbOptimType.EXACT_SGD, "rowwise_adagrad": EmbOptimType.EXACT_ROWWISE_ADAGRAD}
 
@@ -34,15 +31,6 @@ def keep_freed_memory() -> None:
     libc = ctypes.CDLL(None)
     libc.mallopt(trim_threshold, 1 << 30)
     libc.mallopt(mmap_threshold, 32 << 20)
-
-
-def use_threads(count: int) -> None:
-    """Gives each thread a core of its own, as GOMP_CPU_AFFINITY would."""
-    torch.set_num_threads(count)
-    torch.ones(1 << 20).sum()  # Starts OpenMP's threads.
-    for thread in map(int, os.listdir("/proc/self/task")):
-        with contextlib.suppress(ProcessLookupError):
-            os.sched_setaffinity(thread, CORES[:1] if thread == os.getpid() else CORES[1:] or CORES)
 
 
 def copy_to_pages(values: Array, huge: bool) -> Tensor:

@@ -1,6 +1,8 @@
 """Pooled lookups and fused training steps, beside FBGEMM, PyTorch and a bare read of memory."""
 
+import contextlib
 import itertools
+import os
 import statistics
 import tempfile
 import time
@@ -9,6 +11,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from comparison import lookup_peers as peers
 from comparison.lookup_shapes import (
@@ -32,8 +35,17 @@ from comparison.measure import (
 
 THREAD_COUNTS = (1, 2)
 LEARNING_RATE = 2**-6
-LINES_PREFETCHED = (2, 16)
+# How a bare read prefetches each row: how many lines, into which cache. The fastest counts.
+BARE_READS = ((2, 1), (2, 2), (16, 2))
+CORES = sorted(os.sched_getaffinity(0))
 Turn = Callable[[], float]
+
+
+def pin_threads(process: int) -> None:
+    """Puts both sides on the same cores, each thread on its own, as GOMP_CPU_AFFINITY would."""
+    for thread in map(int, os.listdir(f"/proc/{process}/task")):
+        with contextlib.suppress(ProcessLookupError):
+            os.sched_setaffinity(thread, CORES[:1] if thread == process else CORES[1:] or CORES)
 
 
 def fastest(seconds: dict[str, list[float]], kind: str) -> list[float]:
@@ -88,6 +100,7 @@ class Contest:
         turns = self._turns(action, first_turn)
 
         def turn() -> float:
+            pin_threads(self._worker.pid)
             calls, numbers = next(turns)
             reply = self._worker.ask(
                 action=action, warm_up_calls=calls, batches=numbers, **settings
@@ -100,6 +113,7 @@ class Contest:
         turns = self._turns(action)
 
         def turn() -> float:
+            pin_threads(os.getpid())
             warm_up_calls, (warm_up, *timed) = next(turns)
             for _ in range(warm_up_calls):
                 call(warm_up)
@@ -117,15 +131,15 @@ class Contest:
 
     def forward(self, traffic: Traffic, threads: int, name: str) -> dict[str, Shape]:
         """Must come before any training, while every sum is exact even in fp16."""
-        reads = LINES_PREFETCHED if self._tables.beyond_cache else ()
+        reads = BARE_READS if self._tables.beyond_cache else ()
         batches = self._load(traffic, 1 + len(reads))
         calls = {peer: lookup.forward(batches) for peer, lookup in self._peers.items()}
         turns = {peer: self._theirs("forward", call) for peer, call in calls.items()}
         turns["ours"] = self._ours("forward", threads=threads)
-        for i, lines in enumerate(reads, start=1):
+        for i, (lines, level) in enumerate(reads, start=1):
             # These read our own memory, so they get other batches of the same kind.
-            turns[f"read {lines}"] = self._ours(
-                "read", i * self._rounds, threads=threads, lines_prefetched=lines
+            turns[f"read {i}"] = self._ours(
+                "read", i * self._rounds, threads=threads, lines=lines, level=level
             )
         seconds = interleave(turns, self._rounds)
 
@@ -134,6 +148,7 @@ class Contest:
             if wrong := np.count_nonzero(peers.as_matrix(call(0)) != ours):
                 raise DisagreementError(f"{name}: {wrong} outputs of {peer}")
         rivals = {"forward": "small pages", "forward-equal-pages": "huge pages"}
+        rivals["forward-fbgemm"] = "FBGEMM, huge pages"
         rivals |= {"forward-vs-memory": "read"} if reads else {}
         return {
             key: Shape(name, seconds["ours"], fastest(seconds, kind))
@@ -161,7 +176,7 @@ class Contest:
 
 def cases(tables: Tables) -> Iterator[tuple[Traffic, int, str]]:
     for traffic, threads in itertools.product(tables.traffic, THREAD_COUNTS):
-        peers.use_threads(threads)
+        torch.set_num_threads(threads)
         yield traffic, threads, f"{tables.name}, {traffic.name}, threads {threads}"
 
 
@@ -189,6 +204,7 @@ def run(options: Options) -> list[Result]:
     return [
         Result("forward", either, shapes["forward"], 1.3, least_per_shape=1.0),
         Result("forward-equal-pages", f"{either}, on huge pages", shapes["forward-equal-pages"]),
+        Result("forward-fbgemm", fused, shapes["forward-fbgemm"]),
         Result("forward-vs-memory", "a bare read of the rows", shapes["forward-vs-memory"], 0.85),
         Result("train-step", fused, [*shapes["sgd"], *shapes["rowwise_adagrad"]], 2.0),
         Result("train-step-sgd", fused, shapes["sgd"]),

@@ -102,6 +102,10 @@ class Worker:
             command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env
         )
 
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
     def ask(self, **request: object) -> dict[str, Any]:
         assert self._process.stdin and self._process.stdout
         print(json.dumps(request, default=str), file=self._process.stdin, flush=True)

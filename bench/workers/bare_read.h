@@ -15,8 +15,10 @@ inline std::int64_t row_bytes_of(const RowAccessor& store) {
   return store.width * (store.fp16 ? 2 : 4);
 }
 
-inline unsigned sum_of_first_bytes(const RowAccessor& store, std::span<const std::int64_t> rows,
-                                   std::int64_t lines_prefetched) {
+/// `kLevel` is the cache to prefetch into.
+template <int kLevel>
+unsigned sum_of_first_bytes(const RowAccessor& store, std::span<const std::int64_t> rows,
+                            std::int64_t lines_prefetched) {
   constexpr std::size_t kAhead = 32;
   constexpr std::int64_t kLineBytes = 64;
   const auto* table = static_cast<const unsigned char*>(store.weights);
@@ -26,7 +28,7 @@ inline unsigned sum_of_first_bytes(const RowAccessor& store, std::span<const std
   for (std::size_t i = 0; i < rows.size(); ++i) {
     const unsigned char* later = table + rows[std::min(i + kAhead, rows.size() - 1)] * row_bytes;
     for (std::int64_t at = 0; at < prefetched_bytes; at += kLineBytes) {
-      __builtin_prefetch(later + at, 0, 2);
+      __builtin_prefetch(later + at, 0, 4 - kLevel);
     }
     const unsigned char* row = table + rows[i] * row_bytes;
     for (std::int64_t at = 0; at < row_bytes; at += kLineBytes) sum += row[at];
@@ -34,7 +36,8 @@ inline unsigned sum_of_first_bytes(const RowAccessor& store, std::span<const std
   return sum;
 }
 
-inline void read_rows_barely(const LookupBatch& batch, std::int64_t lines_prefetched) {
+inline void read_rows_barely(const LookupBatch& batch, std::int64_t lines_prefetched, int level) {
+  const auto read = level == 1 ? sum_of_first_bytes<1> : sum_of_first_bytes<2>;
   constexpr std::int64_t kPartsPerRun = 8;
   static std::atomic<unsigned> keeps_the_loads = 0;
   parallel_for(count_of(batch.runs) * kPartsPerRun, [&](std::int64_t task) {
@@ -43,8 +46,8 @@ inline void read_rows_barely(const LookupBatch& batch, std::int64_t lines_prefet
       return run.ids.begin + run.ids.size() * part / kPartsPerRun;
     };
     const Range ids{id_at(task % kPartsPerRun), id_at(task % kPartsPerRun + 1)};
-    keeps_the_loads += sum_of_first_bytes(batch.stores[run.store]->accessor(),
-                                          part_of(batch.rows.span(), ids), lines_prefetched);
+    keeps_the_loads += read(batch.stores[run.store]->accessor(), part_of(batch.rows.span(), ids),
+                            lines_prefetched);
   });
 }
 

@@ -88,7 +88,7 @@ class Lookups {
 
   void perform(const std::string& action, const Json& request, const LookupBatch& batch) {
     if (action == "read") {
-      read_rows_barely(batch, request.at("lines_prefetched"));
+      read_rows_barely(batch, request.at("lines"), request.at("level"));
       return;
     }
     const Tensor<float> output = forward(batch);

@@ -18,7 +18,7 @@ void require_run_vectors_fit(const BagRun& run, const RowStore& store,
   const bool apart = count == 1 || run.vector_stride >= store.width();
   if (apart && run.vector_offset >= 0 && end <= vectors.size()) return;
   throw ShapeError(fmt::format(
-      "table \"{}\": {} vectors of width {}, from element {} and {} apart, do not fit the {} "
+      "table {:?}: {} vectors of width {}, from element {} and {} apart, do not fit the {} "
       "elements of {}",
       store.table_name(), count, store.width(), run.vector_offset, run.vector_stride,
       vectors.size(), vectors.label()));
@@ -60,7 +60,7 @@ void require_steps_fit(const LookupBatch& batch, const std::vector<UpdateStep>& 
     const OptimizerState needed = state_of(steps[i].optimizer.type);
     if (!state_serves(held.momentum1, needed.momentum1) ||
         !state_serves(held.exp_avg_sq, needed.exp_avg_sq)) {
-      throw ShapeError(fmt::format("table \"{}\" does not hold the state that {} needs",
+      throw ShapeError(fmt::format("table {:?} does not hold the state that {} needs",
                                    batch.stores[i]->table_name(),
                                    name_of(steps[i].optimizer.type)));
     }
@@ -85,12 +85,12 @@ void require_bags_tile_ids(const BagRun& run, const RowStore& store, const std::
   const std::int64_t* last = offsets + run.bags.end;
   if (*first != run.ids.begin || *last != run.ids.end) {
     throw ShapeError(
-        fmt::format("table \"{}\": a run has ids {} to {}, but its bags have ids {} to {}",
+        fmt::format("table {:?}: a run has ids {} to {}, but its bags have ids {} to {}",
                     store.table_name(), run.ids.begin, run.ids.end, *first, *last));
   }
   const std::int64_t* drop = std::is_sorted_until(first, last + 1);
   if (drop <= last) {
-    throw ShapeError(fmt::format("table \"{}\": bag {} begins at id {} and ends at id {}",
+    throw ShapeError(fmt::format("table {:?}: bag {} begins at id {} and ends at id {}",
                                  store.table_name(), drop - 1 - offsets, drop[-1], *drop));
   }
 }

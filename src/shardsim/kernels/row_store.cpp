@@ -50,7 +50,7 @@ RowStore::RowStore(Stream& stream, const EmbeddingsConfig& config, const TableCo
       index_(token_.memory()) {
   SHARDSIM_ASSERT(table.data_type != Precision::Bf16);
   if (rows.begin < 0 || rows.size() < 0 || columns.begin < 0 || columns.size() < 0) {
-    throw ShapeError(fmt::format("table \"{}\": rows {} to {} and columns {} to {} are no shard",
+    throw ShapeError(fmt::format("table {:?}: rows {} to {} and columns {} to {} are no shard",
                                  table.name, rows.begin, rows.end, columns.begin, columns.end));
   }
   accessor_ = {.row_count = rows.size(),
@@ -176,7 +176,7 @@ std::int64_t RowStore::bytes_per_row() const {
 
 void RowStore::require_row(std::int64_t row) const {
   if (0 <= row && row < row_count()) return;
-  throw ShapeError(fmt::format("table \"{}\": local row {} is outside a shard of {} rows",
+  throw ShapeError(fmt::format("table {:?}: local row {} is outside a shard of {} rows",
                                table_name_, row, row_count()));
 }
 
@@ -208,8 +208,8 @@ void RowStore::reserve(std::int64_t slot_count) {
     weights_ = std::move(weights);
   } catch (const std::bad_alloc&) {
     throw EnvironmentError(fmt::format(
-        "table \"{}\": no memory for {} rows of a {} shard, which take {:.1f} GiB\n  {}",
-        table_name_, slot_count, sparse_ ? "sparse" : "flat",
+        "table {:?}: no memory for {} rows of a {} shard, which take {:.1f} GiB\n  {}", table_name_,
+        slot_count, sparse_ ? "sparse" : "flat",
         static_cast<double>(slot_count) * static_cast<double>(bytes_per_row()) * 0x1p-30,
         sparse_ ? "use fewer distinct ids, or more machines"
                 : "set storage = \"sparse\", which holds only the rows that are used"));

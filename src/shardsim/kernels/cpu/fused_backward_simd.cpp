@@ -30,7 +30,7 @@ struct GradientTerms {
   [[nodiscard]] const float* vector(std::int64_t i) const { return vectors[occurrences[i].vector]; }
   [[nodiscard]] float weight(std::int64_t i) const { return occurrences[i].weight; }
   HWY_INLINE void look_ahead(std::int64_t i) const {
-    if (i + kRowsAhead < size) prefetch_row(vector(i + kRowsAhead), width);
+    prefetch_row(vector(std::min(i + kRowsAhead, size - 1)), width);
   }
 };
 

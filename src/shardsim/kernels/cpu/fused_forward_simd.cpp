@@ -15,7 +15,7 @@ namespace shardsim::cpu::HWY_NAMESPACE {
 
 inline constexpr std::int64_t kIdsAhead = 32;
 
-template <typename Weight, bool kIsWeighted>
+template <typename Weight, bool kIsWeighted, bool kLooksAhead>
 struct TableTerms {
   static constexpr bool kWeighted = kIsWeighted;
 
@@ -23,13 +23,16 @@ struct TableTerms {
   std::int64_t width;
   const std::int64_t* slots;
   const float* weights;
-  std::int64_t look_ahead_end;
+  std::int64_t last;
 
   [[nodiscard]] bool present(std::int64_t i) const { return slots[i] != kNoRow; }
   [[nodiscard]] const Weight* vector(std::int64_t i) const { return table + slots[i] * width; }
   [[nodiscard]] float weight(std::int64_t i) const { return weights[i]; }
   HWY_INLINE void look_ahead(std::int64_t i) const {
-    if (i < look_ahead_end && present(i + kIdsAhead)) prefetch_row(vector(i + kIdsAhead), width);
+    if constexpr (kLooksAhead) {
+      const std::int64_t ahead = std::min(i + kIdsAhead, last);
+      if (HWY_LIKELY(present(ahead))) prefetch_row(vector(ahead), width);
+    }
   }
 };
 
@@ -44,14 +47,16 @@ HWY_INLINE bool has_whole_lines(const float* vectors, std::int64_t stride) {
 }
 
 // `run` is a copy because vector stores may alias anything, which would force it to be reloaded.
-template <std::int64_t kWidth, typename Weight, bool kWeighted>
+template <std::int64_t kWidth, typename Weight, bool kWeighted, bool kLooksAhead = true>
 HWY_NOINLINE void pool_as(const RowAccessor& store, SlotRun run, CacheUse cache, float* vectors) {
   constexpr std::int64_t kFloatsPerLine = kCacheLineBytes / sizeof(float);
   constexpr std::int64_t kOutputsAhead = kWidth == 0 ? 0 : 512 / kWidth;
-  const TableTerms<Weight, kWeighted> terms{
-      store.weights_at<Weight>(0), kWidth == 0 ? store.width : kWidth, run.slots, run.weights,
-      cache.rows_are_near ? 0 : run.id_count - kIdsAhead};
-  for (std::int64_t i = -kIdsAhead; i < 0 && !cache.rows_are_near; ++i) terms.look_ahead(i);
+  const TableTerms<Weight, kWeighted, kLooksAhead> terms{store.weights_at<Weight>(0),
+                                                         kWidth == 0 ? store.width : kWidth,
+                                                         run.slots, run.weights, run.id_count - 1};
+  for (std::int64_t i = 0; i < std::min(kIdsAhead, run.id_count); ++i) {
+    terms.look_ahead(i - kIdsAhead);
+  }
 
   const bool streamed =
       kWidth != 0 && cache.streams_output && has_whole_lines(vectors, run.vector_stride);
@@ -76,6 +81,11 @@ template <typename Weight>
 void pool_of(const RowAccessor& store, const SlotRun& run, CacheUse cache, float* vectors) {
   with_common_width(store.width, [&](auto width) HWY_ATTR {
     if (run.weights != nullptr) return pool_as<width, Weight, true>(store, run, cache, vectors);
+    if constexpr (width != 0 && width * sizeof(Weight) <= kCacheLineBytes) {
+      if (cache.rows_are_near) {
+        return pool_as<width, Weight, false, false>(store, run, cache, vectors);
+      }
+    }
     pool_as<width, Weight, false>(store, run, cache, vectors);
   });
 }

@@ -92,13 +92,13 @@ HWY_INLINE void narrow_row(const float* from, std::int64_t width, std::uint16_t*
 #endif
 }
 
-/// Asks the second-level cache for a row's first two lines. The chip then fetches the rest by
-/// itself, and asking for them too takes buffers that other rows could be using.
+/// Asks for a row's first two lines. The chip then fetches the rest by itself, and asking for them
+/// too takes buffers that other rows could be using.
 template <typename T>
 HWY_INLINE void prefetch_row(const T* row, std::int64_t width) {
   constexpr std::int64_t kPerLine = kCacheLineBytes / std::int64_t{sizeof(T)};
-  __builtin_prefetch(row, 0, 2);
-  if (width > kPerLine) __builtin_prefetch(row + kPerLine, 0, 2);
+  hwy::Prefetch(row);
+  if (width > kPerLine) hwy::Prefetch(row + kPerLine);
 }
 
 HWY_INLINE void prefetch_weights(const RowAccessor& store, std::int64_t slot, std::int64_t width) {

@@ -5,6 +5,7 @@ channels:
   - nodefaults
 dependencies:
   - cxx-compiler
+  - binutils
   - cmake >=3.22
   - ninja
   - ccache

@@ -113,8 +113,8 @@ list_missing_packages() {
   local required optional=''
   may_install=false
   choose_toolchain
-  required=$(missing_packages "$@" | xargs)
-  [[ -n $conda_prefix ]] || optional=$(missing_packages "${optional_packages[@]}" | xargs)
+  required=$(missing_packages "$@" | paste -s -d ' ')
+  [[ -n $conda_prefix ]] || optional=$(missing_packages "${optional_packages[@]}" | paste -s -d ' ')
   [[ -z $optional ]] || say "missing, but optional: $optional"
   [[ -z $required ]] || lacking_packages "$required"
   say "nothing that is required is missing"
@@ -124,14 +124,14 @@ list_missing_packages() {
 
 install_packages() {
   local required optional=''
-  required=$(missing_packages "$@" | xargs)
+  required=$(missing_packages "$@" | paste -s -d ' ')
   if ! $may_install; then
     [[ -z $required ]] || lacking_packages "$required"
     return
   fi
   if [[ -z $conda_prefix ]]; then
     if [[ -z $required && -f $root/build/release/build.ninja ]]; then return; fi
-    optional=$(missing_packages "${optional_packages[@]}" | xargs)
+    optional=$(missing_packages "${optional_packages[@]}" | paste -s -d ' ')
     [[ -n $required$optional ]] || return 0
     say "missing packages: $required${required:+ }$optional"
     if apt_install "$required" "$optional"; then return; fi
@@ -140,7 +140,7 @@ install_packages() {
   [[ -n $required ]] || return 0
   if [[ ${SHARDSIM_PACKAGES:-} != system ]] && make_conda_environment; then
     enter_conda "$(own_conda_folder)"
-    required=$(missing_packages "$@" | xargs)
+    required=$(missing_packages "$@" | paste -s -d ' ')
   fi
   [[ -z $required ]] || lacking_packages "$required"
 }

@@ -43,7 +43,7 @@ if(missing_in_debian)
     " On Debian 12, Ubuntu 24.04 or later:\n"
     "   sudo apt-get install${missing_in_debian}\n"
     " Without root, in an active conda environment (environment.yml lists all that it needs):\n"
-    "   conda install -c conda-forge cxx-compiler${missing_in_conda}\n"
+    "   conda install -c conda-forge cxx-compiler binutils${missing_in_conda}\n"
     " Or add the folders where they are installed to CMAKE_PREFIX_PATH.")
 endif()
 

@@ -189,14 +189,18 @@ void save_failures(FuzzReport& report, const std::string& folder, std::string_vi
   }
 }
 
+std::string describe_implementation(const FuzzReport& report) {
+  return (report.target.empty()
+              ? fmt::format("backend sim, device {}, SIMD {}", describe_devices(report),
+                            cpu_simd_target())
+              : fmt::format("target {}, device {}", report.target, report.target_device)) +
+         (report.injected.empty() ? "" : ", injected bug " + report.injected);
+}
+
 void add_fuzz_report(Page& page, const FuzzReport& report, std::string_view program) {
   page.heading(report.around.empty() ? "Fuzzing" : "Fuzzing around " + report.around,
                fmt::format("seed {}", report.seed));
-  page.line({{report.target.empty()
-                  ? fmt::format("backend sim, device {}, SIMD {}", describe_devices(report),
-                                cpu_simd_target())
-                  : fmt::format("target {}, device {}", report.target, report.target_device)},
-             {report.injected.empty() ? "" : ", injected bug " + report.injected}});
+  page.line({{describe_implementation(report)}});
   add_coverage(page, report.result.coverage);
   add_skipped(page, report.result);
   if (!report.saved.empty()) page.heading("Failures", "the first of each check");

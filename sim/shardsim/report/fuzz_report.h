@@ -43,6 +43,8 @@ struct FuzzReport {
 /// has is passed over.
 void save_failures(FuzzReport& report, const std::string& folder, std::string_view program);
 
+[[nodiscard]] std::string describe_implementation(const FuzzReport& report);
+
 void add_fuzz_report(Page& page, const FuzzReport& report, std::string_view program);
 
 }  // namespace shardsim::sim

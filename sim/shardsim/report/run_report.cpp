@@ -79,17 +79,8 @@ void add_topics(Page& page, const std::string& title, const std::vector<Topic>& 
   }
 }
 
-const WorldReport& world_to_map(const RunReport& report) {
-  const WorldReport* chosen = &report.worlds.back();
-  for (const WorldReport& world : report.worlds) {
-    if (!world.ok()) return world;
-    if (world.result.world_size == report.usual_world_size) chosen = &world;
-  }
-  return *chosen;
-}
-
 void add_shards(Page& page, const RunReport& report) {
-  const RunResult& result = world_to_map(report).result;
+  const RunResult& result = world_to_show(report).result;
   if (result.verdict.tables.empty()) return;
   page.heading("Shards " + on_ranks({result.world_size}),
                report.worlds.size() > 1 ? "`plan --world N` shows any other size" : "");
@@ -135,6 +126,15 @@ std::string describe_failure(const RunReport& report, const std::vector<Topic>& 
 }
 
 }  // namespace
+
+const WorldReport& world_to_show(const RunReport& report) {
+  const WorldReport* chosen = &report.worlds.back();
+  for (const WorldReport& world : report.worlds) {
+    if (!world.ok()) return world;
+    if (world.result.world_size == report.usual_world_size) chosen = &world;
+  }
+  return *chosen;
+}
 
 std::string describe_implementation(const RunResult& result) {
   if (!result.verdict.target.empty()) {

@@ -48,6 +48,9 @@ struct RunReport {
   }
 };
 
+/// The first that is not ok, or else the scenario's own, or else the last.
+[[nodiscard]] const WorldReport& world_to_show(const RunReport& report);
+
 /// "backend sim, device cpu, SIMD AVX2", and the injected bug; or the target.
 [[nodiscard]] std::string describe_implementation(const RunResult& result);
 

@@ -20,7 +20,10 @@ class TraceWriter {
                                                  : "collective";
     if (span.step >= 0) slice["args"]["step"] = span.step;
     if (span.collective >= 0) slice["args"]["collective"] = span.collective;
-    if (!span.is_finished) slice["name"] = span.label + " (never ended)";
+    if (!span.is_finished) {
+      slice["name"] = span.label + (span.has_begun ? " (never ended)" : " (enqueued)");
+    }
+    if (span.is_blamed) slice["args"]["finding"] = true;
     write(slice);
     if (span.kind == SpanKind::Wait && span.awaited_lane >= 0) add_arrow(span);
   }

@@ -42,7 +42,8 @@ class CollectiveWork final : public JointWork {
                          R"(group "{}", so ranks may run them in different orders)",
                          host.rank(), host.describe(earlier), host.describe(stamp), group.name()),
                      .ranks = {host.rank()},
-                     .step = host.latest_step});
+                     .step = host.latest_step,
+                     .blamed = {{earlier.lane, earlier.position}, {stamp.lane, stamp.position}}});
   }
 
   void arrive(StreamQueue& queue) override {
@@ -126,11 +127,16 @@ void Group::step() {
     end_ns = std::max(end_ns,
                       queues_[member]->begin_ns() + kCollectiveNs + size_bytes / kLinkBytesPerNs);
   }
-  std::ranges::fill(arrivals_, nullptr);
   arrival_count_ = 0;
   run_.report.matched_collectives += count_of(arrivals_);
-  const std::int64_t collective = run_.collective_count++;
-  for (StreamQueue* queue : queues_) queue->finish_joint_work(end_ns, collective);
+  TimelineSpan span{
+      .kind = SpanKind::Collective, .end_ns = end_ns, .collective = run_.collective_count++};
+  for (std::size_t member = 0; member < arrivals_.size(); ++member) {
+    const Collective& collective = std::exchange(arrivals_[member], nullptr)->collective;
+    span.sent_bytes = static_cast<std::int64_t>(collective.send.size_bytes);
+    span.received_bytes = static_cast<std::int64_t>(collective.receive.size_bytes);
+    queues_[member]->pass(span);
+  }
 }
 
 void Group::find_open(std::vector<const Group*>& open) const {
@@ -142,12 +148,17 @@ void Group::find_open(std::vector<const Group*>& open) const {
 
 void Group::record_unfinished() const {
   const std::int64_t collective = run_.collective_count++;
+  std::vector<Rank> absent;
+  for (std::size_t member = 0; member < arrivals_.size(); ++member) {
+    if (arrivals_[member] == nullptr) absent.push_back(world_ranks_[member]);
+  }
   for (std::size_t member = 0; member < arrivals_.size(); ++member) {
     if (arrivals_[member] == nullptr) continue;
     queues_[member]->record_span({.kind = SpanKind::Collective,
                                   .end_ns = queues_[member]->begin_ns() + kCollectiveNs,
                                   .collective = collective,
-                                  .is_finished = false});
+                                  .is_finished = false,
+                                  .absent = std::exchange(absent, {})});
   }
 }
 

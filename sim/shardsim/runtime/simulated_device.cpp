@@ -129,7 +129,8 @@ class SimulatedStream final : public Stream {
                                             host.rank(), host.describe(stamp), to_string(device_),
                                             region.allocation->label(), whereabouts),
                      .ranks = {host.rank()},
-                     .step = host.latest_step});
+                     .step = host.latest_step,
+                     .blamed = {{stamp.lane, stamp.position}}});
   }
 
   void overrun(const Access& access, std::size_t size_bytes) {
@@ -137,8 +138,11 @@ class SimulatedStream final : public Stream {
     const ShapeError error(fmt::format(R"({} uses bytes {} to {} of "{}", which has {})",
                                        host.describe(access.work), access.begin_byte,
                                        access.end_byte, access.buffer, size_bytes));
-    host.run().fail(failure_of(std::make_exception_ptr(error), fmt::format("rank {}", host.rank()),
-                               host.rank(), host.latest_step));
+    RuntimeFailure failure =
+        failure_of(std::make_exception_ptr(error), fmt::format("rank {}", host.rank()), host.rank(),
+                   host.latest_step);
+    failure.blamed = {{access.work.lane, access.work.position}};
+    host.run().fail(std::move(failure));
   }
 
   std::shared_ptr<StreamQueue> queue_;

@@ -93,7 +93,9 @@ RuntimeFailure SimulatedAllocation::race(const Access& access, const Access& ear
           .message = fmt::format(R"(rank {}: {} {} "{}" {})", host.rank(),
                                  host.describe(access.work), verb_of(access), label(), cause),
           .ranks = {host.rank()},
-          .step = step >= 0 ? step : host.latest_step};
+          .step = step >= 0 ? step : host.latest_step,
+          .blamed = {{earlier.work.lane, earlier.work.position},
+                     {access.work.lane, access.work.position}}};
 }
 
 }  // namespace shardsim::sim::runtime

@@ -8,6 +8,7 @@
 #include <tuple>
 #include <utility>
 
+#include "shardsim/runtime/blame.h"
 #include "shardsim/runtime/group.h"
 #include "shardsim/runtime/hang.h"
 #include "shardsim/runtime/host.h"
@@ -90,6 +91,10 @@ class Simulation {
       run_.fail(failure_of(std::current_exception(), fmt::format("rank {}", rank), rank, -1));
     }
     for (const Group* group : open_groups()) group->record_unfinished();
+    const std::optional<RuntimeFailure>& failure = run_.report.failure;
+    if (run_.options.record_timeline && failure && !failure->blamed.empty()) {
+      mark_blamed_work(ranks_[failure->ranks.front()]->host(), failure->blamed);
+    }
     for (const auto& rank : ranks_) rank->host().end();
     put_in_canonical_order(run_.report.timeline);
     run_.report.schedule_fingerprint = run_.scheduler.fingerprint();

@@ -66,6 +66,11 @@ enum class FailureKind : std::uint8_t {
   RankError,  ///< A rank, or work on one of its streams, threw.
 };
 
+struct WorkPlace {
+  std::int32_t lane = 0;
+  std::int64_t position = 0;  ///< Among the tasks of its stream, from 1.
+};
+
 /// What ended a run. The message reads on its own.
 struct RuntimeFailure {
   FailureKind kind = FailureKind::RankError;
@@ -73,7 +78,8 @@ struct RuntimeFailure {
   std::vector<Rank> ranks;
   std::int64_t step = -1;
   std::string table;
-  std::exception_ptr error;  ///< For RankError.
+  std::exception_ptr error;       ///< For RankError.
+  std::vector<WorkPlace> blamed;  ///< The work that it is about, all of the first of `ranks`.
 };
 
 struct RuntimeReport {

@@ -95,16 +95,18 @@ void StreamQueue::run_work(const Task& task) {
   } catch (...) {
     const std::string work =
         host_->describe({.lane = lane(), .label = task.label, .step = task.step});
-    host_->run().fail(failure_of(std::current_exception(),
-                                 fmt::format("rank {}, in {}", rank(), work), rank(), task.step));
+    RuntimeFailure failure = failure_of(
+        std::current_exception(), fmt::format("rank {}, in {}", rank(), work), rank(), task.step);
+    if (failure.kind == FailureKind::RankError) failure.blamed = {{lane(), passed_count_ + 1}};
+    host_->run().fail(std::move(failure));
     return;
   }
-  const auto memory_ns = static_cast<std::int64_t>(task.size_bytes) / kMemoryBytesPerNs;
-  pass({.end_ns = begin_ns() + (kWorkNs + memory_ns) * host_->slowdown()});
+  pass({.end_ns = begin_ns() + duration_ns(task)});
 }
 
-void StreamQueue::finish_joint_work(std::int64_t end_ns, std::int64_t collective) {
-  pass({.kind = SpanKind::Collective, .end_ns = end_ns, .collective = collective});
+std::int64_t StreamQueue::duration_ns(const Task& task) const {
+  const auto memory_ns = static_cast<std::int64_t>(task.size_bytes) / kMemoryBytesPerNs;
+  return (kWorkNs + memory_ns) * host_->slowdown();
 }
 
 void StreamQueue::record_span(TimelineSpan span) const {

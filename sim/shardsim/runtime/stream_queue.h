@@ -22,7 +22,7 @@ class JointWork {
 
   /// The host is enqueueing it, after all that `clock` covers.
   virtual void enqueued(const WorkStamp& stamp, const VectorClock& clock) = 0;
-  /// The stream has reached it, and stands still until `finish_joint_work`.
+  /// The stream has reached it, and stands still until `pass`.
   virtual void arrive(StreamQueue& queue) = 0;
 };
 
@@ -76,7 +76,8 @@ class StreamQueue final : public Actor {
   void wake_at(std::int64_t position, Actor& actor) { sleepers_.emplace_back(position, &actor); }
 
   void step() override;
-  void finish_joint_work(std::int64_t end_ns, std::int64_t collective);
+  /// Ends the first task, as `span` describes.
+  void pass(const TimelineSpan& span);
 
   /// When the first task could start.
   [[nodiscard]] std::int64_t begin_ns() const;
@@ -84,11 +85,14 @@ class StreamQueue final : public Actor {
   [[nodiscard]] std::int64_t time_at(std::int64_t position) const { return times_ns_[position]; }
   /// Puts the first task on the timeline, if one is recorded.
   void record_span(TimelineSpan span) const;
+  /// Those that have not passed.
+  [[nodiscard]] const std::deque<Task>& tasks() const { return tasks_; }
+  /// How long work takes on the timeline.
+  [[nodiscard]] std::int64_t duration_ns(const Task& task) const;
 
  private:
   void pass_wait(const Task& task);
   void run_work(const Task& task);
-  void pass(const TimelineSpan& span);
 
   Host* host_;
   std::string name_;

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <string>
+#include <vector>
 
 #include "shardsim/core/index.h"
 
@@ -23,7 +24,14 @@ struct TimelineSpan {
   std::int64_t collective = -1;    ///< Shared by the spans of one collective's members.
   std::int32_t awaited_lane = -1;  ///< For a wait: whose event it was.
   std::int64_t awaited_ns = 0;     ///< For a wait: when that event passed.
-  bool is_finished = true;         ///< False for a collective that the run ended in.
+  bool is_finished = true;         ///< False for what the run ended in, or before.
+  /// False for what a rank with blamed work had only enqueued. Its times are a projection.
+  bool has_begun = true;
+  bool is_blamed = false;       ///< The failure that ended the run is about it.
+  std::int64_t sent_bytes = 0;  ///< By this member of a finished collective, to itself too.
+  std::int64_t received_bytes = 0;
+  /// On the first waiting member of an unfinished collective: the members that never reached it.
+  std::vector<Rank> absent;
 
   friend bool operator==(const TimelineSpan&, const TimelineSpan&) = default;
 };

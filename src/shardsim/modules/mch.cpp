@@ -10,10 +10,12 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <utility>
 
 #include "shardsim/modules/collision.h"
 #include "shardsim/modules/collision_index.h"
+#include "shardsim/modules/mch_history.h"
 #include "shardsim/modules/mch_ranking.h"
 #include "shardsim/plan/arithmetic.h"
 
@@ -63,26 +65,31 @@ class Mch final : public Remapper {
 
   std::vector<std::int64_t> remap(const StepInfo& step, std::span<const RemapRun> runs) override {
     access_.check(runs);
-    std::vector<std::int64_t> reset_rows;
     std::int64_t recorded_count = 0;
     bool round_due = false;
-    const std::int64_t old_resident_count = count_of(residents_);
+    const std::int64_t old_resident_count = residents_.size();
     if (step.training) {
-      ++step_count_;
-      recorded_count = record(step, runs);
-      round_due = step_count_ % config_.eviction_interval == 0;
-      if (round_due) reset_rows = run_round();
+      round_due = ++step_count_ % config_.eviction_interval == 0;
+      recorded_count = record(step, runs, round_due);
     }
+    Round round = round_due ? run_round() : Round{};
+    mark_new(round.new_rows, true);
     for (const RemapRun& run : runs) {
       const std::int64_t recorded =
           access_.allows(step, run) ? std::min(recorded_count, count_of(run.ids)) : 0;
       recorded_count -= recorded;
-      for (std::int64_t& row : run.rows.first(recorded)) row = history_[row].row;
+      if (round.evicted_a_seen_id) turn_out(run.ids.first(recorded), run.rows.first(recorded));
       look_up(run.ids.subspan(recorded), run.rows.subspan(recorded));
     }
-    if (round_due) clear_history();
-    count_step(runs, reset_rows, count_of(residents_) - old_resident_count);
-    return reset_rows;
+    if (round_due) {
+      for (const auto& [row, candidate] : undecided_) *row = history_.candidates()[candidate].place;
+      undecided_.clear();
+      history_.clear();
+      occurrence_count_ = 0;
+    }
+    count_step(runs, count_of(round.new_rows), residents_.size() - old_resident_count);
+    mark_new(round.new_rows, false);
+    return std::move(round.new_rows);
   }
 
   [[nodiscard]] ResidentChanges take_changes() override { return changes_.take(*this); }
@@ -93,7 +100,7 @@ class Mch final : public Remapper {
   [[nodiscard]] std::vector<Resident> residents() const override {
     std::vector<Resident> list;
     list.reserve(residents_.size());
-    for (const Usage& usage : residents_) {
+    for (const Usage& usage : residents_.all()) {
       list.push_back({usage.id, mirror(count_of(list)), usage.count, usage.time});
     }
     std::ranges::sort(list, {}, &Resident::id);
@@ -103,8 +110,10 @@ class Mch final : public Remapper {
   [[nodiscard]] RemapperState export_state() const override {
     RemapperState state{residents(), step_count_, {}, history_capacity_};
     state.history.reserve(history_.size());
-    for (const Seen& seen : history_) {
-      state.history.push_back({seen.usage.id, seen.usage.count, seen.usage.time});
+    for (const auto entries : {history_.residents(), history_.candidates()}) {
+      for (const History::Entry& seen : entries) {
+        state.history.push_back({seen.id, seen.count, seen.time});
+      }
     }
     std::ranges::sort(state.history, {}, &PendingId::id);
     return state;
@@ -114,6 +123,7 @@ class Mch final : public Remapper {
     require_possible_step(table_name_, state.step_count);
     Mch imported = *this;
     imported.changes_ = {};
+    imported.ranking_ = Ranking(config_);
     imported.step_count_ = state.step_count;
     imported.import_residents(state.residents);
     imported.import_history(state);
@@ -121,29 +131,37 @@ class Mch final : public Remapper {
   }
 
  private:
-  /// A distinct id of the history. Residents change only in a round, so its row is looked up once.
-  struct Seen {
-    Usage usage;
-    std::int64_t row = kNoRow;
+  struct Round {
+    std::vector<std::int64_t> new_rows;  ///< Those that have new owners.
+    bool evicted_a_seen_id = false;
   };
 
   /// The row of a position in `residents_`, and the position of a row.
   [[nodiscard]] std::int64_t mirror(std::int64_t place) const { return capacity_ - 1 - place; }
 
-  /// Whether an id that was given this row is resident.
-  [[nodiscard]] bool is_owned(std::int64_t row) const { return row != kNoRow && row < capacity_; }
-  [[nodiscard]] bool is_resident(const Seen& seen) const { return is_owned(seen.row); }
-
-  [[nodiscard]] std::int64_t row_of(std::int64_t id) const {
-    const std::int64_t position = resident_index_.find(id);
-    return position == PositionIndex::kAbsent ? fallback_.miss_row(id) : mirror(position);
+  /// Whether an id that was given this row is resident. Unsigned, kNoRow lies past every row.
+  [[nodiscard]] bool is_owned(std::int64_t row) const {
+    return static_cast<std::uint64_t>(row) < static_cast<std::uint64_t>(capacity_);
   }
 
   void look_up(std::span<const std::int64_t> ids, std::span<std::int64_t> rows) const {
+    Matches matches;
+    for (std::int64_t first = 0; first < count_of(ids); first += Matches::kMostIds) {
+      residents_.match(ids.subspan(first, std::min(Matches::kMostIds, count_of(ids) - first)),
+                       matches);
+      for (const std::int32_t i : std::span(matches.hits).first(matches.hit_count)) {
+        rows[first + i] = mirror(matches.positions[i]);
+      }
+      for (const std::int32_t i : std::span(matches.misses).first(matches.miss_count)) {
+        rows[first + i] = fallback_.miss_row(ids[first + i]);
+      }
+    }
+  }
+
+  /// Gives fallback rows to the ids that have lost theirs since they were recorded.
+  void turn_out(std::span<const std::int64_t> ids, std::span<std::int64_t> rows) const {
     for (std::int64_t i = 0; i < count_of(ids); ++i) {
-      if (i + kPrefetchDistance < count_of(ids))
-        resident_index_.prefetch(ids[i + kPrefetchDistance]);
-      rows[i] = row_of(ids[i]);
+      if (is_new(rows[i])) rows[i] = fallback_.miss_row(ids[i]);
     }
   }
 
@@ -155,46 +173,51 @@ class Mch final : public Remapper {
     return std::clamp<std::int64_t>(history_capacity_ - occurrence_count_, 0, id_count);
   }
 
-  /// Adds the leading writable ids to the history, as far as it has room, and returns how many. The
-  /// row of each is left holding its position in the history.
-  std::int64_t record(const StepInfo& step, std::span<const RemapRun> runs) {
+  /// Adds the leading writable ids to the history, as far as it has room, and returns how many.
+  /// Each gets the row that it has before any round.
+  std::int64_t record(const StepInfo& step, std::span<const RemapRun> runs, bool round_due) {
     std::int64_t id_count = 0;
     for (const RemapRun& run : runs) id_count += access_.allows(step, run) ? count_of(run.ids) : 0;
     const std::int64_t recorded_count = history_room(id_count);
-    const std::int64_t first_new = count_of(history_);
     std::int64_t room = recorded_count;
+    undecided_.clear();
     for (const RemapRun& run : runs) {
       if (!access_.allows(step, run)) continue;
       const std::int64_t count = std::min(room, count_of(run.ids));
       SHARDSIM_ASSERT(run.repeats.empty() || config_.history == CollisionHistory::All);
-      tally(run, count);
-      room -= count;
-    }
-    for (std::int64_t i = first_new; i < count_of(history_); ++i) {
-      if (i + kPrefetchDistance < count_of(history_)) {
-        resident_index_.prefetch(history_[i + kPrefetchDistance].usage.id);
+      for (std::int64_t first = 0; first < count; first += Matches::kMostIds) {
+        tally(run, {first, std::min(first + Matches::kMostIds, count)}, round_due);
       }
-      history_[i].row = row_of(history_[i].usage.id);
+      occurrence_count_ +=
+          run.repeats.empty() ? count : std::reduce(run.repeats.begin(), run.repeats.end());
+      room -= count;
     }
     return recorded_count;
   }
 
-  void tally(const RemapRun& run, std::int64_t count) {
-    const std::span<const std::int64_t> ids = run.ids.first(count);
-    for (std::int64_t i = 0; i < count_of(ids); ++i) {
-      if (i + kPrefetchDistance < count_of(ids))
-        history_index_.prefetch(ids[i + kPrefetchDistance]);
-      const std::int64_t position = history_index_.insert(ids[i], count_of(history_));
-      if (position == count_of(history_)) history_.push_back({.usage = {.id = ids[i]}});
-      Usage& usage = history_[position].usage;
-      usage.count += run.occurrences(i);
-      occurrence_count_ += run.occurrences(i);
-      usage.time = step_count_;
-      run.rows[i] = position;
+  void tally(const RemapRun& run, Range part, bool round_due) {
+    const std::span<const std::int64_t> ids = run.ids.subspan(part.begin, part.size());
+    std::int64_t* const rows = &run.rows[part.begin];
+    Matches matches;
+    residents_.match(ids, matches);
+    history_.make_room(matches.hit_count, matches.miss_count);
+    const auto misses = std::span(matches.misses).first(matches.miss_count);
+    for (const std::int32_t i : misses) history_.prefetch_candidate(matches.hashes[i]);
+    for (const std::int32_t i : std::span(matches.hits).first(matches.hit_count)) {
+      const std::int64_t position = matches.positions[i];
+      history_.add_resident(residents_[position],
+                            {ids[i], run.occurrences(part.begin + i), step_count_, position});
+      rows[i] = mirror(position);
+    }
+    for (const std::int32_t i : misses) {
+      rows[i] = fallback_.miss_row(ids[i]);
+      const std::int64_t candidate = history_.add_candidate(
+          matches.hashes[i], {ids[i], run.occurrences(part.begin + i), step_count_, rows[i]});
+      if (round_due) undecided_.emplace_back(rows + i, candidate);
     }
   }
 
-  [[nodiscard]] bool passes_filter(const Usage& usage, double mean_count) const {
+  [[nodiscard]] bool passes_filter(const History::Entry& usage, double mean_count) const {
     const auto count = static_cast<double>(usage.count);
     switch (config_.filter) {
       case AdmissionFilter::None:
@@ -210,89 +233,96 @@ class Mch final : public Remapper {
            1 - std::pow(1 - config_.filter_probability, count);
   }
 
-  /// Returns the rows that have new owners, and brings the history's rows up to date.
-  std::vector<std::int64_t> run_round() {
-    if (history_.empty()) return {};
+  Round run_round() {
+    if (history_.size() == 0) return {};
     const double mean_count =
         static_cast<double>(occurrence_count_) / static_cast<double>(history_.size());
-    for (std::int64_t position = 0; position < count_of(history_); ++position) {
-      if (const std::int64_t ahead = position + kPrefetchDistance;
-          ahead < count_of(history_) && is_resident(history_[ahead])) {
-        __builtin_prefetch(&residents_[mirror(history_[ahead].row)]);
+    const auto is_considered = [&,
+                                all = config_.filter == AdmissionFilter::None](const auto& seen) {
+      return all || passes_filter(seen, mean_count);
+    };
+    const std::span<const History::Entry> returned = history_.residents();
+    for (std::int64_t k = 0; k < count_of(returned); ++k) {
+      if (const std::int64_t ahead = k + kPrefetchDistance; ahead < count_of(returned)) {
+        __builtin_prefetch(&residents_[returned[ahead].place]);
       }
-      const Seen& seen = history_[position];
-      if (!passes_filter(seen.usage, mean_count)) continue;
-      if (is_resident(seen)) {
-        Usage& resident = residents_[mirror(seen.row)];
-        resident.count += seen.usage.count;
-        resident.time = seen.usage.time;
-      } else {
-        ranking_.add_candidate(seen.usage, position, step_count_);
-      }
+      if (!is_considered(returned[k])) continue;
+      Usage& resident = residents_[returned[k].place];
+      resident.count += returned[k].count;
+      resident.time = returned[k].time;
     }
-    return admit(ranking_.decide(residents_, capacity_ - count_of(residents_), step_count_));
+    const std::span<const History::Entry> candidates = history_.candidates();
+    for (std::int64_t k = 0; k < count_of(candidates); ++k) {
+      const History::Entry& seen = candidates[k];
+      if (is_considered(seen))
+        ranking_.add_candidate({seen.id, seen.count, seen.time}, k, step_count_);
+    }
+    return admit(ranking_.decide(residents_.all(), capacity_ - residents_.size(), step_count_));
   }
 
-  std::vector<std::int64_t> admit(const RoundResult& result) {
-    std::vector<std::int64_t> rows;
-    rows.reserve(result.winners.size());
-    for (std::int64_t k = 0; k < count_of(result.losers); ++k) {
-      if (k + kPrefetchDistance < count_of(result.losers)) {
-        resident_index_.prefetch(result.losers[k + kPrefetchDistance].id);
-        history_index_.prefetch(result.losers[k + kPrefetchDistance].id);
-      }
-      const Contender& loser = result.losers[k];
-      resident_index_.erase(loser.id);
-      const std::int64_t seen = history_index_.find(loser.id);
-      if (seen != PositionIndex::kAbsent) history_[seen].row = fallback_.miss_row(loser.id);
-      changes_.note(loser.id, kNoRow);
-      rows.push_back(mirror(loser.position));
-    }
-    residents_.resize(residents_.size() + result.winners.size() - result.losers.size());
-    for (std::int64_t row = mirror(count_of(residents_) - 1);
-         rows.size() < result.winners.size();) {
+  /// Also gives the winners' entries in the history their rows.
+  Round admit(const RoundResult& result) {
+    const auto& [winners, losers] = result;
+    Round round;
+    std::vector<std::int64_t>& rows = round.new_rows;
+    rows.reserve(winners.size());
+    residents_.extend(count_of(winners) - count_of(losers));
+    for (const Contender& loser : losers) rows.push_back(mirror(loser.position));
+    for (std::int64_t row = mirror(residents_.size() - 1); rows.size() < winners.size();) {
       rows.push_back(row++);
     }
     for (std::int64_t k = 0; k < count_of(rows); ++k) {
       if (const std::int64_t ahead = k + kPrefetchDistance; ahead < count_of(rows)) {
-        resident_index_.prefetch(result.winners[ahead].id);
-        __builtin_prefetch(&history_[result.winners[ahead].position]);
-        __builtin_prefetch(&residents_[mirror(rows[ahead])]);
+        if (ahead < count_of(losers)) residents_.prefetch(losers[ahead].id, losers[ahead].position);
+        residents_.prefetch(winners[ahead].id, mirror(rows[ahead]));
+        __builtin_prefetch(&history_.candidates()[winners[ahead].position]);
       }
-      Seen& winner = history_[result.winners[k].position];
-      winner.row = rows[k];
-      changes_.note(winner.usage.id, rows[k]);
-      residents_[mirror(rows[k])] = winner.usage;
-      resident_index_.insert(winner.usage.id, mirror(rows[k]));
+      const std::int64_t position = mirror(rows[k]);
+      if (k < count_of(losers)) {
+        round.evicted_a_seen_id |= history_.has(residents_[position]);
+        residents_.vacate(position);
+      }
+      History::Entry& winner = history_.candidates()[winners[k].position];
+      winner.place = rows[k];
+      residents_.seat({winner.id, winner.count, winner.time}, position);
     }
-    return rows;
+    for (const Contender& loser : losers) changes_.note(loser.id, kNoRow);
+    for (std::int64_t k = 0; k < count_of(rows); ++k) changes_.note(winners[k].id, rows[k]);
+    return round;
   }
 
-  void count_step(std::span<const RemapRun> runs, std::span<const std::int64_t> new_rows,
+  void mark_new(std::span<const std::int64_t> rows, bool is_new) {
+    new_marks_.resize(residents_.size() / 64 + 1);
+    for (const std::int64_t row : rows) {
+      const auto bit = static_cast<std::uint64_t>(mirror(row) + 1);
+      new_marks_[bit / 64] = is_new ? new_marks_[bit / 64] | std::uint64_t{1} << bit % 64 : 0;
+    }
+  }
+
+  [[nodiscard]] bool is_new(std::int64_t row) const {
+    const auto bit = static_cast<std::uint64_t>((mirror(row) + 1) & -std::int64_t{is_owned(row)});
+    return (new_marks_[bit / 64] >> bit % 64 & 1U) != 0;
+  }
+
+  void count_step(std::span<const RemapRun> runs, std::int64_t new_count,
                   std::int64_t insert_count) {
-    counts_ = {.inserts = insert_count,
-               .evictions = count_of(new_rows) - insert_count,
-               .empty_slots = capacity_ - count_of(residents_)};
-    is_new_.resize(residents_.size());
-    for (const std::int64_t row : new_rows) is_new_[mirror(row)] = true;
+    std::int64_t ids = 0;
+    std::int64_t owned = 0;
+    std::int64_t admitted = 0;
     for (const RemapRun& run : runs) {
       for (std::int64_t i = 0; i < count_of(run.rows); ++i) {
-        const std::int64_t row = run.rows[i];
-        counts_.ids += run.occurrences(i);
-        if (!is_owned(row)) {
-          counts_.misses += run.occurrences(i);
-        } else if (new_rows.empty() || !is_new_[mirror(row)]) {
-          counts_.hits += run.occurrences(i);
-        }
+        const std::int64_t occurrences = run.occurrences(i);
+        ids += occurrences;
+        owned += occurrences * std::int64_t{is_owned(run.rows[i])};
+        if (new_count > 0) admitted += occurrences * std::int64_t{is_new(run.rows[i])};
       }
     }
-    for (const std::int64_t row : new_rows) is_new_[mirror(row)] = false;
-  }
-
-  void clear_history() {
-    history_.clear();
-    history_index_.clear();
-    occurrence_count_ = 0;
+    counts_ = {.ids = ids,
+               .hits = owned - admitted,
+               .inserts = insert_count,
+               .evictions = new_count - insert_count,
+               .misses = ids - owned,
+               .empty_slots = capacity_ - residents_.size()};
   }
 
   void import_residents(const std::vector<Resident>& residents) {
@@ -301,32 +331,38 @@ class Mch final : public Remapper {
       throw bad_state(table_name_, fmt::format("{} residents are in a shard with room for {}",
                                                residents.size(), capacity_));
     }
-    residents_.assign(residents.size(), {});
-    resident_index_ = {};
+    residents_ = {};
+    residents_.extend(count_of(residents));
     for (const Resident& resident : residents) {
       const Usage usage{resident.id, resident.count, resident.time};
       require_possible_usage(table_name_, usage, step_count_);
       if (!held.contains(resident.row) || residents_[mirror(resident.row)].count > 0 ||
-          resident_index_.insert(resident.id, mirror(resident.row)) != mirror(resident.row)) {
+          residents_.find(resident.id) != TagIndex::kAbsent) {
         throw bad_state(table_name_,
                         fmt::format("id {} is at row {}, but rows {} to {} must hold distinct ids",
                                     resident.id, resident.row, held.begin, held.end - 1));
       }
-      residents_[mirror(resident.row)] = usage;
+      residents_.seat(usage, mirror(resident.row));
     }
   }
 
   void import_history(const RemapperState& state) {
-    clear_history();
+    history_ = {};
+    occurrence_count_ = 0;
     history_capacity_ = config_.history == CollisionHistory::All ? -1 : state.history_capacity;
-    for (const PendingId& pending : state.history) {
-      const Usage usage{pending.id, pending.count, pending.time};
-      require_possible_usage(table_name_, usage, step_count_);
-      if (history_index_.insert(pending.id, count_of(history_)) != count_of(history_)) {
-        throw bad_state(table_name_, fmt::format("id {} is in the history twice", pending.id));
+    history_.make_room(count_of(state.history), count_of(state.history));
+    for (const auto& [id, count, time] : state.history) {
+      require_possible_usage(table_name_, {id, count, time}, step_count_);
+      const std::int64_t old_size = history_.size();
+      if (const std::int64_t position = residents_.find(id); position != TagIndex::kAbsent) {
+        history_.add_resident(residents_[position], {id, count, time, position});
+      } else {
+        history_.add_candidate(TagIndex::hash_of(id), {id, count, time, fallback_.miss_row(id)});
       }
-      history_.push_back({usage, row_of(pending.id)});
-      occurrence_count_ = std::min(occurrence_count_ + pending.count, kMaxTally);
+      if (history_.size() == old_size) {
+        throw bad_state(table_name_, fmt::format("id {} is in the history twice", id));
+      }
+      occurrence_count_ = std::min(occurrence_count_ + count, kMaxTally);
     }
   }
 
@@ -340,16 +376,18 @@ class Mch final : public Remapper {
   Ranking ranking_;
 
   std::int64_t step_count_ = 0;
-  std::vector<Usage> residents_;
-  PositionIndex resident_index_;
-  std::vector<Seen> history_;
-  PositionIndex history_index_;
+  ResidentList residents_;
+  History history_;
   std::int64_t occurrence_count_ = 0;  ///< In the history, with repeats.
   std::int64_t history_capacity_ = -1;
 
   ChangeLog changes_;
   RemapCounts counts_;
-  std::vector<bool> is_new_;  ///< By position in `residents_`; all false between steps.
+  // These two are clear between steps.
+  /// Where the step wants the row of a candidate, which the round may yet admit.
+  std::vector<std::pair<std::int64_t*, std::int64_t>> undecided_;
+  /// Bit 1 + p says that position p has a new owner. Bit 0 stands for every miss.
+  std::vector<std::uint64_t> new_marks_;
 };
 
 }  // namespace
@@ -372,9 +410,7 @@ std::vector<std::int64_t> fit_mch(const TableConfig& table, const Shard& shard,
   }
   const std::int64_t capacity = resident_capacity(shard);
   if (count_of(kept) > capacity) {
-    std::vector<Contender> scratch;
-    sort_best_first(kept, scratch);
-    kept.resize(capacity);
+    ContenderSorter().keep_best(kept, capacity);
   }
   // Keeping the order of the old rows leaves an unchanged shard as it was.
   std::ranges::sort(kept, {}, [&](const Contender& contender) {

@@ -1,7 +1,9 @@
 #include "shardsim/modules/mch_ranking.h"
 
 #include <algorithm>
+#include <array>
 #include <cmath>
+#include <functional>
 #include <limits>
 #include <numeric>
 
@@ -11,6 +13,32 @@ namespace {
 constexpr std::int64_t kMaxCachedAge = 1 << 16;
 
 constexpr std::int64_t kSampleSize = 256;
+/// Fewer residents are read sooner than a watch is kept.
+constexpr std::int64_t kFewestToWatch = 16 * kSampleSize;
+constexpr std::int64_t kLongestWatch = 4096;
+
+/// Of residents. One comparison decides both score and id, because a branch on ties would be
+/// unpredictable.
+bool is_worse(const Contender& resident, const Contender& cutoff) {
+  return resident.score - (resident.id > cutoff.id ? 1 : 0) < cutoff.score;
+}
+
+/// Hands `keep`, in order, those of the `count` numbers from `number_at` for which `is_kept` holds,
+/// without a branch on each.
+template <typename NumberAt, typename IsKept, typename Keep>
+void sift(std::int64_t count, NumberAt number_at, IsKept is_kept, Keep keep) {
+  constexpr std::int64_t kAtOnce = 128;
+  std::array<std::int64_t, kAtOnce> kept;
+  for (std::int64_t first = 0; first < count; first += kAtOnce) {
+    std::size_t kept_count = 0;
+    for (std::int64_t i = first; i < std::min(first + kAtOnce, count); ++i) {
+      const std::int64_t number = number_at(i);
+      kept[kept_count] = number;
+      kept_count += is_kept(number) ? 1 : 0;
+    }
+    for (const std::int64_t number : std::span(kept).first(kept_count)) keep(number);
+  }
+}
 
 bool is_better(const Contender& a, const Contender& b) {
   if (a.score != b.score) return a.score > b.score;
@@ -36,12 +64,14 @@ void insertion_sort(std::span<Contender> items) {
   }
 }
 
+}  // namespace
+
 /// A radix sort from the most significant digit of the key's actual range. Most contenders tie on
 /// all but their ids, where a comparison sort would mispredict half of its branches.
 template <int Key>
-void radix_sort(std::span<Contender> items, std::span<Contender> scratch) {
+void ContenderSorter::radix_sort(std::span<Contender> items, std::size_t needed) {
   constexpr std::size_t kFewItems = 16;
-  constexpr int kMostDigitBits = 12;
+  constexpr int kMostDigitBits = 14;
   if (items.size() <= kFewItems) return insertion_sort(items);
 
   std::int64_t least = sort_key<Key>(items.front());
@@ -51,7 +81,7 @@ void radix_sort(std::span<Contender> items, std::span<Contender> scratch) {
     most = std::max(most, sort_key<Key>(item));
   }
   if (least == most) {
-    if constexpr (Key + 1 < kKeyCount) radix_sort<Key + 1>(items, scratch);
+    if constexpr (Key + 1 < kKeyCount) radix_sort<Key + 1>(items, needed);
     return;
   }
   const auto offset = [&](std::int64_t key) {
@@ -61,20 +91,37 @@ void radix_sort(std::span<Contender> items, std::span<Contender> scratch) {
   const int shift = std::max(static_cast<int>(std::bit_width(offset(most))) - digit_bits, 0);
   const auto digit = [&](const Contender& item) { return offset(sort_key<Key>(item)) >> shift; };
 
-  std::vector<std::size_t> cursors((offset(most) >> shift) + 1);
+  const std::size_t first = cursors_.size();
+  const std::size_t digit_count = (offset(most) >> shift) + 1;
+  cursors_.resize(first + digit_count);
+  std::size_t* const cursors = &cursors_[first];
   for (const Contender& item : items) ++cursors[digit(item)];
-  std::exclusive_scan(cursors.begin(), cursors.end(), cursors.begin(), std::size_t{0});
-  for (const Contender& item : items) scratch[cursors[digit(item)]++] = item;
-  std::copy_n(scratch.begin(), items.size(), items.begin());
+  std::exclusive_scan(cursors, cursors + digit_count, cursors, std::size_t{0});
+  for (const Contender& item : items) scratch_[cursors[digit(item)]++] = item;
+  std::copy_n(scratch_.begin(), items.size(), items.begin());
 
+  // Short groups are left for one pass of insertion, which moves nothing out of its group.
+  std::size_t unsorted = 0;
   std::size_t begin = 0;
-  for (const std::size_t end : cursors) {
-    if (end - begin > 1) radix_sort<Key>(items.subspan(begin, end - begin), scratch);
+  for (std::size_t at = first; at < first + digit_count && begin < needed; ++at) {
+    const std::size_t end = cursors_[at];
+    if (end - begin > kFewItems) {
+      insertion_sort(items.subspan(unsorted, begin - unsorted));
+      radix_sort<Key>(items.subspan(begin, end - begin), needed - begin);
+      unsorted = end;
+    }
     begin = end;
   }
+  insertion_sort(items.subspan(unsorted, begin - unsorted));
+  cursors_.resize(first);
 }
 
-}  // namespace
+void ContenderSorter::keep_best(std::vector<Contender>& contenders, std::int64_t count) {
+  if (scratch_.size() < contenders.size()) scratch_.resize(contenders.size());
+  const std::size_t kept = std::min(contenders.size(), static_cast<std::size_t>(count));
+  if (kept > 0) radix_sort<0>(contenders, kept);
+  contenders.resize(kept);
+}
 
 float Scorer::uncached_decay(std::int64_t age) {
   const auto decay_at = [&](std::int64_t steps) {
@@ -86,29 +133,27 @@ float Scorer::uncached_decay(std::int64_t age) {
   return decays_[age];
 }
 
-void sort_best_first(std::vector<Contender>& contenders, std::vector<Contender>& scratch) {
-  if (scratch.size() < contenders.size()) scratch.resize(contenders.size());
-  radix_sort<0>(contenders, scratch);
-}
-
 const RoundResult& Ranking::decide(std::span<const Usage> residents, std::int64_t free_count,
                                    std::int64_t now) {
+  residents_ = residents;
+  free_count_ = free_count;
+  now_ = now;
   std::vector<Contender>& winners = result_.winners;
   std::vector<Contender>& losers = result_.losers;
   winners.swap(candidates_);
   candidates_.clear();
   losers.clear();
-  if (count_of(winners) > free_count) list_endangered(residents, free_count, now);
-  sort_best_first(losers, scratch_);
+  if (count_of(winners) > free_count) list_endangered();
+  sorter_.sort(losers);
 
   std::int64_t to_beat = std::numeric_limits<std::int64_t>::max();
   if (!losers.empty()) to_beat = losers.back().score;
   if (free_count > 0) to_beat = scorer_.score(0, 0, now);
   std::erase_if(winners, [&](const Contender& candidate) { return candidate.score <= to_beat; });
-  sort_best_first(winners, scratch_);
+  sorter_.keep_best(winners, free_count + count_of(losers));
 
   const std::int64_t filled = std::min(free_count, count_of(winners));
-  const std::int64_t duels = std::min(count_of(winners) - filled, count_of(losers));
+  const std::int64_t duels = count_of(winners) - filled;
   std::int64_t beaten = 0;
   while (beaten < duels && winners[filled + beaten].score > losers.rbegin()[beaten].score) ++beaten;
   losers.erase(losers.begin(), losers.end() - beaten);
@@ -116,23 +161,49 @@ const RoundResult& Ranking::decide(std::span<const Usage> residents, std::int64_
   return result_;
 }
 
-/// Lists as losers the residents below a cutoff. That is enough if there are as many of them as
-/// there are candidates who beat the cutoff and find no free slot. A sample of the residents gives
-/// a cutoff that nearly always is, so that they are read once and few are sorted.
-void Ranking::list_endangered(std::span<const Usage> residents, std::int64_t free_count,
-                              std::int64_t now) {
-  const auto challenger_count = [&](const Contender& cutoff) {
-    return std::ranges::count_if(
-               result_.winners,
-               [&](const Contender& other) { return other.score > cutoff.score; }) -
-           free_count;
-  };
-  const std::int64_t stride = count_of(residents) / kSampleSize;
+/// The candidates who beat the cutoff and find no free slot.
+std::int64_t Ranking::challenger_count(const Contender& cutoff) const {
+  std::int64_t count = -free_count_;
+  for (const Contender& other : result_.winners) count += other.score > cutoff.score ? 1 : 0;
+  return count;
+}
+
+/// Lists as losers the residents below a cutoff. That is enough if there are as many of them as the
+/// cutoff has challengers. A sample of the residents gives a cutoff that nearly always is, so that
+/// they are read once and few are sorted.
+void Ranking::list_endangered() {
+  if (now_ <= watch_.until && list_from_watch()) return;
+  watch_.until = -1;
+  std::int64_t cutoff = draw_sample(false);
+  if (start_watch(cutoff)) {
+    if (list_from_watch()) return;
+    watch_.until = -1;
+    cutoff = draw_sample(false);
+  }
+  for (; cutoff < count_of(sample_); cutoff = 2 * cutoff + 1) {
+    if (list_enough(sample_[cutoff], false)) return;
+  }
+  static_cast<void>(list_enough({.score = std::numeric_limits<std::int64_t>::max()}, false));
+}
+
+bool Ranking::list_from_watch() {
+  for (std::int64_t cutoff = draw_sample(true);
+       cutoff < count_of(sample_) && is_worse(sample_[cutoff], watch_.bound);
+       cutoff = 2 * cutoff + 1) {
+    if (list_enough(sample_[cutoff], true)) return true;
+  }
+  return list_enough(watch_.bound, true);
+}
+
+/// Returns the first place in the sample that is likely to be a high enough cutoff.
+std::int64_t Ranking::draw_sample(bool of_watched) {
+  const std::int64_t stride =
+      (of_watched ? count_of(watch_.positions) : count_of(residents_)) / kSampleSize;
   sample_.clear();
   for (std::int64_t i = 0; stride > 1 && i < kSampleSize; ++i) {
-    sample_.push_back(contender_at(residents, i * stride, now));
+    sample_.push_back(contender_at(of_watched ? watch_.positions[i * stride] : i * stride, now_));
   }
-  sort_best_first(sample_, scratch_);
+  sorter_.sort(sample_);
   std::ranges::reverse(sample_);
 
   // About i × stride residents are below sample i, give or take sqrt(i) × stride.
@@ -141,24 +212,77 @@ void Ranking::list_endangered(std::span<const Usage> residents, std::int64_t fre
     return std::max(below - 2 * std::sqrt(below), 0.0) * static_cast<double>(stride) <
            static_cast<double>(challenger_count(cutoff));
   };
-  for (std::int64_t i = std::ranges::partition_point(sample_, too_low) - sample_.begin();
-       i < count_of(sample_); i = 2 * i + 1) {
-    list_worse_than(sample_[i], residents, now);
-    if (count_of(result_.losers) >= challenger_count(sample_[i])) return;
-  }
-  list_worse_than({.score = std::numeric_limits<std::int64_t>::max()}, residents, now);
+  return std::ranges::partition_point(sample_, too_low) - sample_.begin();
 }
 
-void Ranking::list_worse_than(const Contender& cutoff, std::span<const Usage> residents,
-                              std::int64_t now) {
-  result_.losers.clear();
-  for (std::int64_t position = 0; position < count_of(residents); ++position) {
-    const Contender resident = contender_at(residents, position, now);
-    // One comparison decides both score and id, because a branch on ties would be unpredictable.
-    if (resident.score - (resident.id > cutoff.id ? 1 : 0) < cutoff.score) {
-      result_.losers.push_back(resident);
-    }
+/// Reads all the residents once for several rounds, if so few are evicted that this pays.
+bool Ranking::start_watch(std::int64_t first_cutoff) {
+  if (free_count_ > 0 || count_of(residents_) < kFewestToWatch || first_cutoff > kSampleSize / 8) {
+    return false;
   }
+  // Watching w of n residents costs w each round, and n again once w / evictions rounds have used
+  // them up. The sum is least where w is the geometric mean of n and the evictions.
+  const double evicted_share = static_cast<double>(challenger_count(sample_[first_cutoff])) /
+                               static_cast<double>(residents_.size());
+  const std::int64_t watched_count =
+      first_cutoff + 2 + std::lround(kSampleSize * std::sqrt(std::min(evicted_share, 0.25)));
+  // Where scores age, later rounds' losers sink below today's cutoff. Otherwise the cutoff rises.
+  watch_.bound = sample_[scorer_.ages() ? first_cutoff + 2 : watched_count];
+  const auto is_watched = [&](std::int64_t position, std::int64_t until) {
+    return is_worse(contender_at(position, until), watch_.bound);
+  };
+  for (std::int64_t steps = interval_; steps <= kLongestWatch;
+       steps += std::max(interval_, steps / 4)) {
+    const std::int64_t count = std::ranges::count_if(
+        sample_, [&](const Contender& each) { return is_watched(each.position, now_ + steps); });
+    if (count > watched_count) break;
+    watch_.until = now_ + steps;
+  }
+  if (watch_.until < now_) return false;
+  watch_.positions.clear();
+  sift(
+      count_of(residents_), std::identity(),
+      [&, until = watch_.until](std::int64_t position) { return is_watched(position, until); },
+      [&](std::int64_t position) { watch_.positions.push_back(position); });
+  return true;
+}
+
+bool Ranking::list_enough(const Contender& cutoff, bool of_watched) {
+  constexpr std::int64_t kAhead = 32;
+  std::vector<Contender>& losers = result_.losers;
+  losers.clear();
+  const auto is_loser = [&](std::int64_t position) {
+    return is_worse(contender_at(position, now_), cutoff);
+  };
+  const auto add_loser = [&](std::int64_t position) {
+    losers.push_back(contender_at(position, now_));
+  };
+  if (of_watched) {
+    std::vector<std::int64_t>& watched = watch_.positions;
+    const auto position_at = [&, last = count_of(watched) - 1](std::int64_t i) {
+      __builtin_prefetch(&residents_[watched[std::min(i + kAhead, last)]]);
+      return watched[i];
+    };
+    // Those who have been seen or replaced since are safe, and leave the watch.
+    std::size_t left = 0;
+    sift(
+        count_of(watched), position_at,
+        [&](std::int64_t position) {
+          watched[left] = position;
+          left += is_worse(contender_at(position, watch_.until), watch_.bound) ? 1 : 0;
+          return is_loser(position);
+        },
+        add_loser);
+    watched.resize(left);
+  } else {
+    sift(count_of(residents_), std::identity(), is_loser, add_loser);
+  }
+  // In a full shard whose scores do not age, the least one never falls.
+  if (free_count_ == 0 && !scorer_.ages()) {
+    hopeless_score_ =
+        losers.empty() ? cutoff.score : std::ranges::min(losers, {}, &Contender::score).score;
+  }
+  return count_of(losers) >= challenger_count(cutoff);
 }
 
 }  // namespace shardsim::collision

@@ -31,7 +31,7 @@ std::vector<VectorBlock> output_blocks(const RankModel& model, const KeyedJagged
 std::vector<OutputAssembly::Answer> OutputAssembly::pooled_answers() const {
   std::vector<Answer> answers;
   std::vector<bool> is_answered(layout_->block_routes.size());
-  std::int64_t offset = 0;
+  answers.reserve(layout_->pieces.size());
   Range ids;
   for (std::int64_t index = 0; index < count_of(layout_->pieces); ++index) {
     const Piece& piece = layout_->pieces[index];
@@ -44,7 +44,7 @@ std::vector<OutputAssembly::Answer> OutputAssembly::pooled_answers() const {
     Answer answer{.piece = &piece,
                   .move = {.count = block.count,
                            .width = width,
-                           .from = {offset, width},
+                           .from = {exchange_->answer_offset(index), width},
                            .to = {block.offset + piece.columns.begin, block.stride},
                            .add = true},
                   .vector_count = sent.answers};
@@ -57,7 +57,6 @@ std::vector<OutputAssembly::Answer> OutputAssembly::pooled_answers() const {
       is_answered[piece.block] = true;
     }
     answers.push_back(std::move(answer));
-    offset += sent.answers * width;
   }
   return answers;
 }
@@ -89,12 +88,25 @@ MeanDivision OutputAssembly::mean_division(std::int32_t route) const {
   return division;
 }
 
-void OutputAssembly::forward(Stream& stream, const Tensor<float>& answers,
-                             const Tensor<float>& outputs) const {
+std::vector<VectorMove> OutputAssembly::forward_moves() const {
+  // Adding to 0 changes only −0. No sum that starts from 0 gives that, but narrowing can.
+  const bool copy_is_sum = model_->config->qcomms.forward_precision == Precision::Fp32;
+  std::vector<Answer> answers = layout_->pooled ? pooled_answers() : sequence_answers();
+  std::vector<bool> is_begun(layout_->block_routes.size());
   std::vector<VectorMove> moves;
-  for (Answer& answer : layout_->pooled ? pooled_answers() : sequence_answers()) {
+  moves.reserve(answers.size());
+  for (Answer& answer : answers) {
+    const Piece& piece = *answer.piece;
+    const bool has_every_bag = answer.move.count == (*blocks_)[piece.lookup].count;
+    if (copy_is_sum && has_every_bag && !is_begun[piece.block]) answer.move.add = false;
+    is_begun[piece.block] = true;
     moves.push_back(std::move(answer.move));
   }
+  return moves;
+}
+
+void OutputAssembly::forward(Stream& stream, const std::vector<VectorMove>& moves,
+                             const Tensor<float>& answers, const Tensor<float>& outputs) const {
   std::vector<MeanDivision> means;
   for (std::int32_t route = 0; route < count_of(input_->keys()); ++route) {
     if (table_of(route).pooling != Pooling::Mean) continue;

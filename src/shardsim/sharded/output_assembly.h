@@ -3,6 +3,7 @@
 #include "shardsim/modules/embeddings.h"
 #include "shardsim/sharded/input_dist.h"
 #include "shardsim/sharded/piece_layout.h"
+#include "shardsim/sharded/vector_exchange.h"
 
 namespace shardsim {
 
@@ -15,12 +16,21 @@ namespace shardsim {
 class OutputAssembly {
  public:
   OutputAssembly(const RankModel& model, const PieceLayout& layout, const InputDist& input,
-                 const KeyedJaggedTensor& batch, const std::vector<VectorBlock>& blocks)
-      : model_(&model), layout_(&layout), input_(&input), batch_(&batch), blocks_(&blocks) {}
+                 const VectorExchange& exchange, const KeyedJaggedTensor& batch,
+                 const std::vector<VectorBlock>& blocks)
+      : model_(&model),
+        layout_(&layout),
+        input_(&input),
+        exchange_(&exchange),
+        batch_(&batch),
+        blocks_(&blocks) {}
 
-  /// Adds the answers, in rank order, to zeroed `outputs`. A mean is divided here, once, since no
-  /// owner sees whole bags.
-  void forward(Stream& stream, const Tensor<float>& answers, const Tensor<float>& outputs) const;
+  /// They add the answers up in rank order. The outputs must start as zeros wherever no move
+  /// replaces them, and no two moves replace the same.
+  [[nodiscard]] std::vector<VectorMove> forward_moves() const;
+  /// Makes those moves. A mean is divided here, once, since no owner sees whole bags.
+  void forward(Stream& stream, const std::vector<VectorMove>& moves, const Tensor<float>& answers,
+               const Tensor<float>& outputs) const;
   void backward(Stream& stream, const Tensor<float>& output_gradients,
                 const Tensor<float>& answer_gradients) const;
 
@@ -43,6 +53,7 @@ class OutputAssembly {
   const RankModel* model_;
   const PieceLayout* layout_;
   const InputDist* input_;
+  const VectorExchange* exchange_;
   const KeyedJaggedTensor* batch_;
   const std::vector<VectorBlock>* blocks_;
 };

@@ -102,7 +102,7 @@ std::int64_t size_of(const std::vector<VectorBlock>& blocks) {
 
 OutputAssembly assembly_of(const RankModel& model, const BatchContext& context,
                            const GroupContext& group) {
-  return {model, group.group->layout, group.input, context.batch, context.blocks};
+  return {model, group.group->layout, group.input, *group.exchange, context.batch, context.blocks};
 }
 
 }  // namespace
@@ -124,10 +124,12 @@ struct ShardedEmbeddings::State {
   void backward(Stream& stream, const BatchContext& context, const GroupContext& group,
                 const Tensor<float>& output_gradients,
                 const Tensor<float>& position_gradient) const {
-    const Tensor<float> sent(stream, group.exchange->sender_size(), "gradients to send");
-    assembly_of(model, context, group).backward(stream, output_gradients, sent);
-    const Tensor<float> gradients =
-        group.exchange->send_gradients(stream, channels.vectors(), sent);
+    const VectorExchange& exchange = *group.exchange;
+    const Tensor<float> buffer(stream, exchange.buffer_size(), "exchanged gradients");
+    assembly_of(model, context, group)
+        .backward(stream, output_gradients, exchange.sender_part(buffer));
+    exchange.send_gradients(stream, channels.vectors(), buffer);
+    const Tensor<float> gradients = exchange.owner_part(buffer);
 
     const TableBatch& tables = group.group->tables;
     LocalBatch& local = *group.local;
@@ -238,19 +240,31 @@ void ShardedEmbeddings::lookup(Stream& stream, BatchContext& context) {
   // Reported first, so that a row which stops the kernel can still be traced to its id.
   state_->reporter.lookup_done(stream, context, evictions);
   for (GroupContext& group : context.groups) {
-    group.partial_outputs = {stream, group.exchange->owner_size(), "partial outputs"};
-    group.group->tables.forward(stream, *group.local, group.partial_outputs);
+    group.partial_outputs = {stream, group.exchange->buffer_size(), "partial outputs"};
+    group.group->tables.forward(stream, *group.local,
+                                group.exchange->owner_part(group.partial_outputs));
   }
 }
 
 Embeddings ShardedEmbeddings::distribute_output(Stream& stream, BatchContext& context) {
   enter(stream, context, Phase::Lookup, Phase::Output);
   Embeddings outputs{{stream, size_of(context.blocks), "outputs"}, context.blocks};
-  state_->model.parts.exchange_kernel->fill(stream, outputs.values, 0);
-  for (GroupContext& group : context.groups) {
-    const Tensor<float> answers = group.exchange->send_outputs(
-        stream, state_->channels.vectors(), std::exchange(group.partial_outputs, {}));
-    assembly_of(state_->model, context, group).forward(stream, answers, outputs.values);
+  std::vector<std::vector<VectorMove>> moves;
+  std::int64_t replaced_size = 0;
+  for (const GroupContext& group : context.groups) {
+    moves.push_back(assembly_of(state_->model, context, group).forward_moves());
+    for (const VectorMove& move : moves.back())
+      replaced_size += move.add ? 0 : move.count * move.width;
+  }
+  if (replaced_size != outputs.values.size()) {
+    state_->model.parts.exchange_kernel->fill(stream, outputs.values, 0);
+  }
+  for (std::size_t i = 0; i < moves.size(); ++i) {
+    GroupContext& group = context.groups[i];
+    const Tensor<float> buffer = std::exchange(group.partial_outputs, {});
+    group.exchange->send_outputs(stream, state_->channels.vectors(), buffer);
+    assembly_of(state_->model, context, group)
+        .forward(stream, moves[i], group.exchange->sender_part(buffer), outputs.values);
   }
   state_->reporter.output_produced(stream, context, outputs.values);
   return outputs;

@@ -12,23 +12,44 @@ std::int64_t float_count(const BagRun& run) { return run.vector_count() * run.ve
 VectorExchange::VectorExchange(const RankModel& model, const PieceLayout& layout,
                                const InputDist& input, LocalBatch& local, const StepInfo& step)
     : model_(&model), step_(step), is_local_(layout.data_parallel), has_relays_(layout.has_relays) {
-  for (std::int64_t index = 0; index < count_of(layout.pieces); ++index) {
-    const Piece& piece = layout.pieces[index];
-    if (!piece.answers(layout.rank)) continue;
-    add_segment(group_splits_.receive, piece.owner, piece.table,
-                input.sent(index).answers * piece.columns.size());
-  }
-  for (Rank source = 0; source < layout.rank_count; ++source) {
-    for (std::int64_t held = 0; held < layout.held.size(); ++held) {
-      const Piece& piece = layout.held_piece(held);
-      if (!piece.answers(source)) continue;
-      BagRun& run = local.runs[source * layout.held.size() + held].bags;
-      run.vector_offset = direct_size_;
-      direct_size_ += float_count(run);
-      add_segment(group_splits_.send, source, piece.table, float_count(run));
+  const QuantizedCommsConfig& qcomms = model.config->qcomms;
+  // Routing has placed the vectors of sequence lookups already, in the order of the pieces.
+  const bool keeps_own =
+      is_local_ || (layout.pooled && !has_relays_ && qcomms.forward_precision == Precision::Fp32 &&
+                    qcomms.backward_precision == Precision::Fp32);
+  const auto is_kept = [&](Rank peer) { return keeps_own && peer == layout.rank; };
+
+  for (const bool kept : {false, true}) {
+    for (Rank source = 0; source < layout.rank_count; ++source) {
+      for (std::int64_t held = 0; is_kept(source) == kept && held < layout.held.size(); ++held) {
+        const Piece& piece = layout.held_piece(held);
+        if (!piece.answers(source)) continue;
+        BagRun& run = local.runs[source * layout.held.size() + held].bags;
+        run.vector_offset = direct_size_;
+        direct_size_ += float_count(run);
+        if (kept) {
+          kept_size_ += float_count(run);
+        } else {
+          add_segment(group_splits_.send, source, piece.table, float_count(run));
+        }
+      }
     }
   }
   if (has_relays_) place_relayed(layout, local);
+
+  std::int64_t kept_end = 0;
+  std::int64_t received_end = kept_size_;
+  answer_offsets_.resize(layout.pieces.size());
+  for (std::int64_t index = 0; index < count_of(layout.pieces); ++index) {
+    const Piece& piece = layout.pieces[index];
+    if (!piece.answers(layout.rank)) continue;
+    const std::int64_t size = input.sent(index).answers * piece.columns.size();
+    std::int64_t& end = is_kept(piece.owner) ? kept_end : received_end;
+    answer_offsets_[index] = std::exchange(end, end + size);
+    if (!is_kept(piece.owner)) add_segment(group_splits_.receive, piece.owner, piece.table, size);
+  }
+  require_size("answers of a rank to itself", kept_size_, kept_end);
+  sender_range_ = {owner_size() - kept_size_, owner_size() - kept_size_ + received_end};
 }
 
 void VectorExchange::place_relayed(const PieceLayout& layout, LocalBatch& local) {
@@ -82,31 +103,29 @@ void VectorExchange::exchange(Stream& stream, Communicator& group, const char* l
   kernel.widen(stream, codec, narrow_receive, receive);
 }
 
-Tensor<float> VectorExchange::send_outputs(Stream& stream, VectorChannels channels,
-                                           const Tensor<float>& partial_outputs) const {
-  if (is_local_) return partial_outputs;
+void VectorExchange::send_outputs(Stream& stream, VectorChannels channels,
+                                  const Tensor<float>& buffer) const {
+  if (is_local_) return;
   const QuantizedCommsConfig& qcomms = model_->config->qcomms;
   const Codec codec{qcomms.forward_precision, qcomms.forward_loss_scale};
-  const Tensor<float> direct = partial_outputs.slice({0, direct_size_});
+  const Tensor<float> direct = buffer.slice(owner_traffic());
   if (has_relays_) {
     const Tensor<float> terms(stream, total_of(host_splits_.receive), "outputs within the host");
     exchange(stream, *channels.host, "outputs within the host", codec,
-             partial_outputs.slice({direct_size_, owner_size()}), terms, host_splits_);
+             buffer.slice({direct_size_, owner_size()}), terms, host_splits_);
     model_->parts.exchange_kernel->move_vectors(stream, terms, direct, relay_sums_);
   }
-  Tensor<float> answers(stream, sender_size(), "received outputs");
-  exchange(stream, *channels.group, "outputs", codec, direct, answers, group_splits_);
-  return answers;
+  exchange(stream, *channels.group, "outputs", codec, direct, buffer.slice(sender_traffic()),
+           group_splits_);
 }
 
-Tensor<float> VectorExchange::send_gradients(Stream& stream, VectorChannels channels,
-                                             const Tensor<float>& gradients) const {
-  if (is_local_) return gradients;
+void VectorExchange::send_gradients(Stream& stream, VectorChannels channels,
+                                    const Tensor<float>& buffer) const {
+  if (is_local_) return;
   const QuantizedCommsConfig& qcomms = model_->config->qcomms;
   const Codec codec{qcomms.backward_precision, qcomms.backward_loss_scale};
-  Tensor<float> received(stream, owner_size(), "received gradients");
-  const Tensor<float> direct = received.slice({0, direct_size_});
-  exchange(stream, *channels.group, "gradients", codec, gradients, direct,
+  const Tensor<float> direct = buffer.slice(owner_traffic());
+  exchange(stream, *channels.group, "gradients", codec, buffer.slice(sender_traffic()), direct,
            group_splits_.reversed());
   if (has_relays_) {
     std::vector<VectorMove> copies = relay_sums_;
@@ -117,9 +136,8 @@ Tensor<float> VectorExchange::send_gradients(Stream& stream, VectorChannels chan
     const Tensor<float> terms(stream, total_of(host_splits_.receive), "gradients within the host");
     model_->parts.exchange_kernel->move_vectors(stream, direct, terms, copies);
     exchange(stream, *channels.host, "gradients within the host", codec, terms,
-             received.slice({direct_size_, owner_size()}), host_splits_.reversed());
+             buffer.slice({direct_size_, owner_size()}), host_splits_.reversed());
   }
-  return received;
 }
 
 }  // namespace shardsim

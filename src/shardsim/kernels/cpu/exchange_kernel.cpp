@@ -1,6 +1,10 @@
 #include "shardsim/kernels/exchange_kernel.h"
 
 #include <algorithm>
+#include <array>
+#include <bit>
+#include <cstring>
+#include <functional>
 
 #include "shardsim/kernels/exchange_work.h"
 
@@ -12,10 +16,16 @@ struct PlacedVectors {
   std::int64_t stride = 0;
   std::span<const std::int64_t> index;
 
-  [[nodiscard]] std::span<float> at(std::span<float> tensor, std::int64_t vector,
-                                    std::int64_t width) const {
-    const std::int64_t begin = offset + stride * (index.empty() ? vector : index[vector]);
-    return part_of(tensor, {begin, begin + width});
+  [[nodiscard]] std::int64_t begin_of(std::int64_t vector) const {
+    return offset + stride * (index.empty() ? vector : index[vector]);
+  }
+
+  [[nodiscard]] float* at(std::span<float> tensor, std::int64_t vector, std::int64_t width) const {
+    const std::int64_t begin = begin_of(vector);
+    if (begin < 0 || width < 0 || begin > count_of(tensor) - width) [[unlikely]] {
+      require_within("operand", {begin, begin + width}, count_of(tensor));
+    }
+    return tensor.data() + begin;
   }
 };
 
@@ -32,10 +42,60 @@ PlacedVectors placed_vectors(const VectorPlaces& places) {
   return {places.offset, places.stride, places.index.span()};
 }
 
-void run_move(const PlacedMove& move, std::span<float> from, std::span<float> to) {
+constexpr std::int64_t kLineFloats = 16;
+
+/// Sets each of `target` to `combine(target, source)`. Whole cache lines go through arrays of a
+/// fixed size, which any compiler turns into vectors. Requires that the two are the same or apart.
+template <typename Combine>
+void combine_vector(float* target, const float* source, std::int64_t width, Combine combine) {
+  constexpr std::int64_t kLanes = 4;
+  std::int64_t first = 0;
+  for (; first + kLineFloats <= width; first += kLineFloats) {
+#pragma GCC unroll 4
+    for (std::int64_t part = 0; part < kLineFloats; part += kLanes) {
+      std::array<float, kLanes> values;
+      for (std::int64_t i = 0; i < kLanes; ++i) {
+        values[i] = combine(target[first + part + i], source[first + part + i]);
+      }
+      std::memcpy(target + first + part, values.data(), sizeof values);
+    }
+  }
+  for (; first < width; ++first) target[first] = combine(target[first], source[first]);
+}
+
+/// One side of a move is nearly always a column block of a wide matrix, whose rows are too far
+/// apart for the processor to see them coming.
+template <typename Combine>
+void move_apart(const PlacedMove& move, std::span<float> from, std::span<float> to,
+                Combine combine) {
+  constexpr std::int64_t kFloatsAhead = 512;
+  const std::int64_t width = move.width;
+  const std::int64_t lead = std::max<std::int64_t>(kFloatsAhead / std::max(width, kLineFloats), 1);
+  const std::int64_t fetched = std::min(width, kFloatsAhead);
   for (std::int64_t vector = 0; vector < move.count; ++vector) {
-    const std::span<const float> source = move.from.at(from, vector, move.width);
-    const std::span<float> target = move.to.at(to, vector, move.width);
+    if (vector + lead < move.count) {
+      const float* const next_source = move.from.at(from, vector + lead, width);
+      const float* const next_target = move.to.at(to, vector + lead, width);
+      for (std::int64_t i = 0; i < fetched; i += kLineFloats) {
+        __builtin_prefetch(next_source + i);
+        __builtin_prefetch(next_target + i);
+      }
+    }
+    const float* const source = move.from.at(from, vector, width);
+    combine_vector(move.to.at(to, vector, width), source, width, combine);
+  }
+}
+
+void run_move(const PlacedMove& move, std::span<float> from, std::span<float> to) {
+  const bool are_apart = std::less_equal()(from.data() + from.size(), to.data()) ||
+                         std::less_equal()(to.data() + to.size(), from.data());
+  if (are_apart && move.clamp <= 0) {
+    if (move.add) return move_apart(move, from, to, std::plus());
+    return move_apart(move, from, to, [](float /*old*/, float value) { return value; });
+  }
+  for (std::int64_t vector = 0; vector < move.count; ++vector) {
+    const float* const source = move.from.at(from, vector, move.width);
+    float* const target = move.to.at(to, vector, move.width);
     if (move.clamp > 0) {
       for (std::int64_t i = 0; i < move.width; ++i) {
         const float value = std::clamp(source[i], -move.clamp, move.clamp);
@@ -44,7 +104,7 @@ void run_move(const PlacedMove& move, std::span<float> from, std::span<float> to
     } else if (move.add) {
       for (std::int64_t i = 0; i < move.width; ++i) target[i] += source[i];
     } else {
-      std::ranges::copy(source, target.begin());
+      std::copy(source, source + move.width, target);
     }
   }
 }
@@ -65,7 +125,9 @@ void run_division(const PlacedDivision& division, std::span<float> tensor) {
     const std::int64_t length = part_of(division.lengths, {bag, bag + 1}).front();
     const auto divisor =
         static_cast<float>(std::clamp<std::int64_t>(length, 1, division.max_length));
-    for (float& value : division.vectors.at(tensor, vector, division.width)) value /= divisor;
+    float* const values = division.vectors.at(tensor, vector, division.width);
+    combine_vector(values, values, division.width,
+                   [divisor](float value, float /*same*/) { return value / divisor; });
   }
 }
 
@@ -84,9 +146,14 @@ void enqueue_conversion(Stream& stream, const char* label, const Tensor<From>& f
 class CpuExchangeKernel final : public ExchangeKernel {
  public:
   void fill(Stream& stream, const Tensor<float>& values, float value) const override {
-    stream.enqueue({.label = "fill",
-                    .writes = {values.region()},
-                    .run = [value, target = values.span()] { std::ranges::fill(target, value); }});
+    stream.enqueue(
+        {.label = "fill", .writes = {values.region()}, .run = [value, target = values.span()] {
+           if (std::bit_cast<std::uint32_t>(value) == 0 && !target.empty()) {
+             std::memset(target.data(), 0, target.size_bytes());
+           } else {
+             std::ranges::fill(target, value);
+           }
+         }});
   }
 
   void move_vectors(Stream& stream, const Tensor<float>& from, const Tensor<float>& to,

@@ -3,6 +3,7 @@
 #include <unordered_map>
 #include <utility>
 
+#include "shardsim/kernels/cpu/plain_route.h"
 #include "shardsim/kernels/route_checks.h"
 
 namespace shardsim {
@@ -10,47 +11,57 @@ namespace {
 
 // A counting sort in two passes. The first finds each id's home and counts the pieces; the second
 // writes each id at its piece's cursor. Both walk the bags in order, so order within a bag is kept.
-struct RoutePasses {
+struct RoutePasses : cpu::RouteArrays {
   static constexpr std::int32_t kNotSent = -1;
 
   std::shared_ptr<const RouteTable> table;
   std::vector<KeyedJaggedTensor::Key> keys;
   std::int64_t step = 0;
-  std::span<const std::int64_t> batch_offsets;
-  std::span<const std::int64_t> batch_ids;
-  std::span<const float> batch_weights;
-  std::span<std::int64_t> counts;
-  std::span<std::int32_t> lengths;
-  std::span<std::int64_t> ids;
-  std::span<float> weights;
-  std::span<std::int64_t> vector_offsets;
-  std::span<std::int64_t> filled_bags;
-  std::span<std::int64_t> replaced_ids;
 
   // For an id that is not sent, `id` is where its first occurrence stands in the key, or -1 if it
   // was cut off.
   using Homes = std::vector<IdHome>;
 
-  struct Cursor {
-    std::int64_t first_bag = 0;
-    std::int64_t id = 0;
-    std::int64_t vector = 0;
-    std::int64_t filled_bag = 0;
+  using Cursor = cpu::PieceCursor;
+
+  /// What the first pass found out about a lookup.
+  struct Found {
+    bool is_plain = false;
+    std::vector<std::int32_t> plain_shards;
+    Homes homes;
   };
 
   void operator()() const {
+    // Work never yields, so all the ranks and streams on one thread can share these.
+    thread_local std::vector<Found> by_lookup;
+    thread_local std::vector<Cursor> cursors;
+    if (by_lookup.size() < keys.size()) by_lookup.resize(keys.size());
+    place_bags(cursors);
     std::ranges::fill(lengths, 0);
-    std::vector<Homes> homes;
+    std::ranges::fill(replaced_ids, 0);
     for (std::size_t lookup = 0; lookup < keys.size(); ++lookup) {
-      homes.push_back(find_homes(lookup));
-      count(lookup, homes.back());
+      const cpu::PlainRoute plain{*this, table->lookups[lookup], keys[lookup], cursors};
+      Found& found = by_lookup[lookup];
+      found.is_plain = plain.applies();
+      if (found.is_plain) {
+        if (plain.route.row_shard_count > 1) found.plain_shards.resize(plain.key.ids.size());
+        plain.count(found.plain_shards);
+      } else {
+        find_homes(lookup, found.homes);
+        count(lookup, found.homes);
+      }
     }
-    std::vector<Cursor> cursors = piece_starts();
+    place_ids(cursors);
     std::int64_t first_vector = 0;
     for (std::size_t lookup = 0; lookup < keys.size(); ++lookup) {
       const LookupRoute& route = table->lookups[lookup];
+      const Found& found = by_lookup[lookup];
+      if (found.is_plain) {
+        cpu::PlainRoute{*this, route, keys[lookup], cursors}.scatter(found.plain_shards);
+        continue;
+      }
       for (std::size_t first = 0; first < route.pieces.size(); first += route.row_shard_count) {
-        scatter(lookup, homes[lookup], &route.pieces[first], cursors, first_vector);
+        scatter(lookup, found.homes, &route.pieces[first], cursors, first_vector);
         first_vector += keys[lookup].ids.size();
       }
     }
@@ -87,12 +98,11 @@ struct RoutePasses {
     refuse_id(place(lookup, bag), id);
   }
 
-  [[nodiscard]] Homes find_homes(std::size_t lookup) const {
+  void find_homes(std::size_t lookup, Homes& homes) const {
     const LookupRoute& route = table->lookups[lookup];
     const KeyedJaggedTensor::Key& key = keys[lookup];
-    Homes homes(key.ids.size(), IdHome{kNotSent, -1});
+    homes.assign(key.ids.size(), IdHome{kNotSent, -1});
     std::unordered_map<std::int64_t, std::int64_t> first_seen;
-    replaced_ids[lookup] = 0;
     for (std::int64_t bag = key.bags.begin; bag < key.bags.end; ++bag) {
       const std::int64_t end = ids_of(bag).begin + kept_length(lookup, bag);
       for (std::int64_t at = ids_of(bag).begin; at < end; ++at) {
@@ -107,7 +117,6 @@ struct RoutePasses {
         SHARDSIM_ASSERT(0 <= home.row_shard && home.row_shard < route.row_shard_count);
       }
     }
-    return homes;
   }
 
   void count(std::size_t lookup, const Homes& homes) const {
@@ -132,20 +141,28 @@ struct RoutePasses {
     }
   }
 
-  [[nodiscard]] std::vector<Cursor> piece_starts() const {
-    std::vector<Cursor> cursors;
-    Cursor next;
-    for (std::int64_t piece = 0; piece < count_of(table->piece_widths); ++piece) {
-      const PieceCounts sizes = PieceCounts::read(counts, piece);
-      cursors.push_back(next);
-      next.first_bag += sizes.bags;
-      next.id += sizes.ids;
-      next.vector += sizes.ids * table->piece_widths[piece];
-      next.filled_bag = next.id;
+  void place_bags(std::vector<Cursor>& cursors) const {
+    cursors.assign(table->piece_widths.size(), {});
+    for (std::size_t lookup = 0; lookup < keys.size(); ++lookup) {
+      for (const std::int32_t piece : table->lookups[lookup].pieces) {
+        cursors[piece].first_bag = keys[lookup].bags.size();
+      }
     }
-    require_size("routed lengths", count_of(lengths), next.first_bag);
-    require_within("routed ids", {0, next.id}, count_of(ids));
-    return cursors;
+    std::int64_t bag_count = 0;
+    for (Cursor& cursor : cursors) bag_count += std::exchange(cursor.first_bag, bag_count);
+    require_size("routed lengths", count_of(lengths), bag_count);
+  }
+
+  void place_ids(std::vector<Cursor>& cursors) const {
+    std::int64_t id = 0;
+    std::int64_t vector = 0;
+    for (std::int64_t piece = 0; piece < count_of(cursors); ++piece) {
+      cursors[piece] = {cursors[piece].first_bag, id, vector, id};
+      const std::int64_t id_count = PieceCounts::read(counts, piece).ids;
+      id += id_count;
+      vector += id_count * table->piece_widths[piece];
+    }
+    require_within("routed ids", {0, id}, count_of(ids));
   }
 
   // Sends a lookup's ids to the `pieces` of one column block.
@@ -184,15 +201,22 @@ struct RoutePasses {
 
 void copy_kept_offsets(std::span<const std::int64_t> offsets, const std::vector<Range>& skipping,
                        std::span<std::int64_t> kept) {
-  auto range = skipping.begin();
+  const std::int64_t bag_count = count_of(offsets) - 1;
+  const std::int64_t last = count_of(kept) - 1;
   std::int64_t count = 0;
-  for (std::int64_t bag = 0; bag + 1 < count_of(offsets); ++bag) {
-    while (range != skipping.end() && range->end <= bag) ++range;
-    if (offsets[bag] == offsets[bag + 1] && range != skipping.end() && range->contains(bag))
-      continue;
-    if (count < count_of(kept)) kept[count] = offsets[bag];
-    ++count;
+  std::int64_t bag = 0;
+  // Every bag is written and only some are counted, which spares a branch on each.
+  const auto copy_until = [&](std::int64_t end, bool keeps_empty) {
+    for (end = std::min(end, bag_count); bag < end; ++bag) {
+      kept[std::min(count, last)] = offsets[bag];
+      count += std::int64_t{keeps_empty} | std::int64_t{offsets[bag] != offsets[bag + 1]};
+    }
+  };
+  for (const Range range : skipping) {
+    copy_until(range.begin, true);
+    copy_until(range.end, false);
   }
+  copy_until(bag_count, true);
   require_size("bags to answer", count, count_of(kept) - 1);
   kept.back() = offsets.back();
 }
@@ -204,19 +228,13 @@ class CpuRouteKernel final : public RouteKernel {
              const StepInfo& step, const RoutedIds& routed) const override {
     check_route_operands(*table, batch, keys, routed);
     Work work = route_work(batch, routed, step.step);
-    work.run = RoutePasses{std::move(table),
-                           std::move(keys),
-                           step.step,
-                           batch.offsets().span(),
-                           batch.values().span(),
-                           batch.weights().span(),
-                           routed.counts.span(),
-                           routed.lengths.span(),
-                           routed.ids.span(),
-                           routed.weights.span(),
-                           routed.vector_offsets.span(),
-                           routed.filled_bags.span(),
-                           routed.replaced_ids.span()};
+    work.run = RoutePasses{
+        {batch.offsets().span(), batch.values().span(), batch.weights().span(),
+         routed.counts.span(), routed.lengths.span(), routed.ids.span(), routed.weights.span(),
+         routed.vector_offsets.span(), routed.filled_bags.span(), routed.replaced_ids.span()},
+        std::move(table),
+        std::move(keys),
+        step.step};
     stream.enqueue(std::move(work));
   }
 

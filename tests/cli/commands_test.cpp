@@ -193,18 +193,6 @@ TEST(CommandLine, a_mistake_is_named_and_gives_one_document) {
   }
 }
 
-TEST(CommandLine, help_has_examples) {
-  for (const std::string command : {"run", "plan", "repro"}) {
-    const Outcome help = call({command, "--help"});
-    EXPECT_EQ(help.status, 0);
-    EXPECT_THAT(help.out, HasSubstr("Examples:\n  shardsim " + command + " "));
-    EXPECT_THAT(call({"--help"}).out, HasSubstr("  shardsim " + command + " "));
-  }
-  EXPECT_EQ(
-      call({"--version"}).out,
-      "shardsim " + call({"--version", "--json"}).json()["version"].get<std::string>() + "\n");
-}
-
 TEST(CommandLine, world_sizes_mix_and_keep_their_order) {
   EXPECT_THAT(cli::parse_world_sizes("16,2..4,3,7..7"), ElementsAre(16, 2, 3, 4, 7));
 }
@@ -228,15 +216,6 @@ TEST(CommandLine, lost_output_is_an_error) {
   cli::Console console{closed, err};
   EXPECT_EQ(cli::run_program({"--version"}, console), cli::ExitStatus::Lacking);
   EXPECT_THAT(err.str(), HasSubstr("standard output"));
-}
-
-TEST(Progress, is_drawn_and_erased_only_on_a_terminal) {
-  for (const bool is_terminal : {false, true}) {
-    std::ostringstream err;
-    cli::Console console{.out = err, .err = err, .shows_progress = is_terminal};
-    cli::Progress(console, {}).update([] { return "step 1"; });
-    EXPECT_EQ(err.str(), is_terminal ? "\r\033[Kstep 1\r\033[K" : "");
-  }
 }
 
 sim::RunResult passing_result(std::uint64_t seed) {

@@ -3,15 +3,16 @@
 #include <filesystem>
 #include <limits>
 #include <ostream>
-#include <random>
 
 #include "shardsim/cli/analyze_plan.h"
 #include "shardsim/cli/backend.h"
 #include "shardsim/cli/commands.h"
+#include "shardsim/cli/memory_check.h"
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/data/text.h"
 #include "shardsim/report/text.h"
 #include "shardsim/runner/analysis_run.h"
+#include "shardsim/runner/memory_need.h"
 #include "shardsim/runner/mpi_job.h"
 #include "shardsim/scenario/format.h"
 
@@ -61,9 +62,7 @@ analysis::Job analysis_job_from(const Arguments& arguments, sim::AnalysisReport&
       .num_embeddings = static_cast<std::int64_t>(
           arguments.number("--num-embeddings", 1, std::numeric_limits<std::int32_t>::max())
               .value_or(0)),
-      // Processes on several hosts may share the folder, so their numbers would not do.
-      .workspace = {.directory = report.directory,
-                    .owner = fmt::format("{:08x}", std::random_device()())}};
+      .workspace = {.directory = report.directory, .owner = owner_of_temporary_files()}};
   for (const std::string& list : arguments.all("--metric")) {
     for (const std::string& name : comma_separated(list)) {
       require_choice("metric", name,
@@ -160,6 +159,7 @@ ExitStatus execute_analyze(const Arguments& arguments, Console& console) {
   const analysis::Job job = analysis_job_from(arguments, report);
   choose_division(arguments, console, report);
   const std::optional<sim::Scenario> scenario = scenario_to_plan(arguments, job);
+  if (uses_processes(arguments)) require_memory({}, {report.world_size, true}, console);
   if (const auto status = run_as_mpi_job(arguments, console, report.world_size)) return *status;
 
   analyze_file(arguments, job, console, report);
@@ -223,10 +223,6 @@ Command analyze_command() {
   return {.name = "analyze",
           .summary = "Measure a data file's samples and ids, into DeepSpeed's indexed datasets",
           .flags = analyze_flags(),
-          .examples = {"ratings.csv --metric seqlen --out analysis --world 4",
-                       "day_0.tsv --metric id_frequency --out analysis --plan model.toml",
-                       "ratings.csv --metric seqlen --out analysis --num-workers 3 --worker-id 0",
-                       "ratings.csv --metric seqlen --out analysis --merge"},
           .execute = execute_analyze};
 }
 

@@ -1,15 +1,20 @@
 #include "shardsim/cli/backend.h"
 
 #include <fmt/core.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
 #include <ostream>
+#include <random>
 
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/comm/nccl_session.h"
 #include "shardsim/core/error.h"
+#include "shardsim/data/analyzer/staged_files.h"
+#include "shardsim/io/checkpoint_writer.h"
+#include "shardsim/io/interruption.h"
 #include "shardsim/kernels/gpu_sum.h"
 #include "shardsim/runner/mpi_job.h"
 #include "shardsim/runtime/mpi_launch.h"
@@ -20,6 +25,7 @@ namespace {
 // mpirun stands between a rank and the terminal, so a rank cannot tell whether there is one.
 constexpr const char* kColourVariable = "SHARDSIM_JOB_COLOUR";
 constexpr const char* kProgressVariable = "SHARDSIM_JOB_PROGRESS";
+constexpr const char* kOwnerVariable = "SHARDSIM_JOB_OWNER";
 
 bool asks_for_nccl(const Arguments& arguments) { return arguments.text("--backend") == "nccl"; }
 
@@ -61,7 +67,28 @@ std::string text_in(std::FILE& file) {
   return text;
 }
 
+// mpirun kills ranks before they can remove their unfinished files, so that is done here.
+int launch_and_clean_up(const Arguments& arguments, sim::MpiLaunch launch, int output_descriptor) {
+  const io::SaveDirectory saves(local_file_system(), arguments.text("--save").value_or(""));
+  const std::int64_t first_save = arguments.has("--save") ? saves.begin() : 0;
+  const analysis::Workspace analysis{.directory = arguments.text("--out").value_or(""),
+                                     .owner = owner_of_temporary_files()};
+  launch.environment.push_back(fmt::format("{}={}", kOwnerVariable, analysis.owner));
+
+  const SignalHold hold;
+  const int status = sim::run_mpi_launch(launch, output_descriptor);
+  if (arguments.has("--save")) saves.remove_leftovers(first_save);
+  if (arguments.has("--out")) analysis::remove_leftovers(analysis);
+  return status;
+}
+
 }  // namespace
+
+// Processes on several hosts may share a folder, so their numbers would not do.
+std::string owner_of_temporary_files() {
+  const char* const starter = std::getenv(kOwnerVariable);
+  return fmt::format("{}{:08x}", starter != nullptr ? starter : "", std::random_device()());
+}
 
 Flag backend_flag() {
   return {"--backend", "NAME", "What runs the ranks: sim (the default), mpi or nccl"};
@@ -88,8 +115,10 @@ std::unique_ptr<sim::MpiJob> join_mpi_job(const Arguments& arguments, Console& c
   console.job = job.get();
   console.out_style.colour = std::getenv(kColourVariable) != nullptr;
   console.err_style.colour = false;
-  console.shows_progress = job->is_first() && std::getenv(kProgressVariable) != nullptr;
+  if (std::getenv(kProgressVariable) != nullptr)
+    console.progress = progress_line(ProgressStyle::Redrawn);
   if (!job->is_first()) {
+    console.progress = {};
     console.out.setstate(std::ios::failbit);
     console.err.setstate(std::ios::failbit);
   }
@@ -120,12 +149,16 @@ std::optional<ExitStatus> run_as_mpi_job(const Arguments& arguments, Console& co
   command.insert(command.end(), arguments.words.begin(), arguments.words.end());
   sim::MpiLaunch launch = sim::plan_local_mpi_launch(rank_count, command);
   if (console.out_style.colour) launch.environment.push_back(fmt::format("{}=1", kColourVariable));
-  if (console.shows_progress) launch.environment.push_back(fmt::format("{}=1", kProgressVariable));
+  if (console.progress.style == ProgressStyle::Redrawn) {
+    launch.environment.push_back(fmt::format("{}=1", kProgressVariable));
+  }
   // A failed check is no reason for mpirun to add an explanation of its own.
   launch.environment.emplace_back("OMPI_MCA_orte_execute_quiet=1");
-  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> output(std::tmpfile(), std::fclose);
+  // In memory, because mpirun would lose the results in silence on a full disk.
+  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> output(
+      ::fdopen(::memfd_create("results", MFD_CLOEXEC), "r+"), std::fclose);
   if (!output) throw EnvironmentError("no temporary file can be made for the job's output");
-  const int status = sim::run_mpi_launch(launch, ::fileno(output.get()));
+  const int status = launch_and_clean_up(arguments, launch, ::fileno(output.get()));
   const std::string results = text_in(*output);
   if (results.empty() && status != 0 && std::ranges::count(arguments.words, "--json") > 0) {
     throw RankLostError("the job ended before rank 0 gave a result; standard error says why", {0},

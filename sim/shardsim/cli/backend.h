@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 
 #include "shardsim/cli/command.h"
 #include "shardsim/cli/console.h"
@@ -20,6 +21,10 @@ namespace shardsim::cli {
 /// Throws InputError for a --backend and a --device that do not go together, and
 /// EnvironmentError if this machine or this build lacks one.
 void require_implementation_of(const Arguments& arguments, sim::ComputeDevice device);
+
+/// A name for an analysis's temporary files that no other process has. In a job, it starts with
+/// that of the process that started the job.
+[[nodiscard]] std::string owner_of_temporary_files();
 
 /// Null unless such a backend is given and a launcher started this process. It also sets up the
 /// console, on which only the job's first process speaks.

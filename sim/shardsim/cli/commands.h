@@ -2,7 +2,8 @@
 
 #include "shardsim/cli/command.h"
 
-// Each command has a file of its name, a line here, and a place in program.cpp's list.
+// Each command has a file of its name, a line here, and a place in `all_commands`, and examples in
+// examples.cpp.
 namespace shardsim::cli {
 
 [[nodiscard]] Command run_command();
@@ -13,5 +14,10 @@ namespace shardsim::cli {
 [[nodiscard]] Command train_command();
 [[nodiscard]] Command tune_zch_command();
 [[nodiscard]] Command analyze_command();
+
+[[nodiscard]] inline std::vector<Command> all_commands() {
+  return {run_command(),   plan_command(),    fuzz_command(),     repro_command(),
+          train_command(), reshard_command(), tune_zch_command(), analyze_command()};
+}
 
 }  // namespace shardsim::cli

@@ -7,13 +7,19 @@
 #include <cstdlib>
 #include <iostream>
 #include <string_view>
+#include <utility>
 
+#include "shardsim/cli/memory_check.h"
+#include "shardsim/io/interruption.h"
 #include "shardsim/report/text.h"
 
 namespace shardsim::cli {
 namespace {
 
 constexpr std::string_view kEraseLine = "\r\033[K";
+constexpr std::chrono::milliseconds kRedrawingInterval{200};
+constexpr std::chrono::seconds kLoggingInterval{30};
+constexpr std::chrono::milliseconds kMemoryCheckInterval{100};
 constexpr std::int64_t kLeastPageWidth = 60;
 constexpr std::int64_t kMostPageWidth = 140;
 
@@ -38,30 +44,41 @@ sim::Style style_of(int descriptor) {
 
 }  // namespace
 
+ProgressLine progress_line(ProgressStyle style) {
+  const std::chrono::milliseconds interval =
+      style == ProgressStyle::Logged ? kLoggingInterval : kRedrawingInterval;
+  return {style, interval, std::chrono::steady_clock::now() + interval};
+}
+
 Console standard_console(std::string program) {
   return {.out = std::cout,
           .err = std::cerr,
           .out_style = style_of(STDOUT_FILENO),
           .err_style = style_of(STDERR_FILENO),
-          .shows_progress = is_capable_terminal(STDERR_FILENO),
+          .progress = progress_line(is_capable_terminal(STDERR_FILENO) ? ProgressStyle::Redrawn
+                                                                       : ProgressStyle::Logged),
           .program = std::move(program)};
 }
 
-Progress::Progress(Console& console, std::chrono::milliseconds interval)
-    : console_(console),
-      interval_(interval),
-      next_draw_(std::chrono::steady_clock::now() + interval) {}
-
 Progress::~Progress() {
-  if (is_drawn_) console_.err << kEraseLine << std::flush;
+  if (std::exchange(console_.progress.is_drawn, false)) console_.err << kEraseLine << std::flush;
 }
 
 void Progress::update(const std::function<std::string()>& describe) {
-  if (!console_.shows_progress) return;
+  refuse_if_interrupted();
   const auto now = std::chrono::steady_clock::now();
-  if (now < next_draw_) return;
-  next_draw_ = now + interval_;
-  is_drawn_ = true;
+  if (now >= next_memory_check_) {
+    next_memory_check_ = now + kMemoryCheckInterval;
+    require_memory_to_go_on(console_);
+  }
+  ProgressLine& line = console_.progress;
+  if (line.style == ProgressStyle::Hidden || now < line.next_due) return;
+  line.next_due = now + line.interval;
+  if (line.style == ProgressStyle::Logged) {
+    console_.err << "progress: " + sim::printable(describe()) + "\n" << std::flush;
+    return;
+  }
+  line.is_drawn = true;
   // A line that wrapped could not be erased.
   const std::vector<std::string> lines = sim::wrapped(describe(), console_.err_style.width - 1);
   console_.err << kEraseLine << (lines.empty() ? "" : lines.front()) << std::flush;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <cstdint>
 #include <functional>
 #include <iosfwd>
 #include <string>
@@ -13,37 +14,53 @@ class MpiJob;
 
 namespace shardsim::cli {
 
+enum class ProgressStyle : std::uint8_t {
+  Hidden,
+  Redrawn,  ///< One line of a terminal, which is erased at the end.
+  Logged,   ///< A plain line now and then, for a file or a CI log.
+};
+
+/// The phases of a command share it, so that many short ones show progress too.
+struct ProgressLine {
+  ProgressStyle style = ProgressStyle::Hidden;
+  std::chrono::milliseconds interval{};
+  std::chrono::steady_clock::time_point next_due;
+  bool is_drawn = false;
+};
+
+/// A line with the style's usual interval, first due after one of them.
+[[nodiscard]] ProgressLine progress_line(ProgressStyle style);
+
 /// Where a command speaks. Results go to `out`, and all else to `err`.
 struct Console {
   std::ostream& out;
   std::ostream& err;
   sim::Style out_style;
   sim::Style err_style;
-  bool shows_progress = false;
+  ProgressLine progress;
   std::string program = "shardsim";  ///< As the user typed it, for commands that they may copy.
+  std::string command;               ///< The one that runs, once that is known.
   sim::MpiJob* job = nullptr;        ///< The job that this process is part of, if any.
 };
 
-/// The standard streams, with colour and progress only on a terminal, and no colour with NO_COLOR.
+/// The standard streams, with colour only on a terminal, and none with NO_COLOR.
 [[nodiscard]] Console standard_console(std::string program);
 
-/// A line on standard error that appears once work has taken a while, and is erased at its end.
+/// Tells on standard error how far long work has come.
 class Progress {
  public:
-  explicit Progress(Console& console,
-                    std::chrono::milliseconds interval = std::chrono::milliseconds(200));
+  explicit Progress(Console& console) : console_(console) {}
   Progress(const Progress&) = delete;
   Progress& operator=(const Progress&) = delete;
   ~Progress();
 
-  /// Cheap enough for every step: `describe` is called only when the line is due to be redrawn.
+  /// Cheap enough for every step: `describe` is called only when a line is due. This is also where
+  /// long work is stopped, by an EnvironmentError, if a signal waits or memory is about to run out.
   void update(const std::function<std::string()>& describe);
 
  private:
   Console& console_;
-  std::chrono::milliseconds interval_;
-  std::chrono::steady_clock::time_point next_draw_;
-  bool is_drawn_ = false;
+  std::chrono::steady_clock::time_point next_memory_check_;
 };
 
 }  // namespace shardsim::cli

@@ -8,6 +8,7 @@
 #include "shardsim/bugs/analyzers.h"
 #include "shardsim/bugs/substitutes.h"
 #include "shardsim/cli/command.h"
+#include "shardsim/io/format_version.h"
 #include "shardsim/report/run_report.h"
 #include "shardsim/runner/analysis_run.h"
 #include "shardsim/runner/run.h"
@@ -57,7 +58,9 @@ sim::BugForm form_of(const toml::table& table, const fs::path& folder, bool is_u
 }
 
 sim::KnownBug read_bug(const toml::table& table, const fs::path& folder) {
-  if (table["format"].value_or(0) != 1) throw InputError("unknown format", "Write format = 1.");
+  const auto format = table["format"].value_or<std::int64_t>(0);
+  io::refuse_newer_format(format, 1, {});
+  if (format != 1) throw InputError("unknown format", "Write format = 1.");
   refuse_unknown_keys(table);
   const std::string kind = required_text(table, "kind");
   require_choice("kind", kind, {"library", "usage"});
@@ -107,9 +110,12 @@ void run_analysis_trial(const sim::AnalysisScenario& scenario, const std::string
   trial.implementation = "the analyzer, in the simulator";
 }
 
-sim::Trial run_trial(sim::BugForm form, const std::string& path, const std::string& fault,
-                     const std::vector<std::string>& overrides = {}) {
+sim::Trial run_trial(sim::BugForm form, sim::ComputeDevice device, const std::string& path,
+                     const std::string& fault, const std::vector<std::string>& overrides = {}) {
   sim::Trial trial{.replay = {"run", path}};
+  if (device != sim::ComputeDevice::Cpu) {
+    trial.replay.insert(trial.replay.end(), {"--device", sim::name_of_device(device)});
+  }
   if (form == sim::BugForm::Analyzer) trial.replay = {"analyze", path, "--verify"};
   for (const std::string& change : overrides)
     trial.replay.insert(trial.replay.end(), {"--set", change});
@@ -120,7 +126,7 @@ sim::Trial run_trial(sim::BugForm form, const std::string& path, const std::stri
       return trial;
     }
     const sim::Scenario scenario = sim::load_scenario(path, overrides);
-    const sim::RunResult result = sim::run_scenario(scenario, {.inject = fault});
+    const sim::RunResult result = sim::run_scenario(scenario, {.inject = fault, .device = device});
     trial.ok = result.ok;
     trial.findings = result.verdict.findings;
     trial.implementation = sim::describe_implementation(result);
@@ -181,14 +187,15 @@ void require_injectable(const std::string& id) {
   require_choice("injectable bug", id, injectable);
 }
 
-sim::Reproduction reproduce(const sim::KnownBug& bug) {
+sim::Reproduction reproduce(const sim::KnownBug& bug, sim::ComputeDevice device) {
   const std::string fault = bug.form == sim::BugForm::Scenario ? "" : bug.id;
-  sim::Reproduction reproduction{.bug = bug, .clean = run_trial(bug.form, bug.clean_scenario, "")};
+  sim::Reproduction reproduction{.bug = bug,
+                                 .clean = run_trial(bug.form, device, bug.clean_scenario, "")};
   if (!bug.has_faulty_run()) return reproduction;
-  reproduction.faulty = run_trial(bug.form, bug.faulty_scenario, fault);
+  reproduction.faulty = run_trial(bug.form, device, bug.faulty_scenario, fault);
   if (bug.near_miss) {
     reproduction.near_miss =
-        run_trial(bug.form, bug.faulty_scenario, fault, bug.near_miss->overrides);
+        run_trial(bug.form, device, bug.faulty_scenario, fault, bug.near_miss->overrides);
   }
   return reproduction;
 }

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "shardsim/report/repro_report.h"
+#include "shardsim/runner/compute_device.h"
 
 namespace shardsim::cli {
 
@@ -17,7 +18,9 @@ namespace shardsim::cli {
 /// instead.
 void require_injectable(const std::string& id);
 
-/// Runs the bug's scenario with its fault and without, and its near miss.
-[[nodiscard]] sim::Reproduction reproduce(const sim::KnownBug& bug);
+/// Runs the bug's scenario with its fault and without, and its near miss. The analyzer has no
+/// kernels, so its bugs ignore the device.
+[[nodiscard]] sim::Reproduction reproduce(const sim::KnownBug& bug,
+                                          sim::ComputeDevice device = sim::ComputeDevice::Cpu);
 
 }  // namespace shardsim::cli

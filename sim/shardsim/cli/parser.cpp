@@ -1,7 +1,9 @@
 #include "shardsim/cli/parser.h"
 
 #include <CLI/CLI.hpp>
+#include <algorithm>
 
+#include "shardsim/cli/examples.h"
 #include "shardsim/core/error.h"
 #include "shardsim/scenario/suggest.h"
 
@@ -13,6 +15,8 @@ constexpr const char* kProgramSummary =
     "where it is wrong.";
 constexpr const char* kExitStatusHelp =
     "\nExit status: 0 all held, 1 a check failed, 2 bad input, 3 the environment lacks something.";
+constexpr const char* kEnvironmentHelp =
+    "NO_COLOR=1 turns colour off. SHARDSIM_MEMORY_MIB=N says how much memory may be used.";
 constexpr std::size_t kHelpColumn = 28;
 
 bool is_switch(const Flag& flag) { return flag.name.starts_with('-') && flag.value_name.empty(); }
@@ -31,8 +35,8 @@ void declare_flag(CLI::App& parser, const Flag& flag) {
   for (const std::string& other : flag.excludes) option->excludes(other);
 }
 
-std::string example_line(const Command& command, const std::string& example) {
-  return "  shardsim " + command.name + " " + example + "\n";
+std::string example_line(const Example& example) {
+  return "  shardsim " + std::string(example.line) + "\n";
 }
 
 void declare_command(CLI::App& program, const Command& command) {
@@ -40,7 +44,10 @@ void declare_command(CLI::App& program, const Command& command) {
   for (const Flag& flag : command.flags) declare_flag(parser, flag);
   declare_flag(parser, {"--json", "", "Print one JSON document, for an error too"});
   std::string footer = "Examples:\n";
-  for (const std::string& example : command.examples) footer += example_line(command, example);
+  for (const Example& example : help_examples()) {
+    if (example.command() != command.name) continue;
+    footer += "  # " + std::string(example.purpose) + "\n" + example_line(example);
+  }
   parser.footer(footer + kExitStatusHelp);
 }
 
@@ -50,14 +57,19 @@ void declare_program(CLI::App& program, std::span<const Command> commands) {
   program.require_subcommand(0, 1);
   program.get_formatter()->column_width(kHelpColumn);
   program.get_formatter()->label("SUBCOMMAND", "COMMAND");
-  declare_flag(program, {"--version", "", "Print the version and exit"});
+  declare_flag(program,
+               {"--version", "", "Print the version, and which of MPI, CUDA and NCCL can be used"});
   program.add_flag("--json")->group("");
   std::string footer = "Examples:\n";
   for (const Command& command : commands) {
     declare_command(program, command);
-    footer += example_line(command, command.examples.front());
+    const auto first = std::ranges::find(help_examples(), command.name, &Example::command);
+    SHARDSIM_ASSERT(first != help_examples().end());
+    footer += example_line(*first);
   }
-  program.footer(footer + "\n`shardsim COMMAND --help` lists a command's flags.");
+  program.footer(footer +
+                 "\n`shardsim COMMAND --help` lists a command's flags, with more examples.\n" +
+                 kEnvironmentHelp);
 }
 
 std::string help_hint(const Command* command) {

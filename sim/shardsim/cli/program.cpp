@@ -1,14 +1,22 @@
 #include "shardsim/cli/program.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <cstdio>
+#include <exception>
 #include <new>
 #include <ostream>
 #include <sstream>
+#include <system_error>
 
 #include "shardsim/cli/backend.h"
 #include "shardsim/cli/commands.h"
+#include "shardsim/cli/memory_check.h"
 #include "shardsim/cli/parser.h"
+#include "shardsim/cli/version.h"
 #include "shardsim/core/error.h"
+#include "shardsim/io/interruption.h"
 #include "shardsim/report/json.h"
 #include "shardsim/runner/mpi_job.h"
 
@@ -23,13 +31,14 @@ bool asks_for_json(const std::vector<std::string>& words) {
 
 ExitStatus dispatch(const std::vector<std::string>& words, Console& console,
                     std::unique_ptr<sim::MpiJob>& job) {
-  const std::vector<Command> commands = {run_command(),      plan_command(),   fuzz_command(),
-                                         repro_command(),    train_command(),  reshard_command(),
-                                         tune_zch_command(), analyze_command()};
+  const std::vector<Command> commands = all_commands();
   Invocation invocation = parse_command_line(commands, words);
   if (invocation.command != nullptr) {
     invocation.arguments.words = words;
+    console.command = invocation.command->name;
     job = join_mpi_job(invocation.arguments, console);
+    // After joining, so that the job's own handler stays in charge of SIGTERM.
+    end_cleanly_on_signals();
     try {
       return invocation.command->execute(invocation.arguments, console);
     } catch (const std::exception& error) {
@@ -39,8 +48,7 @@ ExitStatus dispatch(const std::vector<std::string>& words, Console& console,
   }
   const bool json = asks_for_json(words);
   if (invocation.wants_version) {
-    console.out << (json ? sim::text_json("version", SHARDSIM_VERSION)
-                         : "shardsim " SHARDSIM_VERSION "\n");
+    console.out << (json ? version_json() : version_text());
   } else {
     console.out << (json ? sim::text_json("help", invocation.help) : invocation.help);
   }
@@ -63,6 +71,14 @@ sim::ErrorReport split_at_first_line(const std::string& kind, const std::string&
   return {kind, message.substr(0, end), message.substr(rest)};
 }
 
+// A thread that cannot be started has found no room for its stack.
+bool is_lack_of_memory(const std::exception& error) {
+  const auto* system = dynamic_cast<const std::system_error*>(&error);
+  return dynamic_cast<const std::bad_alloc*>(&error) != nullptr ||
+         (system != nullptr && (system->code() == std::errc::resource_unavailable_try_again ||
+                                system->code() == std::errc::not_enough_memory));
+}
+
 ExitStatus dispatch_and_report(const std::vector<std::string>& words, Console& console,
                                std::unique_ptr<sim::MpiJob>& job) {
   const auto fail = [&](ExitStatus status, const sim::ErrorReport& error) {
@@ -77,10 +93,10 @@ ExitStatus dispatch_and_report(const std::vector<std::string>& words, Console& c
     return fail(ExitStatus::Lacking, split_at_first_line("environment", error.what()));
   } catch (const RankLostError& error) {
     return fail(ExitStatus::CheckFailed, split_at_first_line("rank_lost", error.what()));
-  } catch (const std::bad_alloc&) {
-    return fail(ExitStatus::Lacking, {"environment", "out of memory",
-                                      "Use fewer ranks or smaller batches, or --metadata-only."});
   } catch (const std::exception& error) {
+    if (is_lack_of_memory(error)) {
+      return fail(ExitStatus::Lacking, {"environment", "out of memory", memory_remedy(console)});
+    }
     return fail(ExitStatus::CheckFailed,
                 {"internal", error.what(), "This is a bug in shardsim, not in your input."});
   }
@@ -88,13 +104,31 @@ ExitStatus dispatch_and_report(const std::vector<std::string>& words, Console& c
 
 }  // namespace
 
+void report_uncaught_lack_of_memory() {
+  static const std::terminate_handler usual = std::get_terminate();
+  std::set_terminate([] {
+    try {
+      if (std::current_exception()) throw;
+    } catch (const std::exception& error) {
+      if (!is_lack_of_memory(error)) usual();
+      std::fputs("error: out of memory\n  Use fewer ranks or smaller batches.\n", stderr);
+      ::_exit(static_cast<int>(ExitStatus::Lacking));
+    } catch (...) {
+      usual();
+    }
+    usual();
+  });
+}
+
 ExitStatus run_program(const std::vector<std::string>& words, Console& console) {
   // Leaving a job can abort it, so that comes after everything has been said.
   std::unique_ptr<sim::MpiJob> job;
   const ExitStatus status = dispatch_and_report(words, console, job);
   if (job && !job->is_first()) return ExitStatus::Held;
   if (console.out.flush()) return status;
-  report_error({"environment", "standard output cannot be written"}, false, console);
+  report_error({"environment", "standard output cannot be written",
+                "Make room where it goes, or send it elsewhere."},
+               false, console);
   return ExitStatus::Lacking;
 }
 

@@ -7,6 +7,7 @@
 #include "shardsim/cli/console.h"
 #include "shardsim/cli/junit_file.h"
 #include "shardsim/cli/known_bugs.h"
+#include "shardsim/cli/scenario_flags.h"
 #include "shardsim/report/json.h"
 #include "shardsim/report/junit.h"
 
@@ -30,14 +31,15 @@ std::vector<sim::KnownBug> chosen_bugs(const Arguments& arguments) {
 }
 
 std::vector<sim::Reproduction> reproduce_each(const std::vector<sim::KnownBug>& bugs,
-                                              Console& console) {
+                                              sim::ComputeDevice device, Console& console) {
+  sim::require_device(device);
   Progress progress(console);
   std::vector<sim::Reproduction> reproductions;
   for (const sim::KnownBug& bug : bugs) {
     progress.update([&] {
       return fmt::format("bug {} of {}: {}", reproductions.size() + 1, bugs.size(), bug.id);
     });
-    reproductions.push_back(reproduce(bug));
+    reproductions.push_back(reproduce(bug, device));
   }
   return reproductions;
 }
@@ -53,7 +55,8 @@ ExitStatus execute_repro(const Arguments& arguments, Console& console) {
   }
 
   JunitFile junit(arguments, {});
-  const std::vector<sim::Reproduction> reproductions = reproduce_each(bugs, console);
+  const std::vector<sim::Reproduction> reproductions =
+      reproduce_each(bugs, device_from(arguments), console);
   junit.write(sim::repro_junit(reproductions, console.program));
   const bool is_survey = arguments.has("--all");
   if (is_survey) sim::add_repro_table(page, reproductions);
@@ -69,16 +72,18 @@ ExitStatus execute_repro(const Arguments& arguments, Console& console) {
 }  // namespace
 
 Command repro_command() {
-  return {
-      .name = "repro",
-      .summary = "Reproduce a known bug: caught with its fault, and clean without",
-      .flags =
-          {{"BUG", "", "The ids of the bugs", Occurs::Repeated},
-           {"--all", "", "Reproduce every known bug", Occurs::Optional, {"BUG"}},
-           junit_flag(),
-           {"--list", "", "List the known bugs", Occurs::Optional, {"BUG", "--all", "--junit"}}},
-      .examples = {"mch-global-size-from-local", "--list", "--all --json"},
-      .execute = execute_repro};
+  return {.name = "repro",
+          .summary = "Reproduce a known bug: caught with its fault, and clean without",
+          .flags = {{"BUG", "", "The ids of the bugs", Occurs::Repeated},
+                    {"--all", "", "Reproduce every known bug", Occurs::Optional, {"BUG"}},
+                    device_flag(),
+                    junit_flag(),
+                    {"--list",
+                     "",
+                     "List the known bugs",
+                     Occurs::Optional,
+                     {"BUG", "--all", "--device", "--junit"}}},
+          .execute = execute_repro};
 }
 
 }  // namespace shardsim::cli

@@ -4,6 +4,7 @@
 
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/console.h"
+#include "shardsim/cli/reporting_files.h"
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/io/reshard.h"
 #include "shardsim/plan/planner.h"
@@ -129,8 +130,11 @@ ExitStatus execute_reshard(const Arguments& arguments, Console& console) {
   report.options = {arguments.text("--out"), report.target.world_size == 1
                                                  ? static_cast<std::int64_t>(whole_gib << 30U)
                                                  : 0};
-  report.result = reshard_checkpoint(local_file_system(), arguments.all("DIR").front(), config,
-                                     report.plan, report.options);
+  {
+    ReportingFiles files(console);
+    report.result = reshard_checkpoint(files, arguments.all("DIR").front(), config, report.plan,
+                                       report.options);
+  }
   if (arguments.has("--json")) {
     console.out << reshard_json(report);
   } else {
@@ -159,8 +163,6 @@ Command reshard_command() {
                      Occurs::Optional,
                      {"--out"}},
                     {"--whole-gib", "N", "On one rank, write tables of up to N GiB whole (8)"}},
-          .examples = {"saved --to model.toml --world 6 --dry-run",
-                       "saved --to model.toml --world 1 --out serving"},
           .execute = execute_reshard};
 }
 

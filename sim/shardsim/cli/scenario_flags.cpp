@@ -7,13 +7,16 @@
 
 #include "shardsim/cli/backend.h"
 #include "shardsim/cli/console.h"
+#include "shardsim/cli/memory_check.h"
+#include "shardsim/report/text.h"
+#include "shardsim/runner/memory_need.h"
 #include "shardsim/runner/mpi_job.h"
 #include "shardsim/scenario/format.h"
 
 namespace shardsim::cli {
 namespace {
 
-constexpr std::uint64_t kMostRanks = 16384;
+constexpr std::size_t kMostWorldSizes = 4096;
 
 void use_data_file(sim::Scenario& scenario, const std::string& path) {
   if (path.empty()) throw InputError("--data is empty", "Name a data file.");
@@ -23,6 +26,29 @@ void use_data_file(sim::Scenario& scenario, const std::string& path) {
   if (scenario.data.format == sim::DataFormat::Synthetic) {
     scenario.data.format = sim::DataFormat::Guess;
   }
+}
+
+std::vector<std::int32_t> preflight_each(
+    const Arguments& arguments, const sim::Scenario& scenario,
+    const std::function<void(const sim::Scenario&)>& on_legal) {
+  const std::optional<std::string> worlds = arguments.text("--world");
+  if (!worlds) {
+    sim::preflight(scenario);
+    on_legal(scenario);
+    return {scenario.world_size};
+  }
+  std::vector<std::int32_t> sizes = parse_world_sizes(*worlds);
+  for (const std::int32_t size : sizes) {
+    const sim::Scenario world = sim::with_world(scenario, size);
+    try {
+      sim::preflight(world);
+    } catch (const InputError& error) {
+      throw InputError(fmt::format("{} (with --world {})", error.cause(), size), error.remedy(),
+                       error.location());
+    }
+    on_legal(world);
+  }
+  return sizes;
 }
 
 }  // namespace
@@ -68,7 +94,8 @@ sim::Scenario scenario_from(const Arguments& arguments, const Console& console) 
 
 std::vector<std::int32_t> parse_world_sizes(std::string_view text) {
   const auto parse_size = [](std::string_view digits) {
-    return static_cast<std::int32_t>(parse_number("a size in --world", digits, 1, kMostRanks));
+    return static_cast<std::int32_t>(
+        parse_number("a size in --world", digits, 1, sim::kMaxWorldSize));
   };
   std::vector<std::int32_t> sizes;
   std::set<std::int32_t> seen;
@@ -83,27 +110,31 @@ std::vector<std::int32_t> parse_world_sizes(std::string_view text) {
     for (std::int32_t size = first; size <= last; ++size) {
       if (seen.insert(size).second) sizes.push_back(size);
     }
+    if (sizes.size() > kMostWorldSizes) {
+      throw InputError(fmt::format("--world has more than {} sizes", kMostWorldSizes),
+                       "List those that matter, as in 1..16,127,128,1024.");
+    }
   }
   return sizes;
 }
 
 std::vector<std::int32_t> preflight_worlds(const Arguments& arguments,
                                            const sim::Scenario& scenario) {
-  const std::optional<std::string> worlds = arguments.text("--world");
-  if (!worlds) {
-    sim::preflight(scenario);
-    return {scenario.world_size};
-  }
-  std::vector<std::int32_t> sizes = parse_world_sizes(*worlds);
-  for (const std::int32_t size : sizes) {
-    try {
-      sim::preflight(sim::with_world(scenario, size));
-    } catch (const InputError& error) {
-      throw InputError(fmt::format("{} (with --world {})", error.cause(), size), error.remedy(),
-                       error.location());
+  return preflight_each(arguments, scenario, [](const sim::Scenario& /*world*/) {});
+}
+
+std::vector<std::int32_t> worlds_to_run(const Arguments& arguments, const sim::Scenario& scenario,
+                                        Console& console) {
+  const sim::RunManner manner{arguments.has("--metadata-only"), arguments.has("--record")};
+  Progress progress(console);
+  return preflight_each(arguments, scenario, [&](const sim::Scenario& world) {
+    // Only the target knows what it needs.
+    if (!arguments.has("--target")) {
+      require_memory(sim::memory_to_run(world, manner),
+                     {world.world_size, uses_processes(arguments)}, console);
     }
-  }
-  return sizes;
+    progress.update([&] { return "planning for " + sim::counted(world.world_size, "rank"); });
+  });
 }
 
 void require_implementation(const Arguments& arguments) {

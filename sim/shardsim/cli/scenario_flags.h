@@ -30,6 +30,11 @@ namespace shardsim::cli {
 [[nodiscard]] std::vector<std::int32_t> preflight_worlds(const Arguments& arguments,
                                                          const sim::Scenario& scenario);
 
+/// The same sizes, for `run`: each must also fit in memory.
+[[nodiscard]] std::vector<std::int32_t> worlds_to_run(const Arguments& arguments,
+                                                      const sim::Scenario& scenario,
+                                                      Console& console);
+
 /// Throws EnvironmentError if this machine or this build lacks the --backend or the --device.
 void require_implementation(const Arguments& arguments);
 

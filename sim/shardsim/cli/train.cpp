@@ -3,10 +3,14 @@
 #include "shardsim/cli/backend.h"
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/console.h"
+#include "shardsim/cli/memory_check.h"
+#include "shardsim/cli/reporting_files.h"
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/io/checkpoint.h"
 #include "shardsim/report/tensorboard_log.h"
+#include "shardsim/report/text.h"
 #include "shardsim/report/training_report.h"
+#include "shardsim/runner/memory_need.h"
 #include "shardsim/runner/mpi_job.h"
 #include "shardsim/runner/training_checkpoint.h"
 
@@ -15,25 +19,37 @@ namespace {
 
 constexpr std::uint64_t kMostEpochs = 1'000'000;
 
-sim::TrainingJob job_from(const Arguments& arguments, const Console& console) {
+sim::TrainingJob job_from(const Arguments& arguments, Console& console) {
   const std::optional<std::string> worlds = arguments.text("--world");
   if (worlds && parse_world_sizes(*worlds).size() > 1) {
     throw InputError("train takes a single world size", "Choose one.");
   }
   const sim::Scenario scenario = scenario_from(arguments, console);
   const std::int32_t world_size = preflight_worlds(arguments, scenario).front();
-  return sim::make_training_job(sim::with_world(scenario, world_size));
+  const auto require_to_fit = [&](const sim::TrainingJob& job) {
+    require_memory(sim::memory_to_train(job), {world_size, uses_processes(arguments)}, console);
+  };
+  Progress progress(console);
+  sim::TrainingJob job = sim::make_training_job(
+      sim::with_world(scenario, world_size), [&](const sim::TrainingJob& so_far) {
+        const std::int64_t samples = so_far.training_samples + so_far.held_out_samples;
+        if (samples == 0) require_to_fit(so_far);
+        progress.update([&] { return "checking the data: " + sim::counted(samples, "sample"); });
+      });
+  require_to_fit(job);
+  return job;
 }
 
 // What a load has to say goes among the job's warnings.
 sim::TrainingOptions options_from(const Arguments& arguments, const Console& console,
-                                  sim::TrainingJob& job) {
+                                  FileSystem& files, sim::TrainingJob& job) {
   sim::TrainingOptions options{
       .epochs = static_cast<std::int64_t>(arguments.number("--epochs", 1, kMostEpochs).value_or(1)),
       .device = device_from(arguments)};
   if (const auto directory = arguments.text("--load")) {
-    options.before_training = [&job, directory = *directory](const sim::ModelAtRest& model) {
-      const auto warnings = sim::load_training(job, model, local_file_system(), directory);
+    options.before_training = [&job, &files,
+                               directory = *directory](const sim::ModelAtRest& model) {
+      const auto warnings = sim::load_training(job, model, files, directory);
       if (model.world.rank() != 0) return;
       job.warnings.insert(job.warnings.end(), warnings.begin(), warnings.end());
     };
@@ -42,9 +58,9 @@ sim::TrainingOptions options_from(const Arguments& arguments, const Console& con
     if (console.job == nullptr || console.job->is_first()) {
       prepare_checkpoint_directory(local_file_system(), *directory);
     }
-    options.after_epoch = [&job, directory = *directory](const sim::ModelAtRest& model,
-                                                         const auto&) {
-      sim::save_training(job, model, local_file_system(), directory);
+    options.after_epoch = [&job, &files, directory = *directory](const sim::ModelAtRest& model,
+                                                                 const auto&) {
+      sim::save_training(job, model, files, directory);
     };
   }
   return options;
@@ -88,7 +104,8 @@ sim::TrainingResult train_with_progress(const sim::TrainingJob& job, sim::Traini
 ExitStatus execute_train(const Arguments& arguments, Console& console) {
   sim::TrainingJob job = job_from(arguments, console);
   require_implementation(arguments);
-  sim::TrainingOptions options = options_from(arguments, console, job);
+  ReportingFiles files(console);
+  sim::TrainingOptions options = options_from(arguments, console, files, job);
   add_tensorboard_log(arguments, job, options);
   if (const auto status = run_as_mpi_job(arguments, console, job.scenario.world_size)) {
     return *status;
@@ -128,9 +145,6 @@ Command train_command() {
                     backend_flag(),
                     timeout_flag(),
                     device_flag()},
-          .examples = {"model.toml --data ratings.csv --epochs 3",
-                       "model.toml --logdir runs/first --save checkpoint",
-                       "model.toml --world 4 --set model.type=dlrm_v2 --json"},
           .execute = execute_train};
 }
 

@@ -19,6 +19,8 @@
 
 #include "shardsim/core/error.h"
 #include "shardsim/report/text.h"
+#include "shardsim/runtime/memory_room.h"
+#include "shardsim/runtime/wait_status.h"
 
 namespace shardsim::sim::fuzz {
 namespace {
@@ -167,8 +169,7 @@ void Worker::serve(int socket, pid_t parent) const {
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   if (::getppid() != parent) ::_exit(0);
   // Ctrl-C reaches the whole process group, and must not look like a crash.
-  std::signal(SIGINT, SIG_IGN);
-  std::signal(SIGTERM, SIG_IGN);
+  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) std::signal(signal, SIG_IGN);
   std::signal(SIGPROF, SIG_DFL);
   lower_limit(RLIMIT_CORE, 0);
   if (kCanLimitMemory && limits_.memory_bytes > 0) lower_limit(RLIMIT_DATA, limits_.memory_bytes);
@@ -197,14 +198,6 @@ int Worker::stop() {
 
 bool Worker::is_overdue() const { return waited_ > kClockAllowance * limits_.time; }
 
-std::string describe_death(int status) {
-  if (!WIFSIGNALED(status)) {
-    return "the process exited with status " + std::to_string(WEXITSTATUS(status));
-  }
-  return "the process was ended by signal " + std::to_string(WTERMSIG(status)) + " (" +
-         ::strsignal(WTERMSIG(status)) + ")";
-}
-
 std::int32_t usable_core_count() {
   cpu_set_t cores;
   return ::sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
@@ -212,7 +205,8 @@ std::int32_t usable_core_count() {
 
 std::int64_t memory_share(std::int32_t worker_count) {
   constexpr std::int64_t kLeastBytes = std::int64_t{2} << 30U;
-  return std::max(kLeastBytes, ::sysconf(_SC_PHYS_PAGES) * ::getpagesize() / 2 / worker_count);
+  const std::int64_t room = memory_room().bytes;
+  return std::max(std::min(kLeastBytes, room), room / 2 / worker_count);
 }
 
 }  // namespace shardsim::sim::fuzz

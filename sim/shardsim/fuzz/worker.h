@@ -64,9 +64,6 @@ class Worker {
   std::chrono::steady_clock::duration waited_{};
 };
 
-/// A wait status in words: "the process exited with status 2".
-[[nodiscard]] std::string describe_death(int status);
-
 /// The cores that this process may run on.
 [[nodiscard]] std::int32_t usable_core_count();
 

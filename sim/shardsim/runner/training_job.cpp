@@ -46,9 +46,11 @@ EmbeddingsConfig trainable_embeddings_of(const Scenario& scenario) {
   return config;
 }
 
-void count_samples(TrainingJob& job, SampleReader& reader) {
+void count_samples(TrainingJob& job, SampleReader& reader,
+                   const std::function<void(const TrainingJob&)>& on_reading) {
   Sample sample;
   for (std::int64_t number = 0; reader.next(sample); ++number) {
+    if (on_reading && number % 1024 == 0) on_reading(job);
     ++(job.holds_out(number) ? job.held_out_samples : job.training_samples);
   }
   if (job.training_samples + job.held_out_samples == 0) {
@@ -87,7 +89,8 @@ bool TrainingJob::holds_out(std::int64_t sample) const {
   return Random(scenario.seed).at(Purpose::Samples).at(0).at(sample).unit() < model.holdout;
 }
 
-TrainingJob make_training_job(Scenario scenario) {
+TrainingJob make_training_job(Scenario scenario,
+                              const std::function<void(const TrainingJob&)>& on_reading) {
   require_file_to_train_on(scenario);
   preflight(scenario);
   TrainingJob job{.embeddings = trainable_embeddings_of(scenario),
@@ -108,7 +111,7 @@ TrainingJob make_training_job(Scenario scenario) {
     throw InputError(error.cause(), error.remedy(), location_of(scenario, error.key()));
   }
   job.scenario = std::move(scenario);
-  count_samples(job, *reader);
+  count_samples(job, *reader, on_reading);
   job.warnings = reader->warnings();
   warn_of_unused_keys(job);
   return job;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -25,7 +26,9 @@ struct TrainingJob {
 };
 
 /// Reads the whole file once, so that a bad line shows before any training. Throws InputError, with
-/// the file and line, for anything that cannot be trained.
-[[nodiscard]] TrainingJob make_training_job(Scenario scenario);
+/// the file and line, for anything that cannot be trained. `on_reading` sees the job before the
+/// first sample is counted, and often after.
+[[nodiscard]] TrainingJob make_training_job(
+    Scenario scenario, const std::function<void(const TrainingJob&)>& on_reading = {});
 
 }  // namespace shardsim::sim

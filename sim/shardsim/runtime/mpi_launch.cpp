@@ -9,13 +9,16 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <chrono>
 #include <climits>
 #include <csignal>
 #include <cstdlib>
 #include <cstring>
 #include <string_view>
+#include <thread>
 
 #include "shardsim/core/error.h"
+#include "shardsim/io/interruption.h"
 
 namespace shardsim::sim {
 namespace {
@@ -55,6 +58,26 @@ std::vector<char*> null_terminated(const std::vector<std::string>& strings) {
   std::ranges::transform(strings, pointers.begin(),
                          [](const std::string& text) { return const_cast<char*>(text.c_str()); });
   return pointers;
+}
+
+volatile std::sig_atomic_t is_asked_to_pause = 0;
+
+// Passes Ctrl-C and Ctrl-Z on, since mpirun does not hear the terminal.
+int wait_for_launcher(pid_t launcher) {
+  const auto on_pause = std::signal(SIGTSTP, [](int) { is_asked_to_pause = 1; });
+  int status = 0;
+  for (bool is_ending = false; ::waitpid(launcher, &status, WNOHANG) == 0;) {
+    if (is_interrupted() && !is_ending) is_ending = ::kill(launcher, SIGTERM) == 0;
+    if (is_asked_to_pause != 0) {
+      is_asked_to_pause = 0;
+      ::kill(launcher, SIGTSTP);
+      std::raise(SIGSTOP);
+      ::kill(launcher, SIGCONT);
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+  std::signal(SIGTSTP, on_pause);
+  return status;
 }
 
 }  // namespace
@@ -105,6 +128,13 @@ int run_mpi_launch(const MpiLaunch& launch, int output_descriptor, int error_des
   if (child < 0)
     throw EnvironmentError(fmt::format("no process can be started: {}", std::strerror(errno)));
   if (child == 0) {
+    // A second signal makes mpirun quit at once and leave its ranks and files behind, so it must
+    // not get those of our process group as well as ours.
+    ::setpgid(0, 0);
+    std::signal(SIGTERM, SIG_DFL);
+    // Outside the terminal's group, it would be stopped for using the terminal.
+    std::signal(SIGTTOU, SIG_IGN);
+    std::signal(SIGTTIN, SIG_IGN);
     // However this process ends, mpirun hears of it and takes its ranks along.
     ::prctl(PR_SET_PDEATHSIG, SIGTERM);
     if (::getppid() != parent) ::_exit(1);
@@ -117,8 +147,7 @@ int run_mpi_launch(const MpiLaunch& launch, int output_descriptor, int error_des
   int error = 0;
   while (::read(report[0], &error, sizeof error) < 0) SHARDSIM_ASSERT(errno == EINTR);
   ::close(report[0]);
-  int status = 0;
-  while (::waitpid(child, &status, 0) < 0) SHARDSIM_ASSERT(errno == EINTR);
+  const int status = wait_for_launcher(child);
   if (error != 0) {
     throw EnvironmentError(
         fmt::format("{} could not be started: {}\n  install Open MPI (apt install openmpi-bin)",

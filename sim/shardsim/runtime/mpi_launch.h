@@ -25,6 +25,7 @@ struct MpiLaunch {
 
 /// Runs the job and returns its exit status, or 128 plus the signal that ended it. Its standard
 /// output and error go to these descriptors. Throws EnvironmentError if there is no mpirun.
+/// Under a SignalHold, a signal to this process ends the job first.
 [[nodiscard]] int run_mpi_launch(const MpiLaunch& launch, int output_descriptor = 1,
                                  int error_descriptor = 2);
 

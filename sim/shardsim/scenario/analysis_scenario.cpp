@@ -4,6 +4,7 @@
 
 #include "shardsim/data/line_reader.h"
 #include "shardsim/data/text.h"
+#include "shardsim/io/format_version.h"
 #include "shardsim/scenario/section.h"
 
 namespace shardsim::sim {
@@ -15,7 +16,8 @@ constexpr double kMostAnalysedIds = 1e7;
 void analysis_keys(Section& keys, AnalysisScenario& scenario) {
   const AnalysisScenario base;
   std::int64_t format = 1;
-  keys.field("format", format, 1, {.min = 1, .max = 1});
+  keys.field("format", format, 1, kAtLeastOne);
+  if (const Node* node = keys.peek("format")) io::refuse_newer_format(format, 1, node->location());
   keys.field("world_size", scenario.world_size, base.world_size, {.min = 1, .max = 1024});
   keys.field("through_files", scenario.through_files, base.through_files);
   keys.only_when(!scenario.through_files, "through_files is false",

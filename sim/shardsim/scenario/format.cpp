@@ -2,6 +2,7 @@
 
 #include "shardsim/data/line_reader.h"
 #include "shardsim/data/text.h"
+#include "shardsim/io/format_version.h"
 #include "shardsim/scenario/keys.h"
 
 namespace shardsim::sim {
@@ -13,11 +14,8 @@ void format_key(Section& top) {
   std::int64_t format = kScenarioFormat;
   if (!top.reading()) return top.put("format", encode(format));
   top.field("format", format, kScenarioFormat, kAtLeastOne);
-  if (format == kScenarioFormat) return;
-  throw InputError("format " + std::to_string(format) +
-                       " is newer than this shardsim, which reads " +
-                       std::to_string(kScenarioFormat),
-                   "Use a newer shardsim.", top.peek("format")->location());
+  if (const Node* node = top.peek("format"))
+    io::refuse_newer_format(format, kScenarioFormat, node->location());
 }
 
 void workload_keys(Section& top, Scenario& scenario, const Scenario& base) {

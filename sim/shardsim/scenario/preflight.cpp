@@ -10,6 +10,7 @@
 #include "shardsim/plan/planner.h"
 #include "shardsim/plan/pool_plan.h"
 #include "shardsim/scenario/batch_source.h"
+#include "shardsim/scenario/limits.h"
 #include "shardsim/scenario/scenario.h"
 #include "shardsim/scenario/suggest.h"
 
@@ -249,6 +250,7 @@ void check_literal_features(const Scenario& scenario) {
 void preflight(const Scenario& scenario) {
   try {
     check_world_and_workload(scenario);
+    require_within_limits(scenario);
     check_faulty_rank(scenario, "slow_rank", scenario.faults.slow_rank);
     check_faulty_rank(scenario, "dead_rank", scenario.faults.dead_rank);
     check_pools(scenario);

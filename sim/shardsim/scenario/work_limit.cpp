@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "shardsim/plan/replication.h"
+
 namespace shardsim::sim {
 namespace {
 
@@ -12,8 +14,7 @@ std::int64_t most_copies_of(const Scenario& scenario, const TableConfig& table) 
   if (table.sharding_type.value_or(ShardingType::DataParallel) == ShardingType::DataParallel) {
     return scenario.world_size;
   }
-  const std::int32_t group_size = scenario.embeddings.replication.sharding_group_size;
-  return group_size == 0 ? 1 : scenario.world_size / group_size;
+  return count_of(replica_group_of(scenario.embeddings.replication, world_of(scenario), 0));
 }
 
 std::int64_t& largest_size_of(Scenario& scenario) {

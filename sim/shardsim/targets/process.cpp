@@ -17,8 +17,8 @@
 
 #include "shardsim/core/error.h"
 #include "shardsim/data/text.h"
-#include "shardsim/fuzz/worker.h"
 #include "shardsim/report/text.h"
+#include "shardsim/runtime/wait_status.h"
 
 namespace shardsim::sim::targets {
 namespace {
@@ -41,11 +41,12 @@ void open_pipe(Descriptor& reader, Descriptor& writer) {
   writer.reset(ends[1]);
 }
 
-void write_all(int descriptor, std::string_view text) {
+bool write_all(int descriptor, std::string_view text) {
   for (ssize_t count = 0; !text.empty(); text.remove_prefix(count)) {
     count = ::write(descriptor, text.data(), text.size());
-    if (count <= 0) return;
+    if (count <= 0) return false;
   }
+  return true;
 }
 
 // From here to `guard`, code runs between fork and exec, and so allocates nothing.
@@ -152,7 +153,11 @@ LineProcess::LineProcess(const std::vector<std::string>& command, const std::str
 }
 
 LineProcess::~LineProcess() {
-  if (guardian_ > 0) end(false);
+  try {
+    if (guardian_ > 0) end(false);
+  } catch (const EnvironmentError&) {
+    return;  // Only the log lacks the program's last words.
+  }
 }
 
 Exchange LineProcess::ask(std::string request, std::size_t most_bytes,
@@ -224,9 +229,8 @@ void LineProcess::read_errors() {
 Exchange LineProcess::give_up(Response response, const std::string& what) {
   // A program that has closed its output is about to exit, and its status says why.
   const int status = end(response != Response::Death);
-  std::string text = response == Response::Death
-                         ? "ended without an answer: " + fuzz::describe_death(status)
-                         : what;
+  std::string text =
+      response == Response::Death ? "ended without an answer: " + describe_death(status) : what;
   const std::size_t last = error_tail_.find_last_not_of(" \r\n");
   if (last == std::string::npos) return {response, text};
   const std::size_t first = error_bytes_ > kErrorTailBytes ? error_tail_.find('\n') + 1 : 0;
@@ -249,7 +253,14 @@ int LineProcess::end(bool at_once) {
 }
 
 void LineProcess::log(std::string_view prefix, std::string_view text) const {
-  if (log_.get() >= 0) write_all(log_.get(), std::string(prefix).append(text));
+  if (log_.get() < 0) return;
+  const off_t size_before = ::lseek(log_.get(), 0, SEEK_END);
+  if (write_all(log_.get(), std::string(prefix).append(text))) return;
+  const std::string cause = std::strerror(errno);
+  // The log then still ends with a whole line.
+  [[maybe_unused]] const int unless_a_device = ::ftruncate(log_.get(), size_before);
+  throw EnvironmentError("the target's log cannot be written: " + cause +
+                         "\n  Make room there, or name another file with --target-log.");
 }
 
 }  // namespace shardsim::sim::targets

@@ -134,6 +134,11 @@ class SampleReader::Impl {
               " has accents apart from their letters (NFD), which hash to "
               "other ids than the joined spelling",
           warnings);
+      id_kinds_[column].fractions.warn(file,
+                                       column_name(column) +
+                                           " has numbers that are no 64-bit integers, so it may "
+                                           "not hold ids; each is hashed as text",
+                                       warnings);
       if (!id_kinds_[column].has_integers) continue;
       id_kinds_[column].words.warn(
           file, column_name(column) + " has text among its integers, hashed as an id", warnings);
@@ -147,6 +152,7 @@ class SampleReader::Impl {
     bool has_integers = false;
     RowTally words;
     RowTally decomposed;
+    RowTally fractions;
   };
 
   [[nodiscard]] SourceLocation location(std::int64_t line) const {
@@ -217,7 +223,10 @@ class SampleReader::Impl {
       refuse_grouped_digits(column, cell);
       const auto integer = parse_integer_cell(cell);
       if (integer) id_kinds_[column].has_integers = true;
-      if (!integer && !parse_hex_cell(cell)) id_kinds_[column].words.add(row_.line);
+      if (!integer && !parse_hex_cell(cell)) {
+        IdKinds& kinds = id_kinds_[column];
+        (parse_number_cell(cell) ? kinds.fractions : kinds.words).add(row_.line);
+      }
       if (!integer && has_separate_accents(cell)) id_kinds_[column].decomposed.add(row_.line);
       return integer ? *integer : id_of_text(cell);
     }

@@ -32,7 +32,8 @@ constexpr mode_t kNewFileMode = 0666;  // Narrowed by the umask.
     case EROFS:
       throw InputError(cause, "Name a file in a folder that you can write to.", {path});
     default:
-      throw EnvironmentError(path + ": " + cause);
+      throw EnvironmentError(path + ": " + cause +
+                             "\n  Make room there, or name a file elsewhere.");
   }
 }
 
@@ -79,33 +80,58 @@ AtomicFile::AtomicFile(std::string path) : path_(std::move(path)) {
   if (!exists && (errno != ENOENT || path_.empty())) fail_to_write(path_, errno);
   if (exists && !S_ISREG(existing.st_mode)) {
     descriptor_ = ::open(path_.c_str(), O_WRONLY | O_CLOEXEC);
-  } else {
-    target_ = without_links(path_);
-    open_draft();
+    if (descriptor_ < 0) fail_to_write(path_, errno);
+    return;
   }
-  if (descriptor_ < 0) fail_to_write(path_, errno);
-  if (exists && S_ISREG(existing.st_mode)) ::fchmod(descriptor_, existing.st_mode & ACCESSPERMS);
+  target_ = without_links(path_);
+  if (exists) kept_mode_ = existing.st_mode & ACCESSPERMS;
+  if (open_nameless_draft()) {
+    keep_mode();
+    return;
+  }
+  // As on NFS. A draft with a name holds signals back, so it is only tried now, and made when there
+  // is something to write.
+  open_named_draft();
+  drop_draft();
+  is_draft_put_off_ = true;
 }
 
-AtomicFile::~AtomicFile() {
-  if (descriptor_ >= 0) ::close(descriptor_);
-  if (!draft_.empty()) ::unlink(draft_.c_str());
-}
+AtomicFile::~AtomicFile() { drop_draft(); }
 
 // A draft without a name vanishes even if the process is killed. Naming it later takes /proc.
-void AtomicFile::open_draft() {
+bool AtomicFile::open_nameless_draft() {
   descriptor_ = ::open(folder_of(target_).c_str(), O_TMPFILE | O_WRONLY | O_CLOEXEC, kNewFileMode);
-  if (descriptor_ >= 0) {
-    if (::access(descriptor_path(descriptor_).c_str(), F_OK) == 0) return;
-    ::close(descriptor_);
-  }
+  if (descriptor_ >= 0 && ::access(descriptor_path(descriptor_).c_str(), F_OK) != 0) drop_draft();
+  return descriptor_ >= 0;
+}
+
+void AtomicFile::open_named_draft() {
+  hold_.emplace();
   draft_ = claim_draft_name(target_, [&](const char* name) {
     descriptor_ = ::open(name, O_CREAT | O_EXCL | O_WRONLY | O_CLOEXEC, kNewFileMode);
     return descriptor_ >= 0;
   });
+  if (draft_.empty()) fail_to_write(path_, errno);
+  keep_mode();
+}
+
+void AtomicFile::keep_mode() const {
+  if (kept_mode_) ::fchmod(descriptor_, *kept_mode_);
+}
+
+void AtomicFile::drop_draft() {
+  if (descriptor_ >= 0) ::close(std::exchange(descriptor_, -1));
+  if (!draft_.empty()) ::unlink(std::exchange(draft_, {}).c_str());
+  hold_.reset();
+}
+
+void AtomicFile::require_open() {
+  if (std::exchange(is_draft_put_off_, false)) open_named_draft();
+  SHARDSIM_ASSERT(descriptor_ >= 0);
 }
 
 void AtomicFile::name_draft() {
+  hold_.emplace();
   const std::string source = descriptor_path(descriptor_);
   draft_ = claim_draft_name(target_, [&](const char* name) {
     return ::linkat(AT_FDCWD, source.c_str(), AT_FDCWD, name, AT_SYMLINK_FOLLOW) == 0;
@@ -114,7 +140,8 @@ void AtomicFile::name_draft() {
 }
 
 void AtomicFile::write(std::string_view bytes) {
-  SHARDSIM_ASSERT(descriptor_ >= 0);
+  require_open();
+  if (hold_) refuse_if_interrupted();
   while (!bytes.empty()) {
     const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
     if (written < 0 && errno != EINTR) fail_to_write(path_, errno);
@@ -123,7 +150,7 @@ void AtomicFile::write(std::string_view bytes) {
 }
 
 void AtomicFile::commit() {
-  SHARDSIM_ASSERT(descriptor_ >= 0);
+  require_open();
   if (!target_.empty()) {
     if (::fsync(descriptor_) != 0) fail_to_write(path_, errno);
     if (draft_.empty()) name_draft();
@@ -132,6 +159,7 @@ void AtomicFile::commit() {
   if (target_.empty()) return;
   if (std::rename(draft_.c_str(), target_.c_str()) != 0) fail_to_write(path_, errno);
   draft_.clear();
+  hold_.reset();
   sync_folder(folder_of(target_));
 }
 

@@ -1,7 +1,10 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
+
+#include "shardsim/io/interruption.h"
 
 namespace shardsim {
 
@@ -23,13 +26,20 @@ class AtomicFile {
   void commit();
 
  private:
-  void open_draft();
+  bool open_nameless_draft();
+  void open_named_draft();
+  void keep_mode() const;
   void name_draft();
+  void drop_draft();
+  void require_open();
 
   std::string path_;    ///< As it was given, for messages.
   std::string target_;  ///< With links resolved; empty for a pipe or a device.
   std::string draft_;   ///< Empty while the draft has no name.
   int descriptor_ = -1;
+  std::optional<unsigned> kept_mode_;
+  bool is_draft_put_off_ = false;
+  std::optional<SignalHold> hold_;  ///< While the draft has a name.
 };
 
 }  // namespace shardsim

@@ -8,6 +8,7 @@
 
 #include "shardsim/comm/tensor_collectives.h"
 #include "shardsim/io/checkpoint_writer.h"
+#include "shardsim/io/interruption.h"
 #include "shardsim/io/shared_outcome.h"
 #include "shardsim/modules/position_weights.h"
 #include "shardsim/plan/replication.h"
@@ -221,17 +222,18 @@ void save_checkpoint(Stream& stream, Communicator& world, FileSystem& files,
   }
   const std::vector<Region> regions = regions_of(save->held.shards);
   io::run_on_all_ranks(stream, world, "begin checkpoint", regions, [save] { save->take_census(); });
+  const SignalHold hold;
   save->census = sum_over_ranks(stream, world, "checkpoint census", save->census);
   try {
     io::run_on_all_ranks(stream, world, "write checkpoint", regions,
                          [save] { save->write_own_files(); });
-  } catch (const std::runtime_error&) {
+    for (const std::string& text : io::gather_on_first(
+             stream, world, "checkpoint checksums", io::encode_manifest({.files = save->files}))) {
+      save->files.merge(io::parse_manifest(text).files);
+    }
+  } catch (...) {
     if (world.rank() == 0) save->directory.abandon(save->census.back());
     throw;
-  }
-  for (const std::string& text : io::gather_on_first(stream, world, "checkpoint checksums",
-                                                     io::encode_manifest({.files = save->files}))) {
-    save->files.merge(io::parse_manifest(text).files);
   }
   io::run_on_all_ranks(stream, world, "commit checkpoint", {}, [save] {
     if (save->held.rank != 0) return;
@@ -271,6 +273,7 @@ DataPosition verify_checkpoint(FileSystem& files, const std::string& directory,
 
 void prepare_checkpoint_directory(FileSystem& files, const std::string& directory) {
   const io::SaveDirectory target(files, directory);
+  const SignalHold hold;
   const std::string probe = target.path_of(io::draft_manifest_name(target.begin()));
   static_cast<void>(files.create(probe));
   files.remove(probe);

@@ -159,7 +159,7 @@ void SaveDirectory::commit(std::int64_t generation, const Manifest& manifest) co
     abandon(generation);
     throw CheckpointError(fmt::format("cannot write a manifest: {}", error.what()),
                           "Check the position in the data, and the size of the model.");
-  } catch (const std::runtime_error&) {
+  } catch (const std::exception&) {
     abandon(generation);
     throw;
   }
@@ -172,6 +172,19 @@ void SaveDirectory::commit(std::int64_t generation, const Manifest& manifest) co
 
 void SaveDirectory::abandon(std::int64_t generation) const {
   remove_generations({generation, generation + 1});
+}
+
+void SaveDirectory::remove_leftovers(std::int64_t first_generation) const {
+  std::int64_t kept = 0;
+  try {
+    if (files_->open(path_of(kManifestName))) {
+      kept = generation_of(read_manifest(*files_, directory_).files.begin()->first).value();
+    }
+  } catch (const std::runtime_error&) {
+    return;  // Without the manifest, no file is known to be spare.
+  }
+  if (kept >= first_generation) remove_generations({0, kept});
+  remove_generations({std::max(first_generation, kept + 1), INT64_MAX});
 }
 
 void SaveDirectory::remove_generations(Range generations) const {

@@ -34,6 +34,9 @@ class SaveDirectory {
   void commit(std::int64_t generation, const Manifest& manifest) const;
   /// Removes what it can of a generation that will not be committed.
   void abandon(std::int64_t generation) const;
+  /// Removes what it can of the saves from `first_generation` on that were killed halfway. No save
+  /// may be running.
+  void remove_leftovers(std::int64_t first_generation) const;
 
   [[nodiscard]] FileSystem& files() const { return *files_; }
   [[nodiscard]] std::string path_of(const std::string& name) const {

@@ -7,6 +7,9 @@
 
 #include <bit>
 #include <boost/crc.hpp>
+#include <stdexcept>
+
+#include "shardsim/io/interruption.h"
 
 namespace shardsim {
 namespace {
@@ -98,10 +101,17 @@ std::string tf_record_of(const ProtoMessage& event) {
 
 EventFile::EventFile(FileSystem& files, const std::string& directory, double wall_time) {
   files.make_directory(directory);
-  file_ =
-      files.create(fmt::format("{}/events.out.tfevents.{:017.6f}.shardsim", directory, wall_time));
-  file_->write(tf_record_of(
-      event_at(0, wall_time).delimited(ProtoField::EventFileVersion, "brain.Event:2")));
+  const std::string path =
+      fmt::format("{}/events.out.tfevents.{:017.6f}.shardsim", directory, wall_time);
+  const SignalHold hold;
+  file_ = files.create(path);
+  try {
+    file_->write(tf_record_of(
+        event_at(0, wall_time).delimited(ProtoField::EventFileVersion, "brain.Event:2")));
+  } catch (const std::runtime_error&) {
+    files.remove(path);
+    throw;
+  }
 }
 
 void EventFile::start_session(std::int64_t step, double wall_time) {

@@ -11,6 +11,7 @@
 #include <utility>
 
 #include "shardsim/core/error.h"
+#include "shardsim/io/interruption.h"
 
 namespace shardsim {
 namespace {
@@ -22,7 +23,9 @@ namespace {
        {EACCES, EPERM, ENOENT, ENOTDIR, EISDIR, EEXIST, EROFS, ELOOP, EINVAL, ENAMETOOLONG}) {
     if (error == users) throw InputError(cause, "Check the path and its permissions.");
   }
-  throw EnvironmentError(cause);
+  const bool is_full = error == ENOSPC || error == EDQUOT || error == EFBIG;
+  throw EnvironmentError(is_full ? cause + "\n  Make room there, or name a folder elsewhere."
+                                 : cause);
 }
 
 class LocalFile final : public FileWriter, public FileReader {
@@ -36,11 +39,15 @@ class LocalFile final : public FileWriter, public FileReader {
   ~LocalFile() override { ::close(descriptor_); }
 
   std::int64_t write_some(std::string_view bytes) override {
-    while (true) {
-      const ssize_t count = ::write(descriptor_, bytes.data(), bytes.size());
-      if (count > 0) return count;
-      if (count == 0 || errno != EINTR) fail_file_call("write", path_, count == 0 ? ENOSPC : errno);
+    refuse_if_interrupted();
+    for (std::string_view rest = bytes; !rest.empty();) {
+      const ssize_t count = ::write(descriptor_, rest.data(), rest.size());
+      if (count < 0 && errno == EINTR) continue;
+      if (count <= 0) take_back_and_fail(count == 0 ? ENOSPC : errno);
+      rest.remove_prefix(count);
     }
+    written_bytes_ += std::ssize(bytes);
+    return std::ssize(bytes);
   }
 
   void sync() override {
@@ -67,8 +74,15 @@ class LocalFile final : public FileWriter, public FileReader {
   }
 
  private:
+  // A log that meets a full disk then still ends with a whole record.
+  [[noreturn]] void take_back_and_fail(int error) const {
+    if (::ftruncate(descriptor_, written_bytes_) == 0) ::lseek(descriptor_, 0, SEEK_END);
+    fail_file_call("write", path_, error);
+  }
+
   int descriptor_;
   std::string path_;
+  std::int64_t written_bytes_ = 0;
 };
 
 class LocalFileSystem final : public FileSystem {
@@ -112,6 +126,7 @@ class LocalFileSystem final : public FileSystem {
   }
 
   std::unique_ptr<FileWriter> create(const std::string& path) override {
+    refuse_if_interrupted();
     return open_with(path, O_WRONLY | O_CREAT | O_EXCL);
   }
 

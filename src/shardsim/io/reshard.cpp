@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "shardsim/io/checkpoint_writer.h"
+#include "shardsim/io/interruption.h"
 
 namespace shardsim {
 namespace {
@@ -38,6 +39,7 @@ class Resharder {
     const std::int64_t generation = directory.begin();
     const io::CheckpointWriter writer(directory, generation, codec_, config_, plan_,
                                       tables_that_keep_replicas());
+    const SignalHold hold;
     io::SavedFiles files;
     try {
       for (Rank rank = 0; rank < plan_.world.size; ++rank) {

@@ -8,6 +8,7 @@
 
 #include "shardsim/core/error.h"
 #include "shardsim/data/text.h"
+#include "shardsim/io/format_version.h"
 
 namespace shardsim::analysis {
 namespace {
@@ -95,6 +96,7 @@ void IndexedDataset::read_header() {
     return read({index, byte, type, 1}, {0, 1}).front();
   };
   if (const std::int64_t version = field(9, IntegerType::I64); version != kIndexVersion) {
+    io::refuse_newer_format(version, kIndexVersion, {escape_controls(prefix_ + ".idx")});
     refuse(index, fmt::format("its version is {}, not {}", version, kIndexVersion));
   }
   const std::int64_t code = field(17, IntegerType::U8);

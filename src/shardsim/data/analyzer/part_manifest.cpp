@@ -7,6 +7,7 @@
 
 #include "shardsim/core/error.h"
 #include "shardsim/data/text.h"
+#include "shardsim/io/format_version.h"
 #include "shardsim/io/untrusted_json.h"
 
 namespace shardsim::analysis {
@@ -50,7 +51,10 @@ void require_same_job(const Job& job, std::int32_t id, const json& manifest) {
 }
 
 PartManifest parse_part(const Job& job, std::int32_t id, const json& manifest) {
-  io::require_format(io::count_at(manifest, "format") == kPartFormat, "its format is unknown");
+  const std::int64_t format = io::count_at(manifest, "format");
+  io::refuse_newer_format(format, kPartFormat,
+                          {escape_controls(job.workspace.path_of(part_stem(id) + ".json"))});
+  io::require_format(format == kPartFormat, "its format is unknown");
   require_same_job(job, id, manifest);
   const std::int64_t count = io::count_at(manifest, "num_workers");
   const std::int64_t own_id = io::count_at(manifest, "worker_id");

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "shardsim/core/error.h"
+#include "shardsim/io/interruption.h"
 
 // Values are LEB128: seven bits a byte, the lowest first, with the top bit set on all but the last.
 namespace shardsim::analysis {
@@ -27,6 +28,7 @@ void Spool::spill() {
     const std::string path = workspace_.path_of(".spool-" + workspace_.owner);
     files.make_directory(workspace_.directory);
     if (files.open(path)) files.remove(path);
+    const SignalHold hold;
     writer_ = files.create(path);
     file_ = files.open(path);
     files.remove(path);

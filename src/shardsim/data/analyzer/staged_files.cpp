@@ -28,6 +28,7 @@ StagedFiles::~StagedFiles() {
 }
 
 FileWriter& StagedFiles::create(const std::string& name) {
+  if (!hold_) hold_.emplace();
   drafts_.push_back({name, workspace_.files->create(draft_path(name))});
   return *drafts_.back().writer;
 }
@@ -37,6 +38,7 @@ std::string StagedFiles::draft_path(const std::string& name) const {
 }
 
 void StagedFiles::commit() {
+  refuse_if_interrupted();
   FileSystem& files = *workspace_.files;
   std::set<std::string> folders;
   for (Draft& draft : drafts_) {
@@ -61,6 +63,19 @@ void StagedFiles::commit() {
     });
   }
   drafts_.clear();
+  hold_.reset();
+}
+
+void remove_leftovers(const Workspace& workspace) {
+  try {
+    for (const std::string& name : workspace.files->list(workspace.directory)) {
+      const bool is_temporary = name.starts_with(".draft-") || name.starts_with(".spool-");
+      if (!is_temporary || name.find("-" + workspace.owner) == std::string::npos) continue;
+      workspace.files->remove(workspace.path_of(name));
+    }
+  } catch (const std::runtime_error&) {
+    return;  // There may be no folder yet.
+  }
 }
 
 }  // namespace shardsim::analysis

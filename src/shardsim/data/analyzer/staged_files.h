@@ -1,10 +1,12 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "shardsim/data/analyzer/spool.h"
+#include "shardsim/io/interruption.h"
 
 namespace shardsim::analysis {
 
@@ -36,9 +38,14 @@ class StagedFiles {
     std::unique_ptr<FileWriter> writer;
   };
 
+  std::optional<SignalHold> hold_;  ///< From the first draft on.
   Workspace workspace_;
   std::string draft_prefix_;
   std::vector<Draft> drafts_;
 };
+
+/// Removes what it can of the temporary files that an analysis with this workspace's owner left
+/// when it was killed.
+void remove_leftovers(const Workspace& workspace);
 
 }  // namespace shardsim::analysis

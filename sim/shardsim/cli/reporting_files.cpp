@@ -1,0 +1,63 @@
+#include "shardsim/cli/reporting_files.h"
+
+#include <utility>
+
+#include "shardsim/core/index.h"
+#include "shardsim/report/text.h"
+
+namespace shardsim::cli {
+
+class ReportingFiles::Reader final : public FileReader {
+ public:
+  Reader(ReportingFiles& owner, std::unique_ptr<FileReader> file)
+      : owner_(owner), file_(std::move(file)) {}
+
+  [[nodiscard]] std::int64_t size() const override { return file_->size(); }
+
+  bool read(std::int64_t offset, std::span<char> bytes) override {
+    owner_.add(owner_.read_bytes_, count_of(bytes));
+    return file_->read(offset, bytes);
+  }
+
+ private:
+  ReportingFiles& owner_;
+  std::unique_ptr<FileReader> file_;
+};
+
+class ReportingFiles::Writer final : public FileWriter {
+ public:
+  Writer(ReportingFiles& owner, std::unique_ptr<FileWriter> file)
+      : owner_(owner), file_(std::move(file)) {}
+
+  std::int64_t write_some(std::string_view bytes) override {
+    const std::int64_t count = file_->write_some(bytes);
+    owner_.add(owner_.written_bytes_, count);
+    return count;
+  }
+
+  void sync() override { file_->sync(); }
+
+ private:
+  ReportingFiles& owner_;
+  std::unique_ptr<FileWriter> file_;
+};
+
+std::unique_ptr<FileReader> ReportingFiles::open(const std::string& path) {
+  std::unique_ptr<FileReader> file = files_.open(path);
+  if (!file) return nullptr;
+  return std::make_unique<Reader>(*this, std::move(file));
+}
+
+std::unique_ptr<FileWriter> ReportingFiles::create(const std::string& path) {
+  return std::make_unique<Writer>(*this, files_.create(path));
+}
+
+void ReportingFiles::add(std::int64_t& total, std::int64_t bytes) {
+  total += bytes;
+  progress_.update([&] {
+    return "checkpoint: " + sim::as_bytes(read_bytes_) + " read, " + sim::as_bytes(written_bytes_) +
+           " written";
+  });
+}
+
+}  // namespace shardsim::cli

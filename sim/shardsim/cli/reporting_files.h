@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+
+#include "shardsim/cli/console.h"
+#include "shardsim/io/file_system.h"
+
+namespace shardsim::cli {
+
+/// The machine's files, with the bytes that a checkpoint has read and written as progress. Only one
+/// thread at a time may use it.
+class ReportingFiles final : public FileSystem {
+ public:
+  explicit ReportingFiles(Console& console) : progress_(console) {}
+
+  std::unique_ptr<FileReader> open(const std::string& path) override;
+  std::unique_ptr<FileWriter> create(const std::string& path) override;
+
+  std::vector<std::string> list(const std::string& directory) override {
+    return files_.list(directory);
+  }
+  void make_directory(const std::string& directory) override { files_.make_directory(directory); }
+  void rename(const std::string& from, const std::string& to) override { files_.rename(from, to); }
+  void remove(const std::string& path) override { files_.remove(path); }
+  void sync_directory(const std::string& directory) override { files_.sync_directory(directory); }
+
+ private:
+  class Reader;
+  class Writer;
+
+  void add(std::int64_t& total, std::int64_t bytes);
+
+  FileSystem& files_ = local_file_system();
+  Progress progress_;
+  std::int64_t read_bytes_ = 0;
+  std::int64_t written_bytes_ = 0;
+};
+
+}  // namespace shardsim::cli

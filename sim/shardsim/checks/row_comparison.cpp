@@ -11,17 +11,28 @@ namespace shardsim::sim::checks {
 namespace {
 
 std::optional<RowDifference> first_missing_row(const oracle::ShardModel& shard,
-                                               std::vector<std::int64_t> reported, bool complete,
+                                               std::span<const std::int64_t> reported,
+                                               bool complete,
                                                std::span<const std::int64_t> required_rows) {
-  std::ranges::sort(reported);
+  if (!std::ranges::is_sorted(reported)) {
+    std::vector<std::int64_t> sorted(reported.begin(), reported.end());
+    std::ranges::sort(sorted);
+    return first_missing_row(shard, sorted, complete, required_rows);
+  }
+  // Rows are mostly asked for in the order of the report, which spares the search.
+  auto next = reported.begin();
+  const auto is_reported = [&](std::int64_t row) {
+    if (next == reported.end() || *next != row) next = std::ranges::lower_bound(reported, row);
+    return next != reported.end() && *next++ == row;
+  };
   std::vector<float> first_values;
   for (const std::int64_t row : required_rows) {
-    if (std::ranges::binary_search(reported, row)) continue;
+    if (is_reported(row)) continue;
     return RowDifference{.element = fmt::format("row {}", shard.rows().begin + row)};
   }
   if (!complete) return std::nullopt;
   for (const auto& [row, known] : shard.touched()) {
-    if (std::ranges::binary_search(reported, row)) continue;
+    if (is_reported(row)) continue;
     shard.fill_first_values(row, first_values);
     if (const auto index = first_differing_bits(known.values, first_values)) {
       return RowDifference{name_element(shard, row, *index), first_values[*index],
@@ -81,13 +92,15 @@ std::optional<RowDifference> first_difference(const oracle::ShardModel& shard,
                                               std::span<const std::int64_t> required_rows) {
   std::vector<float> observed;
   std::vector<float> first_values;
+  const auto& touched = shard.touched();
+  auto next = touched.begin();
   for (std::int64_t place = 0; place < count_of(values.rows); ++place) {
     const std::int64_t row = values.rows[place];
     gather_row(values, place, shard.shape(), observed);
-    const auto known = shard.touched().find(row);
-    const bool is_touched = known != shard.touched().end();
+    if (next == touched.end() || next->first != row) next = touched.lower_bound(row);
+    const bool is_touched = next != touched.end() && next->first == row;
     if (!is_touched) shard.fill_first_values(row, first_values);
-    const std::vector<float>& expected = is_touched ? known->second.values : first_values;
+    const std::vector<float>& expected = is_touched ? next++->second.values : first_values;
     if (const auto index = first_differing_bits(expected, observed)) {
       RowDifference difference{name_element(shard, row, *index), observed[*index],
                                expected[*index]};

@@ -55,6 +55,11 @@ void collect_ids(const JaggedBatch& batch, const KeyView& key, const TableConfig
                  RoutedFeature& routed) {
   const bool weighted = table.weighted && routed.pooled && !batch.weights.empty();
   std::unordered_map<std::int64_t, std::int64_t> first_places;
+  const std::int64_t id_count =
+      std::reduce(key.lengths.begin(), key.lengths.end(), std::int64_t{0});
+  routed.kept_ids.reserve(id_count);
+  routed.sent.reserve(id_count);
+  routed.kept_bags.reserve(key.lengths.size() + 1);
   std::int64_t bag_begin = key.first_id;
   for (std::int32_t bag = 0; bag < count_of(key.lengths); ++bag) {
     const std::int32_t length = kept_length(key.lengths[bag], table, routed);

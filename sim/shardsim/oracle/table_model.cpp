@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "shardsim/core/lookup.h"
+#include "shardsim/oracle/column_sums.h"
 
 namespace shardsim::sim::oracle {
 namespace {
@@ -115,6 +116,7 @@ TableStep TableModel::look_up(const DealtStep& step) {
   result.features.resize(features_.size());
   result.reset_rows.resize(geometry_.row_shards.size());
   for (std::size_t feature = 0; feature < features_.size(); ++feature) {
+    result.features[feature].reserve(step.ranks.size());
     for (const DealtBatch& batch : step.ranks) {
       RoutedFeature& routed = result.features[feature].emplace_back(
           route_feature(batch.features, features_[feature], table_, geometry_, owners_));
@@ -213,32 +215,49 @@ std::vector<Interval> TableModel::predict_vectors(const RoutedFeature& routed, R
   const std::int32_t replica = replica_of(rank);
   const Precision second_trip =
       crosses_two_collectives() ? qcomms_.forward_precision : Precision::Fp32;
-  std::vector<Interval> vectors;
-  vectors.reserve(routed.vector_count() * table_.embedding_dim);
+  const std::int64_t width = table_.embedding_dim;
+  const bool is_quantized = qcomms_.forward_precision != Precision::Fp32;
+  const bool is_plain = !is_quantized && !table_.weighted && !table_.feature_processor;
+  const bool divides = table_.pooling == Pooling::Mean || differs_in(Difference::DivisorEpsilon);
+  std::vector<Interval> vectors(routed.vector_count() * width);
   std::vector<Sum> sums;
+  std::vector<const float*> rows;
+  rows.reserve(routed.sent.size());
   for (std::int64_t vector = 0; vector < routed.vector_count(); ++vector) {
     const Range ids = routed.ids_of(vector);
     const auto sent = std::span(routed.sent).subspan(ids.begin, ids.size());
-    sums.assign(table_.embedding_dim, Sum());
-    if (qcomms_.forward_precision == Precision::Fp32) {
-      for (const SentId& id : sent) add_row(id, replica, sums);
+    const auto values = std::span(vectors).subspan(vector * width, width);
+    if (is_plain) {
+      for (std::int32_t block = 0; block < block_count(); ++block) {
+        rows.clear();
+        for (const SentId& id : sent) {
+          if (id.row == kNoRow) continue;
+          rows.push_back(shard({replica, block, id.row_shard}).touch(id.row).values.data());
+        }
+        const Range columns = geometry_.column_blocks[block];
+        sum_columns(rows, 0, values.subspan(columns.begin, columns.size()));
+      }
     } else {
-      add_partial_sums({sent.begin(), sent.end()}, replica, sums);
+      sums.assign(width, Sum());
+      if (is_quantized) {
+        add_partial_sums({sent.begin(), sent.end()}, replica, sums);
+      } else {
+        for (const SentId& id : sent) add_row(id, replica, sums);
+      }
+      std::ranges::transform(sums, values.begin(), &Sum::total);
     }
-    for (const Sum& sum : sums) {
-      Interval value = sum.total();
+    for (Interval& value : values) {
       if (second_trip != Precision::Fp32) {
         value = transported(value, second_trip, qcomms_.forward_loss_scale);
       }
-      vectors.push_back(pooled(value, sent));
+      if (divides) value = pooled(value, sent);
     }
     if (table_.pooling != Pooling::Mean || !differs_in(Difference::MeanByReciprocal)) continue;
     // Terms that are scaled one by one round differently where they cancel.
     sums.assign(table_.embedding_dim, Sum());
     const Interval scale = pooled(1.0F, sent);
     for (const SentId& id : sent) add_row(id, replica, sums, scale);
-    const auto last = std::span(vectors).last(sums.size());
-    for (std::size_t i = 0; i < sums.size(); ++i) last[i] = hull(last[i], sums[i].total());
+    for (std::size_t i = 0; i < sums.size(); ++i) values[i] = hull(values[i], sums[i].total());
   }
   return vectors;
 }

@@ -2,7 +2,21 @@
 
 #include <algorithm>
 
+#include "shardsim/oracle/column_sums.h"
+
 namespace shardsim::sim::oracle {
+namespace {
+
+std::vector<float> floats_if_exact(std::span<const Interval> values) {
+  std::vector<float> floats(values.size());
+  for (std::size_t i = 0; i < values.size(); ++i) {
+    if (!values[i].is_exact() || !values[i].is_finite()) return {};
+    floats[i] = static_cast<float>(values[i].low);
+  }
+  return floats;
+}
+
+}  // namespace
 
 TableUpdate::TableUpdate(TableModel& model, const TableStep& step, const Gradients& gradients,
                          const OwnFormula* own_formula)
@@ -13,8 +27,10 @@ TableUpdate::TableUpdate(TableModel& model, const TableStep& step, const Gradien
   for (std::int64_t row = 0; model.updates_all_rows() && row < table.num_embeddings; ++row) {
     occurrences_[0][0].try_emplace(row);
   }
+  const bool divides_first = model.differs_in(Difference::GradientDividedFirst);
   // Occurrences point into these lists.
   received_.reserve(step.features.size() * model.world_size());
+  received_floats_.reserve(received_.capacity());
   for (std::int32_t feature = 0; feature < count_of(step.features); ++feature) {
     const std::vector<float>& positions = model.position_weights(feature);
     std::vector<Sum> position_sums(positions.size());
@@ -22,12 +38,17 @@ TableUpdate::TableUpdate(TableModel& model, const TableStep& step, const Gradien
       const RoutedFeature& routed = step.features[feature][rank];
       const std::int32_t replica = model.replica_of(rank);
       received_.push_back(received_gradients(routed, gradients(feature, rank)));
+      const std::vector<float>& floats =
+          received_floats_.emplace_back(floats_if_exact(received_.back()));
       for (std::int64_t place = 0; place < count_of(routed.sent); ++place) {
         const SentId& sent = routed.sent[place];
         if (sent.row == kNoRow) continue;
         const std::int64_t vector = routed.pooled ? sent.bag : place;
-        const Interval* gradient = &received_.back()[vector * table.embedding_dim];
-        occurrences_[replica][sent.row_shard][sent.row].push_back({sent.weight, gradient});
+        const std::int64_t first = vector * table.embedding_dim;
+        const Interval* gradient = &received_.back()[first];
+        const bool is_plain = !floats.empty() && sent.weight == 1 && !divides_first;
+        std::vector<Occurrence>& occurrences = occurrences_[replica][sent.row_shard][sent.row];
+        occurrences.push_back({sent.weight, gradient, is_plain ? &floats[first] : nullptr});
         if (table.feature_processor) {
           add_position_gradient(sent, replica, gradient, position_sums[sent.position]);
         }
@@ -76,12 +97,13 @@ std::vector<Interval> TableUpdate::received_gradients(const RoutedFeature& route
       }
     }
   }
+  const bool divides_sums = !divides_samples && table.pooling == Pooling::Mean;
   std::vector<Interval> received(sums.size());
   for (std::int64_t vector = 0; vector < routed.vector_count(); ++vector) {
     const auto sent = ids_of(vector);
     for (std::int64_t i = vector * width; i < (vector + 1) * width; ++i) {
       const Interval total = sums[i].total();
-      received[i] = model_.sent_backward(divides_samples ? total : model_.pooled(total, sent));
+      received[i] = model_.sent_backward(divides_sums ? model_.pooled(total, sent) : total);
     }
   }
   return received;
@@ -106,6 +128,8 @@ void TableUpdate::add_position_gradient(const SentId& sent, std::int32_t replica
 ShardPrediction TableUpdate::predict_shard(ShardKey key) const {
   ShardPrediction prediction;
   std::vector<const RowOccurrences::value_type*> rows;
+  rows.reserve(occurrences_[key.replica][key.row_shard].size());
+  prediction.rows.reserve(rows.capacity());
   for (const auto& row : occurrences_[key.replica][key.row_shard]) {
     prediction.rows.push_back(row.first);
     rows.push_back(&row);
@@ -118,20 +142,31 @@ ShardPrediction TableUpdate::predict_shard(ShardKey key) const {
   return prediction;
 }
 
+void TableUpdate::sum_gradients(std::span<const Occurrence> occurrences, Range columns,
+                                std::span<Interval> sums) const {
+  terms_.clear();
+  for (const Occurrence& occurrence : occurrences) {
+    if (occurrence.terms != nullptr) terms_.push_back(occurrence.terms);
+  }
+  if (terms_.size() == occurrences.size()) return sum_columns(terms_, columns.begin, sums);
+  for (std::int64_t column = columns.begin; column < columns.end; ++column) {
+    Sum sum;
+    for (const Occurrence& occurrence : occurrences) {
+      sum.add_product(occurrence.weight, share_of(occurrence.gradient[column]));
+    }
+    sums[column - columns.begin] = sum.total();
+  }
+}
+
 void TableUpdate::predict_row(ShardKey key, const RowOccurrences::value_type& row,
                               std::vector<Interval>& values) const {
   ShardModel& shard = model_.shard(key);
   const Range columns = shard.columns();
   const std::int32_t divisor =
       model_.differs_in(Difference::GradientDividedFirst) ? 1 : group_size();
-  std::vector<Interval> gradient(columns.size());
-  for (std::int64_t column = columns.begin; column < columns.end; ++column) {
-    Sum sum;
-    for (const Occurrence& occurrence : row.second) {
-      sum.add_product(occurrence.weight, share_of(occurrence.gradient[column]));
-    }
-    gradient[column - columns.begin] = divided_once(sum.total(), divisor);
-  }
+  gradient_.resize(columns.size());
+  sum_gradients(row.second, columns, gradient_);
+  for (Interval& sum : gradient_) sum = divided_once(sum, divisor);
   const std::vector<float>& before = shard.touch(row.first).values;
   values.assign(before.begin(), before.end());
   const TableConfig& table = model_.config();
@@ -140,7 +175,7 @@ void TableUpdate::predict_row(ShardKey key, const RowOccurrences::value_type& ro
                            model_.differs_in(Difference::Fp16StepRounded);
   // SGD's and Adagrad's steps do not depend on the weights, so from zero they give the step itself.
   if (rounds_step) std::fill_n(values.begin(), columns.size(), Interval());
-  optimizer_.apply(gradient, values);
+  optimizer_.apply(gradient_, values);
   for (std::int64_t i = 0; table.data_type == Precision::Fp16 && i < columns.size(); ++i) {
     if (rounds_step) values[i] = before[i] + stored_as_fp16(values[i], false);
     values[i] = stored_as_fp16(values[i], table.optimizer.stochastic_rounding);

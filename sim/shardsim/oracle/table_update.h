@@ -30,6 +30,7 @@ class TableUpdate {
   struct Occurrence {
     float weight;
     const Interval* gradient;  ///< As wide as the table.
+    const float* terms;        ///< What it adds to the row's sums, if those are plain floats.
   };
 
   /// The occurrences of each row of one replica's row shard.
@@ -42,14 +43,20 @@ class TableUpdate {
                                                          const Vectors& gradient) const;
   void add_position_gradient(const SentId& sent, std::int32_t replica, const Interval* gradient,
                              Sum& sum) const;
+  void sum_gradients(std::span<const Occurrence> occurrences, Range columns,
+                     std::span<Interval> sums) const;
   void predict_row(ShardKey key, const RowOccurrences::value_type& row,
                    std::vector<Interval>& values) const;
 
   TableModel& model_;
   OptimizerStep optimizer_;
   std::vector<std::vector<Interval>> received_;
+  std::vector<std::vector<float>> received_floats_;       ///< The same; empty unless all are exact.
   std::vector<std::vector<RowOccurrences>> occurrences_;  ///< By replica, then by row shard.
   std::vector<std::vector<Interval>> position_weights_;
+  // Kept from row to row for their memory alone.
+  mutable std::vector<const float*> terms_;
+  mutable std::vector<Interval> gradient_;
 };
 
 }  // namespace shardsim::sim::oracle

@@ -33,7 +33,10 @@ void AccessHistory::add(const Access& access, const VectorClock& host_clock) {
   const auto lane = std::ranges::find(lanes_, access.work.lane,
                                       [](const auto& known) { return known.front().work.lane; });
   if (lane == lanes_.end()) {
-    lanes_.push_back({access});
+    // Most buffers are written once and read a few times.
+    constexpr std::size_t kUsualAccesses = 4;
+    lanes_.emplace_back().reserve(kUsualAccesses);
+    lanes_.back().push_back(access);
     return;
   }
   // Forgetting only when the list is full keeps the cost of an access constant.

@@ -1,0 +1,82 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdlib>
+#include <new>
+
+#if defined(__has_feature)
+#if __has_feature(address_sanitizer) || __has_feature(thread_sanitizer)
+#define SHARDSIM_SANITIZER_ALLOCATES
+#endif
+#elif defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define SHARDSIM_SANITIZER_ALLOCATES
+#endif
+
+// Replaces `new` and `delete` for a whole program, so only the file with its `main` may include it.
+// A verified case makes tens of thousands of small, short-lived objects, and glibc keeps only seven
+// freed blocks of a size at hand. This keeps more, in front of malloc and on the main thread alone,
+// where the fibers run. The libraries leave the choice of an allocator to their users.
+#ifndef SHARDSIM_SANITIZER_ALLOCATES
+namespace {
+
+// glibc's blocks hold 8 bytes more than a multiple of 16, so these classes waste nothing.
+constexpr std::size_t class_of(std::size_t size_bytes) { return (size_bytes + 7) / 16; }
+constexpr std::size_t bytes_of(std::size_t size_class) { return size_class * 16 + 8; }
+
+constexpr std::size_t kClassCount = 256;
+constexpr std::size_t kLargestKeptBytes = bytes_of(kClassCount - 1);
+constexpr std::size_t kKeptBytesPerClass = std::size_t{128} << 10U;
+
+struct FreedBlock {
+  FreedBlock* next;
+};
+
+struct FreedBlocks {
+  FreedBlock* latest = nullptr;
+  std::size_t room_bytes = 0;  ///< Stays 0 on other threads, which so leave nothing as they end.
+};
+
+constinit thread_local std::array<FreedBlocks, kClassCount> freed_blocks;
+
+[[gnu::constructor]] void prepare_main_thread() {
+  for (FreedBlocks& blocks : freed_blocks) blocks.room_bytes = kKeptBytesPerClass;
+  // Having freed a block this large, glibc no longer returns each case's pages to the kernel.
+  // Saying so with mallopt would stop it from adapting to larger runs.
+  void* const volatile block = std::malloc(std::size_t{4} << 20U);
+  std::free(block);
+}
+
+[[gnu::noinline]] void* allocate_anew(std::size_t size_bytes) {
+  while (true) {
+    if (void* block = std::malloc(size_bytes)) return block;
+    const std::new_handler handler = std::get_new_handler();
+    if (handler == nullptr) throw std::bad_alloc();
+    handler();
+  }
+}
+
+}  // namespace
+
+[[gnu::noinline]] void* operator new(std::size_t size_bytes) {
+  if (size_bytes > kLargestKeptBytes) return allocate_anew(size_bytes);
+  const std::size_t size_class = class_of(size_bytes);
+  FreedBlocks& blocks = freed_blocks[size_class];
+  FreedBlock* const block = blocks.latest;
+  if (block == nullptr) return allocate_anew(bytes_of(size_class));
+  blocks.latest = block->next;
+  blocks.room_bytes += bytes_of(size_class);
+  return block;
+}
+
+[[gnu::noinline]] void operator delete(void* block) noexcept { std::free(block); }
+
+[[gnu::noinline]] void operator delete(void* block, std::size_t size_bytes) noexcept {
+  if (size_bytes > kLargestKeptBytes || block == nullptr) return std::free(block);
+  const std::size_t size_class = class_of(size_bytes);
+  FreedBlocks& blocks = freed_blocks[size_class];
+  if (blocks.room_bytes < bytes_of(size_class)) return std::free(block);
+  blocks.room_bytes -= bytes_of(size_class);
+  blocks.latest = new (block) FreedBlock{blocks.latest};
+}
+#endif

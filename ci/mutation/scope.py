@@ -38,8 +38,8 @@ _RATING_STATEMENT = re.compile(r"\b(penalty|least|total|effort|Penalty)\b")
 
 _HINTING_FILES = {"row_memory"}
 _HINTING_STATEMENT = re.compile(
-    r"\.reserve\(|kPrefetchDistance|LookAhead|\bahead\b|__builtin_prefetch|hwy::Prefetch|kPerLine"
-    r"|(index_|rows_|slots_)\.prefetch\(|(^|return )prefetch\((store|terms)|prefetch_weights"
+    r"\.reserve\(|kPrefetchDistance|Ahead|ahead\b|__builtin_prefetch|hwy::Prefetch|kPerLine"
+    r"|(index_|rows_|slots_)\.prefetch\(|prefetch_row|prefetch_weights"
 )
 
 _UNLINKED_FILES = {"embedding_collection"}

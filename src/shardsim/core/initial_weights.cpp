@@ -25,7 +25,7 @@ bool has_wide_multiplication() {
                                                                    std::int64_t first_column,
                                                                    double least, double range,
                                                                    std::span<float> values) {
-  constexpr std::int64_t kGroup = 8;
+  constexpr std::int64_t kGroup = 16;
   const std::int64_t count = count_of(values) / kGroup * kGroup;
   for (std::int64_t first = 0; first < count; first += kGroup) {
     float* const group = values.data() + first;

@@ -51,10 +51,12 @@ class History {
     residents_[at] = seen;
   }
 
-  void prefetch_candidate(std::uint64_t hash) const { index_.prefetch(hash); }
+  [[gnu::always_inline]] void prefetch_candidate(std::uint64_t hash) const {
+    index_.prefetch(hash);
+  }
 
   /// Returns its position among the candidates.
-  std::int64_t add_candidate(std::uint64_t hash, const Entry& seen) {
+  [[gnu::always_inline]] std::int64_t add_candidate(std::uint64_t hash, Entry seen) {
     const std::int64_t known = index_.find(hash, seen.id, candidates_.data());
     if (known != TagIndex::kAbsent) {
       candidates_[known].count += seen.count;
@@ -62,7 +64,7 @@ class History {
       return known;
     }
     index_.insert(hash, count_of(candidates_));
-    candidates_.push_back(seen);
+    candidates_.emplace_back() = seen;
     return count_of(candidates_) - 1;
   }
 

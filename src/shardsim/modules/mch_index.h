@@ -44,7 +44,10 @@ class TagIndex {
 
   // All but `reserve` and `clear` require that `reserve` has been called.
 
-  void prefetch(std::uint64_t hash) const { __builtin_prefetch(&buckets_[home_of(hash)]); }
+  /// GCC drops a call that only prefetches, unless it is inlined first.
+  [[gnu::always_inline]] void prefetch(std::uint64_t hash) const {
+    __builtin_prefetch(&buckets_[home_of(hash)]);
+  }
 
   /// Where the id most likely is, or 0.
   [[nodiscard]] std::int64_t guess(std::uint64_t hash) const {

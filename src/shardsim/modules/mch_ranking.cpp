@@ -255,7 +255,7 @@ bool Ranking::list_enough(const Contender& cutoff, bool of_watched) {
     return is_worse(contender_at(position, now_), cutoff);
   };
   const auto add_loser = [&](std::int64_t position) {
-    losers.push_back(contender_at(position, now_));
+    losers.emplace_back() = contender_at(position, now_);
   };
   if (of_watched) {
     std::vector<std::int64_t>& watched = watch_.positions;

@@ -80,7 +80,8 @@ class Ranking {
 
   void add_candidate(const Usage& usage, std::int64_t position, std::int64_t now) {
     const std::int64_t score = scorer_.score(usage.count, usage.time, now);
-    if (score > hopeless_score_) candidates_.push_back({score, usage.count, usage.id, position});
+    if (score <= hopeless_score_) return;
+    candidates_.emplace_back() = {score, usage.count, usage.id, position};
   }
 
   /// Uses up the candidates. The result lasts until the next call.

@@ -56,7 +56,7 @@ class ResidentList {
     usages_[position] = usage;
     index_.insert(TagIndex::hash_of(usage.id), position);
   }
-  void prefetch(std::int64_t id, std::int64_t position) const {
+  [[gnu::always_inline]] void prefetch(std::int64_t id, std::int64_t position) const {
     index_.prefetch(TagIndex::hash_of(id));
     __builtin_prefetch(&usages_[position]);
   }

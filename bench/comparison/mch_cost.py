@@ -35,7 +35,7 @@ def cases(options: Options) -> Iterator[tuple[Model, str]]:
 def measure(
     model: Model, policy: str, workers: dict[str, Worker], folder: Path, rounds: int
 ) -> dict[bool, Shape]:
-    """The tall tables get ids from a far wider range: under MCH raw, and otherwise as remainders."""
+    """The tall tables get ids of a far wider range: raw under MCH, and otherwise as remainders."""
     random = np.random.default_rng(1)
     tallest = max(model.rows)
     wide = replace(model, rows=[r * IDS_PER_ROW if r == tallest else r for r in model.rows])

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from shardsim.ranks import Ranks
 
 from comparison import step_worker
 from comparison.lookup_shapes import Traffic, dlrm_tables, uniform, zipf
@@ -23,6 +22,7 @@ from comparison.measure import (
     progress,
 )
 from comparison.step_worker import Model
+from shardsim.ranks import Ranks
 
 RANK_COUNT = 2
 TALLEST = 100_000

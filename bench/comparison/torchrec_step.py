@@ -8,13 +8,13 @@ import torch
 import torch.distributed as dist
 import torchrec
 from fbgemm_gpu.split_table_batched_embeddings_ops_common import BoundsCheckMode
-from shardsim import harness, torchrec_model
-from shardsim.calls import evaluate
 from torchrec.distributed import DistributedModelParallel, ShardingEnv
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.types import EmbeddingModuleShardingPlan, ShardingPlan
 
 from comparison.lookup_peers import keep_freed_memory
+from shardsim import harness, torchrec_model
+from shardsim.calls import evaluate
 
 OPTIMIZERS = {"sgd": torchrec.optim.SGD, "rowwise_adagrad": torchrec.optim.RowWiseAdagrad}
 

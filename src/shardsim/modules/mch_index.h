@@ -114,7 +114,7 @@ class TagIndex {
   }
 
  private:
-  static constexpr std::int64_t kMeanLoad = 4;
+  static constexpr std::int64_t kMeanLoad = 3;
   static constexpr std::uint64_t kLastSlot = std::uint64_t{0x80} << 48U;
   static constexpr std::uint64_t kOnePassed = std::uint64_t{1} << 56U;
   /// A count that has got this far has lost track, and stays.

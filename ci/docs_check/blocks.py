@@ -31,6 +31,7 @@ class BlockChecker:
         self._root = root
         self._usage = usage
         self._make_workspace = make_workspace
+        self._python = ""  # The page's Python so far.
         self._output: str | PageError | NotRunError = PageError(
             "it is the output of no command. Put one above it, or mark it with from or skip."
         )
@@ -87,7 +88,11 @@ class BlockChecker:
         self._output = NotRunError("its command did not run to its end")
         self._provide(marks)
         if block.language == "python":
-            self._output = self._workspace.run(["python3", "-c", block.text], marks.status)
+            tests = re.findall(r"^def (test_\w+)\(\)", block.text, re.MULTILINE)
+            program = self._python + block.text + "".join(f"{test}()\n" for test in tests)
+            self._output = self._workspace.run(["python3", "-c", program], marks.status)
+            if marks.status == 0:
+                self._python += block.text
             return
         reached = self._workspace.folder / _LAST_COMMAND_FLAG
         reached.unlink(missing_ok=True)

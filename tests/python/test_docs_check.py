@@ -82,6 +82,10 @@ class DocsCheck(CommandCase):
             (block("sh", "true", "exit 1"), "status is 0, not 1"),
             (block("sh", "false\nfalse", "exit 1"), "before the last"),
             (block("python", "raise SystemExit(4)"), "status is 4"),
+            (
+                block("python", "n = 5") + block("python", "def test_n():\n    exit(n)"),
+                "status is 5",
+            ),
         )
 
     def test_shown_output_must_be_printed(self):

@@ -1,6 +1,7 @@
 #include "shardsim/modules/table_shard.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
 
 namespace shardsim {
@@ -20,8 +21,22 @@ std::vector<std::int64_t> RowSet::take() {
 
 void RowSet::compact() {
   std::erase(rows_, kNoRow);
-  std::ranges::sort(rows_);
-  rows_.erase(std::unique(rows_.begin(), rows_.end()), rows_.end());
+  std::uint64_t all_bits = 0;
+  for (const std::int64_t row : rows_) all_bits |= static_cast<std::uint64_t>(row);
+  if (const std::size_t word_count = all_bits / 64 + 1; word_count <= rows_.size()) {
+    // The rows lie close, so marking each is quicker than sorting.
+    std::vector<std::uint64_t> words(word_count);
+    for (const std::int64_t row : rows_) words[row / 64] |= std::uint64_t{1} << (row % 64);
+    rows_.clear();
+    for (std::int64_t word = 0; word < count_of(words); ++word) {
+      for (std::uint64_t bits = words[word]; bits != 0; bits &= bits - 1) {
+        rows_.push_back(64 * word + std::countr_zero(bits));
+      }
+    }
+  } else {
+    std::ranges::sort(rows_);
+    rows_.erase(std::unique(rows_.begin(), rows_.end()), rows_.end());
+  }
   distinct_count_ = rows_.size();
 }
 

@@ -1,4 +1,4 @@
-"""shardsim's Python side. Importing it does not import torch."""
+"""Runs shardsim, and carries models to and from TorchRec. Importing it does not import torch."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,6 +6,17 @@ from typing import TYPE_CHECKING, Any
 from shardsim.bridge.errors import BridgeError
 from shardsim.bridge.model_import import ImportedScenario, from_torchrec
 from shardsim.bridge.plan_export import to_torchrec_plan
+from shardsim.commands import fuzz, run
+from shardsim.errors import InputError, ShardsimError, UnavailableError
+from shardsim.results import (
+    Check,
+    Finding,
+    FuzzFailure,
+    FuzzResult,
+    RunResult,
+    WorldResult,
+    assert_ok,
+)
 
 if TYPE_CHECKING:
     from shardsim.bridge.checkpoint_export import checkpoint_to_torchrec
@@ -13,10 +24,22 @@ if TYPE_CHECKING:
 
 __all__ = [
     "BridgeError",
+    "Check",
+    "Finding",
+    "FuzzFailure",
+    "FuzzResult",
     "ImportedScenario",
+    "InputError",
+    "RunResult",
+    "ShardsimError",
+    "UnavailableError",
+    "WorldResult",
+    "assert_ok",
     "checkpoint_from_torchrec",
     "checkpoint_to_torchrec",
     "from_torchrec",
+    "fuzz",
+    "run",
     "to_torchrec_plan",
 ]
 
@@ -26,7 +49,16 @@ _NEEDING_TORCH = {
 }
 
 
-def __getattr__(name: str) -> Any:
+def _load_on_first_use(name: str) -> Any:
     if name not in _NEEDING_TORCH:
         raise AttributeError(f"module 'shardsim' has no attribute {name!r}")
-    return getattr(import_module(_NEEDING_TORCH[name]), name)
+    try:
+        return getattr(import_module(_NEEDING_TORCH[name]), name)
+    except ModuleNotFoundError as error:
+        error.add_note(f"shardsim.{name} needs the extra: install shardsim[torchrec].")
+        raise
+
+
+# A type checker that saw this would accept any misspelt name.
+if not TYPE_CHECKING:
+    __getattr__ = _load_on_first_use

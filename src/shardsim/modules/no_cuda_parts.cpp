@@ -6,7 +6,9 @@
 namespace shardsim {
 
 Parts make_cuda_parts() {
-  throw EnvironmentError("this build has no CUDA kernels: nvcc was not found, or was turned off");
+  throw EnvironmentError(
+      "this build has no CUDA kernels: nvcc was not found, or was turned off\n"
+      "  install the CUDA Toolkit, then build again with SHARDSIM_CUDA=ON");
 }
 
 GpuAdder cuda_adder() {

@@ -1,0 +1,10 @@
+// The parent asks for no C++ standard, so this compiles only if shardsim's target does.
+
+#include "shardsim/runner/run.h"
+#include "shardsim/scenario/format.h"
+
+int main() {
+  const auto scenario = shardsim::sim::parse_scenario(
+      "tables = [{name = 't', num_embeddings = 9, embedding_dim = 4}]");
+  return shardsim::sim::run_scenario(scenario).ok ? 0 : 1;
+}

@@ -1,10 +1,10 @@
 // Values worked by hand, which hold whatever the oracle says.
-#include "shardsim/sharded/embedding_collection.h"
-
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "shardsim/embeddings.h"
 #include "shardsim/runtime/simulation.h"
+#include "shardsim/sharded/sharded_embeddings.h"
 
 namespace shardsim {
 namespace {

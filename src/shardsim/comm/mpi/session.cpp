@@ -131,6 +131,13 @@ std::unique_ptr<MpiSession> attach_mpi(MPI_Comm comm, const MpiOptions& options)
   if (!mpi::has_been_initialised()) {
     throw InvariantError("attach_mpi needs MPI to be initialised; start_mpi does that itself");
   }
+  int is_inter = 0;
+  if (comm != MPI_COMM_NULL) MPI_Comm_test_inter(comm, &is_inter);
+  if (comm == MPI_COMM_NULL || is_inter != 0) {
+    throw InputError(is_inter != 0 ? "attach_mpi was given an intercommunicator"
+                                   : "attach_mpi was given MPI_COMM_NULL",
+                     "Call it on the members of one group, with that group's communicator.");
+  }
   return std::make_unique<mpi::Session>(comm, options, false);
 }
 

@@ -42,11 +42,11 @@ _HINTING_STATEMENT = re.compile(
     r"|(index_|rows_|slots_)\.prefetch\(|prefetch_row|prefetch_weights"
 )
 
-_UNLINKED_FILES = {"embedding_collection"}
+_UNREACHED_FILES = {"own_kernel"}
 
 
 def files_in_scope(root: Path) -> list[str]:
-    skipped = _REFUSING_FILES | _PREFERRING_FILES | _HINTING_FILES | _UNLINKED_FILES
+    skipped = _REFUSING_FILES | _PREFERRING_FILES | _HINTING_FILES | _UNREACHED_FILES
     paths = {path for pattern in _PATTERNS for path in (root / _LIBRARY).glob(pattern)}
     return sorted(str(path.relative_to(root)) for path in paths if path.stem not in skipped)
 

@@ -128,9 +128,11 @@ void RowStore::reset(std::span<const std::int64_t> rows) {
   require_rows(rows);
   for (std::int64_t i = 0; i < count_of(rows); ++i) {
     // Evicted rows are the cold ones.
-    constexpr std::int64_t kRowsAhead = 8;
+    constexpr std::int64_t kRowsAhead = 4;
     if (!sparse_ && i + kRowsAhead < count_of(rows)) {
-      __builtin_prefetch(weights_.data() + rows[i + kRowsAhead] * weight_bytes_per_row());
+      const std::byte* ahead = weights_.data() + rows[i + kRowsAhead] * weight_bytes_per_row();
+      for (std::int64_t at = 0; at < weight_bytes_per_row(); at += 64)
+        __builtin_prefetch(ahead + at);
       __builtin_prefetch(accessor_.momentum1_at(rows[i + kRowsAhead]));
     }
     const std::int64_t slot = accessor_.slot_of(rows[i]);

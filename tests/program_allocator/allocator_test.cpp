@@ -43,6 +43,17 @@ TEST(ProgramAllocator, blocks_may_be_freed_on_another_thread) {
   EXPECT_TRUE(are_intact(one_of_every_size(true)));
 }
 
+TEST(ProgramAllocator, aligned_blocks_are_aligned_and_large_enough_when_reused) {
+  for (const std::size_t alignment : {32, 64, 64, 4096, 64}) {
+    for (std::size_t size = 0; size < 17'000; size += 23) {
+      void* const block = ::operator new (size, std::align_val_t{alignment});
+      ASSERT_EQ(reinterpret_cast<std::uintptr_t>(block) % alignment, 0U);
+      ASSERT_GE(::malloc_usable_size(block), size);
+      ::operator delete (block, std::align_val_t{alignment});
+    }
+  }
+}
+
 #ifndef SHARDSIM_SANITIZER_ALLOCATES
 TEST(ProgramAllocator, keeps_a_bounded_amount_of_what_is_freed) {
   constexpr std::size_t kBytes = 1000;

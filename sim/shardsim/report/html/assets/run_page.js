@@ -1,0 +1,51 @@
+// The page of `run`.
+
+function runVerdict(report, topics, warnings) {
+  const { worlds } = report;
+  const failed = worlds.filter(({ status }) => status !== 'pass');
+  const status = failed.length === 0 ? 'pass' : failed.some((world) => world.status === 'fail') ? 'fail' : 'skipped';
+  const sizesOf = (some) => onWorlds(some.map(({ size }) => size));
+  const checks = distinct(topics.map(({ findings }) => findings[0].check));
+  const results = worlds.map(checksOf);
+  const passed = results[0].filter((_, i) => results.some((each) => each[i].status === 'pass') && results.every((each) => each[i].status !== 'fail'));
+  const schedules = sum(worlds.map((world) => world.schedules));
+  const headline = {
+    pass: `${report.metadata_only ? 'The layouts are right' : 'Every check that applies holds'} ${sizesOf(worlds)}`,
+    fail: `${checks.join(', ')} ${sizesOf(failed)}`,
+    skipped: `The target cannot run this ${sizesOf(failed)}`,
+  }[status];
+  return verdictBanner({
+    status, word: status.toUpperCase(), headline, subject: report.subject,
+    facts: [`seed ${report.seed}`, report.implementation, worlds.length === 1 && status === 'pass' && !report.metadata_only && `digest ${worlds[0].digest}`],
+    figures: [
+      worlds.length > 1 && [`${worlds.length - failed.length} of ${worlds.length}`, 'world sizes pass'],
+      [`${passed.length} of ${results[0].length}`, 'checks pass'],
+      [commas(sum(results.flat().map(({ compared }) => compared))), 'comparisons'],
+      schedules > worlds.length && [commas(schedules), 'schedules'],
+      warnings.length > 0 && [commas(warnings.length), warnings.length === 1 ? 'warning' : 'warnings'],
+      [duration(report.seconds), 'to run'],
+    ],
+  });
+}
+
+function worldChooser(worlds, first) {
+  const body = el('div');
+  const show = (world) => fill(body, worldSections(world, { hasTimeline: true }));
+  const choice = el('select', { id: 'world', onchange: () => show(worlds[choice.selectedIndex]) },
+    worlds.map(({ size, status }) => el('option', `${SIGNS[status]} ${counted(size, 'rank')}`)));
+  choice.selectedIndex = worlds.indexOf(first);
+  show(first);
+  return [worlds.length > 1 && el('label.chooser', 'The sections below show', choice), body];
+}
+
+function runPage(report) {
+  const { worlds } = report;
+  const topics = topicsOf(worlds);
+  const warnings = warningsOf(worlds);
+  const findings = findingSection(topics, worlds);
+  return [
+    runVerdict(report, topics, warnings), findings, warningList(warnings),
+    section({ id: 'checks', title: 'Checks', remark: 'By world size.' }, checkGrid(worlds, findings?.reveal)),
+    worldChooser(worlds, worlds.find((world) => 'remark' in world)),
+  ];
+}

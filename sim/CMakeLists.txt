@@ -3,7 +3,7 @@ add_library(shardsim::sim ALIAS shardsim_sim)
 shardsim_add_sources(shardsim_sim shardsim)
 shardsim_drop_sources(shardsim_sim "/sim/shardsim/cli/")
 shardsim_add_emulated_kernels(shardsim_sim)
-include(${PROJECT_SOURCE_DIR}/cmake/HtmlPage.cmake OPTIONAL)
+include(${PROJECT_SOURCE_DIR}/cmake/HtmlPage.cmake)
 target_include_directories(shardsim_sim PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
 target_link_libraries(shardsim_sim
   PUBLIC shardsim

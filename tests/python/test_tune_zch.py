@@ -126,7 +126,7 @@ class TuneZchTest(CommandCase):
             (["data.csv", "--feature", "itme"], '"item"'),
             (["data.csv", "--sort-by", "hour"], '"hour"'),
             (["data.csv", "--slots", 0], "--slots"),
-            (["data.csv", "--out", "./data.csv"], "replace the data"),
+            (["data.csv", "--out", "./data.csv"], "overwrite an input"),
             ([self.write("empty.csv", "item,label\n")], "no samples"),
             (["absent.csv", "--out", "data.csv"], "absent.csv"),
         ]:

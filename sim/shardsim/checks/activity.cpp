@@ -126,8 +126,7 @@ std::vector<Warning> ActivityLog::warnings() const {
     const TableConfig& config = subject_.config.tables[table];
     const auto warn = [&](const char* kind, const std::string& message) {
       if (message.empty()) return;
-      warnings.push_back(
-          {kind, fmt::format("table \"{}\": {}", config.name, message), config.name});
+      warnings.push_back({kind, fmt::format("table {:?}: {}", config.name, message), config.name});
     };
     warn("skewed-routing", skew_of(table));
     warn("collision-misses", misses_of(table));

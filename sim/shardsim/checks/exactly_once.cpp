@@ -42,7 +42,7 @@ std::optional<std::string> structure_difference(const JaggedBatch& batch,
   };
   for (std::size_t key = 0; key < dealt.keys.size(); ++key) {
     if (auto found = list_difference("inverse_indices", inverse(batch, key), inverse(dealt, key))) {
-      return fmt::format("{}, for key \"{}\"", *found, dealt.keys[key]);
+      return fmt::format("{}, for key {:?}", *found, dealt.keys[key]);
     }
   }
   return std::nullopt;

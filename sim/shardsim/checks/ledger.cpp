@@ -54,11 +54,11 @@ void Ledger::fail(Check check, const Site& site, std::string_view message,
   std::string place;
   if (table >= 0) {
     finding.table = subject_.config.tables[table].name;
-    place = fmt::format("table \"{}\"", finding.table);
+    place = fmt::format("table {:?}", finding.table);
   }
   if (site.lookup >= 0) {
     finding.feature = subject_.lookups[site.lookup].feature;
-    place += fmt::format(", feature \"{}\"", finding.feature);
+    place += fmt::format(", feature {:?}", finding.feature);
   }
   if (site.step >= 0) place += fmt::format("{}step {}", place.empty() ? "" : ", ", site.step);
   finding.message = fmt::format("{}{}{}", place, place.empty() ? "" : ": ", message);

@@ -8,11 +8,13 @@
 
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/console.h"
-#include "shardsim/cli/junit_file.h"
 #include "shardsim/cli/known_bugs.h"
+#include "shardsim/cli/memory_check.h"
+#include "shardsim/cli/output_file.h"
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/cli/target_flags.h"
 #include "shardsim/fuzz/target_cases.h"
+#include "shardsim/report/html/html_report.h"
 #include "shardsim/report/json.h"
 #include "shardsim/report/junit.h"
 #include "shardsim/scenario/dealer.h"
@@ -28,15 +30,17 @@ constexpr std::uint64_t kMostJobs = 1024;
 
 volatile std::sig_atomic_t pending_signal = 0;
 
-// Holds back Ctrl-C and SIGTERM until what was found so far has been reported.
+// Holds back Ctrl-C, SIGTERM and SIGHUP until what was found so far has been reported.
 class DeferredSignals {
  public:
-  DeferredSignals() : interrupt_(defer(SIGINT)), terminate_(defer(SIGTERM)) {}
+  DeferredSignals()
+      : interrupt_(defer(SIGINT)), terminate_(defer(SIGTERM)), hang_up_(defer(SIGHUP)) {}
   DeferredSignals(const DeferredSignals&) = delete;
   DeferredSignals& operator=(const DeferredSignals&) = delete;
   ~DeferredSignals() {
     std::signal(SIGINT, interrupt_);
     std::signal(SIGTERM, terminate_);
+    std::signal(SIGHUP, hang_up_);
     const int signal = pending_signal;
     pending_signal = 0;
     if (signal != 0) std::raise(signal);
@@ -53,6 +57,7 @@ class DeferredSignals {
 
   Action interrupt_;
   Action terminate_;
+  Action hang_up_;
 };
 
 sim::fuzz::CaseSpace case_space_from(const Arguments& arguments) {
@@ -124,13 +129,14 @@ void require_usable_folder(const std::string& folder) {
                    {folder});
 }
 
-sim::fuzz::CampaignResult run_with_progress(sim::fuzz::CampaignOptions options, Console& console) {
+template <typename Work>
+auto with_progress(sim::fuzz::CampaignOptions options, Console& console, Work work) {
   Progress progress(console);
   options.proceed = [&](const std::function<std::string()>& describe) {
     progress.update(describe);
     return pending_signal == 0;
   };
-  return sim::fuzz::run_campaign(options);
+  return work(options);
 }
 
 ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
@@ -138,8 +144,13 @@ ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
   sim::fuzz::CampaignOptions options = campaign_from(arguments);
   const std::string folder = arguments.text("--out").value_or("fuzz-failures");
   require_usable_folder(folder);
+  if (!target) {
+    require_memory_to_fuzz(options.space.around ? &*options.space.around : nullptr,
+                           largest_world_of(options.space), options.worker_count);
+  }
   const sim::Scenario around = options.space.around.value_or(sim::Scenario());
-  JunitFile junit(arguments, {around.path, around.data.path});
+  OutputFile junit(arguments, "--junit", {around.path, around.data.path});
+  OutputFile html(arguments, "--html", {around.path, around.data.path});
 
   sim::FuzzReport report{options.space.seed, around.path, options.inject, options.worker_count};
   report.device = device_from(arguments);
@@ -156,11 +167,16 @@ ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
   }
 
   const DeferredSignals signals;
-  report.result = run_with_progress(options, console);
+  report.result = with_progress(options, console, sim::fuzz::run_campaign);
   if (wants_scripts && !report.result.was_interrupted)
     sim::fuzz::ask_for_scripts(*target, report.result);
   sim::save_failures(report, folder, console.program);
   junit.write(sim::fuzz_junit(report, console.program));
+  if (html) {
+    html.write(with_progress(options, console, [&](const sim::fuzz::CampaignOptions& watched) {
+      return sim::fuzz_html(report, watched, console.program);
+    }));
+  }
   sim::Page page(console.out_style);
   sim::add_fuzz_report(page, report, console.program);
   console.out << (arguments.has("--json") ? sim::fuzz_json(report) : page.text()) << std::flush;
@@ -200,10 +216,8 @@ Command fuzz_command() {
                   {"--fail-fast", "", "Stop at the first case that fails"},
                   {"--no-shrink", "", "Write failing cases as they were generated"},
                   junit_flag(),
+                  html_flag(),
               },
-          .examples = {"--seconds 60", "--around model.toml --world 1..16 --cases 500",
-                       "--inject mch-global-size-from-local --fail-fast",
-                       "--target torchrec --world 1..4 --cases 200 --avoid-known"},
           .execute = execute_fuzz};
 }
 

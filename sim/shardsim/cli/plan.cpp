@@ -2,12 +2,15 @@
 
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/console.h"
+#include "shardsim/cli/output_file.h"
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/data/line_reader.h"
 #include "shardsim/data/text.h"
+#include "shardsim/report/html/html_report.h"
 #include "shardsim/report/json.h"
 #include "shardsim/report/plan_report.h"
 #include "shardsim/report/printed_plan_report.h"
+#include "shardsim/report/text.h"
 #include "shardsim/scenario/format.h"
 
 namespace shardsim::cli {
@@ -15,11 +18,13 @@ namespace {
 
 /// A file is read once, as it may be a pipe, and a log may be far longer than any scenario.
 struct PlanFile {
-  explicit PlanFile(const std::string& path) {
+  PlanFile(const std::string& path, Console& console) {
     constexpr std::size_t kMostScenarioBytes = std::size_t{16} << 20U;
     LineReader lines(path);
     std::int64_t number = 0;
+    Progress progress(console);
     for (std::string line; lines.next(line);) {
+      progress.update([&] { return "reading: " + sim::counted(number, "line"); });
       rows.add_line(line, ++number);
       has_scenario_keys = has_scenario_keys || trim_blanks(line).starts_with("[[tables]]");
       is_whole = is_whole && text.size() + line.size() < kMostScenarioBytes;
@@ -62,6 +67,8 @@ ExitStatus show_printed_plan(const PlanFile& file, const std::string& path,
   std::optional<std::int32_t> world_size;
   if (const auto text = arguments.text("--world")) world_size = parse_world_sizes(*text).front();
   const sim::targets::PrintedPlan plan = make_printed_plan(file.rows, path, world_size);
+  if (OutputFile html(arguments, "--html", {path}); html)
+    html.write(sim::printed_plan_html(plan, console.program));
   sim::Page page(console.out_style);
   sim::add_printed_plan_report(page, plan);
   console.out << (arguments.has("--json") ? sim::printed_plan_json(plan) : page.text());
@@ -75,11 +82,13 @@ ExitStatus execute_plan(const Arguments& arguments, Console& console) {
                      "Choose one, or check many with `run --metadata-only`.");
   }
   const std::string path = arguments.all("SCENARIO").front();
-  const PlanFile file(path);
+  const PlanFile file(path, console);
   if (file.is_printed()) return show_printed_plan(file, path, arguments, console);
   const sim::Scenario scenario = scenario_in(file, path, arguments);
   const std::int32_t world_size = preflight_worlds(arguments, scenario).front();
+  OutputFile html(arguments, "--html", {path, scenario.data.path});
   const sim::PlanReport report = sim::make_plan_report(sim::with_world(scenario, world_size));
+  if (html) html.write(sim::plan_html(report));
   if (arguments.has("--json")) {
     console.out << sim::plan_json(report);
   } else {
@@ -93,16 +102,14 @@ ExitStatus execute_plan(const Arguments& arguments, Console& console) {
 }  // namespace
 
 Command plan_command() {
-  return {
-      .name = "plan",
-      .summary = "Show where each shard goes, with estimates of memory and time",
-      .flags = {{"SCENARIO", "", "A scenario, or a log with a plan that TorchRec printed",
-                 Occurs::Required},
-                {"--world", "N", "The world size"},
-                set_flag()},
-      .examples = {"fixtures/scenarios/dlrm-v2.toml --world 16",
-                   "model.toml --set tables.item.sharding_type=column_wise --json", "train.log"},
-      .execute = execute_plan};
+  return {.name = "plan",
+          .summary = "Show where each shard goes, with estimates of memory and time",
+          .flags = {{"SCENARIO", "", "A scenario, or a log with a plan that TorchRec printed",
+                     Occurs::Required},
+                    {"--world", "N", "The world size"},
+                    set_flag(),
+                    html_flag()},
+          .execute = execute_plan};
 }
 
 }  // namespace shardsim::cli

@@ -11,11 +11,13 @@
 #include "shardsim/cli/backend.h"
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/console.h"
-#include "shardsim/cli/junit_file.h"
 #include "shardsim/cli/known_bugs.h"
+#include "shardsim/cli/output_file.h"
+#include "shardsim/cli/reporting_files.h"
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/cli/target_flags.h"
 #include "shardsim/cli/world_run.h"
+#include "shardsim/report/html/html_report.h"
 #include "shardsim/report/json.h"
 #include "shardsim/report/junit.h"
 #include "shardsim/report/record_file.h"
@@ -46,13 +48,12 @@ Demands demands_from(const Arguments& arguments) {
   return demands;
 }
 
-sim::RunOptions run_options_from(const Arguments& arguments) {
+sim::RunOptions run_options_from(const Arguments& arguments, FileSystem& files) {
   const std::optional<std::string> bug = arguments.text("--inject");
   if (bug) require_injectable(*bug);
   const auto place_of = [&](const char* flag) {
     const std::optional<std::string> directory = arguments.text(flag);
-    return directory ? sim::CheckpointPlace{&local_file_system(), *directory}
-                     : sim::CheckpointPlace{};
+    return directory ? sim::CheckpointPlace{&files, *directory} : sim::CheckpointPlace{};
   };
   return {.metadata_only = arguments.has("--metadata-only"),
           .inject = bug.value_or(""),
@@ -77,29 +78,15 @@ std::vector<std::string> replay_of(const Arguments& arguments, const sim::Scenar
   return words;
 }
 
-// For a flag that writes a file about one run. It is opened first, so that a bad path costs no run.
-std::unique_ptr<AtomicFile> open_output(const Arguments& arguments, const std::string& flag,
-                                        const sim::Scenario& scenario, std::size_t world_count) {
-  if (!arguments.has(flag)) return nullptr;
-  const std::string path = arguments.text(flag).value_or("");
-  if (world_count > 1) {
-    throw InputError(flag + " takes a single world size", "Choose one, as in --world 4.");
-  }
-  for (const std::string& input : {scenario.path, scenario.data.path}) {
-    std::error_code absent;
-    if (std::filesystem::equivalent(path, input, absent)) {
-      throw InputError(flag + " would overwrite an input of this run", "Name another file.",
-                       {path});
-    }
-  }
-  return std::make_unique<AtomicFile>(path);
+void require_one_world(const Arguments& arguments, const std::string& flag,
+                       std::size_t world_count) {
+  if (!arguments.has(flag) || world_count == 1) return;
+  throw InputError(flag + " takes a single world size", "Choose one, as in --world 4.");
 }
 
 void require_saveable(const Arguments& arguments, const std::string& directory,
                       std::size_t world_count) {
-  if (world_count > 1) {
-    throw InputError("--save takes a single world size", "Choose one, as in --world 4.");
-  }
+  require_one_world(arguments, "--save", world_count);
   std::error_code absent;
   if (arguments.number("--schedules", 1, kMostSchedules).value_or(1) > 1 &&
       std::filesystem::equivalent(directory, arguments.text("--load").value_or(""), absent)) {
@@ -115,7 +102,8 @@ class Sweep {
       : arguments_(arguments),
         console_(console),
         demands_(demands_from(arguments)),
-        options_(run_options_from(arguments)) {
+        files_(console),
+        options_(run_options_from(arguments, files_)) {
     options_.job = console.job;
     if (const auto peer = arguments.text("--as")) require_choice("library", *peer, {"torchrec"});
     if (auto target = target_from(arguments)) {
@@ -170,6 +158,16 @@ class Sweep {
     return spans;
   }
 
+  [[nodiscard]] std::string html(const sim::Scenario& scenario,
+                                 const sim::RunReport& report) const {
+    Progress progress(console_);
+    sim::RunOptions options = options_;
+    options.on_step = [&](std::int64_t step) {
+      progress.update([&] { return fmt::format("drawing the page: step {}", step + 1); });
+    };
+    return sim::run_html(report, scenario, options, console_.program);
+  }
+
  private:
   sim::RunResult run_schedule(const sim::Scenario& scenario, std::uint64_t seed,
                               const std::string& place, Progress& progress) {
@@ -197,6 +195,7 @@ class Sweep {
   const Arguments& arguments_;
   Console& console_;
   Demands demands_;
+  ReportingFiles files_;
   sim::RunOptions options_;
   sim::Record record_;
   std::optional<sim::targets::Target> target_;
@@ -211,7 +210,7 @@ bool reads_data_once(const Arguments& arguments, const sim::Scenario& scenario,
 ExitStatus execute_run(const Arguments& arguments, Console& console) {
   Sweep sweep(arguments, console);
   const sim::Scenario scenario = scenario_from(arguments, console);
-  const std::vector<std::int32_t> world_sizes = preflight_worlds(arguments, scenario);
+  const std::vector<std::int32_t> world_sizes = worlds_to_run(arguments, scenario, console);
   require_implementation(arguments);
   if (!reads_data_once(arguments, scenario, world_sizes.size())) {
     sim::require_rereadable_data(scenario, "this run");
@@ -230,12 +229,18 @@ ExitStatus execute_run(const Arguments& arguments, Console& console) {
   if (const auto status = run_as_mpi_job(arguments, console, std::ranges::max(world_sizes))) {
     return *status;
   }
+  for (const char* flag : {"--record", "--trace", "--script"}) {
+    require_one_world(arguments, flag, world_sizes.size());
+  }
   const bool speaks = console.job == nullptr || console.job->is_first();
-  const auto record_file =
-      speaks ? open_output(arguments, "--record", scenario, world_sizes.size()) : nullptr;
-  const auto trace_file = open_output(arguments, "--trace", scenario, world_sizes.size());
-  const auto script_file = open_output(arguments, "--script", scenario, world_sizes.size());
-  JunitFile junit(speaks ? arguments : Arguments(), {scenario.path, scenario.data.path});
+  const auto open = [&](const char* flag) {
+    return OutputFile(speaks ? arguments : Arguments(), flag, {scenario.path, scenario.data.path});
+  };
+  OutputFile record_file = open("--record");
+  OutputFile trace_file = open("--trace");
+  OutputFile script_file = open("--script");
+  OutputFile junit = open("--junit");
+  OutputFile html = open("--html");
 
   const sim::RunReport report = sweep.run(scenario, world_sizes);
   if (record_file) sim::write_record(sweep.record(), *record_file);
@@ -243,6 +248,7 @@ ExitStatus execute_run(const Arguments& arguments, Console& console) {
   if (script_file && !report.worlds[0].result.verdict.findings.empty())
     sweep.write_script(*script_file);
   junit.write(sim::run_junit(report, console.program));
+  if (html) html.write(sweep.html(scenario, report));
   if (arguments.has("--json")) {
     console.out << sim::run_json(report);
   } else {
@@ -300,15 +306,10 @@ Command run_command() {
                {"--metadata-only"}},
               {"--record", "FILE", "Write the ids, outputs, gradients and rows as JSON"},
               junit_flag(),
+              html_flag(),
               {"--trace", "FILE",
                "Write a Chrome trace of ranks, streams and collectives, for Perfetto"},
           },
-      .examples = {"fixtures/scenarios/mch-uneven.toml --world 1..8",
-                   "fixtures/scenarios/mch-uneven.toml --inject mch-global-size-from-local",
-                   "model.toml --world 2,3,16 --schedules 100 --require eviction-reset",
-                   "model.toml --as torchrec",
-                   "model.toml --target torchrec --factory my_model:sharding",
-                   "model.toml --data day_0.tsv --set 'tables.*.compute_kernel=dense' --json"},
       .execute = execute_run};
 }
 

@@ -1,9 +1,9 @@
-#include <filesystem>
 #include <ostream>
 
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/console.h"
-#include "shardsim/io/atomic_file.h"
+#include "shardsim/cli/output_file.h"
+#include "shardsim/report/html/html_report.h"
 #include "shardsim/report/tuning_report.h"
 #include "shardsim/scenario/scenario.h"
 #include "shardsim/tuning/advice.h"
@@ -29,23 +29,15 @@ sim::tuning::Options tuning_options_from(const Arguments& arguments) {
 
 ExitStatus execute_tune_zch(const Arguments& arguments, Console& console) {
   sim::tuning::Options options = tuning_options_from(arguments);
-  std::optional<AtomicFile> scenario;
-  if (const auto path = arguments.text("--out")) {
-    std::error_code ignored;
-    if (std::filesystem::equivalent(*path, options.path, ignored)) {
-      throw InputError("--out would replace the data file", "Name another file.");
-    }
-    scenario.emplace(*path);
-  }
+  OutputFile scenario(arguments, "--out", {options.path});
+  OutputFile html(arguments, "--html", {options.path});
   const sim::tuning::Tuning tuning = [&] {
     Progress bar(console);
     options.on_progress = [&](const auto& describe) { bar.update(describe); };
     return sim::tuning::tune(options);
   }();
-  if (scenario) {
-    scenario->write(sim::tuning::scenario_toml(tuning));
-    scenario->commit();
-  }
+  scenario.write(sim::tuning::scenario_toml(tuning));
+  if (html) html.write(sim::tuning_html(tuning));
   if (arguments.has("--json")) {
     console.out << sim::tuning_json(tuning);
   } else {
@@ -71,10 +63,8 @@ Command tune_zch_command() {
                 {"--sort-by", "COLUMN",
                  "Replay in the order of its times; unless given, any timestamp column's"},
                 {"--file-order", "", "Replay in the file's order", Occurs::Optional, {"--sort-by"}},
-                {"--out", "FILE", "Write the recommended scenario there too"}},
-      .examples = {"ratings.csv",
-                   "day_0.gz --feature cat_0 --slots 1000000 --batch-size 2048 --world 8",
-                   "ratings.csv --out tuned.toml --json"},
+                {"--out", "FILE", "Write the recommended scenario there too"},
+                html_flag()},
       .execute = execute_tune_zch};
 }
 

@@ -171,13 +171,14 @@ void add_cautions(Page& page, const tuning::Tuning& tuning) {
     features_by_kind[caution.kind].push_back(caution.feature);
   if (!cautions.empty()) page.blank_line();
   for (const tuning::Caution& caution : cautions) {
-    std::string text =
-        caution.feature.empty() ? caution.message : caution.feature + ": " + caution.message;
+    std::string text = caution.feature.empty()
+                           ? caution.message
+                           : printable(caution.feature) + ": " + caution.message;
     const std::span<const std::string> alike = features_by_kind[caution.kind];
     if (!caution.feature.empty() && alike.size() > 1 &&
         tuning.features.size() > kMostDetailedFeatures) {
       if (caution.feature != alike.front()) continue;
-      text += ". Likewise " + joined(alike.subspan(1), ", ");
+      text += ". Likewise " + printable(joined(alike.subspan(1), ", "));
     }
     page.paragraph({"warning: ", Tone::Caution}, {text}, 0);
   }

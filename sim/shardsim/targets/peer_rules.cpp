@@ -14,7 +14,7 @@ void note_rule(const Peer& peer, const PeerRule& rule, Finding place, PeerVerdic
   constexpr std::array<std::string_view, 3> kEffects = {"fails on this", "answers wrongly",
                                                         "could not be tried on this"};
   place.message =
-      fmt::format("{} \"{}\"{}: {} {} ({}): {}{}{}", rule.holds != nullptr ? "table" : "pool",
+      fmt::format("{} {:?}{}: {} {} ({}): {}{}{}", rule.holds != nullptr ? "table" : "pool",
                   place.table, place.step < 0 ? "" : fmt::format(", step {}", place.step),
                   peer.title, kEffects[static_cast<std::size_t>(rule.effect)], rule.id, rule.reason,
                   rule.way_round.empty() ? "" : " Way round: ", rule.way_round);

@@ -340,7 +340,7 @@ std::optional<std::string> unmet_need(const Support& support, const PlannedCase&
   for (std::size_t index = 0; index < planned.config.tables.size(); ++index) {
     const PlannedTable table(planned, index);
     if (const auto what = unmet_table_need(support, table)) {
-      return fmt::format("the target does not support {} (table \"{}\")", *what, table.config.name);
+      return fmt::format("the target does not support {} (table {:?})", *what, table.config.name);
     }
   }
   return std::nullopt;

@@ -99,7 +99,7 @@ std::vector<Rank> pair_of(const CollectiveSummary& a, const CollectiveSummary& b
       fmt::format(R"({}: rank {} sends {} elements{} to rank {}, which expects {})",
                   describe_collective(sender.kind, sender.label, sender.step, group),
                   sender.world_rank, sent,
-                  table.empty() ? "" : fmt::format(R"( of table "{}")", table), receiver.world_rank,
+                  table.empty() ? "" : fmt::format(" of table {:?}", table), receiver.world_rank,
                   expected),
       pair_of(sender, receiver), sender.step, table);
 }

@@ -27,11 +27,13 @@ function layoutPlace({ views, message }) {
   const own = views.filter(({ name }) => told.includes(`"${name}"`));
   const named = Number(/shard (\d+)/.exec(told)?.[1]);
   const scale = greatest([0n, ...own.flatMap((view) => shardsOf(view).map((shard) => extentOf(shard, 0)[1]))]);
+  // Where one rank is plainly wrong, every shard may differ from the other's, which says no more.
+  const hasCulprit = own.some((view) => view.flaws.length > 0);
   return own.map((view) => {
     const unit = TENSOR_UNITS[view.name] ?? 'row';
     const sizeOf = (size) => (unit === 'row' ? shape(size) : counted(size[0], unit));
     const isRight = samePair(view.published_size, view.size);
-    const remarks = shardRemarks(view, own.find((other) => other !== view), named);
+    const remarks = shardRemarks(view, hasCulprit ? null : own.find((other) => other !== view), named);
     return el('div.view',
       el('p', el('b', `Rank ${view.rank}`), ' publishes ', el('code', view.name), ' as ',
         isRight ? sizeOf(view.size) : [el('b.wrong-text', `✗ ${sizeOf(view.published_size)}`), `; the config gives ${sizeOf(view.size)}`]),

@@ -29,7 +29,7 @@ function findingCard({ number, world, findings, others = [] }, ...extras) {
   const place = placeOf(world, first);
   return el('article.card.finding', { id: `finding-${number}` },
     el('div.finding-head', findingBadge(first), el('h3', first.check),
-      world.size && chip(onWorlds([world.size])),
+      world.size && chip(`world size ${world.size}`),
       first.step >= 0 && chip(`step ${first.step}`),
       first.ranks.length > 0 && chip(ranksNamed(first.ranks)),
       first.table && chip(`table ${first.table}`),

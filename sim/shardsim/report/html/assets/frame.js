@@ -41,7 +41,9 @@ function meter(part, whole, label, hue = HUES[0]) {
 
 /** Text to paste elsewhere. Where the clipboard is closed to a page, the button selects it. */
 function copyable(label, text) {
-  const code = el('pre', { tabindex: 0 }, printableLines(text));
+  // A line must not break at the hyphens of a flag.
+  const words = () => text.split(/( +)/).map((word) => (word.startsWith('-') ? el('span.flag-word', word) : word));
+  const code = el('pre', { tabindex: 0 }, text.includes('\n') ? printableLines(text) : words());
   const copy = button('Copy', async () => {
     getSelection().selectAllChildren(code);
     const isCopied = await navigator.clipboard?.writeText(text).then(() => true, () => false);
@@ -55,7 +57,7 @@ function warningList(warnings) {
   const list = el('ul.warnings');
   const more = paged(list, warnings, 5, 'warning', ({ kind, message, where }) =>
     el('li', el('strong', `! ${kind}`), where && chip(where), el('p', printableLines(message))));
-  return warnings.length > 0 && section({ id: 'warnings', title: 'Warnings', remark: 'Legal, but probably not meant.' }, list, more);
+  return warnings.length > 0 && section({ id: 'warnings', title: 'Warnings' }, list, more);
 }
 
 function themeButton() {

@@ -25,7 +25,7 @@ function fuzzVerdict(report) {
 
 function shrinkFigures(failure) {
   const nouns = ['rank', 'table', 'step', 'id'];
-  return el('p.shrunk', `Case ${failure.case}, the first of ${commas(failure.failed_cases)} to fail so`,
+  return el('p.shrunk', `Case ${failure.case}`, failure.failed_cases > 1 && `, the first of ${commas(failure.failed_cases)} to fail so`,
     failure.shrink_runs > 0 ? [`, shrunk in ${counted(failure.shrink_runs, 'run')}:`,
       nouns.map((noun, i) => chip(`${commas(failure.original[i])} → ${counted(failure[`${noun}s`], noun)}`))] : '.');
 }

@@ -1,5 +1,7 @@
 // The page of `run`.
 
+const CHECK_WORDS = { pass: 'passed', fail: 'failed', skipped: 'skipped' };
+
 function runVerdict(report, topics, warnings) {
   const { worlds } = report;
   const failed = worlds.filter(({ status }) => status !== 'pass');
@@ -7,11 +9,11 @@ function runVerdict(report, topics, warnings) {
   const sizesOf = (some) => onWorlds(some.map(({ size }) => size));
   const checks = distinct(topics.map(({ findings }) => findings[0].check));
   const results = worlds.map(checksOf);
-  const passed = results[0].filter((_, i) => results.some((each) => each[i].status === 'pass') && results.every((each) => each[i].status !== 'fail'));
+  const overall = results[0].map((_, i) => ['fail', 'pass', 'skipped'].find((wanted) => results.some((each) => each[i].status === wanted)));
   const schedules = sum(worlds.map((world) => world.schedules));
   const headline = {
     pass: `${report.metadata_only ? 'The layouts are right' : 'Every check that applies holds'} ${sizesOf(worlds)}`,
-    fail: `${checks.join(', ')} ${sizesOf(failed)}`,
+    fail: `Failed ${sizesOf(failed)}: ${checks.join(', ')}`,
     skipped: `The target cannot run this ${sizesOf(failed)}`,
   }[status];
   return verdictBanner({
@@ -19,7 +21,7 @@ function runVerdict(report, topics, warnings) {
     facts: [`seed ${report.seed}`, report.implementation, worlds.length === 1 && status === 'pass' && !report.metadata_only && `digest ${worlds[0].digest}`],
     figures: [
       worlds.length > 1 && [`${worlds.length - failed.length} of ${worlds.length}`, 'world sizes pass'],
-      [`${passed.length} of ${results[0].length}`, 'checks pass'],
+      ...CHECK_STATUSES.map((each) => overall.includes(each) && [overall.filter((own) => own === each).length, `checks ${CHECK_WORDS[each]}`]),
       [commas(sum(results.flat().map(({ compared }) => compared))), 'comparisons'],
       schedules > worlds.length && [commas(schedules), 'schedules'],
       warnings.length > 0 && [commas(warnings.length), warnings.length === 1 ? 'warning' : 'warnings'],

@@ -79,7 +79,7 @@ function shardOverview(world, onChoose) {
   const bound = (level) => brief(Math.round(most / 10 ** level));
   return el('div.card',
     el('figure.picture',
-      el('div.column-axis', { style: { height: area.style.height } }, el('span', 'rank 0'), el('span', world.size - 1)),
+      el('div.column-axis', { style: { height: area.style.height } }, el('span', 'rank 0'), el('span', `rank ${world.size - 1}`)),
       el('div', el('div.axis', el('span', { style: { left: 0 } }, 'first table'), el('span', { style: { left: '100%' } }, 'last table')), area)),
     legend(...paths.map((_, level) => [`level-${level}`, `up to ${bound(level)}${level === 0 ? ' values on the rank' : ''}`]),
       columns.some((column) => column.matches('.marked')) && ['flag', 'a table with a finding']));

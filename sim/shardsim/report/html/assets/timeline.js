@@ -53,8 +53,11 @@ function raceLink(spans, lanes, { begin, end }) {
   const blamed = spans.filter((span) => span.isBlamed);
   if (blamed.length !== 2) return null;
   const [a, b] = blamed.map((span) => ({ x: ((span.begin + span.end) / 2 - begin) / (end - begin), y: lanes.indexOf(span.lane) + 0.5 }));
-  const inset = 0.4 * Math.sign(b.y - a.y);
-  return stretched(1, lanes.length, svg('path.race', { d: `M${a.x} ${a.y + inset}L${b.x} ${b.y - inset}` }));
+  const below = lanes.length + 0.3;
+  return [
+    stretched(1, lanes.length, svg('path.race', { d: `M${a.x} ${a.y + 0.4}V${below}H${b.x}V${b.y + 0.4}` })),
+    el('span.race-label', { style: { right: share(1 - Math.max(a.x, b.x), 1) } }, 'nothing orders these two'),
+  ];
 }
 
 /** For a finding that blames no one piece of work: its step, on its ranks. */
@@ -115,7 +118,7 @@ function timelineChart(world, ranks, during) {
 function timelineLegend(world) {
   const spans = spansOf(world.timeline);
   const steps = distinct(spans.map((span) => span.step)).filter((step) => step >= 0).sort((a, b) => a - b);
-  return legend(['span.work.stepless', 'work'], ['span.collective.stepless', 'a collective'], ['waiting', 'waiting for a stream'],
+  return legend(['span.work.stepless', 'work'], ['span.collective.stepless', 'a collective, with its step or its name'], ['waiting', 'waiting for a stream'],
     spans.some((span) => span.state === 'enqueued') && ['span.enqueued.stepless', 'only enqueued'],
     ...steps.slice(0, HUES.length).map((step) => ['span.collective', `step ${step}`, hueOf(step)]),
     world.findings.length > 0 && ['wrong', 'where a check failed']);

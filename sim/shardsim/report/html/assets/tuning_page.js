@@ -29,7 +29,7 @@ function sizeChart(feature) {
   const bound = { name: 'best possible', sign: '◇', dash: '1 3', points: feature.best_possible.map((size) => point('best possible', size)) };
   return lineChart({
     title: 'Hit rate by size', series: [bound, ...series], xTitle: 'rows of the table, on a log scale',
-    xRange: [sizes[0], sizes.at(-1)].map(Math.log2), xTicks: sizes.map((rows) => [Math.log2(rows), brief(rows)]),
+    xRange: [sizes[0], sizes.at(-1)].map(Math.log2), xTicks: sizes.map((rows) => [Math.log2(rows), rows < 1e4 ? commas(rows) : brief(rows)]),
   });
 }
 

@@ -1,0 +1,34 @@
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardsim/cli/command.h"
+#include "shardsim/io/atomic_file.h"
+
+namespace shardsim::cli {
+
+[[nodiscard]] Flag junit_flag();
+[[nodiscard]] Flag html_flag();
+
+/// The file that a flag names, if it was given. It is opened at once, so that a bad path costs no
+/// run.
+class OutputFile {
+ public:
+  /// Throws InputError if it is one of `inputs`, or if another flag would write it too.
+  OutputFile(const Arguments& arguments, const std::string& flag,
+             const std::vector<std::string>& inputs);
+
+  explicit operator bool() const { return file_.has_value(); }
+  /// Requires that the flag was given.
+  [[nodiscard]] AtomicFile& operator*() { return *file_; }
+
+  /// Makes this the whole file. Without the flag, it does nothing.
+  void write(const std::string& document);
+
+ private:
+  std::optional<AtomicFile> file_;
+};
+
+}  // namespace shardsim::cli

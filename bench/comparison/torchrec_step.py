@@ -1,5 +1,6 @@
 """One rank of TorchRec's DistributedModelParallel, which answers what step_worker does."""
 
+import os
 import time
 from typing import Any
 
@@ -26,9 +27,18 @@ def first_weights(table: int, offsets: list[int], shape: list[int]) -> Any:
     return by_phase[(table + rows) % 61]
 
 
+def take_own_cores() -> None:
+    """As our ranks do, for gloo's threads too."""
+    cores = sorted(os.sched_getaffinity(0))
+    if len(cores) >= dist.get_world_size():
+        for thread in os.listdir("/proc/self/task"):
+            os.sched_setaffinity(int(thread), cores[dist.get_rank() :: dist.get_world_size()])
+
+
 class TorchRecRank:
     def __init__(self, device: Any) -> None:
         keep_freed_memory()
+        take_own_cores()
         self._device = device
         self._env = ShardingEnv.from_process_group(dist.group.WORLD)
         self._model: Any = None

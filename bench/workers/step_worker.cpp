@@ -7,6 +7,7 @@
 // {"ids", "dense", "outputs"} trains on the batches of a file, through the DLRM's dense layers or
 // else with the fixed gradients, and may write the last outputs to a file.
 
+#include <sched.h>
 #include <sys/stat.h>
 
 #include <numeric>
@@ -146,11 +147,22 @@ std::string pipe_of(const std::string& folder, Rank rank) {
   return folder + "/requests" + std::to_string(rank);
 }
 
+/// Deals the cores out in turn. A rank that a pipe wakes may otherwise land on its waker's.
+void take_own_cores(const Communicator& world) {
+  cpu_set_t cores;
+  if (::sched_getaffinity(0, sizeof cores, &cores) != 0 || CPU_COUNT(&cores) < world.size()) return;
+  for (int core = 0, dealt = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &cores) && dealt++ % world.size() != world.rank()) CPU_CLR(core, &cores);
+  }
+  ::sched_setaffinity(0, sizeof cores, &cores);
+}
+
 // Rank 0 passes the requests on through pipes, since a rank that waited for them in MPI would poll,
 // and take time from the peer.
 int serve_as_rank(const std::string& folder) {
   const auto session = start_mpi();
   Communicator& world = session->world();
+  take_own_cores(world);
   StepWorker worker(world);
   if (world.rank() > 0) {
     std::ifstream pipe(pipe_of(folder, world.rank()));

@@ -25,6 +25,9 @@ namespace {
 /// More steps or occurrences than any run has, and few enough that sums of them cannot overflow.
 constexpr std::int64_t kMaxTally = std::int64_t{1} << 61;
 
+/// In place of a row, this less k notes that the id is the history's k-th candidate.
+constexpr std::int64_t kFirstUndecided = kNoRow - 1;
+
 std::int64_t resident_capacity(const Shard& shard) {
   return std::max<std::int64_t>(shard.zch_slots.size() - 1, 0);
 }
@@ -79,11 +82,10 @@ class Mch final : public Remapper {
           access_.allows(step, run) ? std::min(recorded_count, count_of(run.ids)) : 0;
       recorded_count -= recorded;
       if (round.evicted_a_seen_id) turn_out(run.ids.first(recorded), run.rows.first(recorded));
+      if (round_due) settle(run.rows.first(recorded));
       look_up(run.ids.subspan(recorded), run.rows.subspan(recorded));
     }
     if (round_due) {
-      for (const auto& [row, candidate] : undecided_) *row = history_.candidates()[candidate].place;
-      undecided_.clear();
       history_.clear();
       occurrence_count_ = 0;
     }
@@ -158,6 +160,16 @@ class Mch final : public Remapper {
     }
   }
 
+  /// Replaces each note by the row that the round has left its candidate.
+  void settle(std::span<std::int64_t> rows) const {
+    const std::span<const History::Entry> candidates = history_.candidates();
+    if (candidates.empty()) return;
+    for (std::int64_t& row : rows) {
+      const std::int64_t is_note = -std::int64_t{row <= kFirstUndecided};
+      row = (candidates[(kFirstUndecided - row) & is_note].place & is_note) | (row & ~is_note);
+    }
+  }
+
   /// Gives fallback rows to the ids that have lost theirs since they were recorded.
   void turn_out(std::span<const std::int64_t> ids, std::span<std::int64_t> rows) const {
     for (std::int64_t i = 0; i < count_of(ids); ++i) {
@@ -174,13 +186,12 @@ class Mch final : public Remapper {
   }
 
   /// Adds the leading writable ids to the history, as far as it has room, and returns how many.
-  /// Each gets the row that it has before any round.
+  /// Each gets its present row or, if a round is due and may admit it, a note for `settle`.
   std::int64_t record(const StepInfo& step, std::span<const RemapRun> runs, bool round_due) {
     std::int64_t id_count = 0;
     for (const RemapRun& run : runs) id_count += access_.allows(step, run) ? count_of(run.ids) : 0;
     const std::int64_t recorded_count = history_room(id_count);
     std::int64_t room = recorded_count;
-    undecided_.clear();
     for (const RemapRun& run : runs) {
       if (!access_.allows(step, run)) continue;
       const std::int64_t count = std::min(room, count_of(run.ids));
@@ -209,11 +220,12 @@ class Mch final : public Remapper {
                             {ids[i], run.occurrences(part.begin + i), step_count_, position});
       rows[i] = mirror(position);
     }
+    const FallbackRule fallback = fallback_;
     for (const std::int32_t i : misses) {
-      rows[i] = fallback_.miss_row(ids[i]);
+      const std::int64_t row = fallback.miss_row(ids[i]);
       const std::int64_t candidate = history_.add_candidate(
-          matches.hashes[i], {ids[i], run.occurrences(part.begin + i), step_count_, rows[i]});
-      if (round_due) undecided_.emplace_back(rows + i, candidate);
+          matches.hashes[i], {ids[i], run.occurrences(part.begin + i), step_count_, row});
+      rows[i] = round_due ? kFirstUndecided - candidate : row;
     }
   }
 
@@ -383,10 +395,8 @@ class Mch final : public Remapper {
 
   ChangeLog changes_;
   RemapCounts counts_;
-  // These two are clear between steps.
-  /// Where the step wants the row of a candidate, which the round may yet admit.
-  std::vector<std::pair<std::int64_t*, std::int64_t>> undecided_;
-  /// Bit 1 + p says that position p has a new owner. Bit 0 stands for every miss.
+  /// Bit 1 + p says that position p has a new owner. Bit 0 stands for every miss. All are clear
+  /// between steps.
   std::vector<std::uint64_t> new_marks_;
 };
 

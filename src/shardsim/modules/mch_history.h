@@ -22,9 +22,13 @@ class History {
   [[nodiscard]] std::span<const Entry> residents() const {
     return std::span(residents_).first(resident_count_);
   }
-  [[nodiscard]] std::span<Entry> candidates() { return candidates_; }
-  [[nodiscard]] std::span<const Entry> candidates() const { return candidates_; }
-  [[nodiscard]] std::int64_t size() const { return resident_count_ + count_of(candidates_); }
+  [[nodiscard]] std::span<Entry> candidates() {
+    return std::span(candidates_).first(candidate_count_);
+  }
+  [[nodiscard]] std::span<const Entry> candidates() const {
+    return std::span(candidates_).first(candidate_count_);
+  }
+  [[nodiscard]] std::int64_t size() const { return resident_count_ + candidate_count_; }
   [[nodiscard]] bool has(const Usage& resident) const {
     return resident.last_entry >= first_entry_;
   }
@@ -35,8 +39,9 @@ class History {
       residents_.resize(resident_count_ + resident_count);
     }
     if (candidate_count == 0) return;
-    index_.reserve(count_of(candidates_) + candidate_count, candidates_.data(),
-                   count_of(candidates_));
+    const std::int64_t room = candidate_count_ + candidate_count;
+    if (room > count_of(candidates_)) candidates_.resize(room);
+    index_.reserve(room, candidates_.data(), candidate_count_);
   }
 
   /// `seen.place` is the position of `resident`.
@@ -57,29 +62,31 @@ class History {
 
   /// Returns its position among the candidates.
   [[gnu::always_inline]] std::int64_t add_candidate(std::uint64_t hash, Entry seen) {
-    const std::int64_t known = index_.find(hash, seen.id, candidates_.data());
-    if (known != TagIndex::kAbsent) {
-      candidates_[known].count += seen.count;
-      candidates_[known].time = seen.time;
-      return known;
+    const std::int64_t next = candidate_count_;
+    const std::int64_t at = index_.find_or_insert(hash, seen.id, candidates_.data(), next);
+    if (at == next) {
+      candidate_count_ = next + 1;
+    } else {
+      seen.count += candidates_[at].count;
     }
-    index_.insert(hash, count_of(candidates_));
-    candidates_.emplace_back() = seen;
-    return count_of(candidates_) - 1;
+    candidates_[at] = seen;
+    return at;
   }
 
   void clear() {
     first_entry_ += resident_count_;
     resident_count_ = 0;
-    index_.clear(count_of(candidates_));
-    candidates_.clear();
+    index_.clear(candidate_count_);
+    candidate_count_ = 0;
   }
 
  private:
   /// Residents' entries are numbered on from round to round, so none has to forget its old one.
   std::int64_t first_entry_ = 0;
   std::int64_t resident_count_ = 0;
-  std::vector<Entry> residents_;  ///< Has unused room at its end.
+  std::int64_t candidate_count_ = 0;
+  // Both have unused room at their ends.
+  std::vector<Entry> residents_;
   std::vector<Entry> candidates_;
   TagIndex index_;
 };

@@ -49,11 +49,16 @@ class TagIndex {
     __builtin_prefetch(&buckets_[home_of(hash)]);
   }
 
-  /// Where the id most likely is, or 0.
-  [[nodiscard]] std::int64_t guess(std::uint64_t hash) const {
+  struct Guess {
+    std::int64_t position;  ///< Where the id most likely is, or 0.
+    bool is_only;           ///< It can be nowhere else.
+  };
+
+  [[nodiscard]] Guess guess(std::uint64_t hash) const {
     const Bucket& bucket = buckets_[home_of(hash)];
     const std::uint64_t matches = bucket.slots_tagged(tag_of(hash));
-    return bucket.positions[first_of(matches | kLastSlot)] & -std::int64_t{matches != 0};
+    return {bucket.positions[first_of(matches | kLastSlot)] & -std::int64_t{matches != 0},
+            ((matches & (matches - 1)) | bucket.tags / kOnePassed) == 0};
   }
 
   template <typename Record>
@@ -76,12 +81,27 @@ class TagIndex {
     for (std::size_t at = home_of(hash);; at = next(at)) {
       Bucket& bucket = buckets_[at];
       if (const std::uint64_t vacant = bucket.slots_tagged(0); vacant != 0) {
-        bucket.tags |= tag_of(hash) << (8 * first_of(vacant));
-        bucket.positions[first_of(vacant)] = position;
+        bucket.fill(first_of(vacant), tag_of(hash), position);
         return;
       }
       if (bucket.tags < kManyPassed) bucket.tags += kOnePassed;
     }
+  }
+
+  /// Returns the id's position, which is `position` if it was absent. Requires room for it.
+  template <typename Record>
+  [[gnu::always_inline]] std::int64_t find_or_insert(std::uint64_t hash, std::int64_t id,
+                                                     const Record* records, std::int64_t position) {
+    Bucket& home = buckets_[home_of(hash)];
+    const std::uint64_t vacant = home.slots_tagged(0);
+    if ((home.slots_tagged(tag_of(hash)) | home.tags / kOnePassed) == 0 && vacant != 0) {
+      home.fill(first_of(vacant), tag_of(hash), position);
+      return position;
+    }
+    const std::int64_t known = find(hash, id, records);
+    if (known != kAbsent) return known;
+    insert(hash, position);
+    return position;
   }
 
   /// Requires that this position was inserted under this hash.
@@ -123,6 +143,11 @@ class TagIndex {
   struct alignas(64) Bucket {
     std::uint64_t tags = 0;  ///< 0 marks a vacant slot.
     std::array<std::int64_t, 7> positions{};
+
+    void fill(unsigned slot, std::uint64_t tag, std::int64_t position) {
+      tags |= tag << (8 * slot);
+      positions[slot] = position;
+    }
 
     /// The top bit of each byte that equals `tag`.
     [[nodiscard]] std::uint64_t slots_tagged(std::uint64_t tag) const {

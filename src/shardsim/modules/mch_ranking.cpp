@@ -212,6 +212,11 @@ std::int64_t Ranking::draw_sample(bool of_watched) {
     return std::max(below - 2 * std::sqrt(below), 0.0) * static_cast<double>(stride) <
            static_cast<double>(challenger_count(cutoff));
   };
+  // Each try reads all the candidates, and where they are that many the last usually settles it.
+  if (count_of(result_.winners) > count_of(residents_) && !sample_.empty() &&
+      too_low(sample_.back())) {
+    return count_of(sample_);
+  }
   return std::ranges::partition_point(sample_, too_low) - sample_.begin();
 }
 

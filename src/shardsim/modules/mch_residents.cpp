@@ -2,7 +2,7 @@
 
 namespace shardsim::collision {
 
-// Each loop asks for the memory that the next one reads, and only the last one branches on data.
+// Each loop asks for the memory that a later one reads, and only the few doubts take a branch.
 void ResidentList::match(std::span<const std::int64_t> ids, Matches& matches) const {
   const auto id_count = static_cast<std::int32_t>(ids.size());
   matches.hit_count = 0;
@@ -20,10 +20,18 @@ void ResidentList::match(std::span<const std::int64_t> ids, Matches& matches) co
     index_.prefetch(hash);
     matches.hashes[i] = hash;
   }
+  std::array<std::int32_t, Matches::kMostIds> doubts;
+  std::size_t doubt_count = 0;
   for (std::int32_t i = 0; i < id_count; ++i) {
-    const std::int64_t position = index_.guess(matches.hashes[i]);
+    const auto [position, is_only] = index_.guess(matches.hashes[i]);
     __builtin_prefetch(usages + position);
     matches.positions[i] = position;
+    doubts[doubt_count] = i;
+    doubt_count += is_only ? 0 : 1;
+  }
+  for (const std::int32_t i : std::span(doubts).first(doubt_count)) {
+    matches.positions[i] =
+        std::max<std::int64_t>(index_.find(matches.hashes[i], ids[i], usages), 0);
   }
   std::int64_t hit_count = 0;
   for (std::int32_t i = 0; i < id_count; ++i) {
@@ -31,20 +39,8 @@ void ResidentList::match(std::span<const std::int64_t> ids, Matches& matches) co
     matches.misses[i - hit_count] = i;
     hit_count += usages[matches.positions[i]].id == ids[i] ? 1 : 0;
   }
-  const std::int64_t doubt_count = id_count - hit_count;
-  std::int64_t miss_count = 0;
-  for (std::int64_t k = 0; k < doubt_count; ++k) {
-    const std::int32_t i = matches.misses[k];
-    const std::int64_t position = index_.find(matches.hashes[i], ids[i], usages);
-    if (position == TagIndex::kAbsent) {
-      matches.misses[miss_count++] = i;
-    } else {
-      matches.positions[i] = position;
-      matches.hits[hit_count++] = i;
-    }
-  }
   matches.hit_count = hit_count;
-  matches.miss_count = miss_count;
+  matches.miss_count = id_count - hit_count;
 }
 
 void ResidentList::extend(std::int64_t count) {

@@ -9,6 +9,8 @@ from pathlib import Path
 from .marks import PageError
 
 _FLAG = re.compile(r"--[a-z][a-z0-9-]*")
+# The launcher takes these itself, so the program's help does not list them.
+_LAUNCHER_FLAGS = {"--no-install"}
 _WORD = re.compile(r"[a-z][a-z-]*")
 
 
@@ -42,7 +44,7 @@ class Usage:
         if flags is None:
             raise PageError(f"shardsim has no command {command}")
         for word in words:
-            if (flag := _FLAG.match(word)) and flag[0] not in flags:
+            if (flag := _FLAG.match(word)) and flag[0] not in flags | _LAUNCHER_FLAGS:
                 raise PageError(f"{command or 'shardsim'} has no flag {flag[0]}")
 
     def _flags_of(self, command: str) -> set[str] | None:

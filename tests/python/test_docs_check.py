@@ -53,7 +53,8 @@ class DocsCheck(CommandCase):
         table = '{ name = "mine", num_embeddings = 5, embedding_dim = 4 }'
         page = (
             "# Top\n[a](#top) [b](docs/other.md#the-other-page) [c](docs/other.md#twice-1)\n"
-            "[d](https://example.org/none) `src/one.cpp` `src/NAME.cpp` `run --world 2`\n\n"
+            "[d](https://example.org/none) `src/one.cpp` `src/NAME.cpp` `run --world 2`\n"
+            "`./shardsim --no-install`\n\n"
             + block("toml", f"# mine.toml\ntables = [{table}]")
             + block("toml", '[optimizer]\ntype = "adam"')
             + block(

@@ -1,6 +1,7 @@
 #include "shardsim/runner/training_checkpoint.h"
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 

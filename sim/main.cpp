@@ -2,6 +2,7 @@
 #include <string>
 #include <vector>
 
+#include "program_allocator.h"
 #include "shardsim/cli/program.h"
 
 int main(int argc, char** argv) {

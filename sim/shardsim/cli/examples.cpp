@@ -16,6 +16,7 @@ constexpr Example kHelpExamples[] = {
     {"Judge real TorchRec", "run model.toml --target torchrec"},
 
     {"See where the shards go on 16 ranks", "plan model.toml --world 16"},
+    {"Draw the plan as a page", "plan model.toml --world 16 --html plan.html"},
     {"Try another sharding, and get the plan as JSON",
      "plan model.toml --set 'tables.*.sharding_type=row_wise' --json"},
 
@@ -23,7 +24,7 @@ constexpr Example kHelpExamples[] = {
     {"Keep your model, and vary its world, plan and data",
      "fuzz --around model.toml --world 1..8 --cases 20"},
     {"Watch a known bug being found and shrunk",
-     "fuzz --inject mch-global-size-from-local --fail-fast"},
+     "fuzz --inject mch-global-size-from-local --fail-fast --html fuzz.html"},
     {"Search TorchRec for faults that are not yet known",
      "fuzz --target torchrec --world 1..4 --avoid-known"},
 
@@ -41,7 +42,8 @@ constexpr Example kHelpExamples[] = {
     {"Write one unsharded file for serving",
      "reshard saved --to model.toml --world 1 --out serving"},
 
-    {"Choose a size and an eviction policy for each column of ids", "tune-zch ratings.csv"},
+    {"Choose a size and an eviction policy for each column of ids",
+     "tune-zch ratings.csv --html tuning.html"},
     {"Choose for a given size and world, and write the scenario",
      "tune-zch ratings.csv --feature movie --slots 1024 --world 8 --out tuned.toml"},
 

@@ -5,8 +5,8 @@
 
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/console.h"
-#include "shardsim/cli/junit_file.h"
 #include "shardsim/cli/known_bugs.h"
+#include "shardsim/cli/output_file.h"
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/report/json.h"
 #include "shardsim/report/junit.h"
@@ -54,7 +54,7 @@ ExitStatus execute_repro(const Arguments& arguments, Console& console) {
     return ExitStatus::Held;
   }
 
-  JunitFile junit(arguments, {});
+  OutputFile junit(arguments, "--junit", {});
   const std::vector<sim::Reproduction> reproductions =
       reproduce_each(bugs, device_from(arguments), console);
   junit.write(sim::repro_junit(reproductions, console.program));

@@ -19,6 +19,8 @@ constexpr double kBytesPerId = sizeof(std::int64_t);
 constexpr double kBytesPerRank = 8192;
 constexpr double kBytesPerPairOfRanks = 16;
 constexpr double kBytesPerOracleRow = 80;
+constexpr double kCopiesOfAnId = 6;
+constexpr double kCopiesOfAnOutput = 3;  // And as many of its gradient.
 
 double real(std::int64_t count) { return static_cast<double>(count); }
 
@@ -34,7 +36,8 @@ double stored_bytes_per_row(const TableConfig& table, std::int64_t width) {
 /// What one table takes, by its plan.
 struct TableFootprint {
   TableFootprint(const EmbeddingsConfig& config, const ShardingPlan& plan, std::size_t index)
-      : table(config.tables[index]), layout(plan.tables[index]) {
+      : table(config.tables[index]) {
+    const TablePlan& layout = plan.tables[index];
     const bool is_everywhere = layout.sharding_type == ShardingType::DataParallel;
     const double replicas =
         is_everywhere ? 1 : real(count_of(replica_group_of(config.replication, plan.world, 0)));
@@ -49,13 +52,7 @@ struct TableFootprint {
     }
   }
 
-  /// How often the vectors of a pooled batch exist before they are summed.
-  [[nodiscard]] double partial_sum_count() const {
-    return table.pooling == Pooling::None ? 1 : layout.row_shard_count;
-  }
-
   const TableConfig& table;
-  const TablePlan& layout;
   double flat_bytes = 0;
   double sparse_bytes_per_row = 0;  ///< Over the copies that are sure to learn of a row.
 };
@@ -106,12 +103,14 @@ void add_feature(const Scenario& scenario, const DealtFeature& feature,
                  const std::vector<TableFootprint>& tables, RunBytes& bytes) {
   const SyntheticBags bags = synthetic_bags_of(scenario, feature.tables.front());
   const double steps = real(scenario.steps);
+  const bool trains =
+      scenario.pipeline != PipelineType::Eval && count_of(scenario.eval_steps) < scenario.steps;
+  const double vector_copies = kCopiesOfAnOutput * (trains ? 2 : 1);
   for (const std::size_t index : feature.tables) {
     const TableFootprint& footprint = tables[index];
     const TableConfig& table = footprint.table;
     const StepTraffic traffic = traffic_of(scenario, table, bags);
-    bytes.step +=
-        6 * kBytesPerId * traffic.ids + (3 + footprint.partial_sum_count()) * traffic.vector_bytes;
+    bytes.step += kCopiesOfAnId * kBytesPerId * traffic.ids + vector_copies * traffic.vector_bytes;
     bytes.record += steps * (traffic.vector_bytes + kBytesPerId * (traffic.ids + 3 * traffic.bags));
     // Which rows a remapper gives out is not known, nor which two features have in common.
     const bool is_first =
@@ -161,7 +160,9 @@ MemoryNeed memory_to_run(const Scenario& scenario, RunManner manner) {
   const std::vector<TableFootprint> tables = footprints_of(config, plan);
   RunBytes bytes;
   for (const TableFootprint& table : tables) {
-    bytes.flat += table.flat_bytes * (manner.metadata_only ? 1 : 3);
+    // Without steps, one rank may have ended before the next begins. With them there are the model,
+    // its twin and a report of their first state.
+    bytes.flat += table.flat_bytes * (manner.metadata_only ? 1.0 / scenario.world_size : 3);
   }
   const bool takes_steps = !manner.metadata_only && scenario.steps > 0;
   if (takes_steps && scenario.batches.empty() && !reads_file(scenario)) {
@@ -194,7 +195,7 @@ MemoryNeed memory_to_train(const TrainingJob& job) {
   for (const TableFootprint& each : footprints_of(job.embeddings, plan)) {
     flat_bytes += each.flat_bytes;
     step_bytes += samples * real(count_of(features_of(each.table)) * each.table.embedding_dim) *
-                  kBytesPerFloat * (2 + each.partial_sum_count());
+                  kBytesPerFloat * 2;
   }
   for (const std::int64_t width : job.model.over_arch_layer_sizes) {
     step_bytes += samples * real(width) * kBytesPerFloat;

@@ -86,7 +86,11 @@ RunResult run_scenario(const Scenario& scenario, const RunOptions& options) {
       (scenario.checkpoint || options.checkpoint.load || options.checkpoint.save)) {
     return run_with_checkpoints(scenario, options, run_leg);
   }
-  return run_leg(scenario, options, *make_dealer(scenario), nullptr);
+  if (!options.metadata_only) return run_leg(scenario, options, *make_dealer(scenario), nullptr);
+  // The layout can be checked even where a step would be too large to deal.
+  Scenario without_steps = scenario;
+  without_steps.steps = 0;
+  return run_leg(scenario, options, *make_dealer(without_steps), nullptr);
 }
 
 }  // namespace shardsim::sim

@@ -43,7 +43,7 @@ void require_step_to_fit(const Scenario& scenario) {
 
 std::unique_ptr<BatchSource> source_of(const Scenario& scenario, DealPosition start) {
   if (!scenario.batches.empty()) return make_literal_source(scenario);
-  require_step_to_fit(scenario);
+  if (scenario.steps > 0) require_step_to_fit(scenario);
   if (reads_file(scenario)) return make_file_source(scenario, start.sample);
   const DataFormat format = scenario.data.format;
   if (format != DataFormat::Guess && format != DataFormat::Synthetic) {

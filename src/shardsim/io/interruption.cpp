@@ -62,10 +62,10 @@ void end_cleanly_on_signals() {
 SignalHold::SignalHold() { ++signal_hold_count; }
 
 SignalHold::~SignalHold() {
-  if (--signal_hold_count == 0 && is_interrupted()) die_unless_handled(held_signal);
+  if (--signal_hold_count == 0 && held_signal != 0) die_unless_handled(held_signal);
 }
 
-bool is_interrupted() { return held_signal != 0; }
+bool is_interrupted() { return held_signal != 0 && signal_hold_count > 0; }
 
 void refuse_if_interrupted() {
   if (is_interrupted()) throw EnvironmentError("interrupted by a signal");

@@ -24,7 +24,8 @@ std::string spill_folder() {
 
 [[noreturn]] void fail_to_spill(int error) {
   throw EnvironmentError(
-      fmt::format("cannot use a temporary file in {:?}: {}. Set TMPDIR to a folder with room.",
+      fmt::format("cannot use a temporary file in {:?}: {}\n  Make room there, or set TMPDIR to "
+                  "another folder.",
                   spill_folder(), std::generic_category().message(error)));
 }
 

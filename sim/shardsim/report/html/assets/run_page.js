@@ -10,6 +10,10 @@ function runVerdict(report, topics, warnings) {
   const checks = distinct(topics.map(({ findings }) => findings[0].check));
   const results = worlds.map(checksOf);
   const overall = results[0].map((_, i) => ['fail', 'pass', 'skipped'].find((wanted) => results.some((each) => each[i].status === wanted)));
+  const tally = (wanted) => {
+    const count = overall.filter((each) => each === wanted).length;
+    return count > 0 && [count, `${count === 1 ? 'check' : 'checks'} ${CHECK_WORDS[wanted]}`];
+  };
   const schedules = sum(worlds.map((world) => world.schedules));
   const headline = {
     pass: `${report.metadata_only ? 'The layouts are right' : 'Every check that applies holds'} ${sizesOf(worlds)}`,
@@ -21,7 +25,7 @@ function runVerdict(report, topics, warnings) {
     facts: [`seed ${report.seed}`, report.implementation, worlds.length === 1 && status === 'pass' && !report.metadata_only && `digest ${worlds[0].digest}`],
     figures: [
       worlds.length > 1 && [`${worlds.length - failed.length} of ${worlds.length}`, 'world sizes pass'],
-      ...CHECK_STATUSES.map((each) => overall.includes(each) && [overall.filter((own) => own === each).length, `checks ${CHECK_WORDS[each]}`]),
+      ...CHECK_STATUSES.map(tally),
       [commas(sum(results.flat().map(({ compared }) => compared))), 'comparisons'],
       schedules > worlds.length && [commas(schedules), 'schedules'],
       warnings.length > 0 && [commas(warnings.length), warnings.length === 1 ? 'warning' : 'warnings'],

@@ -1,6 +1,6 @@
 // The tables of a world: a line for each, which opens into its picture, under a map of them all.
 
-const MOST_TABLES_OPEN = 8;
+const MOST_TABLES_OPEN = 12;
 const TABLES_PER_PAGE = 24;
 const SHARE_LEVELS = 4;
 
@@ -116,5 +116,5 @@ function shardList(world) {
   const isLong = world.tables.length > MOST_TABLES_OPEN;
   const titles = el('div.table-titles', { 'aria-hidden': true }, el('span.table-name', 'table'), el('span.table-type', 'sharding'),
     el('span.table-shape', 'rows × columns'), el('span.table-bytes', world.loads && 'memory'), el('span', world.size > 1 ? `ranks 0–${world.size - 1}` : 'rank 0'));
-  return [isLong && shardOverview(world, choose), el('div.card.tables', isLong && filter, titles, list, footer, shardLegend(world))];
+  return [world.tables.length > TABLES_PER_PAGE && shardOverview(world, choose), el('div.card.tables', isLong && filter, titles, list, footer, shardLegend(world))];
 }

@@ -2,6 +2,7 @@
 
 const SPAN_KINDS = ['work', 'collective', 'wait'];
 const SPAN_STATES = ['done', 'stuck', 'enqueued'];
+const COLLECTIVE_CHECKS = ['no-deadlock', 'collective-match'];
 const RANKS_AT_FIRST = 4;
 const MOST_ZOOM = 256;
 
@@ -16,17 +17,18 @@ function spansOf(timeline) {
 const blamedSpans = (world) => (world.timeline ? spansOf(world.timeline).filter((span) => span.isBlamed) : []);
 const inStep = (step) => (step >= 0 ? ` of step ${step}` : '');
 
-/** Any failure leaves collectives open, so they count only for a finding about collectives. */
+/** Any failure leaves collectives open, so only those count that a finding about collectives names. */
 function stallsOf(world) {
-  const isAboutThem = world.findings?.some(({ check, ranks }) =>
-    check === 'collective-match' || (check === 'no-deadlock' && (ranks.length > 1 || blamedSpans(world).length === 0)));
-  return isAboutThem ? (world.timeline?.stalls ?? []) : [];
+  const finding = world.findings.find(({ check }) => COLLECTIVE_CHECKS.includes(check));
+  if (!finding || !world.timeline || blamedSpans(world).length > 0) return [];
+  const isNamed = (label) => finding.message.includes(`"${label}"`);
+  return world.timeline.stalls.filter(({ label }) => isNamed(label)).map((stall) => ({
+    ...stall, covers: (label) => label === stall.label || (finding.check === 'collective-match' && isNamed(label)),
+  }));
 }
 
-function stallOf(span, stalls) {
-  return span.state === 'stuck' && stalls.find((stall) => stall.waiting.includes(span.rank) &&
-    (stall.absent.length === 0 || stall.label === span.label));
-}
+const stallOf = (span, stalls) =>
+  span.state === 'stuck' && stalls.find((stall) => stall.waiting.includes(span.rank) && stall.covers(span.label));
 
 function spanElement(span, { place, stalls, streamNames, end }) {
   const stall = stallOf(span, stalls);

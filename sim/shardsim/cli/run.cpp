@@ -175,14 +175,18 @@ class Sweep {
     options.schedule_seed = seed;
     record_ = {};
     if (arguments_.has("--record")) options.record = &record_;
-    options.on_step = [&](std::int64_t step) {
-      progress.update([&] {
-        return fmt::format("{}, schedule {} of {}, step {} of {}", place,
-                           seed - demands_.first_schedule_seed + 1, demands_.schedule_count,
-                           step + 1, scenario.steps);
-      });
+    // After --load, steps are not numbered from 0.
+    std::int64_t dealt_count = 0;
+    const auto describe = [&] {
+      return fmt::format("{}, schedule {} of {}, step {} of {}", place,
+                         seed - demands_.first_schedule_seed + 1, demands_.schedule_count,
+                         std::max<std::int64_t>(dealt_count, 1), scenario.steps);
     };
-    options.on_step(0);  // A run of metadata only deals no step.
+    options.on_step = [&](std::int64_t /*step*/) {
+      ++dealt_count;
+      progress.update(describe);
+    };
+    progress.update(describe);  // A run of metadata only deals no step.
     if (target_) return target_->run(scenario, options);
     sim::RunResult result = sim::run_scenario(scenario, options);
     if (arguments_.has("--as")) {

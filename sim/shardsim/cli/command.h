@@ -48,8 +48,7 @@ class Arguments {
 struct Command {
   std::string name;
   std::string summary;
-  std::vector<Flag> flags;            ///< Every command also takes --json and --help.
-  std::vector<std::string> examples;  ///< What follows the command's name.
+  std::vector<Flag> flags;  ///< Every command also takes --json and --help.
   /// Writes to `out` only once nothing more can throw, so that --json gives a single document.
   ExitStatus (*execute)(const Arguments& arguments, Console& console) = nullptr;
 };

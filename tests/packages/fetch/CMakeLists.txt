@@ -3,11 +3,12 @@ cmake_minimum_required(VERSION 3.22)
 project(parent VERSION 1.0 LANGUAGES CXX)
 enable_testing()
 
+# A real project needs only the repository and the tag. The rest has the compiler run where it does
+# in the release preset, so that ccache knows its commands.
 include(FetchContent)
 FetchContent_Declare(shardsim GIT_REPOSITORY ${URL} GIT_TAG main
-                     SOURCE_DIR ${CLONE} BINARY_DIR ${CLONE}/build/release)
-
-# The compiler runs in shardsim's own build folder, where ccache knows its commands.
+                     SOURCE_DIR ${CLONE} BINARY_DIR ${CLONE}/build/release
+                     PATCH_COMMAND ${CMAKE_COMMAND} -E make_directory build/release)
 set(CMAKE_CXX_COMPILER_LAUNCHER
     env -C ${CLONE}/build/release CCACHE_BASEDIR=${CLONE} CCACHE_NOHASHDIR=1 ccache)
 

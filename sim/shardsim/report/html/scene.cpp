@@ -57,25 +57,27 @@ std::vector<TensorView> views_of(const Finding& finding, const checks::Layouts& 
   return views;
 }
 
-void add_views(const Scenario& scenario, RunOptions options, const std::vector<Finding>& findings,
-               Scene& scene) {
-  options.metadata_only = true;
-  checks::Layouts layouts(scenario.world_size);
-  LayoutSink sink(&layouts);
-  static_cast<void>(simulate_ranks(scenario, options, *make_dealer(scenario), sink));
-  for (const Finding& finding : findings) {
-    if (count_of(scene.views) == kMostFindingsWithViews) return;
-    scene.views.push_back(is_about_layouts(finding) ? views_of(finding, layouts, scenario)
-                                                    : std::vector<TensorView>());
-  }
-}
-
 Scenario cut_short(Scenario scenario, std::int64_t steps) {
   scenario.steps = std::min(scenario.steps, steps);
   if (scenario.batches.empty()) {
     std::erase_if(scenario.eval_steps, [&](std::int64_t step) { return step >= scenario.steps; });
   }
   return scenario;
+}
+
+void add_views(const Scenario& scenario, RunOptions options, const std::vector<Finding>& findings,
+               Scene& scene) {
+  options.metadata_only = true;
+  checks::Layouts layouts(scenario.world_size);
+  LayoutSink sink(&layouts);
+  // No step is dealt, so none is too large.
+  const Scenario stepless = cut_short(scenario, 0);
+  static_cast<void>(simulate_ranks(scenario, options, *make_dealer(stepless), sink));
+  for (const Finding& finding : findings) {
+    if (count_of(scene.views) == kMostFindingsWithViews) return;
+    scene.views.push_back(is_about_layouts(finding) ? views_of(finding, layouts, scenario)
+                                                    : std::vector<TensorView>());
+  }
 }
 
 std::vector<TimelineSpan> first_steps_of(const Scenario& whole, RunOptions options) {

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "child_cost.h"
+#include "program_allocator.h"
 #include "shardsim/runner/run.h"
 #include "shardsim/scenario/format.h"
 

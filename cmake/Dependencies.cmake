@@ -8,6 +8,8 @@ if(conda_prefix AND compiler_is_from_conda)
 endif()
 
 find_package(Threads REQUIRED)
+# Part of glibc, but a conda environment has the header of a library that replaces it.
+find_package(Iconv REQUIRED)
 find_package(Boost 1.74 CONFIG QUIET COMPONENTS context)
 find_package(CLI11 CONFIG QUIET)
 find_package(fmt CONFIG QUIET)

@@ -10,6 +10,7 @@
 
 #include "shardsim/checks/checks.h"
 #include "shardsim/checks/plan_rules.h"
+#include "shardsim/checks/tiles.h"
 
 namespace shardsim::sim::checks {
 namespace {
@@ -51,12 +52,8 @@ class Tiling {
 
 CoverProblem tile_problem(std::int64_t shard, const Tile& tile, const Tile& expected) {
   if (tile == expected) return std::nullopt;
-  return fmt::format(
-      "has shard {} as {} x {} at ({}, {}) on rank {}, where {} x {} at ({}, {}) on rank {} "
-      "belongs",
-      shard, tile.sizes[0], tile.sizes[1], tile.offsets[0], tile.offsets[1], tile.rank,
-      expected.sizes[0], expected.sizes[1], expected.offsets[0], expected.offsets[1],
-      expected.rank);
+  return fmt::format("has shard {} as {}, where {} belongs", shard, describe_tile(tile),
+                     describe_tile(expected));
 }
 
 CoverProblem copies_problem(const TensorLayout& weight, const TableConfig& table,

@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "shardsim/checks/checks.h"
+#include "shardsim/checks/tiles.h"
 #include "shardsim/core/names.h"
 
 namespace shardsim::sim::checks {
@@ -17,11 +18,6 @@ namespace {
 std::string describe_size(std::string_view tensor, std::array<std::int64_t, 2> size) {
   if (tensor == kSlotTensor && size[1] == 1) return fmt::format("{} ZCH slots", size[0]);
   return fmt::format("{} x {}", size[0], size[1]);
-}
-
-std::string describe_tile(const Tile& tile) {
-  return fmt::format("{} x {} at ({}, {}) on rank {}", tile.sizes[0], tile.sizes[1],
-                     tile.offsets[0], tile.offsets[1], tile.rank);
 }
 
 std::string_view describe_type(ShardingType type) {

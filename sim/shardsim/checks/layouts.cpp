@@ -1,14 +1,11 @@
 #include "shardsim/checks/layouts.h"
+#include "shardsim/checks/tiles.h"
 
 #include <algorithm>
 #include <utility>
 
 namespace shardsim::sim::checks {
 namespace {
-
-Range extent_of(const Tile& tile, int axis) {
-  return {tile.offsets[axis], tile.offsets[axis] + tile.sizes[axis]};
-}
 
 oracle::TableGeometry geometry_of(const RankLayout& published, std::int32_t table) {
   const TensorLayout& weight = *published.find(table, kWeightTensor);

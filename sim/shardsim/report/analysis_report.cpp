@@ -4,18 +4,16 @@
 
 #include <algorithm>
 #include <functional>
-#include <nlohmann/json.hpp>
 #include <numeric>
 
 #include "shardsim/core/names.h"
 #include "shardsim/plan/arithmetic.h"
 #include "shardsim/report/json.h"
+#include "shardsim/report/json_values.h"
 #include "shardsim/report/text.h"
 
 namespace shardsim::sim {
 namespace {
-
-using AnalysisJson = nlohmann::ordered_json;
 
 double mean_bag_length(const analysis::FeatureProfile& feature, const analysis::Profile& profile) {
   return static_cast<double>(feature.id_count) / static_cast<double>(profile.sample_count);
@@ -101,24 +99,23 @@ void add_advised_plan(Page& page, const AdvisedPlan& plan, std::string_view prog
   page.line({{shell_command(program, plan.command), Tone::Accent}}, 2);
 }
 
-AnalysisJson feature_profiles_json(const analysis::Profile& profile) {
-  AnalysisJson features = AnalysisJson::array();
+Json feature_profiles_json(const analysis::Profile& profile) {
+  Json features = Json::array();
   for (const analysis::FeatureProfile& feature : profile.features) {
     const std::optional<IdSkew> skew = id_skew_of(feature);
-    features.push_back(
-        {{"name", feature.name},
-         {"ids", feature.id_count},
-         {"mean_bag_length", mean_bag_length(feature, profile)},
-         {"longest_bag", feature.longest_bag},
-         {"distinct_ids", skew ? AnalysisJson(feature.frequencies.size()) : AnalysisJson()},
-         {"top_id_share", skew ? AnalysisJson(skew->top_id) : AnalysisJson()},
-         {"top_percent_share", skew ? AnalysisJson(skew->top_percent) : AnalysisJson()}});
+    features.push_back({{"name", feature.name},
+                        {"ids", feature.id_count},
+                        {"mean_bag_length", mean_bag_length(feature, profile)},
+                        {"longest_bag", feature.longest_bag},
+                        {"distinct_ids", skew ? Json(feature.frequencies.size()) : Json()},
+                        {"top_id_share", skew ? Json(skew->top_id) : Json()},
+                        {"top_percent_share", skew ? Json(skew->top_percent) : Json()}});
   }
   return features;
 }
 
-AnalysisJson metric_profiles_json(const analysis::Profile& profile) {
-  AnalysisJson metrics = AnalysisJson::object();
+Json metric_profiles_json(const analysis::Profile& profile) {
+  Json metrics = Json::object();
   for (const analysis::MetricProfile& metric : profile.metrics) {
     metrics[analysis::name_of_metric(metric.metric)] = {{"distinct", metric.distinct_count},
                                                         {"min", metric.least},
@@ -129,20 +126,16 @@ AnalysisJson metric_profiles_json(const analysis::Profile& profile) {
   return metrics;
 }
 
-AnalysisJson measured_plan_json(const analysis::PlanAdvice& advice,
-                                const analysis::MeasuredPlan& measured) {
-  AnalysisJson tables = AnalysisJson::array();
+Json measured_plan_json(const analysis::PlanAdvice& advice,
+                        const analysis::MeasuredPlan& measured) {
+  Json tables = Json::array();
   for (const std::size_t table : advice.measured_tables) {
     const double share = measured.busiest_shares[table];
     tables.push_back({{"name", advice.config.tables[table].name},
                       {"sharding_type", planned_type(measured, table)},
-                      {"busiest_shard_share", share > 0 ? AnalysisJson(share) : AnalysisJson()}});
+                      {"busiest_shard_share", share > 0 ? Json(share) : Json()}});
   }
   return {{"step_milliseconds", measured.step_milliseconds}, {"tables", std::move(tables)}};
-}
-
-std::string analysis_document(const AnalysisJson& json) {
-  return json.dump(-1, ' ', true, AnalysisJson::error_handler_t::replace) + "\n";
 }
 
 }  // namespace
@@ -177,22 +170,21 @@ void add_analysis_report(Page& page, const AnalysisReport& report, std::string_v
 std::string analysis_json(const AnalysisReport& report) {
   const bool is_worker = report.mode == "worker";
   const bool has_ranks = !report.backend.empty();
-  AnalysisJson json = {
-      {"format", kJsonFormat},
-      {"ok", true},
-      {"file", report.file},
-      {"out", report.directory},
-      {"mode", report.mode},
-      {"backend", has_ranks ? AnalysisJson(report.backend) : AnalysisJson()},
-      {"world_size", has_ranks ? AnalysisJson(report.world_size) : AnalysisJson()},
-      {"samples", report.profile.sample_count},
-      {"group_by", report.group_by.empty() ? AnalysisJson() : AnalysisJson(report.group_by)},
-      {"metrics", report.metrics},
-      {"worker", nullptr},
-      {"features", is_worker ? AnalysisJson() : feature_profiles_json(report.profile)},
-      {"values", is_worker ? AnalysisJson() : metric_profiles_json(report.profile)},
-      {"plan", nullptr},
-      {"warnings", report.warnings}};
+  Json json = {{"format", kJsonFormat},
+               {"ok", true},
+               {"file", report.file},
+               {"out", report.directory},
+               {"mode", report.mode},
+               {"backend", text_or_null(report.backend)},
+               {"world_size", has_ranks ? Json(report.world_size) : Json()},
+               {"samples", report.profile.sample_count},
+               {"group_by", text_or_null(report.group_by)},
+               {"metrics", report.metrics},
+               {"worker", nullptr},
+               {"features", is_worker ? Json() : feature_profiles_json(report.profile)},
+               {"values", is_worker ? Json() : metric_profiles_json(report.profile)},
+               {"plan", nullptr},
+               {"warnings", report.warnings}};
   if (is_worker) {
     json["worker"] = {{"worker_id", report.worker.id},
                       {"num_workers", report.worker.count},
@@ -204,7 +196,7 @@ std::string analysis_json(const AnalysisReport& report) {
                     {"unmeasured", measured_plan_json(plan->advice, plan->advice.before)},
                     {"measured", measured_plan_json(plan->advice, plan->advice.after)}};
   }
-  return analysis_document(json);
+  return json_line(json) + "\n";
 }
 
 void add_analysis_verdict(Page& page, const AnalysisVerdict& verdict) {
@@ -218,16 +210,17 @@ void add_analysis_verdict(Page& page, const AnalysisVerdict& verdict) {
 }
 
 std::string analysis_verdict_json(const AnalysisVerdict& verdict) {
-  AnalysisJson findings = AnalysisJson::array();
+  Json findings = Json::array();
   for (const Finding& finding : verdict.findings) {
     findings.push_back(
         {{"check", finding.check}, {"message", finding.message}, {"ranks", finding.ranks}});
   }
-  return analysis_document({{"format", kJsonFormat},
-                            {"ok", verdict.ok()},
-                            {"backend", "sim"},
-                            {"compared", verdict.compared},
-                            {"findings", std::move(findings)}});
+  return json_line({{"format", kJsonFormat},
+                    {"ok", verdict.ok()},
+                    {"backend", "sim"},
+                    {"compared", verdict.compared},
+                    {"findings", std::move(findings)}}) +
+         "\n";
 }
 
 }  // namespace shardsim::sim

@@ -1,38 +1,23 @@
 #include "shardsim/report/json.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "shardsim/core/names.h"
 #include "shardsim/report/fuzz_report.h"
+#include "shardsim/report/json_values.h"
 #include "shardsim/report/text.h"
 #include "shardsim/targets/printed_plan.h"
 
 namespace shardsim::sim {
 namespace {
 
-using Json = nlohmann::ordered_json;
-
-std::string dumped(const Json& json) {
-  return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
-}
-
 std::string document(bool ok, Json&& members) {
   Json json = {{"format", kJsonFormat}, {"ok", ok}};
   for (auto member = members.begin(); member != members.end(); ++member) {
     json[member.key()] = std::move(*member);
   }
-  return dumped(json) + "\n";
+  return json_line(json) + "\n";
 }
-
-template <typename Items, typename Convert>
-Json array_of(const Items& items, Convert convert) {
-  Json array = Json::array();
-  for (const auto& item : items) array.push_back(convert(item));
-  return array;
-}
-
-Json text_or_null(const std::string& text) { return text.empty() ? Json() : Json(text); }
 
 Json table_json(const TableSummary& table) {
   Json shards = Json::array();
@@ -184,11 +169,6 @@ Json placements_json(const PlanReport& report) {
   return placements;
 }
 
-template <typename Value>
-Json value_or_null(const std::optional<Value>& value) {
-  return value ? Json(*value) : Json();
-}
-
 Json printed_table_json(const targets::PrintedTable& table) {
   const auto shard_json = [](const targets::PrintedShard& shard) -> Json {
     return {{"rank", shard.tile.rank},
@@ -262,7 +242,7 @@ Json failure_json(const fuzz::Failure& failure, const SavedFailure& saved) {
 
 }  // namespace
 
-std::string json_string(std::string_view text) { return dumped(text); }
+std::string json_string(std::string_view text) { return json_line(text); }
 
 std::string run_json(const RunReport& report) {
   return document(report.ok(), {{"scenario", report.scenario},

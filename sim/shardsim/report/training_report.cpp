@@ -3,9 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
 #include "shardsim/report/json.h"
+#include "shardsim/report/json_values.h"
 #include "shardsim/report/remap_figures.h"
 #include "shardsim/report/text.h"
 
@@ -39,15 +39,11 @@ std::vector<std::string> training_warnings(const TrainingJob& job, const Trainin
   return warnings;
 }
 
-nlohmann::ordered_json number_or_null(std::optional<double> value) {
-  return value ? nlohmann::ordered_json(*value) : nlohmann::ordered_json();
-}
-
-nlohmann::ordered_json collision_json(const TrainingJob& job, const EpochResult& epoch) {
-  nlohmann::ordered_json tables = nlohmann::ordered_json::array();
+Json collision_json(const TrainingJob& job, const EpochResult& epoch) {
+  Json tables = Json::array();
   for (std::size_t table = 0; table < epoch.remaps.size(); ++table) {
     if (!job.embeddings.tables[table].managed_collision) continue;
-    nlohmann::ordered_json entry = {{"table", job.embeddings.tables[table].name}};
+    Json entry = {{"table", job.embeddings.tables[table].name}};
     for (const auto& [name, count] : named_counts(epoch.remaps[table])) entry[name] = count;
     for (const auto& [name, rate] : named_rates(epoch.remaps[table])) entry[name] = rate;
     tables.push_back(std::move(entry));
@@ -78,16 +74,16 @@ void add_collision_table(Page& page, const TrainingJob& job, const EpochResult& 
   page.table(rows);
 }
 
-nlohmann::ordered_json epoch_json(const TrainingJob& job, const EpochResult& epoch) {
+Json epoch_json(const TrainingJob& job, const EpochResult& epoch) {
   const Metrics& evaluation = epoch.evaluation;
   return {{"epoch", epoch.epoch},
-          {"train_loss", number_or_null(epoch.train_loss)},
-          {"train_auc", number_or_null(epoch.training.auc)},
-          {"train_ne", number_or_null(epoch.training.normalized_entropy)},
-          {"eval_loss", number_or_null(evaluation.loss)},
-          {"eval_auc", number_or_null(evaluation.auc)},
+          {"train_loss", value_or_null(epoch.train_loss)},
+          {"train_auc", value_or_null(epoch.training.auc)},
+          {"train_ne", value_or_null(epoch.training.normalized_entropy)},
+          {"eval_loss", value_or_null(evaluation.loss)},
+          {"eval_auc", value_or_null(evaluation.auc)},
           {"eval_auc_error_bound", evaluation.auc_error_bound},
-          {"eval_ne", number_or_null(evaluation.normalized_entropy)},
+          {"eval_ne", value_or_null(evaluation.normalized_entropy)},
           {"samples", epoch.samples},
           {"eval_samples", evaluation.samples},
           {"unique_ids_per_rank", epoch.unique_ids_per_rank},
@@ -128,26 +124,26 @@ void add_training_report(Page& page, const TrainingJob& job, const TrainingSite&
 
 std::string training_json(const TrainingJob& job, const TrainingSite& site,
                           const TrainingResult& result) {
-  nlohmann::ordered_json json = {{"format", kJsonFormat},
-                                 {"ok", !result.divergence},
-                                 {"scenario", job.scenario.path},
-                                 {"world_size", job.scenario.world_size},
-                                 {"seed", job.scenario.seed},
-                                 {"backend", site.backend},
-                                 {"device", site.device},
-                                 {"model", name_of(job.model.type)},
-                                 {"pipeline", name_of(job.scenario.pipeline)},
-                                 {"global_batch_size", job.global_batch_size},
-                                 {"warnings", training_warnings(job, result)},
-                                 {"divergence", nullptr},
-                                 {"epochs", nlohmann::ordered_json::array()}};
+  Json json = {{"format", kJsonFormat},
+               {"ok", !result.divergence},
+               {"scenario", job.scenario.path},
+               {"world_size", job.scenario.world_size},
+               {"seed", job.scenario.seed},
+               {"backend", site.backend},
+               {"device", site.device},
+               {"model", name_of(job.model.type)},
+               {"pipeline", name_of(job.scenario.pipeline)},
+               {"global_batch_size", job.global_batch_size},
+               {"warnings", training_warnings(job, result)},
+               {"divergence", nullptr},
+               {"epochs", Json::array()}};
   if (result.divergence) {
     json["divergence"] = {{"epoch", result.divergence->epoch},
                           {"step", result.divergence->step},
                           {"message", divergence_message(*result.divergence)}};
   }
   for (const EpochResult& epoch : result.epochs) json["epochs"].push_back(epoch_json(job, epoch));
-  return json.dump(-1, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace) + "\n";
+  return json_line(json) + "\n";
 }
 
 std::string divergence_message(TrainingPosition position) {

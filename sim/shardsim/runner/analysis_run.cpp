@@ -6,6 +6,7 @@
 #include "shardsim/bugs/analyzers.h"
 #include "shardsim/device/cpu_device.h"
 #include "shardsim/runner/mpi_job.h"
+#include "shardsim/runner/rank_failure.h"
 #include "shardsim/runtime/memory_file_system.h"
 
 namespace shardsim::sim {
@@ -106,9 +107,8 @@ analysis::Profile analyze_on_ranks(const analysis::Job& job, const AnalysisRanks
           : simulate({.world = {ranks.world_size, ranks.world_size},
                       .schedule_seed = ranks.schedule_seed},
                      [&](RankContext& rank) { program(rank.communicator(), rank.device()); });
-  if (!report.failure) return profile;
-  if (report.failure->error) std::rethrow_exception(report.failure->error);
-  throw InvariantError(report.failure->message);
+  throw_any_failure(report);
+  return profile;
 }
 
 AnalysisObservations observe_analysis(const AnalysisScenario& scenario, const std::string& bug,

@@ -7,6 +7,7 @@
 #include "shardsim/comm/tensor_collectives.h"
 #include "shardsim/device/cpu_device.h"
 #include "shardsim/kernels/gpu_sum.h"
+#include "shardsim/runner/rank_failure.h"
 
 namespace shardsim::sim {
 namespace {
@@ -65,9 +66,7 @@ void MpiJob::use_nccl(ComputeDevice device) {
     nccl_ = start_nccl(*session_, nccl_options_for(device));
     backend_ = require_nccl().is_stand_in ? "nccl-stand-in" : "nccl";
   });
-  if (!report.failure) return;
-  if (report.failure->error) std::rethrow_exception(report.failure->error);
-  throw InvariantError(report.failure->message);
+  throw_any_failure(report);
 }
 
 std::shared_ptr<Gpu> MpiJob::gpu(ComputeDevice device, std::uint64_t schedule_seed) const {

@@ -10,6 +10,7 @@
 #include "shardsim/comm/tensor_collectives.h"
 #include "shardsim/report/remap_figures.h"
 #include "shardsim/runner/mpi_ranks.h"
+#include "shardsim/runner/rank_failure.h"
 #include "shardsim/runner/training_feed.h"
 #include "shardsim/runner/training_monitor.h"
 #include "shardsim/runtime/simulation.h"
@@ -209,12 +210,6 @@ class RankTrainer {
   TrainingPosition next_;
   std::optional<TrainingPosition> divergence_;
 };
-
-void throw_any_failure(const RuntimeReport& report) {
-  if (!report.failure) return;
-  if (report.failure->error) std::rethrow_exception(report.failure->error);
-  throw InvariantError(report.failure->message);
-}
 
 }  // namespace
 

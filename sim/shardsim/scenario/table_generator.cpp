@@ -5,15 +5,11 @@
 
 #include "shardsim/core/lookup.h"
 #include "shardsim/plan/replication.h"
+#include "shardsim/plan/table_cut.h"
 #include "shardsim/scenario/rank_list_generator.h"
 
 namespace shardsim::sim {
 namespace {
-
-bool cuts_columns(ShardingType type) {
-  return type == ShardingType::ColumnWise || type == ShardingType::TableColumnWise ||
-         type == ShardingType::GridShard;
-}
 
 // Names do not sort in the order of the config, and as with "user" and "user_age", one may start
 // with another. The position keeps them distinct.
@@ -272,7 +268,7 @@ class TableGenerator {
           choices_.between(first, static_cast<int>(ShardingType::GridShard)));
       if (std::ranges::count(table_.sharding_types, type) == 0)
         table_.sharding_types.push_back(type);
-      if (cuts_columns(type)) table_.min_partition = choices_.one_of<std::int64_t>({4, 1, 8});
+      if (planning::splits_columns(type)) table_.min_partition = choices_.one_of<std::int64_t>({4, 1, 8});
     }
   }
 
@@ -284,7 +280,7 @@ class TableGenerator {
       type = ShardingType::RowWise;
     }
     table_.sharding_type = type;
-    if (cuts_columns(type)) {
+    if (planning::splits_columns(type)) {
       table_.min_partition = table_.embedding_dim > 100
                                  ? choices_.one_of<std::int64_t>({0, 32, 60})
                                  : choices_.one_of<std::int64_t>({4, 1, 5, 8});

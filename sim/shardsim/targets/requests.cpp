@@ -1,7 +1,6 @@
-#include <nlohmann/json.hpp>
-
 #include "shardsim/core/initial_weights.h"
 #include "shardsim/core/lookup.h"
+#include "shardsim/report/json_values.h"
 #include "shardsim/report/text.h"
 #include "shardsim/targets/messages.h"
 
@@ -9,13 +8,7 @@
 namespace shardsim::sim::targets {
 namespace {
 
-using Request = nlohmann::ordered_json;
-
-std::string line_of(const Request& request) {
-  return request.dump(-1, ' ', /*ensure_ascii=*/true, Request::error_handler_t::replace);
-}
-
-Request describe_optimizer(const OptimizerConfig& config) {
+Json describe_optimizer(const OptimizerConfig& config) {
   return {{"type", name_of(config.type)},
           {"learning_rate", config.learning_rate},
           {"eps", config.eps},
@@ -30,7 +23,7 @@ Request describe_optimizer(const OptimizerConfig& config) {
           {"stochastic_rounding", config.stochastic_rounding}};
 }
 
-Request describe_collision(const ManagedCollisionConfig& config) {
+Json describe_collision(const ManagedCollisionConfig& config) {
   return {{"kind", name_of(config.kind)},
           {"eviction_policy", name_of(config.eviction_policy)},
           {"input_hash_size", config.input_hash_size},
@@ -51,16 +44,16 @@ Request describe_collision(const ManagedCollisionConfig& config) {
           {"percent_reserved_slots", config.percent_reserved_slots}};
 }
 
-Request describe_processor(const FeatureProcessorConfig& config) {
+Json describe_processor(const FeatureProcessorConfig& config) {
   return {{"max_length", config.max_length},
           {"truncate", config.truncate},
           {"learning_rate", config.learning_rate}};
 }
 
-Request describe_table(TableConfig table, const TablePlan& plan, oracle::Differences differences) {
+Json describe_table(TableConfig table, const TablePlan& plan, oracle::Differences differences) {
   differences.apply_to(table);
-  Request shards = Request::array();
-  Request ranks = Request::array();
+  Json shards = Json::array();
+  Json ranks = Json::array();
   for (const Shard& shard : plan.shards) {
     ranks.push_back(shard.rank);
     shards.push_back({{"rank", shard.rank},
@@ -81,27 +74,27 @@ Request describe_table(TableConfig table, const TablePlan& plan, oracle::Differe
           {"bounds_check", name_of(table.bounds_check)},
           {"use_index_dedup", table.use_index_dedup},
           {"optimizer", describe_optimizer(table.optimizer)},
-          {"managed_collision", collision ? describe_collision(*collision) : Request()},
-          {"feature_processor", processor ? describe_processor(*processor) : Request()},
+          {"managed_collision", collision ? describe_collision(*collision) : Json()},
+          {"feature_processor", processor ? describe_processor(*processor) : Json()},
           {"sharding_type", name_of(plan.sharding_type)},
           {"compute_kernel", name_of(table.compute_kernel)},
           {"ranks", std::move(ranks)},
           {"shards", std::move(shards)}};
 }
 
-Request describe_load(const EmbeddingsConfig& config, const std::vector<RowList>& load) {
-  Request tables = Request::object();
+Json describe_load(const EmbeddingsConfig& config, const std::vector<RowList>& load) {
+  Json tables = Json::object();
   for (std::size_t index = 0; index < load.size(); ++index) {
     if (load[index].empty()) continue;
     const TableConfig& table = config.tables[index];
     const InitialWeights initial(config, table);
     std::vector<float> values(table.embedding_dim);
-    Request weights = Request::array();
+    Json weights = Json::array();
     for (const std::int64_t row : load[index]) {
       initial.fill(row, 0, values);
       weights.push_back(values);
     }
-    Request& entry = tables[table.name];
+    Json& entry = tables[table.name];
     entry["weights"] = std::move(weights);
     entry["rows"] = load[index];
   }
@@ -114,15 +107,15 @@ std::vector<Number> part_of(const std::vector<Number>& all, std::int64_t first,
   return {all.begin() + first, all.begin() + first + count};
 }
 
-Request describe_features(const EmbeddingsConfig& config, const JaggedBatch& batch) {
-  Request features = Request::array();
+Json describe_features(const EmbeddingsConfig& config, const JaggedBatch& batch) {
+  Json features = Json::array();
   std::int64_t bag = 0;
   std::int64_t first_id = 0;
   for (std::size_t key = 0; key < batch.keys.size(); ++key) {
     const auto modulus =
         static_cast<std::uint64_t>(common_modulus(config, batch.keys[key]).value_or(0));
-    Request ids = Request::array();
-    Request weights = batch.weights.empty() ? Request() : Request::array();
+    Json ids = Json::array();
+    Json weights = batch.weights.empty() ? Json() : Json::array();
     for (const std::int64_t end = bag + batch.stride_per_key[key]; bag < end; ++bag) {
       std::vector<std::int64_t> own = part_of(batch.values, first_id, batch.lengths[bag]);
       for (std::int64_t& id : own) {
@@ -133,19 +126,18 @@ Request describe_features(const EmbeddingsConfig& config, const JaggedBatch& bat
       first_id += count_of(own);
     }
     const bool varies = key < batch.inverse_indices.size() && !batch.inverse_indices[key].empty();
-    features.push_back(
-        {{"name", batch.keys[key]},
-         {"ids", std::move(ids)},
-         {"weights", std::move(weights)},
-         {"inverse_indices", varies ? Request(batch.inverse_indices[key]) : Request()}});
+    features.push_back({{"name", batch.keys[key]},
+                        {"ids", std::move(ids)},
+                        {"weights", std::move(weights)},
+                        {"inverse_indices", varies ? Json(batch.inverse_indices[key]) : Json()}});
   }
   return features;
 }
 
-Request describe_gradients(const std::vector<Vectors>& gradients) {
-  Request lookups = Request::array();
+Json describe_gradients(const std::vector<Vectors>& gradients) {
+  Json lookups = Json::array();
   for (const Vectors& gradient : gradients) {
-    Request vectors = Request::array();
+    Json vectors = Json::array();
     for (std::int64_t index = 0; index < gradient.count; ++index) {
       vectors.push_back(part_of(gradient.values, index * gradient.width, gradient.width));
     }
@@ -157,78 +149,75 @@ Request describe_gradients(const std::vector<Vectors>& gradients) {
 }  // namespace
 
 std::string hello_request(const std::string& factory) {
-  return line_of({{"type", "hello"},
-                  {"protocol", kProtocolVersion},
-                  {"factory", factory.empty() ? Request() : Request(factory)}});
+  return json_line(
+      {{"type", "hello"}, {"protocol", kProtocolVersion}, {"factory", text_or_null(factory)}});
 }
 
 std::string case_request(const PlannedCase& planned, const std::vector<std::string_view>& needs,
                          oracle::Differences differences, const std::vector<RowList>& load) {
   const EmbeddingsConfig& config = planned.config;
-  Request tables = Request::array();
+  Json tables = Json::array();
   for (std::size_t index = 0; index < config.tables.size(); ++index) {
     tables.push_back(describe_table(config.tables[index], planned.plan.tables[index], differences));
   }
-  Request lookups = Request::array();
+  Json lookups = Json::array();
   for (const Lookup& lookup : lookups_of(config.tables)) {
     lookups.push_back({{"table", config.tables[lookup.table].name},
                        {"feature", lookup.feature},
                        {"output_name", lookup.output_name}});
   }
-  return line_of({{"type", "case"},
-                  {"world_size", planned.plan.world.size},
-                  {"local_world_size", planned.plan.world.local_size},
-                  {"seed", config.seed},
-                  {"needs", needs},
-                  {"arithmetic", name_of(planned.scenario.arithmetic)},
-                  {"qcomms",
-                   {{"forward_precision", name_of(config.qcomms.forward_precision)},
-                    {"backward_precision", name_of(config.qcomms.backward_precision)},
-                    {"forward_loss_scale", config.qcomms.forward_loss_scale},
-                    {"backward_loss_scale", config.qcomms.backward_loss_scale}}},
-                  {"tables", std::move(tables)},
-                  {"lookups", std::move(lookups)},
-                  {"load", describe_load(config, load)}});
+  return json_line({{"type", "case"},
+                    {"world_size", planned.plan.world.size},
+                    {"local_world_size", planned.plan.world.local_size},
+                    {"seed", config.seed},
+                    {"needs", needs},
+                    {"arithmetic", name_of(planned.scenario.arithmetic)},
+                    {"qcomms",
+                     {{"forward_precision", name_of(config.qcomms.forward_precision)},
+                      {"backward_precision", name_of(config.qcomms.backward_precision)},
+                      {"forward_loss_scale", config.qcomms.forward_loss_scale},
+                      {"backward_loss_scale", config.qcomms.backward_loss_scale}}},
+                    {"tables", std::move(tables)},
+                    {"lookups", std::move(lookups)},
+                    {"load", describe_load(config, load)}});
 }
 
 std::string step_request(const PlannedCase& planned, const DealtStep& step,
                          const RowTraffic& rows) {
-  Request watch = Request::object();
+  Json watch = Json::object();
   for (std::size_t table = 0; table < rows.watch.size(); ++table) {
     watch[planned.config.tables[table].name] = rows.watch[table];
   }
-  Request ranks = Request::array();
+  Json ranks = Json::array();
   for (const DealtBatch& batch : step.ranks) {
     ranks.push_back(
         {{"batch_size", batch.features.stride},
          {"features", describe_features(planned.config, batch.features)},
-         {"gradients", step.info.training ? describe_gradients(batch.gradients) : Request()}});
+         {"gradients", step.info.training ? describe_gradients(batch.gradients) : Json()}});
   }
-  return line_of({{"type", "step"},
-                  {"step", step.info.step},
-                  {"training", step.info.training},
-                  {"load", describe_load(planned.config, rows.load)},
-                  {"watch", std::move(watch)},
-                  {"ranks", std::move(ranks)}});
+  return json_line({{"type", "step"},
+                    {"step", step.info.step},
+                    {"training", step.info.training},
+                    {"load", describe_load(planned.config, rows.load)},
+                    {"watch", std::move(watch)},
+                    {"ranks", std::move(ranks)}});
 }
 
 std::string script_request(const std::vector<std::string>& requests, const Finding& finding) {
-  const auto text_or_none = [](const std::string& text) {
-    return text.empty() ? Request() : Request(text);
-  };
-  Request described = {{"check", finding.check},
-                       {"message", finding.message},
-                       {"step", finding.step < 0 ? Request() : Request(finding.step)},
-                       {"ranks", finding.ranks},
-                       {"table", text_or_none(finding.table)},
-                       {"feature", text_or_none(finding.feature)}};
+  Json described = {{"check", finding.check},
+                    {"message", finding.message},
+                    {"step", finding.step < 0 ? Json() : Json(finding.step)},
+                    {"ranks", finding.ranks},
+                    {"table", text_or_null(finding.table)},
+                    {"feature", text_or_null(finding.feature)}};
   if (const auto& element = finding.element) {
     described["element"] = {{"tensor", element->tensor}, {"rank", element->rank},
                             {"row", element->row},       {"column", element->column},
                             {"low", element->low},       {"high", element->high}};
   }
   return R"({"type":"script","case":)" + requests.front() + R"(,"steps":[)" +
-         joined(std::span(requests).subspan(1), ",") + R"(],"finding":)" + line_of(described) + "}";
+         joined(std::span(requests).subspan(1), ",") + R"(],"finding":)" + json_line(described) +
+         "}";
 }
 
 }  // namespace shardsim::sim::targets

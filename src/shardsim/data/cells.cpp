@@ -75,6 +75,8 @@ std::optional<double> parse_number_cell(std::string_view cell) {
   return value;
 }
 
+bool is_number_cell(std::string_view cell) { return parse_number_cell(cell).has_value(); }
+
 bool has_grouped_digits(std::string_view cell, bool points_group) {
   if (cell.starts_with('-')) cell.remove_prefix(1);
   const std::size_t lead = cell.find_first_not_of(kDecimalDigits);
@@ -117,6 +119,8 @@ std::optional<std::int64_t> parse_hex_cell(std::string_view cell) {
   if (result.ec != std::errc() || result.ptr != end) return std::nullopt;
   return static_cast<std::int64_t>(value);
 }
+
+bool is_long_hex_cell(std::string_view cell) { return cell.size() > 4 && parse_hex_cell(cell); }
 
 std::int64_t id_of_text(std::string_view cell) {
   constexpr std::string_view kNoBreakSpace = "\xC2\xA0";

@@ -17,6 +17,7 @@ inline constexpr std::string_view kObjectCell = "{...}";
 
 /// A finite number, with a decimal point or a decimal comma.
 [[nodiscard]] std::optional<double> parse_number_cell(std::string_view cell);
+[[nodiscard]] bool is_number_cell(std::string_view cell);
 
 /// Whether the cell reads as one number with its digits grouped in thousands, as "1,234" does. A
 /// point counts as a grouping mark only if `points_group`.
@@ -30,6 +31,8 @@ inline constexpr std::string_view kObjectCell = "{...}";
 
 /// Up to 16 hexadecimal digits.
 [[nodiscard]] std::optional<std::int64_t> parse_hex_cell(std::string_view cell);
+/// Short names such as "C1" and "face" are hexadecimal too, and so is any small count.
+[[nodiscard]] bool is_long_hex_cell(std::string_view cell);
 
 /// The hash of the text, in which a no-break space is a space.
 [[nodiscard]] std::int64_t id_of_text(std::string_view cell);

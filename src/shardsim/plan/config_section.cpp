@@ -49,4 +49,15 @@ void ConfigSection::require_not_negative(std::string_view key, double value) con
   require_number(key, value, value >= 0, "a finite number that is 0 or more");
 }
 
+void ConfigSection::require_distinct_names(std::string_view key,
+                                           const std::vector<std::string>& names) const {
+  if (std::ranges::any_of(names, &std::string::empty)) {
+    throw error(key, fmt::format("{} has an empty name", key), "Name every feature.");
+  }
+  const std::int64_t repeat = find_repeat(names, [](std::string_view name) { return name; });
+  if (repeat < 0) return;
+  throw error(key, fmt::format("{} lists {:?} twice", key, names[repeat]),
+              "List each feature once.");
+}
+
 }  // namespace shardsim::planning

@@ -12,6 +12,7 @@
 #include "shardsim/report/printed_plan_report.h"
 #include "shardsim/report/text.h"
 #include "shardsim/scenario/format.h"
+#include "shardsim/scenario/limits.h"
 
 namespace shardsim::cli {
 namespace {
@@ -19,7 +20,6 @@ namespace {
 /// A file is read once, as it may be a pipe, and a log may be far longer than any scenario.
 struct PlanFile {
   PlanFile(const std::string& path, Console& console) {
-    constexpr std::size_t kMostScenarioBytes = std::size_t{16} << 20U;
     LineReader lines(path);
     std::int64_t number = 0;
     Progress progress(console);
@@ -27,7 +27,7 @@ struct PlanFile {
       progress.update([&] { return "reading: " + sim::counted(number, "line"); });
       rows.add_line(line, ++number);
       has_scenario_keys = has_scenario_keys || trim_blanks(line).starts_with("[[tables]]");
-      is_whole = is_whole && text.size() + line.size() < kMostScenarioBytes;
+      is_whole = is_whole && text.size() + line.size() < sim::kMaxScenarioBytes;
       if (is_whole) text.append(line).push_back('\n');
     }
   }

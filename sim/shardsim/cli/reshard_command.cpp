@@ -1,5 +1,3 @@
-#include <fmt/core.h>
-
 #include <ostream>
 
 #include "shardsim/cli/commands.h"
@@ -8,24 +6,12 @@
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/io/reshard.h"
 #include "shardsim/plan/planner.h"
-#include "shardsim/report/json.h"
-#include "shardsim/report/text.h"
+#include "shardsim/report/reshard_report.h"
 
 namespace shardsim::cli {
 namespace {
 
 constexpr std::uint64_t kDefaultWholeGib = 8;
-
-struct ReshardReport {
-  sim::Scenario target;
-  ShardingPlan plan;
-  ReshardOptions options;
-  ReshardResult result;
-
-  [[nodiscard]] const std::string& table_name(std::size_t table) const {
-    return target.embeddings.tables[table].name;
-  }
-};
 
 sim::Scenario reshard_target(const Arguments& arguments, const Console& console) {
   Arguments renamed = arguments;
@@ -47,76 +33,6 @@ sim::Scenario reshard_target(const Arguments& arguments, const Console& console)
   return scenario;
 }
 
-std::vector<std::string> reshard_warnings(const ReshardReport& report) {
-  std::vector<std::string> warnings;
-  for (std::size_t table = 0; table < report.result.tables.size(); ++table) {
-    const ReshardedTable& outcome = report.result.tables[table];
-    for (std::string& warning : warnings_of(report.table_name(table), outcome.conversion)) {
-      warnings.push_back(std::move(warning));
-    }
-    if (outcome.whole || report.target.world_size > 1) continue;
-    warnings.push_back(
-        fmt::format("table {:?} is larger than --whole-gib, so it stays sparse: the file has only "
-                    "the rows that "
-                    "were touched, and their numbers",
-                    report.table_name(table)));
-  }
-  return warnings;
-}
-
-std::string json_strings(std::vector<std::string> texts) {
-  for (std::string& text : texts) text = sim::json_string(text);
-  return "[" + sim::joined(texts, ",") + "]";
-}
-
-std::string reshard_json(const ReshardReport& report) {
-  std::vector<std::string> tables;
-  for (std::size_t table = 0; table < report.result.tables.size(); ++table) {
-    const Conversion& counts = report.result.tables[table].conversion;
-    tables.push_back(fmt::format(
-        R"({{"name":{},"sharding_type":"{}","whole":{},"moved_residents":{},"dropped_residents":{},)"
-        R"("reset_rows":{},"moved_history_ids":{},"blended_states":{},"averaged_rows":{}}})",
-        sim::json_string(report.table_name(table)),
-        name_of(report.plan.tables[table].sharding_type), report.result.tables[table].whole,
-        counts.moved_residents, counts.dropped_residents, counts.reset_rows,
-        counts.moved_history_ids, counts.blended_states, counts.averaged_rows));
-  }
-  return fmt::format(
-      R"({{"format":{},"ok":true,"dry_run":{},"saved_world_size":{},"world_size":{},"step":{},)"
-      R"("sample":{},"files":{},"tables":[{}],"warnings":{}}})"
-      "\n",
-      sim::kJsonFormat, !report.options.destination, report.result.saved_world_size,
-      report.target.world_size, report.result.position.step, report.result.position.sample,
-      json_strings(report.result.files), sim::joined(tables, ","),
-      json_strings(reshard_warnings(report)));
-}
-
-void add_reshard_report(sim::Page& page, const ReshardReport& report) {
-  const ReshardResult& result = report.result;
-  page.heading("Reshard", fmt::format("from {} to {}, at step {}",
-                                      sim::counted(result.saved_world_size, "rank"),
-                                      report.target.world_size, result.position.step));
-  std::vector<sim::TextRow> rows{
-      sim::title_row({"table", "sharding", "rows", "ids moved", "ids dropped"}, 3)};
-  for (std::size_t table = 0; table < result.tables.size(); ++table) {
-    const Conversion& counts = result.tables[table].conversion;
-    rows.push_back({{{report.table_name(table)},
-                     {std::string(name_of(report.plan.tables[table].sharding_type))},
-                     {result.tables[table].whole ? "all" : "touched"},
-                     sim::figure(sim::with_commas(counts.moved_residents)),
-                     sim::figure(sim::with_commas(counts.dropped_residents))}});
-  }
-  page.table(rows);
-  page.blank_line();
-  for (const std::string& warning : reshard_warnings(report)) {
-    page.paragraph({"warning: ", sim::Tone::Caution}, {warning}, 0);
-  }
-  const auto& destination = report.options.destination;
-  page.line({{destination ? fmt::format("Wrote {} and a manifest to {}",
-                                        sim::counted(count_of(result.files), "file"), *destination)
-                          : "Dry run: nothing was written."}});
-}
-
 ExitStatus execute_reshard(const Arguments& arguments, Console& console) {
   if (!arguments.has("--out") && !arguments.has("--dry-run")) {
     throw InputError("reshard needs --out or --dry-run",
@@ -124,7 +40,7 @@ ExitStatus execute_reshard(const Arguments& arguments, Console& console) {
   }
   const std::uint64_t whole_gib =
       arguments.number("--whole-gib", 0, 1U << 30U).value_or(kDefaultWholeGib);
-  ReshardReport report{.target = reshard_target(arguments, console)};
+  sim::ReshardReport report{.target = reshard_target(arguments, console)};
   const EmbeddingsConfig config = sim::embeddings_of(report.target);
   report.plan = make_plan(config, sim::world_of(report.target));
   report.options = {arguments.text("--out"), report.target.world_size == 1
@@ -136,10 +52,10 @@ ExitStatus execute_reshard(const Arguments& arguments, Console& console) {
                                        report.options);
   }
   if (arguments.has("--json")) {
-    console.out << reshard_json(report);
+    console.out << sim::reshard_json(report);
   } else {
     sim::Page page(console.out_style);
-    add_reshard_report(page, report);
+    sim::add_reshard_report(page, report);
     console.out << page.text();
   }
   return ExitStatus::Held;

@@ -4,6 +4,7 @@
 #include "shardsim/data/text.h"
 #include "shardsim/io/format_version.h"
 #include "shardsim/scenario/keys.h"
+#include "shardsim/scenario/limits.h"
 
 namespace shardsim::sim {
 namespace {
@@ -60,12 +61,11 @@ Node read_document(std::string_view text, const std::string& source) {
 }  // namespace
 
 Scenario load_scenario(const std::string& path, const std::vector<std::string>& overrides) {
-  constexpr std::size_t kMaxFileBytes = std::size_t{16} << 20U;
   LineReader lines(path);
   std::string text;
   for (std::string line; lines.next(line);) {
     text.append(line).push_back('\n');
-    if (text.size() > kMaxFileBytes) {
+    if (text.size() > kMaxScenarioBytes) {
       throw InputError("a scenario is at most 16 MiB",
                        "Keep samples in a data file; see data.path.", lines.location());
     }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 #include "shardsim/scenario/scenario.h"
@@ -8,6 +9,7 @@
 // docs/limits.md has them all.
 namespace shardsim::sim {
 
+inline constexpr std::size_t kMaxScenarioBytes = std::size_t{16} << 20U;
 inline constexpr std::int64_t kMaxTableCount = 16'384;  ///< Of tables and pools together.
 inline constexpr std::int64_t kMaxLookupCount = 65'536;
 inline constexpr std::int64_t kMaxNameBytes = 1024;

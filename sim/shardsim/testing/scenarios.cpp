@@ -9,6 +9,7 @@
 #include "shardsim/modules/own_kernel.h"
 #include "shardsim/oracle/optimizer.h"
 #include "shardsim/oracle/own_formula.h"
+#include "shardsim/report/text.h"
 #include "shardsim/runner/run.h"
 #include "shardsim/scenario/format.h"
 #include "shardsim/testing.h"
@@ -127,9 +128,8 @@ class PartsBench {
       outcome.message = std::move(vagueness);
     } else {
       outcome.check.clear();
-      outcome.message =
-          fmt::format("all checks held in {} {}: {} comparisons, {} inconclusive", run_count,
-                      run_count == 1 ? "run" : "runs", compared_, inconclusive_);
+      outcome.message = fmt::format("all checks held in {}: {} comparisons, {} inconclusive",
+                                    counted(run_count, "run"), compared_, inconclusive_);
     }
     return outcome;
   }

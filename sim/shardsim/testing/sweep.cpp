@@ -8,6 +8,8 @@
 #include <map>
 #include <string_view>
 
+#include "shardsim/report/text.h"
+
 namespace shardsim::sim {
 namespace {
 
@@ -35,10 +37,6 @@ std::map<std::string, std::int64_t> replay_request() {
   if (well_formed && (request.empty() || names_case || names_trial)) return request;
   throw InputError(fmt::format("{} is {:?}", kReplayVariable, std::string_view(value)),
                    "Use world=N,schedule=N or case=N, as a failure's message has it.");
-}
-
-std::string runs_in_words(std::int64_t count) {
-  return fmt::format("{} {}", count, count == 1 ? "run" : "runs");
 }
 
 }  // namespace
@@ -70,7 +68,7 @@ Outcome run_sweep(const Sweep& sweep, const std::vector<std::int32_t>& usual_siz
       return outcome;
     }
   }
-  return {.message = "all checks held in " + runs_in_words(run_count), .run_count = run_count};
+  return {.message = "all checks held in " + counted(run_count, "run"), .run_count = run_count};
 }
 
 Range cases_to_run(std::int64_t count) {
@@ -87,8 +85,8 @@ std::string replay_line_of_case(std::int64_t number) {
 
 std::string describe_failed_run(const std::string& check, const TestRun& run,
                                 const std::string& details) {
-  std::string text = fmt::format("{} fails on {} {} under schedule {}:\n  ", check, run.world_size,
-                                 run.world_size == 1 ? "rank" : "ranks", run.schedule_seed);
+  std::string text = fmt::format("{} fails on {} under schedule {}:\n  ", check,
+                                 counted(run.world_size, "rank"), run.schedule_seed);
   for (const char letter : details) {
     text += letter;
     if (letter == '\n') text += "  ";

@@ -279,8 +279,6 @@ std::vector<std::string> SampleReader::feature_names() const { return impl_->fea
 
 std::int64_t SampleReader::dense_count() const { return count_of(impl_->layout().dense); }
 
-bool SampleReader::has_labels() const { return impl_->layout().label.has_value(); }
-
 void SampleReader::select(const std::vector<std::string>& features) { impl_->select(features); }
 
 bool SampleReader::has_column(const std::string& name) const {

@@ -34,7 +34,6 @@ class SampleReader {
   [[nodiscard]] FileFormat format() const;
   [[nodiscard]] std::vector<std::string> feature_names() const;
   [[nodiscard]] std::int64_t dense_count() const;
-  [[nodiscard]] bool has_labels() const;
 
   /// Chooses the bags of each sample, and their order. Any column also answers to its header,
   /// whatever the case and spacing. Throws InputError, listing the features, for an unknown one.

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "shardsim/data/analyzer/indexed_dataset.h"
-#include "tests/report/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace shardsim::test {
 

@@ -8,7 +8,7 @@
 
 #include "shardsim/embeddings.h"
 #include "shardsim/gtest.h"
-#include "tests/report/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace shardsim::test {
 

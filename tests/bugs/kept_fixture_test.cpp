@@ -2,7 +2,7 @@
 
 #include "shardsim/cli/known_bugs.h"
 #include "shardsim/core/error.h"
-#include "tests/report/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace shardsim::cli {
 namespace {

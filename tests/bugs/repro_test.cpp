@@ -9,7 +9,7 @@
 #include "shardsim/core/error.h"
 #include "shardsim/report/text.h"
 #include "tests/cli/harness.h"
-#include "tests/report/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace shardsim::test {
 namespace {

@@ -2,7 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "tests/cli/harness.h"
-#include "tests/report/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace shardsim::test {
 namespace {

@@ -3,7 +3,7 @@
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/cli/world_run.h"
 #include "tests/cli/harness.h"
-#include "tests/report/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace shardsim::test {
 namespace {

@@ -3,7 +3,7 @@
 #include <sstream>
 
 #include "shardsim/cli/program.h"
-#include "tests/report/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace shardsim::cli {
 namespace {

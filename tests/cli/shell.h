@@ -4,7 +4,7 @@
 
 #include "shardsim/report/text.h"
 #include "tests/cli/harness.h"
-#include "tests/report/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace shardsim::test {
 

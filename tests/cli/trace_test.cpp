@@ -3,7 +3,7 @@
 #include <set>
 
 #include "tests/cli/harness.h"
-#include "tests/report/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace shardsim::test {
 namespace {

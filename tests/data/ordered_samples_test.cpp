@@ -6,7 +6,7 @@
 
 #include "shardsim/core/random.h"
 #include "shardsim/data/sample_time.h"
-#include "tests/report/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace shardsim {
 namespace {

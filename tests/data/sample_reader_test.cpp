@@ -10,7 +10,7 @@
 #include "shardsim/core/error.h"
 #include "shardsim/core/hash.h"
 #include "shardsim/data/text.h"
-#include "tests/report/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace shardsim {
 namespace {

@@ -2,7 +2,7 @@
 
 #include "shardsim/report/fuzz_report.h"
 #include "shardsim/scenario/format.h"
-#include "tests/report/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace shardsim::sim::fuzz {
 namespace {

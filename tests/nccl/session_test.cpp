@@ -13,9 +13,9 @@
 #include "shardsim/runtime/simt/emulated_gpu.h"
 #include "tests/comm/collective_examples.h"
 #include "tests/mpi/job_harness.h"
-#include "tests/report/scratch_folder.h"
 #include "tests/stand_ins/cuda_runtime.h"
 #include "tests/stand_ins/nccl/stand_in.h"
+#include "tests/support/scratch_folder.h"
 
 namespace shardsim::test {
 namespace {

@@ -9,7 +9,7 @@
 #include <thread>
 
 #include "tests/mpi/job_harness.h"
-#include "tests/report/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace shardsim::test {
 namespace {

@@ -10,7 +10,7 @@
 #include "shardsim/core/error.h"
 #include "shardsim/io/atomic_file.h"
 #include "shardsim/report/record_file.h"
-#include "tests/report/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace shardsim::sim {
 namespace {

@@ -3,7 +3,7 @@
 #include <string>
 
 #include "shardsim/core/random.h"
-#include "tests/report/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace shardsim::test {
 

@@ -8,7 +8,7 @@
 #include <set>
 
 #include "shardsim/scenario/format.h"
-#include "tests/report/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace shardsim::sim {
 namespace {

@@ -5,7 +5,7 @@
 #include <filesystem>
 
 #include "shardsim/scenario/suggest.h"
-#include "tests/report/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace shardsim::sim {
 namespace {

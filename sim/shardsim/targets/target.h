@@ -6,12 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "shardsim/runner/run.h"
-#include "shardsim/targets/declaration.h"
+#include "shardsim/targets/conversation.h"
 
 namespace shardsim::sim::targets {
-
-class LineProcess;
 
 struct TargetOptions {
   std::vector<std::string> command;  ///< A program and its arguments.
@@ -21,10 +18,6 @@ struct TargetOptions {
   std::string remedy;                           ///< For a target that does not start.
   bool keeps_requests = false;                  ///< Which `script` needs.
 };
-
-/// The `kind` of the findings about a target that has ended, or gone silent.
-inline constexpr std::string_view kTargetCrash = "crash";
-inline constexpr std::string_view kTargetHang = "hang";
 
 /// An outside program that implements sharded embeddings, as docs/target-protocol.md has it. It is
 /// started when first needed, stays alive between runs, and is started again after it has failed.
@@ -43,8 +36,6 @@ class Target {
   [[nodiscard]] Script script();
 
  private:
-  class Run;
-
   void start();
 
   TargetOptions options_;
@@ -53,8 +44,5 @@ class Target {
   std::vector<std::string> requests_;
   Finding finding_;
 };
-
-/// The result of a scenario that was not run.
-[[nodiscard]] RunResult skipped_result(const Scenario& scenario, const std::string& reason);
 
 }  // namespace shardsim::sim::targets

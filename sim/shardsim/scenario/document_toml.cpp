@@ -4,45 +4,16 @@
 
 #include "shardsim/data/text.h"
 #include "shardsim/scenario/document.h"
+#include "shardsim/scenario/toml_screen.h"
 
 namespace shardsim::sim {
 namespace {
 
 using SharedName = std::shared_ptr<const std::string>;
 
-[[noreturn]] void refuse_nesting(SourceLocation location) {
-  throw InputError("values are nested more than " + std::to_string(kMaxNesting) + " deep",
-                   "No key lies that deep; check the brackets and the dots.", std::move(location));
-}
-
-/// toml++ limits the nesting of brackets, but follows a dotted key until the stack overflows.
-void refuse_endless_keys(std::string_view text, const std::string& source) {
-  constexpr int kMaxDots = 128;
-  std::int64_t line = 1;
-  int dots = 0;
-  char closer = 0;  // Of the string or comment that is open.
-  for (std::size_t i = 0; i < text.size(); ++i) {
-    const char c = text[i];
-    if (c == '\n') {
-      ++line;
-      dots = 0;
-      closer = 0;
-    } else if (closer != 0) {
-      if (c == closer) closer = 0;
-      if (c == '\\' && closer == '"') ++i;
-    } else if (c == '"' || c == '\'' || c == '#') {
-      closer = c == '#' ? '\n' : c;
-    } else if (c == ',') {
-      dots = 0;
-    } else if (c == '.' && ++dots > kMaxDots) {
-      refuse_nesting({source, line});
-    }
-  }
-}
-
 Node from_toml(const toml::node& value, const SharedName& source, std::size_t depth) {
   Node node{.source = source, .line = value.source().begin.line};
-  if (depth > kMaxNesting) refuse_nesting(node.location());
+  if (depth > kMaxNesting) throw toml_nesting_error(node.location());
   if (const auto* table = value.as_table()) {
     for (const auto& [key, child] : *table) {
       node.children.push_back(from_toml(child, source, depth + 1));
@@ -87,9 +58,9 @@ std::string toml_remedy(std::string_view description) {
 }  // namespace
 
 Node read_toml(std::string_view text, const std::string& source) {
-  refuse_endless_keys(text, source);
+  const std::string screened = screen_toml(text, source);
   try {
-    return from_toml(toml::parse(text), std::make_shared<const std::string>(source), 0);
+    return from_toml(toml::parse(screened), std::make_shared<const std::string>(source), 0);
   } catch (const toml::parse_error& error) {
     throw InputError("not valid TOML at column " + std::to_string(error.source().begin.column) +
                          ": " + escape_controls(error.description()),

@@ -19,6 +19,7 @@ class CheckpointReader {
  public:
   CheckpointReader(FileSystem& files, std::string directory);
 
+  [[nodiscard]] const std::string& directory() const { return directory_; }
   [[nodiscard]] const Manifest& manifest() const { return manifest_; }
   /// Requires a name of the manifest's.
   [[nodiscard]] const SavedTable& table(const std::string& name) const;

@@ -58,9 +58,9 @@ const RowList& SavedRows::held_rows(Place place) {
   }
   if (rows.size() < rows.shard.size() && !initializer_differences_.empty()) {
     throw CheckpointError(
-        fmt::format("table {:?} was saved without its untouched rows, which depend on its "
+        fmt::format("table {:?} was saved in {:?} without its untouched rows, which depend on its "
                     "initializer: {}",
-                    table_->name, initializer_differences_),
+                    table_->name, reader_->directory(), initializer_differences_),
         "Use the checkpoint's settings, or write the table whole with `shardsim reshard --world 1` "
         "under them.");
   }

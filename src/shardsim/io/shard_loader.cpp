@@ -1,5 +1,7 @@
 #include "shardsim/io/shard_loader.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <utility>
 
@@ -41,12 +43,28 @@ ShardLoader::ShardLoader(CheckpointReader& reader, const CheckpointCodec& codec,
     const std::int64_t own = count == 1 ? 0 : address.replica;
     replicas_ = {own, own + 1};
   }
-  if (refits_) {
-    refit_residents();
-  } else {
-    take_rows_in_place();
-    take_counters_in_place();
+  try {
+    if (refits_) {
+      refit_residents();
+    } else {
+      take_rows_in_place();
+      take_counters_in_place();
+    }
+    if (table_->managed_collision) require_possible_state(config.seed);
+  } catch (const CheckpointError&) {
+    throw;
+  } catch (const InputError& error) {
+    throw CheckpointError(
+        fmt::format("cannot use the checkpoint in {:?}: {}", reader.directory(), error.cause()),
+        error.remedy());
   }
+}
+
+// Only a remapper knows. Without this trial, resharding would write what no load accepts.
+void ShardLoader::require_possible_state(std::uint64_t seed) const {
+  RemapperState state = counters_.collision;
+  for (Resident& resident : state.residents) resident.row -= shard_->rows.begin;
+  make_remapper(seed, *table_, *plan_, *shard_)->import_state(state);
 }
 
 // MCH's rows depend on the shards themselves. The other kinds' do not depend on who holds them.

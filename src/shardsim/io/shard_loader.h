@@ -19,7 +19,8 @@ struct ShardAddress {
 /// and offline resharding cannot differ. Rows are global throughout.
 class ShardLoader {
  public:
-  /// The model must have passed `require_model`. The arguments outlive this.
+  /// The model must have passed `require_model`. The arguments outlive this. Throws
+  /// CheckpointError for counters that the shard could not go on from.
   ShardLoader(CheckpointReader& reader, const CheckpointCodec& codec,
               const EmbeddingsConfig& config, const ShardingPlan& plan, ShardAddress address);
 
@@ -36,6 +37,7 @@ class ShardLoader {
   void take_rows_in_place();
   void take_counters_in_place();
   void refit_residents();
+  void require_possible_state(std::uint64_t seed) const;
   void count_reset_rows(std::int64_t row_shard, const std::vector<Resident>& residents);
   [[nodiscard]] std::vector<float> read_mean(ShardField field, std::span<const std::int64_t> rows);
   [[nodiscard]] std::vector<float> read_moved(ShardField field, std::span<const std::int64_t> rows);

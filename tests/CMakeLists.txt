@@ -1,8 +1,10 @@
 find_package(GTest CONFIG REQUIRED)
-find_package(fmt CONFIG REQUIRED)
-find_package(hwy CONFIG REQUIRED)
-find_package(nlohmann_json CONFIG REQUIRED)
 include(GoogleTest)
+
+if(SHARDSIM_SANITIZERS STREQUAL "thread")
+  include(threads/ThreadSanitizer.cmake)
+  return()
+endif()
 
 # One program per folder (tests/plan makes plan_tests), so that work on one layer builds one.
 function(shardsim_add_test_program name folder)
@@ -23,13 +25,14 @@ foreach(folder IN LISTS test_folders)
   shardsim_add_test_program(${folder}_tests ${folder})
 endforeach()
 
-find_package(MPI QUIET COMPONENTS CXX)
-if(MPI_FOUND)
+if(SHARDSIM_HAS_MPI)
   target_compile_definitions(mpi_tests PRIVATE SHARDSIM_TESTS_HAVE_MPI)
   target_link_libraries(mpi_tests PRIVATE MPI::MPI_CXX)
 endif()
 
 target_link_libraries(bugs_tests PRIVATE shardsim_cli)
+
+target_link_libraries(parsers_tests PRIVATE ZLIB::ZLIB)
 
 # Some of these tests start the real program, which lies beside them.
 target_link_libraries(cli_tests PRIVATE shardsim_cli)
@@ -54,3 +57,22 @@ foreach(file IN LISTS python_tests)
 endforeach()
 
 include(stand_ins/StandIns.cmake)
+
+# The examples are a project of their own. This target is never built: it gives clang-tidy their
+# compile commands.
+file(GLOB examples CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/examples/cpp/*.cpp)
+if(NOT SHARDSIM_HAS_MPI)
+  list(FILTER examples EXCLUDE REGEX "_mpi\\.cpp$")
+endif()
+if(examples)
+  add_library(linted_examples OBJECT EXCLUDE_FROM_ALL ${examples})
+  set_target_properties(linted_examples PROPERTIES UNITY_BUILD OFF)
+  target_compile_definitions(linted_examples PRIVATE MPICH_SKIP_MPICXX OMPI_SKIP_MPICXX)
+  target_link_libraries(linted_examples PRIVATE shardsim_sim GTest::gtest
+                                                $<TARGET_NAME_IF_EXISTS:MPI::MPI_CXX>)
+endif()
+
+option(SHARDSIM_FUZZ_PARSERS "Add parser_fuzzer, which needs clang" OFF)
+if(SHARDSIM_FUZZ_PARSERS)
+  include(parsers/Fuzzer.cmake)
+endif()

@@ -4,7 +4,7 @@
 #include <stdexcept>
 
 #include "tests/parsers/target.h"
-#include "tests/report/scratch_folder.h"
+#include "tests/support/scratch_folder.h"
 
 namespace shardsim::test::parsers {
 namespace {

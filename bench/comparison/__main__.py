@@ -12,7 +12,7 @@ from pathlib import Path
 from comparison import report
 from comparison.measure import DisagreementError, Options, Result
 
-GROUPS = ["lookups", "mch", "sharded-step", "verified-case"]
+GROUPS = ["forward", "train-step", "mch", "sharded-step", "verified-case"]
 
 
 def run_group(group: str, options: Options) -> list[Result]:

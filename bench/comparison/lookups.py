@@ -1,4 +1,4 @@
-"""Pooled lookups and fused training steps, beside FBGEMM, PyTorch and a bare read of memory."""
+"""Our fused kernel and its peers, taking turns on the same tables and batches."""
 
 import contextlib
 import itertools
@@ -6,7 +6,6 @@ import os
 import statistics
 import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -26,7 +25,6 @@ from comparison.lookup_shapes import (
 from comparison.measure import (
     DisagreementError,
     Options,
-    Result,
     Shape,
     Worker,
     interleave,
@@ -148,7 +146,6 @@ class Contest:
             if wrong := np.count_nonzero(peers.as_matrix(call(0)) != ours):
                 raise DisagreementError(f"{name}: {wrong} outputs of {peer}")
         rivals = {"forward": "small pages", "forward-equal-pages": "huge pages"}
-        rivals["forward-fbgemm"] = "FBGEMM, huge pages"
         rivals |= {"forward-vs-memory": "read"} if reads else {}
         return {
             key: Shape(name, seconds["ours"], fastest(seconds, kind))
@@ -174,39 +171,16 @@ class Contest:
         return Shape(name, seconds["ours"], seconds["FBGEMM"])
 
 
-def cases(tables: Tables) -> Iterator[tuple[Traffic, int, str]]:
+def each_contest(options: Options) -> Iterator[tuple[Contest, Tables]]:
+    peers.keep_freed_memory()
+    program = options.programs / "lookup_worker"
+    with tempfile.TemporaryDirectory() as folder, Worker(program) as worker:
+        for tables in all_tables(options):
+            progress(f"lookups: {tables.name}")
+            yield Contest(worker, Path(folder), tables, 3 if options.quick else 7), tables
+
+
+def each_case(tables: Tables) -> Iterator[tuple[Traffic, int, str]]:
     for traffic, threads in itertools.product(tables.traffic, THREAD_COUNTS):
         torch.set_num_threads(threads)
         yield traffic, threads, f"{tables.name}, {traffic.name}, threads {threads}"
-
-
-def run(options: Options) -> list[Result]:
-    peers.keep_freed_memory()
-    shapes: dict[str, list[Shape]] = defaultdict(list)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Worker(options.programs / "lookup_worker") as worker,
-    ):
-        for tables in all_tables(options):
-            progress(f"lookups: {tables.name}")
-            contest = Contest(worker, Path(folder), tables, 3 if options.quick else 7)
-            for traffic, threads, name in cases(tables):
-                for key, shape in contest.forward(traffic, threads, name).items():
-                    shapes[key].append(shape)
-            for optimizer in peers.OPTIMIZERS:
-                for traffic, threads, name in cases(tables):
-                    shape = contest.train(traffic, threads, optimizer, f"{name}, {optimizer}")
-                    shapes[optimizer].append(shape)
-            del contest
-
-    either = "the faster of FBGEMM and PyTorch"
-    fused = "FBGEMM, on huge pages"
-    return [
-        Result("forward", either, shapes["forward"], 1.3, least_per_shape=1.0),
-        Result("forward-equal-pages", f"{either}, on huge pages", shapes["forward-equal-pages"]),
-        Result("forward-fbgemm", fused, shapes["forward-fbgemm"]),
-        Result("forward-vs-memory", "a bare read of the rows", shapes["forward-vs-memory"], 0.85),
-        Result("train-step", fused, [*shapes["sgd"], *shapes["rowwise_adagrad"]], 2.0),
-        Result("train-step-sgd", fused, shapes["sgd"]),
-        Result("train-step-rowwise-adagrad", fused, shapes["rowwise_adagrad"]),
-    ]

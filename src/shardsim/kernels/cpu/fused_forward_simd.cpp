@@ -14,6 +14,7 @@ HWY_BEFORE_NAMESPACE();
 namespace shardsim::cpu::HWY_NAMESPACE {
 
 inline constexpr std::int64_t kIdsAhead = 32;
+inline constexpr std::int64_t kIdsJustAhead = 8;
 
 template <typename Weight, bool kIsWeighted, bool kLooksAhead>
 struct TableTerms {
@@ -32,6 +33,15 @@ struct TableTerms {
     if constexpr (kLooksAhead) {
       const std::int64_t ahead = std::min(i + kIdsAhead, last);
       if (HWY_LIKELY(present(ahead))) prefetch_row(vector(ahead), width);
+    }
+    // Widening fp16 fills the core's window, so it does not reach a row's later lines early enough.
+    if constexpr (kLooksAhead && std::is_same_v<Weight, std::uint16_t>) {
+      constexpr std::int64_t kPerLine = kCacheLineBytes / sizeof(Weight);
+      const std::int64_t ahead = std::min(i + kIdsJustAhead, last);
+      if (width <= 2 * kPerLine || !present(ahead)) return;
+#pragma GCC unroll 8
+      for (std::int64_t c = 2 * kPerLine; c < width; c += kPerLine)
+        hwy::Prefetch(vector(ahead) + c);
     }
   }
 };
@@ -55,7 +65,7 @@ HWY_NOINLINE void pool_as(const RowAccessor& store, SlotRun run, CacheUse cache,
                                                          kWidth == 0 ? store.width : kWidth,
                                                          run.slots, run.weights, run.id_count - 1};
   for (std::int64_t i = 0; i < std::min(kIdsAhead, run.id_count); ++i) {
-    terms.look_ahead(i - kIdsAhead);
+    if (kLooksAhead && terms.present(i)) prefetch_row(terms.vector(i), terms.width);
   }
 
   const bool streamed =

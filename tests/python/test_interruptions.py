@@ -191,6 +191,14 @@ class InterruptionTest(SmallModelCase):
             lambda: json.loads(manifest.read_text())["position"]["epoch"] >= epoch,
         )
 
+    def test_a_job_keeps_its_status_under_a_parent_that_ignores_children(self):
+        scenario = Path("fixtures/scenarios/mch-uneven.toml").resolve()
+        line = f"run {shlex.quote(str(scenario))} --world 2 --backend mpi"
+        line += " --inject mch-global-size-from-local"
+        self.shardsim(*shlex.split(line), status=1)  # Skips where there is no MPI.
+        process = self.start(line, preexec_fn=lambda: signal.signal(signal.SIGCHLD, signal.SIG_IGN))
+        self.assertEqual(process.wait(300), 1)
+
     def test_a_closed_pipe_is_a_failure_after_the_files_are_whole(self):
         reader, writer = os.pipe()
         os.close(reader)

@@ -2,9 +2,9 @@
 # Verifies a team's scenarios with shardsim, in any CI system.
 #
 # Usage: check-sharding.sh FOLDER [FLAG...]
-#   FOLDER/*.toml              your models: each runs on every size of WORLDS, and is fuzzed
-#   FOLDER/regressions/*.toml  shrunk scenarios that you have kept: each runs as it is
-#   FLAG...                    go to every command, such as --target torchrec
+#   FOLDER              your models (*.toml, *.json): each runs on every size of WORLDS, and is fuzzed
+#   FOLDER/regressions  shrunk scenarios that you have kept, here or one folder down: each runs as it is
+#   FLAG...             go to every command, such as --target torchrec
 #
 # It leaves JUnit files in OUT/junit, and shrunk scenarios in OUT/shrunk. It goes on after a failure,
 # and exits with the highest status: 1 a check failed, 2 bad input, 3 the machine lacks something.
@@ -25,25 +25,42 @@ mkdir -p -- "$OUT/junit" || exit 3
 # An earlier run's reports must not stand in for this one's.
 rm -f -- "$OUT"/junit/run-*.xml "$OUT"/junit/fuzz-*.xml "$OUT"/junit/regression-*.xml
 
+# Bad input gives no report, and a CI system that lists only reports would not show it.
+report_error() {
+  suite=$(printf '%s' "$report" | LC_ALL=C tr -c 'A-Za-z0-9._-' _)
+  cat >"$OUT/junit/$report.xml" <<XML
+<testsuites name="shardsim"><testsuite name="$suite" tests="1" failures="0" errors="1">
+<testcase classname="$suite" name="start"><error message="exit status $status; the log says why"/></testcase>
+</testsuite></testsuites>
+XML
+}
+
 worst=0
 # check REPORT WORD... runs shardsim with these words.
 check() {
   report=$1
   shift
-  echo "== $report"
+  printf '== %s\n' "$report"
   "$SHARDSIM" "$@" --junit "$OUT/junit/$report.xml"
   status=$?
+  [ "$status" -eq 0 ] || [ -f "$OUT/junit/$report.xml" ] || report_error
   [ "$status" -le "$worst" ] || worst=$status
 }
 
-for file in "$folder"/*.toml; do
-  [ -f "$file" ] || { echo "there is no scenario (*.toml) in $folder" >&2 && exit 2; }
+has_model=false
+for file in "$folder"/*.toml "$folder"/*.json; do
+  [ -f "$file" ] || continue
+  has_model=true
   name=$(basename -- "$file" .toml)
   check "run-$name" run "$file" --world "$WORLDS" --require "$REQUIRE" "$@"
   check "fuzz-$name" fuzz --around "$file" --world "$WORLDS" --cases "$FUZZ_CASES" \
     --seed "$FUZZ_SEED" --out "$OUT/shrunk/$name" "$@"
 done
-for file in "$folder"/regressions/*.toml; do
-  [ ! -f "$file" ] || check "regression-$(basename -- "$file" .toml)" run "$file" "$@"
+$has_model || { echo "there is no scenario (*.toml, *.json) in $folder" >&2 && exit 2; }
+kept=$folder/regressions
+for file in "$kept"/*.toml "$kept"/*.json "$kept"/*/*.toml "$kept"/*/*.json; do
+  [ -f "$file" ] || continue
+  name=$(printf '%s' "${file#"$kept"/}" | tr / -)
+  check "regression-${name%.toml}" run "$file" "$@"
 done
 exit "$worst"

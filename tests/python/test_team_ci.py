@@ -1,5 +1,6 @@
 """The recipe in examples/ci."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -32,7 +33,7 @@ class Recipe(CommandCase):
 
     def verdicts(self):
         return {
-            file.stem: ElementTree.parse(file).find(".//failure") is None
+            file.stem: not {"failure", "error"} & {e.tag for e in ElementTree.parse(file).iter()}
             for file in self.results.glob("junit/*.xml")
         }
 
@@ -47,21 +48,27 @@ class Recipe(CommandCase):
         self.assertEqual(list(self.verdicts().values()), [False] * 3)
         (shrunk,) = self.results.glob("shrunk/ranking/reference-forward-*.toml")
         self.shardsim("run", shrunk, "--inject", "mean-divided-per-shard", status=1)
-        shutil.copy(shrunk, self.scenarios / "regressions/kept.toml")
+        shutil.copytree(shrunk.parent, self.scenarios / "regressions/ranking")
         self.check(status=0)
-        self.assertTrue(self.verdicts()["regression-kept"])
+        self.assertTrue(self.verdicts()[f"regression-ranking-{shrunk.stem}"])
         self.assertTrue(shrunk.exists())
 
     def test_a_required_check_that_compares_nothing_fails(self):
         self.check(status=1, REQUIRE="eviction-reset")
         self.assertFalse(self.verdicts()["run-ranking"])
 
-    def test_a_bad_scenario_stops_no_other_and_leaves_no_old_report(self):
-        (self.scenarios / "a.toml").write_text("stepz = 1\n")
+    def test_a_scenario_in_json_is_checked_beside_its_namesake(self):
+        table = {"name": "t", "num_embeddings": 9, "embedding_dim": 4}
+        (self.scenarios / "ranking.json").write_text(json.dumps({"tables": [table]}))
+        self.check(status=0)
+        self.assertLessEqual({"run-ranking", "run-ranking.json"}, set(self.verdicts()))
+
+    def test_a_bad_scenario_stops_no_other_and_its_error_replaces_an_old_report(self):
+        (self.scenarios / "a<&.toml").write_text("stepz = 1\n")
         (self.results / "junit").mkdir(parents=True)
-        (self.results / "junit/run-a.xml").write_text("<testsuites/>")
+        (self.results / "junit/run-a<&.xml").write_text("<testsuites/>")
         self.check(status=2)
-        self.assertNotIn("run-a", self.verdicts())
+        self.assertFalse(self.verdicts()["run-a<&"])
         self.assertTrue(self.verdicts()["run-ranking"])
 
     def test_having_nothing_to_check_or_to_check_with_fails(self):

@@ -78,7 +78,10 @@ apt_install() {
 # Exits with what the user can do about these packages.
 lacking_packages() {
   local remedy="On Debian 12, Ubuntu 24.04 or later, run as root: apt-get install $*"
-  if [[ ${SHARDSIM_PACKAGES:-} != system ]]; then
+  if [[ -n $conda_prefix ]]; then
+    remedy="The conda environment lacks what Debian calls $*. Without --no-install, this script"
+    remedy+=" makes one from environment.yml, which takes micromamba, mamba or conda on PATH"
+  elif [[ ${SHARDSIM_PACKAGES:-} != system ]]; then
     remedy+=" - or, without root, let this script make a conda-forge environment, which takes"
     remedy+=" micromamba, mamba or conda on PATH"
   fi

@@ -122,5 +122,6 @@ show_build() {
 # build PRESET [TARGET...]
 build() {
   ninja -C "$root/build/$1" -j "$(job_count)" "${@:2}" 2>&1 | show_build ||
-    lacking "the build failed; the compiler's messages are on standard error"
+    lacking "the build failed, for the reason on standard error. It takes 1 GiB of memory for each" \
+      "job, and room to write in the checkout's build folder"
 }

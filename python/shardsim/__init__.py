@@ -8,6 +8,7 @@ from shardsim.bridge.model_import import ImportedScenario, from_torchrec
 from shardsim.bridge.plan_export import to_torchrec_plan
 from shardsim.commands import fuzz, run
 from shardsim.errors import InputError, ShardsimError, UnavailableError
+from shardsim.program import fixtures, version
 from shardsim.results import (
     Check,
     Finding,
@@ -37,10 +38,12 @@ __all__ = [
     "assert_ok",
     "checkpoint_from_torchrec",
     "checkpoint_to_torchrec",
+    "fixtures",
     "from_torchrec",
     "fuzz",
     "run",
     "to_torchrec_plan",
+    "version",
 ]
 
 _NEEDING_TORCH = {

@@ -57,6 +57,10 @@ def run(
         warnings_as_errors=warnings_as_errors,
         junit=junit,
     )
+    if not isinstance(overrides, Mapping | None):
+        raise InputError(
+            f"`overrides` is a {type(overrides).__name__}", 'Give a dict, such as {"steps": 3}.'
+        )
     for key, value in (overrides or {}).items():
         words += _options(set=f"{key}={toml_value(_plain(value))}")
     with _ScenarioFile(scenario) as file:
@@ -162,6 +166,11 @@ class _ScenarioFile:
             path = os.fspath(scenario)
             self.path = f"./{path}" if path.startswith("-") else path
             return
+        if not isinstance(scenario, Mapping | ImportedScenario):
+            raise InputError(
+                f"the scenario is a {type(scenario).__name__}",
+                'Give a path, or a dict such as {"tables": [...]}.',
+            )
         document: Json = _plain(
             scenario.scenario if isinstance(scenario, ImportedScenario) else scenario
         )

@@ -26,6 +26,21 @@ def _own_program() -> str:
     )
 
 
+def fixtures() -> Path:
+    """The folder of the example scenarios, in `scenarios`, and of the known bugs, in `bugs`."""
+    package = Path(__file__).resolve().parent
+    # In a wheel, and in an installation or a checkout.
+    for folder in (package / "_native/share/shardsim/fixtures", package.parents[1] / "fixtures"):
+        if (folder / "scenarios").is_dir():
+            return folder
+    raise UnavailableError(f"the package in {package} has no fixtures", "Install it with pip.")
+
+
+def version() -> str:
+    """The version of the program that runs, such as "0.1.0"."""
+    return str(call("--version", [])["version"])
+
+
 def _environment() -> dict[str, str]:
     # `--target torchrec` should judge the TorchRec that is installed beside this package.
     return dict(os.environ, SHARDSIM_PYTHON=os.environ.get("SHARDSIM_PYTHON") or sys.executable)

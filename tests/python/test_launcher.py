@@ -131,6 +131,12 @@ class Launcher(unittest.TestCase):
         done = self.launch("run", status=3)
         self.assertRegex(done.stderr, "apt-get install g.. cmake ninja-build.*micromamba")
 
+    def test_an_environment_that_lacks_something_is_not_sent_to_apt(self):
+        self.give_apt()
+        done = self.launch("--no-install", status=3, SHARDSIM_PACKAGES="conda")
+        self.assertIn("environment.yml", done.stderr)
+        self.assertNotIn("apt-get", done.stderr)
+
     def test_another_toolchain_configures_afresh(self):
         self.give_apt()
         self.give_conda()

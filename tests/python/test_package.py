@@ -83,6 +83,11 @@ class Run(PackageCase):
         self.assertEqual(shardsim.run(scenario).json["runs"][0]["activity"][0]["ids"], 6)
         self.assertEqual(scenario["data"]["path"], Path("ids.csv"))
 
+    def test_the_package_knows_its_fixtures_and_its_version(self):
+        self.assertEqual(shardsim.fixtures() / "scenarios/mch-uneven.toml", MAIN_JOB)
+        project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+        self.assertEqual(shardsim.version(), project["version"])
+
     def test_text_stays_text(self):
         name = "7 \"; $(x) 'é\\"
         shutil.copy(MAIN_JOB, "--help")
@@ -151,6 +156,13 @@ class Errors(PackageCase):
 
     def test_flags_in_one_string_are_refused(self):
         self.assertRaisesRegex(shardsim.InputError, "a list", shardsim.fuzz, flags="--no-shrink")
+
+    def test_arguments_of_the_wrong_type_are_named(self):
+        for scenario in (None, [TABLE]):
+            self.assertRaisesRegex(shardsim.InputError, "Give a path", shardsim.run, scenario)
+        with self.assertRaisesRegex(shardsim.InputError, "`overrides` is a list"):
+            shardsim.run(MEAN, overrides=["steps=2"])
+        self.assertRaisesRegex(shardsim.InputError, "two dots", shardsim.run, MEAN, world="1-4")
 
     def test_what_the_machine_lacks_is_another_error(self):
         with self.assertRaises(shardsim.UnavailableError):

@@ -133,5 +133,5 @@ def _import_torchrec() -> list[Any]:
     except Exception as cause:
         raise protocol.unavailable(
             f"{sys.executable} cannot import TorchRec: {cause}. Set SHARDSIM_PYTHON to a Python "
-            "that has it; `ci/peers setup` installs one and prints its path"
+            "that has it, or install the extra shardsim[torchrec]"
         ) from cause

@@ -94,6 +94,10 @@ sim::Scenario scenario_from(const Arguments& arguments, const Console& console) 
 
 std::vector<std::int32_t> parse_world_sizes(std::string_view text) {
   const auto parse_size = [](std::string_view digits) {
+    if (digits.find_first_of("-: ", 1) != std::string_view::npos) {
+      throw InputError(fmt::format("a size in --world cannot be \"{}\"", digits),
+                       "Write a range with two dots and a list with commas, as in 1..8,16.");
+    }
     return static_cast<std::int32_t>(
         parse_number("a size in --world", digits, 1, sim::kMaxWorldSize));
   };

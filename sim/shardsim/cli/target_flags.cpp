@@ -66,7 +66,8 @@ std::optional<sim::targets::TargetOptions> target_from(const Arguments& argument
     options.command = torchrec_command();
     options.remedy =
         "Set SHARDSIM_PYTHON to a Python that has torch, torchrec and fbgemm-gpu (or "
-        "fbgemm-gpu-cpu); `ci/peers setup` makes one.";
+        "fbgemm-gpu-cpu). The extra shardsim[torchrec] installs them, and so does `ci/peers setup` "
+        "in a checkout.";
   }
   constexpr std::uint64_t kLongestWait = 1'000'000;
   if (const auto seconds = arguments.number("--timeout", 1, kLongestWait)) {

@@ -161,6 +161,19 @@ TEST(OwnParts, a_run_that_could_not_have_failed_does_not_pass) {
   EXPECT_TRUE(sim::fails(sim::check_scenario_text(kFloatScenario, tested), "nothing-checked"));
 }
 
+TEST(OwnParts, a_split_rule_that_cut_nothing_does_not_pass) {
+  const sim::UnderTest tested{.parts = {.split_rule = std::make_shared<SplitRule>()}};
+  const auto check = [&](const std::string& sharding_type, std::int32_t world_size) {
+    return sim::check_scenario_text(
+        "[[tables]]\nname = 't'\nnum_embeddings = 9\nembedding_dim = 4\nsharding_type = " +
+            sharding_type,
+        tested, {.world_sizes = {world_size}, .schedule_count = 1});
+  };
+  EXPECT_TRUE(sim::passes(check("'row_wise'", 2)));
+  EXPECT_TRUE(sim::fails(check("'row_wise'", 1), "nothing-checked"));
+  EXPECT_TRUE(sim::fails(check("'table_wise'", 2), "nothing-checked"));
+}
+
 TEST(OwnParts, refuses_what_cannot_be_checked) {
   sim::UnderTest tested{.formula = plain_adagrad<Real>};
   const auto check = [&] { return sim::check_scenario_text(kFloatScenario, tested); };

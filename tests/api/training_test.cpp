@@ -69,6 +69,20 @@ TEST(Frozen, training_moves_no_more_bytes_than_evaluating) {
   EXPECT_GT(moved_bytes({}, true), moved_bytes({"a"}, true));
 }
 
+TEST(Frozen, every_rank_learns_which_table_is_frozen_on_only_some) {
+  const auto program = [](sim::RankContext& rank) {
+    CollectionOptions options;
+    if (rank.communicator().rank() == 2) options.frozen_tables = {"t"};
+    EXPECT_THAT(
+        [&] {
+          EmbeddingCollection({.tables = {seven_by_eight()}}, rank.communicator(), rank.device(),
+                              options);
+        },
+        is_refused_with("\"t\" is frozen on rank 2, but not on rank 0"));
+  };
+  EXPECT_TRUE(sim::ranks_pass(program, {{3}}));
+}
+
 TEST(Frozen, optimizer_and_collision_state_are_untouched_when_a_checkpoint_thaws_it) {
   TableConfig table = seven_by_eight();
   table.num_embeddings = 5;

@@ -36,6 +36,12 @@ TEST(KeyedJaggedTensor, keeps_weights_and_inverse_indices) {
   EXPECT_EQ(KeyedJaggedTensor::on_host(batch).reader()(), batch);
 }
 
+TEST(JaggedBatch, refuses_weights_of_the_right_number_in_the_wrong_bags) {
+  JaggedBatch batch = two_features();
+  EXPECT_THROW(batch.add("c", {{9}, {10, 11}}, {{0.5F, 2.0F}, {3.0F}}), InputError);
+  EXPECT_EQ(batch, two_features());
+}
+
 TEST(KeyedJaggedTensor, refuses_fields_that_disagree) {
   const std::vector<void (*)(JaggedBatch&)> mistakes = {
       [](JaggedBatch& batch) { batch.values.pop_back(); },

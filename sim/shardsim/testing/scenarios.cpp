@@ -68,6 +68,38 @@ class FormulaOfReals final : public oracle::OwnFormula {
   mutable std::int64_t unbounded_count_ = 0;
 };
 
+class WatchedSplitRule final : public SplitRule {
+ public:
+  WatchedSplitRule(const SplitRule& rule, bool& has_split) : rule_(rule), has_split_(has_split) {}
+
+  [[nodiscard]] std::vector<Range> split_rows(std::int64_t row_count,
+                                              std::int32_t shard_count) const override {
+    return noted(rule_.split_rows(row_count, shard_count));
+  }
+
+  [[nodiscard]] std::vector<Range> split_columns(std::int64_t column_count,
+                                                 std::int64_t min_partition) const override {
+    return noted(rule_.split_columns(column_count, min_partition));
+  }
+
+  [[nodiscard]] SlotSplit split_slots(std::int64_t zch_size, std::int64_t row_count,
+                                      std::span<const Range> row_shards) const override {
+    SlotSplit split = rule_.split_slots(zch_size, row_count, row_shards);
+    split.slots = noted(std::move(split.slots));
+    return split;
+  }
+
+ private:
+  // A single piece is the whole table under any rule.
+  [[nodiscard]] std::vector<Range> noted(std::vector<Range> pieces) const {
+    has_split_ = has_split_ || pieces.size() > 1;
+    return pieces;
+  }
+
+  const SplitRule& rule_;
+  bool& has_split_;
+};
+
 /// Runs scenarios with a user's parts, and knows whether the runs have shown anything about them.
 class PartsBench {
  public:
@@ -90,6 +122,9 @@ class PartsBench {
         has_updated_ = true;
         tested_.parts.optimizer.update(row);
       };
+    }
+    if (own.split_rule) {
+      own.split_rule = std::make_shared<WatchedSplitRule>(*tested_.parts.split_rule, has_split_);
     }
     RunOptions options{.schedule_seed = schedule_seed, .runs_twin = !computes || tested_.bit_exact};
     options.replace_parts = [&](Parts& parts) { use_own_parts(own, parts); };
@@ -124,6 +159,10 @@ class PartsBench {
       outcome.message = fmt::format(
           "nothing was checked: no run trained a table whose optimizer is {}, which yours replaces",
           name_of(tested_.parts.optimizer.replaces));
+    } else if (tested_.parts.split_rule && !has_split_) {
+      outcome.message =
+          "nothing was checked: no run had your rule cut a table in two. That takes a table split "
+          "by rows or columns, without explicit shard sizes, on several ranks";
     } else if (std::string vagueness = formula_.vagueness(); !vagueness.empty()) {
       outcome.message = std::move(vagueness);
     } else {
@@ -138,6 +177,7 @@ class PartsBench {
   const UnderTest& tested_;
   FormulaOfReals formula_;
   bool has_updated_ = false;
+  bool has_split_ = false;
   std::int64_t compared_ = 0;
   std::int64_t outputs_compared_ = 0;
   std::int64_t inconclusive_ = 0;

@@ -1,12 +1,20 @@
 #include "shardsim/core/jagged_batch.h"
 
+#include <algorithm>
 #include <utility>
+
+#include "shardsim/core/error.h"
 
 namespace shardsim {
 
 void JaggedBatch::add(std::string key, const std::vector<std::vector<std::int64_t>>& bags,
                       const std::vector<std::vector<float>>& id_weights,
                       std::vector<std::int64_t> inverse) {
+  const auto size_of = [](const auto& bag) { return bag.size(); };
+  if (!id_weights.empty() && !std::ranges::equal(bags, id_weights, {}, size_of, size_of)) {
+    throw InputError("the weights of \"" + key + "\" are not shaped like its bags",
+                     "Give a list for each bag with a weight for each id, or no weights at all.");
+  }
   const bool weighted = !weights.empty() || !id_weights.empty();
   if (weighted) weights.resize(values.size(), 1.0F);
   for (const auto& bag : bags) {

@@ -21,8 +21,8 @@ struct JaggedBatch {
   /// with an empty list has one bag per sample. Sequence lookups ignore the lists.
   std::vector<std::vector<std::int64_t>> inverse_indices;
 
-  /// Appends a key. `id_weights` is shaped like `bags`, or empty; once any key has weights, the ids
-  /// of the others weigh 1.
+  /// Appends a key. `id_weights` is shaped like `bags`, or empty, or else this throws InputError.
+  /// Once any key has weights, the ids of the others weigh 1.
   void add(std::string key, const std::vector<std::vector<std::int64_t>>& bags,
            const std::vector<std::vector<float>>& id_weights = {},
            std::vector<std::int64_t> inverse = {});

@@ -1,6 +1,6 @@
 #include "shardsim/io/pretrained.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
@@ -103,7 +103,7 @@ class PretrainedFile {
   }
 
   [[nodiscard]] InputError refusal(const std::string& cause, std::string remedy) const {
-    return {fmt::format("{}: rank {} cannot start table \"{}\" from it: {}", source_.path, rank_,
+    return {fmt::format("{}: rank {} cannot start table {:?} from it: {}", source_.path, rank_,
                         table_.name, cause),
             std::move(remedy)};
   }
@@ -134,7 +134,7 @@ void visit_pretrained(Stream& stream, Communicator& world, const WeightsSource& 
   const TableConfig& config = embeddings.config().tables[table];
   if (config.managed_collision && config.managed_collision->kind != CollisionKind::Hash) {
     throw InputError(
-        fmt::format("{}: table \"{}\" has managed collision, and the file cannot say which id owns "
+        fmt::format("{}: table {:?} has managed collision, and the file cannot say which id owns "
                     "which row",
                     source.path, config.name),
         "Start it from a checkpoint, which has the ids too.");

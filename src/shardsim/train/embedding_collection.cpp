@@ -1,4 +1,4 @@
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <cmath>
@@ -6,6 +6,7 @@
 #include <set>
 #include <utility>
 
+#include "shardsim/comm/tensor_collectives.h"
 #include "shardsim/device/cpu_device.h"
 #include "shardsim/embeddings.h"
 #include "shardsim/io/checkpoint.h"
@@ -22,7 +23,7 @@ std::int32_t table_named(const EmbeddingsConfig& config, std::string_view name) 
   if (found != config.tables.end()) return static_cast<std::int32_t>(found - config.tables.begin());
   std::string names;
   for (const TableConfig& table : config.tables) names += (names.empty() ? "" : ", ") + table.name;
-  throw InputError(fmt::format("there is no table \"{}\"", name), "Choose from: " + names + ".");
+  throw InputError(fmt::format("there is no table {:?}", name), "Choose from: " + names + ".");
 }
 
 ShardingOptions sharding_options_of(const EmbeddingsConfig& config,
@@ -40,6 +41,25 @@ ShardingOptions sharding_options_of(const EmbeddingsConfig& config,
   return sharding;
 }
 
+// Ranks that differ would meet in collectives of different sizes, which says nothing of the cause.
+void require_same_frozen_tables(Stream& stream, Communicator& world, const EmbeddingsConfig& config,
+                                const std::vector<std::int32_t>& frozen) {
+  if (world.size() == 1) return;
+  const auto by_rank = gather_from_all(stream, world, {"frozen tables"}, frozen);
+  for (Rank rank = 1; rank < world.size(); ++rank) {
+    for (const auto& [freezer, trainer] : {std::pair(0, rank), std::pair(rank, 0)}) {
+      for (const std::int32_t table : by_rank[freezer]) {
+        if (table >= count_of(config.tables) || std::ranges::count(by_rank[trainer], table) > 0) {
+          continue;
+        }
+        throw InputError(fmt::format("table {:?} is frozen on rank {}, but not on rank {}",
+                                     config.tables[table].name, freezer, trainer),
+                         "Give every rank the same frozen_tables.");
+      }
+    }
+  }
+}
+
 void require_whole_tensors(const TrainingState& state) {
   for (const auto& [name, tensor] : state.tensors) {
     double size = 1;
@@ -47,7 +67,7 @@ void require_whole_tensors(const TrainingState& state) {
       size *= extent < 0 ? std::nan("") : static_cast<double>(extent);
     }
     if (size == static_cast<double>(tensor.values.size())) continue;
-    throw InputError(fmt::format("tensor \"{}\" has {} values, which its shape does not hold", name,
+    throw InputError(fmt::format("tensor {:?} has {} values, which its shape does not hold", name,
                                  tensor.values.size()),
                      "Give it a shape whose sizes multiply to that.");
   }
@@ -67,6 +87,7 @@ class EmbeddingCollection::Impl {
         lookups_(lookups_of(config_.tables)),
         sharding_(sharding_options_of(config_, options)),
         main_(device_.create_stream("main")) {
+    require_same_frozen_tables(*main_, world_, config_, sharding_.frozen_tables);
     embeddings_.emplace(config_, world_, *main_, sharding_);
   }
 
@@ -176,7 +197,7 @@ class EmbeddingCollection::Impl {
                        "Load a whole checkpoint, or make a new collection.");
     }
     if (torn_tables_.empty()) return;
-    throw InputError(fmt::format("table \"{}\" holds part of a file that failed to load",
+    throw InputError(fmt::format("table {:?} holds part of a file that failed to load",
                                  config_.tables[*torn_tables_.begin()].name),
                      "Load its weights again, or make a new collection.");
   }
@@ -204,7 +225,7 @@ class EmbeddingCollection::Impl {
       } else if (given.count != block.count || given.width != block.width ||
                  count_of(given.values) != block.count * block.width) {
         throw InputError(
-            fmt::format("the gradient of \"{}\" is {} x {} in {} values, but its output is {} x {}",
+            fmt::format("the gradient of {:?} is {} x {} in {} values, but its output is {} x {}",
                         lookups_[i].output_name, given.count, given.width, given.values.size(),
                         block.count, block.width),
             "Shape each gradient like its output.");
@@ -257,7 +278,7 @@ std::size_t EmbeddingCollection::index_of(std::string_view output_name) const {
   const std::vector<Lookup>& lookups = impl_->lookups();
   const auto found = std::ranges::find(lookups, output_name, &Lookup::output_name);
   if (found == lookups.end()) {
-    throw InputError(fmt::format("there is no output \"{}\"", output_name),
+    throw InputError(fmt::format("there is no output {:?}", output_name),
                      "Use a feature's name, or feature@table if several tables read it.");
   }
   return found - lookups.begin();

@@ -13,6 +13,7 @@
 #include "shardsim/cli/output_file.h"
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/cli/target_flags.h"
+#include "shardsim/device/control_groups.h"
 #include "shardsim/fuzz/target_cases.h"
 #include "shardsim/report/html/html_report.h"
 #include "shardsim/report/json.h"
@@ -86,7 +87,7 @@ std::int32_t usual_worker_count(const Arguments& arguments) {
   // Each has a CUDA context of its own, which takes hundreds of MiB of the one GPU.
   constexpr std::int32_t kMostOnGpu = 4;
   if (arguments.has("--target")) return 1;
-  const std::int32_t cores = sim::fuzz::usable_core_count();
+  const std::int32_t cores = usable_core_count();
   return device_from(arguments) == sim::ComputeDevice::Cuda ? std::min(cores, kMostOnGpu) : cores;
 }
 

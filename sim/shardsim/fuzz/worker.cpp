@@ -1,7 +1,6 @@
 #include "shardsim/fuzz/worker.h"
 
 #include <poll.h>
-#include <sched.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
@@ -197,11 +196,6 @@ int Worker::stop() {
 }
 
 bool Worker::is_overdue() const { return waited_ > kClockAllowance * limits_.time; }
-
-std::int32_t usable_core_count() {
-  cpu_set_t cores;
-  return ::sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : 1;
-}
 
 std::int64_t memory_share(std::int32_t worker_count) {
   constexpr std::int64_t kLeastBytes = std::int64_t{2} << 30U;

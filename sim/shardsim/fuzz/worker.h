@@ -64,9 +64,6 @@ class Worker {
   std::chrono::steady_clock::duration waited_{};
 };
 
-/// The cores that this process may run on.
-[[nodiscard]] std::int32_t usable_core_count();
-
 /// What each of `worker_count` workers may take without the machine running out.
 [[nodiscard]] std::int64_t memory_share(std::int32_t worker_count);
 

@@ -11,6 +11,7 @@
 
 #include "shardsim/core/error.h"
 #include "shardsim/data/text.h"
+#include "shardsim/device/control_groups.h"
 
 namespace shardsim::sim {
 namespace {
@@ -39,24 +40,18 @@ void narrow_room(MemoryRoom& room, std::int64_t bytes, const char* bound) {
 }
 
 struct ControlGroupFiles {
-  const char* controller;  ///< As a line of /proc/self/cgroup has it.
-  const char* mount;
+  const char* controller;
   const char* limit;
   const char* usage;
   std::array<const char*, 3> reclaimable;  ///< Keys of memory.stat.
 };
 
 constexpr std::array<ControlGroupFiles, 2> kControlGroupVersions = {
-    {{":memory:",
-      "/sys/fs/cgroup/memory",
+    {{"memory",
       "/memory.limit_in_bytes",
       "/memory.usage_in_bytes",
       {"total_active_file", "total_inactive_file", "total_slab_reclaimable"}},
-     {"::",
-      "/sys/fs/cgroup",
-      "/memory.max",
-      "/memory.current",
-      {"active_file", "inactive_file", "slab_reclaimable"}}}};
+     {"", "/memory.max", "/memory.current", {"active_file", "inactive_file", "slab_reclaimable"}}}};
 
 void narrow_to_group(MemoryRoom& room, const std::string& folder, const ControlGroupFiles& files) {
   const std::optional<std::int64_t> limit = number_in_file(folder + files.limit);
@@ -67,22 +62,6 @@ void narrow_to_group(MemoryRoom& room, const std::string& folder, const ControlG
     used -= number_in_file(folder + "/memory.stat", key).value_or(0);
   }
   narrow_room(room, *limit - std::max<std::int64_t>(used, 0), "the limit of this container or job");
-}
-
-// A container often sees its own group at the mount's top, under a path that names it from outside.
-void narrow_to_groups(MemoryRoom& room, const std::string& root) {
-  std::ifstream groups(root + "/proc/self/cgroup");
-  for (std::string line; std::getline(groups, line);) {
-    const std::size_t start = std::min(line.find('/'), line.size());
-    for (const ControlGroupFiles& files : kControlGroupVersions) {
-      if (!line.substr(0, start).ends_with(files.controller)) continue;
-      const std::string mount = root + files.mount;
-      for (std::string path = line.substr(start) + "/"; !path.empty();) {
-        path.resize(path.rfind('/'));
-        narrow_to_group(room, mount + path, files);
-      }
-    }
-  }
 }
 
 std::optional<std::int64_t> memory_named_by_user() {
@@ -106,7 +85,11 @@ MemoryRoom memory_room(const std::string& root) {
   if (const auto kib = number_in_file(root + "/proc/meminfo", "MemAvailable:")) {
     narrow_room(room, *kib * kKibBytes, "the machine's free memory");
   }
-  narrow_to_groups(room, root);
+  for (const ControlGroupFiles& files : kControlGroupVersions) {
+    for (const std::string& folder : control_group_folders(files.controller, root)) {
+      narrow_to_group(room, folder, files);
+    }
+  }
   return room;
 }
 

@@ -1,7 +1,5 @@
 #include "shardsim/device/threads.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <atomic>
 #include <charconv>
@@ -12,6 +10,7 @@
 #include <thread>
 
 #include "shardsim/core/error.h"
+#include "shardsim/device/control_groups.h"
 
 namespace shardsim {
 namespace {
@@ -38,10 +37,7 @@ std::int32_t share_of_cores() {
       break;
     }
   }
-  if (cpu_set_t allowed; sched_getaffinity(0, sizeof(allowed), &allowed) == 0) {
-    cores = std::min(cores, CPU_COUNT(&allowed));
-  }
-  return std::clamp(cores, 1, kMostThreads);
+  return std::clamp(std::min(cores, usable_core_count()), 1, kMostThreads);
 }
 
 std::int32_t default_thread_count() {

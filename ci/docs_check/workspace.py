@@ -35,7 +35,7 @@ class Workspace:
         (folder / "shardsim").symlink_to(program)
         if python := shutil.which("python3"):
             (programs / "python").symlink_to(python)
-        shutil.copy(Path(__file__).with_name("model.toml"), folder)
+        shutil.copy(Path(__file__).resolve().parents[2] / "examples/model.toml", folder)
         self.write("ratings.csv", _made_up_ratings())
         self._environment = [
             f"PATH={programs}{os.pathsep}{os.environ['PATH']}",

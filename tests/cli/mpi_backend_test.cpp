@@ -108,6 +108,13 @@ TEST_F(OnProcesses, under_the_users_own_mpirun_the_world_is_the_job) {
   EXPECT_THAT(too_large.json().dump(), HasSubstr("3 processes"));
 }
 
+TEST_F(OnProcesses, a_job_that_cannot_start_is_no_failed_check) {
+  const Outcome outcome =
+      run_in_shell({}, "OMPI_MCA_pml=absent " + command(kUnevenScenario, {"--world", "2"}));
+  EXPECT_EQ(outcome.status, 3) << outcome.err;
+  EXPECT_THAT(outcome.json().dump(), HasSubstr("could not start"));
+}
+
 TEST_F(OnProcesses, training_saving_and_loading_give_the_simulators_results) {
   const ScratchFolder folder;
   const std::string scenario = write_clicks(folder, clicks_csv(300));

@@ -29,6 +29,20 @@ TEST(Progress, waits_for_its_interval) {
   EXPECT_EQ(err.str(), "progress: first\n");
 }
 
+TEST(Progress, goes_on_within_one_step) {
+  std::ostringstream text;
+  Console console{.out = text, .err = text, .progress = {ProgressStyle::Logged}};
+  ASSERT_EQ(
+      run_program({"run", "fixtures/scenarios/mch-uneven.toml", "--steps", "1", "--world", "16"},
+                  console),
+      ExitStatus::Held);
+  std::istringstream lines(text.str());
+  std::int64_t count = 0;
+  for (std::string line; std::getline(lines, line);)
+    count += line.starts_with("progress: ") ? 1 : 0;
+  EXPECT_GT(count, 6);
+}
+
 TEST(Progress, comes_from_every_phase_that_can_be_long) {
   const test::ScratchFolder folder;
   const std::string kept = "fixtures/formats/1/";

@@ -156,6 +156,11 @@ class Marks(PageCase):
         )
         self.assertTrue(any("✗" in view for view in views))
 
+    def test_the_sound_shard_of_a_rank_that_publishes_too_few_is_not_marked(self):
+        self.finding(*bug("rw-fewer-rows-than-ranks"))
+        self.assertEqual(self.each("#finding-1 .callout"), ["✗ it lists no shard for ranks 2, 3"])
+        self.assertNotIn("fails on", "".join(self.each("#shards")))
+
     def test_lost_columns_are_a_gap(self):
         [run] = self.draw(*bug("cw-manual-plan-drops-columns"), status=1)["runs"]
         [table] = run["tables"]

@@ -101,7 +101,7 @@ class LimitsTest(SmallModelCase):
 
     def test_a_scenarios_nesting(self):
         for name, start, end in [("a.toml", "deep = ", ""), ("a.json", '{"deep": ', "}")]:
-            for depth, words in [(31, 'deep"'), (32, "nested more than 32")]:
+            for depth, words in [(31, 'deep"'), (32, "nested more than 32"), (999, "more than 32")]:
                 self.assert_refused(
                     "run " + self.write(name, start + "[" * depth + "1" + "]" * depth + end), words
                 )

@@ -2,10 +2,12 @@
 
 #include <fmt/core.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
+#include <fstream>
 #include <ostream>
 #include <random>
 
@@ -26,6 +28,9 @@ namespace {
 constexpr const char* kColourVariable = "SHARDSIM_JOB_COLOUR";
 constexpr const char* kProgressVariable = "SHARDSIM_JOB_PROGRESS";
 constexpr const char* kOwnerVariable = "SHARDSIM_JOB_OWNER";
+// Names a file that rank 0 writes once it has joined. mpirun's status does not tell a job that
+// never started from one that failed.
+constexpr const char* kJoinedVariable = "SHARDSIM_JOB_JOINED";
 
 bool asks_for_nccl(const Arguments& arguments) { return arguments.text("--backend") == "nccl"; }
 
@@ -56,6 +61,12 @@ MpiOptions mpi_options_from(const Arguments& arguments) {
     options.timeout = std::chrono::seconds(*seconds);
   }
   return options;
+}
+
+std::unique_ptr<std::FILE, int (*)(std::FILE*)> file_in_memory() {
+  std::FILE* const file = ::fdopen(::memfd_create("job", MFD_CLOEXEC), "r+");
+  if (file == nullptr) throw EnvironmentError("no temporary file can be made for the job's output");
+  return {file, std::fclose};
 }
 
 std::string text_in(std::FILE& file) {
@@ -121,6 +132,8 @@ std::unique_ptr<sim::MpiJob> join_mpi_job(const Arguments& arguments, Console& c
     console.progress = {};
     console.out.setstate(std::ios::failbit);
     console.err.setstate(std::ios::failbit);
+  } else if (const char* const joined = std::getenv(kJoinedVariable)) {
+    std::ofstream(joined) << "joined";
   }
   return job;
 }
@@ -155,11 +168,17 @@ std::optional<ExitStatus> run_as_mpi_job(const Arguments& arguments, Console& co
   // A failed check is no reason for mpirun to add an explanation of its own.
   launch.environment.emplace_back("OMPI_MCA_orte_execute_quiet=1");
   // In memory, because mpirun would lose the results in silence on a full disk.
-  const std::unique_ptr<std::FILE, int (*)(std::FILE*)> output(
-      ::fdopen(::memfd_create("results", MFD_CLOEXEC), "r+"), std::fclose);
-  if (!output) throw EnvironmentError("no temporary file can be made for the job's output");
+  const auto output = file_in_memory();
+  const auto joined = file_in_memory();
+  launch.environment.push_back(
+      fmt::format("{}=/proc/{}/fd/{}", kJoinedVariable, ::getpid(), ::fileno(joined.get())));
   const int status = launch_and_clean_up(arguments, launch, ::fileno(output.get()));
   const std::string results = text_in(*output);
+  if (results.empty() && status != 0 && text_in(*joined).empty()) {
+    throw EnvironmentError(
+        "MPI could not start the job; standard error has what it said\n  It needs room for files "
+        "in /tmp and /dev/shm. --backend sim needs no MPI.");
+  }
   if (results.empty() && status != 0 && std::ranges::count(arguments.words, "--json") > 0) {
     throw RankLostError("the job ended before rank 0 gave a result; standard error says why", {0},
                         -1);

@@ -177,11 +177,14 @@ class Sweep {
     if (arguments_.has("--record")) options.record = &record_;
     // After --load, steps are not numbered from 0.
     std::int64_t dealt_count = 0;
+    const auto start = std::chrono::steady_clock::now();
     const auto describe = [&] {
-      return fmt::format("{}, schedule {} of {}, step {} of {}", place,
+      const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
+      return fmt::format("{}, schedule {} of {}, step {} of {}, {:.0f} s", place,
                          seed - demands_.first_schedule_seed + 1, demands_.schedule_count,
-                         std::max<std::int64_t>(dealt_count, 1), scenario.steps);
+                         std::max<std::int64_t>(dealt_count, 1), scenario.steps, spent.count());
     };
+    options.heartbeat = [&] { progress.update(describe); };
     options.on_step = [&](std::int64_t /*step*/) {
       ++dealt_count;
       progress.update(describe);

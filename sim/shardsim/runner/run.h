@@ -32,7 +32,8 @@ struct RunOptions {
   Record* record = nullptr;
   /// Called as each step is dealt, with its number.
   std::function<void(std::int64_t)> on_step;
-  CheckpointTask checkpoint;  ///< Ignored if only the metadata is asked for.
+  std::function<void()> heartbeat;  ///< The simulator's, which also comes within a long step.
+  CheckpointTask checkpoint;        ///< Ignored if only the metadata is asked for.
   /// Without the twin, `fused-kernel-parity` is skipped.
   bool runs_twin = true;
   std::vector<TimelineSpan>* timeline = nullptr;  ///< Filled in by the simulator, if given.

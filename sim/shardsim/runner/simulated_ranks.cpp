@@ -39,7 +39,8 @@ RuntimeReport simulate_ranks(const Scenario& scenario, const RunOptions& options
                                .schedule_seed = options.schedule_seed,
                                .dropped_waits = options.dropped_waits,
                                .record_timeline = options.timeline != nullptr,
-                               .gpu = open_gpu(options.device, options.schedule_seed)};
+                               .gpu = open_gpu(options.device, options.schedule_seed),
+                               .heartbeat = options.heartbeat};
   for (std::string& label : waits_dropped_by(options.inject)) {
     simulation.dropped_waits.push_back(std::move(label));
   }

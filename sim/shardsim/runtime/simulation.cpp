@@ -23,6 +23,7 @@ using Program = std::function<void(RankContext&)>;
 // A further rank starts only while fewer actors than this can move. Ranks that never wait for each
 // other then run a few at a time, and a huge world needs only the memory of those few.
 constexpr std::size_t kReadyBeforeStart = 4;
+constexpr std::int64_t kMovesPerHeartbeat = 64;
 
 class SimulatedRank final : public RankContext {
  public:
@@ -105,7 +106,8 @@ class Simulation {
   void move_until_still() {
     Scheduler& scheduler = run_.scheduler;
     std::vector<Rank> unstarted = world_.world_ranks();
-    while (!run_.is_ending()) {
+    for (std::int64_t move = 1; !run_.is_ending(); ++move) {
+      if (move % kMovesPerHeartbeat == 0 && run_.options.heartbeat) run_.options.heartbeat();
       while (!unstarted.empty() && scheduler.ready_count() < kReadyBeforeStart) {
         std::swap(unstarted[scheduler.draw(count_of(unstarted))], unstarted.back());
         scheduler.make_ready(ranks_[unstarted.back()]->host());

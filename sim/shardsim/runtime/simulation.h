@@ -56,6 +56,8 @@ struct SimulationOptions {
   bool record_timeline = false;
   /// If given, it holds the memory and runs the launches of every device of every rank.
   std::shared_ptr<Gpu> gpu;
+  /// Called every so many moves, outside any rank. What it throws ends the run as a RankError.
+  std::function<void()> heartbeat;
 };
 
 enum class FailureKind : std::uint8_t {

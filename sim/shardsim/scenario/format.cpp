@@ -9,8 +9,6 @@
 namespace shardsim::sim {
 namespace {
 
-constexpr std::int64_t kScenarioFormat = 1;
-
 void format_key(Section& top) {
   std::int64_t format = kScenarioFormat;
   if (!top.reading()) return top.put("format", encode(format));

@@ -13,6 +13,8 @@
 // TOML value, or else a string.
 namespace shardsim::sim {
 
+inline constexpr std::int64_t kScenarioFormat = 1;
+
 /// Throws InputError, naming the file and line or the override at fault, if the file cannot be read
 /// or a key is wrong in itself. Whether the keys fit together on a world is left to `preflight`.
 [[nodiscard]] Scenario load_scenario(const std::string& path,

@@ -47,6 +47,8 @@ class TomlScreen {
     if (c == '=' || c == '\n') dots_ = 0;
     if (c == '=') in_value_ = true;
     if (in_value_ && (c == '[' || c == '{')) brackets_.push_back(c);
+    // toml++ would give its own, higher limit.
+    if (brackets_.size() > kMaxNesting) throw toml_nesting_error(here());
     if ((c == ']' || c == '}') && !brackets_.empty()) brackets_.pop_back();
     if (c == '{' || c == ',' || c == '\n') in_value_ = brackets_.ends_with('[');
   }

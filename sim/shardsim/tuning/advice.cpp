@@ -10,6 +10,7 @@
 #include "shardsim/report/remap_figures.h"
 #include "shardsim/report/text.h"
 #include "shardsim/scenario/document.h"
+#include "shardsim/scenario/format.h"
 
 namespace shardsim::sim::tuning {
 namespace {
@@ -182,9 +183,10 @@ std::string settings_of(const Trial& trial) {
 std::string scenario_toml(const Tuning& tuning) {
   const Options& options = tuning.options;
   std::error_code ignored;
-  std::string toml = fmt::format(
-      "world_size = {}\nbatch_size = {}\n\n[data]\npath = {}\n", options.world_size,
-      options.batch_size, toml_string(std::filesystem::absolute(options.path, ignored).string()));
+  std::string toml =
+      fmt::format("format = {}\nworld_size = {}\nbatch_size = {}\n\n[data]\npath = {}\n",
+                  kScenarioFormat, options.world_size, options.batch_size,
+                  toml_string(std::filesystem::absolute(options.path, ignored).string()));
   if (!tuning.data.sorted_by.empty())
     toml += "sort_by = " + toml_string(tuning.data.sorted_by) + "\n";
   toml +=

@@ -7,6 +7,7 @@
 #include <string_view>
 #include <vector>
 
+#include "shardsim/core/half.h"
 #include "shardsim/core/lookup.h"
 #include "shardsim/core/names.h"
 #include "shardsim/plan/collision_validation.h"
@@ -26,7 +27,6 @@ constexpr std::int64_t kMaxEmbeddingDim = std::int64_t{1} << 20;
 constexpr std::int64_t kMaxTableElements = std::int64_t{1} << 59;
 /// Positions travel as floats, which count exactly this far.
 constexpr std::int64_t kMaxPositionCount = std::int64_t{1} << 24;
-constexpr double kLargestFp16 = 65504;
 
 void require_divisor(const ConfigSection& section, std::string_view key, std::int32_t value,
                      std::int32_t world_size) {
@@ -107,7 +107,7 @@ void validate_initial_range(const ConfigSection& section, const TableConfig& tab
   const auto require_storable = [&](std::string_view key, double value) {
     const bool half = table.data_type == Precision::Fp16;
     section.require_number(
-        key, value, !half || std::abs(value) <= kLargestFp16,
+        key, value, !half || std::abs(value) <= kMaxFp16,
         half ? "a number that fp16 can hold, within 65504 of 0" : "a finite number");
   };
   require_storable("weight_init_min", least);

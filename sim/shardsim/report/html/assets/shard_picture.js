@@ -132,7 +132,8 @@ function tablePicture(world, table, findings) {
   const holdersOf = (rank) => [rank, ...replicasOf(world, table, rank)];
   const remarks = new Map();
   const pins = [];
-  for (const { element, ranks, check } of findings) {
+  // A finding about published views names who published them, whose own shard may be sound.
+  for (const { element, ranks, check } of findings.filter(({ views }) => !views)) {
     if (STATE_TENSORS.includes(element?.tensor)) {
       pins.push({ at: element.at, text: `${element.tensor} at row ${commas(element.at[0])}, column ${commas(element.at[1])}` });
     } else if (!table.flaws?.length) {

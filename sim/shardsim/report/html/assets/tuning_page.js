@@ -67,7 +67,8 @@ function featureDetails(feature, report) {
       `With a row for each, ${percent(feature.unlimited_hit_rate)} would hit.`),
     el('div.columns', feature.best_possible.length > 1 && sizeChart(feature), timeChart(feature, report)),
     trialTable(feature),
-    copyable(`For TorchRec, where ${percent(feature.torchrec.hit_rate)} hit`, feature.torchrec.python),
+    copyable(`For TorchRec${choiceOf(feature).kind === 'hash' ? ', a plain table of id % rows will do. Its best MCH' : ''}, where ${percent(feature.torchrec.hit_rate)} hit`,
+      feature.torchrec.python),
   ];
 }
 

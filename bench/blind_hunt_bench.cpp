@@ -15,6 +15,7 @@
 
 #include "shardsim/bugs/analyzers.h"
 #include "shardsim/bugs/substitutes.h"
+#include "shardsim/device/control_groups.h"
 #include "shardsim/fuzz/campaign.h"
 #include "shardsim/runner/analysis_run.h"
 

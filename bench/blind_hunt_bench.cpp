@@ -25,11 +25,12 @@ namespace {
 constexpr std::int64_t kHuntedCases = 5000;
 
 std::optional<Failure> hunt(const std::string& bug, std::uint64_t seed) {
-  const CampaignResult result = run_campaign({.space = {.seed = seed},
-                                              .case_count = kHuntedCases,
-                                              .inject = bug,
-                                              .worker_count = usable_core_count(),
-                                              .stops_at_failure = true});
+  const CampaignOptions options{.space = {.seed = seed},
+                                .case_count = kHuntedCases,
+                                .inject = bug,
+                                .worker_count = usable_core_count(),
+                                .stops_at_failure = true};
+  const CampaignResult result = run_campaign(options);
   // A case that also fails without the bug has not found it.
   if (result.failures.empty() || !result.failures.front().needs_fault) return std::nullopt;
   return result.failures.front();

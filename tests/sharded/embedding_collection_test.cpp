@@ -121,7 +121,8 @@ TEST(EmbeddingCollection, refuses_a_bad_id_before_any_collective) {
   });
   ASSERT_TRUE(report.failure);
   EXPECT_THROW(std::rethrow_exception(report.failure->error), InputError);
-  EXPECT_EQ(report.matched_collectives, 0);
+  const auto constructed = on_two_ranks(twos(), [](EmbeddingCollection& /*unused*/) {});
+  EXPECT_EQ(report.matched_collectives, constructed.matched_collectives);
 }
 
 TEST(EmbeddingCollection, names_both_lengths_of_an_overlong_bag) {

@@ -37,7 +37,9 @@ INSTANTIATE_TEST_SUITE_P(, KeptInputs, testing::Range<std::size_t>(0, all_target
 
 TEST(ParserTargets, take_only_a_whole_error_as_a_refusal) {
   const auto throwing = [](const auto& error) {
-    return [error] { return accepts({"a.csv"}, [&] { throw error; }); };
+    return [thrown = std::make_exception_ptr(error)] {
+      return accepts({"a.csv"}, [&] { std::rethrow_exception(thrown); });
+    };
   };
   EXPECT_FALSE(throwing(InputError("cause", "remedy", {"a.csv"}))());
   EXPECT_THAT(throwing(InputError("cause", "remedy", {"b.csv"})),

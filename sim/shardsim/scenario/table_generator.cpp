@@ -268,7 +268,8 @@ class TableGenerator {
           choices_.between(first, static_cast<int>(ShardingType::GridShard)));
       if (std::ranges::count(table_.sharding_types, type) == 0)
         table_.sharding_types.push_back(type);
-      if (planning::splits_columns(type)) table_.min_partition = choices_.one_of<std::int64_t>({4, 1, 8});
+      if (planning::splits_columns(type))
+        table_.min_partition = choices_.one_of<std::int64_t>({4, 1, 8});
     }
   }
 

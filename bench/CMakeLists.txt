@@ -19,3 +19,8 @@ foreach(file IN LISTS worker_files)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   add_dependencies(comparison_workers ${name})
 endforeach()
+
+# Times under a sanitizer mean nothing. The targets stay, to give clang-tidy their commands.
+if(SHARDSIM_SANITIZERS)
+  set_property(DIRECTORY PROPERTY EXCLUDE_FROM_ALL TRUE)
+endif()

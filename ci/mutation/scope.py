@@ -39,7 +39,7 @@ _RATING_STATEMENT = re.compile(r"\b(penalty|least|total|effort|Penalty)\b")
 _HINTING_FILES = {"row_memory"}
 _HINTING_STATEMENT = re.compile(
     r"\.reserve\(|kPrefetchDistance|Ahead|ahead\b|__builtin_prefetch|hwy::Prefetch|kPerLine"
-    r"|(index_|rows_|slots_)\.prefetch\(|prefetch_row|prefetch_weights"
+    r"|(index_|rows_|slots_)\.prefetch\(|prefetch_(row|weights|columns)|look_ahead|is_long"
 )
 
 _UNREACHED_FILES = {"own_kernel"}

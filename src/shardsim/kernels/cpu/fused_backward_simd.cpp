@@ -29,8 +29,9 @@ struct GradientTerms {
   [[nodiscard]] static bool present(std::int64_t /*i*/) { return true; }
   [[nodiscard]] const float* vector(std::int64_t i) const { return vectors[occurrences[i].vector]; }
   [[nodiscard]] float weight(std::int64_t i) const { return occurrences[i].weight; }
-  HWY_INLINE void look_ahead(std::int64_t i) const {
-    prefetch_row(vector(std::min(i + kRowsAhead, size - 1)), width);
+  template <std::int64_t kColumns>
+  HWY_INLINE void look_ahead(std::int64_t i, std::int64_t column) const {
+    if (column == 0) prefetch_row(vector(std::min(i + kRowsAhead, size - 1)), width);
   }
 };
 

@@ -14,11 +14,22 @@ HWY_BEFORE_NAMESPACE();
 namespace shardsim::cpu::HWY_NAMESPACE {
 
 inline constexpr std::int64_t kIdsAhead = 32;
+inline constexpr std::int64_t kIdsAheadInPass = 16;
 inline constexpr std::int64_t kIdsJustAhead = 8;
 
-template <typename Weight, bool kIsWeighted, bool kLooksAhead>
+enum class LookAhead : std::uint8_t {
+  None,
+  RowStart,
+  /// With few registers a long row is summed in several passes, and each asks for its own lines.
+  EachPass,
+};
+inline constexpr LookAhead kUsualLookAhead =
+    kLanes<Wide> < kSumLanes ? LookAhead::EachPass : LookAhead::RowStart;
+
+template <typename Weight, bool kIsWeighted, LookAhead kLookAhead>
 struct TableTerms {
   static constexpr bool kWeighted = kIsWeighted;
+  static constexpr std::int64_t kPerLine = kCacheLineBytes / sizeof(Weight);
 
   const Weight* table;
   std::int64_t width;
@@ -29,19 +40,29 @@ struct TableTerms {
   [[nodiscard]] bool present(std::int64_t i) const { return slots[i] != kNoRow; }
   [[nodiscard]] const Weight* vector(std::int64_t i) const { return table + slots[i] * width; }
   [[nodiscard]] float weight(std::int64_t i) const { return weights[i]; }
-  HWY_INLINE void look_ahead(std::int64_t i) const {
-    if constexpr (kLooksAhead) {
-      const std::int64_t ahead = std::min(i + kIdsAhead, last);
-      if (HWY_LIKELY(present(ahead))) prefetch_row(vector(ahead), width);
+  template <std::int64_t kColumns>
+  HWY_INLINE void look_ahead(std::int64_t i, std::int64_t column) const {
+    if constexpr (kLookAhead == LookAhead::None) return;
+    const bool is_long = width > 2 * kPerLine;
+    if (kLookAhead == LookAhead::EachPass && is_long) {
+      if (kColumns >= kPerLine) prefetch_columns(i + kIdsAheadInPass, {column, column + kColumns});
+      return;
     }
+    if (column != 0) return;
+    const std::int64_t ahead = std::min(i + kIdsAhead, last);
+    if (HWY_LIKELY(present(ahead))) prefetch_row(vector(ahead), width);
     // Widening fp16 fills the core's window, so it does not reach a row's later lines early enough.
-    if constexpr (kLooksAhead && std::is_same_v<Weight, std::uint16_t>) {
-      constexpr std::int64_t kPerLine = kCacheLineBytes / sizeof(Weight);
-      const std::int64_t ahead = std::min(i + kIdsJustAhead, last);
-      if (width <= 2 * kPerLine || !present(ahead)) return;
+    if (std::is_same_v<Weight, std::uint16_t> && is_long) {
+      prefetch_columns(i + kIdsJustAhead, {2 * kPerLine, width});
+    }
+  }
+
+  HWY_INLINE void prefetch_columns(std::int64_t i, Range columns) const {
+    const std::int64_t ahead = std::min(i, last);
+    if (HWY_UNLIKELY(!present(ahead))) return;
 #pragma GCC unroll 8
-      for (std::int64_t c = 2 * kPerLine; c < width; c += kPerLine)
-        hwy::Prefetch(vector(ahead) + c);
+    for (std::int64_t c = columns.begin; c < columns.end; c += kPerLine) {
+      hwy::Prefetch(vector(ahead) + c);
     }
   }
 };
@@ -57,15 +78,17 @@ HWY_INLINE bool has_whole_lines(const float* vectors, std::int64_t stride) {
 }
 
 // `run` is a copy because vector stores may alias anything, which would force it to be reloaded.
-template <std::int64_t kWidth, typename Weight, bool kWeighted, bool kLooksAhead = true>
+template <std::int64_t kWidth, typename Weight, bool kWeighted,
+          LookAhead kLookAhead = kUsualLookAhead>
 HWY_NOINLINE void pool_as(const RowAccessor& store, SlotRun run, CacheUse cache, float* vectors) {
   constexpr std::int64_t kFloatsPerLine = kCacheLineBytes / sizeof(float);
   constexpr std::int64_t kOutputsAhead = kWidth == 0 ? 0 : 512 / kWidth;
-  const TableTerms<Weight, kWeighted, kLooksAhead> terms{store.weights_at<Weight>(0),
-                                                         kWidth == 0 ? store.width : kWidth,
-                                                         run.slots, run.weights, run.id_count - 1};
+  const TableTerms<Weight, kWeighted, kLookAhead> terms{store.weights_at<Weight>(0),
+                                                        kWidth == 0 ? store.width : kWidth,
+                                                        run.slots, run.weights, run.id_count - 1};
   for (std::int64_t i = 0; i < std::min(kIdsAhead, run.id_count); ++i) {
-    if (kLooksAhead && terms.present(i)) prefetch_row(terms.vector(i), terms.width);
+    if (kLookAhead != LookAhead::None && terms.present(i))
+      prefetch_row(terms.vector(i), terms.width);
   }
 
   const bool streamed =
@@ -93,7 +116,13 @@ void pool_of(const RowAccessor& store, const SlotRun& run, CacheUse cache, float
     if (run.weights != nullptr) return pool_as<width, Weight, true>(store, run, cache, vectors);
     if constexpr (width != 0 && width * sizeof(Weight) <= kCacheLineBytes) {
       if (cache.rows_are_near) {
-        return pool_as<width, Weight, false, false>(store, run, cache, vectors);
+        return pool_as<width, Weight, false, LookAhead::None>(store, run, cache, vectors);
+      }
+    } else if constexpr (width * sizeof(Weight) > 2 * kCacheLineBytes &&
+                         std::is_same_v<Weight, float>) {
+      // With nothing to widen, prefetches of every line would only crowd the loads.
+      if (cache.rows_are_near) {
+        return pool_as<width, Weight, false, LookAhead::RowStart>(store, run, cache, vectors);
       }
     }
     pool_as<width, Weight, false>(store, run, cache, vectors);

@@ -92,8 +92,8 @@ HWY_INLINE void narrow_row(const float* from, std::int64_t width, std::uint16_t*
 #endif
 }
 
-/// Asks for a row's first two lines. The chip then fetches the rest by itself, and asking for them
-/// too takes buffers that other rows could be using.
+/// Asks for a row's first two lines. If it is read in one pass, the chip fetches the rest by
+/// itself, and asking for them too takes buffers that other rows could be using.
 template <typename T>
 HWY_INLINE void prefetch_row(const T* row, std::int64_t width) {
   constexpr std::int64_t kPerLine = kCacheLineBytes / std::int64_t{sizeof(T)};
@@ -155,7 +155,8 @@ HWY_INLINE float dot(const float* a, const float* b, std::int64_t width) {
 //   present(i)       false for a term to leave out
 //   vector(i), weight(i)
 //   kWeighted        false if every weight is 1
-//   look_ahead(i)    prefetches for a later term, which may be of a later sum
+//   look_ahead<n>(i, column)  prefetches for a later term, which may be of a later sum, as n
+//                    columns of this one are added
 
 /// Where a sum goes. A streamed one passes the caches by, and must be aligned to a cache line.
 struct SumTarget {
@@ -171,7 +172,7 @@ HWY_INLINE void sum_block(D d, const Terms& terms, Range summed, std::int64_t co
 #pragma GCC unroll 16
   for (std::int64_t k = 0; k < kVectors; ++k) sums[k] = hn::Zero(d);
   for (std::int64_t i = summed.begin; i < summed.end; ++i) {
-    if (column == 0) terms.look_ahead(i);
+    terms.template look_ahead<kVectors * kLanes<D>>(i, column);
     if (HWY_UNLIKELY(!terms.present(i))) continue;
     const auto* vector = terms.vector(i) + column;
 #pragma GCC unroll 16

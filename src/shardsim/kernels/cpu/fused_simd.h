@@ -21,7 +21,7 @@ struct SlotRun {
 
 /// What the sizes of a whole launch say about the caches. No result depends on it.
 struct CacheUse {
-  bool rows_are_near = false;   ///< The tables stay in cache, so short rows need no prefetch.
+  bool rows_are_near = false;   ///< The tables stay in cache, so rows need less prefetching.
   bool streams_output = false;  ///< The output would not stay in cache, so it goes past it.
 };
 

@@ -65,6 +65,13 @@ bool share_kernel(Ruled a, Ruled b) {
   return group_of(a) == group_of(b);
 }
 
+bool follows_empty_shard_of_other_width(Ruled t) {
+  return !is_dense(t) && collection_has(t, [&](Ruled other) {
+    return &other.config < &t.config && share_kernel(t, other) && other.has_empty_shard() &&
+           other.config.embedding_dim != t.config.embedding_dim;
+  });
+}
+
 bool has_variable_batch(Ruled t) {
   const Scenario& scenario = t.all.scenario;
   for (const LiteralBatch& batch : scenario.batches) {
@@ -230,6 +237,10 @@ constexpr PeerRule kTorchRecRules[] = {
      "the id 2^63 - 1 marks MCH's empty slots, so it reads and trains a row that it does not own.",
      "keep ids below 2^63 - 1.", [](Ruled t) { return t.has_collision(CollisionKind::Mch); },
      gets_largest_id},
+    {"empty-shard-misplaces-next-update", Effect::AnswersWrongly,
+     "on the CPU, a table that follows an empty shard of another width can be updated in the wrong "
+     "places. GPUs are untested.",
+     "shard the small table before it table_wise.", follows_empty_shard_of_other_width},
     {"row-shards-routed-evenly", Effect::AnswersWrongly,
      "ids are routed by equal blocks of rows to all ranks in order, whatever the plan's shards.",
      "leave out row_sizes, row_capacities and ranks.", has_other_row_shards},

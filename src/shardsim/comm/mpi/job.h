@@ -53,6 +53,10 @@ class Job {
   std::atomic<std::int64_t> matched_collectives = 0;
   std::atomic<bool> is_failure_reported = false;
 
+  /// Held while a transfer starts. Open MPI passes its buffers between threads by atomics that
+  /// ThreadSanitizer cannot see, so only this lock shows it that the calls are ordered.
+  [[nodiscard]] std::unique_lock<std::mutex> lock_mpi() { return std::unique_lock(mutex_); }
+
  private:
   enum class Subject : std::uint8_t { Collective, Waiting, Mismatch, Loss, Error, Goodbye };
   enum class Phase : std::uint8_t { Letters, Payload, Condition };

@@ -45,6 +45,7 @@ class ChunkedTransfers final : public Transfers {
              std::size_t size_bytes) {
     const std::size_t chunk_bytes = job_.options().chunk_bytes;
     const Rank peer = meeting_.world_ranks[member];
+    const auto lock = job_.lock_mpi();
     for (std::size_t at = 0; at < size_bytes; at += chunk_bytes) {
       const auto count = static_cast<int>(std::min(chunk_bytes, size_bytes - at));
       peers_.push_back(peer);

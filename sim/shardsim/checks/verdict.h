@@ -63,6 +63,14 @@ struct Warning {
   std::string table;
 };
 
+/// Something that was asked for and never happened, or a question that the run cannot answer. It
+/// keeps a run without findings from passing.
+struct Unchecked {
+  std::string kind;     ///< The key, flag or rule that it is about, such as "eval_steps".
+  std::string message;  ///< Reads on its own: the reason, and what would answer the question.
+  std::string table;
+};
+
 /// What happened to one table's ids, summed over ranks and steps, and counted once however many
 /// column blocks the table has.
 struct TableActivity {
@@ -89,6 +97,7 @@ struct TableSummary {
 struct Verdict {
   std::vector<CheckResult> checks;  ///< One for each of kCheckNames.
   std::vector<Finding> findings;
+  std::vector<Unchecked> unchecked;
   std::vector<Warning> warnings;
   std::vector<TableSummary> tables;
   std::int64_t verified_steps = 0;

@@ -26,6 +26,17 @@ void workload_keys(Section& top, Scenario& scenario, const Scenario& base) {
   top.field("batch_size", scenario.batch_sizes, base.batch_sizes, {.max = 1 << 24});
 }
 
+/// A table of sentences, under keys of the writer's choosing.
+void notes_key(Section& top, std::string_view key, std::map<std::string, std::string>& notes) {
+  const Node* given = top.peek(key);
+  top.child(key, [&](Section& keys) {
+    if (given != nullptr) {
+      for (const Node& node : given->children) notes.try_emplace(node.key);
+    }
+    for (auto& [subject, reason] : notes) keys.required(subject, reason);
+  });
+}
+
 void scenario_keys(Section& top, Scenario& scenario) {
   const Scenario base;
   format_key(top);
@@ -46,6 +57,8 @@ void scenario_keys(Section& top, Scenario& scenario) {
   pool_keys(top, scenario);
   checkpoint_keys(top, scenario);
   batch_keys(top, scenario);
+  notes_key(top, "assumed", scenario.assumed);
+  notes_key(top, "dropped", scenario.dropped);
 }
 
 /// No TOML document starts with a brace or a slash.

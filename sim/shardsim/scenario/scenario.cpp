@@ -66,6 +66,11 @@ bool reads_file(const Scenario& scenario) {
   return scenario.batches.empty() && !scenario.data.path.empty();
 }
 
+std::string collection_of(const Scenario& scenario, const std::string& table) {
+  const auto found = scenario.collections.find(table);
+  return found == scenario.collections.end() ? "" : found->second;
+}
+
 SourceLocation location_of(const Scenario& scenario, std::string key) {
   while (!key.empty()) {
     if (const auto found = scenario.locations.find(key); found != scenario.locations.end()) {

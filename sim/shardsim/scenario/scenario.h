@@ -121,6 +121,12 @@ struct Scenario {
   std::optional<DlrmConfig> model;
   Faults faults;
   std::optional<CheckpointConfig> checkpoint;
+  /// By table name, the TorchRec module that holds the table. Tables without one share a collection
+  /// with all others of their kind.
+  std::map<std::string, std::string> collections;
+  /// What the import of a model had to guess, and what it left out, each with its reason.
+  std::map<std::string, std::string> assumed;
+  std::map<std::string, std::string> dropped;
   /// Where each key was written, by its path: "tables[0].ranks".
   std::map<std::string, SourceLocation> locations;
 };
@@ -135,6 +141,9 @@ struct Scenario {
 
 /// Whether the samples come from `data.path`, which literal batches replace.
 [[nodiscard]] bool reads_file(const Scenario& scenario);
+
+/// The table's `collection`, or "" if it names none.
+[[nodiscard]] std::string collection_of(const Scenario& scenario, const std::string& table);
 
 /// Where a key was written, or else the nearest key that contains it, or else just the file.
 [[nodiscard]] SourceLocation location_of(const Scenario& scenario, std::string key);

@@ -141,6 +141,12 @@ void placement_keys(Section& keys, TableConfig& table) {
   keys.field("cache_load_factor", table.cache_load_factor, base.cache_load_factor, kFraction);
 }
 
+void collection_key(Section& keys, Scenario& scenario, const std::string& table) {
+  std::string collection = collection_of(scenario, table);
+  keys.field("collection", collection, "");
+  if (!collection.empty()) scenario.collections[table] = collection;
+}
+
 /// Lets an error in an inherited value point at the line that gave it.
 void inherit_locations(KeyLocations& locations, const std::string& from, const std::string& to) {
   for (auto key = locations.lower_bound(from);
@@ -169,6 +175,7 @@ void table_keys(Section& top, Scenario& scenario) {
     TableConfig& table = tables[i];
     scenario.data.tables.resize(tables.size());
     shape_keys(keys, table);
+    collection_key(keys, scenario, table.name);
     placement_keys(keys, table);
     synthetic_keys(keys, scenario.data.tables[i], bags);
     keys.child("optimizer", [&](Section& own) { optimizer_keys(own, table.optimizer, optimizer); });

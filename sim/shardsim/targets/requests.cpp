@@ -159,6 +159,8 @@ std::string case_request(const PlannedCase& planned, const std::vector<std::stri
   Json tables = Json::array();
   for (std::size_t index = 0; index < config.tables.size(); ++index) {
     tables.push_back(describe_table(config.tables[index], planned.plan.tables[index], differences));
+    tables.back()["collection"] =
+        text_or_null(collection_of(planned.scenario, config.tables[index].name));
   }
   Json lookups = Json::array();
   for (const Lookup& lookup : lookups_of(config.tables)) {

@@ -72,6 +72,9 @@ class UnflushedDataFiles final : public FileSystem {
   void rename(const std::string& from, const std::string& to) override { files_->rename(from, to); }
   void remove(const std::string& path) override { files_->remove(path); }
   void sync_directory(const std::string& path) override { files_->sync_directory(path); }
+  std::unique_ptr<DirectoryLock> try_lock(const std::string& path, LockMode mode) override {
+    return files_->try_lock(path, mode);
+  }
 
  private:
   std::shared_ptr<FileSystem> files_;

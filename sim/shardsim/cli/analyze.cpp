@@ -8,6 +8,7 @@
 #include "shardsim/cli/backend.h"
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/memory_check.h"
+#include "shardsim/cli/output_guard.h"
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/data/text.h"
 #include "shardsim/report/text.h"
@@ -105,6 +106,7 @@ std::optional<sim::Scenario> scenario_to_plan(const Arguments& arguments,
     throw InputError("--plan needs the frequencies of the ids", "Add --metric id_frequency.");
   }
   sim::Scenario scenario = sim::load_scenario(*path, arguments.all("--set"));
+  protect_input(arguments, scenario.data.path);
   sim::preflight(scenario);
   return scenario;
 }
@@ -175,13 +177,23 @@ ExitStatus execute_analyze(const Arguments& arguments, Console& console) {
   return ExitStatus::Held;
 }
 
+Flag analysis_out_flag() {
+  Flag flag = file_flag(FileRole::OutputFolder, {"--out", "DIR", "Gets a folder for each metric"});
+  flag.replaces = {"parts/worker", ".draft-"};
+  for (const std::string_view metric : analysis::kMetricNames) {
+    flag.replaces.push_back(fmt::format("{0}/{0}_", metric));
+  }
+  return flag;
+}
+
 std::vector<Flag> analyze_flags() {
   using enum Occurs;
   std::vector<Flag> flags = {
-      {"FILE", "", "Criteo, MovieLens, CSV or JSON Lines, plain or gzip", Required},
+      file_flag(FileRole::Input,
+                {"FILE", "", "Criteo, MovieLens, CSV or JSON Lines, plain or gzip", Required}),
       {"--metric", "NAME", "seqlen, id_rarity or id_frequency; repeatable, or with commas",
        Repeated},
-      {"--out", "DIR", "Gets a folder for each metric"},
+      analysis_out_flag(),
       {"--feature", "NAME", "Measure this column, not all of them; repeatable", Repeated},
       {"--group-by", "NAME", "Rows with one id in this column are a sample; for MovieLens, user"},
       {"--by-row", "", "Each row is a sample, for MovieLens too", Optional, {"--group-by"}},
@@ -201,11 +213,11 @@ std::vector<Flag> analyze_flags() {
        "Make the results from the workers' parts",
        Optional,
        {"--world", "--backend", "--through-files", "--worker-id"}},
-      {"--plan",
-       "SCENARIO",
-       "Plan this scenario with the measured bag lengths and skew",
-       Optional,
-       {"--worker-id", "--num-embeddings"}}};
+      file_flag(FileRole::Input, {"--plan",
+                                  "SCENARIO",
+                                  "Plan this scenario with the measured bag lengths and skew",
+                                  Optional,
+                                  {"--worker-id", "--num-embeddings"}})};
   Flag verify{"--verify", "", "FILE is an analysis scenario: simulate it, and check the analyzer"};
   for (std::size_t i = 1; i < flags.size(); ++i) verify.excludes.push_back(flags[i].name);
   flags.insert(

@@ -81,7 +81,8 @@ std::string text_in(std::FILE& file) {
 // mpirun kills ranks before they can remove their unfinished files, so that is done here.
 int launch_and_clean_up(const Arguments& arguments, sim::MpiLaunch launch, int output_descriptor) {
   const io::SaveDirectory saves(local_file_system(), arguments.text("--save").value_or(""));
-  const std::int64_t first_save = arguments.has("--save") ? saves.begin() : 0;
+  if (const auto directory = arguments.text("--save")) saves.files().make_directory(*directory);
+  const std::int64_t first_save = arguments.has("--save") ? saves.next_generation() : 0;
   const analysis::Workspace analysis{.directory = arguments.text("--out").value_or(""),
                                      .owner = owner_of_temporary_files()};
   launch.environment.push_back(fmt::format("{}={}", kOwnerVariable, analysis.owner));

@@ -10,6 +10,12 @@
 
 namespace shardsim::cli {
 
+Flag file_flag(FileRole role, Flag flag) {
+  flag.role = role;
+  if (role == FileRole::SavedCheckpoint) flag.replaces = {"manifest.json", "shardsim-save"};
+  return flag;
+}
+
 void Arguments::add(const std::string& flag, std::string value) {
   values_[flag].push_back(std::move(value));
 }

@@ -18,12 +18,37 @@ enum class ExitStatus : std::uint8_t { Held = 0, CheckFailed = 1, BadInput = 2, 
 
 enum class Occurs : std::uint8_t { Optional, Required, Repeated };
 
+/// What a command does with the file that a flag names. output_guard.h goes by it, and the parser
+/// accepts no FILE, DIR or SCENARIO without one.
+enum class FileRole : std::uint8_t {
+  None,
+  Input,
+  Program,  ///< A shell command or a Python module, whose files are inputs.
+  LoadedCheckpoint,
+  Output,        ///< A file that is replaced.
+  Log,           ///< A file that is appended to.
+  OutputFolder,  ///< Gets files under new names, but for those of Flag::replaces.
+  SavedCheckpoint,
+};
+
 struct Flag {
   std::string name;        ///< "--world", or in capitals for a positional argument.
   std::string value_name;  ///< "N"; empty for a switch or a positional argument.
   std::string help;
   Occurs occurs = Occurs::Optional;
   std::vector<std::string> excludes;  ///< Flags that come earlier in the table.
+  FileRole role = FileRole::None;
+  std::vector<std::string> replaces;  ///< Of a folder: how the paths of the replaced files start.
+};
+
+[[nodiscard]] Flag file_flag(FileRole role, Flag flag);
+
+/// The value of a flag that has a role.
+struct NamedFile {
+  std::string flag;
+  std::string path;
+  FileRole role = FileRole::None;
+  std::vector<std::string> replaces;
 };
 
 /// What the user gave, by the name of the flag.
@@ -31,6 +56,7 @@ class Arguments {
  public:
   /// The whole command line, without the program.
   std::vector<std::string> words;
+  std::vector<NamedFile> files;
 
   void add(const std::string& flag, std::string value);
 

@@ -11,6 +11,7 @@
 #include "shardsim/cli/known_bugs.h"
 #include "shardsim/cli/memory_check.h"
 #include "shardsim/cli/output_file.h"
+#include "shardsim/cli/output_guard.h"
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/cli/target_flags.h"
 #include "shardsim/device/control_groups.h"
@@ -70,6 +71,7 @@ sim::fuzz::CaseSpace case_space_from(const Arguments& arguments) {
   if (arguments.has("--device") || arguments.has("--inject")) space.device = device_from(arguments);
   if (const auto path = arguments.text("--around")) {
     space.around = sim::load_scenario(*path);
+    protect_input(arguments, space.around->data.path);
     static_cast<void>(preflight_worlds(arguments, *space.around));
     // A data file that is missing is the user's to mend, and no failure of a case.
     if (reads_file(*space.around)) static_cast<void>(sim::make_dealer(*space.around)->next());
@@ -150,8 +152,8 @@ ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
                            largest_world_of(options.space), options.worker_count);
   }
   const sim::Scenario around = options.space.around.value_or(sim::Scenario());
-  OutputFile junit(arguments, "--junit", {around.path, around.data.path});
-  OutputFile html(arguments, "--html", {around.path, around.data.path});
+  OutputFile junit(arguments, "--junit");
+  OutputFile html(arguments, "--html");
 
   sim::FuzzReport report{options.space.seed, around.path, options.inject, options.worker_count};
   report.device = device_from(arguments);
@@ -196,7 +198,8 @@ Command fuzz_command() {
                   {"--seconds", "N", "Start cases for this long", Occurs::Optional, {"--cases"}},
                   {"--seed", "N", "Decides every case (default 1)"},
                   {"--world", "SIZES", "World sizes to draw from: 4, 1..8, 2,3,16 or a mix"},
-                  {"--around", "SCENARIO", "Keep this scenario's model, and vary the rest"},
+                  file_flag(FileRole::Input, {"--around", "SCENARIO",
+                                              "Keep this scenario's model, and vary the rest"}),
                   {"--inject", "BUG", "Substitute a known fault; `repro --list` names them"},
                   target_flag(),
                   factory_flag(),
@@ -207,7 +210,8 @@ Command fuzz_command() {
                    "Run every case on cpu, cuda or cuda-emu (default: a few on cuda-emu)",
                    Occurs::Optional,
                    {"--target"}},
-                  {"--out", "DIR", "Where failing scenarios go (default fuzz-failures)"},
+                  file_flag(FileRole::OutputFolder,
+                            {"--out", "DIR", "Where failing scenarios go (default fuzz-failures)"}),
                   {"--jobs", "N",
                    "Worker processes (default: one for each core, up to 4 on cuda, or one with a "
                    "target)"},

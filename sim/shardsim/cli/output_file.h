@@ -2,7 +2,6 @@
 
 #include <optional>
 #include <string>
-#include <vector>
 
 #include "shardsim/cli/command.h"
 #include "shardsim/io/atomic_file.h"
@@ -16,9 +15,7 @@ namespace shardsim::cli {
 /// run.
 class OutputFile {
  public:
-  /// Throws InputError if it is one of `inputs`, or if another flag would write it too.
-  OutputFile(const Arguments& arguments, const std::string& flag,
-             const std::vector<std::string>& inputs);
+  OutputFile(const Arguments& arguments, const std::string& flag);
 
   explicit operator bool() const { return file_.has_value(); }
   /// Requires that the flag was given.

@@ -21,7 +21,15 @@ constexpr std::size_t kHelpColumn = 28;
 
 bool is_switch(const Flag& flag) { return flag.name.starts_with('-') && flag.value_name.empty(); }
 
+bool names_a_path(const Flag& flag) {
+  const std::string& word = flag.name.starts_with('-') ? flag.value_name : flag.name;
+  return word == "FILE" || word == "DIR" || word == "SCENARIO" || word == "PATH";
+}
+
 void declare_flag(CLI::App& parser, const Flag& flag) {
+  if (names_a_path(flag) && flag.role == FileRole::None) {
+    throw InvariantError(flag.name + " names a path, so it must be declared with file_flag");
+  }
   CLI::Option* option = is_switch(flag)
                             ? parser.add_flag(flag.name, flag.help)->disable_flag_override()
                             : parser.add_option(flag.name, CLI::callback_t(), flag.help);
@@ -110,6 +118,8 @@ Arguments given_arguments(const CLI::App& program, const Command& command) {
   for (const Flag& flag : command.flags) {
     for (const std::string& value : parser.get_option(flag.name)->results()) {
       arguments.add(flag.name, value);
+      if (flag.role == FileRole::None || value.empty()) continue;
+      arguments.files.push_back({flag.name, value, flag.role, flag.replaces});
     }
   }
   if (program.count("--json") + parser.count("--json") > 0) arguments.add("--json", "true");

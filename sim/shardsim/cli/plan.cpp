@@ -3,6 +3,7 @@
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/console.h"
 #include "shardsim/cli/output_file.h"
+#include "shardsim/cli/output_guard.h"
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/data/line_reader.h"
 #include "shardsim/data/text.h"
@@ -67,7 +68,7 @@ ExitStatus show_printed_plan(const PlanFile& file, const std::string& path,
   std::optional<std::int32_t> world_size;
   if (const auto text = arguments.text("--world")) world_size = parse_world_sizes(*text).front();
   const sim::targets::PrintedPlan plan = make_printed_plan(file.rows, path, world_size);
-  if (OutputFile html(arguments, "--html", {path}); html)
+  if (OutputFile html(arguments, "--html"); html)
     html.write(sim::printed_plan_html(plan, console.program));
   sim::Page page(console.out_style);
   sim::add_printed_plan_report(page, plan);
@@ -86,7 +87,8 @@ ExitStatus execute_plan(const Arguments& arguments, Console& console) {
   if (file.is_printed()) return show_printed_plan(file, path, arguments, console);
   const sim::Scenario scenario = scenario_in(file, path, arguments);
   const std::int32_t world_size = preflight_worlds(arguments, scenario).front();
-  OutputFile html(arguments, "--html", {path, scenario.data.path});
+  protect_input(arguments, scenario.data.path);
+  OutputFile html(arguments, "--html");
   const sim::PlanReport report = sim::make_plan_report(sim::with_world(scenario, world_size));
   if (html) html.write(sim::plan_html(report));
   if (arguments.has("--json")) {
@@ -102,14 +104,16 @@ ExitStatus execute_plan(const Arguments& arguments, Console& console) {
 }  // namespace
 
 Command plan_command() {
-  return {.name = "plan",
-          .summary = "Show where each shard goes, with estimates of memory and time",
-          .flags = {{"SCENARIO", "", "A scenario, or a log with a plan that TorchRec printed",
-                     Occurs::Required},
-                    {"--world", "N", "The world size"},
-                    set_flag(),
-                    html_flag()},
-          .execute = execute_plan};
+  return {
+      .name = "plan",
+      .summary = "Show where each shard goes, with estimates of memory and time",
+      .flags = {file_flag(FileRole::Input,
+                          {"SCENARIO", "", "A scenario, or a log with a plan that TorchRec printed",
+                           Occurs::Required}),
+                {"--world", "N", "The world size"},
+                set_flag(),
+                html_flag()},
+      .execute = execute_plan};
 }
 
 }  // namespace shardsim::cli

@@ -13,6 +13,7 @@
 #include "shardsim/cli/backend.h"
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/memory_check.h"
+#include "shardsim/cli/output_guard.h"
 #include "shardsim/cli/parser.h"
 #include "shardsim/cli/version.h"
 #include "shardsim/core/error.h"
@@ -40,6 +41,7 @@ ExitStatus dispatch(const std::vector<std::string>& words, Console& console,
     // After joining, so that the job's own handler stays in charge of SIGTERM.
     end_cleanly_on_signals();
     try {
+      require_safe_outputs(invocation.arguments);
       return invocation.command->execute(invocation.arguments, console);
     } catch (const std::exception& error) {
       if (job) job->fail(error);

@@ -4,6 +4,7 @@
 
 #include "shardsim/core/index.h"
 #include "shardsim/report/text.h"
+#include "shardsim/runner/mpi_job.h"
 
 namespace shardsim::cli {
 
@@ -50,6 +51,22 @@ std::unique_ptr<FileReader> ReportingFiles::open(const std::string& path) {
 
 std::unique_ptr<FileWriter> ReportingFiles::create(const std::string& path) {
   return std::make_unique<Writer>(*this, files_.create(path));
+}
+
+void ReportingFiles::keep_locked(const DirectoryUse& use) {
+  if (!use.read && !use.written) return;
+  kept_locks_ =
+      job_ == nullptr || job_->is_first() ? lock_directories(*this, use) : DirectoryLocks();
+  // The other processes must not read before the first has the locks.
+  if (job_ != nullptr) static_cast<void>(job_->share({0}));
+}
+
+std::unique_ptr<DirectoryLock> ReportingFiles::try_lock(const std::string& directory,
+                                                        LockMode mode) {
+  if (kept_locks_) return std::make_unique<DirectoryLock>();
+  std::unique_ptr<DirectoryLock> lock = files_.try_lock(directory, mode);
+  if (!lock) progress_.update([&] { return "waiting for another job that uses " + directory; });
+  return lock;
 }
 
 void ReportingFiles::add(std::int64_t& total, std::int64_t bytes) {

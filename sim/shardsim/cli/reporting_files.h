@@ -1,9 +1,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "shardsim/cli/console.h"
-#include "shardsim/io/file_system.h"
+#include "shardsim/io/directory_lock.h"
 
 namespace shardsim::cli {
 
@@ -11,7 +12,11 @@ namespace shardsim::cli {
 /// thread at a time may use it.
 class ReportingFiles final : public FileSystem {
  public:
-  explicit ReportingFiles(Console& console) : progress_(console) {}
+  explicit ReportingFiles(Console& console) : job_(console.job), progress_(console) {}
+
+  /// Collective over any job. Takes the locks now and keeps them, for a command that reads a
+  /// checkpoint more than once, or reads back what it saved. It must use no other directories.
+  void keep_locked(const DirectoryUse& use);
 
   std::unique_ptr<FileReader> open(const std::string& path) override;
   std::unique_ptr<FileWriter> create(const std::string& path) override;
@@ -23,6 +28,7 @@ class ReportingFiles final : public FileSystem {
   void rename(const std::string& from, const std::string& to) override { files_.rename(from, to); }
   void remove(const std::string& path) override { files_.remove(path); }
   void sync_directory(const std::string& directory) override { files_.sync_directory(directory); }
+  std::unique_ptr<DirectoryLock> try_lock(const std::string& directory, LockMode mode) override;
 
  private:
   class Reader;
@@ -31,6 +37,8 @@ class ReportingFiles final : public FileSystem {
   void add(std::int64_t& total, std::int64_t bytes);
 
   FileSystem& files_ = local_file_system();
+  sim::MpiJob* job_;
+  std::optional<DirectoryLocks> kept_locks_;
   Progress progress_;
   std::int64_t read_bytes_ = 0;
   std::int64_t written_bytes_ = 0;

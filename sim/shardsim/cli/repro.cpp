@@ -1,12 +1,14 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <filesystem>
 #include <ostream>
 
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/console.h"
 #include "shardsim/cli/known_bugs.h"
 #include "shardsim/cli/output_file.h"
+#include "shardsim/cli/output_guard.h"
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/report/json.h"
 #include "shardsim/report/junit.h"
@@ -54,7 +56,10 @@ ExitStatus execute_repro(const Arguments& arguments, Console& console) {
     return ExitStatus::Held;
   }
 
-  OutputFile junit(arguments, "--junit", {});
+  for (const auto& fixture : std::filesystem::recursive_directory_iterator(bug_fixtures_folder())) {
+    protect_input(arguments, fixture.path());
+  }
+  OutputFile junit(arguments, "--junit");
   const std::vector<sim::Reproduction> reproductions =
       reproduce_each(bugs, device_from(arguments), console);
   junit.write(sim::repro_junit(reproductions, console.program));

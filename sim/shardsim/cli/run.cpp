@@ -113,6 +113,7 @@ class Sweep {
   }
 
   sim::RunReport run(const sim::Scenario& scenario, const std::vector<std::int32_t>& world_sizes) {
+    files_.keep_locked({arguments_.text("--load"), arguments_.text("--save")});
     const auto start = std::chrono::steady_clock::now();
     Progress progress(console_);
     sim::RunReport report{scenario.path, options_.metadata_only, scenario.world_size};
@@ -241,7 +242,7 @@ ExitStatus execute_run(const Arguments& arguments, Console& console) {
   }
   const bool speaks = console.job == nullptr || console.job->is_first();
   const auto open = [&](const char* flag) {
-    return OutputFile(speaks ? arguments : Arguments(), flag, {scenario.path, scenario.data.path});
+    return OutputFile(speaks ? arguments : Arguments(), flag);
   };
   OutputFile record_file = open("--record");
   OutputFile trace_file = open("--trace");
@@ -279,7 +280,7 @@ Command run_command() {
               {"--world", "SIZES", "World sizes: 4, 1..8, 2,3,16 or a mix"},
               {"--seed", "N", "The seed of the weights and the data"},
               {"--steps", "N", "How many steps to run"},
-              {"--data", "FILE", "Read the samples from this file"},
+              file_flag(FileRole::Input, {"--data", "FILE", "Read the samples from this file"}),
               set_flag(),
               backend_flag(),
               timeout_flag(),
@@ -291,8 +292,9 @@ Command run_command() {
               target_flag(),
               factory_flag(),
               target_log_flag(),
-              {"--script", "FILE",
-               "After a failure, have the target write a program that shows it"},
+              file_flag(FileRole::Output,
+                        {"--script", "FILE",
+                         "After a failure, have the target write a program that shows it"}),
               {"--as",
                "torchrec",
                "Also fail where TorchRec is known to refuse or to answer wrongly",
@@ -301,21 +303,23 @@ Command run_command() {
               {"--require", "CHECK,...", "Fail unless these checks compared something",
                Occurs::Repeated},
               {"--warnings-as-errors", "", "Fail on a warning"},
-              {"--save",
-               "DIR",
-               "Save a checkpoint after the last step",
-               Occurs::Optional,
-               {"--metadata-only"}},
-              {"--load",
-               "DIR",
-               "Resume from a checkpoint of any plan",
-               Occurs::Optional,
-               {"--metadata-only"}},
-              {"--record", "FILE", "Write the ids, outputs, gradients and rows as JSON"},
+              file_flag(FileRole::SavedCheckpoint, {"--save",
+                                                    "DIR",
+                                                    "Save a checkpoint after the last step",
+                                                    Occurs::Optional,
+                                                    {"--metadata-only"}}),
+              file_flag(FileRole::LoadedCheckpoint, {"--load",
+                                                     "DIR",
+                                                     "Resume from a checkpoint of any plan",
+                                                     Occurs::Optional,
+                                                     {"--metadata-only"}}),
+              file_flag(FileRole::Output,
+                        {"--record", "FILE", "Write the ids, outputs, gradients and rows as JSON"}),
               junit_flag(),
               html_flag(),
-              {"--trace", "FILE",
-               "Write a Chrome trace of ranks, streams and collectives, for Perfetto"},
+              file_flag(FileRole::Output,
+                        {"--trace", "FILE",
+                         "Write a Chrome trace of ranks, streams and collectives, for Perfetto"}),
           },
       .execute = execute_run};
 }

@@ -8,6 +8,7 @@
 #include "shardsim/cli/backend.h"
 #include "shardsim/cli/console.h"
 #include "shardsim/cli/memory_check.h"
+#include "shardsim/cli/output_guard.h"
 #include "shardsim/report/text.h"
 #include "shardsim/runner/memory_need.h"
 #include "shardsim/runner/mpi_job.h"
@@ -53,7 +54,10 @@ std::vector<std::int32_t> preflight_each(
 
 }  // namespace
 
-Flag scenario_flag() { return {"SCENARIO", "", "A scenario, in TOML or JSON", Occurs::Required}; }
+Flag scenario_flag() {
+  return file_flag(FileRole::Input,
+                   {"SCENARIO", "", "A scenario, in TOML or JSON", Occurs::Required});
+}
 
 Flag set_flag() {
   return {"--set", "KEY=VALUE", "Change a key, such as tables.item.pooling=mean; repeatable",
@@ -80,6 +84,7 @@ sim::Scenario scenario_from(const Arguments& arguments, const Console& console) 
   }
   const auto seed = arguments.number("--seed", 0, std::numeric_limits<std::uint64_t>::max());
   sim::Scenario scenario = sim::load_scenario(arguments.all("SCENARIO").front(), overrides);
+  protect_input(arguments, scenario.data.path);
   for (const char* flag : {"--data", "--steps"}) {
     if (scenario.batches.empty() || !arguments.has(flag)) continue;
     throw InputError(fmt::format("{} cannot change the scenario's literal batches", flag),

@@ -30,15 +30,18 @@ std::vector<std::string> torchrec_command() {
 }  // namespace
 
 Flag target_flag() {
-  return {"--target", "COMMAND", "Judge another system: torchrec, or a program of your own"};
+  return file_flag(FileRole::Program, {"--target", "COMMAND",
+                                       "Judge another system: torchrec, or a program of your own"});
 }
 
 Flag factory_flag() {
-  return {"--factory", "MODULE:FUNCTION", "Have the target use your own sharders and plan"};
+  return file_flag(FileRole::Program, {"--factory", "MODULE:FUNCTION",
+                                       "Have the target use your own sharders and plan"});
 }
 
 Flag target_log_flag() {
-  return {"--target-log", "FILE", "Append what is said to and by the target to this file"};
+  return file_flag(FileRole::Log, {"--target-log", "FILE",
+                                   "Append what is said to and by the target to this file"});
 }
 
 std::optional<sim::targets::TargetOptions> target_from(const Arguments& arguments) {

@@ -56,7 +56,7 @@ sim::TrainingOptions options_from(const Arguments& arguments, const Console& con
   }
   if (const auto directory = arguments.text("--save")) {
     if (console.job == nullptr || console.job->is_first()) {
-      prepare_checkpoint_directory(local_file_system(), *directory);
+      prepare_checkpoint_directory(files, *directory, job.embeddings);
     }
     options.after_epoch = [&job, &files, directory = *directory](const sim::ModelAtRest& model,
                                                                  const auto&) {
@@ -130,17 +130,21 @@ Command train_command() {
   return {.name = "train",
           .summary = "Train a DLRM on a data file, and evaluate it on held-out samples",
           .flags = {scenario_flag(),
-                    {"--data", "FILE", "Criteo, MovieLens, or CSV with a label"},
+                    file_flag(FileRole::Input,
+                              {"--data", "FILE", "Criteo, MovieLens, or CSV with a label"}),
                     {"--epochs", "N", "Passes over the file; 1 unless given"},
                     {"--world", "N", "The world size"},
                     {"--seed", "N", "Decides the weights, the held-out samples and the shuffle"},
-                    {"--logdir", "DIR", "Write TensorBoard events there while training"},
+                    file_flag(FileRole::OutputFolder,
+                              {"--logdir", "DIR", "Write TensorBoard events there while training"}),
                     {"--log-every", "N",
                      "Steps to a logged point; unless given, as few as make 1,000 points an epoch"},
-                    {"--save", "DIR",
-                     "Write a checkpoint after each epoch, in place of the one before"},
-                    {"--load", "DIR",
-                     "Go on from a checkpoint of any plan and world, for --epochs more"},
+                    file_flag(FileRole::SavedCheckpoint,
+                              {"--save", "DIR",
+                               "Write a checkpoint after each epoch, in place of the one before"}),
+                    file_flag(FileRole::LoadedCheckpoint,
+                              {"--load", "DIR",
+                               "Go on from a checkpoint of any plan and world, for --epochs more"}),
                     set_flag(),
                     backend_flag(),
                     timeout_flag(),

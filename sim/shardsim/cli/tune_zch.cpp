@@ -29,8 +29,8 @@ sim::tuning::Options tuning_options_from(const Arguments& arguments) {
 
 ExitStatus execute_tune_zch(const Arguments& arguments, Console& console) {
   sim::tuning::Options options = tuning_options_from(arguments);
-  OutputFile scenario(arguments, "--out", {options.path});
-  OutputFile html(arguments, "--html", {options.path});
+  OutputFile scenario(arguments, "--out");
+  OutputFile html(arguments, "--html");
   const sim::tuning::Tuning tuning = [&] {
     Progress bar(console);
     options.on_progress = [&](const auto& describe) { bar.update(describe); };
@@ -54,7 +54,8 @@ Command tune_zch_command() {
   return {
       .name = "tune-zch",
       .summary = "Replay a file's ids through each remapper, and recommend settings",
-      .flags = {{"FILE", "", "Criteo, MovieLens, CSV or JSON Lines", Occurs::Required},
+      .flags = {file_flag(FileRole::Input,
+                          {"FILE", "", "Criteo, MovieLens, CSV or JSON Lines", Occurs::Required}),
                 {"--feature", "NAME", "Tune this feature; all unless given", Occurs::Repeated},
                 {"--slots", "N", "Rows of each table; unless given, sizes are tried too"},
                 {"--batch-size", "N", "Samples per rank and step; 128 unless given"},
@@ -63,7 +64,8 @@ Command tune_zch_command() {
                 {"--sort-by", "COLUMN",
                  "Replay in the order of its times; unless given, any timestamp column's"},
                 {"--file-order", "", "Replay in the file's order", Occurs::Optional, {"--sort-by"}},
-                {"--out", "FILE", "Write the recommended scenario there too"},
+                file_flag(FileRole::Output,
+                          {"--out", "FILE", "Write the recommended scenario there too"}),
                 html_flag()},
       .execute = execute_tune_zch};
 }

@@ -88,7 +88,8 @@ class CheckpointRun {
     const CheckpointPlace& destination = options_.checkpoint.save;
     if (source_) read_source(scenario);
     if (destination && (options_.job == nullptr || options_.job->is_first())) {
-      prepare_checkpoint_directory(*destination.files, destination.directory);
+      prepare_checkpoint_directory(*destination.files, destination.directory,
+                                   embeddings_of(scenario));
     }
 
     const Scenario last = scenario.checkpoint ? resumed_scenario(scenario) : scenario;

@@ -37,6 +37,9 @@ class FileWatch final : public FileSystem, public Communicator {
   void rename(const std::string& from, const std::string& to) override;
   void remove(const std::string& path) override;
   void sync_directory(const std::string& directory) override { files_.sync_directory(directory); }
+  std::unique_ptr<DirectoryLock> try_lock(const std::string& directory, LockMode mode) override {
+    return files_.try_lock(directory, mode);
+  }
 
   [[nodiscard]] Rank rank() const override { return world_.rank(); }
   [[nodiscard]] std::int32_t size() const override { return world_.size(); }

@@ -40,6 +40,11 @@ class MemoryFileSystem final : public FileSystem {
   void rename(const std::string& from, const std::string& to) override;
   void remove(const std::string& path) override;
   void sync_directory(const std::string& directory) override;
+  /// Always granted, since no other job can reach these files.
+  std::unique_ptr<DirectoryLock> try_lock(const std::string& /*directory*/,
+                                          LockMode /*mode*/) override {
+    return std::make_unique<DirectoryLock>();
+  }
 
  private:
   class Handle;

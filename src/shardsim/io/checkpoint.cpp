@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <bit>
+#include <exception>
 #include <iterator>
 #include <memory>
 #include <utility>
 
 #include "shardsim/comm/tensor_collectives.h"
 #include "shardsim/io/checkpoint_writer.h"
+#include "shardsim/io/directory_lock.h"
 #include "shardsim/io/interruption.h"
 #include "shardsim/io/shared_outcome.h"
 #include "shardsim/modules/position_weights.h"
@@ -73,6 +75,22 @@ std::vector<std::int64_t> sum_over_ranks(Stream& stream, Communicator& world, co
   return download(stream, sums);
 }
 
+/// Rank 0 gets the locks, and no rank goes on before it has them.
+DirectoryLocks lock_on_first_rank(Stream& stream, Communicator& world, FileSystem& files,
+                                  const DirectoryUse& use) {
+  DirectoryLocks locks;
+  std::exception_ptr error;
+  try {
+    if (world.rank() == 0) locks = lock_directories(files, use);
+  } catch (const std::runtime_error&) {
+    error = std::current_exception();
+  }
+  io::run_on_all_ranks(stream, world, "lock checkpoint", {}, [error] {
+    if (error) std::rethrow_exception(error);
+  });
+  return locks;
+}
+
 struct RankSave {
   RankShards held;
   io::SaveDirectory directory;
@@ -83,12 +101,13 @@ struct RankSave {
   std::vector<std::int64_t> census;
   std::unique_ptr<io::CheckpointWriter> writer;
   io::SavedFiles files;
+  DirectoryLocks locks_for_commit;
 
   void take_census() {
     census.resize(held.config.tables.size() + 1);
     for (const auto& shard : held.shards)
       census[shard->table()] += count_of(unsynced_rows_of(*shard));
-    if (held.rank == 0) census.back() = directory.begin();
+    if (held.rank == 0) census.back() = directory.begin(held.config);
   }
 
   void write_own_files() {
@@ -220,6 +239,7 @@ void save_checkpoint(Stream& stream, Communicator& world, FileSystem& files,
           {key, {{range.size()}, to_vector(part_of(std::span(weights), range))}});
     }
   }
+  DirectoryLocks locks = lock_on_first_rank(stream, world, files, {.written = directory});
   const std::vector<Region> regions = regions_of(save->held.shards);
   io::run_on_all_ranks(stream, world, "begin checkpoint", regions, [save] { save->take_census(); });
   const SignalHold hold;
@@ -235,7 +255,10 @@ void save_checkpoint(Stream& stream, Communicator& world, FileSystem& files,
     if (world.rank() == 0) save->directory.abandon(save->census.back());
     throw;
   }
+  // The lock must be free by the time that any rank returns, since it may load next.
+  save->locks_for_commit = std::move(locks);
   io::run_on_all_ranks(stream, world, "commit checkpoint", {}, [save] {
+    const DirectoryLocks held = std::move(save->locks_for_commit);
     if (save->held.rank != 0) return;
     save->directory.commit(save->census.back(), save->writer->manifest(save->state, save->files));
   });
@@ -245,8 +268,11 @@ LoadedCheckpoint load_checkpoint(Stream& stream, Communicator& world, FileSystem
                                  const std::string& directory, ShardedEmbeddings& embeddings) {
   SHARDSIM_ASSERT(embeddings.update_count() == 0);
   const auto load = std::make_shared<RankLoad>(RankLoad{{embeddings, world.rank()}});
-  io::run_on_all_ranks(stream, world, "read checkpoint", regions_of(load->held.shards),
-                       [load, &files, directory] { load->run(files, directory); });
+  {
+    const DirectoryLocks locks = lock_on_first_rank(stream, world, files, {.read = directory});
+    io::run_on_all_ranks(stream, world, "read checkpoint", regions_of(load->held.shards),
+                         [load, &files, directory] { load->run(files, directory); });
+  }
   if (const Tensor<float>& weights = embeddings.position_weights().values(); !weights.empty()) {
     stream.enqueue(
         {.label = "load position weights",
@@ -265,16 +291,19 @@ LoadedCheckpoint load_checkpoint(Stream& stream, Communicator& world, FileSystem
 
 DataPosition verify_checkpoint(FileSystem& files, const std::string& directory,
                                const EmbeddingsConfig& config, const ShardingPlan& plan) {
+  const DirectoryLocks locks = lock_directories(files, {.read = directory});
   io::CheckpointReader reader(files, directory);
   reader.require_model(config, plan);
   reader.verify();
   return reader.manifest().position;
 }
 
-void prepare_checkpoint_directory(FileSystem& files, const std::string& directory) {
+void prepare_checkpoint_directory(FileSystem& files, const std::string& directory,
+                                  const EmbeddingsConfig& config) {
+  const DirectoryLocks locks = lock_directories(files, {.written = directory});
   const io::SaveDirectory target(files, directory);
   const SignalHold hold;
-  const std::string probe = target.path_of(io::draft_manifest_name(target.begin()));
+  const std::string probe = target.path_of(io::draft_manifest_name(target.begin(config)));
   static_cast<void>(files.create(probe));
   files.remove(probe);
 }

@@ -10,10 +10,13 @@
 // Saving and loading are collective over the world that the embeddings were made on, use the stream
 // that they were made on, and block the host. All ranks see the same directory. If one rank fails,
 // all throw its error: a CheckpointError, or an EnvironmentError for a full or failing disk.
+//
+// Rank 0 locks the directory for the whole job. A save waits for other saves and for loads, and a
+// load waits for a save.
 namespace shardsim {
 
-/// Replaces any checkpoint in `directory`, atomically. No step may be in flight, so drain a
-/// pipeline first. Rank 0's `state` is the one that is saved.
+/// Replaces a checkpoint in `directory` atomically, unless its tables have other names or shapes.
+/// No step may be in flight, so drain a pipeline first. Rank 0's `state` is the one that is saved.
 void save_checkpoint(Stream& stream, Communicator& world, FileSystem& files,
                      const std::string& directory, const ShardedEmbeddings& embeddings,
                      const TrainingState& state);
@@ -37,7 +40,8 @@ struct LoadedCheckpoint {
                                              const ShardingPlan& plan);
 
 /// Not collective. Makes the directory, and throws now what a save would throw about it after hours
-/// of training. Only one process may call it, as two would trip over each other's trial file.
-void prepare_checkpoint_directory(FileSystem& files, const std::string& directory);
+/// of training.
+void prepare_checkpoint_directory(FileSystem& files, const std::string& directory,
+                                  const EmbeddingsConfig& config);
 
 }  // namespace shardsim

@@ -3,7 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <chrono>
 #include <memory>
+#include <thread>
 #include <utility>
 
 #include "shardsim/core/half.h"
@@ -114,14 +116,29 @@ SavedFile write_tensors(FileSystem& files, const std::string& path,
   return file.finish();
 }
 
+/// The first difference in the tables' names and shapes; empty if there is none.
+std::string table_difference(const Manifest& saved, const EmbeddingsConfig& config) {
+  std::map<std::string, const SavedTable*> unmatched;
+  for (const SavedTable& table : saved.tables) unmatched[table.name] = &table;
+  for (const TableConfig& table : config.tables) {
+    const auto match = unmatched.extract(table.name);
+    if (!match) return fmt::format("table {:?} is not in it", table.name);
+    const std::int64_t rows = match.mapped()->row_offsets.back();
+    const std::int64_t columns = match.mapped()->column_offsets.back();
+    if (rows == table.num_embeddings && columns == table.embedding_dim) continue;
+    return fmt::format("table {:?} is [{}, {}] in it, but [{}, {}] here", table.name, rows, columns,
+                       table.num_embeddings, table.embedding_dim);
+  }
+  return unmatched.empty() ? "" : fmt::format("table {:?} is only in it", unmatched.begin()->first);
+}
+
 }  // namespace
 
 SaveDirectory::SaveDirectory(FileSystem& files, std::string directory)
     : files_(&files), directory_(std::move(directory)) {}
 
-std::int64_t SaveDirectory::begin() const {
+std::int64_t SaveDirectory::next_generation() const {
   if (directory_.empty()) throw CheckpointError("the directory's name is empty", "Name one.");
-  files_->make_directory(directory_);
   std::int64_t last = 0;
   for (const std::string& name : files_->list(directory_)) {
     last = std::max(last, generation_of(name).value_or(0));
@@ -138,6 +155,17 @@ std::int64_t SaveDirectory::begin() const {
   return last + 1;
 }
 
+std::int64_t SaveDirectory::begin(const EmbeddingsConfig& config) const {
+  const std::int64_t generation = next_generation();
+  if (!files_->open(path_of(kManifestName))) return generation;
+  const std::string difference = table_difference(read_manifest(*files_, directory_), config);
+  if (difference.empty()) return generation;
+  throw CheckpointError(
+      fmt::format("will not save over {:?}, which is a checkpoint of another model: {}", directory_,
+                  difference),
+      "Save to another directory, or remove that one first.");
+}
+
 void SaveDirectory::commit(std::int64_t generation, const Manifest& manifest) const {
   const std::string draft = path_of(draft_manifest_name(generation));
   try {
@@ -147,8 +175,7 @@ void SaveDirectory::commit(std::int64_t generation, const Manifest& manifest) co
     for (const auto& file : manifest.files) {
       if (files_->open(path_of(file.first))) continue;
       throw EnvironmentError(fmt::format(
-          "{:?} was written, but rank 0 cannot see it\n  All ranks must share the directory, and "
-          "only one job may save to it at a time.",
+          "{:?} was written, but rank 0 cannot see it\n  All ranks must share the directory.",
           path_of(file.first)));
     }
     const std::unique_ptr<FileWriter> file = files_->create(draft);
@@ -175,8 +202,16 @@ void SaveDirectory::abandon(std::int64_t generation) const {
 }
 
 void SaveDirectory::remove_leftovers(std::int64_t first_generation) const {
+  // A rank that was killed keeps its lock for the moment that the kernel takes to end it.
+  constexpr int kMostTries = 100;
+  std::unique_ptr<DirectoryLock> lock;
   std::int64_t kept = 0;
   try {
+    for (int tries = 0; !lock; ++tries) {
+      if (tries == kMostTries) return;
+      if (tries > 0) std::this_thread::sleep_for(std::chrono::milliseconds(20));
+      lock = files_->try_lock(directory_, LockMode::Exclusive);
+    }
     if (files_->open(path_of(kManifestName))) {
       kept = generation_of(read_manifest(*files_, directory_).files.begin()->first).value();
     }

@@ -21,21 +21,24 @@ struct ShardContents {
   std::function<std::vector<float>(ShardField, std::span<const std::int64_t>)> read;
 };
 
-/// Where a save goes. The files of a generation mean nothing until its manifest is in place.
+/// Where a save goes. The files of a generation mean nothing until its manifest is in place. Hold
+/// the directory's exclusive lock from `begin` to `commit` or `abandon`.
 class SaveDirectory {
  public:
   SaveDirectory(FileSystem& files, std::string directory);
 
-  /// Makes the directory, and returns a generation that it has no file of. Refuses to go on if a
-  /// manifest that this version cannot read would be replaced.
-  [[nodiscard]] std::int64_t begin() const;
+  /// One that the directory has no file of. Throws if it has a manifest that cannot be read.
+  [[nodiscard]] std::int64_t next_generation() const;
+  /// Returns the next generation. Refuses to replace a checkpoint whose tables have other names or
+  /// shapes than those of `config`.
+  [[nodiscard]] std::int64_t begin(const EmbeddingsConfig& config) const;
   /// Switches to the new manifest in one step, and then removes the earlier generations. If it
   /// fails before the switch, it removes the new one instead.
   void commit(std::int64_t generation, const Manifest& manifest) const;
   /// Removes what it can of a generation that will not be committed.
   void abandon(std::int64_t generation) const;
-  /// Removes what it can of the saves from `first_generation` on that were killed halfway. No save
-  /// may be running.
+  /// Removes what it can of the saves from `first_generation` on that were killed halfway. It takes
+  /// the lock itself, and leaves them to the next save if another job keeps it.
   void remove_leftovers(std::int64_t first_generation) const;
 
   [[nodiscard]] FileSystem& files() const { return *files_; }

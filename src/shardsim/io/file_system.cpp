@@ -2,12 +2,18 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
 #include <filesystem>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <thread>
+#include <tuple>
 #include <utility>
 
 #include "shardsim/core/error.h"
@@ -85,6 +91,48 @@ class LocalFile final : public FileWriter, public FileReader {
   std::int64_t written_bytes_ = 0;
 };
 
+/// flock(2) on the directory itself, so there is no lock file to go stale, and a read-only
+/// checkpoint can be locked too.
+class LocalLock final : public DirectoryLock {
+ public:
+  explicit LocalLock(int descriptor) : descriptor_(descriptor) {}
+  LocalLock(const LocalLock&) = delete;
+  LocalLock& operator=(const LocalLock&) = delete;
+  ~LocalLock() override {
+    const std::scoped_lock guard(mutex_);
+    if (holder_) holders_.erase(holders_.find(*holder_));
+    // Closing would not do if a forked child had a copy of the descriptor.
+    ::flock(descriptor_, LOCK_UN);
+    ::close(descriptor_);
+  }
+
+  [[nodiscard]] bool take(const std::string& directory, LockMode mode) {
+    struct stat status {};
+    if (::fstat(descriptor_, &status) != 0) fail_file_call("lock", directory);
+    const Holder holder{status.st_dev, status.st_ino, std::this_thread::get_id()};
+    const std::scoped_lock guard(mutex_);
+    if (::flock(descriptor_, (mode == LockMode::Shared ? LOCK_SH : LOCK_EX) | LOCK_NB) == 0) {
+      holders_.insert(holder_.emplace(holder));
+      return true;
+    }
+    if (errno != EWOULDBLOCK) fail_file_call("lock", directory);
+    // Simulated ranks share a thread, so one that waited for another would wait for ever.
+    if (holders_.contains(holder)) {
+      throw InputError(fmt::format("{:?} is in use by other work on this thread", directory),
+                       "Let that end first, or give each its own directory.");
+    }
+    return false;
+  }
+
+ private:
+  using Holder = std::tuple<dev_t, ino_t, std::thread::id>;
+
+  static inline std::mutex mutex_;
+  static inline std::multiset<Holder> holders_;
+  int descriptor_;
+  std::optional<Holder> holder_;
+};
+
 class LocalFileSystem final : public FileSystem {
  public:
   std::unique_ptr<FileReader> open(const std::string& path) override {
@@ -140,6 +188,17 @@ class LocalFileSystem final : public FileSystem {
 
   void sync_directory(const std::string& directory) override {
     open_with(directory, O_RDONLY | O_DIRECTORY)->sync();
+  }
+
+  std::unique_ptr<DirectoryLock> try_lock(const std::string& directory, LockMode mode) override {
+    const int descriptor = ::open(directory.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (descriptor < 0) {
+      if (errno != ENOENT && errno != ENOTDIR) fail_file_call("lock", directory);
+      return std::make_unique<DirectoryLock>();
+    }
+    auto lock = std::make_unique<LocalLock>(descriptor);
+    if (!lock->take(directory, mode)) return nullptr;
+    return lock;
   }
 
  private:

@@ -32,6 +32,14 @@ class FileReader {
   [[nodiscard]] virtual bool read(std::int64_t offset, std::span<char> bytes) = 0;
 };
 
+enum class LockMode : std::uint8_t { Shared, Exclusive };
+
+/// Held until it is destroyed, or the process ends in any way. This class itself holds nothing.
+class DirectoryLock {
+ public:
+  virtual ~DirectoryLock() = default;
+};
+
 /// Files, with POSIX's promises about crashes: only what was synced is sure to survive one. A path
 /// that cannot be used is an InputError; a full or failing disk is an EnvironmentError.
 class FileSystem {
@@ -52,6 +60,11 @@ class FileSystem {
   virtual void remove(const std::string& path) = 0;
   /// Makes the names created, renamed and removed so far survive a crash.
   virtual void sync_directory(const std::string& directory) = 0;
+
+  /// Null if another holder is in the way; directory_lock.h waits. It changes no file, and a
+  /// directory that is missing is left for the next call to report.
+  [[nodiscard]] virtual std::unique_ptr<DirectoryLock> try_lock(const std::string& directory,
+                                                                LockMode mode) = 0;
 };
 
 /// The machine's own. Any thread may use it.

@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "shardsim/io/checkpoint_writer.h"
+#include "shardsim/io/directory_lock.h"
 #include "shardsim/io/interruption.h"
 
 namespace shardsim {
@@ -32,11 +33,10 @@ class Resharder {
     return result_;
   }
 
-  ReshardResult write(const io::SaveDirectory& directory) {
+  ReshardResult write(const io::SaveDirectory& directory, std::int64_t generation) {
     ReshardResult result = count();
     const TrainingState state = reader_.read_training_state();
     const auto tensors = unsharded_tensors(state);
-    const std::int64_t generation = directory.begin();
     const io::CheckpointWriter writer(directory, generation, codec_, config_, plan_,
                                       tables_that_keep_replicas());
     const SignalHold hold;
@@ -123,8 +123,13 @@ class Resharder {
 ReshardResult reshard_checkpoint(FileSystem& files, const std::string& directory,
                                  const EmbeddingsConfig& config, const ShardingPlan& plan,
                                  const ReshardOptions& options) {
+  // Locking makes the destination, which a mistyped source must not leave behind.
+  io::CheckpointReader(files, directory).require_model(config, plan);
+  const DirectoryLocks locks = lock_directories(files, {directory, options.destination});
+  const io::SaveDirectory destination(files, options.destination.value_or(""));
+  const std::int64_t generation = options.destination ? destination.begin(config) : 0;
   Resharder resharder(files, directory, config, plan, options.whole_shard_limit_bytes);
-  return options.destination ? resharder.write({files, *options.destination}) : resharder.count();
+  return options.destination ? resharder.write(destination, generation) : resharder.count();
 }
 
 EmbeddingsConfig unsharded(EmbeddingsConfig config) {

@@ -35,7 +35,7 @@ struct ReshardResult {
 
 /// Writes what the ranks of `plan` would save just after loading the checkpoint, in one process and
 /// atomically. Vectors are streamed; memory follows only the resident ids and the row numbers of
-/// sparse shards.
+/// sparse shards. It locks both directories, and refuses a destination, as a load and a save do.
 [[nodiscard]] ReshardResult reshard_checkpoint(FileSystem& files, const std::string& directory,
                                                const EmbeddingsConfig& config,
                                                const ShardingPlan& plan,

@@ -124,13 +124,15 @@ Range write_part(const Job& job, Worker worker) {
   const std::string role = "worker" + std::to_string(worker.id);
   const Job own = checked_job(job, role);
   PartManifest part{.worker = worker, .samples = take_share(own, worker)};
-  StagedFiles staged(own.workspace, role);
   // With nobody to ask how rare an id is, a worker counts all the samples itself.
   const Range counted{0, own.wants(Metric::IdRarity) ? own.samples->size() : 0};
   const std::vector<MetricValues> metrics =
       measure_samples(own, part.samples, tally_features(own, counted));
+  const std::vector<FeatureTally> tallies = tally_features(own, part.samples);
+  // Only now, so that workers wait for each other's writing and not for their measuring.
+  StagedFiles staged(own.workspace, role);
   for (const MetricValues& metric : metrics) write_part_values(staged, metric, part);
-  write_part_tallies(own, staged, tally_features(own, part.samples), part);
+  write_part_tallies(own, staged, tallies, part);
   FileWriter& manifest = staged.create(part_stem(worker.id) + ".json");
   manifest.write(part_manifest_text(own, part));
   manifest.sync();
@@ -142,9 +144,13 @@ Profile merge_parts(const Job& job, std::optional<std::int32_t> worker_count) {
   const Job own = checked_job(job, "merge");
   SHARDSIM_ASSERT(worker_count.value_or(1) > 0);
   PartLoader loader(own);
-  for (const PartManifest& part : read_part_manifests(own, worker_count)) {
-    loader.load(part);
-    if (own.on_progress) own.on_progress("merging", part.samples.end);
+  {
+    const DirectoryLocks locks =
+        lock_directories(*own.workspace.files, {.read = own.workspace.directory});
+    for (const PartManifest& part : read_part_manifests(own, worker_count)) {
+      loader.load(part);
+      if (own.on_progress) own.on_progress("merging", part.samples.end);
+    }
   }
   const std::unique_ptr<Device> device = make_cpu_device();
   const std::unique_ptr<Stream> stream = device->create_stream("merge");

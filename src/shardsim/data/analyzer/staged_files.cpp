@@ -9,7 +9,7 @@ namespace shardsim::analysis {
 StagedFiles::StagedFiles(Workspace workspace, const std::string& role)
     : workspace_(std::move(workspace)), draft_prefix_(".draft-" + role + "-") {
   FileSystem& files = *workspace_.files;
-  files.make_directory(workspace_.directory);
+  locks_ = lock_directories(files, {.written = workspace_.directory});
   for (const std::string& name : files.list(workspace_.directory)) {
     if (name.starts_with(draft_prefix_)) files.remove(workspace_.path_of(name));
   }
@@ -63,6 +63,7 @@ void StagedFiles::commit() {
     });
   }
   drafts_.clear();
+  locks_ = {};
   hold_.reset();
 }
 

@@ -6,15 +6,17 @@
 #include <vector>
 
 #include "shardsim/data/analyzer/spool.h"
+#include "shardsim/io/directory_lock.h"
 #include "shardsim/io/interruption.h"
 
 namespace shardsim::analysis {
 
 /// Files that take their places together. They are written as hidden drafts, so until `commit` the
-/// earlier files stay as they are, and dropping the object leaves nothing behind.
+/// earlier files stay as they are, and dropping the object leaves nothing behind. Until then it
+/// holds the folder's lock, so analyses and workers that share a folder take turns to write.
 class StagedFiles {
  public:
-  /// Removes the drafts that a killed run left in the same `role`.
+  /// Waits for the lock, and removes the drafts that a killed run left in the same `role`.
   explicit StagedFiles(Workspace workspace, const std::string& role = "result");
   StagedFiles(const StagedFiles&) = delete;
   StagedFiles& operator=(const StagedFiles&) = delete;
@@ -40,6 +42,7 @@ class StagedFiles {
 
   std::optional<SignalHold> hold_;  ///< From the first draft on.
   Workspace workspace_;
+  DirectoryLocks locks_;
   std::string draft_prefix_;
   std::vector<Draft> drafts_;
 };

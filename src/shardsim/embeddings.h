@@ -72,8 +72,9 @@ class EmbeddingCollection {
   void load_weights(std::string_view table, const std::string& path,
                     const std::string& tensor = "");
 
-  /// Replaces any checkpoint in `directory`, which all ranks share, atomically. Rank 0's `state` is
-  /// saved with it. If one rank fails, all throw its error.
+  /// Replaces a checkpoint in `directory`, which all ranks share, atomically, unless its tables
+  /// have other names or shapes. It waits for other jobs' saves and loads there. Rank 0's `state`
+  /// is saved with it. If one rank fails, all throw its error.
   void save(const std::string& directory, const TrainingState& state = {});
   /// Takes over a checkpoint of any plan and world size. Learning rates stay as they are.
   RestoredState load(const std::string& directory);

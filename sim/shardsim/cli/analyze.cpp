@@ -9,6 +9,7 @@
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/memory_check.h"
 #include "shardsim/cli/output_guard.h"
+#include "shardsim/cli/reporting_files.h"
 #include "shardsim/cli/scenario_flags.h"
 #include "shardsim/data/text.h"
 #include "shardsim/report/text.h"
@@ -132,6 +133,8 @@ analysis::SpooledSamples samples_from(const Arguments& arguments,
 
 void analyze_file(const Arguments& arguments, analysis::Job job, Console& console,
                   sim::AnalysisReport& report) {
+  ReportingFiles files(console, false);
+  job.workspace.files = &files;
   Progress progress(console);
   const analysis::SpooledSamples samples = samples_from(arguments, job.workspace, progress, report);
   job.samples = &samples;

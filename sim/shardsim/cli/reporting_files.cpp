@@ -1,5 +1,6 @@
 #include "shardsim/cli/reporting_files.h"
 
+#include <ostream>
 #include <utility>
 
 #include "shardsim/core/index.h"
@@ -55,21 +56,25 @@ std::unique_ptr<FileWriter> ReportingFiles::create(const std::string& path) {
 
 void ReportingFiles::keep_locked(const DirectoryUse& use) {
   if (!use.read && !use.written) return;
-  kept_locks_ =
-      job_ == nullptr || job_->is_first() ? lock_directories(*this, use) : DirectoryLocks();
+  sim::MpiJob* const job = console_.job;
+  kept_locks_ = job == nullptr || job->is_first() ? lock_directories(*this, use) : DirectoryLocks();
   // The other processes must not read before the first has the locks.
-  if (job_ != nullptr) static_cast<void>(job_->share({0}));
+  if (job != nullptr) static_cast<void>(job->share({0}));
 }
 
 std::unique_ptr<DirectoryLock> ReportingFiles::try_lock(const std::string& directory,
                                                         LockMode mode) {
   if (kept_locks_) return std::make_unique<DirectoryLock>();
   std::unique_ptr<DirectoryLock> lock = files_.try_lock(directory, mode);
-  if (!lock) progress_.update([&] { return "waiting for another job that uses " + directory; });
-  return lock;
+  if (lock || std::exchange(has_waited_, true)) return lock;
+  { const Progress erased_as_it_ends(console_); }
+  console_.err << "waiting for another job that uses " + sim::printable(directory) + "\n"
+               << std::flush;
+  return nullptr;
 }
 
 void ReportingFiles::add(std::int64_t& total, std::int64_t bytes) {
+  if (!shows_bytes_) return;
   total += bytes;
   progress_.update([&] {
     return "checkpoint: " + sim::as_bytes(read_bytes_) + " read, " + sim::as_bytes(written_bytes_) +

@@ -8,11 +8,12 @@
 
 namespace shardsim::cli {
 
-/// The machine's files, with the bytes that a checkpoint has read and written as progress. Only one
-/// thread at a time may use it.
+/// The machine's files, with the bytes that a checkpoint has read and written as progress, and a
+/// note when it waits for a lock. Only one thread at a time may use it.
 class ReportingFiles final : public FileSystem {
  public:
-  explicit ReportingFiles(Console& console) : job_(console.job), progress_(console) {}
+  explicit ReportingFiles(Console& console, bool shows_bytes = true)
+      : console_(console), shows_bytes_(shows_bytes), progress_(console) {}
 
   /// Collective over any job. Takes the locks now and keeps them, for a command that reads a
   /// checkpoint more than once, or reads back what it saved. It must use no other directories.
@@ -37,7 +38,9 @@ class ReportingFiles final : public FileSystem {
   void add(std::int64_t& total, std::int64_t bytes);
 
   FileSystem& files_ = local_file_system();
-  sim::MpiJob* job_;
+  Console& console_;
+  bool shows_bytes_;
+  bool has_waited_ = false;
   std::optional<DirectoryLocks> kept_locks_;
   Progress progress_;
   std::int64_t read_bytes_ = 0;

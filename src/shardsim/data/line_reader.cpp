@@ -1,16 +1,14 @@
 #include "shardsim/data/line_reader.h"
 
 #include <iconv.h>
-#include <zlib.h>
 
 #include <algorithm>
-#include <cerrno>
-#include <cstring>
 #include <string_view>
 #include <utility>
 
 #include "shardsim/core/index.h"
 #include "shardsim/data/text.h"
+#include "shardsim/data/unpacked_file.h"
 
 namespace shardsim {
 namespace {
@@ -91,18 +89,11 @@ void repair_encoding(std::string& line) {
 /// Unpacks the file and narrows a wide encoding, a block at a time.
 class LineReader::Decoder {
  public:
-  Decoder(const std::string& path, const SourceLocation& location)
-      : file_(gzopen(path.c_str(), "rbe"), gzclose) {
-    if (!file_) {
-      const std::string reason = std::strerror(errno);
-      throw InputError("cannot open the file: " + reason, "Check the path and its permissions.",
-                       location);
-    }
-  }
+  Decoder(const std::string& path, const SourceLocation& location) : file_(path, location) {}
 
   /// Empty at the end of the file.
   std::string next_block(const SourceLocation& location) {
-    std::string bytes = read_bytes(location);
+    std::string bytes = file_.next_block(location);
     if (std::exchange(at_start_, false)) recognise(bytes, location);
     if (wide_encoding_ == nullptr) return bytes;
     undecoded_ += bytes;
@@ -115,28 +106,6 @@ class LineReader::Decoder {
   }
 
  private:
-  std::string read_bytes(const SourceLocation& location) {
-    constexpr unsigned kBlockBytes = 1U << 16U;
-    std::string bytes(kBlockBytes, '\0');
-    const int count = gzread(file_.get(), bytes.data(), kBlockBytes);
-    const int cause = errno;
-    int status = Z_OK;
-    gzerror(file_.get(), &status);
-    if (status == Z_ERRNO && cause == EISDIR) {
-      throw InputError("this is a directory", "Give the path of a file in it.", location);
-    }
-    if (status == Z_ERRNO) {
-      throw InputError(std::string("cannot read the file: ") + std::strerror(cause),
-                       "Check the disk that it is on.", location);
-    }
-    if (count < 0 || (count == 0 && status != Z_OK)) {
-      throw InputError("the gzip data is cut short or damaged", "Copy or download the file again.",
-                       location);
-    }
-    bytes.resize(count);
-    return bytes;
-  }
-
   void recognise(std::string_view start, const SourceLocation& location) {
     if (const char* format = binary_format_of(start)) {
       throw InputError(std::string("this is not text: it is ") + format,
@@ -145,7 +114,7 @@ class LineReader::Decoder {
     wide_encoding_ = wide_encoding_of(start);
   }
 
-  std::unique_ptr<gzFile_s, int (*)(gzFile)> file_;
+  UnpackedFile file_;
   const char* wide_encoding_ = nullptr;
   std::string undecoded_;
   bool at_start_ = true;

@@ -17,6 +17,7 @@
 #include <string_view>
 #include <thread>
 
+#include "shardsim/comm/launcher.h"
 #include "shardsim/core/error.h"
 #include "shardsim/io/interruption.h"
 
@@ -44,14 +45,6 @@ constexpr std::string_view kLocalSettings[] = {
 };
 
 bool is_set(const char* name) { return std::getenv(name) != nullptr; }
-
-// A batch script and salloc's shell have Slurm's variables too, but not the number of a real step.
-bool is_in_srun_step() {
-  constexpr unsigned long kFirstSpecialStep = 0xfffffff0;
-  const char* const step = std::getenv("SLURM_STEP_ID");
-  return step != nullptr && is_set("SLURM_PROCID") &&
-         std::strtoul(step, nullptr, 10) < kFirstSpecialStep;
-}
 
 std::vector<char*> null_terminated(const std::vector<std::string>& strings) {
   std::vector<char*> pointers(strings.size() + 1);

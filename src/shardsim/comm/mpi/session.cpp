@@ -6,6 +6,7 @@
 #include <cstdio>
 #include <numeric>
 
+#include "shardsim/comm/launcher.h"
 #include "shardsim/comm/mpi/job.h"
 #include "shardsim/comm/mpi_attach.h"
 
@@ -122,6 +123,14 @@ std::unique_ptr<MpiSession> start_mpi(const MpiOptions& options) {
   int thread_level = 0;
   mpi::require_success(MPI_Init_thread(nullptr, nullptr, MPI_THREAD_MULTIPLE, &thread_level),
                        "MPI_Init_thread");
+  int size = 0;
+  MPI_Comm_size(MPI_COMM_WORLD, &size);
+  try {
+    require_launchers_size(size);
+  } catch (const EnvironmentError&) {
+    MPI_Finalize();
+    throw;
+  }
   mpi::put_off_termination();
   return std::make_unique<mpi::Session>(MPI_COMM_WORLD, options, true);
 }

@@ -15,13 +15,11 @@
 namespace shardsim::cpu {
 namespace {
 
-/// Work never yields, so all the ranks and streams on one thread can share this.
-class FusedScratch {
+/// Aligned, so that two threads' tasks share no cache line.
+class alignas(64) TaskScratch {
  public:
   OccurrenceSorter sorter;
   std::vector<std::int64_t> slots;
-  std::vector<BagRun> forward_tasks;
-  std::vector<UpdateTask> update_tasks;
 
   float* rows_of_width(std::int64_t width) {
     if (width > width_) {
@@ -36,16 +34,26 @@ class FusedScratch {
   std::int64_t width_ = 0;
 };
 
+/// Belongs to the thread that launches. Scratch goes by task and not by the pool's thread, which
+/// would make it grow whenever a thread first drew a large task. Work never yields, so all the
+/// ranks and streams on one thread can share it.
+struct FusedScratch {
+  std::vector<BagRun> forward_tasks;
+  std::vector<UpdateTask> update_tasks;
+  std::vector<TaskScratch> by_task = std::vector<TaskScratch>(1);
+};
+
 FusedScratch& fused_scratch() {
   thread_local FusedScratch scratch;
   return scratch;
 }
 
 /// Requires a run with vectors.
-SlotRun slot_run_of(const RowAccessor& store, const BagRun& run, const IdArrays& ids) {
+SlotRun slot_run_of(const RowAccessor& store, const BagRun& run, const IdArrays& ids,
+                    TaskScratch& scratch) {
   const std::int64_t* slots = ids.rows + run.ids.begin;
   if (store.indexed()) {
-    std::int64_t* found = scratch_of(fused_scratch().slots, run.ids.size());
+    std::int64_t* found = scratch_of(scratch.slots, run.ids.size());
     for (std::int64_t i = 0; i < run.ids.size(); ++i) found[i] = store.slot_of(slots[i]);
     slots = found;
   }
@@ -91,11 +99,13 @@ CacheUse cache_use_of(const LaunchedBatch& batch) {
 
 template <typename Task, typename Run>
 void run_tasks(const std::vector<Task>& tasks, std::int32_t thread_count, const Run& run) {
+  std::vector<TaskScratch>& scratch = fused_scratch().by_task;
   if (thread_count > 1) {
-    parallel_for(count_of(tasks), [&](std::int64_t i) { run(tasks[i]); });
+    if (scratch.size() < tasks.size()) scratch.resize(tasks.size());
+    parallel_for(count_of(tasks), [&](std::int64_t i) { run(tasks[i], scratch[i]); });
     return;
   }
-  for (const Task& task : tasks) run(task);
+  for (const Task& task : tasks) run(task, scratch.front());
 }
 
 void fused_forward(const LaunchedBatch& batch, float* output) {
@@ -103,9 +113,10 @@ void fused_forward(const LaunchedBatch& batch, float* output) {
   const CacheUse cache = cache_use_of(batch);
   std::vector<BagRun>& tasks = fused_scratch().forward_tasks;
   plan_forward(batch, thread_count, tasks);
-  run_tasks(tasks, thread_count, [&](const BagRun& run) {
+  run_tasks(tasks, thread_count, [&](const BagRun& run, TaskScratch& scratch) {
     const RowAccessor& store = batch.accessor(run.store);
-    simd_pool(store, slot_run_of(store, run, batch.ids()), cache, output + run.vector_offset);
+    simd_pool(store, slot_run_of(store, run, batch.ids(), scratch), cache,
+              output + run.vector_offset);
   });
 }
 
@@ -114,8 +125,7 @@ void fused_update(const LaunchedBatch& batch, const float* gradients,
   const std::int32_t thread_count = threads_for(batch);
   std::vector<UpdateTask>& tasks = fused_scratch().update_tasks;
   plan_update(batch, thread_count, tasks);
-  run_tasks(tasks, thread_count, [&](const UpdateTask& task) {
-    FusedScratch& scratch = fused_scratch();
+  run_tasks(tasks, thread_count, [&](const UpdateTask& task, TaskScratch& scratch) {
     const RowAccessor& store = batch.accessor(task.store);
     const SortedGradients sorted =
         scratch.sorter.sort(batch.gradients_of(task.store, gradients), task.share);
@@ -130,7 +140,7 @@ void fused_update(const LaunchedBatch& batch, const float* gradients,
 }
 
 std::int64_t fused_row_gradients(const StoreGradients& input, std::int64_t* rows, float* vectors) {
-  const SortedGradients sorted = fused_scratch().sorter.sort(input);
+  const SortedGradients sorted = fused_scratch().by_task.front().sorter.sort(input);
   for (std::int64_t i = 0; i < sorted.row_count; ++i) rows[i] = sorted.row_at(i);
   simd_sum_gradients(sorted, input.width, vectors);
   return sorted.row_count;
@@ -139,8 +149,9 @@ std::int64_t fused_row_gradients(const StoreGradients& input, std::int64_t* rows
 void fused_weight_gradients(const RowAccessor& store, const BagRun& run, const IdArrays& ids,
                             const float* gradients, float* result) {
   if (run.ids.size() == 0) return;
-  simd_weight_gradients(store, slot_run_of(store, run, ids), gradients + run.vector_offset,
-                        fused_scratch().rows_of_width(store.width), result + run.ids.begin);
+  TaskScratch& scratch = fused_scratch().by_task.front();
+  simd_weight_gradients(store, slot_run_of(store, run, ids, scratch), gradients + run.vector_offset,
+                        scratch.rows_of_width(store.width), result + run.ids.begin);
 }
 
 }  // namespace

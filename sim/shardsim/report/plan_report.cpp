@@ -62,7 +62,7 @@ void add_table_loads(Page& page, const PlanReport& report) {
 }
 
 void add_rank_loads(Page& page, const std::vector<Load>& loads) {
-  page.heading("Ranks", "each of them, per step");
+  page.heading("Ranks", "each of them, per step of the embeddings");
   std::vector<TextRow> rows = {load_titles({"rank"})};
   for (Rank first = 0; first < count_of(loads);) {
     const std::vector<std::string> figures = load_figures(loads[first]);
@@ -134,6 +134,7 @@ void add_plan_report(Page& page, const PlanReport& report) {
              {fmt::format("{} a step (rank {}), at most {} on a device (rank {})",
                           as_duration(slowest->milliseconds / 1e3), slowest - loads.begin(),
                           as_bytes(fullest->device_bytes), fullest - loads.begin())}});
+  page.line({{"That is the embeddings alone, without the dense layers or the loading of data."}});
 }
 
 }  // namespace shardsim::sim

@@ -3,6 +3,9 @@
 #include <algorithm>
 #include <ctime>
 
+#include "shardsim/modules/collision_index.h"
+#include "shardsim/modules/mch_history.h"
+#include "shardsim/modules/mch_ranking.h"
 #include "shardsim/modules/remapper.h"
 #include "shardsim/plan/arithmetic.h"
 #include "shardsim/plan/planner.h"
@@ -24,6 +27,24 @@ struct ReplayedShard {
   std::unique_ptr<Remapper> remapper;
   std::vector<std::int64_t> ids;
 };
+
+// Of one shard while it runs, with the indexes that a checkpoint leaves out.
+std::int64_t remapper_bytes(CollisionKind kind, std::int64_t slots, std::int64_t history) {
+  using collision::PositionIndex;
+  using collision::TagIndex;
+  constexpr std::int64_t kIdBytes = sizeof(std::int64_t);
+  if (kind == CollisionKind::Hash) return slots * kIdBytes + PositionIndex::bytes_for(slots);
+  // An id and an expiry, and about two bytes of their page's own.
+  constexpr std::int64_t kMpzchSlotBytes = 2 * kIdBytes + 2;
+  if (kind == CollisionKind::Mpzch)
+    return slots * kMpzchSlotBytes + PositionIndex::bytes_for(slots);
+  constexpr std::int64_t kResidentBytes = sizeof(collision::Usage);
+  // A round ranks the history's ids, with a second list to sort them.
+  constexpr std::int64_t kPendingBytes =
+      sizeof(collision::History::Entry) + 2 * sizeof(collision::Contender);
+  return slots * kResidentBytes + TagIndex::bytes_for(slots) + history * kPendingBytes +
+         TagIndex::bytes_for(history);
+}
 
 }  // namespace
 
@@ -72,13 +93,15 @@ void replay(const IdStream& stream, const Options& options, Trial& trial) {
 std::int64_t memory_of(const Trial& trial, const Options& options, const IdProfile& profile,
                        std::int64_t ids_per_step) {
   const std::int64_t weights = trial.slots * options.embedding_dim * std::int64_t{sizeof(float)};
-  if (trial.is(CollisionKind::Hash)) return weights;
-  constexpr std::int64_t kIdAndExpiryBytes = 16;
-  if (trial.is(CollisionKind::Mpzch)) return weights + trial.slots * kIdAndExpiryBytes;
+  const auto per_rank = [&](std::int64_t count) {
+    return divide_rounding_up(count, std::int64_t{options.world_size});
+  };
   const std::int64_t history =
       std::min(profile.distinct_count, trial.config.eviction_interval * ids_per_step);
-  return weights + (trial.slots - trial.config.mch_size) * std::int64_t{sizeof(Resident)} +
-         history * std::int64_t{sizeof(PendingId)};
+  return weights +
+         options.world_size * remapper_bytes(trial.config.kind,
+                                             per_rank(trial.slots - trial.config.mch_size),
+                                             per_rank(history));
 }
 
 }  // namespace shardsim::sim::tuning

@@ -30,7 +30,7 @@ struct Trial {
 /// Runs the stream through the table's remappers as `train` does, and fills in the measurements.
 void replay(const IdStream& stream, const Options& options, Trial& trial);
 
-/// The fp32 weights, and what the remapper must remember when it is full.
+/// The fp32 weights, and what the remappers take in `train` once they are full.
 [[nodiscard]] std::int64_t memory_of(const Trial& trial, const Options& options,
                                      const IdProfile& profile, std::int64_t ids_per_step);
 

@@ -24,7 +24,7 @@ std::vector<std::string> warnings_of(const std::string& table, const Conversion&
        fmt::format("resident ids, of {}, that do not fit their new shard and lose their embedding",
                    residents));
   warn(conversion.moved_residents, "resident ids that move to new slots with their embedding");
-  warn(conversion.reset_rows, "trained fallback rows that start afresh");
+  warn(conversion.reset_rows, "rows shared by ids without a slot that start afresh");
   warn(conversion.moved_history_ids, "ids awaiting an eviction round that move to new shards");
   warn(conversion.blended_states, "row-wise optimizer values converted from other column blocks");
   warn(conversion.averaged_rows, "rows averaged over the saved 2D replicas");

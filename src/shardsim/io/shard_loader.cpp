@@ -3,9 +3,12 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <charconv>
 #include <utility>
 
+#include "shardsim/modules/collision.h"
 #include "shardsim/modules/table_shard.h"
+#include "shardsim/plan/route_rule.h"
 
 namespace shardsim::io {
 namespace {
@@ -18,6 +21,59 @@ void append_all(std::vector<T>& to, const std::vector<T>& from) {
 std::span<const std::int64_t> rows_within(const std::vector<std::int64_t>& rows, Range range) {
   return {std::ranges::lower_bound(rows, range.begin), std::ranges::lower_bound(rows, range.end)};
 }
+
+/// Tells which rows without a resident were trained by misses, in one saved row shard. The others
+/// are free slots, which hold nothing that was learnt, whatever their values.
+class MissRows {
+ public:
+  MissRows(const TableConfig& table, const SavedTable& saved, std::int64_t row_shard)
+      : kind_(table.managed_collision->kind),
+        rows_(saved.rows(row_shard)),
+        slot_count_(saved.slot_counts[row_shard]),
+        table_rows_(table.num_embeddings),
+        bucket_count_(setting_of(saved, "total_num_buckets", {1, table_rows_})),
+        reserved_percent_(setting_of(saved, "percent_reserved_slots", {0, 100})),
+        misses_beside_free_slots_(table.managed_collision->opt_in_prob >= 0) {
+    const collision::WriteAccess access(table);
+    for (std::int32_t feature = 0; feature < count_of(features_of(table)); ++feature) {
+      if (!access.allows({.training = true}, {feature})) misses_beside_free_slots_ = true;
+    }
+  }
+
+  [[nodiscard]] bool contains(std::int64_t row) const {
+    if (kind_ == CollisionKind::Hash) return misses_beside_free_slots_;
+    // Without fallback rows, MCH's misses share the last slot.
+    if (kind_ == CollisionKind::Mch) {
+      return row - rows_.begin >= std::min(slot_count_, rows_.size() - 1);
+    }
+    std::int64_t bucket = share_of(bucket_count_, row, table_rows_);
+    while (bucket_rows(bucket, table_rows_, bucket_count_).end <= row) ++bucket;
+    const Range rows = bucket_rows(bucket, table_rows_, bucket_count_);
+    const std::int64_t reserved =
+        std::min(share_of(rows.size(), reserved_percent_, 100), rows.size() - 1);
+    return reserved > 0 ? row >= rows.end - reserved : misses_beside_free_slots_;
+  }
+
+ private:
+  static std::int64_t setting_of(const SavedTable& saved, const std::string& key,
+                                 std::pair<std::int64_t, std::int64_t> bounds) {
+    std::int64_t value = 0;
+    if (const auto found = saved.addressing.find(key); found != saved.addressing.end()) {
+      const std::string& text = found->second;
+      std::from_chars(text.data(), text.data() + text.size(), value);
+    }
+    return std::clamp(value, bounds.first, bounds.second);
+  }
+
+  CollisionKind kind_;
+  Range rows_;
+  std::int64_t slot_count_;
+  std::int64_t table_rows_;
+  std::int64_t bucket_count_;
+  std::int64_t reserved_percent_;
+  /// Under MPZCH and plain hashing, an id takes a free slot unless it is refused or read-only.
+  bool misses_beside_free_slots_;
+};
 
 }  // namespace
 
@@ -167,10 +223,12 @@ void ShardLoader::count_reset_rows(std::int64_t row_shard, const std::vector<Res
   std::ranges::sort(owned);
   const std::int64_t width = table_->embedding_dim;
   std::vector<float> first(width);
+  const MissRows miss_rows(*table_, source_.saved(), row_shard);
   source_.held_rows({.row_shard = row_shard})
       .for_each_chunk(width, [&](std::vector<std::int64_t> rows) {
-        std::erase_if(rows,
-                      [&](std::int64_t row) { return std::ranges::binary_search(owned, row); });
+        std::erase_if(rows, [&](std::int64_t row) {
+          return !miss_rows.contains(row) || std::ranges::binary_search(owned, row);
+        });
         const std::vector<float> weights = source_.read(0, ShardField::Weight, rows, {0, width});
         for (std::int64_t i = 0; i < count_of(rows); ++i) {
           source_.initial().fill(rows[i], 0, first);

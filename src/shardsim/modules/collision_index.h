@@ -16,6 +16,12 @@ class PositionIndex {
  public:
   static constexpr std::int64_t kAbsent = -1;
 
+  /// What it takes once it has grown to hold `count` keys.
+  [[nodiscard]] static std::int64_t bytes_for(std::int64_t count) {
+    return static_cast<std::int64_t>(std::bit_ceil(static_cast<std::size_t>(2 * count)) *
+                                     sizeof(Cell));
+  }
+
   [[nodiscard]] std::int64_t find(std::int64_t key) const { return cells_[probe(key)].position; }
 
   [[nodiscard]] std::int64_t size() const { return static_cast<std::int64_t>(size_); }

@@ -42,6 +42,11 @@ class TagIndex {
     return (once ^ (once >> 32U)) * 0xd6e8feb86659fd93;
   }
 
+  /// What it takes once it has grown to hold `count` ids.
+  [[nodiscard]] static std::int64_t bytes_for(std::int64_t count) {
+    return static_cast<std::int64_t>(bucket_count_for(count) * sizeof(Bucket));
+  }
+
   // All but `reserve` and `clear` require that `reserve` has been called.
 
   /// GCC drops a call that only prefetches, unless it is inlined first.
@@ -121,7 +126,7 @@ class TagIndex {
   template <typename Record>
   void reserve(std::int64_t count, const Record* records, std::int64_t held_count) {
     if (!buckets_.empty() && count <= kMeanLoad * count_of(buckets_)) return;
-    make_empty(std::bit_ceil(static_cast<std::size_t>(count / kMeanLoad + 1)));
+    make_empty(bucket_count_for(count));
     for (std::int64_t position = 0; position < held_count; ++position) {
       insert(hash_of(records[position].id), position);
     }
@@ -157,6 +162,9 @@ class TagIndex {
     }
   };
 
+  [[nodiscard]] static std::size_t bucket_count_for(std::int64_t count) {
+    return std::bit_ceil(static_cast<std::size_t>(count / kMeanLoad + 1));
+  }
   [[nodiscard]] static unsigned first_of(std::uint64_t slots) {
     return static_cast<unsigned>(__builtin_ctzll(slots)) / 8;
   }

@@ -8,7 +8,7 @@ function planFigures(world) {
 function estimateVerdict({ subject, world }) {
   const { loads } = world;
   const headline = loads
-    ? `An estimated ${duration(greatest(loads.milliseconds) / 1e3)} a step, and at most ${bytes(greatest(loads.device_bytes))} on a device`
+    ? `The embeddings alone take an estimated ${duration(greatest(loads.milliseconds) / 1e3)} a step, and at most ${bytes(greatest(loads.device_bytes))} on a device`
     : 'Pools alone, whose entries take memory once they are written';
   return verdictBanner({
     status: 'info', word: 'PLAN', headline, subject, facts: [describeWorld(world), 'nothing was run'],

@@ -1,4 +1,6 @@
-# Run at install time: copies the shared libraries that `program` loads to lib/shardsim.
+# Run at install time: copies the shared libraries that `program` loads to lib/shardsim, and their
+# licences and those of `compiled_in`, a list of NAME=FILE, to share/shardsim/licenses.
+include(${CMAKE_CURRENT_LIST_DIR}/CarryLicenses.cmake)
 
 # glibc goes with the other machine's loader, and MPI with its mpirun. A system's C++ runtime and
 # zlib are on every system; those of a conda environment may be newer, and are carried.
@@ -11,4 +13,10 @@ foreach(library IN LISTS libraries)
   get_filename_component(name ${library} NAME)
   get_filename_component(file ${library} REALPATH)
   file(INSTALL ${file} DESTINATION ${CMAKE_INSTALL_PREFIX}/lib/shardsim RENAME ${name})
+  string(REGEX REPLACE "^lib|\\.so.*" "" name ${name})
+  carry_license(${name} ${file})
+endforeach()
+foreach(part IN LISTS compiled_in)
+  string(REGEX MATCH "^([^=]+)=(.+)" part ${part})
+  carry_license(${CMAKE_MATCH_1} ${CMAKE_MATCH_2})
 endforeach()

@@ -1,5 +1,5 @@
 # Three components: `program` with the files that it reads, `library` for find_package, and `carried`,
-# the program's shared libraries, which only an archive and a wheel take.
+# the program's shared libraries and their licences, which only an archive and a wheel take.
 include(GNUInstallDirs)
 include(CMakePackageConfigHelpers)
 
@@ -30,7 +30,23 @@ install(FILES ${PROJECT_BINARY_DIR}/package/shardsim-config.cmake
               ${PROJECT_BINARY_DIR}/package/shardsim-config-version.cmake cmake/Xxhash.cmake
         DESTINATION ${package_folder} COMPONENT library)
 
+# Code that the program holds through headers or static linking, with a file of each one's package.
+set(compiled_in boost_context=${Boost_CONFIG} cli11=${CLI11_CONFIG} fmt=${fmt_CONFIG}
+    hwy=${hwy_CONFIG} nlohmann_json=${nlohmann_json_CONFIG} tomlplusplus=${tomlplusplus_CONFIG}
+    xxhash=${SHARDSIM_XXHASH_INCLUDE_DIR}/xxhash.h)
+if(ZLIB_LIBRARIES MATCHES "\\.a$")
+  list(APPEND compiled_in z=${ZLIB_LIBRARIES})
+endif()
+if(SHARDSIM_HAS_CUDA_RUNTIME)
+  list(APPEND compiled_in cudart=${CUDA_cudart_static_LIBRARY})
+endif()
+if(SHARDSIM_HAS_NVCC)
+  find_file(SHARDSIM_CUB_HEADER cub/version.cuh HINTS ${CUDAToolkit_INCLUDE_DIRS}
+            PATH_SUFFIXES cccl REQUIRED)
+  list(APPEND compiled_in cccl=${SHARDSIM_CUB_HEADER})
+endif()
 install(CODE "set(program \"$<TARGET_FILE:shardsim_program>\")
+              set(compiled_in \"${compiled_in}\")
               include(\"${PROJECT_SOURCE_DIR}/cmake/CarryLibraries.cmake\")"
         COMPONENT carried EXCLUDE_FROM_ALL)
 

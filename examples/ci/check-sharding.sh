@@ -7,13 +7,19 @@
 #   FLAG...             go to every command, such as --target torchrec
 #
 # It leaves JUnit files in OUT/junit, and shrunk scenarios in OUT/shrunk. It goes on after a failure,
-# and exits with the highest status: 1 a check failed, 2 bad input, 3 the machine lacks something.
+# and exits 0 only if every step passed: 1 a check failed, 2 bad input, 3 something is UNCHECKED or
+# the machine lacks something. Status 3 never hides one of the others.
 set -u
 
 : "${SHARDSIM:=shardsim}"
 : "${WORLDS:=1..8}"
-# A check that compares nothing is skipped, which without this would pass.
-: "${REQUIRE:=exact-cover,id-routing,reference-forward,reference-update}"
+# A check that compares nothing is skipped, which without this would pass. A target shows its routing
+# only under managed collision, and a wrong route shows in its outputs.
+routing=id-routing,
+for word; do
+  case $word in --target | --target=*) routing='' ;; esac
+done
+: "${REQUIRE:=exact-cover,${routing}reference-forward,reference-update}"
 : "${FUZZ_CASES:=200}"
 : "${FUZZ_SEED:=1}"
 : "${OUT:=shardsim-results}"
@@ -44,7 +50,11 @@ check() {
   "$SHARDSIM" "$@" --junit "$OUT/junit/$report.xml"
   status=$?
   [ "$status" -eq 0 ] || [ -f "$OUT/junit/$report.xml" ] || report_error
-  [ "$status" -le "$worst" ] || worst=$status
+  case $status,$worst in
+    0,* | 3,[!0]*) ;;
+    *,3) worst=$status ;;
+    *) [ "$status" -le "$worst" ] || worst=$status ;;
+  esac
 }
 
 has_model=false

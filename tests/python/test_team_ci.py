@@ -2,8 +2,10 @@
 
 import json
 import os
+import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -56,6 +58,23 @@ class Recipe(CommandCase):
     def test_a_required_check_that_compares_nothing_fails(self):
         self.check(status=1, REQUIRE="eviction-reset")
         self.assertFalse(self.verdicts()["run-ranking"])
+
+    def test_a_target_need_not_show_its_routing(self):
+        shutil.rmtree(self.scenarios)
+        self.scenarios.mkdir()
+        table = {"name": "t", "num_embeddings": 9, "embedding_dim": 4, "sharding_type": "row_wise"}
+        (self.scenarios / "plain.json").write_text(json.dumps({"tables": [table]}))
+        script = str(Path(__file__).with_name("varied_target.py"))
+        path = f"PYTHONPATH={RECIPE.parents[1]}/fixtures/targets"
+        target = shlex.join(["env", path, sys.executable, "-B", script])
+        self.check("--target", target, status=0)
+        self.check("--target", target, status=1, REQUIRE="id-routing")
+
+    def test_an_unchecked_step_does_not_pass_and_hides_no_failure(self):
+        program = self.folder / self.write("stand-in", '#!/bin/sh\neval "exit \\$$1"\n')
+        program.chmod(0o755)
+        for run, fuzz, status in [("3", "0", 3), ("3", "1", 1), ("1", "3", 1)]:
+            self.check(status=status, SHARDSIM=str(program), run=run, fuzz=fuzz)
 
     def test_a_scenario_in_json_is_checked_beside_its_namesake(self):
         table = {"name": "t", "num_embeddings": 9, "embedding_dim": 4}

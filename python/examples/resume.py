@@ -60,7 +60,7 @@ def main() -> None:
     arguments = parser.parse_args()
     model = make_model()
     if arguments.scenario:
-        imported = shardsim.from_torchrec(model, batch_size=len(IDS))
+        imported = shardsim.from_torchrec(model, batch_size=len(IDS), planner="shardsim")
         imported.write(arguments.scenario)
         print(*imported.notes(), sep="\n")
         return
@@ -79,6 +79,8 @@ def main() -> None:
     report(model, "after")
     if arguments.save:
         dcp.save(state_of(model), checkpoint_id=arguments.save)
+    # A rank that exits while gloo is still finishing a collective aborts.
+    torch.distributed.barrier()
     torch.distributed.destroy_process_group()
 
 

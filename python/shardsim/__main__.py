@@ -6,6 +6,7 @@ import sys
 
 import shardsim
 from shardsim.bridge.errors import BridgeError
+from shardsim.errors import UnavailableError
 from shardsim.protocol import Json
 
 _EXAMPLES = """examples:
@@ -64,6 +65,8 @@ def main() -> int:
         result = _convert(arguments)
     except BridgeError as error:
         status, cause, remedy = 2, error.cause, error.remedy
+    except UnavailableError as error:
+        status, cause, remedy = 3, error.cause, str(error.remedy)
     except ImportError as error:
         status, cause, remedy = 3, str(error), "Use the Python that you train with."
     except OSError as error:

@@ -9,6 +9,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 import torchrec
 from peer_support import shardsim as run_shardsim
+from torch.distributed.checkpoint.filesystem import SerializationFormat
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torchrec.distributed import DistributedModelParallel, ShardingEnv
 from torchrec.modules import mc_modules
@@ -120,6 +121,7 @@ class Trainer:
         self.model = DistributedModelParallel(
             model, self.env, self.device, plan, init_data_parallel=False
         )
+        torch.manual_seed(seed)  # Sharding drew numbers by rank, and the dense layers must agree.
         self.dense = torch.optim.Adam(self.model.module.head.parameters())
         self.model.module.head(torch.rand(4, 3)).square().sum().backward()
         self.dense.step()
@@ -141,6 +143,9 @@ class Trainer:
             sum(each.sum() for key, each in results.items() if key[0] == "output").backward()
         return {(kind, name): each.tolist() for (kind, _, name), each in results.items()}
 
+    def disagree(self):
+        self.model.module.scale += self.env.rank
+
     def state(self):
         return {
             "model": self.model.state_dict(),
@@ -149,8 +154,12 @@ class Trainer:
             "note": self.note,
         }
 
-    def save(self, folder):
-        dcp.save(self.state(), checkpoint_id=folder)
+    def save(self, folder, use_collectives=True):
+        dcp.save(self.state(), checkpoint_id=folder, use_collectives=use_collectives)
+
+    def save_as_safetensors(self, folder):
+        writer = dcp.FileSystemWriter(folder, serialization_format=SerializationFormat.SAFETENSORS)
+        dcp.save(self.state(), storage_writer=writer)
 
     def load(self, folder):
         state = self.state()

@@ -2,6 +2,8 @@
 
 import contextlib
 import copy
+import functools
+import importlib.util
 import io
 import json
 import os
@@ -10,6 +12,7 @@ import re
 import shutil
 import subprocess
 import sys
+import unittest
 from unittest import mock
 
 import numpy as np
@@ -351,6 +354,53 @@ class OtherCheckpoints(BridgeTest):
         state = whole(self.folder / "block")["optim"]["state"]
         momentum = state["sparse.plain.embedding_bags.grid.weight"]["grid.momentum1"]
         self.assertEqual(momentum.tolist(), [1, 0, 0, 0, 0, 4, 9])
+
+    def saved_twice(self, name, *request):
+        """Saves one job in the default way and by `request`. Returns a conversion of the second."""
+        scenario, usual, other = (self.folder / f"{name}{end}" for end in (".toml", "-usual", ""))
+        shardsim.from_torchrec(managed(), world_size=3).write(scenario)
+        three = self.ranks(3)
+        three("build", managed, self.shardsim("plan", scenario))
+        three("step", one_each({"item": range(0, 60, 7)}), True)
+        three("save", usual)
+        three(request[0], other, *request[1:])
+        for source in (usual, other):
+            checkpoint_from_torchrec(source, scenario, f"{source}-ours")
+            checkpoint_to_torchrec(f"{source}-ours", f"{source}-back")
+        self.assertEqual(leaves(whole(f"{other}-back")), leaves(whole(f"{usual}-back")))
+        return functools.partial(checkpoint_from_torchrec, other, scenario, self.folder / "refused")
+
+    def test_a_checkpoint_saved_without_collectives_is_read(self):
+        convert = self.saved_twice("local", "save", False)
+        (self.folder / "local/__2.metadata").unlink()
+        with self.assertRaisesRegex(BridgeError, '__2.metadata": it is missing'):
+            convert()
+
+    def test_ranks_that_saved_different_values_are_refused(self):
+        shardsim.from_torchrec(managed()).write(self.folder / "own.toml")
+        two = self.ranks(2)
+        two("build", managed, self.shardsim("plan", "own.toml"))
+        two("disagree")
+        two("save", self.folder / "own", False)
+        with self.assertRaisesRegex(BridgeError, 'different values of "model.scale"'):
+            checkpoint_from_torchrec(
+                self.folder / "own", self.folder / "own.toml", self.folder / "o"
+            )
+
+    @unittest.skipUnless(importlib.util.find_spec("safetensors"), "torch needs safetensors to save")
+    def test_a_checkpoint_in_the_safetensors_format_is_read(self):
+        convert = self.saved_twice("safe", "save_as_safetensors")
+        shard = self.folder / "safe/__1_0.distcp"
+        os.truncate(shard, shard.stat().st_size - 1)
+        with self.assertRaisesRegex(BridgeError, "it is truncated"):
+            convert()
+
+    def test_an_unsafe_torch_opens_no_checkpoint(self):
+        with (
+            mock.patch.object(torch, "__version__", "2.9.1+cpu"),
+            self.assertRaisesRegex(shardsim.UnavailableError, r"torch 2\.9\.1.* 2\.10 or later"),
+        ):
+            checkpoint_from_torchrec(self.folder, "model.toml", self.folder / "refused")
 
     def recorded(self, model, name, *more):
         """Trains in shardsim. Returns the last step's ids and their final weights."""

@@ -19,9 +19,11 @@ from bridge_support import (
     with_mch,
     with_mpzch,
 )
+from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from torchrec.distributed.embedding import EmbeddingCollectionSharder
 from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
+from torchrec.distributed.sharding_plan import get_default_sharders
 from torchrec.modules import mc_modules
 from torchrec.modules.feature_processor_ import PositionWeightedModule
 from torchrec.modules.fp_embedding_modules import FeatureProcessedEmbeddingBagCollection
@@ -35,7 +37,9 @@ MEAN = torchrec.PoolingType.MEAN
 
 def every_type():
     plain = collection(*(bag(name, 11 + index) for index, name in enumerate(TYPES)))
-    return Shop(**dict(shop().sparse.items()) | {"plain": fuse(plain, torch.optim.Adagrad)})
+    for name in TYPES[1:]:
+        fuse(torch.nn.ModuleDict({name: plain.embedding_bags[name]}), torch.optim.Adagrad)
+    return Shop(**dict(shop().sparse.items()) | {"plain": plain})
 
 
 def setting(table, **keys):
@@ -74,8 +78,7 @@ class ModelsAndPlans(BridgeTest):
         self.assertEqual(by_name(unsharded) | {"user": 0}, by_name(sharded) | {"user": 0})
         self.assertIn("world_size", unsharded.assumed)
         self.assertNotIn("world_size", sharded.assumed)
-        merged = 'collections "sparse.city", "sparse.item"'
-        self.assertEqual(list(sharded.dropped), ["dense layers", merged])
+        self.assertEqual(list(sharded.dropped), ["dense layers"])
         for imported in (unsharded, sharded):
             self.assertEqual(self.plan(imported)["tables"], plan["tables"])
         self.shardsim("run", "model.toml")
@@ -87,7 +90,8 @@ class ModelsAndPlans(BridgeTest):
             return Shop(**dict(shop().sparse.items()), means=means)
 
         for world, host in [(1, 1), (3, 3), (6, 2), (8, 4)]:
-            plan = self.plan(from_torchrec(model(), world_size=world, local_world_size=host))
+            keys = {"world_size": world, "local_world_size": host, "planner": "shardsim"}
+            plan = self.plan(from_torchrec(model(), **keys))
             placed = to_torchrec_plan(plan, model()).plan["sparse.item"]["item"].sharding_spec
             places = [str(shard.placement) for shard in placed.shards]
             self.assertEqual(places, [f"rank:{r}/cuda:{r % host}" for r in range(world)])
@@ -108,10 +112,7 @@ class ModelsAndPlans(BridgeTest):
         with self.assertRaisesRegex(BridgeError, "the world has 2 ranks"):
             from_torchrec(model, plan, world_size=2)
         with self.assertRaisesRegex(BridgeError, "made for this model"):
-            from_torchrec(Shop(a=collection(bag("big", 9))), plan)
-        other = from_torchrec(Shop(a=collection(bag("new", 9))), plan)
-        self.assertIn('plan "sparse.a.big"', other.dropped)
-        self.assertIn('tables."new".sharding_type', other.assumed)
+            from_torchrec(Shop(a=collection(bag("big", 9), bag("small", 7))), plan)
 
     def test_settings_are_read(self):
         admits = functools.partial(mc_modules.dynamic_threshold_filter, threshold_skew_multiplier=2)
@@ -126,11 +127,11 @@ class ModelsAndPlans(BridgeTest):
             ),
         )
         fused = {
-            "optimizer": torchrec.optim.PartialRowWiseAdam,
+            "optimizer": EmbOptimType.PARTIAL_ROWWISE_ADAM,
             "learning_rate": 0.5,
             "beta1": 0.75,
         }
-        sharders = [EmbeddingBagCollectionSharder(fused_params=fused)]
+        sharders = [*get_default_sharders(), EmbeddingBagCollectionSharder(fused_params=fused)]
         imported = from_torchrec(
             model, sharders=[*sharders, EmbeddingCollectionSharder(use_index_dedup=True)]
         )
@@ -161,26 +162,15 @@ class ModelsAndPlans(BridgeTest):
         self.shardsim("run", "model.toml")
 
     def test_what_is_left_out_is_listed(self):
-        odd = bag("odd", 9, init_fn=torch.nn.init.zeros_, total_num_buckets=3)
-        model = Shop(
-            a=collection(odd),
-            b=with_mch(bag("b", 9), mc_modules.LFU_EvictionPolicy(), input_hash_func=max),
-            c=torch.nn.Embedding(3, 3),
-        )
+        odd = bag("odd", 9, init_fn=torch.nn.init.zeros_)
+        model = Shop(a=collection(odd, bag("b", 9)), c=torch.nn.Embedding(3, 3))
         sharder = EmbeddingBagCollectionSharder(fused_params={"prefetch_pipeline": True})
         self.assertCountEqual(
             from_torchrec(model, sharders=[sharder]).dropped,
-            [
-                'tables."odd".init_fn',
-                'tables."odd".total_num_buckets',
-                'tables."odd".fused_params.prefetch_pipeline',
-                'tables."b".managed_collision.input_hash_func',
-                'module "sparse.c"',
-                "dense layers",
-            ],
+            ['init_fn of "odd"', "prefetch_pipeline", 'Embedding of "sparse.c"', "dense layers"],
         )
         assumed = from_torchrec(model).assumed
-        self.assertLessEqual({"world_size", "batch_size", 'tables."odd".optimizer'}, set(assumed))
+        self.assertLessEqual({"world_size", "batch_size", "optimizer", "plan"}, set(assumed))
         with self.assertRaisesRegex(BridgeError, "has no EmbeddingBagCollection"):
             from_torchrec(torch.nn.Linear(1, 1, device=META))
 
@@ -195,15 +185,15 @@ class ModelsAndPlans(BridgeTest):
             {k: list(v) for k, v in exported.items()}, {"sparse.a": [name], "sparse.b": [name]}
         )
 
-    def test_an_import_says_which_collections_become_one(self):
+    def test_each_table_names_its_collection(self):
         model = Shop(
             a=collection(bag("sum", 9)),
             b=collection(bag("mean", 9, pooling=MEAN)),
             c=collection(bag("weighted", 9), is_weighted=True),
             d=collection(sequence("words", 9)),
         )
-        merged = [key for key in from_torchrec(model).dropped if key.startswith("collections")]
-        self.assertEqual(merged, ['collections "sparse.a", "sparse.b"'])
+        names = [table["collection"] for table in from_torchrec(model).scenario["tables"]]
+        self.assertEqual(names, ["sparse.a", "sparse.b", "sparse.c", "sparse.d"])
 
     def test_a_device_stands_for_its_type(self):
         model = Shop(a=collection(bag("a", 9)))
@@ -215,7 +205,7 @@ class ModelsAndPlans(BridgeTest):
 
     def test_column_blocks_of_unequal_widths_are_refused_where_torchrec_would_crash(self):
         def export(model, *arguments):
-            imported = from_torchrec(model, world_size=2)
+            imported = from_torchrec(model, world_size=2, planner="shardsim")
             for table in imported.scenario["tables"]:
                 del table["sharding_types"]
                 table["sharding_type"] = "column_wise"
@@ -239,7 +229,7 @@ class ModelsAndPlans(BridgeTest):
             c=with_mch(bag("mch", 40), mc_modules.LFU_EvictionPolicy()),
             d=with_mpzch(sequence("mpzch", 48)),
         )
-        imported = from_torchrec(model, world_size=2)
+        imported = from_torchrec(model, world_size=2, planner="shardsim")
         for table in imported.scenario["tables"]:
             table["sharding_type"] = table.pop("sharding_types")[0]
         to_torchrec_plan(self.plan(imported), model, "cpu")

@@ -8,10 +8,12 @@ import tempfile
 import tomllib
 import unittest
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
-from shardsim import BridgeError
+from shardsim import BridgeError, ImportedScenario, from_torchrec
 from shardsim.bridge import carried, residents
 from shardsim.bridge import native_format as native
 from shardsim.bridge.atomic import new_directory
@@ -33,7 +35,7 @@ class InFolder(unittest.TestCase):
 
     def save(self, *tables):
         sizes = {"num_embeddings": 40, "embedding_dim": 4}
-        text = scenario_text({"world_size": 3, "tables": [sizes | t for t in tables]}, [HOSTILE])
+        text = scenario_text({"world_size": 3, "tables": [sizes | t for t in tables]})
         (self.folder / "model.toml").write_text(text, encoding="utf-8")
         self.shardsim("run", "model.toml", "--save", "saved")
         return native.NativeCheckpoint(self.folder / "saved")
@@ -46,7 +48,26 @@ class Scenarios(InFolder):
 
     def test_names_stay_text(self):
         scenario = {"seed": 3, "tables": [{"name": HOSTILE, "optimizer": {"eps": 1e-8}}]}
-        self.assertEqual(tomllib.loads(scenario_text(scenario, [HOSTILE])), scenario)
+        self.assertEqual(tomllib.loads(scenario_text(scenario)), scenario)
+
+    def test_what_an_import_assumed_is_part_of_the_scenario(self):
+        imported = ImportedScenario({"tables": [{"name": "a", "num_embeddings": 9}]})
+        imported.scenario["tables"][0]["embedding_dim"] = 4
+        imported.assumed[HOSTILE] = imported.dropped["a.b"] = HOSTILE
+        imported.write(self.folder / "model.toml")
+        stored = tomllib.loads(imported.toml())
+        self.assertEqual(stored["assumed"], {HOSTILE: HOSTILE})
+        self.assertEqual(stored["dropped"], {"a.b": HOSTILE})
+        self.shardsim("plan", "model.toml")
+
+    def test_an_old_torchrec_is_named(self):
+        model = SimpleNamespace(named_children=list, parameters=lambda recurse: [])
+        for version, cause in [("1.4.0+cu128", r"1\.4\.0.* 1\.5 or"), ("1.10.0", "has no Emb")]:
+            with (
+                mock.patch.dict(sys.modules, torchrec=SimpleNamespace(__version__=version)),
+                self.assertRaisesRegex(BridgeError, cause),
+            ):
+                from_torchrec(model)
 
     def test_tables_are_described_as_the_program_describes_them(self):
         spellings = ["EmbOptimType.EXACT_ROWWISE_ADAGRAD", "LARS_SGD", *STATE_IS_PER_ROW]

@@ -1,15 +1,17 @@
 """Converts our checkpoint to TorchRec's, shard for shard."""
 
+import fcntl
 import os
 from collections import Counter
 from collections.abc import Callable
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
 
 from shardsim.bridge import carried, residents
 from shardsim.bridge import native_format as native
-from shardsim.bridge.atomic import new_directory
+from shardsim.bridge.atomic import locked, new_directory
 from shardsim.bridge.dcp_format import DcpWriter
 from shardsim.bridge.errors import BridgeError, quoted
 from shardsim.bridge.native_format import Array, NativeCheckpoint, Shard
@@ -37,17 +39,27 @@ def checkpoint_to_torchrec(
     A checkpoint that came from TorchRec gets its keys back. For any other, `modules` has the path
     in the model of each table's module by the table's name, and of all others' under "".
     """
-    saved = NativeCheckpoint(Path(source))
+    # A save into `source` would otherwise remove the files that are being read.
+    with locked(Path(source), fcntl.LOCK_SH) if Path(source).is_dir() else nullcontext():
+        return _export(NativeCheckpoint(Path(source)), Path(out), modules or {}, progress)
+
+
+def _export(
+    saved: NativeCheckpoint,
+    out: Path,
+    modules: dict[str, str],
+    progress: Callable[[int, int], None],
+) -> Json:
     first = saved.first_file
     if not saved.has(first, carried.ORIGIN):
-        origin = origin_for(saved, modules or {})
+        origin = origin_for(saved, modules)
     elif modules:
         raise BridgeError("this checkpoint knows its keys in TorchRec", "Leave out --module.")
     else:
         origin = carried.unpack_origin(saved.read(first, carried.ORIGIN))
     tables = [_TableExport(saved, t, origin["tables"][t["name"]]) for t in saved.manifest["tables"]]
 
-    with new_directory(Path(out)) as draft:
+    with new_directory(out) as draft:
         writer = DcpWriter(draft)
         shards = [(table, *each) for table in tables for each in enumerate(table.grid)]
         for done, (table, index, shard) in enumerate(shards, 1):

@@ -4,11 +4,12 @@ Its own loader and saver want every tensor of a rank at once, and a process for 
 """
 
 import io
+import json
 import math
 import pickle
 import re
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,9 +18,13 @@ from torch.distributed.checkpoint import filesystem, metadata
 
 from shardsim.bridge.errors import BridgeError, damaged, quoted
 from shardsim.bridge.native_format import Array
+from shardsim.bridge.versions import too_old
+from shardsim.errors import UnavailableError
 from shardsim.protocol import Json
 
 _INDEX = ".metadata"
+# With use_collectives=False, each rank writes an index of its own chunks instead.
+_RANK_INDEX = "__{}.metadata"
 _INDEX_CLASSES = {
     "torch.distributed.checkpoint.metadata": """Metadata MetadataIndex StorageMeta TensorProperties
         TensorStorageMetadata BytesStorageMetadata ChunkStorageMetadata _MEM_FORMAT_ENCODING""",
@@ -69,29 +74,67 @@ class _Window(io.RawIOBase):
         return count
 
 
+def _index_files(directory: Path) -> list[Path]:
+    if (directory / _INDEX).is_file():
+        return [directory / _INDEX]
+    if any(directory.glob(_RANK_INDEX.format("*"))):
+        ranks = [re.match(r"__(\d+)[_.]", path.name) for path in directory.iterdir()]
+        count = max((int(rank[1]) for rank in ranks if rank), default=0) + 1
+        return [directory / _RANK_INDEX.format(rank) for rank in range(count)]
+    if (directory / "manifest.json").is_file():
+        remedy = "It is shardsim's already."
+    elif any(directory.glob("*.safetensors")):
+        remedy = "It is in Hugging Face's layout. Load it, and save it with dcp's FileSystemWriter."
+    else:
+        remedy = "Give the folder that dcp.save wrote."
+    raise BridgeError(f"cannot read {quoted(directory)}: it has no {_INDEX}", remedy)
+
+
 class DcpReader:
     def __init__(self, directory: Path) -> None:
-        self._directory = directory
-        path = directory / _INDEX
-        if not path.is_file():
-            ours = (directory / "manifest.json").is_file()
-            raise BridgeError(
-                f"{quoted(directory)} is no torch.distributed checkpoint: it has no {_INDEX}",
-                "It is shardsim's already." if ours else "Give the folder that dcp.save wrote.",
+        if cause := too_old("torch"):
+            raise UnavailableError(
+                f"{cause}: before that, a crafted checkpoint can run code in torch.load",
+                "Convert it in a Python with a newer torch. TorchRec is not needed there.",
             )
+        self._directory = directory
+        self.entries: Json = {}
+        # Where each flat key stood in the nested dictionary that was saved.
+        self.paths: Json = {}
+        # Several for a chunk that several ranks saved under their own indexes.
+        self._places: dict[Any, list[Any]] = {}
+        self._indexes = _index_files(directory)
+        for path in self._indexes:
+            self._add_index(path)
+        files = {str(place.relative_path) for each in self._places.values() for place in each}
+        ranks = [int(found[1]) for name in files if (found := re.match(r"__(\d+)_", name))]
+        self.world_size = max(ranks, default=0) + 1
+        for key in filter(self.is_tensor, self.entries):
+            volume = sum(math.prod(chunk.sizes) for chunk in self.entries[key].chunks)
+            if volume != math.prod(self.shape(key)):
+                raise damaged(self._indexes[0], f"the chunks of {quoted(key)} do not tile it")
+
+    def _add_index(self, path: Path) -> None:
+        if not path.is_file():
+            raise damaged(path, "it is missing")
         try:
             index = _IndexUnpickler(io.BytesIO(path.read_bytes())).load()
-            self.entries: Json = dict(index.state_dict_metadata)
-            self._places = dict(index.storage_data)
-            files = {str(place.relative_path) for place in self._places.values()}
+            entries, places = dict(index.state_dict_metadata), dict(index.storage_data)
+            files = {str(place.relative_path) for place in places.values()}
         except Exception as error:  # Unpickling bad bytes can raise nearly anything.
             raise damaged(path, f"it is not a checkpoint's index: {error}") from None
         if any(Path(name).is_absolute() or ".." in Path(name).parts for name in files):
             raise damaged(path, "it names a file outside its folder")
-        # Where each flat key stood in the nested dictionary that was saved.
-        self.paths: Json = index.planner_data if isinstance(index.planner_data, dict) else {}
-        ranks = [int(found[1]) for name in files if (found := re.match(r"__(\d+)_", name))]
-        self.world_size = max(ranks, default=0) + 1
+        self.paths |= index.planner_data if isinstance(index.planner_data, dict) else {}
+        for chunk, place in places.items():
+            self._places.setdefault(chunk, []).append(place)
+        for key, entry in entries.items():
+            known = self.entries.setdefault(key, entry)
+            if getattr(known, "size", None) != getattr(entry, "size", None):
+                raise _differs_by_rank(key)
+            if known is not entry and self.is_tensor(key):
+                chunks = self.entries[key].chunks
+                chunks += [chunk for chunk in entry.chunks if chunk not in chunks]
 
     def is_tensor(self, key: str) -> bool:
         return isinstance(self.entries[key], metadata.TensorStorageMetadata)
@@ -120,14 +163,18 @@ class DcpReader:
         """A tensor's elements, or an object as it was serialised. No object is unpickled."""
         if self.is_tensor(key):
             tensor = self._assemble(key, [0] * len(self.shape(key)), self.shape(key))
-            return bytes(tensor.contiguous().reshape(-1).view(torch.uint8).numpy())
-        path, place = self._locate(key, None)
-        with path.open("rb") as file:
-            view = _Window(file, place.offset, place.length)
-            if zipfile.is_zipfile(view):
-                _verify(path, key, view)
-            file.seek(place.offset)
-            return file.read(place.length)
+            return _bytes_of(tensor)
+        copies = set()
+        for path, place in self._locate(key, None):
+            with path.open("rb") as file:
+                view = _Window(file, place.offset, place.length)
+                if zipfile.is_zipfile(view):
+                    _verify(path, key, view)
+                file.seek(place.offset)
+                copies.add(file.read(place.length))
+        if len(copies) > 1:
+            raise _differs_by_rank(key)
+        return copies.pop()
 
     def _assemble(self, key: str, offsets: Sequence[int], sizes: Sequence[int]) -> Any:
         entry = self.entries[key]
@@ -145,38 +192,87 @@ class DcpReader:
                 result[here] = self._load(key, chunk)[there]
                 covered += result[here].numel()
         if covered != result.numel():
-            raise damaged(self._directory / _INDEX, f"the chunks of {quoted(key)} do not tile it")
+            raise damaged(self._indexes[0], f"the chunks of {quoted(key)} do not tile it")
         return result
 
-    def _locate(self, key: str, offsets: Any) -> tuple[Path, Any]:
-        place = self._places.get(metadata.MetadataIndex(key, offsets))
-        if place is None:
-            raise damaged(self._directory / _INDEX, f"it has no place for {quoted(key)}")
-        path = self._directory / place.relative_path
-        if getattr(place, "transform_descriptors", None):
-            raise BridgeError(
-                f"{quoted(path)} was saved through {place.transform_descriptors}",
-                "Save it again without stream extensions.",
-            )
-        if not path.is_file():
-            raise damaged(path, "it is missing")
-        if path.stat().st_size < place.offset + place.length:
-            raise damaged(path, "it is truncated")
-        return path, place
+    def _locate(self, key: str, offsets: Any) -> Iterator[tuple[Path, Any]]:
+        places = self._places.get(metadata.MetadataIndex(key, offsets))
+        if places is None:
+            raise damaged(self._indexes[0], f"it has no place for {quoted(key)}")
+        for place in places:
+            path = self._directory / place.relative_path
+            if getattr(place, "transform_descriptors", None):
+                raise BridgeError(
+                    f"{quoted(path)} was saved through {place.transform_descriptors}",
+                    "Save it again without stream extensions.",
+                )
+            if not path.is_file():
+                raise damaged(path, "it is missing")
+            if path.stat().st_size < place.offset + place.length:
+                raise damaged(path, "it is truncated")
+            yield path, place
 
     def _load(self, key: str, chunk: Any) -> Any:
-        path, place = self._locate(key, chunk.offsets)
-        with path.open("rb") as file:
-            view = _Window(file, place.offset, place.length)
-            _verify(path, key, view)
-            try:
-                view.seek(0)
-                tensor = torch.load(view, map_location="cpu", weights_only=True).detach()
-            except (RuntimeError, pickle.UnpicklingError, AttributeError) as error:
-                raise damaged(path, f"{quoted(key)} is not a tensor: {error}") from None
-        if tensor.shape != chunk.sizes or tensor.dtype != self.entries[key].properties.dtype:
-            raise damaged(path, f"{quoted(key)} has another shape or type than the index says")
+        dtype = self.entries[key].properties.dtype
+        copies = (_load_copy(*at, key, chunk, dtype) for at in self._locate(key, chunk.offsets))
+        tensor = next(copies)
+        if any(_bytes_of(copy) != _bytes_of(tensor) for copy in copies):
+            raise _differs_by_rank(key)
         return tensor
+
+
+def _differs_by_rank(key: str) -> BridgeError:
+    return BridgeError(
+        f"the ranks saved different values of {quoted(key)}, and only one can be carried",
+        "Save with use_collectives=True, which keeps one rank's, or under a key for each rank.",
+    )
+
+
+def _bytes_of(tensor: Any) -> bytes:
+    return bytes(tensor.contiguous().reshape(-1).view(torch.uint8).numpy())
+
+
+def _load_copy(path: Path, place: Any, key: str, chunk: Any, dtype: Any) -> Any:
+    with path.open("rb") as file:
+        file.seek(place.offset + 8)
+        if file.read(1) == b"{":
+            return _load_safetensor(path, file, place.offset, key, chunk, dtype)
+        view = _Window(file, place.offset, place.length)
+        _verify(path, key, view)
+        try:
+            view.seek(0)
+            tensor = torch.load(view, map_location="cpu", weights_only=True).detach()
+        except (RuntimeError, pickle.UnpicklingError, AttributeError) as error:
+            raise damaged(path, f"{quoted(key)} is not a tensor: {error}") from None
+    if tensor.shape != chunk.sizes or tensor.dtype != dtype:
+        raise damaged(path, f"{quoted(key)} has another shape or type than the index says")
+    return tensor
+
+
+def _load_safetensor(path: Path, file: Any, start: int, key: str, chunk: Any, dtype: Any) -> Any:
+    """All of a file's tensors are one safetensors document at `start`, after its objects."""
+    file.seek(start)
+    header_size = int.from_bytes(file.read(8), "little")
+    try:
+        header = json.loads(file.read(min(header_size, path.stat().st_size)))
+        begin, end = map(int, header[key]["data_offsets"])
+        shape = header[key]["shape"]
+        offsets = json.loads(header["__metadata__"]["DCP_SHARDING_INFO"])[key]["saved_offsets"]
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise damaged(path, f"its safetensors header does not describe {quoted(key)}") from None
+    if offsets != list(chunk.offsets):
+        raise BridgeError(
+            f"{quoted(path)} lacks the chunk of {quoted(key)} at {list(chunk.offsets)}: in the "
+            "safetensors format, torch keeps only the last of a rank's shards of a tensor",
+            "Save it again in the default format.",
+        )
+    if shape != list(chunk.sizes) or begin < 0 or end - begin != math.prod(shape) * dtype.itemsize:
+        raise damaged(path, f"{quoted(key)} has another shape or type than the index says")
+    data = torch.empty(end - begin, dtype=torch.uint8)
+    file.seek(start + 8 + header_size + begin)
+    if file.readinto(data.numpy()) != len(data):
+        raise damaged(path, "it is truncated")
+    return data.view(dtype).reshape(shape) if len(data) else torch.empty(shape, dtype=dtype)
 
 
 def _verify(path: Path, key: str, view: Any) -> None:

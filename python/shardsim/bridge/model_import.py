@@ -1,26 +1,38 @@
 """Turns a TorchRec model and its plan into a scenario."""
 
 import os
-from dataclasses import dataclass, field
+import sys
+from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
-from shardsim.bridge import table_import
+from shardsim.bridge import sharding_rules, table_import
 from shardsim.bridge.atomic import replace_file
 from shardsim.bridge.errors import BridgeError, quoted
-from shardsim.bridge.model_tables import ModelTable, is_a, tables_of
-from shardsim.bridge.plan_export import sharding_types_for
-from shardsim.bridge.scenario_file import scenario_text
+from shardsim.bridge.model_tables import ModelTable, ModelTables, Notes, is_a, tables_of
+from shardsim.bridge.optimizer_import import optimizer_keys
+from shardsim.bridge.plan_export import exportable_types
+from shardsim.bridge.qcomms_import import qcomms_keys
+from shardsim.bridge.scenario_file import plain_name, scenario_text
 from shardsim.protocol import Json
+
+_NAMES_IN_A_NOTE = 3
 
 
 @dataclass
 class ImportedScenario:
-    """`assumed` and `dropped` give the reason for each field."""
+    """`assumed` and `dropped` are the scenario's own, and give the reason for each subject."""
 
     scenario: Json
-    assumed: dict[str, str] = field(default_factory=dict)
-    dropped: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def assumed(self) -> dict[str, str]:
+        return self.scenario.setdefault("assumed", {})  # type: ignore[no-any-return]
+
+    @property
+    def dropped(self) -> dict[str, str]:
+        return self.scenario.setdefault("dropped", {})  # type: ignore[no-any-return]
 
     def notes(self) -> list[str]:
         return [
@@ -30,7 +42,7 @@ class ImportedScenario:
         ]
 
     def toml(self) -> str:
-        return scenario_text(self.scenario, ["Imported from a TorchRec model.", *self.notes()])
+        return scenario_text(self.scenario)
 
     def write(self, path: str | os.PathLike[str]) -> None:
         replace_file(Path(path), self.toml())
@@ -41,23 +53,33 @@ def from_torchrec(
     plan: Any = None,
     *,
     sharders: list[Any] | None = None,
+    optimizer: Any = None,
     world_size: int | None = None,
     local_world_size: int | None = None,
     batch_size: int | None = None,
     keep_ranks: bool = True,
+    planner: Literal["torchrec", "shardsim"] = "torchrec",
 ) -> ImportedScenario:
     """The scenario of a model, before or after DistributedModelParallel. It calls no collective.
 
-    A sharded model knows its plan, sharders and world. Tables without a plan are left to our
-    planner. Without `keep_ranks` it keeps the plan's sharding types and column blocks but not
-    their places, so that `--world` may vary.
+    Raises BridgeError for what a scenario cannot represent, and what TorchRec would ignore or
+    refuse. A sharded model knows its plan, sharders and world. `optimizer` is the ordinary one,
+    which trains data-parallel and dense tables. Without `keep_ranks` the plan's sharding types and
+    column blocks are kept but not their places, so that `--world` may vary. `planner` is the one
+    that will shard a model without a plan: ours is held to the types that `to_torchrec_plan` takes.
     """
-    found = tables_of(model)
     if plan is not None and not isinstance(getattr(plan, "plan", None), dict):
         raise BridgeError(f"a {type(plan).__name__} is not a plan", "Give a ShardingPlan.")
-    shardings = {table.name: _sharding_of(table, plan) for table in found.tables}
-    # Our exact arithmetic would replace the model's first weights with its own.
-    result = ImportedScenario({"arithmetic": "float"})
+    if optimizer is not None and not hasattr(optimizer, "param_groups"):
+        raise BridgeError(f"{optimizer!r} is not an optimizer", "Give a torch.optim.Optimizer.")
+    if planner not in ("torchrec", "shardsim"):
+        raise BridgeError(f"the planner is {quoted(planner)}", 'Give "torchrec" or "shardsim".')
+    found = tables_of(model)
+    _check_job(found)
+    sharding_rules.match_sharders(found, sharders)
+    shardings = sharding_rules.shardings_of(found, plan)
+    # Our exact arithmetic would replace the model's initial weights with its own.
+    result = ImportedScenario({"arithmetic": "float", "assumed": {}, "dropped": {}})
     world = _read_world(result, found.tables, shardings, world_size, local_world_size)
     if keep_ranks and "replication" in result.scenario:
         result.dropped["ranks"] = "under 2D parallel the planner places the shards"
@@ -69,60 +91,65 @@ def from_torchrec(
     else:
         result.scenario["batch_size"] = batch_size
     result.assumed["data"] = "synthetic bags, steps and seed, and no pipeline"
+    if qcomms := qcomms_keys(found.tables, shardings):
+        result.scenario["qcomms"] = qcomms
+    elif sharders is None and not found.tables[0].sharded:
+        result.assumed["qcomms"] = "fp32; give `sharders` if theirs have codecs"
+
+    notes = _MergedNotes()
     result.scenario["tables"] = [
-        _table(result, table, shardings[table.name], sharders or [], world if keep_ranks else None)
+        _table(
+            table,
+            shardings[table.name],
+            optimizer,
+            world if keep_ranks else None,
+            planner == "shardsim",
+            notes.of(table.name),
+        )
         for table in found.tables
     ]
-    for path, kind in found.foreign.items():
-        result.dropped[f"module {quoted(path)}"] = f"a {kind} is not imported"
+    for path, kind in found.bystanders.items():
+        notes.of(path).drop(kind, "it is not one of the tables, and is not checked")
+    notes.add_to(result.scenario, [table.name for table in found.tables])
     if found.has_dense_layers:
         result.dropped["dense layers"] = "seeded gradients stand in for them"
-    owners = [table.collection for table in found.tables] + (sharders or [])
-    if any(getattr(owner, "qcomm_codecs_registry", None) for owner in owners):
-        result.dropped["qcomms"] = "codecs do not tell their precision; write [qcomms] yourself"
-    elif not sharders and not found.tables[0].sharded:
-        result.assumed["qcomms"] = "fp32"
-    _note_unused_plan(result, found.tables, plan)
-    _note_merged_collections(result, found.tables)
     return result
 
 
-def _is_within(path: str, outer: str) -> bool:
-    return not outer or f"{path}.".startswith(f"{outer}.")
+class _MergedNotes:
+    """Makes one note of those that several tables or modules have alike."""
+
+    def __init__(self) -> None:
+        self._names: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
+
+    def of(self, name: str) -> Notes:
+        return Notes(
+            assume=lambda subject, reason: self._names["assumed", subject, reason].append(name),
+            drop=lambda subject, reason: self._names["dropped", subject, reason].append(name),
+        )
+
+    def add_to(self, scenario: Json, all_tables: list[str]) -> None:
+        for (section, subject, reason), repeated in self._names.items():
+            names = list(dict.fromkeys(repeated))
+            if names != all_tables:
+                subject += " of " + ", ".join(map(quoted, names[:_NAMES_IN_A_NOTE]))
+                if len(names) > _NAMES_IN_A_NOTE:
+                    subject += f" and {len(names) - _NAMES_IN_A_NOTE} more"
+            scenario[section][subject] = reason
 
 
-def _sharding_of(table: ModelTable, plan: Any) -> Any:
-    if plan is None:
-        return table.collection.module_sharding_plan[table.config.name] if table.sharded else None
-    # A tower's plan is under the tower's path.
-    paths = [path for path in plan.plan if _is_within(table.path, path)]
-    parts = [plan.plan[path] for path in sorted(paths, key=len, reverse=True)]
-    name = table.config.name
-    return next((part[name] for part in parts if isinstance(part, dict) and name in part), None)
-
-
-def _note_unused_plan(result: ImportedScenario, tables: list[ModelTable], plan: Any) -> None:
-    for path, part in plan.plan.items() if plan else []:
-        held = {table.config.name for table in tables if _is_within(table.path, path)}
-        for name in part if isinstance(part, dict) else [""]:
-            if name not in held:
-                key = f"plan {quoted(f'{path}.{name}'.strip('.'))}"
-                result.dropped[key] = "the model has no such table there"
-
-
-def _note_merged_collections(result: ImportedScenario, tables: list[ModelTable]) -> None:
-    """A scenario has no collections, and some of TorchRec's faults depend on them."""
-    paths_by_kind: dict[tuple[object, ...], set[str]] = {}
-    for table, keys in zip(tables, result.scenario["tables"], strict=True):
-        extras = [bool(keys.get(k)) for k in ("weighted", "feature_processor", "managed_collision")]
-        kind = (table.sequence and table.config.embedding_dim, *extras)
-        paths_by_kind.setdefault(kind, set()).add(table.path)
-    for paths in paths_by_kind.values():
-        if len(paths) > 1:
-            result.dropped["collections " + ", ".join(map(quoted, sorted(paths)))] = (
-                "--as and --target torchrec take them for one, and may find a fault between "
-                "their tables that the model lacks; import each alone to be sure"
-            )
+def _check_job(found: ModelTables) -> None:
+    for path, kind in found.unknown.items():
+        raise BridgeError(
+            f"a scenario cannot represent the {kind} at {quoted(path)}",
+            "Import the model's other collections, without that module.",
+        )
+    if not getattr(sys.modules.get("torchrec.distributed.comm_ops"), "GRADIENT_DIVISION", True):
+        raise BridgeError(
+            "set_gradient_division(False) makes TorchRec sum gradients over the ranks, and a "
+            "scenario averages them",
+            "Leave the division on, and multiply your loss by the world size if you want the sum.",
+        )
 
 
 def _read_world(
@@ -136,7 +163,7 @@ def _read_world(
     planned = [(table, shardings[table.name]) for table in tables if shardings[table.name]]
     shards = [shard for each in planned for shard in table_import.shards_of(*each)]
     ranks = [s["rank"] for s in shards] + [r for _, each in planned for r in each.ranks or []]
-    env = next((table.collection._env for table in tables if table.sharded), None)
+    env = _env_of(tables)
     if is_a(env, "ShardingEnv2D") and env is not None:
         world_size = world_size or env.global_world_size
         scenario["replication"] = {
@@ -172,21 +199,44 @@ def _read_world(
     return world_size
 
 
+def _env_of(tables: list[ModelTable]) -> Any:
+    envs = [table.collection._env for table in tables if table.sharded]
+    for table, env in zip(tables, envs, strict=False):
+        strategy = plain_name(getattr(env, "sharding_strategy", "default"))
+        for setting, is_set in {
+            f"the {strategy} sharding strategy": strategy != "default",
+            "node_group_size": getattr(env, "node_group_size", None),
+            "a sharding group of its own size": env.world_size != envs[0].world_size,
+        }.items():
+            if is_set:
+                raise table.refusal(
+                    f"a scenario cannot represent {setting}",
+                    "Leave that out to check the rest of the model.",
+                )
+    return envs[0] if envs else None
+
+
 def _table(
-    result: ImportedScenario,
     table: ModelTable,
     sharding: Any,
-    sharders: list[Any],
+    optimizer: Any,
     world_size: int | None,
+    for_export: bool,
+    notes: Notes,
 ) -> Json:
-    prefix = f"tables.{quoted(table.name)}."
-    notes = table_import.Notes(
-        assume=lambda key, reason: result.assumed.update({prefix + key: reason}),
-        drop=lambda key, reason: result.dropped.update({prefix + key: reason}),
-    )
-    keys = table_import.table_keys(table, sharders, notes)
-    keys["optimizer"] = table_import.optimizer_keys(table, sharders, sharding, notes)
+    keys = table_import.table_keys(table, notes)
     if sharding is not None:
-        return keys | table_import.sharding_keys(table, sharding, world_size, notes)
-    notes.assume("sharding_type", "our planner's choice among those that TorchRec takes")
-    return keys | {"sharding_types": sharding_types_for(table)}
+        keys |= table_import.sharding_keys(table, sharding, world_size, notes)
+    else:
+        keys |= sharding_rules.restrictions(table, exportable_types(table) if for_export else None)
+    types = [keys["sharding_type"]] if sharding is not None else keys.get("sharding_types")
+    dense = keys.get("compute_kernel") == "dense" or types == ["data_parallel"]
+    if not types or "data_parallel" in types:
+        sharding_rules.check_replicas_sync(table)
+        if not dense:
+            notes.assume(
+                "plan",
+                "none was given. If yours makes a table data_parallel, its fused optimizer will "
+                "not train it: give `plan`",
+            )
+    return keys | {"optimizer": optimizer_keys(table, sharding, dense, optimizer, notes)}

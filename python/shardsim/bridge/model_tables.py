@@ -4,11 +4,13 @@ Classes are recognised by name, so that nothing here imports torch.
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardsim.bridge.errors import BridgeError
+from shardsim.bridge.errors import BridgeError, quoted
 from shardsim.bridge.scenario_file import plain_name
+from shardsim.bridge.versions import too_old
 from shardsim.protocol import Json
 
 _COLLECTIONS = ("EmbeddingBagCollection", "EmbeddingCollection")
@@ -20,14 +22,28 @@ _WRAPPERS = {
 _PARALLEL = ("DistributedModelParallel", "DistributedDataParallel", "FullyShardedDataParallel")
 
 
+def stock_name(definition: Any) -> str | None:
+    """The name of a class or function of torch, TorchRec or FBGEMM, and None for a user's own."""
+    package = str(getattr(definition, "__module__", "")).partition(".")[0]
+    is_stock = package in ("torch", "torchrec", "fbgemm_gpu")
+    return getattr(definition, "__name__", None) if is_stock else None
+
+
 def is_a(value: object, *names: str) -> bool:
     """Whether it is one of these classes of torch or TorchRec, sharded or not, unquantised."""
     return any(
-        each.__name__.removeprefix("Sharded") in names
-        and each.__module__.startswith("torch")
-        and "quant" not in each.__module__
+        (stock_name(each) or "").removeprefix("Sharded") in names
+        and not each.__module__.startswith(("torchrec.quant", "torchrec.distributed.quant"))
         for each in type(value).__mro__
     )
+
+
+@dataclass
+class Notes:
+    """Each takes a subject and the reason. Nothing that changes results may be dropped."""
+
+    assume: Callable[[str, str], None]
+    drop: Callable[[str, str], None]
 
 
 @dataclass
@@ -37,6 +53,10 @@ class ModelTable:
     config: Any
     module: Any  # The one at `path`.
     collection: Any  # The EmbeddingBagCollection or EmbeddingCollection that it is or wraps.
+    sharder: Any = None  # The user's for `module`, if `sharders` were given.
+
+    def refusal(self, cause: str, remedy: str) -> BridgeError:
+        return BridgeError(f"table {quoted(self.name)}: {cause}", remedy)
 
     @property
     def sequence(self) -> bool:
@@ -65,20 +85,41 @@ class ModelTable:
     def processors(self) -> Any:
         return getattr(self.module, "_feature_processors", None)
 
-    def optimizer_settings(self, sharders: list[Any]) -> Json:
-        """What TorchRec hands to FBGEMM for this table, or would."""
+    @property
+    def weight(self) -> Any:
+        holder = self.collection.embeddings if self.sequence else self.collection.embedding_bags
+        return holder[self.config.name].weight
+
+    @property
+    def in_backward_classes(self) -> list[Any]:
+        """Those given to apply_optimizer_in_backward. Sharding leaves none."""
+        return list(getattr(self.weight, "_optimizer_classes", []))
+
+    @property
+    def inner_sharder(self) -> Any:
+        """The one for `collection`."""
+        sharder = self.sharder
+        return getattr(sharder, "_e_sharder", None) or getattr(sharder, "_ebc_sharder", sharder)
+
+    def fused_settings(self) -> Json:
+        """What TorchRec hands to FBGEMM for this table, or would, with classes left as they are."""
         if self.sharded:
             return self._built_settings()
-        settings = dict(getattr(self.inner_sharder(sharders), "fused_params", None) or {})
-        holder = self.collection.embeddings if self.sequence else self.collection.embedding_bags
-        weight = holder[self.config.name].weight
-        for optimizer in getattr(weight, "_optimizer_classes", [])[:1]:
-            settings |= {"optimizer": optimizer} | weight._optimizer_kwargs[0]
-        return settings
-
-    def inner_sharder(self, sharders: list[Any]) -> Any:
-        sharder = next((s for s in sharders if s.module_type is type(self.module)), None)
-        return getattr(sharder, "_e_sharder", None) or getattr(sharder, "_ebc_sharder", sharder)
+        settings = dict(getattr(self.inner_sharder, "fused_params", None) or {})
+        if len(classes := self.in_backward_classes) > 1:
+            raise self.refusal(
+                f"it has {len(classes)} optimizers in backward, and TorchRec refuses more than one",
+                "Call apply_optimizer_in_backward once for each table.",
+            )
+        if not classes:
+            return settings
+        own = dict(self.weight._optimizer_kwargs[0])
+        if "lr" in own:
+            own["learning_rate"] = own.pop("lr")
+        # Only an EmbeddingBagCollection lets this keyword win over the class.
+        if self.sequence or "optimizer" not in own:
+            own["optimizer"] = classes[0]
+        return settings | own
 
     def _built_settings(self) -> Json:
         if self.sequence:
@@ -98,16 +139,23 @@ class ModelTable:
 @dataclass
 class ModelTables:
     tables: list[ModelTable] = field(default_factory=list)
-    # The classes, by path, of modules that hold embeddings in some other way.
-    foreign: dict[str, str] = field(default_factory=dict)
+    # The names of the tables at each path. A module that is used twice has two paths.
+    names: dict[str, list[str]] = field(default_factory=dict)
+    # The classes, by path, of modules that keep embeddings beside the tables, such as pools.
+    bystanders: dict[str, str] = field(default_factory=dict)
+    # The same for TorchRec's other ways to hold tables or to remap their ids.
+    unknown: dict[str, str] = field(default_factory=dict)
+    is_distributed: bool = False  # It is, or holds, a DistributedModelParallel.
     has_dense_layers: bool = False
 
 
 def tables_of(model: Any) -> ModelTables:
     if not hasattr(model, "named_children"):
         raise BridgeError(f"a {type(model).__name__} is not a model", "Give a torch.nn.Module.")
+    if cause := too_old("torchrec"):
+        raise BridgeError(cause, "Upgrade TorchRec, or write the scenario by hand.")
     found = ModelTables()
-    _visit(model, "", found, set())
+    _visit(model, "", found)
     if not found.tables:
         raise BridgeError(
             "the model has no EmbeddingBagCollection or EmbeddingCollection with tables",
@@ -120,28 +168,34 @@ def tables_of(model: Any) -> ModelTables:
     return found
 
 
-def _visit(module: Any, path: str, found: ModelTables, seen: set[int]) -> None:
+def _visit(module: Any, path: str, found: ModelTables) -> None:
     while is_a(module, *_PARALLEL):
+        found.is_distributed |= is_a(module, "DistributedModelParallel")
         module = module.module
-    if id(module) in seen:
-        return
-    seen.add(id(module))
     inner = next((key for name, key in _WRAPPERS.items() if is_a(module, name)), None)
     collection = getattr(module, inner) if inner else module
     kind = type(module).__name__
+    ancestors = [stock_name(each) or "" for each in type(module).__mro__]
     if is_a(collection, *_COLLECTIONS):
         pooled = is_a(collection, "EmbeddingBagCollection")
         configs = collection._embedding_bag_configs if pooled else collection._embedding_configs
-        found.tables += [ModelTable(each.name, path, each, module, collection) for each in configs]
+        found.names[path] = [each.name for each in configs]
+        if not any(table.module is module for table in found.tables):
+            found.tables += [ModelTable(c.name, path, c, module, collection) for c in configs]
     elif is_a(module, "Embedding", "EmbeddingBag", "ObjectPool", "BaseGroupedFeatureProcessor") or (
-        type(module).__module__.startswith("torchrec")
-        and kind.endswith(("Pool", "ManagedCollisionCollection", *_COLLECTIONS))
+        any(name.endswith("Pool") for name in ancestors)
     ):
-        found.foreign[path] = kind
+        found.bystanders[path] = kind
+    elif any(
+        name.endswith(("ManagedCollisionCollection", "ManagedCollisionModule", *_COLLECTIONS))
+        or name.startswith("ShardedEmbeddingTower")
+        for name in ancestors
+    ):
+        found.unknown[path] = kind
     else:
         found.has_dense_layers |= any(True for _ in module.parameters(recurse=False))
         for name, child in module.named_children():
-            _visit(child, f"{path}.{name}" if path else name, found, seen)
+            _visit(child, f"{path}.{name}" if path else name, found)
 
 
 def even_rows(rows: int, shard_count: int) -> list[int]:

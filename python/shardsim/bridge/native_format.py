@@ -154,7 +154,7 @@ class NativeCheckpoint:
     def _read_manifest(self) -> Json:
         path = self._directory / _MANIFEST
         if not path.is_file():
-            theirs = (self._directory / ".metadata").is_file()
+            theirs = any(self._directory.glob("*.metadata"))
             raise BridgeError(
                 f"{quoted(self._directory)} is no shardsim checkpoint: it has no {_MANIFEST}",
                 "It is TorchRec's already." if theirs else "Give a directory that a save wrote.",

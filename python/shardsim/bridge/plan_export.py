@@ -19,7 +19,7 @@ _LATE_MEAN_TYPES = ("row_wise", "table_row_wise")
 _FUSED_WIDTH_MULTIPLE = 4
 
 
-def sharding_types_for(table: ModelTable) -> list[str]:
+def exportable_types(table: ModelTable) -> list[str]:
     """Those under which TorchRec trains this table rightly, and with its fused optimizer."""
     if table.remapper is not None:
         return ["row_wise"]
@@ -52,14 +52,14 @@ def to_torchrec_plan(
             "Plan the scenario that shardsim.from_torchrec makes of this model.",
         )
     refusals = [
-        f"table {quoted(table.name)}: {cause}. {way_round}."
+        f"table {quoted(table.name)}: {cause}. {workaround}."
         for table in tables
-        for cause, way_round in _refusals(table, tables, planned, world, device_type)
+        for cause, workaround in _refusals(table, tables, planned, world, device_type)
     ]
     if refusals:
         raise BridgeError(
             "\n  ".join(["TorchRec cannot take this plan:", *refusals]),
-            "Change the scenario and plan again.",
+            'Change the scenario, or import the model with planner="shardsim", and plan again.',
         )
 
     from torchrec.distributed.types import EmbeddingModuleShardingPlan, ShardingPlan
@@ -78,7 +78,7 @@ def _read(plan: Json | str | os.PathLike[str]) -> tuple[dict[str, int], dict[str
             raise ValueError("it reports a failure, or has another format")
         kernels = {each["name"]: each["compute_kernel"] for each in document["estimate"]["tables"]}
         world = {key: int(document[key]) for key in ("world_size", "local_world_size")}
-        placed = sum(rank["shards"] for rank in document["estimate"]["ranks"])
+        group_size = document["sharding_group_size"] or world["world_size"]
         planned = {
             table["name"]: {
                 "sharding_type": table["sharding_type"],
@@ -100,8 +100,7 @@ def _read(plan: Json | str | os.PathLike[str]) -> tuple[dict[str, int], dict[str
         raise BridgeError(
             f"cannot read the plan: {cause}", "Give the output of `shardsim plan SCENARIO --json`."
         ) from None
-    # The estimate counts every replica's shards, and the tables list only the first's.
-    if placed > sum(len(table["shards"]) for table in planned.values()):
+    if group_size != world["world_size"]:
         raise BridgeError(
             "the plan has 2D replicas, which a ShardingPlan cannot express",
             "Plan one sharding group for DMPCollection: no [replication], and --world its size.",
@@ -116,7 +115,7 @@ def _refusals(
     world: dict[str, int],
     device_type: str,
 ) -> Iterator[tuple[str, str]]:
-    """Each cause, and a way round it."""
+    """Each cause, and its workaround."""
     layout = planned[table.name]
     kind, shards = layout["sharding_type"], layout["shards"]
     shape = [table.config.num_embeddings, table.config.embedding_dim]
@@ -136,12 +135,19 @@ def _refusals(
             "Change column_sizes, pad embedding_dim, or use data_parallel",
         )
     yield from _width_refusals(table, tables, planned)
-    if kind in ROW_SPLIT_TYPES:
+    # Buckets and fallback rows make row shards uneven too, and are then the cause to name.
+    if refusals := list(_collision_refusals(table, layout, world["world_size"])):
+        yield from refusals
+    elif kind in ROW_SPLIT_TYPES:
         yield from _row_refusals(layout, world)
-    if table.remapper is not None:
-        yield from _collision_refusals(table, layout, world["world_size"])
     if empty and (table.remapper is not None or (device_type == "cpu" and not dense)):
         yield "a shard has no rows", "Use table_wise, or give the table more rows"
+    if dense and table.in_backward_classes:
+        yield (
+            "TorchRec never runs the optimizer in backward of a data-parallel or dense table",
+            "Use the fused kernel and shard it, or leave it out of apply_optimizer_in_backward and "
+            "train it with your own optimizer",
+        )
     if dense and table.sequence and device_type == "cpu":
         yield "on the CPU the dense kernel pools a sequence", "Use the fused kernel and shard it"
     if table.pooling == "mean":
@@ -181,7 +187,7 @@ def _row_refusals(layout: Json, world: dict[str, int]) -> Iterator[tuple[str, st
         if [shard["rank"] for shard in block] != list(range(first, first + count)):
             yield (
                 f"its shards are not on every rank of the {'world' if whole else 'host'} in turn",
-                "Leave out ranks and row_sizes",
+                "Give it all of those ranks in order, and one row shard for each",
             )
             return
         if [shard["sizes"][0] for shard in block] != even_rows(layout["global_size"][0], count):
@@ -193,6 +199,8 @@ def _row_refusals(layout: Json, world: dict[str, int]) -> Iterator[tuple[str, st
 
 
 def _collision_refusals(table: ModelTable, layout: Json, ranks: int) -> Iterator[tuple[str, str]]:
+    if table.remapper is None:
+        return
     if layout["sharding_type"] != "row_wise":
         yield "managed collision is only sharded by rows", 'Set sharding_type = "row_wise"'
     if layout["compute_kernel"] == "dense":
@@ -209,19 +217,19 @@ def _collision_refusals(table: ModelTable, layout: Json, ranks: int) -> Iterator
 def _mean_refusals(
     table: ModelTable, kind: str, siblings: list[tuple[ModelTable, str]]
 ) -> Iterator[tuple[str, str]]:
-    way_round = "Use table_wise or column_wise"
+    workaround = "Use table_wise or column_wise"
     if kind == "grid_shard":
-        yield "under grid_shard TorchRec returns the sum for the mean", way_round
+        yield "under grid_shard TorchRec returns the sum for the mean", workaround
     if kind not in _LATE_MEAN_TYPES:
         return
     if table.processors is not None:
-        yield f"under {kind} TorchRec divides a processed mean by its positions", way_round
+        yield f"under {kind} TorchRec divides a processed mean by its positions", workaround
     features = [feature for each, _ in siblings for feature in each.features]
     for other, other_kind in siblings:
         shared = any(features.count(feature) > 1 for feature in other.features)
         if other_kind not in _LATE_MEAN_TYPES or (shared and other.pooling == "sum"):
             yield (
                 f"under {kind} TorchRec applies its mean's divisor to table {quoted(other.name)}",
-                f"{way_round}, or give it an EmbeddingBagCollection of its own",
+                f"{workaround}, or give it an EmbeddingBagCollection of its own",
             )
             return

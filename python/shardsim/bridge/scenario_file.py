@@ -28,7 +28,8 @@ def toml_value(value: object) -> str:
         case bool():
             return "true" if value else "false"
         case str():
-            escaped = re.sub(r'[\x00-\x1f\x7f"\\]', lambda m: f"\\u{ord(m[0]):04x}", value)
+            escaped = re.sub(r'["\\]', r"\\\g<0>", value)
+            escaped = re.sub(r"[\x00-\x1f\x7f]", lambda m: f"\\u{ord(m[0]):04x}", escaped)
             return f'"{escaped}"'
         case list():
             return "[" + ", ".join(map(toml_value, value)) + "]"
@@ -39,9 +40,13 @@ def toml_value(value: object) -> str:
     raise TypeError(f"a scenario cannot hold {value!r}")
 
 
-def scenario_text(scenario: Json, comments: list[str]) -> str:
-    lines = ["# " + re.sub(r"[^ -~]", "?", comment) for comment in comments]
-    lines += ["", *(f"{k} = {toml_value(v)}" for k, v in scenario.items() if k != "tables")]
+def scenario_text(scenario: Json) -> str:
+    sections = ("tables", "assumed", "dropped")
+    lines = [f"{k} = {toml_value(v)}" for k, v in scenario.items() if k not in sections]
+    for section in sections[1:]:
+        if notes := scenario.get(section):
+            lines += ["", f"[{section}]"]
+            lines += [f"{toml_value(k)} = {toml_value(v)}" for k, v in notes.items()]
     for table in scenario["tables"]:
         lines += ["", "[[tables]]", *(f"{k} = {toml_value(v)}" for k, v in table.items())]
     return "\n".join(lines) + "\n"

@@ -1,21 +1,23 @@
 """One table of a TorchRec model, as the keys of a scenario's `[[tables]]`."""
 
 import dataclasses
-from collections.abc import Callable
-from dataclasses import dataclass
+import sys
 from typing import Any
 
 from shardsim.bridge.errors import BridgeError, quoted
-from shardsim.bridge.model_tables import ModelTable, even_rows, is_a
-from shardsim.bridge.scenario_file import optimizer_name, plain_name
+from shardsim.bridge.model_tables import ModelTable, Notes, even_rows, stock_name
+from shardsim.bridge.scenario_file import plain_name
 from shardsim.protocol import Json
 
 _CONFIG_FIELDS = """name num_embeddings embedding_dim feature_names pooling data_type need_pos
     weight_init_min weight_init_max init_fn""".split()
-_PLAN_FIELDS = ["sharding_type", "compute_kernel", "ranks", "sharding_spec", "stochastic_rounding"]
-_OPTIMIZER_NUMBERS = "learning_rate eps beta1 beta2 weight_decay momentum eta max_norm".split()
-_KERNELS = ("fused", "dense", "fused_uvm", "fused_uvm_caching")
-_FBGEMM_LEARNING_RATE = 0.01
+_PLAN_FIELDS = """sharding_type compute_kernel ranks sharding_spec stochastic_rounding
+    output_dtype""".split()
+# These choose where rows are kept, who else may write them, or what becomes of ids beyond a table.
+_HARMLESS_FIELDS = """stash_weights enable_embedding_update cache_params enforce_hbm
+    bounds_check_mode key_value_params""".split()
+KERNELS = ("fused", "fused_uvm_caching", "fused_uvm", "dense")
+_READ_ONLY_SUFFIX = "_readonly"
 _MCH_POLICIES = {
     "LFU_EvictionPolicy": "lfu",
     "LRU_EvictionPolicy": "lru",
@@ -29,15 +31,7 @@ _MCH_FILTERS = {
 }
 
 
-@dataclass
-class Notes:
-    """Each takes a field and the reason."""
-
-    assume: Callable[[str, str], None]
-    drop: Callable[[str, str], None]
-
-
-def table_keys(table: ModelTable, sharders: list[Any], notes: Notes) -> Json:
+def table_keys(table: ModelTable, notes: Notes) -> Json:
     config = table.config
     keys: Json = {
         "name": table.name,
@@ -46,179 +40,192 @@ def table_keys(table: ModelTable, sharders: list[Any], notes: Notes) -> Json:
         "feature_names": table.features,
         "pooling": table.pooling,
     }
-    if table.name != config.name:
-        notes.assume("name", "has its module's path, as another module has a table of that name")
-    if (data_type := plain_name(config.data_type)) in ("fp32", "fp16"):
-        keys["data_type"] = data_type
-    else:
-        notes.drop("data_type", f"{data_type} runs as fp32")
+    if table.path:
+        keys["collection"] = table.path
+    keys["data_type"] = plain_name(config.data_type)
+    if keys["data_type"] not in ("fp32", "fp16"):
+        raise table.refusal(
+            f"a scenario cannot represent data_type = {keys['data_type']}", "Use FP32 or FP16."
+        )
     for bound in ("weight_init_min", "weight_init_max"):
         if (value := getattr(config, bound)) is not None:
             keys[bound] = float(value)
-    if getattr(getattr(config.init_fn, "func", None), "__name__", "") != "uniform_":
-        notes.drop("init_fn", "first weights are uniform")
-    elif any(
-        config.init_fn.keywords.get(argument) != bound
-        for argument, bound in [
-            ("a", config.get_weight_init_min()),
-            ("b", config.get_weight_init_max()),
-        ]
-    ):
-        notes.drop("init_fn", "first weights follow weight_init_min and weight_init_max")
-    _drop_other_fields(config, _CONFIG_FIELDS, notes)
-    if table.processors is not None and (processor := _processor_keys(table, notes)):
-        keys["feature_processor"] = processor
+    bounds = {"a": config.get_weight_init_min(), "b": config.get_weight_init_max()}
+    is_uniform = stock_name(getattr(config.init_fn, "func", None)) == "uniform_"
+    if not is_uniform or config.init_fn.keywords != bounds:
+        notes.drop("init_fn", "initial weights are uniform from weight_init_min to weight_init_max")
+    _check_other_fields(table, config, _CONFIG_FIELDS, notes)
+    if table.processors is not None:
+        keys["feature_processor"] = _processor_keys(table, notes)
     elif not table.sequence and table.collection._is_weighted:
         keys["weighted"] = True
     if table.sequence and table.sharded:
         keys["use_index_dedup"] = bool(table.collection._use_index_dedup)
-    elif table.sequence and (sharder := table.inner_sharder(sharders)):
-        keys["use_index_dedup"] = bool(getattr(sharder, "_use_index_dedup", False))
     elif table.sequence:
-        notes.assume("use_index_dedup", "false; give `sharders` to have it read")
+        everywhere = getattr(sys.modules.get("torchrec.distributed.embedding"), "EC_INDEX_DEDUP", 0)
+        if everywhere or table.sharder:
+            keys["use_index_dedup"] = bool(everywhere or table.inner_sharder._use_index_dedup)
+        else:
+            notes.assume("use_index_dedup", "false; give `sharders` to have it read")
     if table.remapper is not None:
         keys |= _collision_keys(table, notes)
     return keys
 
 
-def _drop_other_fields(record: Any, known: list[str], notes: Notes) -> None:
-    for each in dataclasses.fields(record):
-        if each.name not in known and getattr(record, each.name) not in (None, each.default):
-            notes.drop(each.name, "shardsim has no such setting")
+def _check_other_fields(table: ModelTable, record: Any, known: list[str], notes: Notes) -> None:
+    """TorchRec does not read the fields that a user's subclass adds."""
+    stock = next(each for each in type(record).__mro__ if stock_name(each))
+    for each in dataclasses.fields(stock):
+        if each.name in known or getattr(record, each.name) in (None, each.default):
+            continue
+        if each.name not in _HARMLESS_FIELDS:
+            raise table.refusal(
+                f"a scenario cannot represent {each.name}",
+                f"Leave {each.name} out to check the rest of the model.",
+            )
+        notes.drop(each.name, "it changes no result for ids within the table")
 
 
-def _processor_keys(table: ModelTable, notes: Notes) -> Json | None:
-    processors = table.processors
-    if is_a(processors, "PositionWeightedModuleCollection"):
-        lengths = [processors.max_feature_lengths.get(feature) for feature in table.features]
+def _processor_keys(table: ModelTable, notes: Notes) -> Json:
+    lengths = [_position_count(table, feature) for feature in table.features]
+    for other in table.collection._embedding_bag_configs:
+        if other is not table.config and set(other.feature_names) & set(table.features):
+            raise table.refusal(
+                f"it shares position weights with table {quoted(other.name)}, and in a scenario "
+                "each table has its own",
+                "Give each of the two a feature of its own.",
+            )
+    if min(lengths) < max(lengths):
+        notes.assume("max_length", "the longest of a table's features")
+    notes.assume("position weights", "your own optimizer trains them, as sgd at the default rate")
+    return {"max_length": max(lengths)}
+
+
+def _position_count(table: ModelTable, feature: str) -> int:
+    processor = table.processors
+    if stock_name(type(processor)) == "PositionWeightedModuleCollection":
+        if feature in processor.max_feature_lengths:
+            return int(processor.max_feature_lengths[feature])
     else:
-        by_feature = getattr(processors, "_feature_processors", processors)
-        modules = [dict(by_feature.named_children()).get(feature) for feature in table.features]
-        lengths = [
-            len(each.position_weight) if each and is_a(each, "PositionWeightedModule") else None
-            for each in modules
-        ]
-    known = [int(length) for length in lengths if length is not None]
-    if len(known) < len(lengths):
-        notes.drop("feature_processor", "not position weights on every feature; runs as weighted")
-        return None
-    if min(known) < max(known):
-        notes.assume("feature_processor.max_length", f"the longest of its features' {known}")
-    notes.assume("feature_processor.learning_rate", "the default; your own optimizer trains these")
-    return {"max_length": max(known)}
+        by_feature = getattr(processor, "_feature_processors", processor)
+        processor = by_feature._modules.get(feature, processor)
+        if stock_name(type(processor)) == "PositionWeightedModule":
+            return len(processor.position_weight)
+    raise table.refusal(
+        f"a scenario cannot represent what {type(processor).__name__} does to {quoted(feature)}",
+        "Use TorchRec's position weights on every feature, or import the weighted "
+        "EmbeddingBagCollection alone.",
+    )
 
 
 def _collision_keys(table: ModelTable, notes: Notes) -> Json:
     remapper = table.remapper
-    if is_a(remapper, "MCHManagedCollisionModule"):
-        collision = _mch_keys(remapper, notes)
-    elif is_a(remapper, "HashZchManagedCollisionModule"):
-        collision = _mpzch_keys(remapper, table.features, notes)
+    read_only = []
+    if stock_name(type(remapper)) == "MCHManagedCollisionModule":
+        collision = _mch_keys(table)
+    elif stock_name(type(remapper)) == "HashZchManagedCollisionModule":
+        collision = _mpzch_keys(table, notes)
+        read_only = [f for f in table.features if f.lower().endswith(remapper._read_only_suffix)]
     else:
-        notes.drop("managed_collision", f"shardsim has no {type(remapper).__name__}")
-        return {}
+        raise table.refusal(
+            f"a scenario cannot represent {type(remapper).__name__}",
+            "Use MCHManagedCollisionModule or HashZchManagedCollisionModule, and not a subclass.",
+        )
+    if read_only:
+        collision["read_only_features"] = read_only
+    for feature in table.features:
+        if feature.endswith(_READ_ONLY_SUFFIX) and feature not in read_only:
+            raise table.refusal(
+                f"TorchRec admits the ids of {quoted(feature)}, which a scenario takes for "
+                "read-only by its name",
+                "Rename the feature.",
+            )
     keys: Json = {"managed_collision": collision}
     if collision["kind"] == "mch" and collision["input_hash_size"] == 0:
         # Here 0 routes by hash. Beyond its ranges an id goes by remainder, as TorchRec's 0 does.
         collision["input_hash_size"] = 1
         keys["id_range"] = 2 * table.config.num_embeddings
-        notes.assume("managed_collision.input_hash_size", "1, which routes as TorchRec's 0 does")
-        notes.assume("id_range", "synthetic ids are below twice the rows")
+        notes.assume("input_hash_size", "1 routes as TorchRec's 0; ids are below twice the rows")
     return keys
 
 
-def _mch_keys(remapper: Any, notes: Notes) -> Json:
+def _mch_keys(table: ModelTable) -> Json:
+    remapper = table.remapper
     policy = remapper._eviction_policy
+    if (name := _MCH_POLICIES.get(stock_name(type(policy)) or "")) is None:
+        raise table.refusal(
+            f"a scenario cannot represent the eviction policy {type(policy).__name__}",
+            f"Use one of {', '.join(_MCH_POLICIES)}, and not a subclass.",
+        )
+    if remapper._input_hash_func is not None:
+        raise table.refusal(
+            "a scenario cannot represent input_hash_func",
+            "Import the model without it. The scenario's ids then stand for hashed ones.",
+        )
+    if not table.sharded and remapper._buckets != 1:
+        raise table.refusal("sharding ignores MCH's buckets", "Leave buckets out.")
     keys: Json = {
         "kind": "mch",
         "input_hash_size": int(remapper._input_hash_size),
         "eviction_interval": int(remapper._eviction_interval),
         "history": "first_batch",
+        "eviction_policy": name,
     }
-    if name := _MCH_POLICIES.get(type(policy).__name__):
-        keys["eviction_policy"] = name
-    else:
-        notes.drop("managed_collision.eviction_policy", f"{type(policy).__name__} runs as lfu")
-    if name in ("lru", "distance_lfu"):
+    if name != "lfu":
         keys["decay_exponent"] = float(policy._decay_exponent)
-    if remapper._input_hash_func is not None:
-        notes.drop("managed_collision.input_hash_func", "ids are taken as hashed already")
     if (admits := policy._threshold_filtering_func) is None:
         return keys
-    known = _MCH_FILTERS.get(getattr(getattr(admits, "func", admits), "__name__", ""))
-    if known is None:
-        notes.drop("managed_collision.threshold_filtering_func", "every id is a candidate")
-        return keys
+    known = _MCH_FILTERS.get(stock_name(getattr(admits, "func", admits)) or "")
+    positional, keywords = getattr(admits, "args", ()), getattr(admits, "keywords", {})
+    if known is None or positional or keywords.keys() - {known[1]}:
+        raise table.refusal(
+            "a scenario cannot represent its threshold_filtering_func",
+            f"Use one of {', '.join(_MCH_FILTERS)}, bare or in a functools.partial with keywords.",
+        )
     keys["filter"], theirs, ours = known
-    if ours and theirs in getattr(admits, "keywords", {}):
-        keys[ours] = float(admits.keywords[theirs])
+    if ours and theirs in keywords:
+        keys[ours] = float(keywords[theirs])
     return keys
 
 
-def _mpzch_keys(remapper: Any, features: list[str], notes: Notes) -> Json:
+def _mpzch_keys(table: ModelTable, notes: Notes) -> Json:
+    remapper = table.remapper
+    buckets, rows = int(remapper._buckets), table.config.num_embeddings
+    even = [rows // buckets * bucket for bucket in range(buckets + 1)]
+    for setting, is_set in {
+        "no_bag": getattr(remapper, "_no_bag", False),
+        "is_inference": remapper._is_inference,
+        "enable_per_feature_lookups": getattr(remapper, "_enable_per_feature_lookups", False),
+        "uneven output_segments": list(remapper._output_segments) != even,
+        "a fraction in percent_reserved_slots": remapper._percent_reserved_slots % 1,
+    }.items():
+        if is_set:
+            raise table.refusal(
+                f"a scenario cannot represent {setting}",
+                "Leave that out to check the rest of the model.",
+            )
     keys: Json = {
         "kind": "mpzch",
         "input_hash_size": int(remapper._input_hash_size),
-        "total_num_buckets": int(remapper._buckets),
+        "total_num_buckets": buckets,
         "max_probe": int(remapper._max_probe),
         "disable_fallback": bool(remapper._disable_fallback),
     }
     if remapper._opt_in_prob >= 0:
         keys["opt_in_prob"] = int(remapper._opt_in_prob)
-        keys["percent_reserved_slots"] = percent = int(remapper._percent_reserved_slots)
-        if percent != remapper._percent_reserved_slots:
-            notes.assume("managed_collision.percent_reserved_slots", f"rounded down to {percent}")
+        keys["percent_reserved_slots"] = int(remapper._percent_reserved_slots)
     if (policy := remapper._eviction_policy_name) is not None:
         keys["eviction_policy"] = plain_name(policy).removesuffix("_eviction")
         config = remapper._eviction_config
         if keys["eviction_policy"] == "per_feature_ttl":
             ttls = dict(zip(config.features, config.per_feature_ttl, strict=True))
-            keys["per_feature_ttl"] = [int(ttls[feature]) for feature in features]
+            keys["per_feature_ttl"] = [int(ttls[feature]) for feature in table.features]
         else:
             keys["single_ttl"] = int(config.single_ttl)
-        notes.assume("managed_collision.ttl", "a step stands for an hour")
-    for setting in ("track_id_freq", "no_bag", "write_runtime_meta_dim", "is_inference"):
+        notes.assume("ttl", "a step stands for an hour")
+    for setting in ("track_id_freq", "write_runtime_meta_dim"):
         if getattr(remapper, f"_{setting}", None):
-            notes.drop(f"managed_collision.{setting}", "shardsim has no such setting")
-    if (suffix := remapper._read_only_suffix) != "_readonly":
-        keys["read_only_features"] = [name for name in features if name.endswith(suffix)]
-    return keys
-
-
-def optimizer_keys(table: ModelTable, sharders: list[Any], sharding: Any, notes: Notes) -> Json:
-    """FBGEMM's defaults are ours, but for the learning rate and stochastic rounding."""
-    settings = table.optimizer_settings(sharders)
-    if "lr" in settings:
-        settings["learning_rate"] = settings.pop("lr")
-    if "betas" in settings:
-        settings["beta1"], settings["beta2"] = settings.pop("betas")
-    given = settings.pop("optimizer", None)
-    keys: Json = {"type": optimizer_name(given) or "sgd", "learning_rate": _FBGEMM_LEARNING_RATE}
-    if given is not None and optimizer_name(given) is None:
-        notes.drop("optimizer", f"{plain_name(getattr(given, '__name__', given))} runs as sgd")
-    elif sharding is not None and sharding.compute_kernel == "dense":
-        notes.assume("optimizer", f"{keys['type']}; a dense table's is yours, and cannot be read")
-    elif given is None and not table.sharded and table.inner_sharder(sharders) is None:
-        notes.assume("optimizer", "FBGEMM's sgd; give `sharders` if theirs have fused_params")
-    elif "learning_rate" not in settings:
-        notes.assume("optimizer.learning_rate", f"FBGEMM's default of {_FBGEMM_LEARNING_RATE}")
-    keys |= {key: float(settings.pop(key)) for key in _OPTIMIZER_NUMBERS if key in settings}
-    if "weight_decay_mode" in settings:
-        mode = plain_name(settings.pop("weight_decay_mode"))
-        if mode in ("none", "l2", "decouple"):
-            keys["weight_decay_mode"] = mode
-        else:
-            notes.drop("optimizer.weight_decay_mode", f"shardsim has no {mode}")
-    limit = float(settings.pop("max_gradient", 1))
-    if settings.pop("gradient_clipping", False):
-        keys["max_gradient"] = limit
-    stochastic = settings.pop("stochastic_rounding", True)
-    if getattr(sharding, "stochastic_rounding", None) is not None:
-        stochastic = sharding.stochastic_rounding
-    if plain_name(table.config.data_type) == "fp16":
-        keys["stochastic_rounding"] = bool(stochastic)
-    for key in settings:
-        notes.drop(f"fused_params.{key}", "shardsim has no such setting")
+            notes.drop(setting, "it only keeps statistics")
     return keys
 
 
@@ -244,29 +251,32 @@ def shards_of(table: ModelTable, sharding: Any) -> list[Json]:
 def sharding_keys(table: ModelTable, sharding: Any, world_size: int | None, notes: Notes) -> Json:
     """Without `world_size`, only what holds for any world."""
     kind = plain_name(sharding.sharding_type)
-    keys: Json = {"sharding_type": kind}
-    if (kernel := plain_name(sharding.compute_kernel)) in _KERNELS:
-        keys["compute_kernel"] = kernel
-    else:
-        notes.drop("compute_kernel", f"{kernel} runs as fused")
-    _drop_other_fields(sharding, _PLAN_FIELDS, notes)
+    keys: Json = {"sharding_type": kind, "compute_kernel": plain_name(sharding.compute_kernel)}
+    if keys["compute_kernel"] not in KERNELS:
+        raise table.refusal(
+            f"a scenario cannot represent the {keys['compute_kernel']} kernel",
+            f"Plan it with one of {', '.join(KERNELS)}.",
+        )
+    _check_other_fields(table, sharding, _PLAN_FIELDS, notes)
     if kind == "data_parallel":
         return keys
     if not (shards := shards_of(table, sharding)):
-        notes.assume("ranks", "the planner's, as the plan has no sharding_spec")
-        return keys
+        raise table.refusal(
+            f"TorchRec refuses a {kind} plan without a sharding_spec",
+            "Make the plan with its planner or construct_module_sharding_plan.",
+        )
     widths = {shard["offsets"][1]: shard["sizes"][1] for shard in shards}
     if kind in ("column_wise", "table_column_wise", "grid_shard"):
         keys["column_sizes"] = list(widths.values())
     ranks = [shard["rank"] for shard in shards]
     heights = [shard["sizes"][0] for shard in shards if shard["offsets"][1] == 0]
-    uneven = heights != even_rows(table.config.num_embeddings, len(heights))
-    if world_size is None:
-        if uneven:
-            notes.drop("row_sizes", "rows are split evenly, to suit any world")
-        return keys
-    if kind != "row_wise" or ranks != list(range(world_size)):
-        keys["ranks"] = ranks
-    if uneven:
+    if heights != even_rows(table.config.num_embeddings, len(heights)):
+        if world_size is None:
+            raise table.refusal(
+                f"its uneven row shards {heights} cannot be kept without their ranks",
+                "Split its rows evenly, or import it with keep_ranks and without 2D parallel.",
+            )
         keys["row_sizes"] = heights
+    if world_size is not None and (kind != "row_wise" or ranks != list(range(world_size))):
+        keys["ranks"] = ranks
     return keys

@@ -1,0 +1,136 @@
+"""Matches modules with sharders and plans as DistributedModelParallel does, and refuses a model
+that it would leave unsharded or would change."""
+
+from typing import Any
+
+from shardsim.bridge.errors import BridgeError, quoted
+from shardsim.bridge.model_tables import ModelTable, ModelTables, stock_name
+from shardsim.bridge.table_import import KERNELS
+from shardsim.protocol import Json
+
+_TYPES = """data_parallel table_wise row_wise column_wise table_row_wise table_column_wise
+    grid_shard""".split()
+_SHARDED_METHODS = ("forward", "input_dist", "compute", "output_dist", "compute_and_output_dist")
+
+
+def match_sharders(found: ModelTables, sharders: list[Any] | None) -> None:
+    """Sets each table's `sharder`."""
+    # TorchRec goes by a module's exact type, and the last sharder for it wins.
+    by_type = {sharder.module_type: sharder for sharder in sharders or []}
+    was_sharded = found.is_distributed or any(table.sharded for table in found.tables)
+    owners: dict[int, ModelTable] = {}
+    for table in found.tables:
+        kind = type(table.module)
+        if not table.sharded:
+            table.sharder = by_type.get(kind)
+            has_sharder = stock_name(kind) if sharders is None else table.sharder
+            if was_sharded or not has_sharder:
+                raise table.refusal(
+                    f"TorchRec does not shard its {kind.__name__}, which takes a sharder and a "
+                    "plan for exactly that class",
+                    "Give a sharder for it; get_default_sharders() has TorchRec's own."
+                    if stock_name(kind)
+                    else "Hold TorchRec's collection in a module of your own instead of "
+                    "subclassing it.",
+                )
+        _check_own_code(table)
+        if not table.weight.requires_grad:
+            raise table.refusal(
+                "it has requires_grad=False, which sharding and the fused kernel ignore",
+                "Freeze it with a learning rate of 0 instead.",
+            )
+        if (first := owners.setdefault(id(table.weight), table)) is not table:
+            raise table.refusal(
+                f"it shares its weights with table {quoted(first.name)}, and sharding unties them",
+                "Make them one table with the feature_names of both.",
+            )
+
+
+def _check_own_code(table: ModelTable) -> None:
+    for module in (table.module, table.collection):
+        if method := _own_method(module, *_SHARDED_METHODS):
+            raise table.refusal(
+                f"a scenario cannot represent {method}, and TorchRec's sharders ignore it",
+                "Move that code to a module that holds TorchRec's collection.",
+            )
+        if not table.sharded and (module._forward_hooks or module._forward_pre_hooks):
+            raise table.refusal(
+                "its collection has forward hooks, which sharding drops",
+                "Register them on the sharded module.",
+            )
+    for sharder in (table.sharder, table.inner_sharder):
+        if method := _own_method(sharder, "shard"):
+            raise table.refusal(
+                f"a scenario cannot represent {method}",
+                "Import the model with TorchRec's sharder, and check yours with "
+                "--target torchrec --factory.",
+            )
+
+
+def _own_method(value: object, *methods: str) -> str | None:
+    """The first of these that a user's subclass defines."""
+    for kind in type(value).__mro__:
+        for method in methods if stock_name(kind) is None else ():
+            if method in vars(kind):
+                return f"{kind.__name__}.{method}"
+    return None
+
+
+def check_replicas_sync(table: ModelTable) -> None:
+    marks = ("_torchrec_data_parallel_skip_grad_sync", "_skip_data_parallel_grad_sync")
+    if any(getattr(table.collection, mark, False) for mark in marks):
+        raise table.refusal(
+            "a scenario cannot represent mark_data_parallel_skip_grad_sync",
+            "Leave it out, or give a plan in which the table is not data_parallel.",
+        )
+
+
+def shardings_of(found: ModelTables, plan: Any) -> Json:
+    """Each table's ParameterSharding by its name, or None for all if there is no plan yet."""
+    if plan is None:
+        return {
+            t.name: t.collection.module_sharding_plan[t.config.name] if t.sharded else None
+            for t in found.tables
+        }
+    remedy = "Give the plan that was made for this model, with the module that it was made for."
+    for path, part in plan.plan.items():
+        for name in [] if path in found.bystanders else part if isinstance(part, dict) else [""]:
+            if name not in found.names.get(path, []):
+                raise BridgeError(
+                    f"the plan has table {quoted(name)} at {quoted(path)}, where the model has no "
+                    "such table in a collection",
+                    remedy,
+                )
+    for table in found.tables:
+        if table.config.name not in plan.plan.get(table.path, {}):
+            raise table.refusal(
+                f"the plan does not have it at {quoted(table.path)}, so TorchRec would raise or "
+                "leave it unsharded",
+                remedy,
+            )
+    return {table.name: plan.plan[table.path][table.config.name] for table in found.tables}
+
+
+def restrictions(table: ModelTable, wanted: list[str] | None) -> Json:
+    """The keys that hold a table without a plan to what its sharder offers, and to `wanted`."""
+    if table.sharder is not None:
+        offers = {
+            kind: kernels
+            for device in ("cpu", "cuda")
+            for kind in table.sharder.sharding_types(device)
+            if (kernels := table.sharder.compute_kernels(kind, device))
+        }
+    elif table.remapper is not None:
+        offers = {"row_wise": KERNELS}
+    else:
+        offers = dict.fromkeys(_TYPES[:4] if table.sequence else _TYPES, KERNELS)
+    types = [kind for kind in _TYPES if kind in offers and (wanted is None or kind in wanted)]
+    offered = {kernel for kind in types if kind != "data_parallel" for kernel in offers[kind]}
+    kernel = next((each for each in KERNELS if each in offered), None)
+    if not types or (offered and kernel is None):
+        raise table.refusal(
+            f"its sharder offers {offers}, and none of that will do",
+            f"Let it offer one of {', '.join(wanted or _TYPES)}, with the fused kernel.",
+        )
+    keys: Json = {} if types == _TYPES else {"sharding_types": types}
+    return keys | ({} if kernel in (None, "fused") else {"compute_kernel": kernel})

@@ -3,6 +3,7 @@
 Everything here returns calls (see calls.py) over the variable `device`, and needs no torch.
 """
 
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import chain
@@ -73,18 +74,24 @@ class Collection:
 
 
 def collections_of(tables: list[Json]) -> list[Collection]:
-    """As few collections as TorchRec allows, since tables that share one can disturb each other."""
-    collections: dict[str, Collection] = {}
+    """One for each `collection` and kind of table, since a module holds tables of one kind."""
+    collections: dict[tuple[str, str], Collection] = {}
     for table in tables:
         sequence = table["pooling"] == "none"
         processed = bool(table.get("feature_processor"))
         weighted = processed or table["weighted"]
         managed = bool(table.get("managed_collision"))
-        name = f"sequence{table['embedding_dim']}" if sequence else "pooled"
-        name += "_processed" if processed else "_weighted" if weighted else ""
-        name += "_managed" if managed else ""
-        collection = Collection(name, sequence, weighted, processed, managed)
-        collections.setdefault(name, collection).tables.append(table)
+        kind = f"sequence{table['embedding_dim']}" if sequence else "pooled"
+        kind += "_processed" if processed else "_weighted" if weighted else ""
+        kind += "_managed" if managed else ""
+        given = table.get("collection") or ""
+        if (given, kind) not in collections:
+            # A module's name has no dots.
+            name = re.sub(r"\W", "_", f"{given}_{kind}") if given else kind
+            while any(each.name == name for each in collections.values()):
+                name += "_"
+            collections[given, kind] = Collection(name, sequence, weighted, processed, managed)
+        collections[given, kind].tables.append(table)
     return list(collections.values())
 
 

@@ -9,7 +9,15 @@ import time
 import unittest
 from pathlib import Path
 
-from peer_support import PROGRAM, ROOT, findings, imported_packages, run_script, shardsim
+from peer_support import (
+    PROGRAM,
+    ROOT,
+    findings,
+    imported_packages,
+    run_script,
+    shardsim,
+    shardsim_on_forked_target,
+)
 
 FACTORIES = ROOT / "fixtures/factories"
 MODEL = FACTORIES / "model.toml"
@@ -92,6 +100,35 @@ class Factories(TargetTest):
         self.assertEqual(status, 1)
         self.assertIn('compute_kernel = "fused"', findings(result)[0]["message"])
 
+    def test_a_sharder_that_is_never_called_is_a_finding(self):
+        status, result = self.with_factory(
+            'Mine = type("Mine", (EmbeddingBagCollectionSharder,), {"module_type": dict}); '
+            "return [EmbeddingBagCollectionSharder(), Mine()]"
+        )
+        self.assertEqual(status, 1)
+        self.assertIn("Mine is never called", findings(result)[0]["message"])
+
+    def test_a_sequence_sharders_optimizer_type_is_what_is_checked(self):
+        status, result = self.with_factory(
+            "from fbgemm_gpu.split_embedding_configs import EmbOptimType as T; "
+            "from torchrec.distributed.embedding import EmbeddingCollectionSharder as S; "
+            'return [S(fused_params={"optimizer": T.EXACT_ADAGRAD})]',
+            *("--set", "tables.item.pooling=none"),
+        )
+        self.assertEqual(status, 1)
+        self.assertIn("publishes 2 tensors", findings(result)[0]["message"])
+
+    def test_a_plan_that_cuts_a_table_off_from_its_fused_params_is_a_finding(self):
+        status, result = self.with_factory(
+            "from torchrec.distributed import sharding_plan as p, types; "
+            'part = {"item": p.data_parallel()}; '
+            'part = p.construct_module_sharding_plan(model["pooled"], part); '
+            'sharder = EmbeddingBagCollectionSharder(fused_params={"learning_rate": 0.5}); '
+            'return [sharder], types.ShardingPlan({"ebc": part})'
+        )
+        self.assertEqual(status, 1)
+        self.assertIn("fused_params never train it", findings(result)[0]["message"])
+
     def test_one_that_cannot_be_called_is_bad_input(self):
         status, result = self.run_model("--factory", "my_sharding:absent")
         self.assertEqual(status, 2)
@@ -103,6 +140,33 @@ class Differences(TargetTest):
         scenario = ROOT / "fixtures/peers/late-mean-variable-batch.toml"
         status, result = shardsim("run", scenario, "--target", "torchrec")
         self.assertEqual(status, 0, result)
+
+
+class Collections(TargetTest):
+    def test_a_row_wise_mean_harms_only_its_own_collection(self):
+        scenario, script = self.folder / "model.toml", self.folder / "repro.py"
+        table = '[[tables]]\nname = "{}"\nnum_embeddings = 9\nembedding_dim = 4\n{}\n'
+        scenario.write_text(
+            table.format("mean", 'pooling = "mean"\nsharding_type = "row_wise"\ncollection = "a.b"')
+            + table.format("sum", 'sharding_type = "table_wise"')
+        )
+        self.assertEqual(shardsim_on_forked_target("run", scenario)[0], 0)
+        together = ("--set", "tables.sum.collection=a.b", "--script", script)
+        self.assertEqual(shardsim_on_forked_target("run", scenario, *together)[0], 1)
+        self.assertIn("AssertionError: expected", run_script(script)[1])
+
+
+class TeamCi(TargetTest):
+    def test_the_script_passes_a_healthy_table(self):
+        done = subprocess.run(
+            [ROOT / "examples/ci/check-sharding.sh", FACTORIES, "--target", "torchrec"],
+            cwd=self.folder,
+            env=os.environ | {"WORLDS": "2", "FUZZ_CASES": "2"},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
 
 
 class Skips(TargetTest):

@@ -6,14 +6,17 @@ import math
 import subprocess
 import sys
 import unittest
+from types import SimpleNamespace
+from unittest import mock
 
 from shardsim.calls import Name, evaluate, source
 from shardsim.protocol import Declined
 from shardsim.torchrec_model import collections_of
 from shardsim.torchrec_target import support
-from shardsim.torchrec_target.factory import find_factory
+from shardsim.torchrec_target.factory import find_factory, use_plan, use_sharders
 from shardsim.torchrec_target.recipe import Recipe
 from shardsim.torchrec_target.script import write_script
+from shardsim.torchrec_target.target import Target
 
 HOSTILE = 'a"\'\\\nimport os  # """ {x} \u2028\r'
 
@@ -101,6 +104,18 @@ class Model(unittest.TestCase):
             [("pooled", "f@a"), ("pooled", "f@b"), ("pooled_weighted", "f")],
         )
 
+    def test_there_is_a_module_for_each_collection_and_kind(self):
+        tables = [
+            table("a", collection="x.y"),
+            table("b", collection="x_y"),
+            table("c", collection="x.y"),
+            table("d", collection="x.y", weighted=True),
+            table("e", collection=None),
+        ]
+        modules = {c.name: [t["name"] for t in c.tables] for c in collections_of(tables)}
+        self.assertEqual(list(modules.values()), [["a", "c"], ["b"], ["d"], ["e"]])
+        self.assertTrue(all(name.isidentifier() for name in modules))
+
     def test_a_late_mean_brings_the_epsilon_to_its_collection_alone(self):
         tables = [table("a", pooling="mean"), table("b"), table("c", weighted=True)]
         for kind, expected in (("row_wise", ["a", "b"]), ("table_wise", [])):
@@ -118,7 +133,36 @@ class Model(unittest.TestCase):
             self.assertEqual(list(support.obstacles(each, collections, "cuda")), [])
 
 
+class Factories(unittest.TestCase):
+    def test_a_sharder_that_is_never_called_is_an_error(self):
+        used, spare, shadowed = (SimpleNamespace(module_type=kind) for kind in (int, str, int))
+        sharders = [SimpleNamespace(module_type=int, is_stock=True)]
+        for own in ([used, spare], [shadowed, used]):
+            with self.assertRaisesRegex(TypeError, "never called"):
+                use_sharders(own, {"pooled": 7}, sharders, {})
+        use_sharders([used], {"pooled": 7}, sharders, {})
+        self.assertEqual(sharders, [used])
+
+    def test_a_plan_entry_that_is_not_used_is_an_error(self):
+        for message, own in {
+            "no table of the scenario": {"m": {"a": 1, "typo": 1}},
+            "two tables called 'a'": {"m": {"a": 1}, "n": {"a": 2}},
+        }.items():
+            with self.assertRaisesRegex(ValueError, message):
+                use_plan(SimpleNamespace(plan=own), SimpleNamespace(plan={"p": {"a": 0}}), None)
+
+
 class WithoutTorch(unittest.TestCase):
+    def test_the_target_names_an_old_torchrec(self):
+        old = {"torch": SimpleNamespace(), "torchrec": SimpleNamespace(__version__="0.8.0")}
+        with (
+            mock.patch.dict(sys.modules, old),
+            mock.patch.dict("os.environ"),
+            self.assertRaises(Declined) as caught,
+        ):
+            Target().answer({"type": "hello"})
+        self.assertRegex(caught.exception.answer["reason"], r"torchrec 0\.8\.0.* 1\.5 or later")
+
     def test_importing_the_package_does_not_import_it(self):
         program = "import sys; sys.modules['torch'] = None; import shardsim.torchrec_target.target"
         subprocess.run([sys.executable, "-B", "-c", program], check=True)

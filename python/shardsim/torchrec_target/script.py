@@ -32,7 +32,7 @@ if __name__ == "__main__":
 
 def write_script(recipe: Recipe, requests: list[Json], finding: Json, version: str) -> str:
     element = finding.get("element")
-    if element is None and finding["check"] != "no-deadlock":
+    if element is None and finding["check"] not in ("rank-error", "no-deadlock"):
         raise protocol.error(
             f"this {finding['check']} finding names no number that a script could compare", "script"
         )

@@ -9,6 +9,7 @@ import warnings
 from typing import Any
 
 from shardsim import protocol
+from shardsim.bridge.versions import too_old
 from shardsim.calls import Name
 from shardsim.protocol import Json
 from shardsim.ranks import RankFailure, RankPools, Ranks
@@ -127,11 +128,15 @@ def _import_torchrec() -> list[Any]:
     # TorchRec logs and warns about every table of every case.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    names = ("torch", "torchrec", "fbgemm_gpu", "shardsim.torchrec_target.rank")
-    try:
-        return [importlib.import_module(name) for name in names]
-    except Exception as cause:
-        raise protocol.unavailable(
-            f"{sys.executable} cannot import TorchRec: {cause}. Set SHARDSIM_PYTHON to a Python "
-            "that has it, or install the extra shardsim[torchrec]"
-        ) from cause
+    modules = []
+    for name in ("torch", "torchrec", "fbgemm_gpu", "shardsim.torchrec_target.rank"):
+        try:
+            modules.append(importlib.import_module(name))
+        except Exception as cause:
+            raise protocol.unavailable(
+                f"{sys.executable} cannot import TorchRec: {cause}. Set SHARDSIM_PYTHON to a "
+                "Python that has it, or install the extra shardsim[torchrec]"
+            ) from cause
+        if reason := too_old("torchrec"):
+            raise protocol.unavailable(f"{reason}. Upgrade it, or set SHARDSIM_PYTHON to another")
+    return modules

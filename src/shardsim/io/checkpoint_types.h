@@ -43,7 +43,7 @@ struct TrainingState {
 struct Conversion {
   std::int64_t moved_residents = 0;    ///< Placed anew, with their embedding and its state.
   std::int64_t dropped_residents = 0;  ///< Found no slot, and lost their embedding.
-  std::int64_t reset_rows = 0;         ///< Trained fallback rows, which start afresh.
+  std::int64_t reset_rows = 0;         ///< Rows that misses shared, which start afresh.
   std::int64_t moved_history_ids = 0;  ///< Now compete for the slots of another shard.
   std::int64_t blended_states = 0;     ///< Row-wise optimizer values from other column blocks.
   std::int64_t averaged_rows = 0;      ///< Rows in which 2D replicas differed.

@@ -58,7 +58,7 @@ BENCHMARK_CAPTURE(simulator, dlrm_v2, "dlrm-v2")
     ->Apply(once_each);
 
 // Its table is soon touched all over.
-BENCHMARK_CAPTURE(simulator, mch_uneven, "mch-uneven")
+BENCHMARK_CAPTURE(simulator, mch_light, "mch-light")
     ->Args({8, 30})
     ->Args({8, 300})
     ->Args({32, 30})

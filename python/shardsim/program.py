@@ -65,11 +65,6 @@ def _complete(command: list[str]) -> tuple[int, bytes, str]:
     return process.returncode, output, log.decode(errors="replace")
 
 
-def _skip_reasons(document: Json) -> str:
-    reasons = document.get("skipped") or [run["skipped"] for run in document.get("runs", [])]
-    return "; ".join(dict.fromkeys(filter(None, reasons)))
-
-
 def call(command: str, words: list[str]) -> Json:
     """The JSON result of a command that came to a verdict, good or bad."""
     program = os.environ.get("SHARDSIM") or _own_program()
@@ -85,8 +80,6 @@ def call(command: str, words: list[str]) -> Json:
         cause = error.get("cause") or error["message"]
         details = (error.get(key) for key in ("remedy", "file", "line"))
         raise _ERRORS.get(status, ShardsimError)(cause, *details)
-    if status == 3:
-        raise UnavailableError(f"the target ran nothing: {_skip_reasons(document)}")
     print(log, end="", file=sys.stderr)
     return document
 

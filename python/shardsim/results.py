@@ -2,9 +2,12 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, TypeAlias
 
 from shardsim.protocol import Json
+
+Verdict: TypeAlias = Literal["pass", "fail", "unchecked"]
+_OUTCOMES = {"pass": "all held", "fail": "failed", "unchecked": "UNCHECKED"}
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,9 @@ class WorldResult:
     skipped: str | None
     """Why a target did not run it."""
     replay: str
+    verdict: Verdict
+    unchecked: tuple[str, ...]
+    """What was asked for and never happened, or cannot be answered."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +56,9 @@ class RunResult:
     ok: bool
     runs: tuple[WorldResult, ...]
     json: Json = field(repr=False)
+    verdict: Verdict
+    not_covered: tuple[str, ...]
+    """What the verdict leaves open."""
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -60,12 +69,12 @@ class RunResult:
 
     def __str__(self) -> str:
         failed = [run for run in self.runs if not run.ok]
-        sizes = ", ".join(str(run.world_size) for run in failed or self.runs)
-        lines = [f"shardsim: {'all held' if self.ok else 'failed'} on world sizes {sizes}"]
+        sizes = ", ".join(str(run.world_size) for run in self.runs if run.verdict == self.verdict)
+        lines = [f"shardsim: {_OUTCOMES[self.verdict]} on world sizes {sizes}"]
         # A sweep repeats itself, so each check and table is shown for its first failing world.
         shown: set[object] = set()
         for run in failed:
-            reasons: dict[object, str] = {text: text for text in run.unmet}
+            reasons: dict[object, str] = {text: text for text in run.unmet + run.unchecked}
             for finding in run.findings:
                 key = (finding.check, finding.table)
                 reasons.setdefault(key, f"{finding.check}: {finding.message}")
@@ -96,20 +105,23 @@ class FuzzResult:
     interrupted: bool
     failures: tuple[FuzzFailure, ...]
     json: Json = field(repr=False)
+    verdict: Verdict
+    unchecked: tuple[str, ...]
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __str__(self) -> str:
-        verdict = "all held" if self.ok else "interrupted" if self.interrupted else "failed"
+        verdict = "interrupted" if self.interrupted else _OUTCOMES[self.verdict]
         lines = [f"shardsim: {verdict} in {self.cases} cases of seed {self.seed}"]
+        lines += [f"  {reason}" for reason in self.unchecked]
         for failure in self.failures:
             lines += ["", f"  {failure.check}: {failure.message}", f"  replay: {failure.replay}"]
         return "\n".join(lines)
 
 
 def assert_ok(result: RunResult | FuzzResult) -> None:
-    """Raises AssertionError, with the findings and their replay commands, unless all held."""
+    """Raises AssertionError, with the findings or what went unchecked, unless all held."""
     __tracebackhide__ = True  # Has pytest point at the caller.
     if not result.ok:
         raise AssertionError(str(result))
@@ -127,6 +139,10 @@ def _finding(item: Json) -> Finding:
     )
 
 
+def _messages(notes: list[Json]) -> tuple[str, ...]:
+    return tuple(note["message"] for note in notes)
+
+
 def _world_result(run: Json) -> WorldResult:
     return WorldResult(
         world_size=run["world_size"],
@@ -137,15 +153,23 @@ def _world_result(run: Json) -> WorldResult:
             for check in run["checks"]
         },
         findings=tuple(map(_finding, run["findings"])),
-        warnings=tuple(warning["message"] for warning in run["warnings"]),
+        warnings=_messages(run["warnings"]),
         unmet=tuple(run["unmet"]),
         skipped=run["skipped"],
         replay=run["replay"],
+        verdict=run["verdict"],
+        unchecked=_messages(run["unchecked"]),
     )
 
 
 def read_run_result(document: Json) -> RunResult:
-    return RunResult(document["ok"], tuple(map(_world_result, document["runs"])), document)
+    return RunResult(
+        ok=document["ok"],
+        runs=tuple(map(_world_result, document["runs"])),
+        json=document,
+        verdict=document["verdict"],
+        not_covered=tuple(document["not_covered"]),
+    )
 
 
 def read_fuzz_result(document: Json) -> FuzzResult:
@@ -160,4 +184,6 @@ def read_fuzz_result(document: Json) -> FuzzResult:
             for item in document["failures"]
         ),
         json=document,
+        verdict=document["verdict"],
+        unchecked=_messages(document["unchecked"]),
     )

@@ -35,8 +35,8 @@ struct Sweep {
 
 /// The first failure, or none.
 struct Outcome {
-  /// The check that failed, such as "no-deadlock"; empty if all held. Beside a scenario's checks
-  /// there are "rank-error", for an exception out of a rank, and "nothing-checked".
+  /// The check that failed, such as "no-deadlock"; empty if all held. "nothing-checked" stands
+  /// for the verdict UNCHECKED: nothing failed, but what was asked for never happened.
   std::string check;
   /// Reads on its own: what failed, on which run, and how to replay it; or how much passed.
   std::string message;

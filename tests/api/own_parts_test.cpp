@@ -154,6 +154,9 @@ TEST(OwnParts, a_run_that_could_not_have_failed_does_not_pass) {
   tested.parts.optimizer.replaces = OptimizerType::Adagrad;
   tested.formula = plain_adagrad<Real>;
   EXPECT_TRUE(sim::passes(sim::check_scenario_text(kFloatScenario, tested)));
+  EXPECT_TRUE(sim::fails(
+      sim::check_scenario_text(std::string("eval_steps = [99]") + kFloatScenario, tested),
+      "nothing-checked"));
   tested.formula = [](const RowUpdate<Real>& row) {
     plain_adagrad(row);
     row.weights[0] /= 0;

@@ -321,7 +321,7 @@ TEST(ReplicaAgreement, sees_one_ulp_between_copies) {
 }
 
 TEST(RuntimeChecks, each_failure_is_a_finding_of_its_check) {
-  const Tape clean(kPlainRun);
+  const Tape clean(kPlainRun, {"pipeline=sparse_dist"});
   const auto expect_check = [&](const std::string& check, FailureKind kind,
                                 const std::exception_ptr& error = nullptr) {
     expect_caught(check, clean, {{"the story", [&](Tape& t) {
@@ -332,13 +332,13 @@ TEST(RuntimeChecks, each_failure_is_a_finding_of_its_check) {
   expect_check("collective-match", FailureKind::CollectiveMismatch);
   expect_check("happens-before", FailureKind::Race);
   expect_check("device-placement", FailureKind::Misplacement);
-  expect_check("no-deadlock", FailureKind::RankError, std::make_exception_ptr(InvariantError("")));
+  expect_check("rank-error", FailureKind::RankError, std::make_exception_ptr(InvariantError("")));
   expect_check("shape-invariants", FailureKind::RankError, std::make_exception_ptr(ShapeError("")));
 }
 
 TEST(EvictionReset, follows_rows_state_and_residents) {
   const auto last = [](Tape& t) -> ShardState& { return shard_at(t, StateMoment::Final); };
-  expect_caught("eviction-reset", Tape(kCollisionRun),
+  expect_caught("eviction-reset", Tape(kCollisionRun, {"data.distribution=uniform"}),
                 {{"does not reset row", [](Tape& t) { reset_rows(t) = {}; }},
                  {"resets row 21", [](Tape& t) { reset_rows(t).rows[0] = 0; }},
                  {"1 as the momentum1", [](Tape& t) { reset_rows(t).momentum1[0] = 1; }},

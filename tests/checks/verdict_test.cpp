@@ -72,6 +72,7 @@ TEST(Verdict, an_update_too_small_to_see_is_inconclusive) {
   const Verdict verdict = verdict_of({"arithmetic=float", "optimizer.learning_rate=1e-12"});
   const CheckResult update = result_in(verdict, "reference-update");
   EXPECT_GT(update.inconclusive, 100 * update.bounded);
+  EXPECT_EQ(update.status, CheckStatus::Skipped);
 }
 
 TEST(Verdict, comparing_nothing_is_skipped_with_a_reason) {
@@ -82,7 +83,7 @@ TEST(Verdict, comparing_nothing_is_skipped_with_a_reason) {
     EXPECT_NE(result_in(verdict, name).reason, "") << name;
   }
   EXPECT_EQ(result_in(verdict_of({"pipeline=eval"}), "reference-update").reason,
-            "no row was trained");
+            "no update was large enough to tell from none");
   const Verdict metadata = verdict_of({}, {.metadata_only = true});
   EXPECT_EQ(result_in(metadata, "exact-cover").status, CheckStatus::Pass);
   EXPECT_THAT(result_in(metadata, "reference-forward").reason, testing::HasSubstr("metadata"));
@@ -152,16 +153,13 @@ TEST(Warnings, name_what_was_probably_not_meant) {
   expect_warning({"tables.t.managed_collision={ eviction_interval = 9 }"},
                  "before training step 9");
   expect_warning({"tables.t.bounds_check=replace", "data.id_range=1100"}, "replaced-ids");
-  expect_warning({"optimizer.weight_decay=0.1"}, "ignored-weight-decay.*sgd");
-  expect_warning({"optimizer.weight_decay=0.1", "optimizer.type=rowwise_adagrad"},
-                 "weight_decay_mode");
 }
 
 TEST(Warnings, spare_what_cannot_be_helped) {
   EXPECT_EQ(warnings_of(verdict_of({"tables.t.num_embeddings=1"})), "");
   EXPECT_EQ(warnings_of(verdict_of({"tables.t.row_sizes=[950, 50]"})), "");
   const Scenario uneven =
-      load_scenario("fixtures/scenarios/mch-uneven.toml", {"tables.item.embedding_dim=1"});
+      load_scenario("fixtures/scenarios/mch-light.toml", {"tables.item.embedding_dim=1"});
   for (const std::int32_t world_size : {1, 2, 3, 8, 32}) {
     EXPECT_EQ(warnings_of(run_scenario(with_world(uneven, world_size)).verdict), "") << world_size;
   }

@@ -232,7 +232,7 @@ TEST(Schedules, stop_at_the_first_that_fails) {
     return result;
   };
   const sim::WorldReport report = cli::run_world(run, {.schedule_count = 20}, {});
-  EXPECT_FALSE(report.ok());
+  EXPECT_EQ(report.judgement(), sim::Judgement::Fail);
   EXPECT_EQ(report.schedule_count, 8);
   EXPECT_EQ(report.interleaving_count, 3);
   EXPECT_THAT(report.replay, ElementsAre("--schedule-seed", "7"));
@@ -245,7 +245,7 @@ TEST(Schedules, that_disagree_are_a_finding) {
     return result;
   };
   const sim::WorldReport report = cli::run_world(run, {.schedule_count = 20}, {});
-  EXPECT_FALSE(report.ok());
+  EXPECT_EQ(report.judgement(), sim::Judgement::Fail);
   ASSERT_EQ(report.result.verdict.findings.size(), 1);
   EXPECT_THAT(report.result.verdict.findings[0].message,
               HasSubstr("seed 4 gives 000000000000000b"));

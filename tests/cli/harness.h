@@ -9,7 +9,7 @@
 
 namespace shardsim::test {
 
-inline constexpr const char* kUnevenScenario = "fixtures/scenarios/mch-uneven.toml";
+inline constexpr const char* kUnevenScenario = "fixtures/scenarios/mch-light.toml";
 inline constexpr const char* kUnevenBug = "mch-global-size-from-local";
 
 struct Outcome {

@@ -33,7 +33,7 @@ TEST(Progress, goes_on_within_one_step) {
   std::ostringstream text;
   Console console{.out = text, .err = text, .progress = {ProgressStyle::Logged}};
   ASSERT_EQ(
-      run_program({"run", "fixtures/scenarios/mch-uneven.toml", "--steps", "1", "--world", "16"},
+      run_program({"run", "fixtures/scenarios/mch-light.toml", "--steps", "1", "--world", "16"},
                   console),
       ExitStatus::Held);
   std::istringstream lines(text.str());

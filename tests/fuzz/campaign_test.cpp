@@ -175,8 +175,7 @@ TEST(Campaign, ends_when_told_to_or_when_its_time_is_up) {
 }
 
 TEST(Examination, wants_a_dead_rank_named_and_nothing_else) {
-  Case given{
-      load_scenario("fixtures/scenarios/mch-uneven.toml", {"faults.dead_rank=1", "steps=1"})};
+  Case given{load_scenario("fixtures/scenarios/mch-light.toml", {"faults.dead_rank=1", "steps=1"})};
   given.is_rerun = true;
   EXPECT_EQ(examine(given, "", run_scenario).check, "");
   const auto check_after = [&](const std::vector<Finding>& findings) {
@@ -186,11 +185,11 @@ TEST(Examination, wants_a_dead_rank_named_and_nothing_else) {
                    })
         .check;
   };
-  const Finding named{"no-deadlock", "rank 1 died", 0, {1}};
+  const Finding named{"rank-error", "rank 1 died", 0, {1}};
   EXPECT_EQ(check_after({named}), "");
-  EXPECT_EQ(check_after({}), "no-deadlock");
-  EXPECT_EQ(check_after({{"no-deadlock", "rank 0 died", 0, {0}}}), "no-deadlock");
-  EXPECT_EQ(check_after({{"no-deadlock", "all wait", 0, {0, 1}}}), "no-deadlock");
+  EXPECT_EQ(check_after({}), "rank-error");
+  EXPECT_EQ(check_after({{"rank-error", "rank 0 died", 0, {0}}}), "rank-error");
+  EXPECT_EQ(check_after({{"rank-error", "all wait", 0, {0, 1}}}), "rank-error");
   EXPECT_EQ(check_after({named, {"id-routing", "lost"}}), "id-routing");
   given.scenario.faults.dies_at_operation = 1'000'000;
   EXPECT_EQ(examine(given, "", run_scenario).check, "");

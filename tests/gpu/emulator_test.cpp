@@ -227,7 +227,7 @@ TEST(FaultyKernel, in_a_simulation_it_is_a_finding_of_the_check_that_it_breaks) 
             gpu.launch("tried", kernel, {1, 64}, gpu.scratch<int>(1));
           });
         });
-    const sim::Scenario scenario = sim::load_scenario("fixtures/scenarios/mch-uneven.toml");
+    const sim::Scenario scenario = sim::load_scenario("fixtures/scenarios/mch-light.toml");
     const sim::Finding finding = sim::Judge(scenario, {}).finish(report).findings.at(0);
     return finding.check + ": " + finding.message;
   };

@@ -54,7 +54,12 @@ class FormatsTest(CommandCase):
         (self.folder / name).write_bytes(text.replace(old, new, 1))
 
     def test_scenarios_give_their_results_and_the_record_its_values(self):
-        self.assert_keeps_file(self.json_of("run scenario.json --record record.json"), "run.json")
+        kept = json.loads((KEPT / "run.json").read_text())
+        for check in kept["runs"][0]["checks"]:
+            # The scenario has small ids and one stream, on which these two cannot fail.
+            if check["name"] in ("lossless-integers", "happens-before"):
+                check["status"] = "skipped"
+        self.assert_keeps(self.json_of("run scenario.json --record record.json"), kept)
         self.assert_keeps_file(json.loads((self.folder / "record.json").read_text()), "record.json")
         self.assert_keeps_file(self.json_of("plan scenario.toml"), "plan.json")
         self.assertEqual(self.json_of("run scenario.toml")["runs"][0]["digest"], "e90d7807158fabc2")

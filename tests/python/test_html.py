@@ -12,7 +12,7 @@ from command_case import PROGRAM, CommandCase
 from odd_names import NAMES, scenario_of
 
 FIXTURES = Path(__file__).resolve().parents[2] / "fixtures"
-UNEVEN = FIXTURES / "scenarios/mch-uneven.toml"
+UNEVEN = FIXTURES / "scenarios/mch-light.toml"
 PRINTED = """\
 param | sharding type | compute kernel | ranks
 ----- | ------------- | -------------- | ---------
@@ -83,6 +83,12 @@ class Runs(PageCase):
         self.assert_spans(f"{first} .fallback", first, 1535 / 2046, 1)
         self.assertIn("counted", self.each("#ranks .chip"))
         self.assertIn("splits", self.each("#timeline [data-rank='1'] .span.collective"))
+
+    def test_what_never_happened_is_the_verdict(self):
+        self.draw("run", UNEVEN, "--set", "eval_steps=[9]", status=3)
+        self.assertIn("UNCHECKED", self.text(".verdict-word"))
+        self.assertIn("eval_steps 9 never happened", self.text("#unchecked"))
+        self.assertIn("no trained row was evicted", self.text("#not-covered"))
 
     def test_counted_traffic_is_that_of_one_step(self):
         table = scenario_of(["item"], 'num_embeddings = 9\nsharding_type = "table_wise"')

@@ -192,7 +192,7 @@ class InterruptionTest(SmallModelCase):
         )
 
     def test_a_job_keeps_its_status_under_a_parent_that_ignores_children(self):
-        scenario = Path("fixtures/scenarios/mch-uneven.toml").resolve()
+        scenario = Path("fixtures/scenarios/mch-light.toml").resolve()
         line = f"run {shlex.quote(str(scenario))} --world 2 --backend mpi"
         line += " --inject mch-global-size-from-local"
         self.shardsim(*shlex.split(line), status=1)  # Skips where there is no MPI.

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import shlex
 import shutil
 import signal
 import subprocess
@@ -170,9 +171,11 @@ class Errors(PackageCase):
         os.environ["SHARDSIM"] = str(self.folder / "absent")
         self.assertRaisesRegex(shardsim.UnavailableError, "absent", shardsim.run, MEAN)
 
-    def test_a_target_that_ran_nothing_is_no_verdict(self):
-        self.stand_in("""echo '{"ok": false, "runs": [{"skipped": "no fp16"}]}'; exit 3""")
-        self.assertRaisesRegex(shardsim.UnavailableError, "no fp16", shardsim.run, MEAN)
+    def test_a_target_that_ran_nothing_is_unchecked(self):
+        target = shlex.join([sys.executable, "-BS", str(ROOT / "fixtures/targets/example.py")])
+        result = shardsim.run(MEAN, target=target, overrides={"tables.*.data_type": "fp16"})
+        self.assertEqual((bool(result), result.verdict), (False, "unchecked"))
+        self.assertRaisesRegex(AssertionError, "fp16", shardsim.assert_ok, result)
 
     def test_a_crash_is_no_verdict(self):
         self.stand_in("echo last words >&2; kill -KILL $$")

@@ -95,7 +95,7 @@ class RightTargets(TargetTest):
 
     def test_checks_without_observations_are_skipped_with_a_reason(self):
         run = self.judge(0, "outputs-only")
-        always = {"preflight", "shape-invariants", "reference-forward", "no-deadlock"}
+        always = {"preflight", "shape-invariants", "reference-forward", "no-deadlock", "rank-error"}
         self.assertEqual(self.passed(run), always)
         self.assertEqual(run["verified_steps"], 3)
         self.assertIn("no state", run["checks"]["reference-update"]["reason"])
@@ -109,9 +109,10 @@ class RightTargets(TargetTest):
         self.assertGreater(run["activity"][0]["trained_evictions"], 0)
 
     def test_an_unseen_inexact_update_ends_the_run(self):
-        run = self.judge(0, "outputs-only", "arithmetic=float")
+        run = self.judge(3, "outputs-only", "arithmetic=float")
         self.assertEqual(run["verified_steps"], 1)
-        self.assertIn("unknown-state", [warning["kind"] for warning in run["warnings"]])
+        self.assertEqual([each["kind"] for each in run["unchecked"]], ["unknown-state"])
+        self.judge(0, "outputs-only", "arithmetic=float", "steps=1")
 
     def test_row_wise_state_with_empty_shards_and_ranks_that_hold_nothing(self):
         grid = ["world_size=6", "local_world_size=2", "tables.item.sharding_type=grid_shard"]
@@ -217,7 +218,7 @@ class WrongTargets(TargetTest):
                 self.assert_caught(check, traits, *settings)
 
     def test_an_error_is_a_finding(self):
-        finding = self.assert_caught("no-deadlock", "raises")["findings"][0]
+        finding = self.assert_caught("rank-error", "raises")["findings"][0]
         self.assertEqual((finding["kind"], finding["ranks"]), ("TooMany", [1]))
         self.assertNotIn("\x1b", self.call(1, "run", "model.toml", "--target", varied("raises")))
 
@@ -264,9 +265,7 @@ class Misbehaviour(TargetTest):
                 self.assert_no_process_is_left()
 
     def test_a_crash_is_a_finding_with_the_last_words(self):
-        message = self.assert_caught("no-deadlock", "crashes leaves-child")["findings"][0][
-            "message"
-        ]
+        message = self.assert_caught("rank-error", "crashes leaves-child")["findings"][0]["message"]
         self.assertIn("the last words", message)
         self.assert_no_process_is_left()
 

@@ -11,7 +11,7 @@ using testing::AllOf;
 using testing::ElementsAre;
 using testing::HasSubstr;
 
-constexpr const char* kUnevenMch = "fixtures/scenarios/mch-uneven.toml";
+constexpr const char* kUnevenMch = "fixtures/scenarios/mch-light.toml";
 constexpr const char* kDlrmV2 = "fixtures/scenarios/dlrm-v2.toml";
 
 class UnevenMch : public testing::TestWithParam<int> {};
@@ -88,7 +88,7 @@ TEST(Run, a_rank_that_dies_at_any_point_is_named) {
     const RunResult result = run_scenario(scenario);
     if (result.ok) break;
     ASSERT_EQ(result.verdict.findings.size(), 1);
-    EXPECT_EQ(result.verdict.findings[0].check, "no-deadlock");
+    EXPECT_EQ(result.verdict.findings[0].check, "rank-error");
     EXPECT_THAT(result.verdict.findings[0].message, HasSubstr("rank 1"));
   }
   EXPECT_GT(scenario.faults.dies_at_operation, 100);

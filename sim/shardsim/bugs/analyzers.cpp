@@ -11,21 +11,26 @@ namespace shardsim::sim {
 namespace {
 
 void clamp_only_the_end_of_a_share(AnalyzerParts& parts) {
-  parts.split = [](std::int64_t sample_count, analysis::Worker worker) {
+  parts.split = [note_run = parts.note_run](std::int64_t sample_count, analysis::Worker worker) {
+    note_run();
     const std::int64_t size = divide_rounding_up(sample_count, worker.count);
     return Range{size * worker.id, std::min(size * (worker.id + 1), sample_count)};
   };
 }
 
 void take_the_worker_from_the_world(AnalyzerParts& parts) {
-  parts.write_part = [world = parts.world](const analysis::Job& job, analysis::Worker /*given*/) {
+  parts.write_part = [world = parts.world, note_run = parts.note_run](const analysis::Job& job,
+                                                                      analysis::Worker /*given*/) {
+    note_run();
     return analysis::write_part(job, {world->rank(), world->size()});
   };
 }
 
 void merge_on_every_rank_at_once(AnalyzerParts& parts) {
-  parts.analyze_through_files = [](const analysis::Job& job, Stream& /*stream*/,
-                                   Communicator& world) {
+  parts.analyze_through_files = [note_run = parts.note_run](const analysis::Job& job,
+                                                            Stream& /*stream*/,
+                                                            Communicator& world) {
+    note_run();
     analysis::write_part(job, {world.rank(), world.size()});
     return std::optional(analysis::merge_parts(job, world.size()));
   };
@@ -81,6 +86,7 @@ class UnflushedDataFiles final : public FileSystem {
 };
 
 void leave_data_in_the_write_buffer(AnalyzerParts& parts) {
+  parts.note_run();  // Every analysis writes its results.
   parts.files = std::make_shared<UnflushedDataFiles>(parts.files);
 }
 

@@ -20,6 +20,7 @@ struct AnalyzerParts {
   std::function<decltype(analysis::write_part)> write_part = analysis::write_part;
   std::function<decltype(analysis::analyze_through_files)> analyze_through_files =
       analysis::analyze_through_files;
+  std::function<void()> note_run = [] {};  ///< A substitute calls it as its faulty code runs.
 };
 
 /// The ids that `inject` accepts for an analysis, sorted.

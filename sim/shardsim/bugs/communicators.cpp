@@ -48,14 +48,20 @@ void index_sizes_that_never_came(RankParts& parts) {
     if (parts.config.tables[table].pooling == Pooling::None) continue;
     for (const Shard& shard : plan.tables[table].shards) owners.insert(group[shard.rank]);
   }
-  if (owners.empty() || owners.contains(rank)) return;
-  receive_outputs_without_sizes(parts,
-                                [](const RouteCall& call) { return is_variable(call.batch); });
+  if (owners.empty()) return;
+  receive_outputs_without_sizes(
+      parts, [is_owner = owners.contains(rank), note_run = parts.note_run](const RouteCall& call) {
+        if (!is_variable(call.batch)) return false;
+        note_run();
+        return !is_owner;
+      });
 }
 
 // The first batch decides which kind of exchange is built, but each batch how it is called.
 void infer_variable_batch_from_sizes(RankParts& parts) {
-  const auto lacks_sizes = [built_variable = std::optional<bool>()](const RouteCall& call) mutable {
+  const auto lacks_sizes = [built_variable = std::optional<bool>(),
+                            note_run = parts.note_run](const RouteCall& call) mutable {
+    if (is_variable(call.batch)) note_run();
     std::set<std::int64_t> sizes;
     for (const auto& key : call.batch.keys()) sizes.insert(key.bags.size());
     if (!built_variable) built_variable = sizes.size() > 1;
@@ -65,10 +71,11 @@ void infer_variable_batch_from_sizes(RankParts& parts) {
 }
 
 void return_splits_on_single_rank(RankParts& parts) {
-  wrap_communicators(parts, [](Communicator& group, Stream& stream, Collective collective) {
-    if (group.size() > 1 || collective.label != std::string_view("pool ids")) {
-      return group.enqueue(stream, std::move(collective));
-    }
+  wrap_communicators(parts, [note_run = parts.note_run](Communicator& group, Stream& stream,
+                                                        Collective collective) {
+    const bool has_pool_ids = collective.label == std::string_view("pool ids");
+    if (has_pool_ids) note_run();
+    if (group.size() > 1 || !has_pool_ids) return group.enqueue(stream, std::move(collective));
     const Region to = collective.receive;
     if (to.size_bytes == 0) return;
     const std::span ids(reinterpret_cast<std::int64_t*>(to.allocation->data() + to.offset_bytes),

@@ -10,7 +10,10 @@ namespace {
 
 // The pool notes the device that it was told, and its rows stay where they were made.
 void discard_device_move(RankParts& parts) {
-  parts.find_device = [device = parts.device](DeviceId) -> Device& { return *device; };
+  parts.find_device = [device = parts.device, note_run = parts.note_run](DeviceId) -> Device& {
+    note_run();
+    return *device;
+  };
 }
 
 void draw_first_rows(TableShard& shard, const InitialWeights& initial) {
@@ -29,21 +32,23 @@ void draw_first_rows(TableShard& shard, const InitialWeights& initial) {
 // The copies start alike, and then each rank runs the initialiser again with its own seed.
 void initialise_copies_again(RankParts& parts) {
   const Rank rank = parts.world->rank();
-  if (rank == 0) return;
-  after_building(parts, [rank](Stream& main, ShardedEmbeddings& embeddings) {
-    EmbeddingsConfig config = embeddings.config();
-    config.seed += rank;
-    for (const auto& shard : embeddings.held_shards()) {
-      const ShardingType type = embeddings.plan().tables[shard->table()].sharding_type;
-      if (type != ShardingType::DataParallel) continue;
-      main.enqueue(
-          {.label = "initialise weights",
-           .writes = shard->regions(),
-           .run = [shard, initial = InitialWeights(config, config.tables[shard->table()])] {
-             draw_first_rows(*shard, initial);
-           }});
-    }
-  });
+  after_building(
+      parts, [rank, note_run = parts.note_run](Stream& main, ShardedEmbeddings& embeddings) {
+        EmbeddingsConfig config = embeddings.config();
+        config.seed += rank;
+        for (const auto& shard : embeddings.held_shards()) {
+          const ShardingType type = embeddings.plan().tables[shard->table()].sharding_type;
+          if (type != ShardingType::DataParallel) continue;
+          note_run();
+          if (rank == 0) continue;
+          main.enqueue(
+              {.label = "initialise weights",
+               .writes = shard->regions(),
+               .run = [shard, initial = InitialWeights(config, config.tables[shard->table()])] {
+                 draw_first_rows(*shard, initial);
+               }});
+        }
+      });
 }
 
 }  // namespace

@@ -28,7 +28,7 @@ struct TableFacts {
 
 class Catalogue {
  public:
-  explicit Catalogue(const RankParts& parts) {
+  explicit Catalogue(const RankParts& parts) : note_run_(parts.note_run) {
     const ShardingPlan plan = plan_of(parts);
     for (std::int64_t table = 0; table < count_of(plan.tables); ++table) {
       const TableConfig& config = parts.config.tables[table];
@@ -38,6 +38,12 @@ class Catalogue {
 
   [[nodiscard]] const TableFacts& of(const LookupBatch& batch, const BagRun& run) const {
     return tables_->at(batch.stores[run.store]->table_name());
+  }
+
+  /// Notes that the fault has run if the batch has a table that it is about.
+  template <typename Predicate>
+  void note_run_on(const LookupBatch& batch, Predicate is_about) const {
+    if (!runs_where(batch, is_about).empty()) note_run_();
   }
 
   template <typename Predicate>
@@ -51,6 +57,7 @@ class Catalogue {
   using Tables = std::map<std::string, TableFacts>;
 
   std::shared_ptr<Tables> tables_ = std::make_shared<Tables>();
+  std::function<void()> note_run_;
 };
 
 Range floats_of(const BagRun& run) {
@@ -82,6 +89,7 @@ void change_vectors(Stream& stream, const LookupBatch& batch, std::vector<BagRun
 template <typename Predicate, typename Change>
 KernelHooks::Gradients changing_gradients(const Catalogue& tables, Predicate holds, Change change) {
   return [=](Stream& stream, const LookupBatch& batch, const Tensor<float>& gradients) {
+    tables.note_run_on(batch, holds);
     Tensor<float> copy = gradients.to(stream);
     change_vectors(stream, batch, tables.runs_where(batch, holds), copy, change);
     return copy;
@@ -106,6 +114,8 @@ void take_means_on_each_shard(RankParts& parts) {
   const auto forward = [=](const LookupKernel& kernel, Stream& stream, const LookupBatch& batch,
                            const Tensor<float>& output) {
     kernel.forward(stream, batch, output);
+    tables.note_run_on(
+        batch, [](const TableFacts& table) { return table.config.pooling == Pooling::Mean; });
     change_vectors(stream, batch, tables.runs_where(batch, is_split_mean), output, divide_vector);
   };
   const auto backward = changing_gradients(tables, is_split_mean, divide_vector);
@@ -169,6 +179,7 @@ void label_grouped_outputs_in_config_order(RankParts& parts) {
                                                    const Tensor<float>& output) {
     kernel.forward(stream, batch, output);
     if (batch.runs.empty() || !batch.runs.front().pooled) return;
+    tables.note_run_on(batch, [](const TableFacts&) { return true; });
     stream.enqueue({.label = "join kernel groups",
                     .writes = {output.region()},
                     .run = [computed = in_kernel_group_order(tables, batch), labelled = batch.runs,
@@ -187,6 +198,7 @@ void keep_last_dense_group_only(RankParts& parts) {
     std::set<std::int64_t> batch_sizes;
     for (const BagRun& run : batch.runs) batch_sizes.insert(run.bags.size());
     if (batch_sizes.size() < 2 || !batch.runs.back().pooled) return;
+    tables.note_run_on(batch, std::mem_fn(&TableFacts::is_data_parallel));
     const TableFacts& last = tables.of(batch, batch.runs.back());
     const auto is_lost = [&](const TableFacts& table) {
       return table.is_data_parallel() && table.kernel_group() != last.kernel_group();
@@ -205,6 +217,7 @@ bool drops_misses(const TableFacts& table) {
 void drop_misses_but_keep_offsets(RankParts& parts) {
   const auto forward = [tables = Catalogue(parts)](const LookupKernel& kernel, Stream& stream,
                                                    LookupBatch batch, const Tensor<float>& output) {
+    tables.note_run_on(batch, drops_misses);
     if (!tables.runs_where(batch, drops_misses).empty()) {
       std::vector<std::int64_t> rows = download(stream, batch.rows);
       std::erase(rows, kNoRow);
@@ -235,6 +248,7 @@ void mask_bags_by_ids(const std::vector<BagRun>& runs, std::span<const std::int6
 void apply_hit_mask_to_lengths(RankParts& parts) {
   const auto forward = [tables = Catalogue(parts)](const LookupKernel& kernel, Stream& stream,
                                                    LookupBatch batch, const Tensor<float>& output) {
+    tables.note_run_on(batch, drops_misses);
     const std::vector<BagRun> runs = tables.runs_where(batch, drops_misses);
     if (runs.empty()) return kernel.forward(stream, batch, output);
     const Tensor<std::int64_t> hits = std::exchange(batch.rows, batch.rows.to(stream));

@@ -45,10 +45,12 @@ void wrap_loader(RankParts& parts, std::function<Loader(BatchIterator&)> wrap) {
 
 // It is the iterator that remembers its end, so a fresh copy for each step forgets it.
 void forget_that_loader_ended(RankParts& parts) {
-  wrap_pipeline(parts, [](TrainPipeline& pipeline, const BatchIterator& batches) {
-    BatchIterator forgetful = batches;
-    return pipeline.progress(forgetful);
-  });
+  wrap_pipeline(parts,
+                [note_run = parts.note_run](TrainPipeline& pipeline, const BatchIterator& batches) {
+                  note_run();
+                  BatchIterator forgetful = batches;
+                  return pipeline.progress(forgetful);
+                });
 }
 
 // A rank that is dealt nothing more has a loader that has ended.
@@ -72,7 +74,10 @@ void decide_end_of_data_alone(RankParts& parts) {
                             Communicator&, ShardedEmbeddings& embeddings, DenseModel& model) {
     return make(options, device, main, *make_single_rank_communicator(), embeddings, model);
   };
-  wrap_loader(parts, ending_after_last_sample);
+  wrap_loader(parts, [note_run = parts.note_run](BatchIterator& batches) {
+    note_run();
+    return ending_after_last_sample(batches);
+  });
 }
 
 JaggedBatch without_variable_batch(JaggedBatch batch) {
@@ -90,7 +95,8 @@ void rebuild_remapped_batch_without_sizes(RankParts& parts) {
   for (const Lookup& lookup : lookups_of(parts.config.tables)) {
     if (parts.config.tables[lookup.table].managed_collision) remapped.push_back(lookup.feature);
   }
-  const auto loses_sizes = [remapped](const JaggedBatch& batch) {
+  const auto loses_sizes = [remapped, note_run = parts.note_run](const JaggedBatch& batch) {
+    if (!remapped.empty()) note_run();
     for (std::size_t key = 0; key < batch.inverse_indices.size(); ++key) {
       if (batch.inverse_indices[key].empty()) continue;
       if (std::ranges::count(remapped, batch.keys[key]) > 0) return true;
@@ -112,11 +118,15 @@ void rebuild_remapped_batch_without_sizes(RankParts& parts) {
 class OwnLoop final : public TrainPipeline {
  public:
   /// Readies the batch for its step, knowing the one behind it if any. False drops it.
-  using Admit = bool (*)(Stream& main, DeviceBatch& batch, const DeviceBatch* next);
+  using Admit = std::function<bool(Stream& main, DeviceBatch& batch, const DeviceBatch* next)>;
 
   OwnLoop(Admit admit, std::int64_t first_step, Stream& main, ShardedEmbeddings& embeddings,
           DenseModel& model)
-      : admit_(admit), step_(first_step), main_(main), embeddings_(embeddings), model_(model) {}
+      : admit_(std::move(admit)),
+        step_(first_step),
+        main_(main),
+        embeddings_(embeddings),
+        model_(model) {}
 
   std::optional<StepInfo> progress(BatchIterator& batches) override {
     for (fill(batches); !queue_.empty(); fill(batches)) {
@@ -161,7 +171,7 @@ class OwnLoop final : public TrainPipeline {
   std::deque<DeviceBatch> queue_;
 };
 
-void use_own_loop(RankParts& parts, OwnLoop::Admit admit) {
+void use_own_loop(RankParts& parts, const OwnLoop::Admit& admit) {
   parts.make_pipeline = [admit](const PipelineOptions& options, Device&, Stream& main,
                                 Communicator&, ShardedEmbeddings& embeddings, DenseModel& model) {
     return std::make_unique<OwnLoop>(admit, options.first_step, main, embeddings, model);
@@ -170,7 +180,10 @@ void use_own_loop(RankParts& parts, OwnLoop::Admit admit) {
 
 void skip_copy_in_plain_loop(RankParts& parts) {
   if (parts.pipeline != PipelineType::None) return;
-  use_own_loop(parts, [](Stream&, DeviceBatch&, const DeviceBatch*) { return true; });
+  use_own_loop(parts, [note_run = parts.note_run](Stream&, DeviceBatch&, const DeviceBatch*) {
+    note_run();
+    return true;
+  });
 }
 
 /// Whether the pipeline queues batches, both trains and evaluates, and gives a plain loop's
@@ -182,7 +195,9 @@ bool queues_both_modes(PipelineType type) {
 // The mode is the caller's and not the batch's, and the caller has gone back to training.
 void train_on_queued_evaluation(RankParts& parts) {
   if (!queues_both_modes(parts.pipeline)) return;
-  use_own_loop(parts, [](Stream& main, DeviceBatch& batch, const DeviceBatch* next) {
+  use_own_loop(parts, [note_run = parts.note_run](Stream& main, DeviceBatch& batch,
+                                                  const DeviceBatch* next) {
+    if (!batch.step.training) note_run();
     batch.step.training |= next != nullptr && next->step.training;
     batch = batch.to(main);
     return true;
@@ -192,7 +207,9 @@ void train_on_queued_evaluation(RankParts& parts) {
 // Evaluation is declared over as soon as its loader is empty.
 void drop_queued_evaluation(RankParts& parts) {
   if (!queues_both_modes(parts.pipeline)) return;
-  use_own_loop(parts, [](Stream& main, DeviceBatch& batch, const DeviceBatch* next) {
+  use_own_loop(parts, [note_run = parts.note_run](Stream& main, DeviceBatch& batch,
+                                                  const DeviceBatch* next) {
+    if (!batch.step.training) note_run();
     batch = batch.to(main);
     return batch.step.training || (next != nullptr && !next->step.training);
   });

@@ -3,6 +3,7 @@
 
 #include "shardsim/bugs/faults.h"
 #include "shardsim/plan/replication.h"
+#include "shardsim/plan/table_cut.h"
 
 namespace shardsim::sim::faults {
 namespace {
@@ -11,10 +12,12 @@ namespace {
 // be the same size. That holds only if the shards are equal.
 class SlotsFromLocalSize final : public SplitRule {
  public:
-  explicit SlotsFromLocalSize(Rank rank) : rank_(rank) {}
+  explicit SlotsFromLocalSize(const RankParts& parts)
+      : rank_(parts.world->rank()), note_run_(parts.note_run) {}
 
   SlotSplit split_slots(std::int64_t zch_size, std::int64_t row_count,
                         std::span<const Range> row_shards) const override {
+    note_run_();
     const Range own_rows = row_shards[rank_ % row_shards.size()];
     const double share = static_cast<double>(own_rows.size()) / static_cast<double>(row_count);
     const auto own_slots = static_cast<std::int64_t>(static_cast<double>(zch_size) * share);
@@ -27,10 +30,11 @@ class SlotsFromLocalSize final : public SplitRule {
 
  private:
   Rank rank_;
+  std::function<void()> note_run_;
 };
 
 void take_slots_from_local_size(RankParts& parts) {
-  parts.sharding.parts.split_rule = std::make_shared<SlotsFromLocalSize>(parts.world->rank());
+  parts.sharding.parts.split_rule = std::make_shared<SlotsFromLocalSize>(parts);
 }
 
 // A shard's offset is its number times its size, which for an empty one is the first shard's.
@@ -45,6 +49,13 @@ class EmptyShardsAtZero final : public SplitRule {
 
 void misplace_empty_shards(RankParts& parts) {
   parts.sharding.parts.split_rule = std::make_shared<EmptyShardsAtZero>();
+  // The planner also tries the rule on plans that it does not choose.
+  const ShardingPlan plan = plan_of(parts);
+  for (std::size_t table = 0; table < plan.tables.size(); ++table) {
+    const TableConfig& config = parts.config.tables[table];
+    const bool has_own_rows = !config.row_sizes.empty() || !config.row_capacities.empty();
+    if (planning::splits_rows(plan.tables[table].sharding_type) && !has_own_rows) parts.note_run();
+  }
 }
 
 // A twin is handed the plan of its model, which has been edited already.
@@ -60,8 +71,9 @@ void edit_sharded_tables(RankParts& parts, const Edit& edit) {
 }
 
 void cap_shards_at_row_count(RankParts& parts) {
-  edit_sharded_tables(parts, [](const TableConfig&, TablePlan& table, const ShardingPlan&) {
+  edit_sharded_tables(parts, [&](const TableConfig&, TablePlan& table, const ShardingPlan&) {
     if (table.sharding_type != ShardingType::RowWise) return;
+    parts.note_run();
     if (table.row_count >= table.row_shard_count) return;
     std::erase_if(table.shards, [](const Shard& shard) { return shard.rows.size() == 0; });
     table.row_shard_count = static_cast<std::int32_t>(table.shards.size());
@@ -81,8 +93,9 @@ std::vector<Range> blocks_ignoring_ranks(const TableConfig& config, const TableP
 }
 
 void zip_blocks_with_ranks(RankParts& parts) {
-  edit_sharded_tables(parts, [](const TableConfig& config, TablePlan& table, const ShardingPlan&) {
+  edit_sharded_tables(parts, [&](const TableConfig& config, TablePlan& table, const ShardingPlan&) {
     if (table.sharding_type != ShardingType::ColumnWise || config.ranks.empty()) return;
+    parts.note_run();
     const std::vector<Range> blocks = blocks_ignoring_ranks(config, table);
     table.shards.resize(std::min(blocks.size(), config.ranks.size()), Shard(table.shards.front()));
     for (std::size_t block = 0; block < table.shards.size(); ++block) {
@@ -93,7 +106,8 @@ void zip_blocks_with_ranks(RankParts& parts) {
 }
 
 void collect_shards_of_all_replicas(RankParts& parts) {
-  edit_sharded_tables(parts, [](const TableConfig&, TablePlan& table, const ShardingPlan& plan) {
+  edit_sharded_tables(parts, [&](const TableConfig&, TablePlan& table, const ShardingPlan& plan) {
+    if (parts.config.replication.sharding_group_size > 0) parts.note_run();
     const std::vector<Shard> own = table.shards;
     for (std::int32_t replica = 1; replica < plan.world.size / plan.group.size; ++replica) {
       table.shards.insert(table.shards.end(), own.begin(), own.end());
@@ -103,6 +117,7 @@ void collect_shards_of_all_replicas(RankParts& parts) {
 
 void take_shape_from_local_data(RankParts& parts) {
   const auto edit = [&](const TableConfig&, TablePlan& table, const ShardingPlan& plan) {
+    parts.note_run();
     const Rank rank = parts.world->rank();
     const std::vector<Rank> group = sharding_group_of(parts.config.replication, plan.world, rank);
     const auto is_own = [&](const Shard& shard) { return group[shard.rank] == rank; };

@@ -18,6 +18,9 @@ struct RankParts {
   Device* device = nullptr;
   std::function<Device&(DeviceId)> find_device;
   std::function<decltype(shardsim::make_pipeline)> make_pipeline = shardsim::make_pipeline;
+  /// A substitute calls this when its faulty code meets the feature that the bug is about, whether
+  /// or not the sizes make it go wrong.
+  std::function<void()> note_run = [] {};
 };
 
 }  // namespace shardsim::sim

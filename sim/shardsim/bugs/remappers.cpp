@@ -11,8 +11,9 @@ namespace {
 
 // The table's ids keep their order, but each feature is taken to have an equal share of them.
 void spread_deduplicated_ids_evenly(RankParts& parts) {
-  wrap_remappers(parts, [](RemapCall& call) {
+  wrap_remappers(parts, [note_run = parts.note_run](RemapCall& call) {
     if (!call.table.use_index_dedup) return call.forward();
+    note_run();
     std::vector<RemapRun> singles;
     for (const RemapRun& run : call.runs) {
       for (std::size_t i = 0; i < run.ids.size(); ++i) {
@@ -30,9 +31,10 @@ void spread_deduplicated_ids_evenly(RankParts& parts) {
 
 // A training step without ids ticks the clock and evicts when that is due, and does nothing else.
 void tick_clock_in_evaluation(RankParts& parts) {
-  wrap_remappers(parts, [](RemapCall& call) {
+  wrap_remappers(parts, [note_run = parts.note_run](RemapCall& call) {
     const bool has_clock = call.table.managed_collision->kind == CollisionKind::Mch;
     if (call.step.training || !has_clock) return call.forward();
+    note_run();
     std::vector<std::int64_t> evicted =
         call.remapper.remap({call.step.step, true, call.step.clock}, {});
     static_cast<void>(call.forward());
@@ -60,11 +62,12 @@ void reset_by_table_position(RankParts& parts) {
       group.by_feature.insert(group.by_feature.end(), features_of(table).size(), shard);
     }
   });
-  wrap_remappers(parts, [groups](RemapCall& call) {
+  wrap_remappers(parts, [groups, note_run = parts.note_run](RemapCall& call) {
     std::vector<std::int64_t> evicted = call.forward();
     const FusedGroup& group = (*groups)[call.table.pooling == Pooling::None];
     const auto own = std::ranges::find(group.by_table, call.wrapper);
     if (own == group.by_table.end()) return evicted;
+    if (!evicted.empty()) note_run();
     const auto addressed = group.by_feature[own - group.by_table.begin()].lock();
     if (addressed->remapper() == call.wrapper) return evicted;
     addressed->working_store()->reset(evicted);

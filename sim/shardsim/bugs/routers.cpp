@@ -16,13 +16,14 @@ using Key = KeyedJaggedTensor::Key;
 // Selecting the collision tables' features is skipped if they are the batch's first ones in order,
 // whether or not others follow.
 void skip_selecting_leading_features(RankParts& parts) {
-  wrap_router(parts, [](RouteCall& call) {
+  wrap_router(parts, [note_run = parts.note_run](RouteCall& call) {
     std::vector<Key> wanted;
     std::vector<Key> others;
     for (std::size_t route = 0; route < call.keys.size(); ++route) {
       const bool is_managed = call.table->lookups[route].table.managed_collision.has_value();
       (is_managed ? wanted : others).push_back(call.keys[route]);
     }
+    if (!wanted.empty()) note_run();
     const std::vector<Key>& given = call.batch.keys();
     const auto first_difference = std::ranges::mismatch(wanted, given, {}, &Key::name, &Key::name);
     if (!wanted.empty() && first_difference.in1 == wanted.end() && wanted.size() < given.size()) {
@@ -37,7 +38,9 @@ void skip_selecting_leading_features(RankParts& parts) {
 // its own routed copy.
 void release_batch_after_first_module(RankParts& parts) {
   if (parts.pipeline == PipelineType::None) return;
-  wrap_router(parts, [step = std::int64_t{-1}, first_pools = false](RouteCall& call) mutable {
+  wrap_router(parts, [step = std::int64_t{-1}, first_pools = false,
+                      note_run = parts.note_run](RouteCall& call) mutable {
+    note_run();
     const bool pools = call.table->lookups.front().table.pooling != Pooling::None;
     if (std::exchange(step, call.step.step) != call.step.step) first_pools = pools;
     if (pools != first_pools) call.batch = {};
@@ -47,10 +50,12 @@ void release_batch_after_first_module(RankParts& parts) {
 
 // A mean over row shards needs a divisor for each bag, which for a sum is 1.
 void write_divisors_into_lengths(RankParts& parts) {
-  wrap_router(parts, [](RouteCall& call) {
+  wrap_router(parts, [note_run = parts.note_run](RouteCall& call) {
     const std::vector<LookupRoute>& routes = call.table->lookups;
-    const bool needs_divisors = std::ranges::any_of(routes, [](const LookupRoute& route) {
-      return route.table.pooling == Pooling::Mean && route.row_shard_count > 1;
+    const bool needs_divisors = std::ranges::any_of(routes, [&](const LookupRoute& route) {
+      if (route.table.pooling != Pooling::Mean) return false;
+      note_run();
+      return route.row_shard_count > 1;
     });
     for (std::size_t route = 0; needs_divisors && route < routes.size(); ++route) {
       if (routes[route].table.pooling != Pooling::Sum) continue;
@@ -64,8 +69,9 @@ void write_divisors_into_lengths(RankParts& parts) {
 }
 
 void size_permuted_ids_from_input(RankParts& parts) {
-  wrap_router(parts, [](RouteCall& call) {
+  wrap_router(parts, [note_run = parts.note_run](RouteCall& call) {
     const std::int64_t room = call.batch.values().size();
+    if (is_variable(call.batch)) note_run();
     if (is_variable(call.batch) && room < call.routed.ids.size()) {
       call.routed.ids = call.routed.ids.slice({0, room});
     }
@@ -75,11 +81,12 @@ void size_permuted_ids_from_input(RankParts& parts) {
 
 void narrow_uneven_boundaries(RankParts& parts) {
   const std::vector<Lookup> lookups = lookups_of(parts.config.tables);
-  wrap_router(parts, [lookups, plan = plan_of(parts)](RouteCall& call) {
+  wrap_router(parts, [lookups, plan = plan_of(parts), note_run = parts.note_run](RouteCall& call) {
     auto table = std::make_shared<RouteTable>(*call.table);
     for (LookupRoute& route : table->lookups) {
       const bool is_uneven = !route.table.row_sizes.empty() || !route.table.row_capacities.empty();
       if (!is_uneven || route.table.managed_collision) continue;
+      note_run();
       TablePlan narrowed = plan.tables[lookups[route.lookup].table];
       for (Shard& shard : narrowed.shards) {
         shard.rows = {static_cast<std::int32_t>(shard.rows.begin),
@@ -109,13 +116,15 @@ void count_ids_by_rank(const RouteCall& call, std::size_t lookup) {
 }
 
 void divide_ids_without_range_check(RankParts& parts) {
-  wrap_router(parts, [](RouteCall& call) {
+  wrap_router(parts, [note_run = parts.note_run](RouteCall& call) {
     auto table = std::make_shared<RouteTable>(*call.table);
     for (std::size_t lookup = 0; lookup < table->lookups.size(); ++lookup) {
       TableConfig& config = table->lookups[lookup].table;
       const bool divides = table->lookups[lookup].row_shard_count > 1 && config.row_sizes.empty() &&
                            config.row_capacities.empty() && !config.managed_collision;
-      if (!divides || config.bounds_check != BoundsCheck::Replace) continue;
+      if (config.bounds_check != BoundsCheck::Replace) continue;
+      note_run();
+      if (!divides) continue;
       count_ids_by_rank(call, lookup);
       config.num_embeddings = std::numeric_limits<std::int64_t>::max();
     }
@@ -146,8 +155,11 @@ void renumber_positions(const RouteTable& table, std::span<const std::int64_t> c
 }
 
 void count_positions_after_splitting(RankParts& parts) {
-  wrap_router(parts, [](RouteCall& call) {
+  wrap_router(parts, [note_run = parts.note_run](RouteCall& call) {
     call.forward();
+    for (const LookupRoute& route : call.table->lookups) {
+      if (route.table.feature_processor) note_run();
+    }
     const RoutedIds& routed = call.routed;
     call.stream.enqueue({.label = "count positions",
                          .reads = {routed.counts.region(), routed.lengths.region()},

@@ -4,8 +4,6 @@
 
 #include <algorithm>
 
-#include "shardsim/core/names.h"
-
 namespace shardsim::sim::checks {
 namespace {
 
@@ -20,19 +18,11 @@ double ratio_of(std::int64_t part, std::int64_t whole) {
   return static_cast<double>(part) / static_cast<double>(whole);
 }
 
-std::string ignored_decay_of(const OptimizerConfig& optimizer) {
-  if (optimizer.weight_decay == 0) return {};
-  if (optimizer.type == OptimizerType::Sgd || optimizer.type == OptimizerType::Adagrad) {
-    return fmt::format(
-        "weight_decay is {}, but {} has none; remove it, or choose another optimizer",
-        optimizer.weight_decay, name_of(optimizer.type));
-  }
-  if (optimizer.type != OptimizerType::RowwiseAdagrad ||
-      optimizer.weight_decay_mode != WeightDecayMode::None) {
-    return {};
-  }
-  return fmt::format("weight_decay is {}, but {} ignores it until weight_decay_mode is set",
-                     optimizer.weight_decay, name_of(optimizer.type));
+/// A float holds every integer up to 2^24, and so does each wider type.
+bool has_wide_id(const DealtBatch& batch) {
+  return std::ranges::any_of(batch.features.values, [](std::int64_t id) {
+    return static_cast<std::uint64_t>(id) > (std::uint64_t{1} << 24U);
+  });
 }
 
 std::string replacements_of(const TableActivity& totals) {
@@ -53,6 +43,10 @@ Rank first_holder(const Subject& subject, std::int32_t table, std::int64_t row_s
 }  // namespace
 
 void ActivityLog::add(const ModelledStep& step) {
+  if (!ledger_.has_seen_event(Check::LosslessIntegers) &&
+      std::ranges::any_of(step.dealt->ranks, has_wide_id)) {
+    ledger_.note_event(Check::LosslessIntegers);
+  }
   for (std::int32_t table = 0; table < subject_.table_count(); ++table) {
     const oracle::TableStep& done = step.tables[table];
     TableLog& log = tables_[table];
@@ -73,11 +67,19 @@ void ActivityLog::add(const ModelledStep& step) {
     log.totals.misses += done.misses;
     log.totals.evictions += done.evictions;
     log.totals.trained_evictions += done.trained_evictions;
+    // A row that was never trained looks the same whether or not it is reset.
+    if (done.trained_evictions > 0) ledger_.note_event(Check::EvictionReset);
     if (!done.admitting) continue;
     ++log.admitting_steps;
     log.admissible_ids += id_count;
     log.admissible_misses += done.misses;
   }
+}
+
+TableActivity ActivityLog::of(std::int32_t table) const {
+  TableActivity totals = tables_[table].totals;
+  totals.changed_weights = ledger_.changed_weights(table);
+  return totals;
 }
 
 std::string ActivityLog::skew_of(std::int32_t table) const {
@@ -131,7 +133,6 @@ std::vector<Warning> ActivityLog::warnings() const {
     warn("skewed-routing", skew_of(table));
     warn("collision-misses", misses_of(table));
     warn("replaced-ids", replacements_of(tables_[table].totals));
-    warn("ignored-weight-decay", ignored_decay_of(config.optimizer));
   }
   return warnings;
 }

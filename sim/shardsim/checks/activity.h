@@ -5,19 +5,21 @@
 #include <unordered_set>
 #include <vector>
 
+#include "shardsim/checks/ledger.h"
 #include "shardsim/checks/subject.h"
 #include "shardsim/checks/verdict.h"
 
 namespace shardsim::sim::checks {
 
-/// Follows what happens to each table's ids, and warns of what was probably not meant.
+/// Follows what happens to each table's ids. It notes the events that checks await, and warns of
+/// what was probably not meant.
 class ActivityLog {
  public:
-  explicit ActivityLog(const Subject& subject)
-      : subject_(subject), tables_(subject.table_count()) {}
+  ActivityLog(const Subject& subject, Ledger& ledger)
+      : subject_(subject), ledger_(ledger), tables_(subject.table_count()) {}
 
   void add(const ModelledStep& step);
-  [[nodiscard]] const TableActivity& of(std::int32_t table) const { return tables_[table].totals; }
+  [[nodiscard]] TableActivity of(std::int32_t table) const;
   [[nodiscard]] std::vector<Warning> warnings() const;
 
  private:
@@ -37,6 +39,7 @@ class ActivityLog {
   [[nodiscard]] std::string misses_of(std::int32_t table) const;
 
   const Subject& subject_;
+  Ledger& ledger_;
   std::vector<TableLog> tables_;
 };
 

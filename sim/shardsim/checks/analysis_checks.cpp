@@ -129,6 +129,7 @@ AnalysisVerdict judge_analysis(const AnalysisScenario& scenario, const AnalysisO
   if (check_share_ranges(scenario, seen, verdict)) check_each_sample_once(scenario, seen, verdict);
   check_file_order(seen, verdict);
   // Errors and missing files are only consequences of what has been found so far.
+  verdict.idle_bug = seen.idle_bug;
   if (verdict.ok()) verdict.findings = seen.failures;
   if (verdict.ok()) check_result_files(scenario, seen, verdict);
   return verdict;

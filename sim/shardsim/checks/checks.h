@@ -113,6 +113,7 @@ void check_state_parity(const Subject& subject, const Site& site, const StateRep
                         const StateReported* twin, Ledger& ledger);
 
 // runtime_checks
+[[nodiscard]] Check check_broken_by(const RuntimeFailure& failure);
 void check_runtime(const RuntimeReport& runtime, Ledger& ledger);
 
 }  // namespace shardsim::sim::checks

@@ -64,7 +64,7 @@ class Judge::Impl {
         subject_(checks::subject_of(scenario)),
         ledger_(subject_),
         layouts_(scenario.world_size),
-        activity_(subject_),
+        activity_(subject_, ledger_),
         pools_(scenario, ledger_),
         initial_(scenario.world_size),
         final_(scenario.world_size) {
@@ -120,6 +120,8 @@ class Judge::Impl {
       verdict.tables[table].activity = activity_.of(table);
     }
     verdict.verified_steps = verified_steps_;
+    verdict.next_step = first_step_.value_or(0) + verified_steps_;
+    verdict.stale_steps = stale_steps_;
     verdict.digest = output_digest_ + pools_.digest();
     const checks::CheckpointLink link = options_.link ? *options_.link : checks::CheckpointLink();
     if (!link.is_continued) verdict.digest += checks::digest_state(subject_);
@@ -275,6 +277,7 @@ class Judge::Impl {
     }
     checks::judge_forward(subject_, judges_twin_, inbox, ledger_);
     if (next_end_ < next_forward_) {
+      if (dealt_step(next_end_)->dealt->info.training) ++stale_steps_;
       std::vector<oracle::TableStep>& open = dealt_step(next_end_)->modelled.tables;
       for (std::size_t table = 0; table < open.size(); ++table) {
         open[table].drop_rows_reset_by(inbox.modelled.tables[table]);
@@ -412,6 +415,7 @@ class Judge::Impl {
   bool awaits_sync_ = false;
   std::int64_t dealt_training_steps_ = 0;
   std::int64_t verified_steps_ = 0;
+  std::int64_t stale_steps_ = 0;
   std::uint64_t output_digest_ = 0;
 };
 

@@ -57,7 +57,7 @@ class Judge final : public ObservationSink {
   [[nodiscard]] bool has_findings() const override;
 
   /// Adds what the runtime saw, and what never arrived. A rank's ShapeError is a finding of
-  /// shape-invariants, and any other error of no-deadlock.
+  /// shape-invariants, and any other error of rank-error.
   [[nodiscard]] Verdict finish(const RuntimeReport& runtime);
 
  private:

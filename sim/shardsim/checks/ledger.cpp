@@ -10,12 +10,13 @@ namespace {
 std::string_view reason_to_skip(Check check) {
   switch (check) {
     case Check::IdRouting:
-    case Check::LosslessIntegers:
       return "no batch had any ids";
+    case Check::LosslessIntegers:
+      return "no id was above 2^24, so none could lose bits";
     case Check::ReferenceForward:
       return "no batch had any outputs";
     case Check::ReferenceUpdate:
-      return "no row was trained";
+      return "no update was large enough to tell from none";
     case Check::FusedKernelParity:
       return "no twin with the other kernel had anything to compare";
     case Check::ReplicaAgreement:
@@ -23,11 +24,11 @@ std::string_view reason_to_skip(Check check) {
     case Check::CollectiveMatch:
       return "no collective was matched";
     case Check::HappensBefore:
-      return "no access to a buffer was tracked";
+      return "no two streams used one buffer";
     case Check::DevicePlacement:
       return "no operand was tracked";
     case Check::EvictionReset:
-      return "no id was admitted to a collision table";
+      return "no trained row was evicted";
     case Check::ReadOnly:
       return "no step evaluated";
     case Check::CheckpointRoundtrip:
@@ -35,6 +36,11 @@ std::string_view reason_to_skip(Check check) {
     default:
       return "the ranks reported nothing to compare";
   }
+}
+
+bool awaits_event(Check check) {
+  return check == Check::LosslessIntegers || check == Check::ReferenceUpdate ||
+         check == Check::HappensBefore || check == Check::EvictionReset;
 }
 
 }  // namespace
@@ -70,7 +76,7 @@ void Ledger::fail(Check check, const Site& site, std::string_view message,
 
 void Ledger::fail(Check check, Finding finding) {
   result_of(check).status = CheckStatus::Fail;
-  finding.check = kCheckNames[static_cast<std::size_t>(check)];
+  finding.check = name_of_check(check);
   findings_.push_back(std::move(finding));
 }
 
@@ -81,10 +87,17 @@ void Ledger::close(std::string_view cut_short, Verdict& verdict) const {
     CheckResult& result = verdict.checks[index];
     result.name = kCheckNames[index];
     if (result.status == CheckStatus::Fail) continue;
-    result.status = result.compared > 0 ? CheckStatus::Pass : CheckStatus::Skipped;
-    if (result.status == CheckStatus::Pass) continue;
-    const bool own_reason = cut_short.empty() || check == Check::CheckpointRoundtrip;
-    result.reason = own_reason ? reason_to_skip(check) : cut_short;
+    const bool lacks_event = awaits_event(check) && !has_seen_event(check);
+    const bool could_have_failed = result.compared > result.inconclusive && !lacks_event;
+    result.status = could_have_failed ? CheckStatus::Pass : CheckStatus::Skipped;
+    if (could_have_failed) continue;
+    if (!cut_short.empty() && check != Check::CheckpointRoundtrip) {
+      result.reason = cut_short;
+    } else if (result.compared > 0 && !lacks_event) {
+      result.reason = "every comparison was inconclusive";
+    } else {
+      result.reason = reason_to_skip(check);
+    }
   }
   verdict.findings = findings_;
 }

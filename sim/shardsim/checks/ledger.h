@@ -2,6 +2,7 @@
 
 #include <array>
 #include <bit>
+#include <bitset>
 #include <cstdint>
 #include <set>
 #include <string>
@@ -29,6 +30,7 @@ enum class Check : std::uint8_t {
   ReplicaAgreement,
   CollectiveMatch,
   NoDeadlock,
+  RankError,
   HappensBefore,
   DevicePlacement,
   EvictionReset,
@@ -36,6 +38,10 @@ enum class Check : std::uint8_t {
   ExactlyOnce,
   CheckpointRoundtrip,
 };
+
+[[nodiscard]] constexpr std::string_view name_of_check(Check check) {
+  return kCheckNames[static_cast<std::size_t>(check)];
+}
 
 /// Where something was compared; -1 for what does not apply.
 struct Site {
@@ -56,7 +62,8 @@ struct Site {
 /// Counts comparisons, and keeps the first finding of each check and table.
 class Ledger {
  public:
-  explicit Ledger(const Subject& subject) : subject_(subject) {}
+  explicit Ledger(const Subject& subject)
+      : subject_(subject), changed_weights_(subject.table_count()) {}
 
   void count(Check check, std::int64_t compared) { result_of(check).compared += compared; }
 
@@ -77,6 +84,22 @@ class Ledger {
     return expected.contains(observed) && std::isfinite(observed);
   }
 
+  /// Some checks also compare what lies still, which shows nothing about the event that they are
+  /// for. They pass only once it has occurred.
+  void note_event(Check check) { events_.set(static_cast<std::size_t>(check)); }
+  [[nodiscard]] bool has_seen_event(Check check) const {
+    return events_.test(static_cast<std::size_t>(check));
+  }
+
+  /// Weights that would have failed reference-update had they stayed as they were.
+  void count_changed_weights(std::int32_t table, std::int64_t count) {
+    changed_weights_[table] += count;
+    if (count > 0) note_event(Check::ReferenceUpdate);
+  }
+  [[nodiscard]] std::int64_t changed_weights(std::int32_t table) const {
+    return changed_weights_[table];
+  }
+
   /// The message gets the site's table, feature and step in front.
   void fail(Check check, const Site& site, std::string_view message,
             std::optional<Element> element = std::nullopt);
@@ -88,8 +111,8 @@ class Ledger {
     return results_[static_cast<std::size_t>(check)].status == CheckStatus::Fail;
   }
 
-  /// Fills in the checks and the findings. One that compared nothing is skipped, for the reason
-  /// that is its own or else for `cut_short`, if that is not empty.
+  /// Fills in the checks and the findings. One that could not have failed is skipped, for the
+  /// reason that is its own or else for `cut_short`, if that is not empty.
   void close(std::string_view cut_short, Verdict& verdict) const;
 
  private:
@@ -97,6 +120,8 @@ class Ledger {
 
   const Subject& subject_;
   std::array<CheckResult, kCheckNames.size()> results_;
+  std::bitset<kCheckNames.size()> events_;
+  std::vector<std::int64_t> changed_weights_;  ///< By table.
   std::vector<Finding> findings_;
   std::set<std::pair<Check, std::int32_t>> reported_;
 };

@@ -18,6 +18,7 @@ void verify_changed_rows(const Site& site, const oracle::ShardPrediction& predic
   std::vector<oracle::Interval> expected;
   std::vector<float> after;
   bool failed = false;
+  std::int64_t changed_count = 0;
   for (std::int64_t place = 0; place < count_of(observed.rows); ++place) {
     const std::int64_t row = observed.rows[place];
     const auto changed = std::ranges::lower_bound(prediction.rows, row);
@@ -26,7 +27,9 @@ void verify_changed_rows(const Site& site, const oracle::ShardPrediction& predic
     gather_row(observed, place, shard.shape(), after);
     std::vector<float>& values = shard.touch(row).values;
     for (std::int64_t i = 0; i < count_of(after) && !failed; ++i) {
-      const bool storable = !fp16 || i >= shard.shape().weights || oracle::is_fp16(after[i]);
+      const bool is_weight = i < shard.shape().weights;
+      if (is_weight && !expected[i].contains(values[i])) ++changed_count;
+      const bool storable = !fp16 || !is_weight || oracle::is_fp16(after[i]);
       if (ledger.admits(Check::ReferenceUpdate, expected[i], after[i], values[i]) && storable) {
         continue;
       }
@@ -39,6 +42,7 @@ void verify_changed_rows(const Site& site, const oracle::ShardPrediction& predic
     }
     values = after;
   }
+  ledger.count_changed_weights(site.table, changed_count);
 }
 
 void verify_position_weights(const Site& site, std::span<const oracle::Interval> expected,

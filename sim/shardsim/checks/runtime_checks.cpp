@@ -1,6 +1,6 @@
-// collective-match, no-deadlock, happens-before and device-placement. The runtime proves them as
-// the ranks run, because a violation would hang a run or corrupt its memory; this file turns what
-// it saw into results.
+// collective-match, no-deadlock, rank-error, happens-before and device-placement. The runtime
+// proves them as the ranks run, because a violation would hang a run or corrupt its memory; this
+// file turns what it saw into results.
 //
 // They leave out the schedules that did not run, except that happens-before sees an unordered
 // access even where this schedule was lucky.
@@ -12,7 +12,7 @@ namespace shardsim::sim::checks {
 namespace {
 
 Check check_broken_by_error(const std::exception_ptr& error) {
-  if (!error) return Check::NoDeadlock;
+  if (!error) return Check::RankError;
   try {
     std::rethrow_exception(error);
   } catch (const ShapeError&) {
@@ -21,12 +21,16 @@ Check check_broken_by_error(const std::exception_ptr& error) {
     if (fault.kind() == KernelFault::Kind::Access) return Check::ShapeInvariants;
     return fault.kind() == KernelFault::Kind::Order ? Check::HappensBefore : Check::NoDeadlock;
   } catch (...) {
-    return Check::NoDeadlock;
+    return Check::RankError;
   }
 }
 
+}  // namespace
+
 Check check_broken_by(const RuntimeFailure& failure) {
   switch (failure.kind) {
+    case FailureKind::Deadlock:
+      return Check::NoDeadlock;
     case FailureKind::CollectiveMismatch:
       return Check::CollectiveMatch;
     case FailureKind::Race:
@@ -38,12 +42,14 @@ Check check_broken_by(const RuntimeFailure& failure) {
   }
 }
 
-}  // namespace
-
 void check_runtime(const RuntimeReport& runtime, Ledger& ledger) {
   ledger.count(Check::CollectiveMatch, runtime.matched_collectives);
-  ledger.count(Check::NoDeadlock, runtime.finished_ranks);
+  if (!runtime.failure && !runtime.stopped) {
+    ledger.count(Check::NoDeadlock, runtime.finished_ranks);
+    ledger.count(Check::RankError, runtime.finished_ranks);
+  }
   ledger.count(Check::HappensBefore, runtime.ordered_accesses);
+  if (runtime.could_race) ledger.note_event(Check::HappensBefore);
   ledger.count(Check::DevicePlacement, runtime.placed_operands);
   if (!runtime.failure) return;
   const RuntimeFailure& failure = *runtime.failure;

@@ -82,7 +82,7 @@ class TargetJudge::Impl {
         subject_(checks::subject_of(scenario)),
         ledger_(subject_),
         layouts_(scenario.world_size),
-        activity_(subject_),
+        activity_(subject_, ledger_),
         inbox_(scenario.world_size) {
     subject_.is_outside = true;
     subject_.reports_residents = sight.residents;
@@ -125,6 +125,7 @@ class TargetJudge::Impl {
 
   void judge_step(std::vector<RankAnswer> ranks, const std::vector<bool>& complete) {
     ledger_.count(Check::NoDeadlock, subject_.world_size());
+    ledger_.count(Check::RankError, subject_.world_size());
     judge_lookups(ranks);
     if (!can_go_on()) return;
     const StepInfo& info = inbox_.dealt->info;
@@ -141,7 +142,9 @@ class TargetJudge::Impl {
     if (!ledger_.has_findings()) ++verified_steps_;
   }
 
-  void note_failure(Finding finding) { ledger_.fail(Check::NoDeadlock, std::move(finding)); }
+  void note_failure(Finding finding, bool is_hang) {
+    ledger_.fail(is_hang ? Check::NoDeadlock : Check::RankError, std::move(finding));
+  }
 
   [[nodiscard]] bool can_go_on() const { return !ledger_.has_findings() && !lost_state_; }
 
@@ -152,21 +155,15 @@ class TargetJudge::Impl {
     for (std::size_t index = 0; index < verdict.checks.size(); ++index) {
       CheckResult& check = verdict.checks[index];
       const std::string_view reason = blind_spot(static_cast<Check>(index), sight_);
-      if (check.status == CheckStatus::Skipped && !reason.empty()) check.reason = reason;
+      const bool saw_nothing = check.status == CheckStatus::Skipped && check.compared == 0;
+      if (saw_nothing && !reason.empty()) check.reason = reason;
     }
     verdict.warnings = activity_.warnings();
-    if (lost_state_) {
-      verdict.warnings.push_back(
-          {"unknown-state",
-           fmt::format("nothing was judged after step {}: its update is not exact in fp32, and the "
-                       "target does not report how it rounded",
-                       inbox_.dealt->info.step)});
-    }
     if (layouts_.is_complete()) verdict.tables = checks::summarize_tables(layouts_, subject_);
     for (std::int32_t table = 0; table < count_of(verdict.tables); ++table) {
       verdict.tables[table].activity = activity_.of(table);
     }
-    verdict.verified_steps = verified_steps_;
+    verdict.next_step = verdict.verified_steps = verified_steps_;
     verdict.digest = output_digest_ + (sight_.state ? checks::digest_state(subject_) : 0);
     if (record_ != nullptr && sight_.state) checks::record_rows(subject_, *record_);
     return verdict;
@@ -179,7 +176,7 @@ class TargetJudge::Impl {
     throw InputError(fmt::format("table \"{}\", feature \"{}\", step {}, rank {}: {}",
                                  subject_.config.tables[lookup.table].name, lookup.feature,
                                  inbox_.modelled.number(), rank, refusal),
-                     "Mend the data, or set the table's bounds_check or truncate.");
+                     "Fix the data, or set the table's bounds_check or truncate.");
   }
 
   void judge_lookups(std::vector<RankAnswer>& ranks) {
@@ -287,7 +284,9 @@ void TargetJudge::judge_step(std::vector<RankAnswer> ranks, const std::vector<bo
   impl_->judge_step(std::move(ranks), complete);
 }
 
-void TargetJudge::note_failure(Finding finding) { impl_->note_failure(std::move(finding)); }
+void TargetJudge::note_failure(Finding finding, bool is_hang) {
+  impl_->note_failure(std::move(finding), is_hang);
+}
 
 bool TargetJudge::can_go_on() const { return impl_->can_go_on(); }
 

@@ -67,7 +67,7 @@ class TargetJudge {
   /// `complete` says, by table, whether every row that was ever used was asked for.
   void judge_step(std::vector<RankAnswer> ranks, const std::vector<bool>& complete);
   /// The target raised an error, crashed or hung.
-  void note_failure(Finding finding);
+  void note_failure(Finding finding, bool is_hang);
 
   /// False after a finding, or once the oracle no longer knows the target's state.
   [[nodiscard]] bool can_go_on() const;

@@ -13,12 +13,15 @@
 namespace shardsim::sim {
 
 /// Every check, in the order of reports.
-inline constexpr std::array<std::string_view, 18> kCheckNames = {
-    "preflight",           "global-size-agreement", "exact-cover",       "shape-invariants",
-    "id-routing",          "lossless-integers",     "reference-forward", "reference-update",
-    "fused-kernel-parity", "replica-agreement",     "collective-match",  "no-deadlock",
-    "happens-before",      "device-placement",      "eviction-reset",    "read-only",
-    "exactly-once",        "checkpoint-roundtrip"};
+inline constexpr std::array<std::string_view, 19> kCheckNames = {
+    "preflight",           "global-size-agreement", "exact-cover",         "shape-invariants",
+    "id-routing",          "lossless-integers",     "reference-forward",   "reference-update",
+    "fused-kernel-parity", "replica-agreement",     "collective-match",    "no-deadlock",
+    "rank-error",          "happens-before",        "device-placement",    "eviction-reset",
+    "read-only",           "exactly-once",          "checkpoint-roundtrip"};
+
+/// What a command concludes. `Unchecked`: nothing failed, but the question has no answer.
+enum class Judgement : std::uint8_t { Pass, Unchecked, Fail };
 
 enum class CheckStatus : std::uint8_t { Pass, Fail, Skipped };
 
@@ -63,8 +66,7 @@ struct Warning {
   std::string table;
 };
 
-/// Something that was asked for and never happened, or a question that the run cannot answer. It
-/// keeps a run without findings from passing.
+/// Something that never happened, or a question that the run cannot answer.
 struct Unchecked {
   std::string kind;     ///< The key, flag or rule that it is about, such as "eval_steps".
   std::string message;  ///< Reads on its own: the reason, and what would answer the question.
@@ -80,6 +82,7 @@ struct TableActivity {
   std::int64_t misses = 0;             ///< Ids that owned none after it.
   std::int64_t evictions = 0;          ///< Rows taken from a resident.
   std::int64_t trained_evictions = 0;  ///< Those of them that had been trained.
+  std::int64_t changed_weights = 0;    ///< Updates that were large enough to tell from none.
 };
 
 /// A table as the lowest rank published it.
@@ -97,10 +100,13 @@ struct TableSummary {
 struct Verdict {
   std::vector<CheckResult> checks;  ///< One for each of kCheckNames.
   std::vector<Finding> findings;
-  std::vector<Unchecked> unchecked;
+  std::vector<Unchecked> unchecked;    ///< What was asked for. Any of it keeps a run from passing.
+  std::vector<Unchecked> not_covered;  ///< What nobody asked for, and a pass leaves open.
   std::vector<Warning> warnings;
   std::vector<TableSummary> tables;
   std::int64_t verified_steps = 0;
+  std::int64_t next_step = 0;    ///< The number after that of the last verified step.
+  std::int64_t stale_steps = 0;  ///< Looked up before the update of the step before them.
   /// Of all outputs, and of the final weights and state of the touched rows.
   std::uint64_t digest = 0;
   std::string target;       ///< The name and version of the outside program that ran, if one did.

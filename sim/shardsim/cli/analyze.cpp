@@ -35,7 +35,7 @@ ExitStatus verify_analysis(const Arguments& arguments, Console& console) {
   sim::Page page(console.out_style);
   sim::add_analysis_verdict(page, verdict);
   console.out << (arguments.has("--json") ? sim::analysis_verdict_json(verdict) : page.text());
-  return verdict.ok() ? ExitStatus::Held : ExitStatus::CheckFailed;
+  return exit_status_of(verdict.judgement());
 }
 
 void require_companions(const Arguments& arguments) {

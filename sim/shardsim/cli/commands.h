@@ -1,10 +1,16 @@
 #pragma once
 
+#include "shardsim/checks/verdict.h"
 #include "shardsim/cli/command.h"
 
 // Each command has a file of its name, a line here, and a place in `all_commands`, and examples in
 // examples.cpp.
 namespace shardsim::cli {
+
+[[nodiscard]] inline ExitStatus exit_status_of(sim::Judgement judgement) {
+  if (judgement == sim::Judgement::Pass) return ExitStatus::Held;
+  return judgement == sim::Judgement::Fail ? ExitStatus::CheckFailed : ExitStatus::Lacking;
+}
 
 [[nodiscard]] Command run_command();
 [[nodiscard]] Command plan_command();

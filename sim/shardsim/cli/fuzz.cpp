@@ -19,6 +19,8 @@
 #include "shardsim/report/html/html_report.h"
 #include "shardsim/report/json.h"
 #include "shardsim/report/junit.h"
+#include "shardsim/report/verdict_lines.h"
+#include "shardsim/runner/unchecked.h"
 #include "shardsim/scenario/dealer.h"
 #include "shardsim/scenario/format.h"
 
@@ -157,6 +159,10 @@ ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
 
   sim::FuzzReport report{options.space.seed, around.path, options.inject, options.worker_count};
   report.device = device_from(arguments);
+  if (const auto& model = options.space.around) {
+    report.ignored_keys = sim::ignored_optimizer_keys(*model);
+    report.import_notes = sim::import_notes_of(*model);
+  }
   bool wants_scripts = false;
   if (target) {
     const sim::targets::Declaration declared = sim::targets::Target(*target).declaration();
@@ -183,8 +189,7 @@ ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
   sim::Page page(console.out_style);
   sim::add_fuzz_report(page, report, console.program);
   console.out << (arguments.has("--json") ? sim::fuzz_json(report) : page.text()) << std::flush;
-  if (report.skipped_all()) return ExitStatus::Lacking;
-  return report.ok() ? ExitStatus::Held : ExitStatus::CheckFailed;
+  return exit_status_of(report.judgement());
 }
 
 }  // namespace

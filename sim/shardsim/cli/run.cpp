@@ -23,6 +23,7 @@
 #include "shardsim/report/record_file.h"
 #include "shardsim/report/text.h"
 #include "shardsim/report/trace.h"
+#include "shardsim/report/verdict_lines.h"
 #include "shardsim/runner/mpi_job.h"
 #include "shardsim/scenario/data_file.h"
 #include "shardsim/targets/peer_rules.h"
@@ -117,6 +118,7 @@ class Sweep {
     const auto start = std::chrono::steady_clock::now();
     Progress progress(console_);
     sim::RunReport report{scenario.path, options_.metadata_only, scenario.world_size};
+    report.import_notes = sim::import_notes_of(scenario);
     for (const std::int32_t size : world_sizes) {
       const sim::Scenario resized = sim::with_world(scenario, size);
       const std::string place = fmt::format("world {} of {}: {}", report.worlds.size() + 1,
@@ -264,8 +266,7 @@ ExitStatus execute_run(const Arguments& arguments, Console& console) {
     sim::add_run_report(page, report, console.program);
     console.out << page.text();
   }
-  if (report.has_failure()) return ExitStatus::CheckFailed;
-  return report.ok() ? ExitStatus::Held : ExitStatus::Lacking;
+  return exit_status_of(report.judgement());
 }
 
 }  // namespace
@@ -300,7 +301,7 @@ Command run_command() {
                "Also fail where TorchRec is known to refuse or to answer wrongly",
                Occurs::Optional,
                {"--target"}},
-              {"--require", "CHECK,...", "Fail unless these checks compared something",
+              {"--require", "CHECK,...", "Fail unless these checks could have failed",
                Occurs::Repeated},
               {"--warnings-as-errors", "", "Fail on a warning"},
               file_flag(FileRole::SavedCheckpoint, {"--save",

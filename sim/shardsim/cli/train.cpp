@@ -121,7 +121,7 @@ ExitStatus execute_train(const Arguments& arguments, Console& console) {
     sim::add_training_report(page, job, site, result);
     console.out << page.text();
   }
-  return result.divergence ? ExitStatus::CheckFailed : ExitStatus::Held;
+  return exit_status_of(sim::judgement_of(job, result));
 }
 
 }  // namespace

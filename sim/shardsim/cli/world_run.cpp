@@ -25,28 +25,17 @@ void fail_for_digest(sim::RunResult& result, const sim::RunResult& first) {
   }
 }
 
-std::string why_nothing_was_compared(const sim::Verdict& verdict) {
-  const auto forward = std::ranges::find(verdict.checks, std::string_view("reference-forward"),
-                                         &sim::CheckResult::name);
-  const bool has_reason = forward != verdict.checks.end() && !forward->reason.empty();
-  return fmt::format(
-      "the run compared nothing beyond the layouts{}, so it proves nothing. Give it steps and "
-      "samples, or ask for --metadata-only.",
-      has_reason ? " (" + forward->reason + ")" : "");
-}
-
 std::vector<std::string> unmet_demands(const sim::RunResult& result, const Demands& demands) {
   const sim::Verdict& verdict = result.verdict;
   // A finding stops a run early, which is reason enough for whatever it then skipped.
-  if (!verdict.findings.empty()) return {};
-  if (!verdict.unsupported.empty()) return {verdict.unsupported};
+  if (!verdict.findings.empty() || !verdict.unsupported.empty()) return {};
   std::vector<std::string> unmet;
-  if (!result.ok) unmet.push_back(why_nothing_was_compared(verdict));
   for (const sim::CheckResult& check : verdict.checks) {
     const bool is_required = std::ranges::count(demands.required_checks, check.name) > 0;
-    if (is_required && (check.status == sim::CheckStatus::Skipped || check.compared == 0)) {
-      unmet.push_back(fmt::format("{} is required, but compared nothing{}", check.name,
-                                  check.reason.empty() ? "" : ": " + check.reason));
+    if (is_required && check.status == sim::CheckStatus::Skipped) {
+      unmet.push_back(fmt::format(
+          "{} is required, but {}: {}", check.name,
+          check.compared == 0 ? "compared nothing" : "could not have failed", check.reason));
     }
   }
   if (demands.warnings_as_errors && !verdict.warnings.empty()) {

@@ -79,6 +79,7 @@ class Search {
       if (outcome.was_rerun) ++result_.rerun_count;
       if (!outcome.unsupported.empty()) ++result_.skipped[without_place(outcome.unsupported)];
       if (outcome.was_emulated) ++result_.emulated_count;
+      if (outcome.has_run_fault) result_.has_run_fault = true;
       if (outcome.failed()) note_failure(number, outcome);
     }
   }

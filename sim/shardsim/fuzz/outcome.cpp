@@ -12,10 +12,10 @@
 namespace shardsim::sim::fuzz {
 namespace {
 
-constexpr std::size_t kFixedFieldCount = 10;
+constexpr std::size_t kFixedFieldCount = 11;
 
 bool names_dead_rank(const Finding& finding, Rank rank) {
-  return finding.check == "no-deadlock" && finding.ranks == std::vector{rank} &&
+  return finding.check == "rank-error" && finding.ranks == std::vector{rank} &&
          finding.message.find(fmt::format("rank {} died", rank)) != std::string::npos;
 }
 
@@ -70,7 +70,7 @@ class Examination {
       if (!names_dead_rank(finding, dead_rank)) fail(finding.check, finding.message, finding.kind);
     }
     if (dead_rank >= 0 && findings.empty() && !all_ranks_finished(result)) {
-      fail("no-deadlock", fmt::format("rank {} died, and no finding says so", dead_rank));
+      fail("rank-error", fmt::format("rank {} died, and no finding says so", dead_rank));
     }
     return result;
   }
@@ -80,6 +80,7 @@ class Examination {
     const RunResult first = run(case_.scenario, &record);
     outcome_.unsupported = first.verdict.unsupported;
     outcome_.was_emulated = first.device == name_of_device(ComputeDevice::CudaEmu);
+    outcome_.has_run_fault = first.has_run_fault;
     outcome_.reach = reach_of(case_.scenario, first.verdict, record);
     outcome_.was_rerun = case_.is_rerun && !outcome_.failed();
     if (!outcome_.was_rerun) return;
@@ -136,7 +137,8 @@ Message answer_with(const std::function<Outcome()>& examination) {
                        std::to_string(outcome.reach.checks),
                        outcome.kind,
                        outcome.unsupported,
-                       outcome.was_emulated ? "emulated" : ""};
+                       outcome.was_emulated ? "emulated" : "",
+                       outcome.has_run_fault ? "fault" : ""};
     for (const std::uint64_t features : outcome.reach.features) {
       message.push_back(std::to_string(features));
     }
@@ -159,6 +161,7 @@ Outcome outcome_of(const Reply& reply) {
   outcome.kind = message[7];
   outcome.unsupported = message[8];
   outcome.was_emulated = !message[9].empty();
+  outcome.has_run_fault = !message[10].empty();
   for (std::size_t i = kFixedFieldCount; i < message.size(); ++i) {
     outcome.reach.features.push_back(std::stoull(message[i]));
   }

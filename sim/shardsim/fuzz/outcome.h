@@ -32,6 +32,7 @@ struct Outcome {
   std::string kind;         ///< Of the finding.
   std::string unsupported;  ///< Why a target did not run it, if so.
   bool was_emulated = false;
+  bool has_run_fault = false;
 
   [[nodiscard]] bool failed() const { return !check.empty(); }
 };

@@ -11,6 +11,8 @@
 #include "shardsim/report/json.h"
 #include "shardsim/report/json_values.h"
 #include "shardsim/report/text.h"
+#include "shardsim/report/verdict_lines.h"
+#include "shardsim/runner/unchecked.h"
 
 namespace shardsim::sim {
 namespace {
@@ -138,6 +140,11 @@ Json measured_plan_json(const analysis::PlanAdvice& advice,
   return {{"step_milliseconds", measured.step_milliseconds}, {"tables", std::move(tables)}};
 }
 
+std::vector<Unchecked> unchecked_in(const AnalysisVerdict& verdict) {
+  if (verdict.judgement() != Judgement::Unchecked) return {};
+  return {unreached_fault(verdict.idle_bug)};
+}
+
 }  // namespace
 
 void add_analysis_report(Page& page, const AnalysisReport& report, std::string_view program) {
@@ -203,7 +210,8 @@ void add_analysis_verdict(Page& page, const AnalysisVerdict& verdict) {
   for (const Finding& finding : verdict.findings) {
     page.paragraph({finding.check + "  ", Tone::Bad}, {finding.message}, 0);
   }
-  page.line({verdict.ok() ? Cell{"PASS ", Tone::Good} : Cell{"FAIL ", Tone::Bad},
+  add_unchecked(page, unchecked_in(verdict));
+  page.line({verdict_word(verdict.judgement()),
              {fmt::format("{} in {} comparisons, in the simulator",
                           counted(count_of(verdict.findings), "finding"),
                           with_commas(verdict.compared))}});
@@ -216,7 +224,9 @@ std::string analysis_verdict_json(const AnalysisVerdict& verdict) {
         {{"check", finding.check}, {"message", finding.message}, {"ranks", finding.ranks}});
   }
   return json_line({{"format", kJsonFormat},
-                    {"ok", verdict.ok()},
+                    {"ok", verdict.judgement() == Judgement::Pass},
+                    {"verdict", name_of_judgement(verdict.judgement())},
+                    {"unchecked", notes_json(unchecked_in(verdict))},
                     {"backend", "sim"},
                     {"compared", verdict.compared},
                     {"findings", std::move(findings)}}) +

@@ -10,6 +10,8 @@
 #include "shardsim/io/atomic_file.h"
 #include "shardsim/kernels/lookup_kernel.h"
 #include "shardsim/report/text.h"
+#include "shardsim/report/verdict_lines.h"
+#include "shardsim/runner/unchecked.h"
 #include "shardsim/scenario/format.h"
 
 namespace shardsim::sim {
@@ -166,8 +168,7 @@ void add_fuzz_verdict(Page& page, const FuzzReport& report) {
   const std::string others = report.target.empty()
                                  ? with_commas(result.rerun_count) + " of them repeated"
                                  : with_commas(result.skipped_count()) + " more skipped";
-  Cell word = failed == 0 ? Cell{"PASS ", Tone::Good} : Cell{"FAIL ", Tone::Bad};
-  if (report.skipped_all()) word = {"SKIPPED ", Tone::Caution};
+  Cell word = verdict_word(report.judgement());
   if (result.was_interrupted) word = {"INTERRUPTED ", Tone::Caution};
   page.blank_line();
   page.line({word,
@@ -180,6 +181,21 @@ void add_fuzz_verdict(Page& page, const FuzzReport& report) {
 }
 
 }  // namespace
+
+std::vector<Unchecked> FuzzReport::unchecked() const {
+  std::vector<Unchecked> all = ignored_keys;
+  if (!result.failures.empty() || result.was_interrupted) return all;
+  if (result.skipped_count() == result.case_count) {
+    all.push_back({"unsupported", "the target ran none of the cases"});
+  }
+  if (!injected.empty() && !result.has_run_fault) all.push_back(unreached_fault(injected));
+  return all;
+}
+
+Judgement FuzzReport::judgement() const {
+  if (!result.failures.empty()) return Judgement::Fail;
+  return result.was_interrupted || !unchecked().empty() ? Judgement::Unchecked : Judgement::Pass;
+}
 
 void save_failures(FuzzReport& report, const std::string& folder, std::string_view program) {
   for (const fuzz::Failure& failure : report.result.failures) {
@@ -207,6 +223,8 @@ void add_fuzz_report(Page& page, const FuzzReport& report, std::string_view prog
   for (std::size_t i = 0; i < report.saved.size(); ++i) {
     add_failure(page, report.result.failures[i], report.saved[i], program);
   }
+  add_unchecked(page, report.unchecked());
+  add_not_covered(page, report.import_notes);
   add_fuzz_verdict(page, report);
 }
 

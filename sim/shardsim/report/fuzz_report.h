@@ -26,16 +26,13 @@ struct FuzzReport {
   std::vector<SavedFailure> saved;  ///< One for each of the result's failures.
   std::string target;  ///< The name and version of the outside program that ran, if one did.
   std::string target_device;
-  std::vector<std::string> target_words;  ///< The arguments that reach it.
-
-  [[nodiscard]] bool skipped_all() const {
-    return result.case_count > 0 && result.skipped_count() == result.case_count;
-  }
+  std::vector<std::string> target_words;      ///< The arguments that reach it.
   ComputeDevice device = ComputeDevice::Cpu;  ///< That was asked for.
+  std::vector<Unchecked> ignored_keys;        ///< Of the scenario that the cases are around.
+  std::vector<std::string> import_notes;      ///< Likewise.
 
-  [[nodiscard]] bool ok() const {
-    return result.failures.empty() && !result.was_interrupted && !skipped_all();
-  }
+  [[nodiscard]] std::vector<Unchecked> unchecked() const;
+  [[nodiscard]] Judgement judgement() const;
 };
 
 /// Writes each failure into `folder`, which is made if need be, as a scenario under a comment with

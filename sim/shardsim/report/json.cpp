@@ -6,17 +6,28 @@
 #include "shardsim/report/fuzz_report.h"
 #include "shardsim/report/json_values.h"
 #include "shardsim/report/text.h"
+#include "shardsim/report/verdict_lines.h"
 #include "shardsim/targets/printed_plan.h"
 
 namespace shardsim::sim {
 namespace {
 
-std::string document(bool ok, Json&& members) {
-  Json json = {{"format", kJsonFormat}, {"ok", ok}};
+std::string joined_document(Json json, Json&& members) {
   for (auto member = members.begin(); member != members.end(); ++member) {
     json[member.key()] = std::move(*member);
   }
   return json_line(json) + "\n";
+}
+
+std::string document(bool ok, Json&& members) {
+  return joined_document({{"format", kJsonFormat}, {"ok", ok}}, std::move(members));
+}
+
+std::string document(Judgement judgement, Json&& members) {
+  return joined_document({{"format", kJsonFormat},
+                          {"ok", judgement == Judgement::Pass},
+                          {"verdict", name_of_judgement(judgement)}},
+                         std::move(members));
 }
 
 Json table_json(const TableSummary& table) {
@@ -46,7 +57,8 @@ Json activity_json(const TableSummary& table) {
           {"hits", activity.hits},
           {"misses", activity.misses},
           {"evictions", activity.evictions},
-          {"trained_evictions", activity.trained_evictions}};
+          {"trained_evictions", activity.trained_evictions},
+          {"changed_weights", activity.changed_weights}};
 }
 
 Json check_json(const CheckResult& check) {
@@ -59,11 +71,6 @@ Json check_json(const CheckResult& check) {
                {"inconclusive", check.inconclusive}};
   if (check.status == CheckStatus::Skipped) json["reason"] = check.reason;
   return json;
-}
-
-Json warning_json(const Warning& warning) {
-  return {
-      {"kind", warning.kind}, {"message", warning.message}, {"table", text_or_null(warning.table)}};
 }
 
 Json findings_json(const std::vector<Finding>& findings, const std::vector<std::string>& replay) {
@@ -91,7 +98,8 @@ Json world_json(const WorldReport& world) {
           {"target", text_or_null(verdict.target)},
           {"skipped", text_or_null(verdict.unsupported)},
           {"injected", text_or_null(result.injected)},
-          {"ok", world.ok()},
+          {"ok", world.judgement() == Judgement::Pass},
+          {"verdict", name_of_judgement(world.judgement())},
           {"digest", as_digest(verdict.digest)},
           {"verified_steps", verdict.verified_steps},
           {"schedule_seed", result.schedule_seed},
@@ -100,9 +108,11 @@ Json world_json(const WorldReport& world) {
           {"tables", array_of(verdict.tables, table_json)},
           {"activity", array_of(verdict.tables, activity_json)},
           {"checks", array_of(verdict.checks, check_json)},
-          {"warnings", array_of(verdict.warnings, warning_json)},
+          {"warnings", notes_json(verdict.warnings)},
           {"findings", findings_json(verdict.findings, world.replay)},
           {"unmet", world.unmet},
+          {"unchecked", notes_json(verdict.unchecked)},
+          {"not_covered", notes_json(verdict.not_covered)},
           {"replay", shell_command("shardsim", world.replay)}};
 }
 
@@ -245,9 +255,10 @@ Json failure_json(const fuzz::Failure& failure, const SavedFailure& saved) {
 std::string json_string(std::string_view text) { return json_line(text); }
 
 std::string run_json(const RunReport& report) {
-  return document(report.ok(), {{"scenario", report.scenario},
-                                {"metadata_only", report.metadata_only},
-                                {"runs", array_of(report.worlds, world_json)}});
+  return document(report.judgement(), {{"scenario", report.scenario},
+                                       {"metadata_only", report.metadata_only},
+                                       {"not_covered", not_covered_by(report)},
+                                       {"runs", array_of(report.worlds, world_json)}});
 }
 
 std::string plan_json(const PlanReport& report) {
@@ -274,7 +285,7 @@ std::string printed_plan_json(const targets::PrintedPlan& plan) {
        {"tables", array_of(plan.tables, printed_table_json)},
        {"assumed", array_of(plan.assumed, note_json)},
        {"dropped", array_of(plan.dropped, note_json)},
-       {"warnings", array_of(plan.warnings, warning_json)},
+       {"warnings", notes_json(plan.warnings)},
        {"findings", findings_json(plan.findings, {"plan", (plan.path.starts_with('-') ? "./" : "") +
                                                               plan.path})}});
 }
@@ -285,23 +296,26 @@ std::string fuzz_json(const FuzzReport& report) {
   for (std::size_t i = 0; i < result.failures.size(); ++i) {
     failures.push_back(failure_json(result.failures[i], report.saved[i]));
   }
-  return document(report.ok(), {{"seed", report.seed},
-                                {"injected", text_or_null(report.injected)},
-                                {"target", text_or_null(report.target)},
-                                {"cases", result.case_count - result.skipped_count()},
-                                {"skipped_cases", result.skipped_count()},
-                                {"skipped", result.skipped},
-                                {"repeated_cases", result.rerun_count},
-                                {"emulated_cases", result.emulated_count},
-                                {"seconds", result.seconds},
-                                {"interrupted", result.was_interrupted},
-                                {"coverage", coverage_json(result.coverage)},
-                                {"failures", std::move(failures)}});
+  return document(report.judgement(), {{"seed", report.seed},
+                                       {"injected", text_or_null(report.injected)},
+                                       {"target", text_or_null(report.target)},
+                                       {"cases", result.case_count - result.skipped_count()},
+                                       {"skipped_cases", result.skipped_count()},
+                                       {"skipped", result.skipped},
+                                       {"repeated_cases", result.rerun_count},
+                                       {"emulated_cases", result.emulated_count},
+                                       {"seconds", result.seconds},
+                                       {"interrupted", result.was_interrupted},
+                                       {"unchecked", notes_json(report.unchecked())},
+                                       {"not_covered", report.import_notes},
+                                       {"coverage", coverage_json(result.coverage)},
+                                       {"failures", std::move(failures)}});
 }
 
 std::string repro_json(std::span<const Reproduction> reproductions) {
-  return document(std::ranges::all_of(reproductions, &Reproduction::ok),
-                  {{"bugs", array_of(reproductions, reproduction_json)}});
+  return document(
+      std::ranges::all_of(reproductions, &Reproduction::ok) ? Judgement::Pass : Judgement::Fail,
+      {{"bugs", array_of(reproductions, reproduction_json)}});
 }
 
 std::string bug_list_json(std::span<const KnownBug> bugs) {

@@ -29,4 +29,12 @@ Json array_of(const Items& items, Convert convert) {
   return array;
 }
 
+/// Warnings, or things that went unchecked.
+template <typename Notes>
+Json notes_json(const Notes& notes) {
+  return array_of(notes, [](const auto& note) -> Json {
+    return {{"kind", note.kind}, {"message", note.message}, {"table", text_or_null(note.table)}};
+  });
+}
+
 }  // namespace shardsim::sim

@@ -14,12 +14,20 @@ struct JunitTest {
   std::string name;
   CheckStatus status = CheckStatus::Pass;
   std::vector<std::string> lines;  ///< The first says why it failed or was skipped.
+  /// Of a test that did not pass. CI systems show a skipped test as green, and an error as red.
+  bool is_error = false;
+
+  [[nodiscard]] std::string_view element() const {
+    if (status == CheckStatus::Pass) return "";
+    return is_error ? "error" : status == CheckStatus::Fail ? "failure" : "skipped";
+  }
 };
 
 struct JunitSuite {
   std::string name;
   double seconds = 0;
   std::vector<JunitTest> tests;
+  std::vector<std::string> not_covered;
 };
 
 std::string xml_text(std::string_view raw) {
@@ -49,23 +57,34 @@ std::string test_xml(const JunitTest& test, const std::string& suite) {
   std::vector<std::string> lines(test.lines.size());
   std::ranges::transform(test.lines, lines.begin(), xml_text);
   return fmt::format("{0}>\n      <{1} message=\"{2}\">{3}</{1}>\n    </testcase>\n", start,
-                     test.status == CheckStatus::Fail ? "failure" : "skipped",
-                     lines.empty() ? "" : lines.front(), joined(lines, "\n"));
+                     test.element(), lines.empty() ? "" : lines.front(), joined(lines, "\n"));
 }
 
 std::string junit_document(const std::vector<JunitSuite>& suites) {
   std::string xml = "<?xml version=\"1.0\" encoding=\"UTF-8\"?>\n<testsuites name=\"shardsim\">\n";
   for (const JunitSuite& suite : suites) {
+    const auto count = [&](std::string_view element) {
+      return std::ranges::count(suite.tests, element, &JunitTest::element);
+    };
     xml += fmt::format(
-        R"(  <testsuite name="{}" tests="{}" failures="{}" errors="0" skipped="{}" time="{:.3f}">)"
+        R"(  <testsuite name="{}" tests="{}" failures="{}" errors="{}" skipped="{}" time="{:.3f}">)"
         "\n",
-        xml_text(suite.name), suite.tests.size(),
-        std::ranges::count(suite.tests, CheckStatus::Fail, &JunitTest::status),
-        std::ranges::count(suite.tests, CheckStatus::Skipped, &JunitTest::status), suite.seconds);
+        xml_text(suite.name), suite.tests.size(), count("failure"), count("error"),
+        count("skipped"), suite.seconds);
     for (const JunitTest& test : suite.tests) xml += test_xml(test, suite.name);
+    std::string output;
+    for (const std::string& line : suite.not_covered)
+      output += "not covered: " + xml_text(line) + "\n";
+    if (!output.empty()) xml += "    <system-out>" + output + "</system-out>\n";
     xml += "  </testsuite>\n";
   }
   return xml + "</testsuites>\n";
+}
+
+void add_unchecked_test(const std::vector<Unchecked>& unchecked, std::vector<JunitTest>& tests) {
+  if (unchecked.empty()) return;
+  tests.push_back({.name = "unchecked", .status = CheckStatus::Fail, .is_error = true});
+  for (const Unchecked& each : unchecked) tests.back().lines.push_back(each.message);
 }
 
 std::vector<JunitTest> tests_of_world(const WorldReport& world, std::string_view program) {
@@ -77,10 +96,8 @@ std::vector<JunitTest> tests_of_world(const WorldReport& world, std::string_view
       if (finding.check == check.name) test.lines.push_back(finding.message);
     }
   }
-  if (!world.unmet.empty()) {
-    tests.push_back({"requirements", world.was_skipped() ? CheckStatus::Skipped : CheckStatus::Fail,
-                     world.unmet});
-  }
+  if (!world.unmet.empty()) tests.push_back({"requirements", CheckStatus::Fail, world.unmet});
+  add_unchecked_test(world.result.verdict.unchecked, tests);
   for (JunitTest& test : tests) {
     if (test.status != CheckStatus::Fail) continue;
     test.lines.push_back("replay: " + shell_command(program, world.replay));
@@ -119,7 +136,10 @@ std::string run_junit(const RunReport& report, std::string_view program) {
   for (const WorldReport& world : report.worlds) {
     suites.push_back({report.scenario + " on " + counted(world.result.world_size, "rank"),
                       report.seconds / static_cast<double>(report.worlds.size()),
-                      tests_of_world(world, program)});
+                      tests_of_world(world, program), report.import_notes});
+    for (const Unchecked& gap : world.result.verdict.not_covered) {
+      suites.back().not_covered.push_back(gap.message);
+    }
   }
   return junit_document(suites);
 }
@@ -132,7 +152,7 @@ std::string repro_junit(std::span<const Reproduction> reproductions, std::string
 
 std::string fuzz_junit(const FuzzReport& report, std::string_view program) {
   const fuzz::CampaignResult& result = report.result;
-  JunitSuite suite{"fuzz", result.seconds};
+  JunitSuite suite{"fuzz", result.seconds, {}, report.import_notes};
   for (const fuzz::Tally& check : result.coverage.checks) {
     suite.tests.push_back({check.name,
                            check.cases > 0 ? CheckStatus::Pass : CheckStatus::Skipped,
@@ -152,6 +172,7 @@ std::string fuzz_junit(const FuzzReport& report, std::string_view program) {
              CheckStatus::Fail,
              {failure.message, "replay: " + shell_command(program, report.saved[i].replay)}};
   }
+  add_unchecked_test(report.unchecked(), suite.tests);
   if (result.was_interrupted) {
     suite.tests.push_back({"completion", CheckStatus::Fail, {"the campaign was interrupted"}});
   }

@@ -62,7 +62,11 @@ void add_printed_plan_report(Page& page, const targets::PrintedPlan& plan) {
   if (!plan.findings.empty()) {
     return page.line({{"FAIL ", Tone::Bad}, {"exact-cover"}});
   }
-  page.line({covered_count > 0 ? Cell{"PASS ", Tone::Good} : Cell{"UNCHECKED ", Tone::Caution},
+  if (covered_count == 0) {
+    return page.line(
+        {{"PLAN ", Tone::Accent}, {"the text lists no table's shards, so nothing was checked"}});
+  }
+  page.line({{"PASS ", Tone::Good},
              {fmt::format("the shards of {} of {} are all listed, and have no gap or overlap",
                           covered_count, counted(count_of(plan.tables), "table"))}});
 }

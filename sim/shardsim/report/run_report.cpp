@@ -7,6 +7,7 @@
 #include "shardsim/report/check_grid.h"
 #include "shardsim/report/shard_map.h"
 #include "shardsim/report/text.h"
+#include "shardsim/report/verdict_lines.h"
 
 namespace shardsim::sim {
 namespace {
@@ -62,7 +63,7 @@ void add_topic(Page& page, const Topic& topic, Tone tone) {
   }
 }
 
-// Without a `program`, the topics are warnings, which need no replay.
+// Without a `program`, the topics are no failures, and need no replay.
 void add_topics(Page& page, const std::string& title, const std::vector<Topic>& topics,
                 std::string_view program = {}) {
   if (topics.empty()) return;
@@ -110,9 +111,10 @@ std::string describe_success(const RunReport& report) {
 }
 
 std::string describe_failure(const RunReport& report, const std::vector<Topic>& failures) {
+  const Judgement judgement = report.judgement();
   std::vector<std::int32_t> failed;
   for (const WorldReport& world : report.worlds) {
-    if (!world.ok()) failed.push_back(world.result.world_size);
+    if (world.judgement() == judgement) failed.push_back(world.result.world_size);
   }
   std::vector<std::string> titles;
   for (const Topic& topic : failures) {
@@ -125,12 +127,78 @@ std::string describe_failure(const RunReport& report, const std::vector<Topic>& 
   return where + ": " + joined(titles, ", ");
 }
 
+/// Each distinct line once, with its world sizes unless all have it.
+class LinesByWorld {
+ public:
+  void add(const std::string& line, std::int32_t world_size) {
+    auto known = std::ranges::find(lines_, line, &Line::first);
+    if (known == lines_.end()) known = lines_.insert(known, {line, {}});
+    known->second.push_back(world_size);
+  }
+
+  [[nodiscard]] std::vector<std::string> all(std::size_t world_count) const {
+    std::vector<std::string> texts;
+    texts.reserve(lines_.size());
+    for (const auto& [line, sizes] : lines_) {
+      texts.push_back(sizes.size() == world_count ? line : on_ranks(sizes) + ", " + line);
+    }
+    return texts;
+  }
+
+ private:
+  using Line = std::pair<std::string, std::vector<std::int32_t>>;
+
+  std::vector<Line> lines_;
+};
+
+/// The grid shows a check that only some worlds skipped.
+std::vector<std::string> checks_skipped_everywhere(const RunReport& report) {
+  std::vector<std::string> names;
+  const std::vector<CheckResult>& checks = report.worlds.front().result.verdict.checks;
+  for (std::size_t index = 0; index < checks.size(); ++index) {
+    const auto skips = [&](const WorldReport& world) {
+      return world.result.verdict.checks[index].status == CheckStatus::Skipped;
+    };
+    if (std::ranges::all_of(report.worlds, skips)) names.push_back(checks[index].name);
+  }
+  return names;
+}
+
 }  // namespace
 
+Judgement WorldReport::judgement() const {
+  if (!result.verdict.findings.empty() || !unmet.empty()) return Judgement::Fail;
+  return result.ok && result.verdict.unchecked.empty() ? Judgement::Pass : Judgement::Unchecked;
+}
+
+Judgement RunReport::judgement() const {
+  Judgement worst = Judgement::Pass;
+  for (const WorldReport& world : worlds) worst = std::max(worst, world.judgement());
+  return worst;
+}
+
+std::vector<std::string> not_covered_by(const RunReport& report) {
+  if (report.judgement() == Judgement::Fail) return report.import_notes;
+  LinesByWorld gaps;
+  for (const WorldReport& world : report.worlds) {
+    for (const Unchecked& gap : world.result.verdict.not_covered) {
+      gaps.add(gap.message, world.result.world_size);
+    }
+  }
+  std::vector<std::string> lines = gaps.all(report.worlds.size());
+  if (const std::vector<std::string> skipped = checks_skipped_everywhere(report);
+      !skipped.empty()) {
+    lines.insert(lines.begin(), "skipped checks: " + joined(skipped, ", "));
+  }
+  lines.insert(lines.end(), report.import_notes.begin(), report.import_notes.end());
+  return lines;
+}
+
 const WorldReport& world_to_show(const RunReport& report) {
+  const Judgement judgement = report.judgement();
   const WorldReport* chosen = &report.worlds.back();
   for (const WorldReport& world : report.worlds) {
-    if (!world.ok()) return world;
+    if (judgement != Judgement::Pass && world.judgement() == judgement) return world;
     if (world.result.world_size == report.usual_world_size) chosen = &world;
   }
   return *chosen;
@@ -146,6 +214,7 @@ std::string describe_implementation(const RunResult& result) {
 
 void add_run_report(Page& page, const RunReport& report, std::string_view program) {
   std::vector<Topic> warnings;
+  std::vector<Topic> unchecked;
   std::vector<Topic> failures;
   for (const WorldReport& world : report.worlds) {
     for (const Warning& warning : world.result.verdict.warnings) {
@@ -156,9 +225,11 @@ void add_run_report(Page& page, const RunReport& report, std::string_view progra
       add_to_topics(failures, world, finding);
     }
     for (const std::string& reason : world.unmet) {
-      add_to_topics(
-          failures, world,
-          {.check = world.was_skipped() ? "unsupported" : "unmet requirement", .message = reason});
+      add_to_topics(failures, world, {.check = "unmet requirement", .message = reason});
+    }
+    for (const Unchecked& each : world.result.verdict.unchecked) {
+      add_to_topics(unchecked, world,
+                    {.check = each.kind, .message = each.message, .table = each.table});
     }
   }
 
@@ -169,14 +240,18 @@ void add_run_report(Page& page, const RunReport& report, std::string_view progra
   page.heading("Checks", "✓ pass  ✗ fail  - skipped");
   add_check_grid(page, report.worlds);
   add_topics(page, "Warnings", warnings);
+  add_topics(page, "Unchecked", unchecked);
   add_topics(page, "Findings", failures, program);
+  add_not_covered(page, not_covered_by(report));
 
-  std::string verdict = report.ok() ? describe_success(report) : describe_failure(report, failures);
+  const Judgement judgement = report.judgement();
+  std::string verdict =
+      judgement == Judgement::Pass
+          ? describe_success(report)
+          : describe_failure(report, judgement == Judgement::Fail ? failures : unchecked);
   if (!warnings.empty()) verdict += ", " + counted(count_of(warnings), "warning");
   page.blank_line();
-  const Cell failed =
-      report.has_failure() ? Cell{"FAIL ", Tone::Bad} : Cell{"SKIPPED ", Tone::Caution};
-  page.line({report.ok() ? Cell{"PASS ", Tone::Good} : failed,
+  page.line({verdict_word(judgement),
              {verdict},
              {" (" + as_duration(report.seconds) + ")", Tone::Quiet}});
 }

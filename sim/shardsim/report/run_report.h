@@ -19,11 +19,7 @@ struct WorldReport {
   std::vector<std::string> unmet;
   std::vector<std::string> replay;  ///< The arguments that repeat the run, from "run" on.
 
-  [[nodiscard]] bool ok() const { return result.ok && unmet.empty(); }
-  /// By a target that does not support it, which is neither a pass nor a failure.
-  [[nodiscard]] bool was_skipped() const {
-    return !result.verdict.unsupported.empty() && result.verdict.findings.empty();
-  }
+  [[nodiscard]] Judgement judgement() const;
 };
 
 struct RunReport {
@@ -32,23 +28,17 @@ struct RunReport {
   std::int32_t usual_world_size = 0;  ///< The scenario's own, whose shards a sweep shows.
   std::vector<WorldReport> worlds;    ///< At least one.
   double seconds = 0;
+  std::vector<std::string> import_notes;
 
-  [[nodiscard]] bool ok() const {
-    for (const WorldReport& world : worlds) {
-      if (!world.ok()) return false;
-    }
-    return true;
-  }
-
-  [[nodiscard]] bool has_failure() const {
-    for (const WorldReport& world : worlds) {
-      if (!world.ok() && !world.was_skipped()) return true;
-    }
-    return false;
-  }
+  /// The worst of the worlds'.
+  [[nodiscard]] Judgement judgement() const;
 };
 
-/// The first that is not ok, or else the scenario's own, or else the last.
+/// What the verdict leaves open, a line each: skipped checks, features that no step reached, and
+/// what the import of the model assumed.
+[[nodiscard]] std::vector<std::string> not_covered_by(const RunReport& report);
+
+/// The first with the verdict of the whole, or after a pass the scenario's own, or else the last.
 [[nodiscard]] const WorldReport& world_to_show(const RunReport& report);
 
 /// "backend sim, device cpu, SIMD AVX2", and the injected bug; or the target.

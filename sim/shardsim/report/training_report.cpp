@@ -8,6 +8,8 @@
 #include "shardsim/report/json_values.h"
 #include "shardsim/report/remap_figures.h"
 #include "shardsim/report/text.h"
+#include "shardsim/report/verdict_lines.h"
+#include "shardsim/runner/unchecked.h"
 
 namespace shardsim::sim {
 namespace {
@@ -37,6 +39,16 @@ std::vector<std::string> training_warnings(const TrainingJob& job, const Trainin
         "the held-out samples all have one label, so AUC and normalised entropy are undefined");
   }
   return warnings;
+}
+
+std::vector<Unchecked> unchecked_of(const TrainingJob& job, const TrainingResult& result) {
+  if (!job.trains() || result.divergence) return {};
+  std::vector<Unchecked> unchecked = ignored_optimizer_keys(job.scenario);
+  const std::int64_t start_batch = job.scenario.start_batch;
+  if (start_batch > 0 && start_batch >= result.epochs.back().last_training_step) {
+    unchecked.push_back(unreached_start_batch(job.scenario));
+  }
+  return unchecked;
 }
 
 Json collision_json(const TrainingJob& job, const EpochResult& epoch) {
@@ -93,6 +105,11 @@ Json epoch_json(const TrainingJob& job, const EpochResult& epoch) {
 
 }  // namespace
 
+Judgement judgement_of(const TrainingJob& job, const TrainingResult& result) {
+  if (result.divergence) return Judgement::Fail;
+  return unchecked_of(job, result).empty() ? Judgement::Pass : Judgement::Unchecked;
+}
+
 void add_training_report(Page& page, const TrainingJob& job, const TrainingSite& site,
                          const TrainingResult& result) {
   const Scenario& scenario = job.scenario;
@@ -120,12 +137,19 @@ void add_training_report(Page& page, const TrainingJob& job, const TrainingSite&
   if (result.divergence) {
     page.paragraph({"FAIL ", Tone::Bad}, {divergence_message(*result.divergence)}, 0);
   }
+  if (const std::vector<Unchecked> unchecked = unchecked_of(job, result); !unchecked.empty()) {
+    add_unchecked(page, unchecked);
+    page.blank_line();
+    page.line({verdict_word(Judgement::Unchecked), {"it trained without " + kinds_of(unchecked)}});
+  }
 }
 
 std::string training_json(const TrainingJob& job, const TrainingSite& site,
                           const TrainingResult& result) {
+  const Judgement judgement = judgement_of(job, result);
   Json json = {{"format", kJsonFormat},
-               {"ok", !result.divergence},
+               {"ok", judgement == Judgement::Pass},
+               {"verdict", name_of_judgement(judgement)},
                {"scenario", job.scenario.path},
                {"world_size", job.scenario.world_size},
                {"seed", job.scenario.seed},
@@ -135,6 +159,7 @@ std::string training_json(const TrainingJob& job, const TrainingSite& site,
                {"pipeline", name_of(job.scenario.pipeline)},
                {"global_batch_size", job.global_batch_size},
                {"warnings", training_warnings(job, result)},
+               {"unchecked", notes_json(unchecked_of(job, result))},
                {"divergence", nullptr},
                {"epochs", Json::array()}};
   if (result.divergence) {

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <string>
 
+#include "shardsim/checks/verdict.h"
 #include "shardsim/report/page.h"
 #include "shardsim/runner/training.h"
 
@@ -13,6 +14,9 @@ struct TrainingSite {
   std::string backend;
   std::string device;
 };
+
+/// Divergence fails, and a setting that never took effect is unchecked.
+[[nodiscard]] Judgement judgement_of(const TrainingJob& job, const TrainingResult& result);
 
 void add_training_report(Page& page, const TrainingJob& job, const TrainingSite& site,
                          const TrainingResult& result);

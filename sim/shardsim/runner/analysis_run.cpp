@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "shardsim/bugs/analyzers.h"
+#include "shardsim/checks/checks.h"
 #include "shardsim/device/cpu_device.h"
 #include "shardsim/runner/mpi_job.h"
 #include "shardsim/runner/rank_failure.h"
@@ -31,7 +32,7 @@ void note_any_error(const std::string& who, AnalysisObservations& seen,
   try {
     action();
   } catch (const std::exception& error) {
-    seen.failures.push_back({"no-deadlock", who + ": " + error.what()});
+    seen.failures.push_back({"rank-error", who + ": " + error.what()});
   }
 }
 
@@ -68,12 +69,6 @@ void run_watched_merge(analysis::Job job, FileSystem& files, AnalysisObservation
     access.barriers_entered = access.barriers_passed = 1;
     seen.accesses.push_back(std::move(access));
   }
-}
-
-const char* analysis_check_broken_by(FailureKind kind) {
-  if (kind == FailureKind::CollectiveMismatch) return "collective-match";
-  if (kind == FailureKind::Misplacement) return "device-placement";
-  return kind == FailureKind::Race ? "happens-before" : "no-deadlock";
 }
 
 // The top folder is listed too, where no draft may be left.
@@ -119,23 +114,24 @@ AnalysisObservations observe_analysis(const AnalysisScenario& scenario, const st
   analysis::SpooledSamples samples(workspace, std::vector<std::string>(scenario.features, "ids"));
   for (const analysis::Bags& bags : samples_of(scenario)) samples.add(bags);
   const analysis::Job job = job_of(scenario, samples, workspace);
+  AnalysisObservations seen{.idle_bug = bug};
   const auto parts_for = [&](Communicator* world) {
-    AnalyzerParts parts{.world = world, .files = files};
+    AnalyzerParts parts{.world = world, .files = files, .note_run = [&] { seen.idle_bug.clear(); }};
     if (!bug.empty()) inject(bug, parts);
     return parts;
   };
   parts_for(nullptr);  // An unknown bug is bad input, not a rank's failure.
 
-  AnalysisObservations seen;
   const RuntimeReport report = simulate(
       {.world = {scenario.world_size, scenario.world_size}, .schedule_seed = schedule_seed},
       [&](RankContext& rank) {
         run_watched_rank(scenario, job, parts_for(&rank.communicator()), rank.device(), seen);
       });
   if (const auto& failure = report.failure) {
-    seen.failures.push_back({.check = analysis_check_broken_by(failure->kind),
-                             .message = failure->message,
-                             .ranks = failure->ranks});
+    seen.failures.push_back(
+        {.check = std::string(checks::name_of_check(checks::check_broken_by(*failure))),
+         .message = failure->message,
+         .ranks = failure->ranks});
   }
   if (!scenario.worker_ranks.empty()) run_watched_merge(job, *parts_for(nullptr).files, seen);
   collect_results(*files, seen);

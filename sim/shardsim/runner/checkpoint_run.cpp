@@ -52,9 +52,9 @@ void add_check(const CheckResult& later, CheckResult& total) {
 }
 
 void add_activity(const TableActivity& later, TableActivity& total) {
-  for (const auto count :
-       {&TableActivity::ids, &TableActivity::replaced_ids, &TableActivity::hits,
-        &TableActivity::misses, &TableActivity::evictions, &TableActivity::trained_evictions}) {
+  for (const auto count : {&TableActivity::ids, &TableActivity::replaced_ids, &TableActivity::hits,
+                           &TableActivity::misses, &TableActivity::evictions,
+                           &TableActivity::trained_evictions, &TableActivity::changed_weights}) {
     total.*count += later.*count;
   }
 }
@@ -74,6 +74,8 @@ void add_leg(const RunResult& later, RunResult& total) {
   }
   verdict.findings = later.verdict.findings;
   verdict.verified_steps += later.verdict.verified_steps;
+  verdict.next_step = std::max(verdict.next_step, later.verdict.next_step);
+  verdict.stale_steps += later.verdict.stale_steps;
   verdict.digest += later.verdict.digest;
   total.schedule_fingerprint = total.schedule_fingerprint * 31 + later.schedule_fingerprint;
   total.ok = (total.ok || later.ok) && verdict.findings.empty();
@@ -218,9 +220,10 @@ class CheckpointRun {
       }
     }
     if (!memory_.fault_has_struck() && is_clean()) {
-      total_->verdict.warnings.push_back(
-          {"checkpoint-fault",
-           "the save ended before checkpoint.fault_operation, so no fault struck"});
+      total_->verdict.unchecked.push_back(
+          {"write_fault",
+           "the write_fault never happened: the save ended before checkpoint.fault_operation. "
+           "Lower that."});
     }
     memory_.restart(options_.schedule_seed);
   }

@@ -30,6 +30,10 @@ RuntimeFailure failure_of(const std::exception& error, Rank rank) {
     return {FailureKind::CollectiveMismatch, error.what(), mismatch->ranks(), mismatch->step(),
             mismatch->table()};
   }
+  if (const auto* stall = dynamic_cast<const RankStalledError*>(&error)) {
+    return {FailureKind::Deadlock, error.what(), stall->ranks(),
+            stall->step(),         "",           std::current_exception()};
+  }
   if (const auto* lost = dynamic_cast<const RankLostError*>(&error)) {
     return {FailureKind::RankError, error.what(), lost->ranks(),
             lost->step(),           "",           original_of(*lost)};

@@ -52,10 +52,9 @@ class MpiJob {
 
   /// The first process's values.
   [[nodiscard]] std::vector<std::int64_t> share(const std::vector<std::int64_t>& values);
-
- private:
   [[nodiscard]] std::vector<std::int64_t> sum_over_job(const std::vector<std::int64_t>& values);
 
+ private:
   std::unique_ptr<MpiSession> session_;
   std::unique_ptr<NcclSession> nccl_;
   std::string backend_ = "mpi";

@@ -132,7 +132,9 @@ EmbeddingsConfig with_kernels_swapped(EmbeddingsConfig config) {
 }
 
 RankParts with_fault(const RunOptions& options, RankParts parts) {
-  if (!options.inject.empty()) inject(options.inject, parts);
+  if (options.inject.empty()) return parts;
+  parts.note_run = options.note_fault_run;
+  inject(options.inject, parts);
   return parts;
 }
 

@@ -1,6 +1,7 @@
 #include "shardsim/runner/run.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "shardsim/bugs/substitutes.h"
 #include "shardsim/checks/judge.h"
@@ -9,6 +10,7 @@
 #include "shardsim/runner/closing.h"
 #include "shardsim/runner/mpi_ranks.h"
 #include "shardsim/runner/simulated_ranks.h"
+#include "shardsim/runner/unchecked.h"
 
 namespace shardsim::sim {
 namespace {
@@ -55,6 +57,7 @@ RunResult run_leg(const Scenario& scenario, const RunOptions& options, Dealer& d
   RuntimeReport runtime = options.job != nullptr
                               ? run_mpi_ranks(*options.job, scenario, options, dealer, judge)
                               : simulate_ranks(scenario, options, dealer, judge);
+  if (runtime.dropped_a_wait) options.note_fault_run();
   if (options.timeline != nullptr) *options.timeline = std::move(runtime.timeline);
   rethrow_if_not_a_finding(runtime);
 
@@ -73,15 +76,7 @@ RunResult run_leg(const Scenario& scenario, const RunOptions& options, Dealer& d
   return result;
 }
 
-}  // namespace
-
-RunResult run_scenario(const Scenario& scenario, const RunOptions& options) {
-  preflight(scenario);
-  if (options.job == nullptr) require_device(options.device);
-  if (options.job != nullptr && !waits_dropped_by(options.inject).empty()) {
-    throw InputError("only the simulated device can drop the wait of " + options.inject,
-                     "Inject this bug with --backend sim.");
-  }
+RunResult run_legs(const Scenario& scenario, const RunOptions& options) {
   if (!options.metadata_only &&
       (scenario.checkpoint || options.checkpoint.load || options.checkpoint.save)) {
     return run_with_checkpoints(scenario, options, run_leg);
@@ -91,6 +86,27 @@ RunResult run_scenario(const Scenario& scenario, const RunOptions& options) {
   Scenario without_steps = scenario;
   without_steps.steps = 0;
   return run_leg(scenario, options, *make_dealer(without_steps), nullptr);
+}
+
+}  // namespace
+
+RunResult run_scenario(const Scenario& scenario, const RunOptions& options) {
+  preflight(scenario);
+  if (options.job == nullptr) require_device(options.device);
+  if (options.job != nullptr && !waits_dropped_by(options.inject).empty()) {
+    throw InputError("only the simulated device can drop the wait of " + options.inject,
+                     "Inject this bug with --backend sim.");
+  }
+  std::atomic<bool> has_run_fault = false;
+  RunOptions watched = options;
+  watched.note_fault_run = [&] { has_run_fault = true; };
+  RunResult result = run_legs(scenario, watched);
+  result.has_run_fault = has_run_fault;
+  if (!options.inject.empty() && options.job != nullptr && !options.job->has_failed()) {
+    result.has_run_fault = options.job->sum_over_job({result.has_run_fault ? 1 : 0}).front() > 0;
+  }
+  note_what_never_happened(scenario, options, result);
+  return result;
 }
 
 }  // namespace shardsim::sim

@@ -28,6 +28,7 @@ struct RunOptions {
   std::uint64_t schedule_seed = 0;
   bool metadata_only = false;
   std::string inject;  ///< The id of a bug whose faulty part replaces the library's.
+  std::function<void()> note_fault_run = [] {};  ///< Called, from any thread, as that part runs.
   std::vector<std::string> dropped_waits;
   Record* record = nullptr;
   /// Called as each step is dealt, with its number.
@@ -57,10 +58,11 @@ struct RunResult {
   std::string device;
   std::string simd;
   std::string injected;
+  bool has_run_fault = false;  ///< Some rank ran the faulty part of the injected bug.
   Verdict verdict;
 
   /// No finding, and something beyond preflight and the layouts was compared (unless only the
-  /// layouts were asked for).
+  /// layouts were asked for). A pass also takes an empty `verdict.unchecked`.
   bool ok = false;
 };
 

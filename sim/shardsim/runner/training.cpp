@@ -161,6 +161,7 @@ class RankTrainer {
     tally.samples_seen += samples;
     if (step.info.training) {
       tally.loss_sum += loss_sum;
+      result.last_training_step = step.info.step;
       result.samples += samples;
       result.train_loss = tally.loss_sum / static_cast<double>(result.samples);
       result.step_losses.push_back(loss_sum / static_cast<double>(samples));

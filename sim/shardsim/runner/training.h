@@ -56,7 +56,8 @@ void add_later_counts(std::vector<RemapCounts>& sums, const std::vector<RemapCou
 
 struct EpochResult {
   std::int64_t epoch = 0;
-  std::int64_t end_step = 0;         ///< The steps done, once it has been evaluated.
+  std::int64_t end_step = 0;  ///< The steps done, once it has been evaluated.
+  std::int64_t last_training_step = -1;
   std::int64_t samples = 0;          ///< Trained on, over all ranks.
   std::optional<double> train_loss;  ///< The mean over those, each before its own update.
   std::vector<double> step_losses;

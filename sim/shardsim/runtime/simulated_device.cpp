@@ -75,7 +75,9 @@ class SimulatedStream final : public Stream {
     const Host& host = live_host();
     const SimulatedEvent& point = event_of(&host, event);
     const std::vector<std::string>& dropped = host.run().options.dropped_waits;
-    if (point.queue == queue_ || std::ranges::find(dropped, label) != dropped.end()) return;
+    const bool is_dropped = std::ranges::find(dropped, label) != dropped.end();
+    if (is_dropped) host.run().report.dropped_a_wait = true;
+    if (is_dropped || point.queue == queue_) return;
     clock_.join(point.clock);
     queue_->push(
         {.label = label, .awaited = point.queue.get(), .awaited_position = point.position});
@@ -119,6 +121,7 @@ class SimulatedStream final : public Stream {
     if (access.end_byte > memory->size_bytes()) return overrun(access, memory->size_bytes());
     if (auto race = memory->note(access, clock_)) return run.fail(std::move(*race));
     ++run.report.ordered_accesses;
+    if (&memory->owner() != queue_.get() || run.options.gpu) run.report.could_race = true;
     task.leases.push_back(memory->lease());
   }
 

@@ -80,7 +80,7 @@ struct RuntimeFailure {
   std::vector<Rank> ranks;
   std::int64_t step = -1;
   std::string table;
-  std::exception_ptr error;       ///< For RankError.
+  std::exception_ptr error;       ///< For RankError, and for a hang of real processes.
   std::vector<WorkPlace> blamed;  ///< The work that it is about, all of the first of `ranks`.
 };
 
@@ -91,6 +91,8 @@ struct RuntimeReport {
   std::int64_t matched_collectives = 0;  ///< One per member of each collective.
   std::int64_t moved_bytes = 0;          ///< Received in them.
   std::int64_t ordered_accesses = 0;     ///< Accesses checked against earlier ones.
+  bool could_race = false;               ///< Two streams used one buffer, or a GPU's threads ran.
+  bool dropped_a_wait = false;
   std::int64_t placed_operands = 0;
   std::uint64_t schedule_fingerprint = 0;      ///< Equal for equal interleavings.
   std::vector<std::int64_t> operation_counts;  ///< By rank.

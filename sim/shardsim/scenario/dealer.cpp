@@ -42,6 +42,11 @@ void require_step_to_fit(const Scenario& scenario) {
 }
 
 std::unique_ptr<BatchSource> source_of(const Scenario& scenario, DealPosition start) {
+  if (!scenario.data.sort_by.empty() && scenario.data.path.empty()) {
+    throw InputError("data.sort_by orders a file's samples, but there is no file",
+                     "Set data.path, pass --data, or remove it.",
+                     location_of(scenario, "data.sort_by"));
+  }
   if (!scenario.batches.empty()) return make_literal_source(scenario);
   if (scenario.steps > 0) require_step_to_fit(scenario);
   if (reads_file(scenario)) return make_file_source(scenario, start.sample);

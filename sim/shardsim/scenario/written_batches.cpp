@@ -60,6 +60,7 @@ void write_out_batches(Scenario& scenario) {
   scenario.batches = std::move(batches);
   scenario.data.format = DataFormat::Guess;
   scenario.data.path.clear();
+  scenario.data.sort_by.clear();
   scenario.data.tables.clear();
   scenario.locations.clear();
 }

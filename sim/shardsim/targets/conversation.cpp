@@ -9,6 +9,7 @@
 #include "shardsim/checks/layouts.h"
 #include "shardsim/report/text.h"
 #include "shardsim/runner/closing.h"
+#include "shardsim/runner/unchecked.h"
 #include "shardsim/targets/messages.h"
 
 namespace shardsim::sim::targets {
@@ -133,6 +134,16 @@ class Conversation {
       result.verdict =
           judge_.finish(options_.metadata_only ? "only the metadata was asked for" : "");
       close_result(*dealer, options_.metadata_only, result);
+      if (next && result.verdict.findings.empty()) {
+        result.verdict.unchecked.push_back(
+            {"unknown-state",
+             fmt::format("nothing was judged after step {}: its update is not exact in fp32, and "
+                         "the target does not report how it rounded. Have it report its state, or "
+                         "use exact arithmetic and SGD.",
+                         next->info.step - 1)});
+      } else {
+        note_what_never_happened(planned_.scenario, options_, result);
+      }
     }
     result.device = declaration_.device;
     result.verdict.target = declaration_.title();
@@ -213,7 +224,8 @@ class Conversation {
     finding.step = step;
     finding.message = fmt::format(
         "{}: the target {}", step < 0 ? "building the model" : fmt::format("step {}", step), what);
-    judge_.note_failure(std::move(finding));
+    const bool is_hang = finding.kind == kTargetHang;
+    judge_.note_failure(std::move(finding), is_hang);
   }
 
   const Ask& ask_;
@@ -235,6 +247,7 @@ RunResult converse(const Ask& ask, const Declaration& declaration, const Scenari
 RunResult skipped_result(const Scenario& scenario, const std::string& reason) {
   RunResult result{.world_size = scenario.world_size, .seed = scenario.seed, .backend = "target"};
   result.verdict.unsupported = reason;
+  result.verdict.unchecked = {{"unsupported", reason}};
   for (const std::string_view name : kCheckNames) {
     result.verdict.checks.push_back(
         {.name = std::string(name), .reason = "the scenario was not run"});

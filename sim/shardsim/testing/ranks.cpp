@@ -1,25 +1,11 @@
 #include <numeric>
 
+#include "shardsim/checks/checks.h"
 #include "shardsim/testing.h"
 #include "shardsim/testing/sweep.h"
 
 namespace shardsim::sim {
 namespace {
-
-const char* check_named_for(FailureKind kind) {
-  switch (kind) {
-    case FailureKind::Deadlock:
-      return "no-deadlock";
-    case FailureKind::CollectiveMismatch:
-      return "collective-match";
-    case FailureKind::Race:
-      return "happens-before";
-    case FailureKind::Misplacement:
-      return "device-placement";
-    default:
-      return "rank-error";
-  }
-}
 
 Outcome checked_run(const RankProgram& program, const TestRun& run,
                     const std::function<void(Outcome&)>& after_run) {
@@ -28,7 +14,9 @@ Outcome checked_run(const RankProgram& program, const TestRun& run,
       simulate({.world = world, .schedule_seed = run.schedule_seed}, program);
   Outcome outcome{.run = run, .run_count = 1};
   if (const auto& failure = report.failure) {
-    outcome.check = check_named_for(failure->kind);
+    outcome.check = failure->kind == FailureKind::RankError
+                        ? "rank-error"  // A user's own ShapeError too.
+                        : checks::name_of_check(checks::check_broken_by(*failure));
     outcome.message = failure->message;
     outcome.error = failure->error;
   }

@@ -114,7 +114,8 @@ class PartsBench {
     }
   }
 
-  Outcome run(const Scenario& scenario, std::uint64_t schedule_seed) {
+  /// A scenario that a user has written must get all that it asks for; a generated one need not.
+  Outcome run(const Scenario& scenario, std::uint64_t schedule_seed, bool is_written = false) {
     OwnParts own = tested_.parts;
     const bool computes = own.kernel || own.optimizer.update;
     if (own.optimizer.update) {
@@ -136,6 +137,16 @@ class PartsBench {
       if (check.name == "reference-forward") outputs_compared_ += check.compared;
       inconclusive_ += check.inconclusive;
       compared_ += check.compared;
+    }
+    for (std::size_t table = 0; table < verdict.tables.size(); ++table) {
+      const OptimizerType type = scenario.embeddings.tables[table].optimizer.type;
+      if (type != tested_.parts.optimizer.replaces) continue;
+      changed_weights_ += verdict.tables[table].activity.changed_weights;
+    }
+    if (is_written && unchecked_.empty() && !verdict.unchecked.empty()) {
+      unchecked_ =
+          fmt::format("not all was checked on {}: {}", counted(scenario.world_size, "rank"),
+                      verdict.unchecked.front().message);
     }
     Outcome outcome{.run = {scenario.world_size, schedule_seed, scenario.local_world_size}};
     if (verdict.findings.empty()) return outcome;
@@ -165,6 +176,12 @@ class PartsBench {
           "by rows or columns, without explicit shard sizes, on several ranks";
     } else if (std::string vagueness = formula_.vagueness(); !vagueness.empty()) {
       outcome.message = std::move(vagueness);
+    } else if (tested_.parts.optimizer.update && changed_weights_ == 0) {
+      outcome.message =
+          "nothing was checked: no update of yours was large enough to tell from none. Raise "
+          "learning_rate";
+    } else if (!unchecked_.empty()) {
+      outcome.message = unchecked_;
     } else {
       outcome.check.clear();
       outcome.message = fmt::format("all checks held in {}: {} comparisons, {} inconclusive",
@@ -181,6 +198,8 @@ class PartsBench {
   std::int64_t compared_ = 0;
   std::int64_t outputs_compared_ = 0;
   std::int64_t inconclusive_ = 0;
+  std::int64_t changed_weights_ = 0;  ///< In the tables that the user's optimizer trains.
+  std::string unchecked_;
 };
 
 void require_world_size(std::int32_t size) {
@@ -197,7 +216,7 @@ Outcome sweep_scenario(const Scenario& scenario, const UnderTest& tested, const 
     if (run.local_world_size != 0) {
       resized.local_world_size = std::gcd(run.local_world_size, run.world_size);
     }
-    return bench.run(resized, run.schedule_seed);
+    return bench.run(resized, run.schedule_seed, true);
   });
   return outcome.ok() ? bench.passed(outcome.run_count) : outcome;
 }

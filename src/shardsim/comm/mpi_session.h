@@ -17,6 +17,12 @@ class GpuCarrier;
 /// Follows "rank N: " in what the other ranks throw after an EnvironmentError in a collective.
 inline constexpr std::string_view kLackingWords = "its machine lacks something: ";
 
+/// The lost ranks neither raised an error nor died: they left the others waiting.
+class RankStalledError final : public RankLostError {
+ public:
+  explicit RankStalledError(const RankLostError& loss) : RankLostError(loss) {}
+};
+
 struct MpiOptions {
   /// How long a rank waits for its peers without any progress before it gives them up for lost.
   std::chrono::milliseconds timeout = std::chrono::minutes(5);

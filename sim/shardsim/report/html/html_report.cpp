@@ -12,6 +12,7 @@
 #include "shardsim/report/printed_plan_report.h"
 #include "shardsim/report/text.h"
 #include "shardsim/report/tuning_report.h"
+#include "shardsim/report/verdict_lines.h"
 #include "shardsim/scenario/format.h"
 #include "shardsim/tuning/advice.h"
 
@@ -163,6 +164,8 @@ std::string run_html(const RunReport& report, const Scenario& scenario, const Ru
                         {"implementation", describe_implementation(first)},
                         {"metadata_only", report.metadata_only},
                         {"seconds", report.seconds},
+                        {"verdict", name_of_judgement(report.judgement())},
+                        {"not_covered", not_covered_by(report)},
                         {"worlds", html::worlds_data(report, scenario, options, program)}},
                        plain);
 }

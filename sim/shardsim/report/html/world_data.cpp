@@ -7,6 +7,7 @@
 #include "shardsim/plan/replication.h"
 #include "shardsim/report/html/timeline_excerpt.h"
 #include "shardsim/report/text.h"
+#include "shardsim/report/verdict_lines.h"
 #include "shardsim/targets/cover_flaws.h"
 
 namespace shardsim::sim::html {
@@ -111,9 +112,10 @@ Data findings_data(std::span<const Finding> findings, std::int64_t most) {
   return list;
 }
 
-Data warnings_data(std::span<const Warning> warnings, std::int64_t most) {
+template <typename Note>
+Data warnings_data(const std::vector<Note>& warnings, std::int64_t most) {
   Data list = Data::array();
-  for (const Warning& warning : warnings.first(std::min(most, count_of(warnings)))) {
+  for (const Note& warning : std::span(warnings).first(std::min(most, count_of(warnings)))) {
     list.push_back(
         {{"kind", warning.kind}, {"message", warning.message}, {"table", warning.table}});
   }
@@ -209,9 +211,7 @@ Data verdict_data(const WorldReport& world, std::int64_t most_findings, std::str
                       check.bounded, check.inconclusive, check.reason});
   }
   return {{"size", world.result.world_size},
-          {"status", world.ok()            ? "pass"
-                     : world.was_skipped() ? "skipped"
-                                           : "fail"},
+          {"status", name_of_judgement(world.judgement())},
           {"digest", as_digest(verdict.digest)},
           {"steps", verdict.verified_steps},
           {"schedules", world.schedule_count},
@@ -220,6 +220,7 @@ Data verdict_data(const WorldReport& world, std::int64_t most_findings, std::str
           {"findings", findings_data(verdict.findings, most_findings)},
           {"finding_count", verdict.findings.size()},
           {"warnings", warnings_data(verdict.warnings, most_findings)},
+          {"unchecked", warnings_data(verdict.unchecked, most_findings)},
           {"unmet", world.unmet}};
 }
 

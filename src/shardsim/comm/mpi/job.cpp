@@ -180,16 +180,18 @@ void Job::require_coming(const Meeting& meeting, Phase phase, std::vector<Rank> 
   });
   if (missing.empty()) return;
   require_usable();
-  throw explain_absence(meeting, missing, news_, "finished too early");
+  throw RankStalledError(explain_absence(meeting, missing, news_, "finished too early"));
 }
 
 void Job::give_up(const Meeting& meeting, const std::vector<Rank>& missing) const {
   require_usable();
   const double seconds = std::chrono::duration<double>(options_.timeout).count();
-  throw explain_absence(meeting, missing, news_,
-                        is_job_ending
-                            ? "died, or had stopped answering when the launcher ended the job"
-                            : fmt::format("did not answer within {} s", seconds));
+  if (is_job_ending) {
+    throw explain_absence(meeting, missing, news_,
+                          "died, or had stopped answering when the launcher ended the job");
+  }
+  throw RankStalledError(
+      explain_absence(meeting, missing, news_, fmt::format("did not answer within {} s", seconds)));
 }
 
 void Job::poll() {
@@ -219,10 +221,15 @@ void Job::read_failure(Subject subject, Letter letter) {
   failure_message_ = letter.get_list<std::string>();
   const auto ranks = letter.get_list<std::vector<Rank>>();
   const auto step = letter.get<std::int64_t>();
-  failure_ = subject == Subject::Mismatch
-                 ? std::make_exception_ptr(CollectiveMismatchError(failure_message_, ranks, step,
-                                                                   letter.get_list<std::string>()))
-                 : std::make_exception_ptr(RankLostError(failure_message_, ranks, step));
+  const bool is_stall = letter.get<bool>();
+  if (subject == Subject::Mismatch) {
+    failure_ = std::make_exception_ptr(
+        CollectiveMismatchError(failure_message_, ranks, step, letter.get_list<std::string>()));
+  } else {
+    const RankLostError loss(failure_message_, ranks, step);
+    failure_ =
+        is_stall ? std::make_exception_ptr(RankStalledError(loss)) : std::make_exception_ptr(loss);
+  }
   if (subject == Subject::Loss) {
     for (const Rank rank : ranks) news_[rank].is_lost = news_[rank].waits.empty();
   }
@@ -253,8 +260,8 @@ void Job::fail(const std::exception_ptr& error) {
   if (failure_ || is_closed_) return;
   Letter letter;
   const auto write = [&](Subject subject, std::string_view message, const std::vector<Rank>& ranks,
-                         std::int64_t step) -> Letter& {
-    return letter.put(subject).put_list(message).put_list(ranks).put(step);
+                         std::int64_t step, bool is_stall = false) -> Letter& {
+    return letter.put(subject).put_list(message).put_list(ranks).put(step).put(is_stall);
   };
   try {
     std::rethrow_exception(error);
@@ -265,7 +272,8 @@ void Job::fail(const std::exception_ptr& error) {
     // Ranks that finished early still take part in the end of the job, so they are not given up.
     const bool are_silent =
         std::ranges::none_of(loss.ranks(), [&](Rank peer) { return news_[peer].has_finished; });
-    write(are_silent ? Subject::Loss : Subject::Error, loss.what(), loss.ranks(), loss.step());
+    write(are_silent ? Subject::Loss : Subject::Error, loss.what(), loss.ranks(), loss.step(),
+          dynamic_cast<const RankStalledError*>(&loss) != nullptr);
   } catch (const EnvironmentError& lack) {
     write(Subject::Error, fmt::format("rank {}: {}{}", rank_, kLackingWords, lack.what()), {rank_},
           -1);

@@ -37,5 +37,5 @@ function checkGrid(worlds, reveal) {
     el('th.number', { scope: 'col' }, 'compared'), el('td'));
   const key = (status, meaning) => el('li', el(`span.cell.${status}`, el('span', SIGNS[status])), meaning);
   return el('div.card', drawing('div.scroll', 'Checks by world size', el('table.grid', el('thead', head), el('tbody', rows))),
-    el('ul.legend', key('pass', 'passed'), key('fail', 'failed'), key('skipped', 'skipped: nothing was compared')));
+    el('ul.legend', key('pass', 'passed'), key('fail', 'failed'), key('skipped', 'skipped: it could not have failed')));
 }

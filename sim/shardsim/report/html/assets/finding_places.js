@@ -86,7 +86,7 @@ function stepPlace(world, { step, ranks }) {
   return spans.length > 0 ? workPlace(world, spans) : null;
 }
 
-const WORK_CHECKS = ['happens-before', 'device-placement', 'no-deadlock', 'shape-invariants'];
+const WORK_CHECKS = ['happens-before', 'device-placement', 'no-deadlock', 'rank-error', 'shape-invariants'];
 
 function placeOf(world, finding) {
   const layouts = finding.views ? layoutPlace(world, finding) : [];

@@ -8,7 +8,7 @@ function topicsOf(worlds) {
   const staged = worlds.filter((world) => 'remark' in world);
   for (const world of distinct([...staged, ...worlds])) {
     const unmet = (world.unmet ?? []).map((message) => ({
-      check: world.status === 'skipped' ? 'unsupported' : 'unmet requirement', message, ranks: [], step: -1, table: '',
+      check: 'unmet requirement', message, ranks: [], step: -1, table: '',
     }));
     for (const finding of [...world.findings, ...unmet]) {
       const key = JSON.stringify([finding.check, finding.table]);
@@ -54,10 +54,10 @@ function findingSection(topics, worlds) {
   return result;
 }
 
-function warningsOf(worlds) {
+function warningsOf(worlds, member = 'warnings') {
   const topics = new Map();
   for (const world of worlds) {
-    for (const warning of world.warnings) {
+    for (const warning of world[member]) {
       const key = JSON.stringify([warning.kind, warning.table]);
       if (!topics.has(key)) topics.set(key, { ...warning, sizes: [] });
       const topic = topics.get(key);

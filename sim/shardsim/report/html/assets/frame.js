@@ -1,6 +1,6 @@
 // The parts that every page has: the verdict, sections, legends, tables and commands.
 
-const SIGNS = { pass: '✓', fail: '✗', skipped: '–', info: '◆', caution: '!' };
+const SIGNS = { pass: '✓', fail: '✗', unchecked: '?', skipped: '–', info: '◆', caution: '!' };
 
 /** `figures` are [value, caption] pairs. */
 function verdictBanner({ status, word, headline, subject, facts, figures }) {
@@ -53,12 +53,18 @@ function copyable(label, text) {
   return el('div.copyable', el('span.copyable-label', label), code, copy);
 }
 
-function warningList(warnings) {
+function warningList(warnings, { id, title, remark } = { id: 'warnings', title: 'Warnings' }) {
   const list = el('ul.warnings');
   const more = paged(list, warnings, 5, 'warning', ({ kind, message, where }) =>
     el('li', el('strong', `! ${kind}`), where && chip(where), el('p', printableLines(message))));
-  return warnings.length > 0 && section({ id: 'warnings', title: 'Warnings' }, list, more);
+  return warnings.length > 0 && section({ id, title, remark }, list, more);
 }
+
+const uncheckedList = (unchecked) =>
+  warningList(unchecked, { id: 'unchecked', title: 'Unchecked', remark: 'What was asked for, and has no answer.' });
+
+const notCoveredList = (lines) => lines.length > 0 &&
+  section({ id: 'not-covered', title: 'Not covered' }, el('div.card', lines.map((line) => el('p', printableLines(line)))));
 
 function themeButton() {
   const root = document.documentElement;

@@ -7,7 +7,7 @@ function fuzzVerdict(report) {
   const cases = counted(report.cases, 'case');
   const failed = `${commas(sum(failures.map((failure) => failure.failed_cases)))} of ${cases}: ${distinct(failures.map(({ check }) => check)).join(', ')}`;
   let [status, word, headline] = failures.length > 0 ? ['fail', 'FAIL', failed] : ['pass', 'PASS', `No fault in ${cases}`];
-  if (report.cases === 0 && report.skipped_cases > 0) [status, word, headline] = ['skipped', 'SKIPPED', 'The target ran none of the cases'];
+  if (report.verdict === 'unchecked') [status, word, headline] = ['unchecked', 'UNCHECKED', `No answer from ${cases}`];
   if (report.interrupted) [status, word] = ['caution', 'INTERRUPTED'];
   return verdictBanner({
     status, word, headline, subject: report.subject ? `around ${report.subject}` : 'generated scenarios',
@@ -69,7 +69,7 @@ function coverageSection({ coverage, cases }) {
 function fuzzPage(report) {
   const skipped = Object.entries(report.skipped);
   return [
-    fuzzVerdict(report),
+    fuzzVerdict(report), uncheckedList(report.unchecked), notCoveredList(report.not_covered),
     report.failures.length > 0 && section({ id: 'findings', title: 'Failures', remark: 'The first of each check.' },
       el('div.stack', report.failures.map(failureCard))),
     coverageSection(report),

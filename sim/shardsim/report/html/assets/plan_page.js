@@ -20,8 +20,8 @@ function printedVerdict({ subject, world }, topics) {
   const checked = world.tables.filter((table) => table.is_checked).length;
   const [status, word, headline] = topics.length > 0
     ? ['fail', 'FAIL', `exact-cover, in ${counted(topics.length, 'table')}`]
-    : [checked > 0 ? 'pass' : 'skipped', checked > 0 ? 'PASS' : 'UNCHECKED',
-      `The shards of ${checked} of ${counted(world.tables.length, 'table')} are all listed, and have no gap or overlap`];
+    : checked === 0 ? ['info', 'PLAN', "The text lists no table's shards, so nothing was checked"]
+      : ['pass', 'PASS', `The shards of ${checked} of ${counted(world.tables.length, 'table')} are all listed, and have no gap or overlap`];
   return verdictBanner({ status, word, headline, subject, facts: [`TorchRec's plan for ${describeWorld(world)}`], figures: planFigures(world) });
 }
 

@@ -2,10 +2,9 @@
 
 const CHECK_WORDS = { pass: 'passed', fail: 'failed', skipped: 'skipped' };
 
-function runVerdict(report, topics, warnings) {
-  const { worlds } = report;
-  const failed = worlds.filter(({ status }) => status !== 'pass');
-  const status = failed.length === 0 ? 'pass' : failed.some((world) => world.status === 'fail') ? 'fail' : 'skipped';
+function runVerdict(report, topics, unchecked, warnings) {
+  const { worlds, verdict: status } = report;
+  const withStatus = (wanted) => worlds.filter((world) => world.status === wanted);
   const sizesOf = (some) => onWorlds(some.map(({ size }) => size));
   const checks = distinct(topics.map(({ findings }) => findings[0].check));
   const results = worlds.map(checksOf);
@@ -17,14 +16,14 @@ function runVerdict(report, topics, warnings) {
   const schedules = sum(worlds.map((world) => world.schedules));
   const headline = {
     pass: `${report.metadata_only ? 'The layouts are right' : 'Every check that applies holds'} ${sizesOf(worlds)}`,
-    fail: `Failed ${sizesOf(failed)}: ${checks.join(', ')}`,
-    skipped: `The target cannot run this ${sizesOf(failed)}`,
+    fail: `Failed ${sizesOf(withStatus('fail'))}: ${checks.join(', ')}`,
+    unchecked: `No answer ${sizesOf(withStatus('unchecked'))}: ${distinct(unchecked.map(({ kind }) => kind)).join(', ')}`,
   }[status];
   return verdictBanner({
     status, word: status.toUpperCase(), headline, subject: report.subject,
     facts: [`seed ${report.seed}`, report.implementation, worlds.length === 1 && status === 'pass' && !report.metadata_only && `digest ${worlds[0].digest}`],
     figures: [
-      worlds.length > 1 && [`${worlds.length - failed.length} of ${worlds.length}`, 'world sizes pass'],
+      worlds.length > 1 && [`${withStatus('pass').length} of ${worlds.length}`, 'world sizes pass'],
       ...CHECK_STATUSES.map(tally),
       [commas(sum(results.flat().map(({ compared }) => compared))), 'comparisons'],
       schedules > worlds.length && [commas(schedules), 'schedules'],
@@ -48,9 +47,11 @@ function runPage(report) {
   const { worlds } = report;
   const topics = topicsOf(worlds);
   const warnings = warningsOf(worlds);
+  const unchecked = warningsOf(worlds, 'unchecked');
   const findings = findingSection(topics, worlds);
   return [
-    runVerdict(report, topics, warnings), findings, warningList(warnings),
+    runVerdict(report, topics, unchecked, warnings), findings, uncheckedList(unchecked),
+    notCoveredList(report.not_covered), warningList(warnings),
     section({ id: 'checks', title: 'Checks', remark: 'By world size.' }, checkGrid(worlds, findings?.reveal)),
     worldChooser(worlds, worlds.find((world) => 'remark' in world)),
   ];

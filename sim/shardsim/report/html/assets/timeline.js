@@ -2,7 +2,7 @@
 
 const SPAN_KINDS = ['work', 'collective', 'wait'];
 const SPAN_STATES = ['done', 'stuck', 'enqueued'];
-const COLLECTIVE_CHECKS = ['no-deadlock', 'collective-match'];
+const COLLECTIVE_CHECKS = ['no-deadlock', 'rank-error', 'collective-match'];
 const RANKS_AT_FIRST = 4;
 const MOST_ZOOM = 256;
 

@@ -16,21 +16,28 @@ from peer_support import (
 FOLDERS = sorted(path.parent for path in ROOT.glob("fixtures/torchrec/*/bug.toml"))
 
 
+def read_bug(folder):
+    bug = tomllib.loads((folder / "bug.toml").read_text())
+    if "way_round" in bug:  # Format 1 has both spellings.
+        bug["workaround"] = bug.pop("way_round")
+    return {"rule": folder.name} | bug
+
+
 class KnownFaults(unittest.TestCase):
     def test_every_rule_has_a_fixture(self):
         rules = (ROOT / "sim/shardsim/targets/torchrec_rules.cpp").read_text()
         ids = re.findall(r'"([\w-]+)",\s*(?:\.effect = )?Effect::(?:AnswersWrongly|Fails)', rules)
-        self.assertEqual(sorted(ids), sorted(folder.name for folder in FOLDERS))
+        self.assertEqual(sorted(ids), sorted({read_bug(folder)["rule"] for folder in FOLDERS}))
 
     def confirm(self, folder):
-        bug = tomllib.loads((folder / "bug.toml").read_text())
+        bug = read_bug(folder)
         run = ("run", folder / "scenario.toml")
 
         # Rules are all that fails, so our own library gets the scenario right.
         status, result = shardsim(*run, "--as", "torchrec")
         self.assertEqual(status, 1)
         self.assertEqual({finding["check"] for finding in findings(result)}, {"as-torchrec"})
-        self.assertIn(folder.name, [finding["kind"] for finding in findings(result)])
+        self.assertIn(bug["rule"], [finding["kind"] for finding in findings(result)])
 
         script = folder / "repro.py"
         self.assertLessEqual(imported_packages(script), {"torch", "torchrec", "fbgemm_gpu"})
@@ -45,8 +52,8 @@ class KnownFaults(unittest.TestCase):
             if bug["kind"] != "wrong-answer":
                 self.assertIn(bug["shows"], findings(result)[0]["message"])
 
-        if "way_round" in bug:
-            overrides = [word for key in bug["way_round"] for word in ("--set", key)]
+        if "workaround" in bug:
+            overrides = [word for key in bug["workaround"] for word in ("--set", key)]
             status, result = shardsim(*run, *overrides, "--as", "torchrec")
             self.assertEqual(status, 0, result)
             status, result = shardsim_on_forked_target(*run, *overrides)

@@ -39,10 +39,14 @@ Demands demands_from(const Arguments& arguments) {
   Demands demands{.first_schedule_seed = seed.value_or(0),
                   .schedule_count = static_cast<std::int64_t>(count.value_or(1)),
                   .warnings_as_errors = arguments.has("--warnings-as-errors")};
-  const std::vector<std::string> checks(sim::kCheckNames.begin(), sim::kCheckNames.end());
+  std::vector<std::string> checks(sim::kCheckNames.begin(), sim::kCheckNames.end());
+  checks.emplace_back(sim::targets::kPeerCheck);
   for (const std::string& list : arguments.all("--require")) {
     for (std::string& name : comma_separated(list)) {
       require_choice("check", name, checks);
+      if (name == sim::targets::kPeerCheck && !arguments.has("--as")) {
+        throw InputError(name + " is required, but only --as runs it", "Add --as torchrec.");
+      }
       demands.required_checks.push_back(std::move(name));
     }
   }
@@ -106,7 +110,9 @@ class Sweep {
         files_(console),
         options_(run_options_from(arguments, files_)) {
     options_.job = console.job;
-    if (const auto peer = arguments.text("--as")) require_choice("library", *peer, {"torchrec"});
+    if (const auto peer = arguments.text("--as")) {
+      require_choice("library", *peer, sim::targets::peer_names());
+    }
     if (auto target = target_from(arguments)) {
       target->keeps_requests = arguments.has("--script");
       target_.emplace(std::move(*target));
@@ -195,9 +201,8 @@ class Sweep {
     progress.update(describe);  // A run of metadata only deals no step.
     if (target_) return target_->run(scenario, options);
     sim::RunResult result = sim::run_scenario(scenario, options);
-    if (arguments_.has("--as")) {
-      const sim::targets::Peer& peer = sim::targets::torchrec();
-      add_peer_verdict(peer, apply_rules(peer, scenario, !options.metadata_only), result);
+    if (const auto peer = arguments_.text("--as")) {
+      add_peer_verdict(sim::targets::peer_named(*peer), scenario, options, result);
     }
     return result;
   }
@@ -297,10 +302,10 @@ Command run_command() {
                         {"--script", "FILE",
                          "After a failure, have the target write a program that shows it"}),
               {"--as",
-               "torchrec",
-               "Also fail where TorchRec is known to refuse or to answer wrongly",
+               "LIBRARY",
+               "Also judge by what is known of torchrec, or of torchrec-gpu",
                Occurs::Optional,
-               {"--target"}},
+               {"--target", "--inject"}},
               {"--require", "CHECK,...", "Fail unless these checks could have failed",
                Occurs::Repeated},
               {"--warnings-as-errors", "", "Fail on a warning"},

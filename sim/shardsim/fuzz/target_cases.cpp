@@ -15,9 +15,9 @@ constexpr std::int32_t kUsualLargestWorld = 6;
 
 std::optional<std::string> known_fault(const TargetSpace& space, const Scenario& scenario) {
   if (space.avoided == nullptr) return std::nullopt;
-  const std::vector<Finding> findings = targets::apply_rules(*space.avoided, scenario).findings;
-  if (findings.empty()) return std::nullopt;
-  return "it meets the known fault " + findings.front().kind;
+  const std::optional<std::string> fault = targets::fault_on_target(*space.avoided, scenario);
+  if (!fault) return std::nullopt;
+  return "it meets the known fault " + *fault;
 }
 
 /// Throws InputError for an illegal scenario.

@@ -6,6 +6,7 @@
 
 #include "shardsim/fuzz/campaign.h"
 #include "shardsim/targets/peer_rules.h"
+#include "shardsim/targets/support.h"
 #include "shardsim/targets/target.h"
 
 // A campaign against an outside program.

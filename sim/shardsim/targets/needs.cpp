@@ -147,6 +147,19 @@ constexpr CaseNeed kCaseNeeds[] = {
      }},
 };
 
+constexpr CaseNeed kNeedsBeyondProtocol[] = {
+    {"pipelines", [](const Scenario& s) { return s.pipeline != PipelineType::None; }},
+    {"2D parallel",
+     [](const Scenario& s) {
+       const std::int32_t group_size = s.embeddings.replication.sharding_group_size;
+       return group_size > 0 && group_size != s.world_size;
+     }},
+    {"pools", [](const Scenario& s) { return !s.pools.empty(); }},
+    {"checkpoints", [](const Scenario& s) { return s.checkpoint.has_value(); }},
+    {"[faults]",
+     [](const Scenario& s) { return s.faults.slow_rank >= 0 || s.faults.dead_rank >= 0; }},
+};
+
 using Batch = const JaggedBatch&;
 
 constexpr StepNeed kStepNeeds[] = {
@@ -164,6 +177,7 @@ constexpr StepNeed kStepNeeds[] = {
 std::span<const TableNeed> table_needs() { return kTableNeeds; }
 std::span<const CaseNeed> case_needs() { return kCaseNeeds; }
 std::span<const StepNeed> step_needs() { return kStepNeeds; }
+std::span<const CaseNeed> needs_beyond_protocol() { return kNeedsBeyondProtocol; }
 
 bool has_need(const DealtStep& step, const StepNeed& need) {
   return std::ranges::any_of(step.ranks, [&](const DealtBatch& batch) {
@@ -172,7 +186,8 @@ bool has_need(const DealtStep& step, const StepNeed& need) {
 }
 
 bool reads_feature(const TableConfig& table, const std::string& feature) {
-  return std::ranges::count(features_of(table), feature) > 0;
+  if (table.feature_names.empty()) return table.name == feature;
+  return std::ranges::count(table.feature_names, feature) > 0;
 }
 
 void place_anew(TableConfig& table, ShardingType type) {

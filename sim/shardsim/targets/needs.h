@@ -29,6 +29,8 @@ struct StepNeed {
 [[nodiscard]] std::span<const TableNeed> table_needs();
 [[nodiscard]] std::span<const CaseNeed> case_needs();
 [[nodiscard]] std::span<const StepNeed> step_needs();
+/// What no target can declare, as the protocol does not carry it.
+[[nodiscard]] std::span<const CaseNeed> needs_beyond_protocol();
 
 /// Whether the batch of any rank has it.
 [[nodiscard]] bool has_need(const DealtStep& step, const StepNeed& need);

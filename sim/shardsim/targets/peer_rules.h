@@ -1,56 +1,36 @@
 #pragma once
 
-#include <cstdint>
-#include <span>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "shardsim/runner/run.h"
-#include "shardsim/targets/support.h"
 
-// What is known of another library, as rules that need no copy of it to apply.
+// Judges a scenario by what is known of TorchRec, without a copy of it.
 namespace shardsim::sim::targets {
 
-enum class Effect : std::uint8_t {
-  Fails,           ///< It raises an error, crashes or hangs.
-  AnswersWrongly,  ///< It goes on with wrong values.
-  Unchecked,       ///< Nobody could run it there, so this is a warning and no failure.
-};
-
-struct PeerRule {
-  std::string_view id;  ///< Also the folder of the smallest scenario that confirms it.
-  Effect effect;
-  std::string_view reason;
-  std::string_view way_round;
-  bool (*holds)(const PlannedTable&) = nullptr;
-  /// If given, it must also hold for some step.
-  bool (*holds_in_step)(const PlannedTable&, const DealtStep&) = nullptr;
-  /// In place of the two above, for a rule about pools. One copy is cut over `rank_count` ranks.
-  bool (*holds_for_pool)(const PoolConfig&, std::int32_t rank_count) = nullptr;
-};
+/// The check that holds the result, whichever device the job is for.
+inline constexpr std::string_view kPeerCheck = "as-torchrec";
 
 struct Peer {
-  std::string_view name;   ///< As `--as` spells it.
-  std::string_view title;  ///< With the version that the rules were confirmed on.
-  std::span<const PeerRule> rules;
+  std::string_view name;  ///< As `--as` spells it.
+  bool on_gpu = false;    ///< What fails on the CPU alone is then unchecked, and no finding.
 };
 
 [[nodiscard]] const Peer& torchrec();
+[[nodiscard]] std::vector<std::string> peer_names();
+/// Requires one of `peer_names`.
+[[nodiscard]] const Peer& peer_named(std::string_view name);
 
-/// A finding, or for what is unchecked a warning, for each rule and table that it holds for.
-struct PeerVerdict {
-  std::vector<Finding> findings;
-  std::vector<Warning> warnings;
-  std::int64_t compared = 0;
-};
+/// Adds `kPeerCheck` to the result of running the scenario with these options: a finding for each
+/// known fault, under any plan that TorchRec may choose, and an unchecked entry for whatever was
+/// never confirmed on it. Requires a scenario that passes preflight.
+void add_peer_verdict(const Peer& peer, const Scenario& scenario, const RunOptions& options,
+                      RunResult& result);
 
-/// Requires a scenario that passes preflight. Deals its steps if a rule needs them, unless told not
-/// to.
-[[nodiscard]] PeerVerdict apply_rules(const Peer& peer, const Scenario& scenario,
-                                      bool deals = true);
-
-/// Adds the rules to a result as one more check, "as-" and the peer's name.
-void add_peer_verdict(const Peer& peer, const PeerVerdict& verdict, RunResult& result);
+/// The id of a fault that a target would meet, given shardsim's own plan and batches.
+[[nodiscard]] std::optional<std::string> fault_on_target(const Peer& peer,
+                                                         const Scenario& scenario);
 
 }  // namespace shardsim::sim::targets

@@ -11,15 +11,6 @@
 namespace shardsim::sim::targets {
 namespace {
 
-std::string_view beyond_protocol(const PlannedCase& planned) {
-  const Scenario& scenario = planned.scenario;
-  if (scenario.pipeline != PipelineType::None) return "pipelines; try --set pipeline=none";
-  if (planned.plan.group.size != planned.plan.world.size) return "2D parallel";
-  if (!scenario.pools.empty()) return "pools";
-  if (scenario.checkpoint) return "checkpoints";
-  return scenario.faults.slow_rank >= 0 || scenario.faults.dead_rank >= 0 ? "[faults]" : "";
-}
-
 bool has_stray_width(const Support& support, const PlannedTable& table) {
   return std::ranges::any_of(table.plan.shards, [&](const Shard& shard) {
     return shard.columns.size() % support.column_multiple != 0;
@@ -139,8 +130,10 @@ std::vector<std::string_view> needs_of(const PlannedCase& planned, const DealtSt
 }
 
 std::optional<std::string> unmet_need(const Support& support, const PlannedCase& planned) {
-  if (const std::string_view what = beyond_protocol(planned); !what.empty()) {
-    return fmt::format("the target protocol does not carry {}", what);
+  for (const CaseNeed& need : needs_beyond_protocol()) {
+    if (!need.holds(planned.scenario)) continue;
+    return fmt::format("the target protocol does not carry {}{}", need.feature,
+                       need.feature == "pipelines" ? "; try --set pipeline=none" : "");
   }
   if (planned.scenario.world_size > support.max_world_size) {
     return fmt::format("the target does not support more than {} ranks", support.max_world_size);

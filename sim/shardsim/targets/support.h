@@ -35,7 +35,10 @@ struct PlannedCase {
 /// One of its tables.
 struct PlannedTable {
   PlannedTable(const PlannedCase& whole, std::size_t index)
-      : all(whole), config(whole.config.tables[index]), plan(whole.plan.tables[index]) {}
+      : PlannedTable(whole, index, whole.plan.tables[index]) {}
+  /// Under another plan than the case's.
+  PlannedTable(const PlannedCase& whole, std::size_t index, const TablePlan& other)
+      : all(whole), config(whole.config.tables[index]), plan(other) {}
 
   [[nodiscard]] bool is(ShardingType type) const { return plan.sharding_type == type; }
   [[nodiscard]] bool has_collision(CollisionKind kind) const {

@@ -93,8 +93,8 @@ void add_advised_plan(Page& page, const AdvisedPlan& plan, std::string_view prog
   page.table(rows);
   page.paragraph(
       {},
-      {fmt::format("On this data a step is estimated at {} under the unmeasured plan, and "
-                   "at {} under the measured one. To see that plan:",
+      {fmt::format("On this data a step of the embeddings is estimated at {} under the unmeasured "
+                   "plan, and at {} under the measured one. To see that plan:",
                    as_duration(advice.before.step_milliseconds / 1000),
                    as_duration(advice.after.step_milliseconds / 1000))},
       2);

@@ -44,7 +44,7 @@ std::string conversions_reached(Features features) {
 
 TEST(AcrossACheckpoint, mch_residents_and_history_move_as_the_oracle_says) {
   const std::string warnings = conversions_reached({Feature::Mch, Feature::Pipelines});
-  for (const char* change : {"lose their embedding", "fallback rows", "awaiting", "row-wise"}) {
+  for (const char* change : {"lose their embedding", "start afresh", "awaiting", "row-wise"}) {
     EXPECT_NE(warnings.find(change), std::string::npos) << change;
   }
 }

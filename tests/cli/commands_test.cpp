@@ -81,10 +81,10 @@ TEST(Run, criteo_passes_and_names_the_simd_target) {
   EXPECT_THAT(outcome.out, HasSubstr("PASS on 1..8 ranks"));
 }
 
-TEST(Run, comparing_nothing_fails_and_says_why) {
+TEST(Run, comparing_nothing_is_unchecked_and_says_why) {
   const Outcome empty = run_uneven({"--set", "batch_size=0"});
-  EXPECT_EQ(empty.status, 1);
-  EXPECT_THAT(empty.json()["runs"][0]["unmet"].dump(), HasSubstr("compared nothing"));
+  EXPECT_EQ(empty.status, 3);
+  EXPECT_EQ(empty.json()["runs"][0]["unchecked"][0]["kind"], "nothing-compared");
   EXPECT_EQ(run_uneven({"--metadata-only"}).status, 0);
 }
 
@@ -229,6 +229,7 @@ TEST(Schedules, stop_at_the_first_that_fails) {
   const auto run = [](std::uint64_t seed) {
     sim::RunResult result = passing_result(seed);
     result.ok = seed < 7;
+    if (!result.ok) result.verdict.findings.push_back({.check = "happens-before"});
     return result;
   };
   const sim::WorldReport report = cli::run_world(run, {.schedule_count = 20}, {});

@@ -72,10 +72,10 @@ class ChecksAwaitTheirEvent(VerdictCase):
     def test_eviction_reset_takes_an_eviction(self):
         roomy = sets("tables.item.managed_collision={}", "tables.item.num_embeddings=100000")
         self.assert_unmet("eviction-reset", "no trained row was evicted", *roomy, "--steps", 4)
-        small = sets("tables.item.managed_collision={}", "tables.item.num_embeddings=7")
-        self.run_of(
-            *small, *sets("data.distribution=uniform"), "--steps", 8, "--require", "eviction-reset"
+        small = sets(
+            "tables.item.managed_collision.eviction_policy=lru", "tables.item.num_embeddings=7"
         )
+        self.run_of(*small, "--steps", 8, "--require", "eviction-reset")
 
     def test_the_readmes_example_evicts_on_every_world(self):
         line = next(

@@ -60,7 +60,7 @@ def main() -> None:
     arguments = parser.parse_args()
     model = make_model()
     if arguments.scenario:
-        imported = shardsim.from_torchrec(model, batch_size=len(IDS), planner="shardsim")
+        imported = shardsim.from_torchrec(model, batch_size=len(IDS))
         imported.write(arguments.scenario)
         print(*imported.notes(), sep="\n")
         return

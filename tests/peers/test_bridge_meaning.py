@@ -320,8 +320,29 @@ class WithoutRanks(BridgeTest):
         self.assertIsNone(types(mean))
         self.assertIsNone(types(mean, sharders=sharding_plan.get_default_sharders()))
         self.assertEqual(types(mean, sharders=[Rows()]), ["row_wise"])
-        exportable = ["table_wise", "column_wise", "table_column_wise"]
-        self.assertEqual(types(mean, planner="shardsim"), exportable)
+
+    def test_our_plan_of_an_unplanned_model_keeps_the_fused_params(self):
+        sharder = EmbeddingBagCollectionSharder(fused_params={"learning_rate": 0.5})
+
+        def exported(config, *overrides, **keys):
+            model = Shop(a=collection(config))
+            from_torchrec(model, world_size=2, batch_size=512, **keys).write(self.folder / "u.toml")
+            plan = to_torchrec_plan(self.shardsim("plan", "u.toml", *overrides), model, "cpu")
+            return plan.plan["sparse.a"]["a"]
+
+        free = ["--set", "tables.a.preferred_sharding_types=[]"]
+        self.assertEqual(exported(bag("a", 9), *free).sharding_type, "data_parallel")
+        for keys in ({}, {"sharders": [sharder]}):
+            self.assertEqual(exported(bag("a", 9), **keys).compute_kernel, "fused")
+        mean = bag("a", 9999, pooling=torchrec.PoolingType.MEAN)
+        self.assertEqual(
+            from_torchrec(collection(mean)).scenario["tables"][0]["preferred_sharding_types"],
+            ["table_wise", "column_wise", "table_column_wise"],
+        )
+        odd = bag("a", 9999, embedding_dim=6)
+        self.assertEqual(exported(odd).sharding_type, "data_parallel")
+        with self.assertRaisesRegex(BridgeError, "width 4 divides"):
+            exported(odd, sharders=[sharder])
 
     def test_notes_are_merged_and_stored_in_the_scenario(self):
         zeros = functools.partial(bag, rows=9, init_fn=torch.nn.init.zeros_)

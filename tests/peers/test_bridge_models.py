@@ -90,7 +90,7 @@ class ModelsAndPlans(BridgeTest):
             return Shop(**dict(shop().sparse.items()), means=means)
 
         for world, host in [(1, 1), (3, 3), (6, 2), (8, 4)]:
-            keys = {"world_size": world, "local_world_size": host, "planner": "shardsim"}
+            keys = {"world_size": world, "local_world_size": host}
             plan = self.plan(from_torchrec(model(), **keys))
             placed = to_torchrec_plan(plan, model()).plan["sparse.item"]["item"].sharding_spec
             places = [str(shard.placement) for shard in placed.shards]
@@ -205,9 +205,8 @@ class ModelsAndPlans(BridgeTest):
 
     def test_column_blocks_of_unequal_widths_are_refused_where_torchrec_would_crash(self):
         def export(model, *arguments):
-            imported = from_torchrec(model, world_size=2, planner="shardsim")
+            imported = from_torchrec(model, world_size=2)
             for table in imported.scenario["tables"]:
-                del table["sharding_types"]
                 table["sharding_type"] = "column_wise"
             return to_torchrec_plan(self.plan(imported, *arguments), model, "cpu")
 
@@ -229,9 +228,10 @@ class ModelsAndPlans(BridgeTest):
             c=with_mch(bag("mch", 40), mc_modules.LFU_EvictionPolicy()),
             d=with_mpzch(sequence("mpzch", 48)),
         )
-        imported = from_torchrec(model, world_size=2, planner="shardsim")
+        imported = from_torchrec(model, world_size=2)
         for table in imported.scenario["tables"]:
-            table["sharding_type"] = table.pop("sharding_types")[0]
+            table["sharding_type"] = "row_wise" if "managed_collision" in table else "table_wise"
+            table.pop("sharding_types", None)
         to_torchrec_plan(self.plan(imported), model, "cpu")
         rows = {"sharding_type": "row_wise"}
         for message, arguments in {

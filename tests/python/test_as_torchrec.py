@@ -191,6 +191,20 @@ class TablesWithoutAType(AsCase):
         mean = table("a", MEAN, "sharding_types=['table_wise', 'column_wise']")
         self.judge(PASS, scenario(mean, table("b")))
 
+    def test_preferred_types_bind_our_planner_and_not_torchrecs(self):
+        def planned(*keys):
+            self.write("model.toml", scenario(table("a", *keys), batch=512))
+            return self.result("plan", "model.toml")["tables"][0]["sharding_type"]
+
+        preferred = "preferred_sharding_types=['table_wise', 'row_wise']"
+        self.assertEqual(planned(), "data_parallel")
+        self.assertIn(planned(preferred), ("table_wise", "row_wise"))
+        self.assertEqual(planned(preferred, "sharding_types=['data_parallel', 'row_wise']"), "row_wise")
+        self.assertEqual(planned(preferred, "sharding_types=['column_wise']"), "column_wise")
+        self.assertEqual(planned(preferred, DATA_PARALLEL), "data_parallel")
+        self.judge(PASS, scenario(table("a", preferred)))
+        self.finding("dense-sequence-on-cpu", scenario(table("a", SEQUENCE, preferred)))
+
     def test_a_table_is_no_victim_of_itself(self):
         self.judge(PASS, scenario(table("a", MEAN)))
 

@@ -5,14 +5,13 @@ import sys
 from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from shardsim.bridge import sharding_rules, table_import
 from shardsim.bridge.atomic import replace_file
 from shardsim.bridge.errors import BridgeError, quoted
 from shardsim.bridge.model_tables import ModelTable, ModelTables, Notes, is_a, tables_of
 from shardsim.bridge.optimizer_import import optimizer_keys
-from shardsim.bridge.plan_export import exportable_types
 from shardsim.bridge.qcomms_import import qcomms_keys
 from shardsim.bridge.scenario_file import plain_name, scenario_text
 from shardsim.protocol import Json
@@ -58,22 +57,18 @@ def from_torchrec(
     local_world_size: int | None = None,
     batch_size: int | None = None,
     keep_ranks: bool = True,
-    planner: Literal["torchrec", "shardsim"] = "torchrec",
 ) -> ImportedScenario:
     """The scenario of a model, before or after DistributedModelParallel. It calls no collective.
 
     Raises BridgeError for what a scenario cannot represent, and what TorchRec would ignore or
     refuse. A sharded model knows its plan, sharders and world. `optimizer` is the ordinary one,
     which trains data-parallel and dense tables. Without `keep_ranks` the plan's sharding types and
-    column blocks are kept but not their places, so that `--world` may vary. `planner` is the one
-    that will shard a model without a plan: ours is held to the types that `to_torchrec_plan` takes.
+    column blocks are kept but not their places, so that `--world` may vary.
     """
     if plan is not None and not isinstance(getattr(plan, "plan", None), dict):
         raise BridgeError(f"a {type(plan).__name__} is not a plan", "Give a ShardingPlan.")
     if optimizer is not None and not hasattr(optimizer, "param_groups"):
         raise BridgeError(f"{optimizer!r} is not an optimizer", "Give a torch.optim.Optimizer.")
-    if planner not in ("torchrec", "shardsim"):
-        raise BridgeError(f"the planner is {quoted(planner)}", 'Give "torchrec" or "shardsim".')
     found = tables_of(model)
     _check_job(found)
     sharding_rules.match_sharders(found, sharders)
@@ -103,7 +98,6 @@ def from_torchrec(
             shardings[table.name],
             optimizer,
             world if keep_ranks else None,
-            planner == "shardsim",
             notes.of(table.name),
         )
         for table in found.tables
@@ -221,14 +215,13 @@ def _table(
     sharding: Any,
     optimizer: Any,
     world_size: int | None,
-    for_export: bool,
     notes: Notes,
 ) -> Json:
     keys = table_import.table_keys(table, notes)
     if sharding is not None:
         keys |= table_import.sharding_keys(table, sharding, world_size, notes)
     else:
-        keys |= sharding_rules.restrictions(table, exportable_types(table) if for_export else None)
+        keys |= sharding_rules.restrictions(table)
     types = [keys["sharding_type"]] if sharding is not None else keys.get("sharding_types")
     dense = keys.get("compute_kernel") == "dense" or types == ["data_parallel"]
     if not types or "data_parallel" in types:

@@ -13,21 +13,23 @@ from shardsim.protocol import Json
 from shardsim.torchrec_model import ROW_SPLIT_TYPES, compute_kernel, parameter_sharding
 
 _SEQUENCE_TYPES = ["table_wise", "row_wise", "column_wise", "data_parallel"]
-_HOST_TYPES = ["table_row_wise", "table_column_wise", "grid_shard"]
 # These divide a mean after the vectors are back, by lengths that they keep for the collection.
 _LATE_MEAN_TYPES = ("row_wise", "table_row_wise")
 _FUSED_WIDTH_MULTIPLE = 4
 
 
-def exportable_types(table: ModelTable) -> list[str]:
-    """Those under which TorchRec trains this table rightly, and with its fused optimizer."""
-    if table.remapper is not None:
-        return ["row_wise"]
+def preferred_types(table: ModelTable, offered: list[str]) -> list[str]:
+    """Those under which TorchRec trains this table rightly, and with its fused optimizer.
+
+    If there are none, a plan that the export refuses is better than one that loses `fused_params`.
+    """
+    fused = [each for each in offered if each != "data_parallel"]
     if table.config.embedding_dim % _FUSED_WIDTH_MULTIPLE:
-        return ["data_parallel"]
-    types = _SEQUENCE_TYPES + ([] if table.sequence else _HOST_TYPES)
-    unfit = ["data_parallel", *(ROW_SPLIT_TYPES if table.pooling == "mean" else ())]
-    return [each for each in types if each not in unfit]
+        has_fused_params = getattr(table.inner_sharder, "fused_params", None)
+        right = [] if has_fused_params else [each for each in offered if each not in fused]
+    else:
+        right = [each for each in fused if table.pooling != "mean" or each not in ROW_SPLIT_TYPES]
+    return right or fused or offered
 
 
 def to_torchrec_plan(
@@ -59,7 +61,7 @@ def to_torchrec_plan(
     if refusals:
         raise BridgeError(
             "\n  ".join(["TorchRec cannot take this plan:", *refusals]),
-            'Change the scenario, or import the model with planner="shardsim", and plan again.',
+            "Change the scenario, and plan again.",
         )
 
     from torchrec.distributed.types import EmbeddingModuleShardingPlan, ShardingPlan

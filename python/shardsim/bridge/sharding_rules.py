@@ -5,6 +5,7 @@ from typing import Any
 
 from shardsim.bridge.errors import BridgeError, quoted
 from shardsim.bridge.model_tables import ModelTable, ModelTables, stock_name
+from shardsim.bridge.plan_export import preferred_types
 from shardsim.bridge.table_import import KERNELS
 from shardsim.protocol import Json
 
@@ -111,8 +112,9 @@ def shardings_of(found: ModelTables, plan: Any) -> Json:
     return {table.name: plan.plan[table.path][table.config.name] for table in found.tables}
 
 
-def restrictions(table: ModelTable, wanted: list[str] | None) -> Json:
-    """The keys that hold a table without a plan to what its sharder offers, and to `wanted`."""
+def restrictions(table: ModelTable) -> Json:
+    """The keys that hold a table without a plan to what its sharder offers, and our own planner
+    to those of them that can be exported."""
     if table.sharder is not None:
         offers = {
             kind: kernels
@@ -124,13 +126,15 @@ def restrictions(table: ModelTable, wanted: list[str] | None) -> Json:
         offers = {"row_wise": KERNELS}
     else:
         offers = dict.fromkeys(_TYPES[:4] if table.sequence else _TYPES, KERNELS)
-    types = [kind for kind in _TYPES if kind in offers and (wanted is None or kind in wanted)]
+    types = [kind for kind in _TYPES if kind in offers]
     offered = {kernel for kind in types if kind != "data_parallel" for kernel in offers[kind]}
     kernel = next((each for each in KERNELS if each in offered), None)
     if not types or (offered and kernel is None):
         raise table.refusal(
             f"its sharder offers {offers}, and none of that will do",
-            f"Let it offer one of {', '.join(wanted or _TYPES)}, with the fused kernel.",
+            f"Let it offer one of {', '.join(_TYPES)}, with the fused kernel.",
         )
     keys: Json = {} if types == _TYPES else {"sharding_types": types}
+    if (preferred := preferred_types(table, types)) != types:
+        keys["preferred_sharding_types"] = preferred
     return keys | ({} if kernel in (None, "fused") else {"compute_kernel": kernel})

@@ -45,6 +45,19 @@ double pooling_factor_of(const Scenario& scenario, std::size_t table) {
   return static_cast<double>(bags.min_length + bags.max_length) / 2;
 }
 
+// A preference yields to keys that allow none of its types.
+void keep_to_preferred_types(const Scenario& scenario, TableConfig& table) {
+  const auto preferred = scenario.preferred_sharding_types.find(table.name);
+  if (preferred == scenario.preferred_sharding_types.end() || table.sharding_type) return;
+  std::vector<ShardingType> types;
+  for (const ShardingType type : preferred->second) {
+    const bool is_allowed =
+        table.sharding_types.empty() || std::ranges::count(table.sharding_types, type) > 0;
+    if (is_allowed && std::ranges::count(types, type) == 0) types.push_back(type);
+  }
+  if (!types.empty()) table.sharding_types = types;
+}
+
 }  // namespace
 
 World world_of(const Scenario& scenario) {
@@ -97,6 +110,7 @@ EmbeddingsConfig embeddings_of(const Scenario& scenario) {
     const std::string path = "tables[" + std::to_string(i) + "].";
     derive(scenario, path + "pooling_factor", table.pooling_factor, base_table.pooling_factor,
            pooling_factor_of(scenario, i));
+    keep_to_preferred_types(scenario, table);
     if (reads_file(scenario) && !table.managed_collision) {
       derive(scenario, path + "bounds_check", table.bounds_check, base_table.bounds_check,
              BoundsCheck::Modulo);

@@ -124,6 +124,9 @@ struct Scenario {
   /// By table name, the TorchRec module that holds the table. Tables without one share a collection
   /// with all others of their kind.
   std::map<std::string, std::string> collections;
+  /// By table name, the types that our own planner keeps to. Unlike `sharding_types`, they say
+  /// nothing about what another library's planner may do.
+  std::map<std::string, std::vector<ShardingType>> preferred_sharding_types;
   /// What the import of a model had to guess, and what it left out, each with its reason.
   std::map<std::string, std::string> assumed;
   std::map<std::string, std::string> dropped;
@@ -150,7 +153,7 @@ struct Scenario {
 
 /// The scenario's embeddings, with what follows from its other keys: the seed, dyadic weights under
 /// exact arithmetic, sparse storage for all but small shards, modulo for ids that come from a file,
-/// and the planner's batch size and pooling factors.
+/// and the planner's batch size, pooling factors and preferred types.
 [[nodiscard]] EmbeddingsConfig embeddings_of(const Scenario& scenario);
 
 /// The same scenario on another number of ranks. Ranks per host, and the size of a sharding group,

@@ -147,6 +147,14 @@ void collection_key(Section& keys, Scenario& scenario, const std::string& table)
   if (!collection.empty()) scenario.collections[table] = collection;
 }
 
+void preferred_types_key(Section& keys, Scenario& scenario, const std::string& table) {
+  auto& by_table = scenario.preferred_sharding_types;
+  std::vector<ShardingType> types;
+  if (by_table.contains(table)) types = by_table.at(table);
+  keys.field("preferred_sharding_types", types, {});
+  if (!types.empty()) by_table[table] = types;
+}
+
 /// Lets an error in an inherited value point at the line that gave it.
 void inherit_locations(KeyLocations& locations, const std::string& from, const std::string& to) {
   for (auto key = locations.lower_bound(from);
@@ -177,6 +185,7 @@ void table_keys(Section& top, Scenario& scenario) {
     shape_keys(keys, table);
     collection_key(keys, scenario, table.name);
     placement_keys(keys, table);
+    preferred_types_key(keys, scenario, table.name);
     synthetic_keys(keys, scenario.data.tables[i], bags);
     keys.child("optimizer", [&](Section& own) { optimizer_keys(own, table.optimizer, optimizer); });
     keys.optional_child("managed_collision", table.managed_collision, collision_keys);

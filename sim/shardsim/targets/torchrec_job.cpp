@@ -111,7 +111,9 @@ bool TorchRecJob::is_open(std::size_t table) const {
 
 std::vector<TablePlan> TorchRecJob::plans_of(std::size_t table) const {
   if (!is_open(table)) return {planned.plan.tables[table]};
-  const TableConfig& config = planned.config.tables[table];
+  TableConfig config = planned.config.tables[table];
+  // TorchRec's planner knows nothing of preferred_sharding_types.
+  config.sharding_types = planned.scenario.embeddings.tables[table].sharding_types;
   const planning::ConfigSection section(config, static_cast<std::int64_t>(table));
   std::vector<ShardingType> types = planning::allowed_types(section, config, planned.plan.group);
   const auto is_offered = [&](ShardingType type) { return planner_offers(config, type); };

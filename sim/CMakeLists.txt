@@ -18,7 +18,7 @@ target_compile_definitions(shardsim_cli PRIVATE SHARDSIM_VERSION="${PROJECT_VERS
 target_compile_options(shardsim_cli PRIVATE -O0)
 target_link_libraries(shardsim_cli
   PUBLIC shardsim_sim
-  PRIVATE CLI11::CLI11 fmt::fmt tomlplusplus::tomlplusplus)
+  PRIVATE CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json tomlplusplus::tomlplusplus)
 
 add_executable(shardsim_program main.cpp)
 add_executable(shardsim::program ALIAS shardsim_program)

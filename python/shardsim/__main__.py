@@ -5,14 +5,14 @@ import json
 import sys
 
 import shardsim
-from shardsim.bridge.errors import BridgeError
-from shardsim.errors import UnavailableError
+from shardsim.bridge.errors import EXPECTED, failure_of
 from shardsim.protocol import Json
 
 _EXAMPLES = """examples:
   python -m shardsim from-torchrec saved-8 --scenario model.toml --out ours
-  shardsim reshard ours --to model.toml --world 6 --out ours
-  python -m shardsim to-torchrec ours --out saved-6
+  python -m shardsim to-torchrec ours --out theirs
+
+To move TorchRec's checkpoint to another world size, give it to `shardsim reshard` as it is.
 
 exit status: 0 converted, 2 bad input, 3 the environment lacks something"""
 
@@ -63,14 +63,8 @@ def main() -> int:
     arguments = _parser().parse_args()
     try:
         result = _convert(arguments)
-    except BridgeError as error:
-        status, cause, remedy = 2, error.cause, error.remedy
-    except UnavailableError as error:
-        status, cause, remedy = 3, error.cause, str(error.remedy)
-    except ImportError as error:
-        status, cause, remedy = 3, str(error), "Use the Python that you train with."
-    except OSError as error:
-        status, cause, remedy = 3, str(error), "Check the disk's space and permissions."
+    except EXPECTED as error:
+        failure = failure_of(error, "Use the Python that you train with.")
     else:
         if arguments.json:
             print(json.dumps({"format": 1, "ok": True} | result))
@@ -83,12 +77,11 @@ def main() -> int:
             print(f"warning: {warning}", file=sys.stderr)
         return 0
     if arguments.json:
-        kind = "input" if status == 2 else "environment"
-        failure = {"kind": kind, "message": cause, "cause": cause, "remedy": remedy}
+        failure["message"] = failure["cause"]
         print(json.dumps({"format": 1, "ok": False, "error": failure}))
     else:
-        print(f"error: {cause}\n  {remedy}", file=sys.stderr)
-    return status
+        print(f"error: {failure['cause']}\n  {failure['remedy']}", file=sys.stderr)
+    return 2 if failure["kind"] == "input" else 3
 
 
 if __name__ == "__main__":

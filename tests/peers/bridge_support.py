@@ -39,15 +39,18 @@ def sequence(name, rows):
     return torchrec.EmbeddingConfig(rows, WIDTH, name, feature_names=[name])
 
 
-def collection(*configs, **keys):
+def collection(*configs, device=META, **keys):
     pooled = isinstance(configs[0], torchrec.EmbeddingBagConfig)
     kind = torchrec.EmbeddingBagCollection if pooled else torchrec.EmbeddingCollection
-    return kind(list(configs), device=META, **keys)
+    return kind(list(configs), device=device, **keys)
 
 
-def with_mch(config, policy, **keys):
-    remapper = mc_modules.MCHManagedCollisionModule(config.num_embeddings, META, policy, 1, **keys)
-    return harness.with_managed_collision(collection(config), {config.name: remapper}, True)
+def with_mch(config, policy, device=META, **keys):
+    remapper = mc_modules.MCHManagedCollisionModule(
+        config.num_embeddings, device, policy, 1, **keys
+    )
+    tables = collection(config, device=device)
+    return harness.with_managed_collision(tables, {config.name: remapper}, True)
 
 
 def with_mpzch(config, device=META):
@@ -84,11 +87,15 @@ class Shop(torch.nn.Module):
         return self.sparse(batches)
 
 
-def shop():
+def shop(device=META):
     """Every kind of module. Its MCH tables route by ranges, by remainder and by default."""
-    plain = collection(bag("wide", 11), bag("tall", 13), bag("fp16", 9, data_type=FP16))
+    plain = collection(
+        bag("wide", 11), bag("tall", 13), bag("fp16", 9, data_type=FP16), device=device
+    )
     processed = FeatureProcessedEmbeddingBagCollection(
-        collection(bag("clicks", 10, feature_names=["clicks", "views"]), is_weighted=True),
+        collection(
+            bag("clicks", 10, feature_names=["clicks", "views"]), is_weighted=True, device=device
+        ),
         PositionWeightedModuleCollection({"clicks": 5, "views": 3}),
     )
     adagrad = torch.optim.Adagrad
@@ -97,9 +104,9 @@ def shop():
     return Shop(
         plain=fuse(plain, torchrec.optim.RowWiseAdagrad),
         processed=fuse(processed, adagrad),
-        item=fuse(with_mch(bag("item", 101), distance, input_hash_size=1000), adagrad),
-        user=fuse(with_mch(sequence("user", 50), lru, input_hash_size=0), adagrad),
-        city=fuse(with_mch(bag("city", 61), lfu), adagrad),
+        item=fuse(with_mch(bag("item", 101), distance, device, input_hash_size=1000), adagrad),
+        user=fuse(with_mch(sequence("user", 50), lru, device, input_hash_size=0), adagrad),
+        city=fuse(with_mch(bag("city", 61), lfu, device), adagrad),
     )
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import functools
-import importlib.util
 import io
 import json
 import os
@@ -12,7 +11,6 @@ import re
 import shutil
 import subprocess
 import sys
-import unittest
 from unittest import mock
 
 import numpy as np
@@ -22,6 +20,7 @@ import torchrec
 from bridge_support import (
     EPS,
     LEARNING_RATE,
+    META,
     WIDTH,
     BridgeTest,
     Shop,
@@ -35,12 +34,16 @@ from bridge_support import (
     with_mpzch,
 )
 from peer_support import PROGRAM, ROOT
+from peer_support import shardsim as run_shardsim
+from safetensors.torch import load_file
 from torchrec.models.dlrm import DLRM_DCN
 from torchrec.modules.mc_modules import LFU_EvictionPolicy
 
 import shardsim
 from shardsim import BridgeError, checkpoint_from_torchrec, checkpoint_to_torchrec, harness
 from shardsim.__main__ import main
+from shardsim.bridge.dcp_format import DcpReader
+from shardsim.bridge.serving_file import write_serving_file
 from shardsim.ranks import RankFailure
 
 EMPTY = 2**63 - 1
@@ -121,6 +124,7 @@ class FourRanksToThree(BridgeTest):
         )
         cls.resharded = cls.reshard("ours3", 3)
         cls.exported = checkpoint_to_torchrec(cls.folder / "ours3", cls.folder / "saved3")
+        cls.moved = cls.reshard("moved3", 3, source="saved4")
 
     @classmethod
     def plan(cls, world):
@@ -137,10 +141,49 @@ class FourRanksToThree(BridgeTest):
         with self.assertRaisesRegex(RankFailure, "cannot be built out of seg"):
             three("load", self.folder / "saved4")
 
+    def test_one_command_gives_what_the_three_give(self):
+        moved, converted = self.whole("moved3"), self.whole("saved3")
+        for table in IDS:
+            self.assertEqual(residents_of(moved, table), residents_of(converted, table))
+            # Free rows may differ, since TorchRec draws them afresh. Misses read a shard's last.
+            new, old = (state["model"].pop(weight_key(table)) for state in (moved, converted))
+            height = -(-len(new) // 3)
+            misses = [height - 1, 2 * height - 1, -1]
+            self.assertEqual(new[misses].tolist(), old[misses].tolist())
+        self.assertEqual(leaves(moved), leaves(converted))
+        files = sorted(path.name for path in (self.folder / "moved3").iterdir())
+        self.assertEqual(files, [".metadata", *self.moved["files"]])
+        summary = [self.moved[key] for key in ("output", "saved_world_size", "world_size")]
+        self.assertEqual(summary, ["torch", 4, 3])
+        self.assertEqual(self.moved["carried"], self.imported["carried"])
+        dropped = {t["name"]: t["dropped_residents"] for t in self.moved["tables"]}
+        self.assertEqual({name: count for name, count in dropped.items() if count}, {"city": 4})
+        (warning,) = (each for each in self.moved["warnings"] if each.endswith(": 4"))
+        self.assertIn("lose their embedding", warning)
+        self.assertNotIn("afresh", "".join(self.moved["warnings"]))
+
+    def test_the_unsharded_model_loads_the_serving_file(self):
+        result = self.shardsim("reshard", "saved4", "--to", self.scenario, "--serving", "served")
+        self.assertEqual(result["left_out"], ["dense", "note", "optim"])
+        state = load_file(self.folder / "served")
+        self.assertEqual(result["tensors"], len(state))
+        model = shop(torch.device("cpu")).eval()
+        model.load_state_dict(state, strict=True)
+        for key, loaded in model.state_dict().items():
+            if not any(f"sparse.{table}." in key for table in IDS):
+                self.assertEqual(leaves(loaded), leaves(self.before["model"][key]), key)
+        for table, ids in IDS.items():
+            trained = residents_of(self.before, table)
+            output, _ = model.sparse[table](harness.jagged({table: [[n] for n in [*ids, 99]]}))
+            *found, missed = (output[table].values() if table == "user" else output[table]).tolist()
+            self.assertEqual(found, [trained[raw][0] for raw in ids])
+            weights = self.before["model"][weight_key(table)]
+            self.assertEqual(missed, weights[-(-len(weights) // 4) - 1].tolist())
+
     def test_residents_are_found_and_train_on(self):
         three = self.ranks(3)
         three("build", shop, self.plan(3), 2)
-        three("load", self.folder / "saved3")
+        three("load", self.folder / "moved3")
         three("save", self.folder / "loaded3")
         loaded = whole(self.folder / "loaded3")
         before = {table: residents_of(self.before, table) for table in IDS}
@@ -328,8 +371,8 @@ def gridded():
     return Shop(plain=fuse(collection(bag("grid", 7)), torchrec.optim.RowWiseAdagrad))
 
 
-def managed():
-    table = with_mch(bag("item", 40), LFU_EvictionPolicy(), input_hash_size=60)
+def managed(device=META):
+    table = with_mch(bag("item", 40), LFU_EvictionPolicy(), device, input_hash_size=60)
     return Shop(item=fuse(table, torch.optim.Adagrad))
 
 
@@ -387,7 +430,6 @@ class OtherCheckpoints(BridgeTest):
                 self.folder / "own", self.folder / "own.toml", self.folder / "o"
             )
 
-    @unittest.skipUnless(importlib.util.find_spec("safetensors"), "torch needs safetensors to save")
     def test_a_checkpoint_in_the_safetensors_format_is_read(self):
         convert = self.saved_twice("safe", "save_as_safetensors")
         shard = self.folder / "safe/__1_0.distcp"
@@ -423,6 +465,14 @@ class OtherCheckpoints(BridgeTest):
         two("load_tables", out)
         self.assertEqual(two("step", one_each({"item": ids}), False)["output", "item"], expected)
 
+        self.shardsim(
+            "reshard", "mch.toml-ours", "--to", "mch.toml", "--serving", "mch.safetensors"
+        )
+        model = torch.nn.ModuleDict({"sparse": managed(torch.device("cpu")).sparse}).eval()
+        model.load_state_dict(load_file(self.folder / "mch.safetensors"), strict=True)
+        output, _ = model.sparse["item"](harness.jagged(one_each({"item": ids})["item"]))
+        self.assertEqual(output["item"].tolist(), expected)
+
     def test_a_sparse_table_is_refused_until_it_is_written_whole(self):
         shardsim.from_torchrec(Shop(a=collection(bag("a", 999)))).write(self.folder / "a.toml")
         self.shardsim("run", "a.toml", "--set", "tables.a.storage=sparse", "--save", "a")
@@ -454,7 +504,7 @@ class OtherCheckpoints(BridgeTest):
         self.assertEqual(leaves(whole(self.folder / "mp3")), leaves(model.state_dict()))
 
     def test_sharded_mpzch_saves_what_it_loaded(self):
-        self.recorded(multi_probe(), "zch.toml", "--set", "tables.item.id_range=40")
+        ids, expected = self.recorded(multi_probe(), "zch.toml", "--set", "tables.item.id_range=40")
         first, second, third, fourth = (self.folder / f"zch{index}" for index in range(4))
         checkpoint_to_torchrec(self.folder / "zch.toml-ours", first, {"": "sparse.item"})
         three = self.ranks(3)
@@ -465,6 +515,14 @@ class OtherCheckpoints(BridgeTest):
         self.assertGreater(table["residents"], 4)
         checkpoint_to_torchrec(third, fourth)
         self.assertLessEqual(leaves(whole(first)).items(), leaves(whole(fourth)).items())
+
+        self.shardsim("reshard", second, "--to", "zch.toml", "--serving", "zch.safetensors")
+        model = Shop(item=with_mpzch(sequence("item", 240), torch.device("cpu"))).eval()
+        model.load_state_dict(load_file(self.folder / "zch.safetensors"), strict=True)
+        served = model.sparse["item"]
+        served._managed_collision_collection._managed_collision_modules.item.reset_inference_mode()
+        output, _ = served(harness.jagged({"item": [ids]}))
+        self.assertEqual(output["item"].values().tolist(), expected)
 
     def test_torchrecs_dlrm_has_the_keys_and_shapes_of_ours(self):
         names = ["cat_0", "cat_1"]
@@ -481,9 +539,56 @@ class OtherCheckpoints(BridgeTest):
         checkpoint_to_torchrec(self.folder / "dlrm-ours", self.folder / "dlrm")
         model.load_state_dict(whole(self.folder / "dlrm")["model"], strict=True)
 
+    def plain_state(self):
+        """The state dict of an unsharded model, whose scenario is plain.toml."""
+        model = Shop(a=collection(bag("a", 9), bag("b", 7), device=torch.device("cpu")))
+        shardsim.from_torchrec(model).write(self.folder / "plain.toml")
+        return dict(model.state_dict())
+
+    def test_the_model_is_served_however_it_was_nested(self):
+        state = self.plain_state()
+        optimizer = {"state": {"head.0.weight": {"sum": torch.rand(3)}}}
+        for name, saved, left_out in [
+            ("flat", state | {"optim": optimizer, "epoch": 3}, ["epoch", "optim"]),
+            ("deep", {"app": {"net": state, "o": optimizer}, "n": torch.ones(1)}, ["app.o", "n"]),
+        ]:
+            checkpoint(self.folder / name, saved)
+            result = self.shardsim("reshard", name, "--to", "plain.toml", "--serving", "plain.st")
+            self.assertEqual(result["left_out"], left_out)
+            self.assertEqual(leaves(load_file(self.folder / "plain.st")), leaves(state))
+
+    def test_what_one_file_cannot_hold_is_refused(self):
+        state = self.plain_state()
+        moved = {key: each for key, each in state.items() if ".b.weight" in key}
+        for index, (message, saved) in enumerate(
+            [
+                ('in "x" and "y"', {"x": {k: state[k] for k in state.keys() - moved}, "y": moved}),
+                ('hold "m.head._extra_state.n"', {"m": state | {"head._extra_state": {"n": 1}}}),
+                ('hold "m.z"', {"m": state | {"z": torch.ones(1, dtype=torch.complex128)}}),
+            ]
+        ):
+            source = self.folder / f"unservable{index}"
+            checkpoint(source, saved)
+            with self.subTest(message), self.assertRaisesRegex(BridgeError, message):
+                weights = [k for k in DcpReader(source).entries if "embedding_bags" in k]
+                write_serving_file(source, weights, self.folder / "unservable")
+
+    def test_a_refused_or_dry_reshard_leaves_nothing(self):
+        checkpoint(self.folder / "plain", self.plain_state())
+        before = set(self.folder.rglob("*"))
+        words = ["reshard", "plain", "--to", "plain.toml", "--world", 3]
+        here = {"cwd": self.folder, "TMPDIR": str(self.folder)}
+        status, result = run_shardsim(*words, "--dry-run", **here)
+        self.assertEqual((status, result["dry_run"], result["files"]), (0, True, []))
+        wider = ["--set", "tables.a.num_embeddings=10", "--out", "new/out"]
+        status, result = run_shardsim(*words, *wider, **here)
+        self.assertEqual(status, 2)
+        self.assertIn("needs float32 [10, 8]", result["error"]["message"])
+        self.assertEqual(set(self.folder.rglob("*")), before)
+
     def test_the_walk_through_works_as_written(self):
         page = (ROOT / "docs/torchrec-bridge.md").read_text()
-        (commands,) = re.findall(r"```sh\n(.*?)```", page, re.DOTALL)
+        commands = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))
         here = self.folder / "walk"
         here.mkdir()
         (here / "shardsim").symlink_to(PROGRAM)
@@ -502,3 +607,4 @@ class OtherCheckpoints(BridgeTest):
         untrained, saved, loaded, trained = losses
         self.assertEqual(loaded, saved)
         self.assertTrue(trained < saved < untrained, losses)
+        self.assertTrue((here / "model.safetensors").is_file())

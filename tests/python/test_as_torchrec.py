@@ -118,7 +118,7 @@ class KnownFaults(AsCase):
 
         for worlds in (1, 2), (4, 3):
             message = self.finding("managed-collision-resharded", resumed(*worlds))["message"]
-            self.assertRegex(message, "from-torchrec.*reshard.*to-torchrec")
+            self.assertIn("`shardsim reshard`", message)
         self.unchecked("checkpoint", resumed(4, 2))
 
     def test_the_second_world_of_a_checkpoint_is_judged(self):
@@ -199,7 +199,9 @@ class TablesWithoutAType(AsCase):
         preferred = "preferred_sharding_types=['table_wise', 'row_wise']"
         self.assertEqual(planned(), "data_parallel")
         self.assertIn(planned(preferred), ("table_wise", "row_wise"))
-        self.assertEqual(planned(preferred, "sharding_types=['data_parallel', 'row_wise']"), "row_wise")
+        self.assertEqual(
+            planned(preferred, "sharding_types=['data_parallel', 'row_wise']"), "row_wise"
+        )
         self.assertEqual(planned(preferred, "sharding_types=['column_wise']"), "column_wise")
         self.assertEqual(planned(preferred, DATA_PARALLEL), "data_parallel")
         self.judge(PASS, scenario(table("a", preferred)))

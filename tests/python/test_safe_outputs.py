@@ -20,6 +20,7 @@ SCENARIO_READERS = [
     f"{FUZZ} --junit",
     f"{FUZZ} --html",
     "plan model.toml --html",
+    "reshard source --to model.toml --serving",
 ]
 FILE_WRITERS = [
     *SCENARIO_READERS,

@@ -104,6 +104,7 @@ row_capacities = [3, 4]
 column_sizes = [5, 3]
 pooling_factor = 2.5
 cache_load_factor = 0.5
+preferred_sharding_types = ["row_wise"]
 bag_length = [1, 7]
 distribution = "zipf"
 zipf_exponent = 1.5

@@ -15,8 +15,8 @@ from shardsim.bridge.atomic import locked, new_directory
 from shardsim.bridge.dcp_format import DcpWriter
 from shardsim.bridge.errors import BridgeError, quoted
 from shardsim.bridge.native_format import Array, NativeCheckpoint, Shard
-from shardsim.bridge.native_origin import origin_for
-from shardsim.bridge.scenario_file import STATE_IS_PER_ROW
+from shardsim.bridge.native_origin import origin_for, origin_in_model
+from shardsim.bridge.scenario_file import STATE_IS_PER_ROW, read_tables
 from shardsim.protocol import Json
 
 _LOSSES = {
@@ -41,22 +41,36 @@ def checkpoint_to_torchrec(
     """
     # A save into `source` would otherwise remove the files that are being read.
     with locked(Path(source), fcntl.LOCK_SH) if Path(source).is_dir() else nullcontext():
-        return _export(NativeCheckpoint(Path(source)), Path(out), modules or {}, progress)
+        saved = NativeCheckpoint(Path(source))
+        origin = _carried_origin(saved)
+        if origin and modules:
+            raise BridgeError("this checkpoint knows its keys in TorchRec", "Leave out --module.")
+        return _export(saved, origin or origin_for(saved, modules or {}), Path(out), progress)
+
+
+def export_resharded(
+    source: Path, scenario: Path, out: Path, progress: Callable[[int, int], None]
+) -> Json:
+    """For `reshard`, which has counted the ids that it dropped. `weights` are the tables' keys."""
+    saved = NativeCheckpoint(source)
+    origin = _carried_origin(saved) or origin_in_model(saved, read_tables(scenario))
+    result = _export(saved, origin, out, progress)
+    return result | {
+        "warnings": [each for each in result["warnings"] if _LOSSES["lost_residents"] not in each],
+        "weights": [table["fields"]["weight"] for table in origin["tables"].values()],
+    }
+
+
+def _carried_origin(saved: NativeCheckpoint) -> Json | None:
+    if not saved.has(saved.first_file, carried.ORIGIN):
+        return None
+    return carried.unpack_origin(saved.read(saved.first_file, carried.ORIGIN))
 
 
 def _export(
-    saved: NativeCheckpoint,
-    out: Path,
-    modules: dict[str, str],
-    progress: Callable[[int, int], None],
+    saved: NativeCheckpoint, origin: Json, out: Path, progress: Callable[[int, int], None]
 ) -> Json:
     first = saved.first_file
-    if not saved.has(first, carried.ORIGIN):
-        origin = origin_for(saved, modules)
-    elif modules:
-        raise BridgeError("this checkpoint knows its keys in TorchRec", "Leave out --module.")
-    else:
-        origin = carried.unpack_origin(saved.read(first, carried.ORIGIN))
     tables = [_TableExport(saved, t, origin["tables"][t["name"]]) for t in saved.manifest["tables"]]
 
     with new_directory(out) as draft:

@@ -34,12 +34,27 @@ def checkpoint_from_torchrec(
     """
     if step is not None and not 0 <= step < 2**61:
         raise BridgeError(f"the step count is {step}", "Give the number of steps trained.")
-    saved = DcpReader(Path(source))
-    sources = find_tables(saved, read_tables(Path(scenario)))
+    return import_checkpoint(
+        Path(source), Path(scenario), Path(out), step, progress, trains_on=True
+    )
+
+
+def import_checkpoint(
+    source: Path,
+    scenario: Path,
+    out: Path,
+    step: int | None,
+    progress: Callable[[int, int], None],
+    *,
+    trains_on: bool,
+) -> Json:
+    """Unless shardsim `trains_on` from it, what TorchRec did not save is worth no warning."""
+    saved = DcpReader(source)
+    sources = find_tables(saved, read_tables(scenario))
     tables = [_TableImport(saved, each) for each in sources]
     known_steps = [table.mch_step for table in tables if table.mch_step is not None]
     step = max(known_steps, default=None) if step is None else step
-    warnings = [warning for table in tables for warning in table.warnings(step)]
+    warnings = [warning for table in tables for warning in table.warnings(step) if trains_on]
     claimed = {key for each in sources for key in each.keys()}  # noqa: SIM118
     others = [key for key in saved.entries if key not in claimed]
     for key in others:
@@ -51,7 +66,7 @@ def checkpoint_from_torchrec(
         if WEIGHT_KEY.fullmatch(key):
             warnings.append(f"{quoted(key)} is not in the scenario, and is carried as it is")
 
-    with new_directory(Path(out)) as draft:
+    with new_directory(out) as draft:
         files = {}
         done, total = 0, sum(len(table.grid) for table in tables)
         for rank in range(max((len(table.grid) for table in tables), default=0)):
@@ -93,7 +108,7 @@ def _carried_tensors(
             continue
         packed[key] = {"dtype": saved.dtype(key), "shape": shape}
         if saved.is_tensor(key):
-            size = math.prod(shape) * saved.entries[key].properties.dtype.itemsize
+            size = math.prod(shape) * saved.item_size(key)
         else:
             size = len(saved.read_bytes(key))
         tensors[carried.packed_key(key)] = Pending(

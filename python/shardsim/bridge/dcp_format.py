@@ -147,6 +147,9 @@ class DcpReader:
             return "bytes"
         return str(self.entries[key].properties.dtype).removeprefix("torch.")
 
+    def item_size(self, key: str) -> int:
+        return int(self.entries[key].properties.dtype.itemsize)
+
     def cuts(self, key: str, axis: int) -> list[int]:
         """Where its chunks begin along `axis`, and where the last ends."""
         entry = self.entries[key]

@@ -2,6 +2,8 @@
 
 import json
 
+from shardsim.errors import UnavailableError
+
 
 class BridgeError(ValueError):
     def __init__(self, cause: str, remedy: str) -> None:
@@ -11,6 +13,21 @@ class BridgeError(ValueError):
 
     def __str__(self) -> str:
         return f"{self.cause}\n  {self.remedy}"
+
+
+EXPECTED = (BridgeError, UnavailableError, ImportError, OSError)
+
+
+def failure_of(error: Exception, missing_package_remedy: str) -> dict[str, str]:
+    """The `kind`, `cause` and `remedy` that a command reports for one of EXPECTED."""
+    if isinstance(error, BridgeError | UnavailableError):
+        cause, remedy = error.cause, str(error.remedy)
+    elif isinstance(error, ImportError):
+        cause, remedy = str(error), missing_package_remedy
+    else:
+        cause, remedy = str(error), "Check the disk's space and permissions."
+    kind = "input" if isinstance(error, BridgeError) else "environment"
+    return {"kind": kind, "cause": cause, "remedy": remedy}
 
 
 def quoted(text: object) -> str:

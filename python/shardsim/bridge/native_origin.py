@@ -6,7 +6,7 @@ They are those of `{"model": model.state_dict(), "optim": optimizer.state_dict()
 from shardsim.bridge import native_format as native
 from shardsim.bridge import residents
 from shardsim.bridge.errors import BridgeError, quoted
-from shardsim.bridge.scenario_file import STATE_IS_PER_ROW
+from shardsim.bridge.scenario_file import STATE_IS_PER_ROW, ScenarioTable, plain_name
 from shardsim.protocol import Json
 
 _DLRM_TABLES = "sparse_arch.embedding_bag_collection"
@@ -67,6 +67,21 @@ def origin_for(saved: native.NativeCheckpoint, modules: dict[str, str]) -> Json:
             origin["floats"][key] = key_at("optim", "state", key.removesuffix(".sum"), "sum")
         elif not key.startswith("shardsim."):
             origin["floats"][key] = key_at("model", key)
+    return origin
+
+
+def origin_in_model(saved: native.NativeCheckpoint, tables: list[ScenarioTable]) -> Json:
+    """The same with the scenario's modules, and only the statistics that its policies keep."""
+    origin = origin_for(saved, {t.name: t.collection for t in tables if t.collection})
+    for table in tables:
+        collision, entry = table.collision or {}, origin["tables"][table.name]
+        if collision.get("kind") == "mch":
+            kept = residents.STATISTICS[plain_name(collision.get("eviction_policy", "lfu"))]
+        else:
+            expires = plain_name(collision.get("eviction_policy", "none")) != "none"
+            kept = [residents.EXPIRIES] if expires else []
+        unused = {residents.COUNTS, residents.TIMES, residents.EXPIRIES} - set(kept)
+        entry["buffers"] = [each for each in entry["buffers"] if each not in unused]
     return origin
 
 

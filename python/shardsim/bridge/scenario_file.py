@@ -75,6 +75,7 @@ class ScenarioTable:
     collision: Json | None
     max_length: int | None
     outputs: dict[str, str]  # Each feature's output, which is `feature@table` if it is shared.
+    collection: str
 
     def identity(self) -> dict[str, str]:
         """As in a manifest."""
@@ -147,4 +148,5 @@ def _table_of(table: Json, shared_optimizer: Json, readers: Counter[str]) -> Sce
         collision,
         int(processor["max_length"]) if processor else None,
         {f: f"{f}@{name}" if readers[f] > 1 else f for f in _features_of(table)},
+        str(table.get("collection", "")),
     )

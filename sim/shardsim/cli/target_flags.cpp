@@ -13,7 +13,10 @@ std::string variable_or(const char* name, const std::string& fallback) {
   return value != nullptr && *value != '\0' ? value : fallback;
 }
 
-std::vector<std::string> torchrec_command() {
+}  // namespace
+
+std::vector<std::string> python_command(const std::string& module,
+                                        const std::vector<std::string>& arguments) {
   namespace fs = std::filesystem;
   std::error_code absent;
   const fs::path prefix = fs::read_symlink("/proc/self/exe", absent).parent_path().parent_path();
@@ -21,13 +24,14 @@ std::vector<std::string> torchrec_command() {
   std::string path = fs::canonical(prefix / "share/shardsim/python", absent);
   const std::string inherited = variable_or("PYTHONPATH", "");
   path += (path.empty() || inherited.empty() ? "" : ":") + inherited;
-  return {"env", "PYTHONPATH=" + path,
-          // A shell stands between, as env would take an interpreter with "=" for a variable.
-          "/bin/sh", "-c", R"(exec "$0" -m shardsim.torchrec_target)",
-          variable_or("SHARDSIM_PYTHON", "python3")};
+  // A shell stands between, as env would take an interpreter with "=" for a variable.
+  std::vector<std::string> words = {
+      "env", "PYTHONPATH=" + path,   "/bin/sh",
+      "-c",  R"(exec "$0" -m "$@")", variable_or("SHARDSIM_PYTHON", "python3"),
+      module};
+  words.insert(words.end(), arguments.begin(), arguments.end());
+  return words;
 }
-
-}  // namespace
 
 Flag target_flag() {
   return file_flag(FileRole::Program, {"--target", "COMMAND",
@@ -66,7 +70,7 @@ std::optional<sim::targets::TargetOptions> target_from(const Arguments& argument
       .log_path = arguments.text("--target-log").value_or(""),
       .remedy = "--target takes torchrec, or a command that speaks docs/target-protocol.md."};
   if (*command == "torchrec") {
-    options.command = torchrec_command();
+    options.command = python_command("shardsim.torchrec_target");
     options.remedy =
         "Set SHARDSIM_PYTHON to a Python that has torch, torchrec and fbgemm-gpu (or "
         "fbgemm-gpu-cpu). The extra shardsim[torchrec] installs them, and so does `ci/peers setup` "

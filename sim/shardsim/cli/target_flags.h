@@ -10,6 +10,10 @@
 // The flags by which `run` and `fuzz` judge an outside program.
 namespace shardsim::cli {
 
+/// Runs a module of our Python package with $SHARDSIM_PYTHON.
+[[nodiscard]] std::vector<std::string> python_command(
+    const std::string& module, const std::vector<std::string>& arguments = {});
+
 [[nodiscard]] Flag target_flag();
 [[nodiscard]] Flag factory_flag();
 [[nodiscard]] Flag target_log_flag();

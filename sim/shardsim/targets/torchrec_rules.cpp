@@ -295,9 +295,7 @@ constexpr PeerRule kTorchRecRules[] = {
      [](Ruled t) { return t.has_uneven_buckets(); }},
     {"managed-collision-resharded", Effect::Fails,
      "it loads a shard of an MCH table only from whole saved shards.",
-     "convert the checkpoint with `python -m shardsim from-torchrec`, `shardsim reshard` and "
-     "`python -m shardsim to-torchrec`.",
-     splits_a_saved_shard},
+     "convert the checkpoint with `shardsim reshard`.", splits_a_saved_shard},
     {"managed-collision-empty-shard", Effect::Fails, "managed collision needs a row on every rank.",
      "give the table more rows.", [](Ruled t) { return t.is_managed() && t.lacks_rows(); }},
     {"managed-collision-dense-kernel", Effect::Fails, "the dense kernel cannot reset evicted rows.",

@@ -87,7 +87,7 @@ class Shop(torch.nn.Module):
         return self.sparse(batches)
 
 
-def shop(device=META):
+def shop(device=META, max_views=3):
     """Every kind of module. Its MCH tables route by ranges, by remainder and by default."""
     plain = collection(
         bag("wide", 11), bag("tall", 13), bag("fp16", 9, data_type=FP16), device=device
@@ -96,7 +96,7 @@ def shop(device=META):
         collection(
             bag("clicks", 10, feature_names=["clicks", "views"]), is_weighted=True, device=device
         ),
-        PositionWeightedModuleCollection({"clicks": 5, "views": 3}),
+        PositionWeightedModuleCollection({"clicks": 5, "views": max_views}),
     )
     adagrad = torch.optim.Adagrad
     lfu, lru = mc_modules.LFU_EvictionPolicy(), mc_modules.LRU_EvictionPolicy()
@@ -108,6 +108,11 @@ def shop(device=META):
         user=fuse(with_mch(sequence("user", 50), lru, device, input_hash_size=0), adagrad),
         city=fuse(with_mch(bag("city", 61), lfu, device), adagrad),
     )
+
+
+def importable_shop():
+    """A scenario has one max_length for a table, and the longest fits the shop's checkpoints."""
+    return shop(max_views=5)
 
 
 class Trainer:

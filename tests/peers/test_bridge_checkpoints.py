@@ -108,7 +108,7 @@ class FourRanksToThree(BridgeTest):
     def setUpClass(cls):
         super().setUpClass()
         cls.scenario = cls.folder / "model.toml"
-        shardsim.from_torchrec(shop()).write(cls.scenario)
+        shardsim.from_torchrec(shop(max_views=5)).write(cls.scenario)
         four = cls.ranks(4)
         four("build", shop, cls.plan(4), 1)
         plain = {"plain": {name: [[1, 8], [2], [8]] for name in ("wide", "tall", "fp16")}}

@@ -14,8 +14,8 @@ from bridge_support import (
     bag,
     collection,
     fuse,
+    importable_shop,
     sequence,
-    shop,
     with_mch,
     with_mpzch,
 )
@@ -39,7 +39,7 @@ def every_type():
     plain = collection(*(bag(name, 11 + index) for index, name in enumerate(TYPES)))
     for name in TYPES[1:]:
         fuse(torch.nn.ModuleDict({name: plain.embedding_bags[name]}), torch.optim.Adagrad)
-    return Shop(**dict(shop().sparse.items()) | {"plain": plain})
+    return Shop(**dict(importable_shop().sparse.items()) | {"plain": plain})
 
 
 def setting(table, **keys):
@@ -87,7 +87,7 @@ class ModelsAndPlans(BridgeTest):
     def test_the_planners_own_choice_is_one_that_torchrec_takes(self):
         def model():
             means = collection(bag("mean", 10**6, pooling=MEAN), bag("wide", 99, embedding_dim=256))
-            return Shop(**dict(shop().sparse.items()), means=means)
+            return Shop(**dict(importable_shop().sparse.items()), means=means)
 
         for world, host in [(1, 1), (3, 3), (6, 2), (8, 4)]:
             keys = {"world_size": world, "local_world_size": host}

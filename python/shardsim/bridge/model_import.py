@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardsim.bridge import sharding_rules, table_import
+from shardsim.bridge import position_import, sharding_rules, table_import
 from shardsim.bridge.atomic import replace_file
 from shardsim.bridge.errors import BridgeError, quoted
 from shardsim.bridge.model_tables import ModelTable, ModelTables, Notes, is_a, tables_of
@@ -62,8 +62,9 @@ def from_torchrec(
 
     Raises BridgeError for what a scenario cannot represent, and what TorchRec would ignore or
     refuse. A sharded model knows its plan, sharders and world. `optimizer` is the ordinary one,
-    which trains data-parallel and dense tables. Without `keep_ranks` the plan's sharding types and
-    column blocks are kept but not their places, so that `--world` may vary.
+    which trains data-parallel and dense tables and position weights. Without `keep_ranks` the
+    plan's sharding types and column blocks are kept but not their places, so that `--world` may
+    vary.
     """
     if plan is not None and not isinstance(getattr(plan, "plan", None), dict):
         raise BridgeError(f"a {type(plan).__name__} is not a plan", "Give a ShardingPlan.")
@@ -72,6 +73,7 @@ def from_torchrec(
     found = tables_of(model)
     _check_job(found)
     sharding_rules.match_sharders(found, sharders)
+    position_import.check_unshared(found.tables)
     shardings = sharding_rules.shardings_of(found, plan)
     # Our exact arithmetic would replace the model's initial weights with its own.
     result = ImportedScenario({"arithmetic": "float", "assumed": {}, "dropped": {}})
@@ -81,6 +83,8 @@ def from_torchrec(
         keep_ranks = False
     elif not keep_ranks and any(shardings.values()):
         result.dropped["ranks"] = "the planner places the shards, as keep_ranks is off"
+    if sharders is not None and found.tables[0].sharded:
+        result.dropped["sharders"] = "a sharded model keeps the settings that it was built with"
     if batch_size is None:
         result.assumed["batch_size"] = "the default; give `batch_size`"
     else:
@@ -217,7 +221,10 @@ def _table(
     world_size: int | None,
     notes: Notes,
 ) -> Json:
+    sharding_rules.check_hooks(table, notes)
     keys = table_import.table_keys(table, notes)
+    if table.processors is not None:
+        keys["feature_processor"] = position_import.processor_keys(table, optimizer, notes)
     if sharding is not None:
         keys |= table_import.sharding_keys(table, sharding, world_size, notes)
     else:

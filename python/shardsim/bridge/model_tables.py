@@ -38,6 +38,19 @@ def is_a(value: object, *names: str) -> bool:
     )
 
 
+def own_method(value: object, *methods: str) -> str | None:
+    """The first of these that a user's subclass defines."""
+    for kind in type(value).__mro__:
+        for method in methods if stock_name(kind) is None else ():
+            if method in vars(kind):
+                return f"{kind.__name__}.{method}"
+    return None
+
+
+def has_gradient_hooks(weight: Any) -> bool:
+    return bool(weight._backward_hooks or weight._post_accumulate_grad_hooks)
+
+
 @dataclass
 class Notes:
     """Each takes a subject and the reason. Nothing that changes results may be dropped."""
@@ -86,9 +99,14 @@ class ModelTable:
         return getattr(self.module, "_feature_processors", None)
 
     @property
-    def weight(self) -> Any:
+    def embedding(self) -> Any:
+        """Torch's Embedding or EmbeddingBag, or after sharding a bare module with its weight."""
         holder = self.collection.embeddings if self.sequence else self.collection.embedding_bags
-        return holder[self.config.name].weight
+        return holder[self.config.name]
+
+    @property
+    def weight(self) -> Any:
+        return self.embedding.weight
 
     @property
     def in_backward_classes(self) -> list[Any]:
@@ -101,11 +119,15 @@ class ModelTable:
         sharder = self.sharder
         return getattr(sharder, "_e_sharder", None) or getattr(sharder, "_ebc_sharder", sharder)
 
+    @property
+    def sharder_settings(self) -> Json:
+        return dict(getattr(self.inner_sharder, "fused_params", None) or {})
+
     def fused_settings(self) -> Json:
         """What TorchRec hands to FBGEMM for this table, or would, with classes left as they are."""
         if self.sharded:
             return self._built_settings()
-        settings = dict(getattr(self.inner_sharder, "fused_params", None) or {})
+        settings = self.sharder_settings
         if len(classes := self.in_backward_classes) > 1:
             raise self.refusal(
                 f"it has {len(classes)} optimizers in backward, and TorchRec refuses more than one",

@@ -4,8 +4,16 @@ that it would leave unsharded or would change."""
 from typing import Any
 
 from shardsim.bridge.errors import BridgeError, quoted
-from shardsim.bridge.model_tables import ModelTable, ModelTables, stock_name
+from shardsim.bridge.model_tables import (
+    ModelTable,
+    ModelTables,
+    Notes,
+    has_gradient_hooks,
+    own_method,
+    stock_name,
+)
 from shardsim.bridge.plan_export import preferred_types
+from shardsim.bridge.scenario_file import plain_name
 from shardsim.bridge.table_import import KERNELS
 from shardsim.protocol import Json
 
@@ -34,6 +42,7 @@ def match_sharders(found: ModelTables, sharders: list[Any] | None) -> None:
                     else "Hold TorchRec's collection in a module of your own instead of "
                     "subclassing it.",
                 )
+            _check_embedding(table)
         _check_own_code(table)
         if not table.weight.requires_grad:
             raise table.refusal(
@@ -49,18 +58,13 @@ def match_sharders(found: ModelTables, sharders: list[Any] | None) -> None:
 
 def _check_own_code(table: ModelTable) -> None:
     for module in (table.module, table.collection):
-        if method := _own_method(module, *_SHARDED_METHODS):
+        if method := own_method(module, *_SHARDED_METHODS):
             raise table.refusal(
                 f"a scenario cannot represent {method}, and TorchRec's sharders ignore it",
                 "Move that code to a module that holds TorchRec's collection.",
             )
-        if not table.sharded and (module._forward_hooks or module._forward_pre_hooks):
-            raise table.refusal(
-                "its collection has forward hooks, which sharding drops",
-                "Register them on the sharded module.",
-            )
     for sharder in (table.sharder, table.inner_sharder):
-        if method := _own_method(sharder, "shard"):
+        if method := own_method(sharder, "shard"):
             raise table.refusal(
                 f"a scenario cannot represent {method}",
                 "Import the model with TorchRec's sharder, and check yours with "
@@ -68,13 +72,59 @@ def _check_own_code(table: ModelTable) -> None:
             )
 
 
-def _own_method(value: object, *methods: str) -> str | None:
-    """The first of these that a user's subclass defines."""
-    for kind in type(value).__mro__:
-        for method in methods if stock_name(kind) is None else ():
-            if method in vars(kind):
-                return f"{kind.__name__}.{method}"
-    return None
+def _check_embedding(table: ModelTable) -> None:
+    """Sharding builds a table anew from its config, whatever was done to torch's module."""
+    embedding, config = table.embedding, table.config
+    kind = type(embedding)
+    if stock_name(kind) not in ("Embedding", "EmbeddingBag"):
+        raise table.refusal(
+            f"sharding ignores or refuses its {kind.__name__}",
+            "Keep the module that its collection made.",
+        )
+    dtype = "float32" if plain_name(config.data_type) == "fp32" else "float16"
+    for setting, actual, built in [
+        ("padding_idx", embedding.padding_idx, None),
+        ("max_norm", embedding.max_norm, None),
+        ("scale_grad_by_freq", embedding.scale_grad_by_freq, False),
+        ("mode", getattr(embedding, "mode", "none"), table.pooling),
+        ("dtype", plain_name(table.weight.dtype), dtype),
+        ("shape", list(table.weight.shape), [config.num_embeddings, config.embedding_dim]),
+    ]:
+        if actual != built:
+            raise table.refusal(
+                f"its {kind.__name__} has {setting} = {actual}, which sharding ignores",
+                f"Leave {setting} as the collection made it: only the table's config counts.",
+            )
+
+
+def check_hooks(table: ModelTable, notes: Notes) -> None:
+    if has_gradient_hooks(table.weight):
+        raise table.refusal(
+            "its weight has gradient hooks, which sharding drops and the fused kernel never calls",
+            "Hook the collection's output instead, or clip with gradient_clipping in fused_params.",
+        )
+    kept = [table.remapper] if table.remapper is not None else []
+    kept += table.processors.modules() if table.processors is not None else []
+    for module in [table.embedding, *kept]:
+        if hooks := _hooks_of(module):
+            raise table.refusal(
+                f"a scenario cannot represent the {hooks} on its {type(module).__name__}, and "
+                "sharding may drop them",
+                "Remove them to check the rest of the model.",
+            )
+    if hooks := _hooks_of(table.module) or _hooks_of(table.collection):
+        if not table.sharded:
+            raise table.refusal(
+                f"its collection has {hooks}, which sharding drops",
+                "Register them on the sharded module.",
+            )
+        notes.assume(hooks, "they change no ids, outputs or gradients")
+
+
+def _hooks_of(module: Any) -> str | None:
+    if module._forward_hooks or module._forward_pre_hooks:
+        return "forward hooks"
+    return "backward hooks" if module._backward_hooks or module._backward_pre_hooks else None
 
 
 def check_replicas_sync(table: ModelTable) -> None:

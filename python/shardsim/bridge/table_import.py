@@ -55,9 +55,7 @@ def table_keys(table: ModelTable, notes: Notes) -> Json:
     if not is_uniform or config.init_fn.keywords != bounds:
         notes.drop("init_fn", "initial weights are uniform from weight_init_min to weight_init_max")
     _check_other_fields(table, config, _CONFIG_FIELDS, notes)
-    if table.processors is not None:
-        keys["feature_processor"] = _processor_keys(table, notes)
-    elif not table.sequence and table.collection._is_weighted:
+    if table.processors is None and not table.sequence and table.collection._is_weighted:
         keys["weighted"] = True
     if table.sequence and table.sharded:
         keys["use_index_dedup"] = bool(table.collection._use_index_dedup)
@@ -84,38 +82,6 @@ def _check_other_fields(table: ModelTable, record: Any, known: list[str], notes:
                 f"Leave {each.name} out to check the rest of the model.",
             )
         notes.drop(each.name, "it changes no result for ids within the table")
-
-
-def _processor_keys(table: ModelTable, notes: Notes) -> Json:
-    lengths = [_position_count(table, feature) for feature in table.features]
-    for other in table.collection._embedding_bag_configs:
-        if other is not table.config and set(other.feature_names) & set(table.features):
-            raise table.refusal(
-                f"it shares position weights with table {quoted(other.name)}, and in a scenario "
-                "each table has its own",
-                "Give each of the two a feature of its own.",
-            )
-    if min(lengths) < max(lengths):
-        notes.assume("max_length", "the longest of a table's features")
-    notes.assume("position weights", "your own optimizer trains them, as sgd at the default rate")
-    return {"max_length": max(lengths)}
-
-
-def _position_count(table: ModelTable, feature: str) -> int:
-    processor = table.processors
-    if stock_name(type(processor)) == "PositionWeightedModuleCollection":
-        if feature in processor.max_feature_lengths:
-            return int(processor.max_feature_lengths[feature])
-    else:
-        by_feature = getattr(processor, "_feature_processors", processor)
-        processor = by_feature._modules.get(feature, processor)
-        if stock_name(type(processor)) == "PositionWeightedModule":
-            return len(processor.position_weight)
-    raise table.refusal(
-        f"a scenario cannot represent what {type(processor).__name__} does to {quoted(feature)}",
-        "Use TorchRec's position weights on every feature, or import the weighted "
-        "EmbeddingBagCollection alone.",
-    )
 
 
 def _collision_keys(table: ModelTable, notes: Notes) -> Json:

@@ -5,7 +5,7 @@ file(GLOB bench_files CONFIGURE_DEPENDS *_bench.cpp)
 foreach(file IN LISTS bench_files)
   cmake_path(GET file STEM name)
   add_executable(${name} ${file})
-  target_link_libraries(${name} PRIVATE shardsim_sim benchmark::benchmark_main)
+  target_link_libraries(${name} PRIVATE shardsim_sim shardsim::arrow benchmark::benchmark_main)
 endforeach()
 
 # Our side of bench/compare: bench/workers/lookup_worker.cpp makes lookup_worker.

@@ -17,6 +17,7 @@ find_package(hwy CONFIG QUIET)
 find_package(nlohmann_json CONFIG QUIET)
 find_package(tomlplusplus CONFIG QUIET)
 find_package(ZLIB QUIET)
+include(${CMAKE_CURRENT_LIST_DIR}/Arrow.cmake)
 include(${CMAKE_CURRENT_LIST_DIR}/Xxhash.cmake)
 find_library(SHARDSIM_OPENBLAS_LIBRARY openblas)
 find_path(SHARDSIM_CBLAS_INCLUDE_DIR cblas.h PATH_SUFFIXES openblas)
@@ -46,7 +47,15 @@ if(missing_in_debian)
     "   sudo apt-get install${missing_in_debian}\n"
     " Without root, in an active conda environment (environment.yml lists all that it needs):\n"
     "   conda install -c conda-forge cxx-compiler binutils${missing_in_conda}\n"
-    " Or add the folders where they are installed to CMAKE_PREFIX_PATH.")
+    " Or add the folders where they are installed to CMAKE_PREFIX_PATH.\n"
+    "${arrow_remedy}")
+endif()
+if(arrow_remedy)
+  # Only the simulator reads data files, and a project that adds this one may not want it.
+  if(PROJECT_IS_TOP_LEVEL OR SHARDSIM_INSTALL OR SHARDSIM_BUILD_TESTS)
+    message(FATAL_ERROR "${arrow_remedy}")
+  endif()
+  message(STATUS "shardsim::sim and shardsim::program are left out.\n${arrow_remedy}")
 endif()
 
 # The sources include fmt/core.h, which compiles sooner in old releases, and lacks fmt::format in new.

@@ -14,7 +14,7 @@ function(shardsim_add_test_program name folder)
   # Optimising GoogleTest's macros doubles the build and speeds up nothing under test.
   target_compile_options(${name} PRIVATE -O0)
   target_link_libraries(${name} PRIVATE shardsim_sim GTest::gmock GTest::gtest_main fmt::fmt
-                                        hwy::hwy nlohmann_json::nlohmann_json)
+                                        hwy::hwy nlohmann_json::nlohmann_json shardsim::arrow)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endfunction()
 

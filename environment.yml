@@ -13,6 +13,7 @@ dependencies:
   - fmt
   - libboost-devel
   - libhwy
+  - libparquet >=25
   - nlohmann_json
   - openblas
   - openmpi

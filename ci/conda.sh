@@ -52,7 +52,7 @@ make_conda_environment() {
     if has_command flock; then flock 8; fi
     [[ ! -f $folder/installed ]] || exit 0
     program=$(conda_program) || { say "there is no micromamba, mamba or conda" && exit 1; }
-    say "installing environment.yml from conda-forge in $folder, with ${program##*/} (350 MB)"
+    say "installing environment.yml from conda-forge in $folder, with ${program##*/} (400 MB)"
     mapfile -t packages < <(conda_packages)
     rm -rf -- "$folder"
     # The one spelling that all three programs take, and that ignores the user's other channels.

@@ -88,6 +88,13 @@ lacking_packages() {
   lacking "packages are missing. $remedy"
 }
 
+# refuse_missing REQUIRED exits, naming all that is missing, if that is anything.
+refuse_missing() {
+  has_arrow || say_how_to_get_arrow
+  [[ -z $1 ]] || lacking_packages "$1"
+  has_arrow || lacking "Apache Arrow is missing. Without --no-install, this script gets it"
+}
+
 # Enters the conda environment that this checkout is built in, if there is one.
 choose_toolchain() {
   case ${SHARDSIM_PACKAGES:-} in
@@ -119,7 +126,7 @@ list_missing_packages() {
   required=$(missing_packages "$@" | paste -s -d ' ')
   [[ -n $conda_prefix ]] || optional=$(missing_packages "${optional_packages[@]}" | paste -s -d ' ')
   [[ -z $optional ]] || say "missing, but optional: $optional"
-  [[ -z $required ]] || lacking_packages "$required"
+  refuse_missing "$required"
   say "nothing that is required is missing"
   if $fails_in_json; then echo '{"format":1,"ok":true}' >&3; fi
   exit 0
@@ -129,7 +136,7 @@ install_packages() {
   local required optional=''
   required=$(missing_packages "$@" | paste -s -d ' ')
   if ! $may_install; then
-    [[ -z $required ]] || lacking_packages "$required"
+    refuse_missing "$required"
     return
   fi
   if [[ -z $conda_prefix ]]; then
@@ -148,9 +155,10 @@ install_packages() {
   [[ -z $required ]] || lacking_packages "$required"
 }
 
-# Returns once these packages can be used, or exits with status 3.
+# Returns once these packages and Apache Arrow can be used, or exits with status 3.
 need_packages() {
   choose_toolchain
   install_packages "$@"
+  need_arrow
   remember_conda
 }

@@ -4,6 +4,8 @@
 root=$(dirname -- "$(dirname -- "$(readlink -f -- "${BASH_SOURCE[0]}")")")
 fails_in_json=false
 
+# shellcheck source=ci/arrow.sh
+source "$root/ci/arrow.sh"
 # shellcheck source=ci/conda.sh
 source "$root/ci/conda.sh"
 # shellcheck source=ci/dependencies.sh

@@ -1,4 +1,4 @@
-"""How ./shardsim chooses between apt and conda, on a PATH where those and the build are mocks."""
+"""How ./shardsim chooses among apt, conda and pip, where those and the build are mocks."""
 
 import json
 import re
@@ -9,15 +9,18 @@ import unittest
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-COPIED = "shardsim environment.yml ci/setup.sh ci/dependencies.sh ci/conda.sh ci/test".split()
-REAL = "awk bash cp cut dirname env grep ln mkdir nproc paste readlink rm sed sha256sum touch tr"
+COPIED = """shardsim environment.yml pyproject.toml cmake/Arrow.cmake
+ci/arrow.sh ci/conda.sh ci/dependencies.sh ci/setup.sh ci/test""".split()
+REAL = "awk bash cp cut dirname env grep ln mkdir mv nproc paste readlink rm sed sha256sum touch tr"
 HEADERS = re.findall(r":(\S+\.h(?:pp)?)\b", (ROOT / "ci/dependencies.sh").read_text())
+PIN = re.search(r"pyarrow==([\d.]+)", (ROOT / "pyproject.toml").read_text())[1]
 
 DPKG = 'shift 3; printf "%s installed\\n" "$@"'
 CMAKE = """folder=$2/build/$4; mkdir -p "$folder"; touch "$folder/build.ninja"
 echo "CMAKE_HOME_DIRECTORY:INTERNAL=$2" >"$folder/CMakeCache.txt"; shift 4
 printf '%s\\n' "$@" | sed -E 's/^-D//; s/^([A-Z_]+)=/\\1:BOOL=/' >>"$folder/CMakeCache.txt\""""
 NINJA = 'mkdir -p "$2/bin"; cp "$HOME/program" "$2/bin/shardsim"'
+PIP = f"""while [ "$1" != --target ]; do shift; done; mkdir -p "$2/pyarrow-{PIN}.dist-info\""""
 PROGRAM = 'echo "ran $* with $(command -v mpirun) and ${CXX:-no CXX}"'
 
 
@@ -25,8 +28,8 @@ class Launcher(unittest.TestCase):
     def setUp(self):
         self.home = Path(self.enterContext(tempfile.TemporaryDirectory(" home"))).resolve()
         self.checkout = self.home / "checkout"
-        (self.checkout / "ci").mkdir(parents=True)
         for name in COPIED:
+            (self.checkout / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(ROOT / name, self.checkout / name)
         self.mock("program", PROGRAM)
         self.mock("bin/dpkg-query", DPKG, logs=False)
@@ -37,6 +40,8 @@ class Launcher(unittest.TestCase):
         for header in HEADERS:
             (self.home / "tools/include" / header).parent.mkdir(parents=True, exist_ok=True)
             (self.home / "tools/include" / header).touch()
+        self.wheel = self.home / f".cache/shardsim/pyarrow-{PIN}"
+        (self.wheel / f"pyarrow-{PIN}.dist-info").mkdir(parents=True)
 
     def mock(self, name, body, logs=True):
         file = self.home / name
@@ -52,6 +57,25 @@ class Launcher(unittest.TestCase):
 
     def give_conda(self, name="micromamba"):
         self.mock(f"bin/{name}", 'cp -R "$HOME/tools" "$5"')
+
+    def give_python(self, pip=PIP, modules="pip", name="bin/python3"):
+        body = f"""[ "$1" != -c ] || {{ [ "$2" = "import {modules}" ]; exit; }}
+echo "$2 $*" >>"$HOME/calls"
+[ "$2" != venv ] || {{ mkdir -p "$3/bin"; cp "$0" "$3/bin/python"; exit; }}
+{pip}"""
+        self.mock(name, body, logs=False)
+
+    def give_all_but_arrow(self):
+        if any(Path(p, "include/parquet").exists() for p in ["/usr", "/usr/local"]):
+            self.skipTest("this machine has Arrow installed")
+        shutil.copytree(self.home / "tools/bin", self.home / "bin", dirs_exist_ok=True)
+        self.mock("bin/ccache", "")
+        shutil.rmtree(self.wheel)
+
+    def give_installed_arrow(self, major):
+        header = self.home / "tools/include/parquet/parquet_version.h"
+        header.parent.mkdir(exist_ok=True)
+        header.write_text(f"#define PARQUET_VERSION_MAJOR {major}\n")
 
     def launch(self, *words, status=0, script="shardsim", **variables):
         (self.home / "calls").write_text("")
@@ -158,3 +182,77 @@ class Launcher(unittest.TestCase):
         self.assertIn("-DSHARDSIM_CUDA=ON", self.calls("cmake")[0])
         self.launch("run")
         self.assertEqual(self.calls("cmake"), [])
+
+    def test_arrow_is_fetched_once_with_no_root_and_again_if_the_cache_is_cleared(self):
+        self.give_all_but_arrow()
+        self.give_python()
+        self.give_apt()
+        self.give_conda()
+        self.launch("run")
+        (call,) = self.calls("pip")
+        self.assertTrue(call.endswith(f" pyarrow=={PIN}"), call)
+        self.assertEqual(self.calls("apt-get") + self.calls("micromamba"), [])
+        self.assertEqual(list(self.wheel.parent.iterdir()), [self.wheel])
+        self.assertEqual(self.launch("run").stderr, "")
+        self.assertEqual(self.calls("pip"), [])
+        shutil.rmtree(self.home / ".cache")
+        self.launch("run", XDG_CACHE_HOME=str(self.home / "other"))
+        self.assertTrue((self.home / "other/shardsim" / self.wheel.name).is_dir())
+
+    def test_no_install_names_arrow_alone_or_with_the_rest(self):
+        self.give_all_but_arrow()
+        self.give_python()
+        command = rf"pip install --no-deps --target .*/pyarrow-{PIN} pyarrow=={PIN}\n"
+        for words in [[], ["run"]]:
+            done = self.launch("--no-install", "--json", *words, status=3)
+            self.assertRegex(done.stderr, command)
+            self.assertIn("Apache Arrow", json.loads(done.stdout)["error"]["message"])
+            self.assertEqual((self.home / "calls").read_text(), "")
+        (self.home / "bin/cmake").unlink()
+        done = self.launch("--no-install", status=3, script="ci/test")
+        self.assertRegex(done.stderr, command + ".*apt-get install cmake")
+        self.assertFalse(self.wheel.exists())
+
+    def test_a_half_fetched_arrow_is_fetched_again(self):
+        self.give_all_but_arrow()
+        self.give_python(PIP + "; exit 1")
+        self.assertIn("could not install Apache Arrow", self.launch("run", status=3).stderr)
+        self.assertEqual(self.calls("cmake"), [])
+        self.give_python()
+        self.launch("run")
+        self.assertEqual(len(self.calls("pip")), 1)
+
+    def test_an_installed_arrow_is_used_unless_it_is_too_old(self):
+        self.give_all_but_arrow()
+        self.give_python()
+        for major, fetches in [(25, 0), (24, 1)]:
+            self.give_installed_arrow(major)
+            self.launch("run", CMAKE_PREFIX_PATH=f"/none:{self.home}/tools")
+            self.assertEqual(len(self.calls("pip")), fetches)
+
+    def test_a_python_with_only_venv_fetches_arrow(self):
+        self.give_all_but_arrow()
+        self.give_python(modules="ensurepip")
+        self.launch("run")
+        self.assertEqual((len(self.calls("venv")), len(self.calls("pip"))), (1, 1))
+
+    def test_without_pip_apt_installs_it(self):
+        self.give_all_but_arrow()
+        self.give_python(name="tools/bin/python3")
+        self.give_apt()
+        self.launch("run")
+        self.assertRegex(self.calls("apt-get")[-1], "python3-pip$")
+        self.assertTrue(self.wheel.is_dir())
+
+    def test_without_pip_or_apt_arrow_comes_with_a_conda_environment(self):
+        self.give_all_but_arrow()
+        self.assertRegex(self.launch("run", status=3).stderr, "Arrow.*python3-pip.*micromamba")
+        self.give_installed_arrow(25)
+        self.give_conda()
+        self.launch("run", status=3, SHARDSIM_PACKAGES="system")
+        self.launch("run")
+        self.assertIn(" libparquet>=25 ", self.calls("micromamba")[0])
+        self.assertIn("/shardsim/conda-", self.calls("cmake")[0])
+
+    def test_the_tests_write_files_with_the_arrow_that_reads_them(self):
+        self.assertIn(f"pyarrow=={PIN}", (ROOT / "ci/python-tests.txt").read_text().split())

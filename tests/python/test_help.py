@@ -44,6 +44,10 @@ class HelpTest(SmallModelCase):
         self.assertEqual(
             facts["simd"]["detail"], self.result("run", "model.toml")["runs"][0]["simd"]
         )
+        self.assertRegex(
+            facts["arrow"]["detail"], r"^\d+\.\d+\.\d+; Parquet with snappy, gzip, zstd"
+        )
+        self.assertIn(f"Arrow yes  {facts['arrow']['detail']}\n", text)
         on_gpu = self.attempt("run model.toml --device cuda")
         self.assertEqual(facts["cuda"]["usable"], on_gpu.returncode == 0)
         on_processes = self.attempt("run model.toml --backend mpi --world 1")

@@ -1,6 +1,9 @@
 #include "shardsim/cli/version.h"
 
+#include <arrow/config.h>
+#include <arrow/util/compression.h>
 #include <fmt/core.h>
+#include <parquet/types.h>
 
 #include <vector>
 
@@ -38,10 +41,23 @@ std::string describe_cuda() {
   return sim::counted(cuda_gpu_count(), "GPU");
 }
 
+// An Arrow that was built from source may lack a compression that a Parquet file uses.
+std::string describe_arrow() {
+  std::string codecs;
+  for (const auto codec :
+       {arrow::Compression::SNAPPY, arrow::Compression::GZIP, arrow::Compression::ZSTD,
+        arrow::Compression::LZ4, arrow::Compression::BROTLI}) {
+    if (!parquet::IsCodecSupported(codec) || !arrow::util::Codec::IsAvailable(codec)) continue;
+    codecs += (codecs.empty() ? "" : ", ") + arrow::util::Codec::GetCodecAsString(codec);
+  }
+  return fmt::format("{}; Parquet with {}", arrow::GetBuildInfo().version_string, codecs);
+}
+
 std::vector<Ability> abilities() {
   return {probe_ability("MPI", "mpi", describe_mpi), probe_ability("CUDA", "cuda", describe_cuda),
           probe_ability("NCCL", "nccl", [] { return require_nccl().version; }),
-          probe_ability("SIMD", "simd", [] { return std::string(cpu_simd_target()); })};
+          probe_ability("SIMD", "simd", [] { return std::string(cpu_simd_target()); }),
+          probe_ability("Arrow", "arrow", describe_arrow)};
 }
 
 }  // namespace

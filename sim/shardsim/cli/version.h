@@ -2,7 +2,7 @@
 
 #include <string>
 
-// What --version prints: the release, and what of MPI, CUDA, NCCL and SIMD can be used here.
+// What --version prints: the release, and what of MPI, CUDA, NCCL, SIMD and Arrow can be used here.
 namespace shardsim::cli {
 
 [[nodiscard]] std::string version_text();

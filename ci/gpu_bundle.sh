@@ -34,12 +34,16 @@ pack_bundle() {
   for name in "${gpu_programs[@]}"; do strip --strip-debug -o "$top/bin/$name" "$programs/$name"; done
   path=$(c++ -print-file-name="$blas_library")
   cp -L -- "$path" "$top/lib/" || lacking "$blas_library is not installed, so it cannot be packed"
+  local packed=$path
   while read -r name path; do
     if is_left_to_the_machine "$name"; then continue; fi
     [[ $path != not ]] || lacking "$name is not installed, so it cannot be packed"
     cp -L -- "$path" "$top/lib/$name"
-  done < <(libraries_of "$top"/bin/* "$path")
-  cp -R --parents ci/{gpu,gpu_bundle.sh,gpu_stages.sh,setup.sh,dependencies.sh,conda.sh} \
+    packed+=";$path"
+  done < <(libraries_of "${gpu_programs[@]/#/"$programs/"}" "$path")
+  cmake "-Dlibraries=$packed" "-DCMAKE_INSTALL_PREFIX=$top" -P cmake/CarryLicenses.cmake >/dev/null ||
+    lacking "a licence could not be packed; the reason is on standard error"
+  cp -R --parents ci/{gpu,gpu_bundle.sh,gpu_stages.sh,setup.sh,dependencies.sh,arrow.sh,conda.sh} \
     bench/embedding_bag.py fixtures "$top"
   ln -s ../../fixtures "$top/share/shardsim/fixtures"
   echo "bundle of $(git describe --always --dirty 2>/dev/null || echo 'an unknown commit')," \

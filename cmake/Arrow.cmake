@@ -70,6 +70,8 @@ if(arrow_is_from_wheel)
   # The wheel is in a cache or in pip's temporary folder. Links in the build tree keep that path out
   # of the program's search path, and out of the compiler's commands, by which ccache knows them.
   file(MAKE_DIRECTORY ${arrow_links})
+  # If the wheel goes away, the build looks for another.
+  set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${arrow_include_dir}/arrow/api.h)
   foreach(name IN LISTS arrow_files)
     file(CREATE_LINK ${arrow_library_dir}/${name} ${arrow_links}/${name} SYMBOLIC)
   endforeach()
@@ -83,6 +85,7 @@ else()
 endif()
 
 list(TRANSFORM arrow_files PREPEND ${arrow_library_dir}/ OUTPUT_VARIABLE arrow_libraries)
+# Link it before other packages, whose folders may have the headers of another release of Arrow.
 add_library(shardsim::arrow INTERFACE IMPORTED)
 target_link_libraries(shardsim::arrow INTERFACE ${arrow_libraries})
 target_include_directories(shardsim::arrow SYSTEM INTERFACE ${arrow_include_dir})

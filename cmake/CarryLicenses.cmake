@@ -1,4 +1,5 @@
-# Run at install time: finds a library's licence through the package manager that installed it.
+# Run at install time: copies the licences of `libraries`, a list of files, and of `compiled_in`, a
+# list of NAME=FILE. Each is found through the package manager that installed the file.
 cmake_policy(VERSION 3.22)
 
 function(licenses_from_dpkg file result)
@@ -34,7 +35,7 @@ function(licenses_from_conda prefix file result)
   endforeach()
 endfunction()
 
-# NVIDIA's toolkit also comes as Python wheels.
+# Apache Arrow and NVIDIA's toolkit also come as Python wheels.
 function(licenses_from_wheels folder file result)
   get_filename_component(name "${file}" NAME)
   file(GLOB records "${folder}/*.dist-info/RECORD" "${folder}/dist-info/*.dist-info/RECORD")
@@ -94,3 +95,13 @@ function(carry_license name file)
       " Put the licence in FOLDER/${name}/, and set SHARDSIM_LICENSES=FOLDER in the environment.")
   endif()
 endfunction()
+
+foreach(library IN LISTS libraries)
+  get_filename_component(name ${library} NAME)
+  string(REGEX REPLACE "^lib|\\.so.*" "" name ${name})
+  carry_license(${name} ${library})
+endforeach()
+foreach(part IN LISTS compiled_in)
+  string(REGEX MATCH "^([^=]+)=(.+)" part ${part})
+  carry_license(${CMAKE_MATCH_1} ${CMAKE_MATCH_2})
+endforeach()

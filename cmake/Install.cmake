@@ -11,6 +11,12 @@ install(DIRECTORY fixtures/ DESTINATION share/shardsim/fixtures COMPONENT progra
 install(DIRECTORY python/shardsim DESTINATION share/shardsim/python COMPONENT program
         PATTERN __pycache__ EXCLUDE)
 install(FILES LICENSE DESTINATION share/shardsim COMPONENT program)
+# Arrow's wheel is in a cache, which an installation must outlive.
+if(arrow_is_from_wheel)
+  install(CODE "set(libraries \"${arrow_libraries}\")
+                include(\"${PROJECT_SOURCE_DIR}/cmake/CarryLibraries.cmake\")"
+          COMPONENT program)
+endif()
 
 set_target_properties(shardsim_sim PROPERTIES EXPORT_NAME sim)
 install(TARGETS shardsim shardsim_sim EXPORT shardsim-targets
@@ -23,6 +29,8 @@ install(DIRECTORY src/shardsim sim/shardsim DESTINATION ${CMAKE_INSTALL_INCLUDED
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/shardsim)
 install(EXPORT shardsim-targets NAMESPACE shardsim:: DESTINATION ${package_folder}
         COMPONENT library)
+file(RELATIVE_PATH carried_folder ${CMAKE_INSTALL_FULL_LIBDIR}/cmake/shardsim
+     ${CMAKE_INSTALL_PREFIX}/lib/shardsim)
 configure_file(cmake/shardsim-config.cmake.in package/shardsim-config.cmake @ONLY)
 write_basic_package_version_file(package/shardsim-config-version.cmake
                                  COMPATIBILITY SameMinorVersion)

@@ -13,8 +13,8 @@ function(shardsim_add_test_program name folder)
   target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
   # Optimising GoogleTest's macros doubles the build and speeds up nothing under test.
   target_compile_options(${name} PRIVATE -O0)
-  target_link_libraries(${name} PRIVATE shardsim_sim GTest::gmock GTest::gtest_main fmt::fmt
-                                        hwy::hwy nlohmann_json::nlohmann_json shardsim::arrow)
+  target_link_libraries(${name} PRIVATE shardsim_sim shardsim::arrow GTest::gmock GTest::gtest_main
+                                        fmt::fmt hwy::hwy nlohmann_json::nlohmann_json)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endfunction()
 

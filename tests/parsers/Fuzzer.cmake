@@ -10,7 +10,7 @@ foreach(pattern IN ITEMS
     src/shardsim/modules/mch* src/shardsim/modules/mpzch
     src/shardsim/modules/plain_hash src/shardsim/modules/remapper src/shardsim/train/dlrm_config
     sim/shardsim/runtime/memory_file_system sim/shardsim/scenario/* sim/shardsim/oracle/*
-    sim/shardsim/checks/* sim/shardsim/targets/* sim/shardsim/runner/closing
+    sim/shardsim/readers/* sim/shardsim/checks/* sim/shardsim/targets/* sim/shardsim/runner/closing
     sim/shardsim/report/text sim/shardsim/report/page sim/shardsim/report/shard_map
     sim/shardsim/report/printed_plan_report)
   file(GLOB matches CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/${pattern}.cpp)
@@ -31,7 +31,7 @@ target_compile_options(parser_fuzzer PRIVATE
   -fsanitize=fuzzer -ffunction-sections -fdata-sections -Wno-deprecated-declarations)
 target_link_options(parser_fuzzer PRIVATE -fsanitize=fuzzer LINKER:--gc-sections,-z,start-stop-gc)
 target_link_libraries(parser_fuzzer PRIVATE
-  fmt::fmt nlohmann_json::nlohmann_json ZLIB::ZLIB shardsim::xxhash)
+  shardsim::arrow fmt::fmt nlohmann_json::nlohmann_json ZLIB::ZLIB shardsim::xxhash)
 # toml++ is not linked but compiled from its headers, so that its branches guide the fuzzer too. As
 # in a distribution's build by g++, its assertions do nothing: some are false of malformed input that
 # the next lines refuse.

@@ -39,6 +39,15 @@ class Licenses(CommandCase):
         self.assertEqual(self.carry(f"thing={header}").returncode, 0)
         self.assertEqual((self.licenses / "thing/COPYING").read_text(), "terms")
 
+    def test_a_library_from_a_wheel_has_its_licence_and_notice(self):
+        library = self.put("site/thing/libthing.so.1")
+        self.put("site/thing-1.dist-info/RECORD", "thing/libthing.so.1,,\n")
+        for name in ["LICENSE.txt", "NOTICE.txt"]:
+            self.put(f"site/thing-1.dist-info/licenses/{name}", name)
+        self.assertEqual(self.carry(f"thing={library}").returncode, 0)
+        for name in ["LICENSE.txt", "NOTICE.txt"]:
+            self.assertEqual((self.licenses / "thing" / name).read_text(), name)
+
     def test_no_package_is_made_until_a_missing_licence_is_given(self):
         part = f"thing={self.put('include/thing.h')}"
         done = self.carry(part)

@@ -14,6 +14,8 @@ dependencies:
   - libboost-devel
   - libhwy
   - libparquet >=25
+  - libutf8proc
+  - minizip
   - nlohmann_json
   - openblas
   - openmpi

@@ -25,7 +25,8 @@ namespace {
 constexpr std::int64_t kHuntedCases = 5000;
 
 std::optional<Failure> hunt(const std::string& bug, std::uint64_t seed) {
-  const CampaignOptions options{.space = {.seed = seed},
+  const CaseSpace space{.seed = seed};
+  const CampaignOptions options{.space = space,
                                 .case_count = kHuntedCases,
                                 .inject = bug,
                                 .worker_count = usable_core_count(),

@@ -32,7 +32,7 @@ void tune_zch(benchmark::State& state) {
   for ([[maybe_unused]] auto iteration : state) {
     cost = bench::measure_in_child([&] {
       return static_cast<double>(
-          tuning::tune({.path = path, .world_size = 4}).features[0].profile.distinct_count);
+          tuning::tune({.paths = {path}, .world_size = 4}).features[0].profile.distinct_count);
     });
     state.SetIterationTime(cost.seconds);
   }

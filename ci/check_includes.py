@@ -13,7 +13,8 @@ from pathlib import Path
 LAYERS = {
     "src": "core plan device tensor comm kernels modules sharded io data train".split(),
     "sim": (
-        "runtime scenario oracle checks bugs runner targets tuning fuzz report testing cli".split()
+        "runtime readers scenario oracle checks bugs runner targets tuning fuzz report testing cli"
+    ).split(
     ),
 }
 # So it is with these, which put values into text for any layer.
@@ -27,11 +28,7 @@ SEEN_BY_ORACLE = (
     "sim/shardsim/oracle/",
     "src/shardsim/core/",
     "src/shardsim/io/file_system.h",
-    "src/shardsim/train/dlrm_config.h",
-    "src/shardsim/train/pipeline_type.h",
-    "sim/shardsim/runtime/memory_file_system.h",
-    "sim/shardsim/scenario/dealer.h",
-    "sim/shardsim/scenario/scenario.h",
+    "sim/shardsim/scenario/dealt_step.h",
 )
 # Nothing else, and so nothing that judges or that searches, knows which bug is injected.
 KNOW_THE_BUGS = {"bugs", "runner", "cli"}

@@ -6,8 +6,9 @@
 # which the package is known where dpkg cannot be asked. environment.yml has conda's names.
 build_packages=(
   g++:c++ cmake:cmake ninja-build:ninja libboost-context-dev:boost/context/fiber.hpp
-  libcli11-dev:CLI/CLI.hpp libfmt-dev:fmt/core.h libhwy-dev:hwy/highway.h libopenblas-dev:cblas.h
-  libtomlplusplus-dev:toml++/toml.h libxxhash-dev:xxhash.h nlohmann-json3-dev:nlohmann/json.hpp
+  libcli11-dev:CLI/CLI.hpp libfmt-dev:fmt/core.h libhwy-dev:hwy/highway.h
+  libminizip-dev:minizip/unzip.h libopenblas-dev:cblas.h libtomlplusplus-dev:toml++/toml.h
+  libutf8proc-dev:utf8proc.h libxxhash-dev:xxhash.h nlohmann-json3-dev:nlohmann/json.hpp
   zlib1g-dev:zlib.h
 )
 test_packages=(

@@ -35,16 +35,13 @@ configure_file(cmake/shardsim-config.cmake.in package/shardsim-config.cmake @ONL
 write_basic_package_version_file(package/shardsim-config-version.cmake
                                  COMPATIBILITY SameMinorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/package/shardsim-config.cmake
-              ${PROJECT_BINARY_DIR}/package/shardsim-config-version.cmake cmake/Xxhash.cmake
+              ${PROJECT_BINARY_DIR}/package/shardsim-config-version.cmake cmake/PlainLibraries.cmake
         DESTINATION ${package_folder} COMPONENT library)
 
 # Code that the program holds through headers or static linking, with a file of each one's package.
 set(compiled_in boost_context=${Boost_CONFIG} cli11=${CLI11_CONFIG} fmt=${fmt_CONFIG}
     hwy=${hwy_CONFIG} nlohmann_json=${nlohmann_json_CONFIG} tomlplusplus=${tomlplusplus_CONFIG}
     xxhash=${SHARDSIM_XXHASH_INCLUDE_DIR}/xxhash.h)
-if(ZLIB_LIBRARIES MATCHES "\\.a$")
-  list(APPEND compiled_in z=${ZLIB_LIBRARIES})
-endif()
 if(SHARDSIM_HAS_CUDA_RUNTIME)
   list(APPEND compiled_in cudart=${CUDA_cudart_static_LIBRARY})
 endif()

@@ -8,7 +8,7 @@ target_include_directories(shardsim_sim PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT
 target_link_libraries(shardsim_sim
   PUBLIC shardsim
   PRIVATE shardsim::arrow Boost::context fmt::fmt $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
-          tomlplusplus::tomlplusplus shardsim::xxhash)
+          tomlplusplus::tomlplusplus shardsim::minizip shardsim::utf8proc shardsim::xxhash)
 
 # The commands are a library so that tests can call them in-process.
 add_library(shardsim_cli STATIC)
@@ -18,7 +18,8 @@ target_compile_definitions(shardsim_cli PRIVATE SHARDSIM_VERSION="${PROJECT_VERS
 target_compile_options(shardsim_cli PRIVATE -O0)
 target_link_libraries(shardsim_cli
   PUBLIC shardsim_sim
-  PRIVATE shardsim::arrow CLI11::CLI11 fmt::fmt tomlplusplus::tomlplusplus)
+  PRIVATE shardsim::arrow CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json
+          tomlplusplus::tomlplusplus)
 
 add_executable(shardsim_program main.cpp)
 add_executable(shardsim::program ALIAS shardsim_program)

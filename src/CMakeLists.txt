@@ -8,8 +8,7 @@ target_compile_features(shardsim PUBLIC cxx_std_20)
 # The linker may keep a user's copy of an inline function, which must then round as ours does.
 target_compile_options(shardsim INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
 target_link_libraries(shardsim PRIVATE fmt::fmt hwy::hwy Threads::Threads shardsim::xxhash
-  $<BUILD_INTERFACE:Boost::headers> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json> ZLIB::ZLIB
-  Iconv::Iconv)
+  $<BUILD_INTERFACE:Boost::headers> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 # MPI's transport is a target of its own so that no other file sees MPI's headers.
 if(SHARDSIM_HAS_MPI)

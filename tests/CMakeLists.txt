@@ -33,6 +33,7 @@ endif()
 target_link_libraries(bugs_tests PRIVATE shardsim_cli)
 
 target_link_libraries(parsers_tests PRIVATE ZLIB::ZLIB)
+target_link_libraries(readers_tests PRIVATE ZLIB::ZLIB)
 
 # Some of these tests start the real program, which lies beside them.
 target_link_libraries(cli_tests PRIVATE shardsim_cli)

@@ -32,7 +32,8 @@ jobs:
         run: |
           sudo apt-get update
           sudo apt-get install --yes libboost-context-dev libcli11-dev libfmt-dev libhwy-dev \
-            libopenblas-dev libtomlplusplus-dev libxxhash-dev nlohmann-json3-dev zlib1g-dev
+            libminizip-dev libopenblas-dev libtomlplusplus-dev libutf8proc-dev libxxhash-dev \
+            nlohmann-json3-dev zlib1g-dev
           pip wheel --no-deps --wheel-dir shardsim-wheel "${SHARDSIM_SOURCE:?}"
       # Saved here, so that a failed check does not cost the next run a build.
       - if: steps.wheel.outputs.cache-hit != 'true'

@@ -1,5 +1,6 @@
 """`run` and `fuzz`: each keyword is the flag of that name."""
 
+import glob
 import json
 import os
 import shutil
@@ -26,7 +27,7 @@ def run(
     world: WorldSizes | None = None,
     seed: int | None = None,
     steps: int | None = None,
-    data: FilePath | None = None,
+    data: FilePath | Iterable[FilePath] | None = None,
     overrides: Mapping[str, Any] | None = None,
     schedules: int | None = None,
     backend: str | None = None,
@@ -47,7 +48,6 @@ def run(
         world=_listed(world),
         seed=seed,
         steps=steps,
-        data=data,
         schedules=schedules,
         backend=backend,
         device=device,
@@ -57,6 +57,11 @@ def run(
         warnings_as_errors=warnings_as_errors,
         junit=junit,
     )
+    if data is not None:
+        paths = [data] if isinstance(data, str | os.PathLike) else list(data)
+        if not paths:
+            raise InputError("`data` is an empty list", "Name a data file.")
+        words += [word for path in paths for word in _options(data=path)]
     if not isinstance(overrides, Mapping | None):
         raise InputError(
             f"`overrides` is a {type(overrides).__name__}", 'Give a dict, such as {"steps": 3}.'
@@ -156,6 +161,14 @@ def _plain(value: object) -> Any:
         ) from None
 
 
+def _from_working_directory(path: object) -> object:
+    """A data path in full. The directory's own name must not be taken for a glob."""
+    if not isinstance(path, str) or path in {"", "-"}:
+        return path
+    folder = Path.cwd()
+    return str(folder / path if os.path.exists(path) else Path(glob.escape(str(folder)), path))
+
+
 class _ScenarioFile:
     """A scenario's own file, or a temporary one."""
 
@@ -176,8 +189,10 @@ class _ScenarioFile:
         )
         # The program would seek the data beside the temporary file.
         match document:
-            case {"data": {"path": str(data)}} if data:
-                document["data"]["path"] = str(Path(data).absolute())
+            case {"data": {"path": list(paths)}}:
+                document["data"]["path"] = [_from_working_directory(path) for path in paths]
+            case {"data": {"path": path}}:
+                document["data"]["path"] = _from_working_directory(path)
         self._folder = tempfile.mkdtemp(prefix="shardsim-")
         self.path = os.path.join(self._folder, "scenario.json")
         Path(self.path).write_text(json.dumps(document, indent=1) + "\n")

@@ -48,9 +48,11 @@ def _environment() -> dict[str, str]:
 
 def _complete(command: list[str]) -> tuple[int, bytes, str]:
     pipe = subprocess.PIPE
+    # Unless it is the data, the caller's input is left for the caller.
+    source = None if "--data=-" in command else subprocess.DEVNULL
     try:
         process = subprocess.Popen(
-            command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, env=_environment()
+            command, stdin=source, stdout=pipe, stderr=pipe, env=_environment()
         )
     except OSError as error:
         raise UnavailableError(f"{command[0]} cannot be started: {error.strerror}") from None

@@ -1,5 +1,7 @@
 #include <gmock/gmock.h>
 
+#include <numeric>
+
 #include "shardsim/bugs/analyzers.h"
 #include "shardsim/data/analyzer/exchange.h"
 #include "shardsim/runner/analysis_run.h"
@@ -94,7 +96,8 @@ TEST(SampleSort, keeps_the_ranks_balanced_whatever_the_values) {
     const RuntimeReport report = simulate({.world = {4, 4}}, [&](RankContext& rank) {
       const std::int64_t first = rank.communicator().rank() * kShare;
       analysis::Spool values(workspace);
-      for (std::int64_t i = first; i < first + kShare; ++i) values.put(-(i % period));
+      for (std::int64_t i = first; i < first + kShare; ++i)
+        values.append(std::array{-(i % period)});
       const auto stream = rank.device().create_stream("sort");
       analysis::RecordSorter sorted(workspace);
       analysis::Exchange(*stream, rank.communicator(), workspace.batch_size)
@@ -103,6 +106,58 @@ TEST(SampleSort, keeps_the_ranks_balanced_whatever_the_values) {
     });
     EXPECT_EQ(report.finished_ranks, 4);
   }
+}
+
+TEST(RecordSorter, is_stable_for_keys_of_any_spread) {
+  for (const unsigned key_bits : {1U, 7U, 20U, 64U}) {
+    MemoryFileSystem files;
+    analysis::RecordSorter sorter({.files = &files, .directory = "out", .batch_size = 700});
+    std::multimap<std::int64_t, std::int64_t> expected;
+    for (std::int64_t i = 0; i < 5000; ++i) {
+      const auto key = static_cast<std::int64_t>(Random(i % 3000).at(1).bits()) >> (64 - key_bits);
+      sorter.add(key, -i);
+      expected.emplace(key, -i);
+    }
+    std::vector<std::pair<const std::int64_t, std::int64_t>> taken;
+    while (sorter.size() > 0) {
+      const auto numbers = sorter.take(std::min<std::int64_t>(sorter.size(), 333));
+      for (std::size_t i = 0; i < numbers.size(); i += 2) {
+        taken.emplace_back(numbers[i], numbers[i + 1]);
+      }
+    }
+    EXPECT_TRUE(std::ranges::equal(taken, expected)) << key_bits;
+  }
+}
+
+TEST(IdCounts, counts_as_a_map_does_and_an_id_keeps_its_index) {
+  std::vector<std::int64_t> ids = {INT64_MIN, 0, -1, INT64_MAX};
+  for (std::int64_t i = 0; i < 20000; ++i)
+    ids.push_back(Random(5).at(i).below(3000) << (i % 3 * 20));
+  analysis::IdCounts counts;
+  std::vector<std::int64_t> first;
+  std::vector<std::int64_t> second;
+  counts.count(ids, first);
+  counts.count(ids, second);
+  EXPECT_EQ(first, second);
+  const std::vector<analysis::IdCount> entries = counts.by_index();
+  std::map<std::int64_t, std::int64_t> expected;
+  for (std::size_t i = 0; i < ids.size(); ++i) {
+    expected[ids[i]] += 2;
+    ASSERT_EQ(entries.at(first[i]).id, ids[i]);
+  }
+  EXPECT_TRUE(std::ranges::equal(counts.by_id(), expected, [](auto entry, auto pair) {
+    return entry.id == pair.first && entry.count == pair.second;
+  }));
+}
+
+TEST(IdCounts, a_count_goes_past_32_bits_and_survives_growth) {
+  analysis::IdCounts counts;
+  counts.add({5, UINT32_MAX});
+  std::vector<std::int64_t> ids(100);
+  std::iota(ids.begin(), ids.end(), 5);
+  std::vector<std::int64_t> indices;
+  for (int pass = 0; pass < 2; ++pass) counts.count(ids, indices);
+  EXPECT_EQ(counts.by_id().front().count, (std::int64_t{1} << 32) + 1);
 }
 
 struct AnalysisInMemory {
@@ -194,6 +249,36 @@ TEST(Analysis, a_rule_that_leaves_samples_out_gives_no_results) {
   EXPECT_THAT([&] { return analyze_on_ranks(job, {.world_size = 2, .through_files = true}); },
               ThrowsMessage<InputError>(HasSubstr("the parts before it end at 6")));
   EXPECT_THAT(run.datasets(), testing::IsEmpty());
+}
+
+/// A source as a user of the library writes one.
+class WatchedSamples final : public analysis::SampleSource {
+ public:
+  [[nodiscard]] std::vector<std::string> feature_names() const override { return {"a"}; }
+  [[nodiscard]] std::int64_t size() const override { return 6; }
+  [[nodiscard]] std::uint64_t digest() const override { return 1; }
+  void visit(Range samples,
+             const std::function<void(const analysis::Bags&)>& visitor) const override {
+    for (std::int64_t sample = samples.begin; sample < samples.end; ++sample) {
+      visited.push_back(sample);
+      visitor({std::vector<std::int64_t>(sample, 7)});
+    }
+  }
+
+  mutable std::vector<std::int64_t> visited;
+};
+
+TEST(Analysis, each_sample_is_read_once_by_its_worker_and_never_by_the_merge) {
+  AnalysisInMemory run;
+  const WatchedSamples samples;
+  analysis::Job job = run.job(samples);
+  for (const std::int32_t id : {1, 0}) analysis::write_part(job, {id, 2});
+  EXPECT_EQ(analysis::merge_parts(job).features.at(0).frequencies.at(0).count, 15);
+  EXPECT_THAT(std::exchange(samples.visited, {}), testing::ElementsAre(3, 4, 5, 0, 1, 2));
+
+  job.metrics.push_back(Metric::IdRarity);
+  EXPECT_EQ(analyze_on_ranks(job, {.world_size = 3}).metrics.at(0).most, 5);
+  EXPECT_THAT(samples.visited, testing::UnorderedElementsAre(0, 1, 2, 3, 4, 5));
 }
 
 TEST(Merge, refuses_parts_that_are_missing_stale_mismatched_or_damaged) {

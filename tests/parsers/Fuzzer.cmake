@@ -3,8 +3,9 @@
 # undefined symbol means that a file must be added here.
 file(GLOB sources CONFIGURE_DEPENDS parsers/*_target.cpp parsers/target.cpp parsers/libfuzzer.cpp)
 foreach(pattern IN ITEMS
-    src/shardsim/core/* src/shardsim/plan/* src/shardsim/io/* src/shardsim/data/*
+    src/shardsim/core/* src/shardsim/plan/* src/shardsim/io/*
     src/shardsim/data/analyzer/indexed_* src/shardsim/data/analyzer/spool
+    src/shardsim/data/analyzer/samples src/shardsim/data/analyzer/id_counts
     src/shardsim/data/analyzer/measures src/shardsim/data/analyzer/part_manifest
     src/shardsim/data/analyzer/staged_files src/shardsim/modules/table_shard src/shardsim/kernels/row_store
     src/shardsim/modules/mch* src/shardsim/modules/mpzch
@@ -31,7 +32,8 @@ target_compile_options(parser_fuzzer PRIVATE
   -fsanitize=fuzzer -ffunction-sections -fdata-sections -Wno-deprecated-declarations)
 target_link_options(parser_fuzzer PRIVATE -fsanitize=fuzzer LINKER:--gc-sections,-z,start-stop-gc)
 target_link_libraries(parser_fuzzer PRIVATE
-  shardsim::arrow fmt::fmt nlohmann_json::nlohmann_json ZLIB::ZLIB shardsim::xxhash)
+  shardsim::arrow fmt::fmt nlohmann_json::nlohmann_json ZLIB::ZLIB shardsim::minizip
+  shardsim::utf8proc shardsim::xxhash)
 # toml++ is not linked but compiled from its headers, so that its branches guide the fuzzer too. As
 # in a distribution's build by g++, its assertions do nothing: some are false of malformed input that
 # the next lines refuse.

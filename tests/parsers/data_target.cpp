@@ -1,4 +1,4 @@
-// The input is a choice of format, a choice of use, a data file in any format and encoding, and
+// The input is a choice of format, a choice of use, a data file in any format, and
 // then one part for each column to select. The first of those is also read as a time.
 #include <zlib.h>
 
@@ -7,12 +7,16 @@
 #include <optional>
 
 #include "shardsim/core/index.h"
-#include "shardsim/data/sample_reader.h"
-#include "shardsim/data/sample_time.h"
+#include "shardsim/readers/cells.h"
+#include "shardsim/readers/sample_reader.h"
 #include "tests/parsers/target.h"
 
 namespace shardsim::test::parsers {
 namespace {
+
+using sim::FileFormat;
+using sim::Sample;
+using sim::SampleReader;
 
 enum class Use : std::uint8_t { Once, WithLabels, AgainGzipped, AgainWithCrlf };
 
@@ -35,9 +39,8 @@ struct DataContents {
 
 void add_sample(const SampleReader& reader, const Sample& sample, DataContents& contents) {
   require(sample.bags.size() == contents.features.size(), "a sample has a bag for each feature");
-  require(count_of(sample.dense) == reader.dense_count(), "a sample has all dense values");
-  require(std::ranges::all_of(sample.dense, [](float x) { return std::isfinite(x) && x >= 0; }),
-          "dense values are finite and not negative");
+  require(std::ranges::all_of(sample.dense, [](float x) { return std::isfinite(x); }),
+          "dense values are finite");
   require(sample.label.value_or(0) == 0 || sample.label == 1, "a label is 0 or 1");
   const std::int64_t line = reader.location().line;
   require(line >= (contents.lines.empty() ? 1 : contents.lines.back()), "lines ascend from 1");
@@ -51,16 +54,21 @@ std::optional<DataContents> read_data(std::string_view bytes, const DataRequest&
   const AnonymousFile file(bytes);
   DataContents contents;
   const bool accepted = accepts({file.path()}, [&] {
-    SampleReader reader(file.path(), request.format);
+    SampleReader reader({{file.path()}}, request.format);
     contents.features = request.columns.empty() ? reader.feature_names() : request.columns;
-    if (!request.columns.empty()) {
-      reader.select(request.columns);
-      reader.select_text(request.columns.front());
-    }
-    if (request.use == Use::WithLabels) reader.require_labels();
+    std::vector<sim::FeatureChoice> choices;
+    choices.reserve(contents.features.size());
+    for (const std::string& name : contents.features)
+      choices.push_back({name, reader.weights_of(name)});
+    reader.select(choices);
+    if (!request.columns.empty()) reader.select_text(request.columns.front());
+    const std::int64_t dense_count = request.use == Use::WithLabels ? reader.require_labels() : -1;
     for (Sample sample; reader.next(sample);) {
+      require(dense_count < 0 || count_of(sample.dense) == dense_count,
+              "a sample has all dense values");
       require(request.use != Use::WithLabels || sample.label, "a required label is there");
-      const std::int64_t billionths = parse_time_cell(sample.text).value_or(SampleTime()).second;
+      const std::int64_t billionths =
+          sim::readers::parse_time_cell(sample.text).value_or(sim::readers::SampleTime()).second;
       require(std::abs(billionths) <= 1'000'000'000, "a time's fraction is at most 1");
       add_sample(reader, sample, contents);
     }
@@ -97,14 +105,12 @@ bool run_data(std::string_view input) {
   const std::string& bytes = parts.front();
   const std::optional<DataContents> contents = read_data(bytes, request);
 
-  const bool is_packed = bytes.starts_with("\x1F\x8B");
+  // Binary formats, compressed or not, all have a zero byte.
+  const bool is_packed = bytes.starts_with("\x1F\x8B") || bytes.find('\0') != std::string::npos;
   if (request.use == Use::AgainGzipped && !is_packed) {
     require(read_data(gzipped(bytes), request) == contents, "gzip changes nothing");
   }
-  // The other three bytes are signs of UTF-16 or UTF-32.
-  const bool is_narrow_with_lf =
-      bytes.find_first_of(std::string_view("\r\0\xFE\xFF", 4)) == std::string::npos;
-  if (request.use == Use::AgainWithCrlf && !is_packed && is_narrow_with_lf) {
+  if (request.use == Use::AgainWithCrlf && !is_packed && bytes.find('\r') == std::string::npos) {
     require(read_data(with_crlf(bytes), request) == contents, "CRLF changes nothing");
   }
   return contents.has_value();

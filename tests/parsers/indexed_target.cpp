@@ -71,7 +71,7 @@ bool read_manifests(const std::vector<std::string>& texts) {
 
   std::int64_t sample_count = 0;
   for (const analysis::PartManifest& part : parts) {
-    sample_count += part.samples.size();
+    sample_count += part.sample_count;
     files.contents(path_of(part.worker.id)) = part_manifest_text(job, part);
   }
   require(sample_count == samples.size(), "the parts have all samples");

@@ -1,7 +1,7 @@
 // The input is a choice of --world, where 0 is none, and a log with a plan that TorchRec printed.
 #include <algorithm>
 
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/report/printed_plan_report.h"
 #include "tests/parsers/target.h"
 

@@ -39,7 +39,7 @@ class CheckIncludesTest(unittest.TestCase):
     def test_includes_that_go_the_right_way_pass(self):
         for chain in [
             ("sim/cli/a.cpp", "sim/runner/b.h", "sim/bugs/c.h", "src/train/d.h", "src/core/e.h"),
-            ("sim/oracle/a.cpp", "sim/scenario/dealer.h", "src/core/b.h"),
+            ("sim/oracle/a.cpp", "sim/scenario/dealt_step.h", "src/core/b.h"),
             ("sim/targets/a.cpp", "sim/report/text.h"),
             ("src/train/a.cpp", "src/public.h", "src/sharded/b.h"),
         ]:
@@ -64,7 +64,7 @@ class CheckIncludesTest(unittest.TestCase):
         for layer in "plan device tensor comm kernels modules sharded io data train".split():
             self.assert_refused("independent", "sim/oracle/a.cpp", f"src/{layer}/b.h")
         self.assert_refused(
-            "independent", "sim/oracle/a.h", "sim/scenario/dealer.h", "src/plan/b.h"
+            "independent", "sim/oracle/a.h", "sim/scenario/dealt_step.h", "src/plan/b.h"
         )
 
     def test_nothing_that_judges_or_searches_knows_the_bugs(self):

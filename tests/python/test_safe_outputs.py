@@ -117,6 +117,27 @@ class SafeOutputsTest(SmallModelCase):
             for line in SAVERS:
                 self.assert_refused(f"{line} saved", cause)
 
+    def test_no_save_of_tables_alone_replaces_trained_dense_layers(self):
+        self.line("train model.toml --data ratings.csv --save trained")
+        manifest = (self.folder / "trained/manifest.json").read_bytes()
+        self.line("run model.toml --save tables")
+        for line in ["run model.toml --save", "reshard tables --to model.toml --out"]:
+            self.assertIn("this save has none", self.line(f"{line} trained", status=2).stderr)
+        self.assertEqual((self.folder / "trained/manifest.json").read_bytes(), manifest)
+
+    def test_no_save_goes_into_a_checkpoint_of_pytorchs(self):
+        (self.folder / "torch").mkdir()
+        self.write("torch/__0_0.distcp", "weights")
+        self.assertIn("PyTorch", self.line("run model.toml --save torch", status=2).stderr)
+        self.assertEqual(os.listdir(self.folder / "torch"), ["__0_0.distcp"])
+
+    def test_an_output_to_a_redirected_stream_keeps_what_the_stream_holds(self):
+        for name in ["/dev/stdout", "log"]:
+            with (self.folder / self.write("log", "earlier\n")).open("a") as log:
+                self.attempt(f"run model.toml --junit {name}", stdout=log)
+            text = (self.folder / "log").read_text()
+            self.assertRegex(text, "(?s)^earlier\n.*</testsuites>.*PASS")
+
     def test_a_job_of_processes_is_refused_too(self):
         self.needs_mpi()
         for line in SAVERS[:2]:

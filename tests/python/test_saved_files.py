@@ -51,7 +51,8 @@ class SavedFilesTest(CommandCase):
             self.assertEqual([feature["name"] for feature in features], text.splitlines()[:1])
 
     def test_what_is_not_understood_is_said(self):
-        self.assertIn("single quotes", str(self.analyze("'a','b'\n'1','2'\n")["warnings"]))
+        quoted = self.analyze("'a','b'\n'1','2'\n")["data"]["features"]
+        self.assertEqual([(f["name"], f["kind"]) for f in quoted], [(n, "integers") for n in "ab"])
         error = self.analyze('{"rows": [{"a": 1}, {"a": 2}]}', status=2)["error"]
         self.assertIn('a list of objects under "rows"', error["cause"])
 

@@ -136,8 +136,55 @@ class ChecksAwaitTheirEvent(VerdictCase):
         }.items():
             self.assertEqual([gap["kind"] for gap in self.run_of(*words)["not_covered"]], [kind])
 
+    def test_a_limit_is_covered_only_once_something_reaches_it(self):
+        positions = "tables.item.feature_processor={{truncate=true, max_length={}}}"
+        for kind, setting, far, near in [
+            ("max_gradient", "optimizer.max_gradient={}", 1000, 0.125),
+            ("max_norm", "optimizer={{type='rowwise_adagrad', max_norm={}}}", 1000, 0.125),
+            ("truncate", positions, 8, 2),
+        ]:
+            (gap,) = self.run_of(*sets(setting.format(far)))["not_covered"]
+            self.assertEqual(gap["kind"], kind)
+            self.assertEqual(self.run_of(*sets(setting.format(near)))["not_covered"], [])
+
+    def test_a_setting_of_something_that_is_switched_off_is_named(self):
+        self.write("model.toml", MODEL + SECOND_TABLE)
+        remapper = "tables.item.managed_collision."
+        mpzch = remapper + "kind=mpzch"
+        for kind, *settings in [
+            ("stochastic_rounding", "optimizer.stochastic_rounding=true"),
+            ("cache_load_factor", "tables.user.cache_load_factor=0.5"),
+            ("min_partition", "tables.user.min_partition=4"),
+            ("decay_exponent", remapper + "decay_exponent=3"),
+            ("single_ttl", mpzch, remapper + "single_ttl=3"),
+            ("percent_reserved_slots", mpzch, remapper + "percent_reserved_slots=30"),
+            ("shared-feature", "tables.*.feature_names=['f']", "tables.user.bag_length=20"),
+            ("zipf_exponent", "tables.item.distribution=zipf", "tables.user.zipf_exponent=2"),
+            ("qcomms", "qcomms.forward_precision=bf16", "tables.*.sharding_type=data_parallel"),
+            ("qcomms", "qcomms.backward_precision=fp16", "world_size=1"),
+            ("forward_loss_scale", "qcomms.forward_loss_scale=128"),
+            ("backward_loss_scale", "qcomms.backward_loss_scale=128"),
+            ("replication", "replication.sync_interval=5"),
+        ]:
+            gaps = self.run_of(*sets(*settings))["not_covered"]
+            self.assertIn(kind, [gap["kind"] for gap in gaps])
+
+    def test_read_only_takes_an_update_that_would_show(self):
+        evaluates = sets("eval_steps=[1]")
+        self.run_of(*evaluates, "--require", "read-only")
+        for settings in [["optimizer.learning_rate=0"], TINY_RATE]:
+            self.assert_unmet("read-only", "changed nothing", *evaluates, *sets(*settings))
+
 
 class WhatNeverHappened(VerdictCase):
+    def test_what_takes_steps_when_only_the_layouts_are_checked(self):
+        self.assert_unchecked("dead_rank", "--metadata-only", *sets("faults.dead_rank=1"))
+        self.assert_unchecked("checkpoint", "--metadata-only", *sets("checkpoint.after_step=0"))
+
+    def test_a_mode_of_decay_that_the_optimizer_lacks(self):
+        adam = "optimizer={type='adam', weight_decay=0.25, weight_decay_mode='l2'}"
+        self.assert_unchecked("weight_decay_mode", *sets(adam))
+
     def test_each_key_is_unchecked_until_it_takes_effect(self):
         stale = "pipeline=semi_sync"
         rowwise = "optimizer.type=rowwise_adagrad"

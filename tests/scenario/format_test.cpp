@@ -210,8 +210,8 @@ TEST(Format, overrides_pick_tables_by_name_index_or_all) {
 }
 
 TEST(Format, a_data_path_is_relative_to_where_it_was_written) {
-  EXPECT_EQ(parse_scenario("data.path = 'x.csv'", "dir/s.toml").data.path, "dir/x.csv");
-  EXPECT_EQ(parse_scenario("", "dir/s.toml", {"data.path=x.csv"}).data.path, "x.csv");
+  EXPECT_EQ(parse_scenario("data.path = 'x.csv'", "dir/s.toml").data.paths.at(0), "dir/x.csv");
+  EXPECT_EQ(parse_scenario("", "dir/s.toml", {"data.path=x.csv"}).data.paths.at(0), "x.csv");
 }
 
 TEST(Format, a_wrong_override_is_named_instead_of_a_line) {
@@ -325,7 +325,7 @@ TEST(Format, a_file_that_cannot_be_read_is_named) {
   EXPECT_THAT(refusal_by([&] { return load_scenario(folder.path("absent.toml")); }),
               HasSubstr("absent.toml: cannot open the file"));
   EXPECT_THAT(refusal_by([&] { return load_scenario(folder.path()); }), HasSubstr("a directory"));
-  EXPECT_EQ(load_scenario(folder.write("s", "\xEF\xBB\xBF# caf\xE9\rsteps = 7\r")).steps, 7);
+  EXPECT_EQ(load_scenario(folder.write("s", "\xEF\xBB\xBF# caf\xC3\xA9\rsteps = 7\r")).steps, 7);
 }
 
 TEST(Scenario, derived_values_yield_to_given_ones_even_after_a_round_trip) {

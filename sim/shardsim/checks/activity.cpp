@@ -56,6 +56,7 @@ void ActivityLog::add(const ModelledStep& step) {
       for (const oracle::RoutedFeature& routed : ranks) {
         id_count += count_of(routed.sent);
         log.totals.replaced_ids += routed.replaced_count;
+        log.totals.truncated_bags += routed.truncated_count;
         for (const oracle::SentId& sent : routed.sent) {
           if (log.sample_counts.size() == 1 || log.sample.size() == kSampledIds) break;
           if (log.sample.insert(sent.id).second) ++log.sample_counts[sent.row_shard];
@@ -79,6 +80,10 @@ void ActivityLog::add(const ModelledStep& step) {
 TableActivity ActivityLog::of(std::int32_t table) const {
   TableActivity totals = tables_[table].totals;
   totals.changed_weights = ledger_.changed_weights(table);
+  // There are no models unless the layouts were judged here, and were right.
+  if (subject_.models.empty()) return totals;
+  totals.clamped_gradients = subject_.models[table].clamped_gradient_count;
+  totals.limited_norms = subject_.models[table].limited_norm_count;
   return totals;
 }
 

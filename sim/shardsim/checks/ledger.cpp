@@ -80,6 +80,17 @@ void Ledger::fail(Check check, Finding finding) {
   findings_.push_back(std::move(finding));
 }
 
+// Every optimizer but SGD has a state that an update changes, and so has a remapper.
+bool Ledger::hides_updates() const {
+  const bool moved_nothing =
+      results_[static_cast<std::size_t>(Check::ReferenceUpdate)].compared > 0 &&
+      !has_seen_event(Check::ReferenceUpdate);
+  return std::ranges::all_of(subject_.config.tables, [&](const TableConfig& table) {
+    return table.optimizer.type == OptimizerType::Sgd && !table.managed_collision &&
+           !table.feature_processor && (moved_nothing || table.optimizer.learning_rate == 0);
+  });
+}
+
 void Ledger::close(std::string_view cut_short, Verdict& verdict) const {
   verdict.checks.assign(results_.begin(), results_.end());
   for (std::size_t index = 0; index < results_.size(); ++index) {
@@ -88,11 +99,15 @@ void Ledger::close(std::string_view cut_short, Verdict& verdict) const {
     result.name = kCheckNames[index];
     if (result.status == CheckStatus::Fail) continue;
     const bool lacks_event = awaits_event(check) && !has_seen_event(check);
-    const bool could_have_failed = result.compared > result.inconclusive && !lacks_event;
+    const bool is_blind = check == Check::ReadOnly && result.compared > 0 && hides_updates();
+    const bool could_have_failed =
+        result.compared > result.inconclusive && !lacks_event && !is_blind;
     result.status = could_have_failed ? CheckStatus::Pass : CheckStatus::Skipped;
     if (could_have_failed) continue;
     if (!cut_short.empty() && check != Check::CheckpointRoundtrip) {
       result.reason = cut_short;
+    } else if (is_blind) {
+      result.reason = "an update would have changed nothing";
     } else if (result.compared > 0 && !lacks_event) {
       result.reason = "every comparison was inconclusive";
     } else {

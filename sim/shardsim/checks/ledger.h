@@ -116,6 +116,7 @@ class Ledger {
   void close(std::string_view cut_short, Verdict& verdict) const;
 
  private:
+  [[nodiscard]] bool hides_updates() const;
   CheckResult& result_of(Check check) { return results_[static_cast<std::size_t>(check)]; }
 
   const Subject& subject_;

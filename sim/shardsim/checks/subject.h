@@ -6,6 +6,7 @@
 #include "shardsim/core/config.h"
 #include "shardsim/core/lookup.h"
 #include "shardsim/oracle/table_model.h"
+#include "shardsim/scenario/dealer.h"
 
 namespace shardsim::sim::checks {
 

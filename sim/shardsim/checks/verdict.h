@@ -83,6 +83,9 @@ struct TableActivity {
   std::int64_t evictions = 0;          ///< Rows taken from a resident.
   std::int64_t trained_evictions = 0;  ///< Those of them that had been trained.
   std::int64_t changed_weights = 0;    ///< Updates that were large enough to tell from none.
+  std::int64_t truncated_bags = 0;
+  std::int64_t clamped_gradients = 0;
+  std::int64_t limited_norms = 0;
 };
 
 /// A table as the lowest rank published it.

@@ -1,21 +1,25 @@
 #include <fmt/core.h>
 
-#include <filesystem>
 #include <limits>
 #include <ostream>
 
 #include "shardsim/cli/analyze_plan.h"
 #include "shardsim/cli/backend.h"
 #include "shardsim/cli/commands.h"
+#include "shardsim/cli/data_flags.h"
 #include "shardsim/cli/memory_check.h"
 #include "shardsim/cli/output_guard.h"
 #include "shardsim/cli/reporting_files.h"
 #include "shardsim/cli/scenario_flags.h"
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/report/text.h"
+#include "shardsim/runner/analysis_notes.h"
 #include "shardsim/runner/analysis_run.h"
+#include "shardsim/runner/analysis_samples.h"
 #include "shardsim/runner/memory_need.h"
 #include "shardsim/runner/mpi_job.h"
+#include "shardsim/runner/rank_failure.h"
+#include "shardsim/scenario/data_file.h"
 #include "shardsim/scenario/format.h"
 
 namespace shardsim::cli {
@@ -25,6 +29,9 @@ constexpr std::uint64_t kMostAnalysisRanks = 1024;
 constexpr std::uint64_t kMostAnalysisWorkers = 1'000'000;
 
 ExitStatus verify_analysis(const Arguments& arguments, Console& console) {
+  if (arguments.all("FILE").size() > 1) {
+    throw InputError("--verify takes one scenario", "Give one FILE.");
+  }
   const sim::AnalysisScenario scenario =
       sim::load_analysis_scenario(arguments.all("FILE").front(), arguments.all("--set"));
   const auto seed =
@@ -93,9 +100,11 @@ void choose_division(const Arguments& arguments, const Console& console,
   report.world_size =
       static_cast<std::int32_t>(arguments.number("--world", 1, kMostAnalysisRanks)
                                     .value_or(console.job != nullptr ? console.job->size() : 1));
-  if (report.backend == "mpi" && std::filesystem::is_other(report.file)) {
+  if (report.backend != "mpi") return;
+  keep_standard_input(report.files, console);
+  if (const std::string pipe = sim::first_pipe_among(report.files); !pipe.empty()) {
     throw InputError("every process reads the data, which a pipe or a device does not allow",
-                     "Save it as a file, plain or gzip.", {escape_controls(report.file)});
+                     "Save it as a file, or give it as -.", {escape_controls(pipe)});
   }
 }
 
@@ -107,46 +116,73 @@ std::optional<sim::Scenario> scenario_to_plan(const Arguments& arguments,
     throw InputError("--plan needs the frequencies of the ids", "Add --metric id_frequency.");
   }
   sim::Scenario scenario = sim::load_scenario(*path, arguments.all("--set"));
-  protect_input(arguments, scenario.data.path);
+  protect_data(arguments, scenario.data.paths);
   sim::preflight(scenario);
   return scenario;
 }
 
-analysis::SpooledSamples samples_from(const Arguments& arguments,
-                                      const analysis::Workspace& workspace, Progress& progress,
-                                      sim::AnalysisReport& report) {
-  SampleReader reader(report.file);
-  const bool is_by_user = reader.format() == FileFormat::MovieLens && !arguments.has("--by-row");
-  report.group_by = arguments.text("--group-by").value_or(is_by_user ? "user" : "");
-  analysis::SpooledSamples samples = analysis::read_samples(
-      reader, {arguments.all("--feature"), report.group_by}, workspace, [&](std::int64_t rows) {
-        if (rows % 1024 != 0) return;
-        progress.update([&] { return "reading: " + sim::counted(rows, "row"); });
-      });
-  if (samples.size() == 0) {
-    throw InputError("the file has a header but no samples", "Give a file with rows in it.",
-                     {escape_controls(report.file)});
+sim::AnalysisInput analysis_input_from(const Arguments& arguments, const analysis::Job& job,
+                                       const std::optional<sim::Scenario>& scenario) {
+  sim::AnalysisInput input{
+      .paths = arguments.all("FILE"),
+      .columns = column_options_from(arguments),
+      .features = arguments.all("--feature"),
+      .group_by = arguments.has("--by-row") ? "" : arguments.text("--group-by"),
+      .num_embeddings = job.num_embeddings};
+  if (!scenario) return input;
+  const sim::ColumnOptions& keys = scenario->data.columns;
+  sim::ColumnOptions& columns = input.columns;
+  if (!arguments.has("--label")) columns.label = keys.label;
+  if (!arguments.has("--label-threshold")) columns.label_threshold = keys.label_threshold;
+  if (!arguments.has("--dense")) columns.dense = keys.dense;
+  if (!arguments.has("--bag-separator")) columns.bag_separator = keys.bag_separator;
+  if (!arguments.has("--text-column")) columns.text_columns = keys.text_columns;
+  for (const auto& weights : scenario->data.weights) input.weights.push_back(weights.second);
+  return input;
+}
+
+sim::AnalysisSamples open_own_samples(const sim::AnalysisInput& input, const analysis::Job& job,
+                                      const sim::AnalysisReport& report, sim::MpiJob* processes,
+                                      Progress& progress) {
+  sim::AnalysisSamples samples;
+  const auto open = [&](analysis::Worker worker) {
+    const bool is_divided = report.mode != "sort" || worker.count > 1;
+    samples = sim::open_analysis_samples(
+        input, is_divided ? std::optional(worker) : std::nullopt, job.workspace,
+        [&](std::int64_t rows) {
+          progress.update([&] { return "reading: " + sim::counted(rows, "row"); });
+        });
+    if (samples.source->size() == 0) sim::refuse_data_without_samples(input.paths);
+  };
+  if (processes == nullptr) {
+    open(report.backend.empty() ? report.worker : analysis::Worker{0, report.world_size});
+  } else {
+    // Each process opens a file of its own, so its error has to reach the others.
+    sim::throw_any_failure(processes->run(report.world_size, [&](Communicator& world) {
+      open({world.rank(), world.size()});
+    }));
   }
-  report.warnings = reader.warnings();
   return samples;
 }
 
-void analyze_file(const Arguments& arguments, analysis::Job job, Console& console,
-                  sim::AnalysisReport& report) {
+void analyze_files(const Arguments& arguments, const sim::AnalysisInput& input, analysis::Job job,
+                   Console& console, sim::AnalysisReport& report) {
   ReportingFiles files(console, false);
   job.workspace.files = &files;
   Progress progress(console);
-  const analysis::SpooledSamples samples = samples_from(arguments, job.workspace, progress, report);
-  job.samples = &samples;
+  const sim::AnalysisSamples samples = open_own_samples(input, job, report, console.job, progress);
+  report.group_by = samples.group_by;
+  job.samples = samples.source.get();
   job.on_progress = [&](const char* phase, std::int64_t reached) {
-    progress.update([&] {
-      return fmt::format("{}: sample {} of {}", phase, sim::with_commas(reached),
-                         sim::with_commas(samples.size()));
-    });
+    progress.update([&] { return fmt::format("{}: {}", phase, sim::counted(reached, "sample")); });
   };
   if (report.mode == "worker") {
+    report.is_share_of_files = job.samples->is_split_by_file();
+    job.on_share_read = [&](std::int64_t sample_count, const std::string& note) {
+      report.profile.sample_count = report.is_share_of_files ? sample_count : job.samples->size();
+      report.profile.note = note;
+    };
     report.share = analysis::write_part(job, report.worker);
-    report.profile.sample_count = samples.size();
   } else if (report.mode == "merge") {
     report.profile = analysis::merge_parts(
         job, arguments.has("--num-workers") ? std::optional(report.worker.count) : std::nullopt);
@@ -155,19 +191,25 @@ void analyze_file(const Arguments& arguments, analysis::Job job, Console& consol
                                                  .through_files = report.mode == "through_files",
                                                  .job = console.job});
   }
+  if (const std::string text = samples.note.value_or(report.profile.note); !text.empty()) {
+    const sim::ReadingNote note = sim::parse_reading_note(text);
+    report.data = note.summary;
+    report.warnings = note.warnings;
+  }
 }
 
 ExitStatus execute_analyze(const Arguments& arguments, Console& console) {
   if (arguments.has("--verify")) return verify_analysis(arguments, console);
   require_companions(arguments);
-  sim::AnalysisReport report{.file = arguments.all("FILE").front()};
+  sim::AnalysisReport report{.files = arguments.all("FILE")};
   const analysis::Job job = analysis_job_from(arguments, report);
   choose_division(arguments, console, report);
   const std::optional<sim::Scenario> scenario = scenario_to_plan(arguments, job);
+  const sim::AnalysisInput input = analysis_input_from(arguments, job, scenario);
   if (uses_processes(arguments)) require_memory({}, {report.world_size, true}, console);
   if (const auto status = run_as_mpi_job(arguments, console, report.world_size)) return *status;
 
-  analyze_file(arguments, job, console, report);
+  analyze_files(arguments, input, job, console, report);
   if (console.job != nullptr && !console.job->is_first()) return ExitStatus::Held;
   if (scenario) add_plan_advice(report, *scenario, arguments.all("--set"));
   if (arguments.has("--json")) {
@@ -192,8 +234,7 @@ Flag analysis_out_flag() {
 std::vector<Flag> analyze_flags() {
   using enum Occurs;
   std::vector<Flag> flags = {
-      file_flag(FileRole::Input,
-                {"FILE", "", "Criteo, MovieLens, CSV or JSON Lines, plain or gzip", Required}),
+      data_files_flag(),
       {"--metric", "NAME", "seqlen, id_rarity or id_frequency; repeatable, or with commas",
        Repeated},
       analysis_out_flag(),
@@ -221,6 +262,8 @@ std::vector<Flag> analyze_flags() {
                                   "Plan this scenario with the measured bag lengths and skew",
                                   Optional,
                                   {"--worker-id", "--num-embeddings"}})};
+  const std::vector<Flag> columns = column_flags();
+  flags.insert(flags.end(), columns.begin(), columns.end());
   Flag verify{"--verify", "", "FILE is an analysis scenario: simulate it, and check the analyzer"};
   for (std::size_t i = 1; i < flags.size(); ++i) verify.excludes.push_back(flags[i].name);
   flags.insert(
@@ -236,7 +279,7 @@ std::vector<Flag> analyze_flags() {
 
 Command analyze_command() {
   return {.name = "analyze",
-          .summary = "Measure a data file's samples and ids, into DeepSpeed's indexed datasets",
+          .summary = "Measure the samples and ids of data files, into DeepSpeed's indexed datasets",
           .flags = analyze_flags(),
           .execute = execute_analyze};
 }

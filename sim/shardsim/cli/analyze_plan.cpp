@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <cctype>
 
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/report/text.h"
 #include "shardsim/scenario/values.h"
 

@@ -17,7 +17,9 @@
 #include "shardsim/data/analyzer/staged_files.h"
 #include "shardsim/io/checkpoint_writer.h"
 #include "shardsim/io/interruption.h"
+#include "shardsim/io/spill.h"
 #include "shardsim/kernels/gpu_sum.h"
+#include "shardsim/readers/data_files.h"
 #include "shardsim/runner/mpi_job.h"
 #include "shardsim/runtime/mpi_launch.h"
 
@@ -31,6 +33,8 @@ constexpr const char* kOwnerVariable = "SHARDSIM_JOB_OWNER";
 // Names a file that rank 0 writes once it has joined. mpirun's status does not tell a job that
 // never started from one that failed.
 constexpr const char* kJoinedVariable = "SHARDSIM_JOB_JOINED";
+// Names the file that is the starter's standard input. mpirun would give it to rank 0 alone.
+constexpr const char* kInputVariable = "SHARDSIM_JOB_INPUT";
 
 bool asks_for_nccl(const Arguments& arguments) { return arguments.text("--backend") == "nccl"; }
 
@@ -137,6 +141,20 @@ std::unique_ptr<sim::MpiJob> join_mpi_job(const Arguments& arguments, Console& c
     std::ofstream(joined) << "joined";
   }
   return job;
+}
+
+void keep_standard_input(const std::vector<std::string>& paths, const Console& console) {
+  if (std::ranges::count(paths, sim::kStandardInput) == 0) return;
+  if (console.job == nullptr) {
+    spool_standard_input();
+    ::setenv(kInputVariable, fmt::format("/proc/{}/fd/0", ::getpid()).c_str(), 1);
+    return;
+  }
+  const char* const kept = std::getenv(kInputVariable);
+  if (kept == nullptr || std::freopen(kept, "r", stdin) == nullptr) {
+    throw InputError("every process reads the data, but standard input does not reach them all",
+                     "Save it as a file, or leave it to shardsim to start the processes.");
+  }
 }
 
 std::optional<ExitStatus> run_as_mpi_job(const Arguments& arguments, Console& console,

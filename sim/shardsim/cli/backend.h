@@ -4,6 +4,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "shardsim/cli/command.h"
 #include "shardsim/cli/console.h"
@@ -36,5 +37,9 @@ void require_implementation_of(const Arguments& arguments, sim::ComputeDevice de
 /// is asked for. With another backend, throws InputError for a --timeout.
 [[nodiscard]] std::optional<ExitStatus> run_as_mpi_job(const Arguments& arguments, Console& console,
                                                        std::int32_t rank_count);
+
+/// If one of the data's paths is "-", lets it be read any number of times, and by the processes of
+/// a job that this one starts. Throws InputError in a job that something else started.
+void keep_standard_input(const std::vector<std::string>& paths, const Console& console);
 
 }  // namespace shardsim::cli

@@ -16,13 +16,14 @@ struct Console;
 
 enum class ExitStatus : std::uint8_t { Held = 0, CheckFailed = 1, BadInput = 2, Lacking = 3 };
 
-enum class Occurs : std::uint8_t { Optional, Required, Repeated };
+enum class Occurs : std::uint8_t { Optional, Required, Repeated, AtLeastOnce };
 
 /// What a command does with the file that a flag names. output_guard.h goes by it, and the parser
 /// accepts no FILE, DIR or SCENARIO without one.
 enum class FileRole : std::uint8_t {
   None,
   Input,
+  Data,     ///< A data file, a folder or a glob of them, or "-".
   Program,  ///< A shell command or a Python module, whose files are inputs.
   LoadedCheckpoint,
   Output,        ///< A file that is replaced.

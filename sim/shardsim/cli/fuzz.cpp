@@ -21,12 +21,12 @@
 #include "shardsim/report/junit.h"
 #include "shardsim/report/verdict_lines.h"
 #include "shardsim/runner/unchecked.h"
-#include "shardsim/scenario/dealer.h"
 #include "shardsim/scenario/format.h"
 
 namespace shardsim::cli {
 namespace {
 
+constexpr const char* kUsualFolder = "fuzz-failures";
 constexpr std::uint64_t kUsualCaseCount = 1000;
 constexpr std::uint64_t kMostCases = 1'000'000'000'000;
 constexpr std::uint64_t kMostSeconds = 100'000'000;
@@ -73,10 +73,11 @@ sim::fuzz::CaseSpace case_space_from(const Arguments& arguments) {
   if (arguments.has("--device") || arguments.has("--inject")) space.device = device_from(arguments);
   if (const auto path = arguments.text("--around")) {
     space.around = sim::load_scenario(*path);
-    protect_input(arguments, space.around->data.path);
+    Arguments guarded = arguments;
+    if (!arguments.has("--out"))
+      guarded.files.push_back({"--out", kUsualFolder, FileRole::OutputFolder});
+    protect_data(guarded, space.around->data.paths);
     static_cast<void>(preflight_worlds(arguments, *space.around));
-    // A data file that is missing is the user's to mend, and no failure of a case.
-    if (reads_file(*space.around)) static_cast<void>(sim::make_dealer(*space.around)->next());
   }
   return space;
 }
@@ -147,7 +148,7 @@ auto with_progress(sim::fuzz::CampaignOptions options, Console& console, Work wo
 ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
   const std::optional<sim::targets::TargetOptions> target = target_from(arguments);
   sim::fuzz::CampaignOptions options = campaign_from(arguments);
-  const std::string folder = arguments.text("--out").value_or("fuzz-failures");
+  const std::string folder = arguments.text("--out").value_or(kUsualFolder);
   require_usable_folder(folder);
   if (!target) {
     require_memory_to_fuzz(options.space.around ? &*options.space.around : nullptr,
@@ -162,6 +163,12 @@ ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
   if (const auto& model = options.space.around) {
     report.ignored_keys = sim::ignored_optimizer_keys(*model);
     report.import_notes = sim::import_notes_of(*model);
+    make_data_rereadable(*model, "fuzzing", console);
+    report.data = sim::fuzz::read_data_of(options.space);
+    if (const auto drawn =
+            report.data ? sim::drawn_weights_of(*model, *report.data) : std::nullopt) {
+      report.import_notes.push_back(drawn->message);
+    }
   }
   bool wants_scripts = false;
   if (target) {

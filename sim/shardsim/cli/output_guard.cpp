@@ -1,6 +1,7 @@
 #include "shardsim/cli/output_guard.h"
 
 #include <fmt/core.h>
+#include <fnmatch.h>
 
 #include <algorithm>
 #include <cstdlib>
@@ -9,8 +10,9 @@
 #include <vector>
 
 #include "shardsim/core/error.h"
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/io/manifest.h"
+#include "shardsim/readers/data_files.h"
 
 namespace shardsim::cli {
 namespace {
@@ -149,8 +151,53 @@ void require_inputs_intact(const NamedFile& output, const std::vector<Path>& inp
   }
 }
 
+std::vector<Path> data_files_at(const std::string& path) {
+  if (path == sim::kStandardInput) return {"/dev/stdin"};
+  std::vector<Path> files = {path};
+  try {
+    for (const sim::DataFile& file : sim::list_data_files({path})) {
+      files.emplace_back(file.path);
+      files.insert(files.end(), file.companions.begin(), file.companions.end());
+    }
+  } catch (const InputError&) {
+    // A command that reads the data reports this, and one such as `plan` must work without any.
+    return files;
+  }
+  return files;
+}
+
+// Whether a folder or a glob takes in this real path, which need not exist yet.
+bool would_be_listed(const Path& file, const std::string& data) {
+  std::error_code absent;
+  Path folder = std::filesystem::absolute(data, absent);
+  Path pattern;
+  for (; folder.has_relative_path() && !std::filesystem::exists(folder, absent);
+       folder = folder.parent_path()) {
+    pattern = pattern.empty() ? folder.filename() : folder.filename() / pattern;
+  }
+  const Path within = file.lexically_relative(real_path_of(folder));
+  if (!std::filesystem::is_directory(folder, absent) || within.empty() || *within.begin() == "..") {
+    return false;
+  }
+  return pattern.empty() || ::fnmatch(pattern.c_str(), within.c_str(),
+                                      FNM_PATHNAME | FNM_PERIOD | FNM_LEADING_DIR) == 0;
+}
+
+void require_apart_from_data(const NamedFile& output, const std::string& data) {
+  require_inputs_intact(output, data_files_at(data));
+  if (data == sim::kStandardInput) return;
+  const Path name = is_single_output(output) ? Path(output.path).filename() : "any";
+  for (const Path& folder : folders_changed_by(output)) {
+    if (!would_be_listed(folder / name, data)) continue;
+    refuse_output(output,
+                  "would write among the data, " + data + ", and the next run would read it",
+                  "Write it elsewhere.");
+  }
+}
+
 void require_apart(const NamedFile& output, const NamedFile& other) {
   if (other.role == FileRole::Input) require_inputs_intact(output, {Path(other.path)});
+  if (other.role == FileRole::Data) require_apart_from_data(output, other.path);
   if (other.role == FileRole::Program) require_inputs_intact(output, files_run_by(other.path));
   // A save may take the place of the checkpoint that was loaded.
   if (other.role == FileRole::LoadedCheckpoint && output.role != FileRole::SavedCheckpoint) {
@@ -195,9 +242,10 @@ void require_safe_outputs(const Arguments& arguments) {
   }
 }
 
-void protect_input(const Arguments& arguments, const std::string& input) {
+void protect_data(const Arguments& arguments, const std::vector<std::string>& paths) {
   for (const NamedFile& output : arguments.files) {
-    if (is_any_output(output)) require_inputs_intact(output, {Path(input)});
+    if (!is_any_output(output)) continue;
+    for (const std::string& path : paths) require_apart_from_data(output, path);
   }
 }
 

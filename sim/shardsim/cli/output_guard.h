@@ -1,6 +1,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 #include "shardsim/cli/command.h"
 
@@ -8,11 +9,11 @@
 // the FileRole of each flag, so a command needs no code of its own for it.
 namespace shardsim::cli {
 
-/// Throws InputError if an output would change a file that another flag names, or lies in a
-/// checkpoint's folder. It runs before every command.
+/// Throws InputError if an output would change a file that another flag names, lies in a
+/// checkpoint's folder, or would be read as data by the next run. It runs before every command.
 void require_safe_outputs(const Arguments& arguments);
 
-/// The same for an input that no flag names, such as a scenario's data file.
-void protect_input(const Arguments& arguments, const std::string& input);
+/// The same for data that no flag names, such as a scenario's.
+void protect_data(const Arguments& arguments, const std::vector<std::string>& paths);
 
 }  // namespace shardsim::cli

@@ -14,7 +14,7 @@ constexpr const char* kProgramSummary =
     "Runs sharded embeddings on any number of simulated ranks, and proves the run right or shows\n"
     "where it is wrong.";
 constexpr const char* kExitStatusHelp =
-    "\nExit status: 0 all held, 1 a check failed, 2 bad input, 3 the environment lacks something.";
+    "\nExit status: 0 PASS, 1 FAIL, 2 bad input, 3 UNCHECKED or the environment lacks something.";
 constexpr const char* kEnvironmentHelp =
     "NO_COLOR=1 turns colour off. SHARDSIM_MEMORY_MIB=N says how much memory may be used.";
 constexpr std::size_t kHelpColumn = 28;
@@ -35,10 +35,10 @@ void declare_flag(CLI::App& parser, const Flag& flag) {
                             : parser.add_option(flag.name, CLI::callback_t(), flag.help);
   // Without a text, CLI11 would list the flag's rules here.
   option->option_text(flag.value_name.empty() ? " " : flag.value_name);
-  if (flag.occurs == Occurs::Required) option->required();
-  if (flag.occurs == Occurs::Repeated) option->take_all();
-  if (flag.occurs == Occurs::Repeated && !flag.name.starts_with('-')) {
-    option->expected(1, -1)->allow_extra_args();
+  if (flag.occurs == Occurs::Required || flag.occurs == Occurs::AtLeastOnce) option->required();
+  if (flag.occurs == Occurs::Repeated || flag.occurs == Occurs::AtLeastOnce) {
+    option->take_all();
+    if (!flag.name.starts_with('-')) option->expected(1, -1)->allow_extra_args();
   }
   for (const std::string& other : flag.excludes) option->excludes(other);
 }
@@ -112,6 +112,40 @@ const Command* chosen_command(const CLI::App& program, std::span<const Command> 
   return nullptr;
 }
 
+// A shell expands `--data *.csv` to several words, and each is given its own flag here. If nothing
+// else is the scenario, the last of them is, as in `run --data a.csv model.toml`.
+std::vector<std::string> with_data_flag_repeated(std::vector<std::string> words,
+                                                 std::span<const Command> commands) {
+  const auto is_flag = [](const std::string& word) { return word.size() > 1 && word[0] == '-'; };
+  const auto name = std::ranges::find_if_not(words, is_flag);
+  if (name == words.end()) return words;
+  const auto command = std::ranges::find(commands, *name, &Command::name);
+  if (command == commands.end()) return words;
+  std::vector<std::pair<std::string*, const Flag*>> further;
+  const Flag* last = nullptr;
+  bool has_positional = false;
+  for (auto word = name + 1; word < words.end(); ++word) {
+    if (*word == "--") {
+      has_positional = has_positional || word + 1 < words.end();
+      break;
+    }
+    if (is_flag(*word)) {
+      const auto flag = std::ranges::find(command->flags, *word, &Flag::name);
+      last = flag == command->flags.end() ? nullptr : &*flag;
+      if (last != nullptr && !is_switch(*last) && word + 1 < words.end()) ++word;
+    } else if (last != nullptr && last->role == FileRole::Data) {
+      further.emplace_back(&*word, last);
+    } else {
+      has_positional = true;
+    }
+  }
+  if (!has_positional && !further.empty()) further.pop_back();
+  for (const auto& [word, flag] : further) {
+    if (!word->empty()) *word = flag->name + "=" + *word;
+  }
+  return words;
+}
+
 Arguments given_arguments(const CLI::App& program, const Command& command) {
   const CLI::App& parser = *program.get_subcommand(command.name);
   Arguments arguments;
@@ -133,7 +167,8 @@ Invocation parse_command_line(std::span<const Command> commands,
   CLI::App program(kProgramSummary, "shardsim");
   declare_program(program, commands);
   try {
-    program.parse(std::vector<std::string>(words.rbegin(), words.rend()));
+    const std::vector<std::string> spelled = with_data_flag_repeated(words, commands);
+    program.parse(std::vector<std::string>(spelled.rbegin(), spelled.rend()));
   } catch (const CLI::CallForHelp&) {
     return {.help = program.help()};
   } catch (const CLI::ParseError& error) {

@@ -5,8 +5,8 @@
 #include "shardsim/cli/output_file.h"
 #include "shardsim/cli/output_guard.h"
 #include "shardsim/cli/scenario_flags.h"
-#include "shardsim/data/line_reader.h"
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
+#include "shardsim/readers/line_reader.h"
 #include "shardsim/report/html/html_report.h"
 #include "shardsim/report/json.h"
 #include "shardsim/report/plan_report.h"
@@ -21,7 +21,7 @@ namespace {
 /// A file is read once, as it may be a pipe, and a log may be far longer than any scenario.
 struct PlanFile {
   PlanFile(const std::string& path, Console& console) {
-    LineReader lines(path);
+    sim::LineReader lines(path);
     std::int64_t number = 0;
     Progress progress(console);
     for (std::string line; lines.next(line);) {
@@ -87,7 +87,7 @@ ExitStatus execute_plan(const Arguments& arguments, Console& console) {
   if (file.is_printed()) return show_printed_plan(file, path, arguments, console);
   const sim::Scenario scenario = scenario_in(file, path, arguments);
   const std::int32_t world_size = preflight_worlds(arguments, scenario).front();
-  protect_input(arguments, scenario.data.path);
+  protect_data(arguments, scenario.data.paths);
   OutputFile html(arguments, "--html");
   const sim::PlanReport report = sim::make_plan_report(sim::with_world(scenario, world_size));
   if (html) html.write(sim::plan_html(report));

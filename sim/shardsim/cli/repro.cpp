@@ -57,7 +57,7 @@ ExitStatus execute_repro(const Arguments& arguments, Console& console) {
   }
 
   for (const auto& fixture : std::filesystem::recursive_directory_iterator(bug_fixtures_folder())) {
-    protect_input(arguments, fixture.path());
+    protect_data(arguments, {fixture.path()});
   }
   OutputFile junit(arguments, "--junit");
   const std::vector<sim::Reproduction> reproductions =

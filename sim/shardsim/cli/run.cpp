@@ -25,7 +25,6 @@
 #include "shardsim/report/trace.h"
 #include "shardsim/report/verdict_lines.h"
 #include "shardsim/runner/mpi_job.h"
-#include "shardsim/scenario/data_file.h"
 #include "shardsim/targets/peer_rules.h"
 
 namespace shardsim::cli {
@@ -228,7 +227,10 @@ ExitStatus execute_run(const Arguments& arguments, Console& console) {
   const std::vector<std::int32_t> world_sizes = worlds_to_run(arguments, scenario, console);
   require_implementation(arguments);
   if (!reads_data_once(arguments, scenario, world_sizes.size())) {
-    sim::require_rereadable_data(scenario, "this run");
+    make_data_rereadable(scenario, "this run", console);
+  } else if (arguments.has("--html")) {
+    // From another pipe, the page only lacks its timeline.
+    keep_standard_input(scenario.data.paths, console);
   }
   if (const auto directory = arguments.text("--save")) {
     require_saveable(arguments, *directory, world_sizes.size());
@@ -286,7 +288,7 @@ Command run_command() {
               {"--world", "SIZES", "World sizes: 4, 1..8, 2,3,16 or a mix"},
               {"--seed", "N", "The seed of the weights and the data"},
               {"--steps", "N", "How many steps to run"},
-              file_flag(FileRole::Input, {"--data", "FILE", "Read the samples from this file"}),
+              data_flag(),
               set_flag(),
               backend_flag(),
               timeout_flag(),

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
 #include <limits>
 #include <set>
 
@@ -12,6 +13,7 @@
 #include "shardsim/report/text.h"
 #include "shardsim/runner/memory_need.h"
 #include "shardsim/runner/mpi_job.h"
+#include "shardsim/scenario/data_file.h"
 #include "shardsim/scenario/format.h"
 
 namespace shardsim::cli {
@@ -19,9 +21,9 @@ namespace {
 
 constexpr std::size_t kMostWorldSizes = 4096;
 
-void use_data_file(sim::Scenario& scenario, const std::string& path) {
-  if (path.empty()) throw InputError("--data is empty", "Name a data file.");
-  scenario.data.path = path;
+void use_data_files(sim::Scenario& scenario, const std::vector<std::string>& paths) {
+  if (std::ranges::count(paths, "") > 0) throw InputError("--data is empty", "Name a data file.");
+  scenario.data.paths = paths;
   // An error about this file is not the fault of the line that named another.
   scenario.locations.erase("data.path");
   if (scenario.data.format == sim::DataFormat::Synthetic) {
@@ -64,6 +66,12 @@ Flag set_flag() {
           Occurs::Repeated};
 }
 
+Flag data_flag() {
+  return file_flag(FileRole::Data,
+                   {"--data", "FILE", "Read these files, folders or globs; - is standard input",
+                    Occurs::Repeated});
+}
+
 Flag device_flag() {
   return {"--device", "NAME", "What runs the kernels: cpu (the default), cuda or cuda-emu"};
 }
@@ -84,7 +92,7 @@ sim::Scenario scenario_from(const Arguments& arguments, const Console& console) 
   }
   const auto seed = arguments.number("--seed", 0, std::numeric_limits<std::uint64_t>::max());
   sim::Scenario scenario = sim::load_scenario(arguments.all("SCENARIO").front(), overrides);
-  protect_input(arguments, scenario.data.path);
+  protect_data(arguments, scenario.data.paths);
   for (const char* flag : {"--data", "--steps"}) {
     if (scenario.batches.empty() || !arguments.has(flag)) continue;
     throw InputError(fmt::format("{} cannot change the scenario's literal batches", flag),
@@ -92,9 +100,15 @@ sim::Scenario scenario_from(const Arguments& arguments, const Console& console) 
                      {scenario.path});
   }
   scenario.seed = seed.value_or(scenario.seed);
-  if (const auto path = arguments.text("--data")) use_data_file(scenario, *path);
+  if (arguments.has("--data")) use_data_files(scenario, arguments.all("--data"));
   if (console.job == nullptr || arguments.has("--world")) return scenario;
   return sim::with_world(scenario, console.job->size());
+}
+
+void make_data_rereadable(const sim::Scenario& scenario, const std::string& reader,
+                          const Console& console) {
+  keep_standard_input(scenario.data.paths, console);
+  sim::require_rereadable_data(scenario, reader);
 }
 
 std::vector<std::int32_t> parse_world_sizes(std::string_view text) {

@@ -14,6 +14,7 @@ namespace shardsim::cli {
 
 [[nodiscard]] Flag scenario_flag();  ///< SCENARIO.
 [[nodiscard]] Flag set_flag();       ///< --set.
+[[nodiscard]] Flag data_flag();      ///< --data.
 [[nodiscard]] Flag device_flag();    ///< --device.
 
 /// Throws InputError for an unknown --device.
@@ -22,6 +23,11 @@ namespace shardsim::cli {
 /// SCENARIO, with --set and then --steps, --seed and --data, where the command has them. Within a
 /// job and without --world, its world is the job.
 [[nodiscard]] sim::Scenario scenario_from(const Arguments& arguments, const Console& console);
+
+/// Keeps standard input if the data is that, and throws InputError for any other pipe. `reader`
+/// completes "... reads its data several times".
+void make_data_rereadable(const sim::Scenario& scenario, const std::string& reader,
+                          const Console& console);
 
 /// Reads "4", "1..8", "2,3,16" or a mix, in the order given and without repeats.
 [[nodiscard]] std::vector<std::int32_t> parse_world_sizes(std::string_view text);

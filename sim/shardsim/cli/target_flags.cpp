@@ -3,7 +3,7 @@
 #include <cstdlib>
 #include <filesystem>
 
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 
 namespace shardsim::cli {
 namespace {

@@ -26,6 +26,7 @@ sim::TrainingJob job_from(const Arguments& arguments, Console& console) {
   }
   const sim::Scenario scenario = scenario_from(arguments, console);
   const std::int32_t world_size = preflight_worlds(arguments, scenario).front();
+  make_data_rereadable(scenario, "training", console);
   const auto require_to_fit = [&](const sim::TrainingJob& job) {
     require_memory(sim::memory_to_train(job), {world_size, uses_processes(arguments)}, console);
   };
@@ -130,8 +131,7 @@ Command train_command() {
   return {.name = "train",
           .summary = "Train a DLRM on a data file, and evaluate it on held-out samples",
           .flags = {scenario_flag(),
-                    file_flag(FileRole::Input,
-                              {"--data", "FILE", "Criteo, MovieLens, or CSV with a label"}),
+                    data_flag(),
                     {"--epochs", "N", "Passes over the file; 1 unless given"},
                     {"--world", "N", "The world size"},
                     {"--seed", "N", "Decides the weights, the held-out samples and the shuffle"},

@@ -1,7 +1,9 @@
 #include <ostream>
 
+#include "shardsim/cli/backend.h"
 #include "shardsim/cli/commands.h"
 #include "shardsim/cli/console.h"
+#include "shardsim/cli/data_flags.h"
 #include "shardsim/cli/output_file.h"
 #include "shardsim/report/html/html_report.h"
 #include "shardsim/report/tuning_report.h"
@@ -14,7 +16,8 @@ namespace {
 // The limits keep a table's bytes within 64 bits.
 sim::tuning::Options tuning_options_from(const Arguments& arguments) {
   sim::tuning::Options options{
-      .path = arguments.text("FILE").value(),
+      .paths = arguments.all("FILE"),
+      .columns = column_options_from(arguments),
       .features = arguments.all("--feature"),
       .sort_by = arguments.has("--file-order") ? "" : arguments.text("--sort-by"),
       .slots = arguments.number("--slots", 1, std::uint64_t{1} << 40U)};
@@ -31,6 +34,8 @@ ExitStatus execute_tune_zch(const Arguments& arguments, Console& console) {
   sim::tuning::Options options = tuning_options_from(arguments);
   OutputFile scenario(arguments, "--out");
   OutputFile html(arguments, "--html");
+  // It is read again if its timestamps turn out not to be times.
+  if (!options.sort_by) keep_standard_input(options.paths, console);
   const sim::tuning::Tuning tuning = [&] {
     Progress bar(console);
     options.on_progress = [&](const auto& describe) { bar.update(describe); };
@@ -51,11 +56,10 @@ ExitStatus execute_tune_zch(const Arguments& arguments, Console& console) {
 }  // namespace
 
 Command tune_zch_command() {
-  return {
+  Command command{
       .name = "tune-zch",
       .summary = "Replay a file's ids through each remapper, and recommend settings",
-      .flags = {file_flag(FileRole::Input,
-                          {"FILE", "", "Criteo, MovieLens, CSV or JSON Lines", Occurs::Required}),
+      .flags = {data_files_flag(),
                 {"--feature", "NAME", "Tune this feature; all unless given", Occurs::Repeated},
                 {"--slots", "N", "Rows of each table; unless given, sizes are tried too"},
                 {"--batch-size", "N", "Samples per rank and step; 128 unless given"},
@@ -68,6 +72,8 @@ Command tune_zch_command() {
                           {"--out", "FILE", "Write the recommended scenario there too"}),
                 html_flag()},
       .execute = execute_tune_zch};
+  for (Flag& flag : column_flags()) command.flags.push_back(std::move(flag));
+  return command;
 }
 
 }  // namespace shardsim::cli

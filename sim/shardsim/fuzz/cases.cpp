@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "shardsim/scenario/batch_generator.h"
+#include "shardsim/scenario/dealer.h"
 #include "shardsim/scenario/generator.h"
 #include "shardsim/scenario/table_generator.h"
 
@@ -17,12 +18,14 @@ constexpr std::int64_t kCasesPerDeath = 20;
 constexpr std::int64_t kSmallCasesPerEmulation = 25;
 constexpr std::int32_t kMostEmulatedRanks = 4;
 constexpr int kMostVariationsTried = 32;
+constexpr std::int32_t kLargestDrawnWorld = 16;
+constexpr std::int64_t kLargestVariedBatch = 9;
 
 std::int32_t choose_world(Choices& choices, const CaseSpace& space) {
   const std::vector<std::int32_t>& sizes = space.world_sizes;
   if (!sizes.empty()) return sizes[choices.between(0, count_of(sizes) - 1)];
   // A case costs the square of its ranks, and most mistakes show on a few.
-  if (choices.one_in(20)) return static_cast<std::int32_t>(choices.between(7, 16));
+  if (choices.one_in(20)) return static_cast<std::int32_t>(choices.between(7, kLargestDrawnWorld));
   return choices.one_of({1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 4, 5, 6, 6, 8});
 }
 
@@ -43,14 +46,17 @@ void vary_open_plan(Choices& choices, TableConfig& table) {
   table.sharding_types.clear();
 }
 
+std::int64_t most_varied_steps(const Scenario& scenario) {
+  return std::clamp<std::int64_t>(scenario.steps, 6, 32);
+}
+
 void vary_batches(Choices& choices, Scenario& scenario) {
   if (!scenario.batches.empty() && choices.one_in(4)) return;
   scenario.batches.clear();
-  scenario.steps =
-      choices.between(1, std::max<std::int64_t>(6, std::min<std::int64_t>(scenario.steps, 32)));
+  scenario.steps = choices.between(1, most_varied_steps(scenario));
   scenario.batch_sizes = {choices.between(1, 8)};
   for (auto more = choices.between(0, 2); more > 0; --more) {
-    scenario.batch_sizes.push_back(choices.one_of<std::int64_t>({0, 1, 3, 9}));
+    scenario.batch_sizes.push_back(choices.one_of<std::int64_t>({0, 1, 3, kLargestVariedBatch}));
   }
   for (SyntheticBags& bags : scenario.data.tables) {
     if (choices.one_in(2)) bags.distribution = choices.up_to(IdDistribution::HotSet);
@@ -104,6 +110,20 @@ ComputeDevice choose_device(const CaseSpace& space, std::int64_t number, const S
 }
 
 }  // namespace
+
+std::optional<DataSummary> read_data_of(const CaseSpace& space) {
+  Scenario widest = with_world(space.around.value(), space.world_sizes.empty()
+                                                         ? kLargestDrawnWorld
+                                                         : std::ranges::max(space.world_sizes));
+  widest.steps = reads_file(widest) ? most_varied_steps(widest) : 0;
+  widest.batch_sizes = {kLargestVariedBatch};
+  // No gradient is drawn for an evaluation.
+  widest.pipeline = PipelineType::Eval;
+  const std::unique_ptr<Dealer> dealer = make_dealer(widest);
+  while (dealer->next()) {
+  }
+  return dealer->summary();
+}
 
 Case case_at(const CaseSpace& space, std::int64_t number) {
   if (space.draw) return {.scenario = space.draw(number)};

@@ -34,4 +34,8 @@ struct CaseSpace {
 /// Depends on its arguments alone.
 [[nodiscard]] Case case_at(const CaseSpace& space, std::int64_t number);
 
+/// Reads the rows that the cases around a scenario can reach, if it has a data file. A fault in
+/// them is the user's to fix, so it is thrown here and is no failure of a case.
+[[nodiscard]] std::optional<DataSummary> read_data_of(const CaseSpace& space);
+
 }  // namespace shardsim::sim::fuzz

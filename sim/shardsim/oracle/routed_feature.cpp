@@ -31,6 +31,7 @@ std::int32_t kept_length(std::int32_t length, const TableConfig& table, RoutedFe
     routed.refusal = "a bag of " + std::to_string(length) + " ids is longer than max_length " +
                      std::to_string(processor->max_length);
   }
+  ++routed.truncated_count;
   return static_cast<std::int32_t>(processor->max_length);
 }
 

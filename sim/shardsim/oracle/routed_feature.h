@@ -32,7 +32,8 @@ struct RoutedFeature {
   std::vector<std::int32_t> by_shard;     ///< Places in `sent`, stably sorted by row shard.
   std::vector<std::int32_t> shard_begin;  ///< Offsets into `by_shard`.
   std::int64_t replaced_count = 0;
-  std::string refusal;  ///< Why the library must refuse these bags, if it must.
+  std::int64_t truncated_count = 0;  ///< Bags.
+  std::string refusal;               ///< Why the library must refuse these bags, if it must.
 
   [[nodiscard]] std::int64_t bag_count() const { return count_of(kept_bags) - 1; }
   [[nodiscard]] std::int64_t vector_count() const { return pooled ? bag_count() : count_of(sent); }

@@ -13,7 +13,7 @@
 #include "shardsim/oracle/interval.h"
 #include "shardsim/oracle/routed_feature.h"
 #include "shardsim/oracle/shard_model.h"
-#include "shardsim/scenario/dealer.h"
+#include "shardsim/scenario/dealt_step.h"
 
 namespace shardsim::sim::oracle {
 
@@ -88,6 +88,9 @@ class TableModel {
   /// Starts an update, and returns its number from 1.
   std::int64_t begin_update() { return ++training_steps_; }
   void note_trained(ShardKey key, std::int64_t row);
+  /// How often the optimizer's limits have changed a value.
+  std::int64_t clamped_gradient_count = 0;
+  std::int64_t limited_norm_count = 0;
 
   /// What averaging the replicas makes of a shard of the first.
   [[nodiscard]] ShardPrediction predict_average(std::int32_t block, std::int32_t row_shard);

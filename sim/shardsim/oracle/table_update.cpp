@@ -89,6 +89,7 @@ std::vector<Interval> TableUpdate::received_gradients(const RoutedFeature& route
     for (std::int64_t column = 0; column < width; ++column) {
       const float given = gradient.values[output * width + column];
       const float value = limit > 0 ? std::clamp(given, -limit, limit) : given;
+      model_.clamped_gradient_count += value != given ? 1 : 0;
       Sum& sum = sums[vector * width + column];
       if (divides_samples) {
         sum.add(model_.pooled(value, ids_of(vector)));
@@ -176,6 +177,12 @@ void TableUpdate::predict_row(ShardKey key, const RowOccurrences::value_type& ro
   // SGD's and Adagrad's steps do not depend on the weights, so from zero they give the step itself.
   if (rounds_step) std::fill_n(values.begin(), columns.size(), Interval());
   optimizer_.apply(gradient_, values);
+  if (const double most = table.optimizer.max_norm; most > 0) {
+    // A row that was scaled down lies on the limit, but for rounding.
+    double squares = 0;
+    for (std::int64_t i = 0; i < columns.size(); ++i) squares += values[i].low * values[i].low;
+    model_.limited_norm_count += squares > 0.999 * most * most ? 1 : 0;
+  }
   for (std::int64_t i = 0; table.data_type == Precision::Fp16 && i < columns.size(); ++i) {
     if (rounds_step) values[i] = before[i] + stored_as_fp16(values[i], false);
     values[i] = stored_as_fp16(values[i], table.optimizer.stochastic_rounding);

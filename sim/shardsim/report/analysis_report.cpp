@@ -8,11 +8,13 @@
 
 #include "shardsim/core/names.h"
 #include "shardsim/plan/arithmetic.h"
+#include "shardsim/report/data_summary.h"
 #include "shardsim/report/json.h"
 #include "shardsim/report/json_values.h"
 #include "shardsim/report/text.h"
 #include "shardsim/report/verdict_lines.h"
 #include "shardsim/runner/unchecked.h"
+#include "shardsim/scenario/data_file.h"
 
 namespace shardsim::sim {
 namespace {
@@ -150,10 +152,12 @@ std::vector<Unchecked> unchecked_in(const AnalysisVerdict& verdict) {
 void add_analysis_report(Page& page, const AnalysisReport& report, std::string_view program) {
   const std::string samples = counted(report.profile.sample_count, "sample") + ", one per " +
                               (report.group_by.empty() ? "row" : report.group_by);
-  page.heading(report.file, report.backend.empty()
-                                ? samples
-                                : fmt::format("{}; {} on {}", samples,
-                                              counted(report.world_size, "rank"), report.backend));
+  page.heading(name_of_data(report.files),
+               report.backend.empty()
+                   ? samples
+                   : fmt::format("{}; {} on {}", samples, counted(report.world_size, "rank"),
+                                 report.backend));
+  if (report.data) add_data_summary(page, *report.data);
   if (report.mode != "worker") {
     add_feature_profiles(page, report.profile);
     add_metric_profiles(page, report.profile);
@@ -166,10 +170,11 @@ void add_analysis_report(Page& page, const AnalysisReport& report, std::string_v
   const std::string written =
       report.mode == "worker"
           ? fmt::format(
-                "the part of worker {} of {}, samples [{}, {}), in {}. Once all the workers "
+                "the part of worker {} of {}, {} [{}, {}), in {}. Once all the workers "
                 "are done, run this command with --merge in place of --worker-id.",
-                report.worker.id, report.worker.count, report.share.begin, report.share.end,
-                report.directory)
+                report.worker.id, report.worker.count,
+                report.is_share_of_files ? "files" : "samples", report.share.begin,
+                report.share.end, report.directory)
           : joined(report.metrics, ", ") + " in " + report.directory;
   page.paragraph({"wrote ", Tone::Good}, {written}, 0);
 }
@@ -179,7 +184,9 @@ std::string analysis_json(const AnalysisReport& report) {
   const bool has_ranks = !report.backend.empty();
   Json json = {{"format", kJsonFormat},
                {"ok", true},
-               {"file", report.file},
+               {"file", report.files.front()},
+               {"files", report.files},
+               {"data", report.data ? data_summary_json(*report.data) : Json()},
                {"out", report.directory},
                {"mode", report.mode},
                {"backend", text_or_null(report.backend)},
@@ -193,10 +200,11 @@ std::string analysis_json(const AnalysisReport& report) {
                {"plan", nullptr},
                {"warnings", report.warnings}};
   if (is_worker) {
-    json["worker"] = {{"worker_id", report.worker.id},
-                      {"num_workers", report.worker.count},
-                      {"first_sample", report.share.begin},
-                      {"end_sample", report.share.end}};
+    json["worker"] = {{"worker_id", report.worker.id}, {"num_workers", report.worker.count},
+                      {"first_sample", nullptr},       {"end_sample", nullptr},
+                      {"first_file", nullptr},         {"end_file", nullptr}};
+    json["worker"][report.is_share_of_files ? "first_file" : "first_sample"] = report.share.begin;
+    json["worker"][report.is_share_of_files ? "end_file" : "end_sample"] = report.share.end;
   }
   if (const auto& plan = report.plan) {
     json["plan"] = {{"set", plan->overrides},

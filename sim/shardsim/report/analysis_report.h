@@ -7,6 +7,7 @@
 
 #include "shardsim/checks/analysis_checks.h"
 #include "shardsim/data/analyzer/plan_advice.h"
+#include "shardsim/readers/sample_reader.h"
 #include "shardsim/report/page.h"
 
 namespace shardsim::sim {
@@ -18,7 +19,7 @@ struct AdvisedPlan {
 };
 
 struct AnalysisReport {
-  std::string file;
+  std::vector<std::string> files;  ///< As they were given.
   std::string directory;
   std::string group_by;
   std::string mode;     ///< "sort", "through_files", "worker" or "merge".
@@ -26,8 +27,11 @@ struct AnalysisReport {
   std::int32_t world_size = 0;
   analysis::Worker worker;
   Range share;  ///< Of a worker.
+  bool is_share_of_files = false;
   std::vector<std::string> metrics;
-  analysis::Profile profile;  ///< A worker's has only the number of samples.
+  /// A worker's has only the number of samples: of all, or of its own if it took whole files.
+  analysis::Profile profile;
+  std::optional<DataSummary> data;  ///< Absent for a worker that had nothing to read.
   std::optional<AdvisedPlan> plan;
   std::vector<std::string> warnings;
 };

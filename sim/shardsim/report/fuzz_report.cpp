@@ -9,6 +9,7 @@
 
 #include "shardsim/io/atomic_file.h"
 #include "shardsim/kernels/lookup_kernel.h"
+#include "shardsim/report/data_summary.h"
 #include "shardsim/report/text.h"
 #include "shardsim/report/verdict_lines.h"
 #include "shardsim/runner/unchecked.h"
@@ -217,6 +218,7 @@ void add_fuzz_report(Page& page, const FuzzReport& report, std::string_view prog
   page.heading(report.around.empty() ? "Fuzzing" : "Fuzzing around " + report.around,
                fmt::format("seed {}", report.seed));
   page.line({{describe_implementation(report)}});
+  if (report.data) add_data_summary(page, *report.data);
   add_coverage(page, report.result.coverage);
   add_skipped(page, report.result);
   if (!report.saved.empty()) page.heading("Failures", "the first of each check");

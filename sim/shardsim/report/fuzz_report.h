@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -30,6 +31,7 @@ struct FuzzReport {
   ComputeDevice device = ComputeDevice::Cpu;  ///< That was asked for.
   std::vector<Unchecked> ignored_keys;        ///< Of the scenario that the cases are around.
   std::vector<std::string> import_notes;      ///< Likewise.
+  std::optional<DataSummary> data;            ///< Of the rows that those cases can reach.
 
   [[nodiscard]] std::vector<Unchecked> unchecked() const;
   [[nodiscard]] Judgement judgement() const;

@@ -255,8 +255,10 @@ Json failure_json(const fuzz::Failure& failure, const SavedFailure& saved) {
 std::string json_string(std::string_view text) { return json_line(text); }
 
 std::string run_json(const RunReport& report) {
+  const std::optional<DataSummary> data = report.data();
   return document(report.judgement(), {{"scenario", report.scenario},
                                        {"metadata_only", report.metadata_only},
+                                       {"data", data ? data_summary_json(*data) : Json()},
                                        {"not_covered", not_covered_by(report)},
                                        {"runs", array_of(report.worlds, world_json)}});
 }
@@ -296,20 +298,22 @@ std::string fuzz_json(const FuzzReport& report) {
   for (std::size_t i = 0; i < result.failures.size(); ++i) {
     failures.push_back(failure_json(result.failures[i], report.saved[i]));
   }
-  return document(report.judgement(), {{"seed", report.seed},
-                                       {"injected", text_or_null(report.injected)},
-                                       {"target", text_or_null(report.target)},
-                                       {"cases", result.case_count - result.skipped_count()},
-                                       {"skipped_cases", result.skipped_count()},
-                                       {"skipped", result.skipped},
-                                       {"repeated_cases", result.rerun_count},
-                                       {"emulated_cases", result.emulated_count},
-                                       {"seconds", result.seconds},
-                                       {"interrupted", result.was_interrupted},
-                                       {"unchecked", notes_json(report.unchecked())},
-                                       {"not_covered", report.import_notes},
-                                       {"coverage", coverage_json(result.coverage)},
-                                       {"failures", std::move(failures)}});
+  return document(report.judgement(),
+                  {{"seed", report.seed},
+                   {"injected", text_or_null(report.injected)},
+                   {"target", text_or_null(report.target)},
+                   {"cases", result.case_count - result.skipped_count()},
+                   {"skipped_cases", result.skipped_count()},
+                   {"skipped", result.skipped},
+                   {"repeated_cases", result.rerun_count},
+                   {"emulated_cases", result.emulated_count},
+                   {"seconds", result.seconds},
+                   {"interrupted", result.was_interrupted},
+                   {"unchecked", notes_json(report.unchecked())},
+                   {"not_covered", report.import_notes},
+                   {"data", report.data ? data_summary_json(*report.data) : Json()},
+                   {"coverage", coverage_json(result.coverage)},
+                   {"failures", std::move(failures)}});
 }
 
 std::string repro_json(std::span<const Reproduction> reproductions) {

@@ -29,6 +29,10 @@ Json array_of(const Items& items, Convert convert) {
   return array;
 }
 
+struct DataSummary;
+/// What every document has under "data". It is defined in data_summary.cpp.
+[[nodiscard]] Json data_summary_json(const DataSummary& summary);
+
 /// Warnings, or things that went unchecked.
 template <typename Notes>
 Json notes_json(const Notes& notes) {

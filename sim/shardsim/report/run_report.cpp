@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "shardsim/report/check_grid.h"
+#include "shardsim/report/data_summary.h"
 #include "shardsim/report/shard_map.h"
 #include "shardsim/report/text.h"
 #include "shardsim/report/verdict_lines.h"
@@ -177,6 +178,13 @@ Judgement RunReport::judgement() const {
   return worst;
 }
 
+std::optional<DataSummary> RunReport::data() const {
+  const auto rows_read = [](const WorldReport& world) {
+    return world.result.data ? world.result.data->row_count : -1;
+  };
+  return std::ranges::max_element(worlds, {}, rows_read)->result.data;
+}
+
 std::vector<std::string> not_covered_by(const RunReport& report) {
   if (report.judgement() == Judgement::Fail) return report.import_notes;
   LinesByWorld gaps;
@@ -236,6 +244,7 @@ void add_run_report(Page& page, const RunReport& report, std::string_view progra
   const RunResult& first = report.worlds.front().result;
   page.heading(report.scenario, fmt::format("seed {}", first.seed));
   page.line({{describe_implementation(first)}});
+  if (const std::optional<DataSummary> data = report.data()) add_data_summary(page, *data);
   add_shards(page, report);
   page.heading("Checks", "✓ pass  ✗ fail  - skipped");
   add_check_grid(page, report.worlds);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -32,6 +33,8 @@ struct RunReport {
 
   /// The worst of the worlds'.
   [[nodiscard]] Judgement judgement() const;
+  /// Of the world that read the most rows, if the samples came from files.
+  [[nodiscard]] std::optional<DataSummary> data() const;
 };
 
 /// What the verdict leaves open, a line each: skipped checks, features that no step reached, and

@@ -6,7 +6,7 @@
 #include <array>
 
 #include "shardsim/core/index.h"
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 
 namespace shardsim::sim {
 namespace {

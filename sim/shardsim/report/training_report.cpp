@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "shardsim/report/data_summary.h"
 #include "shardsim/report/json.h"
 #include "shardsim/report/json_values.h"
 #include "shardsim/report/remap_figures.h"
@@ -120,6 +121,7 @@ void add_training_report(Page& page, const TrainingJob& job, const TrainingSite&
   page.line({{fmt::format("samples: {} to train on, {} held out, {} a step",
                           with_commas(job.training_samples), with_commas(job.held_out_samples),
                           with_commas(job.global_batch_size))}});
+  add_data_summary(page, job.data);
   if (!result.epochs.empty()) {
     std::vector<TextRow> rows = {title_row({"epoch", "samples", "train loss", "eval loss",
                                             "eval AUC", "eval NE", "unique ids per rank"},
@@ -158,6 +160,7 @@ std::string training_json(const TrainingJob& job, const TrainingSite& site,
                {"model", name_of(job.model.type)},
                {"pipeline", name_of(job.scenario.pipeline)},
                {"global_batch_size", job.global_batch_size},
+               {"data", data_summary_json(job.data)},
                {"warnings", training_warnings(job, result)},
                {"unchecked", notes_json(unchecked_of(job, result))},
                {"divergence", nullptr},

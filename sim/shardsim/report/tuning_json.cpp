@@ -68,7 +68,7 @@ Json tuned_feature_json(const tuning::FeatureTuning& tuned, const tuning::Option
 }  // namespace
 
 std::string tuning_json(const tuning::Tuning& tuning) {
-  const tuning::DataSummary& data = tuning.data;
+  const tuning::Replayed& data = tuning.data;
   Json features = Json::array();
   for (const tuning::FeatureTuning& tuned : tuning.features)
     features.push_back(tuned_feature_json(tuned, tuning.options));
@@ -78,7 +78,8 @@ std::string tuning_json(const tuning::Tuning& tuning) {
   const Json& foremost = features[widest - tuning.features.begin()];
   Json json = {{"format", kJsonFormat},
                {"ok", true},
-               {"file", tuning.options.path},
+               {"file", tuning.options.paths.front()},
+               {"data", data_summary_json(data.summary)},
                {"world_size", tuning.options.world_size},
                {"batch_size", tuning.options.batch_size},
                {"samples", data.sample_count},

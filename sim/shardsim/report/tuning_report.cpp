@@ -6,8 +6,10 @@
 #include <map>
 #include <sstream>
 
+#include "shardsim/report/data_summary.h"
 #include "shardsim/report/remap_figures.h"
 #include "shardsim/report/text.h"
+#include "shardsim/scenario/data_file.h"
 #include "shardsim/tuning/advice.h"
 
 namespace shardsim::sim {
@@ -187,11 +189,12 @@ void add_cautions(Page& page, const tuning::Tuning& tuning) {
 }  // namespace
 
 void add_tuning_report(Page& page, const tuning::Tuning& tuning) {
-  const tuning::DataSummary& data = tuning.data;
+  const tuning::Replayed& data = tuning.data;
   const std::string order = !data.sorted_by.empty() ? "sorted by " + data.sorted_by
                             : data.is_in_time_order ? "already in time order"
                                                     : "in the file's order";
-  page.heading(tuning.options.path, counted(data.sample_count, "sample") + ", " + order);
+  page.heading(name_of_data(tuning.options.paths),
+               counted(data.sample_count, "sample") + ", " + order);
   page.paragraph(
       {},
       {fmt::format("{} of {} x {} samples; the first {} choose, and the later {} confirm. A hit is "
@@ -200,6 +203,7 @@ void add_tuning_report(Page& page, const tuning::Tuning& tuning) {
                    with_commas(tuning.options.batch_size), with_commas(data.earlier_step_count),
                    with_commas(data.step_count - data.earlier_step_count))},
       0);
+  add_data_summary(page, data.summary);
   if (tuning.features.size() > kMostDetailedFeatures) {
     add_choices(page, tuning);
   } else {

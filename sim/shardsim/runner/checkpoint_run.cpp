@@ -18,10 +18,12 @@ constexpr auto kRoundtrip = static_cast<std::size_t>(checks::Check::CheckpointRo
 /// Deals a leg's steps, and knows where the next leg starts.
 class LegDealer final : public Dealer {
  public:
-  LegDealer(const Scenario& scenario, DealPosition start, std::int64_t step_count)
-      : dealer_(step_count > 0 ? make_dealer(scenario, start) : nullptr),
-        position_(start),
-        steps_left_(step_count) {}
+  LegDealer(Scenario scenario, DealPosition start, std::int64_t step_count)
+      : position_(start), steps_left_(step_count) {
+    // So that the leg reads no row of the next.
+    scenario.steps = step_count;
+    if (step_count > 0) dealer_ = make_dealer(scenario, start);
+  }
 
   std::optional<DealtStep> next() override {
     std::optional<DealtStep> step = steps_left_-- > 0 ? dealer_->next() : std::nullopt;
@@ -31,6 +33,12 @@ class LegDealer final : public Dealer {
 
   [[nodiscard]] std::vector<std::string> warnings() const override {
     return dealer_ ? dealer_->warnings() : std::vector<std::string>();
+  }
+  [[nodiscard]] std::optional<DataSummary> summary() const override {
+    return dealer_ ? dealer_->summary() : std::nullopt;
+  }
+  [[nodiscard]] std::vector<std::string> weightless_features() const override {
+    return dealer_ ? dealer_->weightless_features() : std::vector<std::string>();
   }
   [[nodiscard]] DealPosition position() const { return position_; }
 
@@ -52,10 +60,25 @@ void add_check(const CheckResult& later, CheckResult& total) {
 }
 
 void add_activity(const TableActivity& later, TableActivity& total) {
-  for (const auto count : {&TableActivity::ids, &TableActivity::replaced_ids, &TableActivity::hits,
-                           &TableActivity::misses, &TableActivity::evictions,
-                           &TableActivity::trained_evictions, &TableActivity::changed_weights}) {
+  for (const auto count :
+       {&TableActivity::ids, &TableActivity::replaced_ids, &TableActivity::hits,
+        &TableActivity::misses, &TableActivity::evictions, &TableActivity::trained_evictions,
+        &TableActivity::changed_weights, &TableActivity::truncated_bags,
+        &TableActivity::clamped_gradients, &TableActivity::limited_norms}) {
     total.*count += later.*count;
+  }
+}
+
+void add_rows_read(const DataSummary& later, DataSummary& total) {
+  if (later.row_count == 0) return;
+  total.row_count += later.row_count;
+  for (std::size_t i = 0; i < total.features.size(); ++i) {
+    FeatureSummary& sum = total.features[i];
+    const FeatureSummary& more = later.features[i];
+    sum.id_count += more.id_count;
+    sum.wrapped_count += more.wrapped_count;
+    sum.shortest_bag = std::min(sum.shortest_bag, more.shortest_bag);
+    sum.longest_bag = std::max(sum.longest_bag, more.longest_bag);
   }
 }
 
@@ -72,6 +95,9 @@ void add_leg(const RunResult& later, RunResult& total) {
     if (std::ranges::count(verdict.warnings, warning.message, &Warning::message) > 0) continue;
     verdict.warnings.push_back(warning);
   }
+  std::erase_if(total.weightless_features, [&](const std::string& feature) {
+    return later.data && std::ranges::count(later.weightless_features, feature) == 0;
+  });
   verdict.findings = later.verdict.findings;
   verdict.verified_steps += later.verdict.verified_steps;
   verdict.next_step = std::max(verdict.next_step, later.verdict.next_step);
@@ -91,7 +117,7 @@ class CheckpointRun {
     if (source_) read_source(scenario);
     if (destination && (options_.job == nullptr || options_.job->is_first())) {
       prepare_checkpoint_directory(*destination.files, destination.directory,
-                                   embeddings_of(scenario));
+                                   embeddings_of(scenario), false);
     }
 
     const Scenario last = scenario.checkpoint ? resumed_scenario(scenario) : scenario;
@@ -185,6 +211,10 @@ class CheckpointRun {
         launch(scenario, options, dealer,
                {.saved = destination ? &saved : nullptr, .is_continued = is_continued});
     if (result && total_) add_leg(*result, *total_);
+    // To sort the rows, each leg reads them all.
+    if (result && result->data && total_ && total_->data && scenario.data.sort_by.empty()) {
+      add_rows_read(*result->data, *total_->data);
+    }
     if (!total_) total_ = result;
     source_ = destination;
     state_ = std::move(saved);

@@ -23,6 +23,8 @@ void close_result(const Dealer& dealer, bool metadata_only, RunResult& result) {
   for (const std::string& warning : dealer.warnings()) {
     result.verdict.warnings.push_back({.kind = "data", .message = warning});
   }
+  result.data = dealer.summary();
+  result.weightless_features = dealer.weightless_features();
   if (ran_without_ids(result.verdict)) {
     result.verdict.warnings.push_back({"no-ids", "every bag was empty, so no row was looked up"});
   }

@@ -60,6 +60,8 @@ struct RunResult {
   std::string injected;
   bool has_run_fault = false;  ///< Some rank ran the faulty part of the injected bug.
   Verdict verdict;
+  std::optional<DataSummary> data;               ///< If the samples came from files.
+  std::vector<std::string> weightless_features;  ///< To which those gave no weight but 0.
 
   /// No finding, and something beyond preflight and the layouts was compared (unless only the
   /// layouts were asked for). A pass also takes an empty `verdict.unchecked`.

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "shardsim/core/random.h"
-#include "shardsim/data/ordered_samples.h"
+#include "shardsim/readers/ordered_samples.h"
 #include "shardsim/scenario/batch_source.h"
 #include "shardsim/scenario/data_file.h"
 
@@ -13,6 +13,7 @@ namespace shardsim::sim {
 // A sample without an allocation per bag, since the shuffle holds many.
 struct PackedSample {
   std::vector<std::int64_t> bags;  // Each bag's length, then its ids.
+  std::vector<float> weights;      // Of the weighted features' ids.
   std::vector<float> dense;
   float label = 0;
 };
@@ -26,31 +27,39 @@ PackedSample packed(const Sample& sample) {
     result.bags.push_back(count_of(bag));
     result.bags.insert(result.bags.end(), bag.begin(), bag.end());
   }
+  for (const std::vector<float>& weights : sample.weights) {
+    result.weights.insert(result.weights.end(), weights.begin(), weights.end());
+  }
   return result;
 }
 
 Batch batch_of(const Scenario& scenario, const std::vector<PackedSample>& samples, bool training) {
   Batch batch{.features = {.stride = count_of(samples)}, .training = training};
   std::vector<const std::int64_t*> next_bags;
+  std::vector<const float*> next_weights;
   for (const PackedSample& sample : samples) {
     batch.dense.insert(batch.dense.end(), sample.dense.begin(), sample.dense.end());
     batch.labels.push_back(sample.label);
     next_bags.push_back(sample.bags.data());
+    next_weights.push_back(sample.weights.data());
   }
   JaggedBatch& features = batch.features;
+  const bool carries_weights = has_weighted_table(scenario);
   for (const DealtFeature& feature : dealt_features_of(scenario)) {
     features.keys.push_back(feature.name);
     features.stride_per_key.push_back(features.stride);
     features.inverse_indices.emplace_back();
-    for (const std::int64_t*& next : next_bags) {
-      const std::int64_t length = *next++;
+    for (std::size_t i = 0; i < samples.size(); ++i) {
+      const std::int64_t length = *next_bags[i]++;
       features.lengths.push_back(static_cast<std::int32_t>(length));
-      features.values.insert(features.values.end(), next, next + length);
-      next += length;
+      features.values.insert(features.values.end(), next_bags[i], next_bags[i] + length);
+      next_bags[i] += length;
+      if (!feature.weighted) continue;
+      features.weights.insert(features.weights.end(), next_weights[i], next_weights[i] + length);
+      next_weights[i] += length;
     }
+    if (carries_weights) features.weights.resize(features.values.size(), 1);
   }
-  // A file gives no weights.
-  if (has_weighted_table(scenario)) features.weights.assign(features.values.size(), 1);
   return batch;
 }
 

@@ -6,7 +6,8 @@
 #include <utility>
 
 #include "shardsim/core/random.h"
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
+#include "shardsim/scenario/batch_source.h"
 #include "shardsim/scenario/data_file.h"
 #include "shardsim/train/dlrm.h"
 
@@ -46,17 +47,32 @@ EmbeddingsConfig trainable_embeddings_of(const Scenario& scenario) {
   return config;
 }
 
+void require_weights(const Scenario& scenario, const SampleReader& reader) {
+  const std::vector<std::string> lacking = features_lacking_weights(scenario, reader.summary());
+  for (const DealtFeature& feature : dealt_features_of(scenario)) {
+    for (const std::size_t index : feature.tables) {
+      const TableConfig& table = scenario.embeddings.tables[index];
+      if (!table.weighted || std::ranges::count(lacking, feature.name) == 0) continue;
+      throw InputError(
+          fmt::format("table {} is weighted, but {} has no column {}", excerpt(table.name),
+                      escape_controls(name_of_data(scenario.data.paths)),
+                      excerpt(feature.name + "_weights")),
+          "Name the column of weights with the table's weights key, or remove weighted.",
+          location_of(scenario, fmt::format("tables[{}].weighted", index)));
+    }
+  }
+}
+
 void count_samples(TrainingJob& job, SampleReader& reader,
                    const std::function<void(const TrainingJob&)>& on_reading) {
-  Sample sample;
-  for (std::int64_t number = 0; reader.next(sample); ++number) {
-    if (on_reading && number % 1024 == 0) on_reading(job);
-    ++(job.holds_out(number) ? job.held_out_samples : job.training_samples);
+  std::int64_t number = 0;
+  for (SampleBlock block; reader.next(block);) {
+    if (on_reading) on_reading(job);
+    for (const std::int64_t end = number + block.size; number < end; ++number) {
+      ++(job.holds_out(number) ? job.held_out_samples : job.training_samples);
+    }
   }
-  if (job.training_samples + job.held_out_samples == 0) {
-    throw InputError("the file has a header but no samples", "Give a file with rows in it.",
-                     {escape_controls(job.scenario.data.path)});
-  }
+  if (number == 0) refuse_data_without_samples(job.scenario.data.paths);
   if (job.trains() ? job.training_samples == 0 : job.held_out_samples == 0) {
     throw InputError(job.trains() ? "every sample is held out, so none is left to train on"
                                   : "the eval pipeline only evaluates, and no sample is held out",
@@ -103,8 +119,8 @@ TrainingJob make_training_job(Scenario scenario,
                      location_of(scenario, "batch_size"));
   }
   const std::unique_ptr<SampleReader> reader = open_data_file(scenario);
-  reader->require_labels();
-  job.dense_count = reader->dense_count();
+  require_weights(scenario, *reader);
+  job.dense_count = reader->require_labels();
   try {
     check_dlrm(job.model, job.embeddings.tables, job.dense_count);
   } catch (const ConfigError& error) {
@@ -112,6 +128,7 @@ TrainingJob make_training_job(Scenario scenario,
   }
   job.scenario = std::move(scenario);
   count_samples(job, *reader, on_reading);
+  job.data = reader->summary();
   job.warnings = reader->warnings();
   warn_of_unused_keys(job);
   return job;

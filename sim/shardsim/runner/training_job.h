@@ -18,6 +18,7 @@ struct TrainingJob {
   std::int64_t training_samples = 0;
   std::int64_t held_out_samples = 0;
   std::int64_t global_batch_size = 0;
+  DataSummary data;
   std::vector<std::string> warnings;
 
   /// Whether the sample with this number in the file is kept for evaluation.

@@ -5,8 +5,10 @@
 #include <algorithm>
 
 #include "shardsim/checks/ledger.h"
+#include "shardsim/core/lookup.h"
 #include "shardsim/report/text.h"
 #include "shardsim/scenario/batch_source.h"
+#include "shardsim/scenario/data_file.h"
 
 namespace shardsim::sim {
 namespace {
@@ -87,7 +89,7 @@ class Audit {
 
   void note_unused_data() {
     const DataConfig& data = scenario_.data;
-    if (!scenario_.batches.empty() && !data.path.empty()) {
+    if (!scenario_.batches.empty() && !data.paths.empty()) {
       verdict_.unchecked.push_back(
           {"data.path",
            "data.path was never read, since literal batches replace it. Remove one of the two."});
@@ -112,6 +114,24 @@ class Audit {
         "zipf_exponent",
         R"(zipf_exponent was never used. Set distribution = "zipf", or remove it.)",
         verdict_.unchecked);
+  }
+
+  /// A weight of 0 gives the same output whatever becomes of its id.
+  void note_weightless_tables(const std::vector<std::string>& features) {
+    const auto is_weightless = [&](std::size_t i) {
+      return tables_[i].weighted && activity_of(i).ids > 0 &&
+             std::ranges::all_of(features_of(tables_[i]), [&](const std::string& feature) {
+               return std::ranges::count(features, feature) > 0;
+             });
+    };
+    bool shows_ids = false;
+    for (std::size_t i = 0; i < tables_.size(); ++i) {
+      shows_ids = shows_ids || (activity_of(i).ids > 0 && !is_weightless(i));
+    }
+    note_tables(scenario_, is_weightless, "zero-weights",
+                "every weight that the run read was 0, which would hide a wrong row. Check the "
+                "column of weights, or give the run more steps.",
+                shows_ids ? verdict_.not_covered : verdict_.unchecked);
   }
 
   /// A check passes on any one table, so the others are named.
@@ -151,6 +171,10 @@ class Audit {
     }
     if (scenario_.model)
       notes.push_back({"model", "the dense layers of [model], which only train runs"});
+    if (const ColumnOptions& columns = scenario_.data.columns;
+        !columns.label.empty() || columns.label_threshold || !columns.dense.empty()) {
+      notes.push_back({"data.label", "the label and the dense values, which only train reads"});
+    }
     leave_open("samples_per_bag", "samples_per_bag, since the samples are not synthetic",
                [&](std::size_t i) {
                  return (reads_file(scenario_) || !scenario_.batches.empty()) &&
@@ -162,6 +186,112 @@ class Audit {
                  return scenario_.arithmetic == Arithmetic::Exact &&
                         (tables_[i].weight_init_min || tables_[i].weight_init_max);
                });
+  }
+
+  /// Limits that no value reached, and settings of something that is switched off.
+  void note_idle_table_keys() {
+    const auto idle = [&](const char* key, std::string_view why, const auto& holds) {
+      leave_open(key, fmt::format("{}, since {}", key, why),
+                 [&](std::size_t i) { return holds(tables_[i], i); });
+    };
+    using Table = const TableConfig&;
+    idle("max_gradient", "no gradient reached it", [&](Table t, auto i) {
+      return t.optimizer.max_gradient > 0 && activity_of(i).clamped_gradients == 0;
+    });
+    idle("max_norm", "no row reached it", [&](Table t, auto i) {
+      return t.optimizer.max_norm > 0 && t.optimizer.type == OptimizerType::RowwiseAdagrad &&
+             activity_of(i).limited_norms == 0;
+    });
+    idle("truncate", "no bag was longer than max_length", [&](Table t, auto i) {
+      return t.feature_processor && t.feature_processor->truncate &&
+             activity_of(i).truncated_bags == 0;
+    });
+    idle("stochastic_rounding", "the table is not fp16", [](Table t, auto) {
+      return t.optimizer.stochastic_rounding && t.data_type != Precision::Fp16;
+    });
+    idle("cache_load_factor", "the table has no cache", [](Table t, auto) {
+      return t.cache_load_factor != TableConfig().cache_load_factor &&
+             t.compute_kernel != ComputeKernel::FusedUvmCaching;
+    });
+    idle("min_partition", "the table's sharding_type cuts no columns", [](Table t, auto) {
+      using enum ShardingType;
+      return t.min_partition > 0 && t.sharding_type && t.sharding_type != ColumnWise &&
+             t.sharding_type != TableColumnWise && t.sharding_type != GridShard;
+    });
+    const auto idle_remapper = [&](const char* key, std::string_view why, const auto& holds) {
+      idle(key, why,
+           [&](Table t, auto) { return t.managed_collision && holds(*t.managed_collision); });
+    };
+    using Remapper = const ManagedCollisionConfig&;
+    const ManagedCollisionConfig usual;
+    idle_remapper("decay_exponent", "the eviction_policy has no age", [&](Remapper r) {
+      return r.decay_exponent != usual.decay_exponent && r.eviction_policy == EvictionPolicy::Lfu;
+    });
+    idle_remapper("single_ttl", "the eviction_policy has none", [&](Remapper r) {
+      return r.single_ttl != usual.single_ttl && r.eviction_policy != EvictionPolicy::SingleTtl &&
+             r.eviction_policy != EvictionPolicy::Lru;
+    });
+    idle_remapper("percent_reserved_slots", "opt_in_prob is not set",
+                  [](Remapper r) { return r.percent_reserved_slots > 0 && r.opt_in_prob < 0; });
+    if (reads_file(scenario_) || !scenario_.batches.empty()) return;
+    for (const DealtFeature& feature : dealt_features_of(scenario_)) {
+      if (feature.tables.size() == 1) continue;
+      const SyntheticBags drawn = synthetic_bags_of(scenario_, feature.tables.front());
+      leave_open(
+          "shared-feature",
+          fmt::format(
+              "its own bag_length and other keys of samples, since {:?} follows its first table",
+              feature.name),
+          [&](std::size_t i) {
+            const SyntheticBags own = synthetic_bags_of(scenario_, i);
+            return std::ranges::count(feature.tables, i) > 0 && own != drawn &&
+                   own != SyntheticBags();
+          });
+    }
+    const auto is_zipf = [](const SyntheticBags& bags) {
+      return bags.distribution == IdDistribution::Zipf;
+    };
+    idle("zipf_exponent", "the table's distribution is another", [&](Table, auto i) {
+      const SyntheticBags bags = synthetic_bags_of(scenario_, i);
+      return bags.zipf_exponent != SyntheticBags().zipf_exponent && !is_zipf(bags) &&
+             std::ranges::any_of(scenario_.data.tables, is_zipf);
+    });
+  }
+
+  void note_idle_cluster_keys() {
+    const auto idle = [&](bool holds, const char* key, const char* why) {
+      if (holds) verdict_.not_covered.push_back({key, fmt::format("{}, since {}", key, why)});
+    };
+    const QuantizedCommsConfig& qcomms = scenario_.embeddings.qcomms;
+    const bool narrows_forward = qcomms.forward_precision != Precision::Fp32;
+    const bool narrows_backward = qcomms.backward_precision != Precision::Fp32;
+    const auto is_replicated = [](const TableSummary& table) {
+      return table.sharding_type == ShardingType::DataParallel;
+    };
+    idle((narrows_forward || narrows_backward) &&
+             (scenario_.world_size == 1 || std::ranges::all_of(verdict_.tables, is_replicated)),
+         "qcomms", "no embedding went to another rank");
+    idle(qcomms.forward_loss_scale != 1 && !narrows_forward, "forward_loss_scale",
+         "forward_precision is fp32");
+    idle(qcomms.backward_loss_scale != 1 && !narrows_backward, "backward_loss_scale",
+         "backward_precision is fp32");
+    const ReplicationConfig& replication = scenario_.embeddings.replication;
+    idle((replication.sync_interval != ReplicationConfig().sync_interval ||
+          replication.use_inter_host_allreduce) &&
+             (replication.sharding_group_size == 0 ||
+              replication.sharding_group_size >= scenario_.world_size),
+         "replication", "there is one replica");
+  }
+
+  void note_what_needs_steps() {
+    for (const auto& [holds, key] : {std::pair(scenario_.faults.dead_rank >= 0, "dead_rank"),
+                                     {scenario_.checkpoint.has_value(), "checkpoint"}}) {
+      if (!holds) continue;
+      verdict_.unchecked.push_back(
+          {key, fmt::format("the scenario's {} never happened, since --metadata-only runs no step. "
+                            "Leave out one or the other.",
+                            key)});
+    }
   }
 
  private:
@@ -201,6 +331,14 @@ std::vector<Unchecked> ignored_optimizer_keys(const Scenario& scenario) {
          return each.weight_decay != 0 && each.type == OptimizerType::RowwiseAdagrad &&
                 each.weight_decay_mode == WeightDecayMode::None;
        });
+  note("weight_decay_mode", "only rowwise_adagrad has it. Remove it, or choose that optimizer.",
+       [](const OptimizerConfig& each, std::size_t /*table*/) {
+         const bool has_own_decay = each.type != OptimizerType::Sgd &&
+                                    each.type != OptimizerType::Adagrad &&
+                                    each.type != OptimizerType::RowwiseAdagrad;
+         return has_own_decay && each.weight_decay != 0 &&
+                each.weight_decay_mode != WeightDecayMode::None;
+       });
   // Its default is not 0, so only the text tells whether it was asked for.
   note("momentum", "only lars has it. Remove it, or choose that optimizer.",
        [&](const OptimizerConfig& each, std::size_t table) {
@@ -212,6 +350,15 @@ std::vector<Unchecked> ignored_optimizer_keys(const Scenario& scenario) {
          return each.max_norm > 0 && each.type != OptimizerType::RowwiseAdagrad;
        });
   return ignored;
+}
+
+std::optional<Unchecked> drawn_weights_of(const Scenario& scenario, const DataSummary& data) {
+  const std::vector<std::string> features = features_lacking_weights(scenario, data);
+  if (features.empty()) return std::nullopt;
+  return Unchecked{"weights",
+                   fmt::format("real weights of {}: they were drawn from the seed, since the data "
+                               "has no column {}_weights. A table's weights key names another",
+                               abridged(features), features.front())};
 }
 
 Unchecked unreached_start_batch(const Scenario& scenario) {
@@ -236,15 +383,21 @@ void note_what_never_happened(const Scenario& scenario, const RunOptions& option
   }
   Audit audit(scenario, verdict);
   if (!result.ok) return audit.note_nothing_compared(options.metadata_only);
-  if (options.metadata_only) return;
+  if (options.metadata_only) return audit.note_what_needs_steps();
   // A user's own optimizer may read any key.
   if (!options.replace_parts) {
     std::ranges::move(ignored_optimizer_keys(scenario), std::back_inserter(verdict.unchecked));
   }
   audit.note_unreached_events();
   audit.note_unused_data();
+  audit.note_weightless_tables(result.weightless_features);
   audit.note_uncovered_tables();
   audit.note_uncovered_keys();
+  audit.note_idle_table_keys();
+  audit.note_idle_cluster_keys();
+  if (const auto drawn = result.data ? drawn_weights_of(scenario, *result.data) : std::nullopt) {
+    verdict.not_covered.push_back(*drawn);
+  }
 }
 
 }  // namespace shardsim::sim

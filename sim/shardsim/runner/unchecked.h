@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -11,6 +12,10 @@ namespace shardsim::sim {
 
 /// Settings that ask for an effect which the table's optimizer does not have.
 [[nodiscard]] std::vector<Unchecked> ignored_optimizer_keys(const Scenario& scenario);
+
+/// If the data has no weights for a weighted table.
+[[nodiscard]] std::optional<Unchecked> drawn_weights_of(const Scenario& scenario,
+                                                        const DataSummary& data);
 
 [[nodiscard]] Unchecked unreached_start_batch(const Scenario& scenario);
 [[nodiscard]] Unchecked unreached_fault(const std::string& bug);

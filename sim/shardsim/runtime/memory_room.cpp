@@ -10,7 +10,7 @@
 #include <sstream>
 
 #include "shardsim/core/error.h"
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/device/control_groups.h"
 
 namespace shardsim::sim {

@@ -2,9 +2,9 @@
 
 #include <set>
 
-#include "shardsim/data/line_reader.h"
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/io/format_version.h"
+#include "shardsim/readers/line_reader.h"
 #include "shardsim/scenario/section.h"
 
 namespace shardsim::sim {

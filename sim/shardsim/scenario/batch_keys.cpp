@@ -1,4 +1,4 @@
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/scenario/keys.h"
 
 namespace shardsim::sim {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -48,6 +49,8 @@ class BatchSource {
                                          std::int64_t first_sample) = 0;
   [[nodiscard]] virtual bool exhausted() { return false; }
   [[nodiscard]] virtual std::vector<std::string> warnings() const { return {}; }
+  [[nodiscard]] virtual std::optional<DataSummary> summary() const { return std::nullopt; }
+  [[nodiscard]] virtual std::vector<std::string> weightless_features() const { return {}; }
 };
 
 // Each keeps a reference to the scenario.

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "shardsim/scenario/batch_source.h"
+#include "shardsim/scenario/data_file.h"
 #include "shardsim/scenario/key_shuffle.h"
 #include "shardsim/scenario/output_gradients.h"
 
@@ -42,11 +43,7 @@ void require_step_to_fit(const Scenario& scenario) {
 }
 
 std::unique_ptr<BatchSource> source_of(const Scenario& scenario, DealPosition start) {
-  if (!scenario.data.sort_by.empty() && scenario.data.path.empty()) {
-    throw InputError("data.sort_by orders a file's samples, but there is no file",
-                     "Set data.path, pass --data, or remove it.",
-                     location_of(scenario, "data.sort_by"));
-  }
+  require_file_for_its_keys(scenario);
   if (!scenario.batches.empty()) return make_literal_source(scenario);
   if (scenario.steps > 0) require_step_to_fit(scenario);
   if (reads_file(scenario)) return make_file_source(scenario, start.sample);
@@ -89,6 +86,10 @@ class SourceDealer final : public Dealer {
   }
 
   [[nodiscard]] std::vector<std::string> warnings() const override { return source_->warnings(); }
+  [[nodiscard]] std::optional<DataSummary> summary() const override { return source_->summary(); }
+  [[nodiscard]] std::vector<std::string> weightless_features() const override {
+    return source_->weightless_features();
+  }
 
  private:
   Scenario scenario_;

@@ -6,25 +6,10 @@
 #include <string>
 #include <vector>
 
-#include "shardsim/core/jagged_batch.h"
-#include "shardsim/core/observer.h"
+#include "shardsim/scenario/dealt_step.h"
 #include "shardsim/scenario/scenario.h"
 
 namespace shardsim::sim {
-
-struct DealtBatch {
-  std::int64_t first_sample = 0;  ///< Global number.
-  JaggedBatch features;           ///< Every feature that a table reads, once.
-  /// The gradient of each lookup's output, from the seed; none in an evaluation step. It is the
-  /// world size (and, for a mean, the number of ids pooled) times a value that depends on the
-  /// global sample alone, so the mean over ranks is exact and the same on every world.
-  std::vector<Vectors> gradients;
-};
-
-struct DealtStep {
-  StepInfo info;                  ///< The clock is the step.
-  std::vector<DealtBatch> ranks;  ///< One per rank.
-};
 
 /// Deals a scenario's samples consecutively, rank by rank and step by step. Files are streamed.
 class Dealer {
@@ -35,6 +20,10 @@ class Dealer {
   [[nodiscard]] virtual std::optional<DealtStep> next() = 0;
   /// What the user should know about the data so far, such as that the file ran out.
   [[nodiscard]] virtual std::vector<std::string> warnings() const = 0;
+  /// How the rows so far were understood, if they come from a file.
+  [[nodiscard]] virtual std::optional<DataSummary> summary() const = 0;
+  /// The features whose weights come from a file, and have all been 0 so far.
+  [[nodiscard]] virtual std::vector<std::string> weightless_features() const = 0;
 };
 
 /// Where a resumed run goes on: the global number of its first sample, and of its first step.

@@ -3,7 +3,7 @@
 #include <set>
 #include <sstream>
 
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/scenario/document.h"
 
 namespace shardsim::sim {

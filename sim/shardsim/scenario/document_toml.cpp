@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/scenario/document.h"
 #include "shardsim/scenario/toml_screen.h"
 

@@ -1,8 +1,8 @@
 #include "shardsim/scenario/format.h"
 
-#include "shardsim/data/line_reader.h"
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/io/format_version.h"
+#include "shardsim/readers/line_reader.h"
 #include "shardsim/scenario/keys.h"
 #include "shardsim/scenario/limits.h"
 

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 
 namespace shardsim::sim {
 namespace {

@@ -32,7 +32,7 @@ class LiteralSource final : public BatchSource {
   }
 
   [[nodiscard]] std::vector<std::string> warnings() const override {
-    if (scenario_.data.path.empty()) return {};
+    if (scenario_.data.paths.empty()) return {};
     return {"the data file is not read: the scenario's literal batches replace it"};
   }
 

@@ -3,7 +3,7 @@
 #include <utility>
 
 #include "shardsim/core/index.h"
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/scenario/document.h"
 #include "shardsim/scenario/suggest.h"
 

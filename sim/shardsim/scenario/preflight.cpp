@@ -6,7 +6,7 @@
 #include <set>
 #include <utility>
 
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/plan/planner.h"
 #include "shardsim/plan/pool_plan.h"
 #include "shardsim/scenario/batch_source.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/scenario/batch_source.h"
 
 namespace shardsim {
@@ -76,7 +76,7 @@ std::int64_t batch_size_of(const Scenario& scenario, Rank rank) {
 }
 
 bool reads_file(const Scenario& scenario) {
-  return scenario.batches.empty() && !scenario.data.path.empty();
+  return scenario.batches.empty() && !scenario.data.paths.empty();
 }
 
 std::string collection_of(const Scenario& scenario, const std::string& table) {

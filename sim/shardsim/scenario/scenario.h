@@ -11,6 +11,7 @@
 #include "shardsim/core/index.h"
 #include "shardsim/core/names.h"
 #include "shardsim/core/pool_config.h"
+#include "shardsim/readers/sample_reader.h"
 #include "shardsim/runtime/memory_file_system.h"
 #include "shardsim/train/dlrm_config.h"
 #include "shardsim/train/pipeline_type.h"
@@ -39,11 +40,17 @@ struct SyntheticBags {
   std::int64_t id_range = 0;
   /// Above 1, this many consecutive samples share a bag, which is sent once: a variable batch.
   std::int64_t samples_per_bag = 1;
+
+  friend bool operator==(const SyntheticBags&, const SyntheticBags&) = default;
 };
 
 struct DataConfig {
   DataFormat format = DataFormat::Guess;  ///< A guess is synthetic unless there is a path.
-  std::string path;
+  std::vector<std::string> paths;         ///< Files, folders, globs or "-".
+  ColumnOptions columns;
+  /// By feature, the column that a table's `weights` names. A batch has one weight for each id,
+  /// whichever table reads it.
+  std::map<std::string, std::string> weights;
   /// A column of times. The file's samples are taken in its order, and equal times in the file's.
   std::string sort_by;
   /// Each batch, a literal one too, has its keys in an order of its own, and one that no table

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/scenario/suggest.h"
 
 namespace shardsim::sim {

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <vector>
 
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 
 namespace shardsim::sim {
 namespace {

@@ -1,5 +1,11 @@
+#include <fmt/core.h>
+
+#include <algorithm>
 #include <filesystem>
 
+#include "shardsim/core/lookup.h"
+#include "shardsim/core/text.h"
+#include "shardsim/scenario/data_file.h"
 #include "shardsim/scenario/keys.h"
 
 namespace shardsim::sim {
@@ -59,11 +65,72 @@ void synthetic_keys(Section& keys, SyntheticBags& bags, const SyntheticBags& bas
 /// is written in full, so that the text can be saved anywhere.
 void data_path_key(Section& keys, Scenario& scenario) {
   namespace fs = std::filesystem;
-  std::string& path = scenario.data.path;
-  if (!keys.reading() && !path.empty()) path = fs::absolute(path).string();
-  keys.field("path", path, "");
-  if (const Node* node = keys.peek("path"); node != nullptr && node->line > 0 && !path.empty()) {
-    path = (fs::path(scenario.path).parent_path() / path).string();
+  std::vector<std::string>& paths = scenario.data.paths;
+  if (!keys.reading()) {
+    for (std::string& path : paths) path = data_path_from(fs::current_path(), path);
+    if (!paths.empty()) keys.put("path", paths.size() == 1 ? encode(paths[0]) : encode(paths));
+    return;
+  }
+  const Node* node = keys.take("path");
+  if (node == nullptr) return;
+  decode(*node, keys.path_of("path"), {}, paths);
+  const bool is_list = node->kind == Node::Kind::List;
+  if (std::erase(paths, "") > 0 ? is_list : paths.empty()) {
+    throw InputError("data.path is a list without a path, or with an empty one",
+                     "Name a file, a folder or a glob in each entry.", node->location());
+  }
+  if (node->line == 0) return;
+  for (std::string& path : paths)
+    path = data_path_from(fs::path(scenario.path).parent_path(), path);
+}
+
+void column_keys(Section& keys, ColumnOptions& columns) {
+  keys.field("label", columns.label, "");
+  keys.field("label_threshold", columns.label_threshold, std::nullopt, kAnySign);
+  keys.field("dense", columns.dense, {});
+  keys.field("bag_separator", columns.bag_separator, "");
+  keys.field("text_columns", columns.text_columns, {});
+}
+
+/// A column for each of the table's features, in their order, where "" is the usual one.
+void weights_key(Section& keys, Scenario& scenario, std::size_t index) {
+  constexpr std::string_view kKey = "weights";
+  const std::vector<TableConfig>& tables = scenario.embeddings.tables;
+  const std::vector<std::string> features = features_of(tables[index]);
+  std::map<std::string, std::string>& named = scenario.data.weights;
+  const auto column_of = [&](const std::string& feature) {
+    return named.contains(feature) ? named[feature] : "";
+  };
+  std::vector<std::string> columns(features.size());
+  if (!keys.reading()) {
+    std::ranges::transform(features, columns.begin(), column_of);
+    if (!tables[index].weighted || std::ranges::all_of(columns, &std::string::empty)) return;
+    return keys.put(kKey, columns.size() == 1 ? encode(columns[0]) : encode(columns));
+  }
+  const Node* node = keys.take(kKey);
+  const auto refuse = [&](const std::string& cause, const char* remedy) {
+    throw InputError(keys.path_of(kKey) + cause, remedy, location_of(scenario, keys.path_of(kKey)));
+  };
+  if (node != nullptr) decode(*node, keys.path_of(kKey), {}, columns);
+  if (!tables[index].weighted) {
+    if (std::ranges::all_of(columns, &std::string::empty)) return;
+    refuse(" names a column, but the table is not weighted", "Set weighted = true, or remove it.");
+  }
+  if (columns.size() != features.size()) {
+    refuse(fmt::format(" has a length of {}, and feature_names of {}", columns.size(),
+                       features.size()),
+           "List a column for each feature, in the same order.");
+  }
+  for (std::size_t i = 0; i < features.size(); ++i) {
+    const auto shares = [&](const TableConfig& other) {
+      return other.weighted && std::ranges::count(features_of(other), features[i]) > 0;
+    };
+    if (columns[i] != column_of(features[i]) &&
+        std::ranges::any_of(std::span(tables).first(index), shares)) {
+      refuse(" differs from that of an earlier table with feature " + excerpt(features[i]),
+             "An id has one weight, so name the same column in each weighted table that reads it.");
+    }
+    if (!columns[i].empty()) named[features[i]] = columns[i];
   }
 }
 
@@ -174,6 +241,7 @@ void table_keys(Section& top, Scenario& scenario) {
   top.child("data", [&](Section& keys) {
     keys.field("format", scenario.data.format, DataFormat::Guess);
     data_path_key(keys, scenario);
+    column_keys(keys, scenario.data.columns);
     keys.field("sort_by", scenario.data.sort_by, {});
     keys.field("shuffle_keys", scenario.data.shuffle_keys, false);
     if (keys.reading()) synthetic_keys(keys, bags, {});
@@ -183,6 +251,7 @@ void table_keys(Section& top, Scenario& scenario) {
     TableConfig& table = tables[i];
     scenario.data.tables.resize(tables.size());
     shape_keys(keys, table);
+    weights_key(keys, scenario, i);
     collection_key(keys, scenario, table.name);
     placement_keys(keys, table);
     preferred_types_key(keys, scenario, table.name);

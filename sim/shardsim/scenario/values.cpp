@@ -8,7 +8,7 @@
 #include <cmath>
 #include <utility>
 
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/scenario/suggest.h"
 
 namespace shardsim::sim {

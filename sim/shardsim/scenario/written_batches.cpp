@@ -58,10 +58,7 @@ void write_out_batches(Scenario& scenario) {
     scenario.embeddings.tables[i].bounds_check = config.tables[i].bounds_check;
   }
   scenario.batches = std::move(batches);
-  scenario.data.format = DataFormat::Guess;
-  scenario.data.path.clear();
-  scenario.data.sort_by.clear();
-  scenario.data.tables.clear();
+  scenario.data = {.shuffle_keys = scenario.data.shuffle_keys};
   scenario.locations.clear();
 }
 

@@ -5,7 +5,7 @@
 
 #include "shardsim/checks/layouts.h"
 #include "shardsim/core/lookup.h"
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/targets/field.h"
 #include "shardsim/targets/messages.h"
 

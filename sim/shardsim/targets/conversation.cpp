@@ -145,6 +145,7 @@ class Conversation {
         note_what_never_happened(planned_.scenario, options_, result);
       }
     }
+    result.data = dealer->summary();
     result.device = declaration_.device;
     result.verdict.target = declaration_.title();
     return result;

@@ -6,7 +6,7 @@
 #include <cmath>
 #include <nlohmann/json.hpp>
 
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/report/text.h"
 #include "shardsim/targets/declaration.h"
 

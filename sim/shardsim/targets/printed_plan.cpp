@@ -8,7 +8,7 @@
 #include <tuple>
 
 #include "shardsim/core/error.h"
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/report/text.h"
 
 namespace shardsim::sim::targets {

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "shardsim/core/names.h"
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/scenario/scenario.h"
 
 namespace shardsim::sim::targets {

@@ -16,7 +16,7 @@
 #include <utility>
 
 #include "shardsim/core/error.h"
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/report/text.h"
 #include "shardsim/runtime/wait_status.h"
 

@@ -120,6 +120,22 @@ bool has_two_widths_on_a_rank(Ruled t) {
 
 bool has_dot(const std::string& name) { return name.find('.') != std::string::npos; }
 
+/// The public attributes of torch.nn.ModuleDict, in which a collection keeps its tables.
+bool is_module_attribute(const std::string& name) {
+  constexpr std::string_view kAttributes =
+      " T_destination add_module apply bfloat16 buffers call_super_init children clear compile cpu "
+      "cuda double dump_patches eval extra_repr float forward get_buffer get_extra_state "
+      "get_parameter get_submodule half ipu items keys load_state_dict modules mtia named_buffers "
+      "named_children named_modules named_parameters parameters pop register_backward_hook "
+      "register_buffer register_forward_hook register_forward_pre_hook register_full_backward_hook "
+      "register_full_backward_pre_hook register_load_state_dict_post_hook "
+      "register_load_state_dict_pre_hook register_module register_parameter "
+      "register_state_dict_post_hook register_state_dict_pre_hook requires_grad_ set_extra_state "
+      "set_submodule share_memory state_dict to to_empty train training type update values xpu "
+      "zero_grad ";
+  return name.find(' ') == name.npos && kAttributes.find(" " + name + " ") != std::string::npos;
+}
+
 constexpr std::string_view kSeparateMeans =
     "shard mean tables table_wise or column_wise, or give each an EmbeddingBagCollection of its "
     "own and name that in its `collection`.";
@@ -352,6 +368,15 @@ constexpr PeerRule kTorchRecRules[] = {
      [](Ruled t) {
        return has_dot(t.config.name) ||
               (t.config.feature_processor && std::ranges::any_of(t.config.feature_names, has_dot));
+     }},
+    {"name-of-module-attribute", Effect::Fails,
+     "a table, or a feature with position weights, cannot be named as an attribute of "
+     "torch.nn.ModuleDict is.",
+     "rename it.",
+     [](Ruled t) {
+       return is_module_attribute(t.config.name) ||
+              (t.config.feature_processor &&
+               std::ranges::any_of(t.config.feature_names, is_module_attribute));
      }},
     {.id = "pool-negative-shard",
      .effect = Effect::Fails,

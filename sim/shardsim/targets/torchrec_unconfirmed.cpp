@@ -36,7 +36,8 @@ constexpr std::pair<std::string_view, std::string_view> kReviewedKeys[] = {
      " storage sharding_type sharding_types ranks min_partition row_sizes row_capacities"
      " column_sizes pooling_factor cache_load_factor optimizer managed_collision feature_processor"
      " path format sort_by shuffle_keys bag_length distribution zipf_exponent id_range"
-     " samples_per_bag preferred_sharding_types "},
+     " samples_per_bag preferred_sharding_types weights label label_threshold dense bag_separator"
+     " text_columns "},
     {" optimizer ",
      " type learning_rate lr eps beta1 beta2 weight_decay weight_decay_mode momentum eta"
      " max_gradient max_norm stochastic_rounding "},

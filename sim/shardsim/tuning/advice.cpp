@@ -9,6 +9,7 @@
 #include "shardsim/plan/arithmetic.h"
 #include "shardsim/report/remap_figures.h"
 #include "shardsim/report/text.h"
+#include "shardsim/scenario/data_file.h"
 #include "shardsim/scenario/document.h"
 #include "shardsim/scenario/format.h"
 
@@ -121,6 +122,28 @@ std::string capped_history_of(const FeatureTuning& tuned) {
       hit_percentage(capped.whole), hit_percentage(uncapped->whole));
 }
 
+// A list of one is written as its string.
+std::string strings_key(const char* key, std::vector<std::string> texts) {
+  std::erase(texts, "");
+  if (texts.empty()) return "";
+  for (std::string& text : texts) text = toml_string(text);
+  return texts.size() == 1 ? fmt::format("{} = {}\n", key, texts.front())
+                           : fmt::format("{} = [{}]\n", key, joined(texts, ", "));
+}
+
+std::string data_toml(const Tuning& tuning) {
+  const ColumnOptions& columns = tuning.options.columns;
+  std::vector<std::string> paths = tuning.options.paths;
+  for (std::string& path : paths) path = data_path_from(std::filesystem::current_path(), path);
+  const std::optional<double> threshold = columns.label_threshold;
+  return "\n[data]\n" + strings_key("path", paths) + strings_key("label", {columns.label}) +
+         (threshold ? fmt::format("label_threshold = {}\n", *threshold) : "") +
+         strings_key("dense", columns.dense) +
+         strings_key("bag_separator", {columns.bag_separator}) +
+         strings_key("text_columns", columns.text_columns) +
+         strings_key("sort_by", {tuning.data.sorted_by});
+}
+
 std::string table_toml(const FeatureTuning& tuned, const Options& options) {
   const Trial& trial = tuned.recommended();
   const ManagedCollisionConfig& config = trial.config;
@@ -182,17 +205,16 @@ std::string settings_of(const Trial& trial) {
 
 std::string scenario_toml(const Tuning& tuning) {
   const Options& options = tuning.options;
-  std::error_code ignored;
   std::string toml =
-      fmt::format("format = {}\nworld_size = {}\nbatch_size = {}\n\n[data]\npath = {}\n",
-                  kScenarioFormat, options.world_size, options.batch_size,
-                  toml_string(std::filesystem::absolute(options.path, ignored).string()));
-  if (!tuning.data.sorted_by.empty())
-    toml += "sort_by = " + toml_string(tuning.data.sorted_by) + "\n";
+      fmt::format("format = {}\nworld_size = {}\nbatch_size = {}\n{}", kScenarioFormat,
+                  options.world_size, options.batch_size, data_toml(tuning));
   toml +=
       "\n[model]\nshuffle_buffer = 1  # keeps the order that was replayed\nholdout = 0.0       # "
       "raise it to evaluate\n";
-  for (const FeatureTuning& tuned : tuning.features) toml += table_toml(tuned, options);
+  for (std::size_t i = 0; i < tuning.features.size(); ++i) {
+    toml += table_toml(tuning.features[i], options);
+    if (!tuning.data.summary.features.at(i).weights.empty()) toml += "weighted = true\n";
+  }
   return toml;
 }
 

@@ -3,19 +3,19 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <filesystem>
 
-#include "shardsim/data/ordered_samples.h"
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/modules/collision_index.h"
+#include "shardsim/readers/ordered_samples.h"
 #include "shardsim/report/text.h"
+#include "shardsim/scenario/data_file.h"
 
 namespace shardsim::sim::tuning {
 namespace {
 
 constexpr const char* kUsualTimeColumn = "timestamp";
 
-std::vector<std::string> features_to_tune(const Options& options, const SampleReader& file,
+std::vector<std::string> features_to_tune(const Options& options, SampleReader& file,
                                           const std::string& time_column) {
   std::vector<std::string> features;
   for (const std::string& name :
@@ -27,21 +27,25 @@ std::vector<std::string> features_to_tune(const Options& options, const SampleRe
   }
   if (!features.empty()) return features;
   throw InputError("the file has no column of ids", "Name one with --feature.",
-                   {escape_controls(options.path)});
+                   {escape_controls(name_of_data(options.paths))});
 }
 
 Recording record_in_order(const Options& options, const std::optional<std::string>& sort_by) {
-  auto file = std::make_unique<SampleReader>(options.path);
+  auto file = std::make_unique<SampleReader>(list_data_files(options.paths), FileFormat::Guess,
+                                             options.columns);
   const std::string time_column =
-      sort_by.value_or(file->has_column(kUsualTimeColumn) ? kUsualTimeColumn : "");
+      sort_by.value_or(file->name_of_column(kUsualTimeColumn) ? kUsualTimeColumn : "");
   const std::vector<std::string> features = features_to_tune(options, *file, time_column);
-  file->select(features);
+  std::vector<FeatureChoice> choices;
+  choices.reserve(features.size());
+  for (const std::string& name : features) choices.push_back({name, file->weights_of(name)});
+  file->select(choices);
   OrderedSamples samples(std::move(file), time_column, [&](std::int64_t count) {
     options.on_progress([&] { return "sorting: " + counted(count, "sample"); });
   });
 
   Recording recording;
-  DataSummary& data = recording.data;
+  Replayed& data = recording.data;
   const auto spill = std::make_shared<SpillFile>();
   for (const std::string& feature : features)
     recording.streams.push_back({feature, SpilledLists(spill)});
@@ -62,17 +66,15 @@ Recording record_in_order(const Options& options, const std::optional<std::strin
     if (++data.sample_count % global_batch_size == 0) end_step();
   }
   if (data.sample_count % global_batch_size != 0) end_step();
-  if (data.sample_count == 0) {
-    throw InputError("the file has a header but no samples", "Give a file with rows in it.",
-                     {escape_controls(options.path)});
-  }
+  if (data.sample_count == 0) refuse_data_without_samples(options.paths);
+  data.summary = samples.file().summary();
   data.step_count = recording.streams.front().step_count;
   data.earlier_step_count = recording.streams.front().earlier_step_count();
   if (samples.was_reordered()) data.sorted_by = time_column;
   data.is_in_time_order = !time_column.empty();
   data.warnings = samples.file().warnings();
-  std::error_code ignored;
-  if (!std::filesystem::is_regular_file(options.path, ignored)) {
+  if (std::ranges::count(options.paths, kStandardInput) > 0 ||
+      !first_pipe_among(options.paths).empty()) {
     data.warnings.emplace_back("a pipe cannot be read again, so give `train` a file with --data");
   }
   return recording;
@@ -85,8 +87,7 @@ Recording record_ids(const Options& options) {
     return record_in_order(options, options.sort_by);
   } catch (const TimeError& error) {
     // Nobody asked for the sort, so it must not keep an ordinary file out.
-    std::error_code ignored;
-    if (options.sort_by || !std::filesystem::is_regular_file(options.path, ignored)) throw;
+    if (options.sort_by || !first_pipe_among(options.paths).empty()) throw;
     Recording recording = record_in_order(options, "");
     recording.data.warnings.push_back(fmt::format("{}:{}: {}, so the file's order was kept",
                                                   error.location().file, error.location().line,

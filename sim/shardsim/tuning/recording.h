@@ -7,12 +7,14 @@
 #include <vector>
 
 #include "shardsim/io/spill.h"
+#include "shardsim/readers/sample_reader.h"
 
 // A data file is parsed once, and each feature's ids are kept on disk for the many replays.
 namespace shardsim::sim::tuning {
 
 struct Options {
-  std::string path;
+  std::vector<std::string> paths;
+  ColumnOptions columns;
   std::vector<std::string> features;  ///< Empty: all but the time column.
   /// Left out: a column named "timestamp", if there is one. Empty: the file's order.
   std::optional<std::string> sort_by;
@@ -43,7 +45,8 @@ struct IdStream {
 };
 
 /// What was read, and in which order.
-struct DataSummary {
+struct Replayed {
+  DataSummary summary;  ///< Its features are those that are tuned.
   std::int64_t sample_count = 0;
   std::int64_t step_count = 0;
   std::int64_t earlier_step_count = 0;
@@ -53,7 +56,7 @@ struct DataSummary {
 };
 
 struct Recording {
-  DataSummary data;
+  Replayed data;
   std::vector<IdStream> streams;
 };
 

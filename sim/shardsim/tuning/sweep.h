@@ -50,7 +50,7 @@ struct FeatureTuning {
 
 struct Tuning {
   Options options;
-  DataSummary data;
+  Replayed data;
   std::vector<FeatureTuning> features;
 };
 

@@ -78,8 +78,17 @@ AtomicFile::AtomicFile(std::string path) : path_(std::move(path)) {
   struct stat existing {};
   const bool exists = ::stat(path_.c_str(), &existing) == 0;
   if (!exists && (errno != ENOENT || path_.empty())) fail_to_write(path_, errno);
-  if (exists && !S_ISREG(existing.st_mode)) {
-    descriptor_ = ::open(path_.c_str(), O_WRONLY | O_CLOEXEC);
+  // Replacing the file that a stream is redirected to would lose the rest of what it holds.
+  for (const int stream : {STDOUT_FILENO, STDERR_FILENO}) {
+    struct stat open {};
+    if (!exists || ::fstat(stream, &open) != 0 || !S_ISREG(open.st_mode)) continue;
+    if (open.st_dev != existing.st_dev || open.st_ino != existing.st_ino) continue;
+    descriptor_ = ::fcntl(stream, F_DUPFD_CLOEXEC, 0);
+    if (descriptor_ < 0) fail_to_write(path_, errno);
+    return;
+  }
+  if (exists && (!S_ISREG(existing.st_mode) || path_.starts_with("/dev/fd/"))) {
+    descriptor_ = ::open(path_.c_str(), O_WRONLY | O_APPEND | O_CLOEXEC);
     if (descriptor_ < 0) fail_to_write(path_, errno);
     return;
   }

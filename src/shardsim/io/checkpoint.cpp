@@ -107,7 +107,7 @@ struct RankSave {
     census.resize(held.config.tables.size() + 1);
     for (const auto& shard : held.shards)
       census[shard->table()] += count_of(unsynced_rows_of(*shard));
-    if (held.rank == 0) census.back() = directory.begin(held.config);
+    if (held.rank == 0) census.back() = directory.begin(held.config, !state.tensors.empty());
   }
 
   void write_own_files() {
@@ -299,11 +299,12 @@ DataPosition verify_checkpoint(FileSystem& files, const std::string& directory,
 }
 
 void prepare_checkpoint_directory(FileSystem& files, const std::string& directory,
-                                  const EmbeddingsConfig& config) {
+                                  const EmbeddingsConfig& config, bool saves_tensors) {
   const DirectoryLocks locks = lock_directories(files, {.written = directory});
   const io::SaveDirectory target(files, directory);
   const SignalHold hold;
-  const std::string probe = target.path_of(io::draft_manifest_name(target.begin(config)));
+  const std::string probe =
+      target.path_of(io::draft_manifest_name(target.begin(config, saves_tensors)));
   static_cast<void>(files.create(probe));
   files.remove(probe);
 }

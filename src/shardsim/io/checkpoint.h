@@ -42,6 +42,6 @@ struct LoadedCheckpoint {
 /// Not collective. Makes the directory, and throws now what a save would throw about it after hours
 /// of training.
 void prepare_checkpoint_directory(FileSystem& files, const std::string& directory,
-                                  const EmbeddingsConfig& config);
+                                  const EmbeddingsConfig& config, bool saves_tensors = true);
 
 }  // namespace shardsim

@@ -142,6 +142,11 @@ std::int64_t SaveDirectory::next_generation() const {
   std::int64_t last = 0;
   for (const std::string& name : files_->list(directory_)) {
     last = std::max(last, generation_of(name).value_or(0));
+    if (name.ends_with(".distcp") || name == ".metadata") {
+      throw CheckpointError(
+          fmt::format("will not save into {:?}, which is a checkpoint of PyTorch's", directory_),
+          "Save to another directory.");
+    }
     if (name != kManifestName) continue;
     try {
       for (const auto& file : read_manifest(*files_, directory_).files) {
@@ -155,10 +160,16 @@ std::int64_t SaveDirectory::next_generation() const {
   return last + 1;
 }
 
-std::int64_t SaveDirectory::begin(const EmbeddingsConfig& config) const {
+std::int64_t SaveDirectory::begin(const EmbeddingsConfig& config, bool saves_tensors) const {
   const std::int64_t generation = next_generation();
   if (!files_->open(path_of(kManifestName))) return generation;
-  const std::string difference = table_difference(read_manifest(*files_, directory_), config);
+  const Manifest saved = read_manifest(*files_, directory_);
+  std::string difference = table_difference(saved, config);
+  if (difference.empty() && !saves_tensors && !saved.tensors.empty()) {
+    difference =
+        fmt::format("it has tensors such as {:?} beside its tables, and this save has none",
+                    saved.tensors.front());
+  }
   if (difference.empty()) return generation;
   throw CheckpointError(
       fmt::format("will not save over {:?}, which is a checkpoint of another model: {}", directory_,

@@ -30,8 +30,8 @@ class SaveDirectory {
   /// One that the directory has no file of. Throws if it has a manifest that cannot be read.
   [[nodiscard]] std::int64_t next_generation() const;
   /// Returns the next generation. Refuses to replace a checkpoint whose tables have other names or
-  /// shapes than those of `config`.
-  [[nodiscard]] std::int64_t begin(const EmbeddingsConfig& config) const;
+  /// shapes than those of `config`, or that has tensors such as dense layers if the save has none.
+  [[nodiscard]] std::int64_t begin(const EmbeddingsConfig& config, bool saves_tensors) const;
   /// Switches to the new manifest in one step, and then removes the earlier generations. If it
   /// fails before the switch, it removes the new one instead.
   void commit(std::int64_t generation, const Manifest& manifest) const;

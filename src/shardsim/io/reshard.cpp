@@ -127,7 +127,8 @@ ReshardResult reshard_checkpoint(FileSystem& files, const std::string& directory
   io::CheckpointReader(files, directory).require_model(config, plan);
   const DirectoryLocks locks = lock_directories(files, {directory, options.destination});
   const io::SaveDirectory destination(files, options.destination.value_or(""));
-  const std::int64_t generation = options.destination ? destination.begin(config) : 0;
+  const bool has_tensors = !io::read_manifest(files, directory).tensors.empty();
+  const std::int64_t generation = options.destination ? destination.begin(config, has_tensors) : 0;
   Resharder resharder(files, directory, config, plan, options.whole_shard_limit_bytes);
   return options.destination ? resharder.write(destination, generation) : resharder.count();
 }

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <fmt/core.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include <cerrno>
@@ -29,6 +30,14 @@ std::string spill_folder() {
                   spill_folder(), std::generic_category().message(error)));
 }
 
+int open_nameless_file() {
+  std::string path = spill_folder() + "/shardsim-XXXXXX";
+  const int descriptor = ::mkostemp(path.data(), O_CLOEXEC);
+  if (descriptor < 0) fail_to_spill(errno);
+  ::unlink(path.c_str());
+  return descriptor;
+}
+
 /// Repeats a pread or pwrite until it has moved all the bytes.
 template <typename Byte, typename Transfer>
 void transfer_all(int descriptor, std::span<Byte> bytes, std::int64_t offset, Transfer transfer) {
@@ -43,17 +52,36 @@ void transfer_all(int descriptor, std::span<Byte> bytes, std::int64_t offset, Tr
 
 }  // namespace
 
+void spool_standard_input() {
+  struct stat input {};
+  if (::fstat(STDIN_FILENO, &input) != 0) {
+    throw InputError("standard input is closed", "Send the data to it, or name a file.");
+  }
+  if (!S_ISREG(input.st_mode)) {
+    const int copy = open_nameless_file();
+    std::vector<std::byte> bytes(std::size_t{1} << 16U);
+    std::int64_t size_bytes = 0;
+    while (const ssize_t count = ::read(STDIN_FILENO, bytes.data(), bytes.size())) {
+      if (count < 0 && errno == EINTR) continue;
+      if (count < 0) {
+        throw InputError("standard input cannot be read: " + std::generic_category().message(errno),
+                         "Save the data as a file.");
+      }
+      transfer_all(copy, std::span(bytes).first(count), size_bytes, ::pwrite);
+      size_bytes += count;
+    }
+    if (::dup2(copy, STDIN_FILENO) < 0) fail_to_spill(errno);
+    ::close(copy);
+  }
+  ::lseek(STDIN_FILENO, 0, SEEK_END);
+}
+
 SpillFile::~SpillFile() {
   if (descriptor_ >= 0) ::close(descriptor_);
 }
 
 std::int64_t SpillFile::append(std::span<const std::int64_t> words) {
-  if (descriptor_ < 0) {
-    std::string path = spill_folder() + "/shardsim-XXXXXX";
-    descriptor_ = ::mkostemp(path.data(), O_CLOEXEC);
-    if (descriptor_ < 0) fail_to_spill(errno);
-    ::unlink(path.c_str());
-  }
+  if (descriptor_ < 0) descriptor_ = open_nameless_file();
   const std::int64_t offset = size_bytes_;
   transfer_all(descriptor_, std::as_bytes(words), offset, ::pwrite);
   size_bytes_ += count_of(std::as_bytes(words));

@@ -8,6 +8,10 @@
 // Room for more data than memory should hold.
 namespace shardsim {
 
+/// Unless standard input is a file, copies it to a nameless one in $TMPDIR, which takes its place.
+/// It is left at its end, so that a child that inherits it reads nothing.
+void spool_standard_input();
+
 /// A nameless file in $TMPDIR, made on the first write. Any failure is an EnvironmentError.
 class SpillFile {
  public:

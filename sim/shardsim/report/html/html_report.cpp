@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "shardsim/report/data_summary.h"
 #include "shardsim/report/fuzz_report.h"
 #include "shardsim/report/html/page_template.h"
 #include "shardsim/report/html/world_data.h"
@@ -13,6 +14,7 @@
 #include "shardsim/report/text.h"
 #include "shardsim/report/tuning_report.h"
 #include "shardsim/report/verdict_lines.h"
+#include "shardsim/scenario/data_file.h"
 #include "shardsim/scenario/format.h"
 #include "shardsim/tuning/advice.h"
 
@@ -43,6 +45,12 @@ std::string page_of(const Data& data, const Page& plain) {
   constexpr std::string_view kPlace = "<!--content-->";
   std::string page(page_template());
   return page.replace(page.find(kPlace), kPlace.size(), content);
+}
+
+std::string summary_text(const std::optional<DataSummary>& summary) {
+  Page page(Style{});
+  if (summary) add_data_summary(page, *summary);
+  return page.text();
 }
 
 /// The first world to fail in each way; or if none does, the one that the terminal maps.
@@ -166,6 +174,7 @@ std::string run_html(const RunReport& report, const Scenario& scenario, const Ru
                         {"seconds", report.seconds},
                         {"verdict", name_of_judgement(report.judgement())},
                         {"not_covered", not_covered_by(report)},
+                        {"data", html::summary_text(report.data())},
                         {"worlds", html::worlds_data(report, scenario, options, program)}},
                        plain);
 }
@@ -200,6 +209,7 @@ std::string fuzz_html(const FuzzReport& report, const fuzz::CampaignOptions& opt
   Data data = Data::parse(fuzz_json(report));
   data.update({{"command", "fuzz"},
                {"subject", report.around},
+               {"data", html::summary_text(report.data)},
                {"seed", std::to_string(report.seed)},
                {"implementation", describe_implementation(report)}});
   for (std::size_t i = 0; i < report.saved.size(); ++i) {
@@ -220,7 +230,9 @@ std::string tuning_html(const tuning::Tuning& tuning) {
   add_tuning_report(plain, tuning);
   Data data = Data::parse(tuning_json(tuning));
   for (const char* repeated : {"feature", "recommended", "candidates"}) data.erase(repeated);
-  data.update({{"command", "tune-zch"}, {"subject", tuning.options.path}});
+  data.update({{"command", "tune-zch"},
+               {"subject", name_of_data(tuning.options.paths)},
+               {"data", html::summary_text(tuning.data.summary)}});
   for (std::size_t i = 0; i < tuning.features.size(); ++i) {
     data["features"][i] = html::feature_data(std::move(data["features"][i]), tuning.features[i]);
   }

@@ -8,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "shardsim/data/analyzer/id_counts.h"
 #include "shardsim/data/analyzer/samples.h"
 
 namespace shardsim {
@@ -47,24 +48,21 @@ struct Worker {
 [[nodiscard]] Range split_evenly(std::int64_t sample_count, Worker worker);
 
 struct Job {
-  const SampleSource* samples = nullptr;
+  const BlockSource* samples = nullptr;
   std::vector<Metric> metrics;  ///< In any order.
   /// If not 0, ids count modulo this, as a table's rows do, and frequencies are listed by row.
   std::int64_t num_embeddings = 0;
   Workspace workspace;
   /// Any rule will do whose shares follow each other and cover the samples.
   std::function<decltype(split_evenly)> split = split_evenly;
-  /// Told of the samples that this worker takes, before it reads any.
+  /// Told of the samples, or files, that this worker takes, before it reads any.
   std::function<void(Range)> on_share;
+  /// Told of how many samples those were, and of the source's note on them.
+  std::function<void(std::int64_t, const std::string&)> on_share_read;
   /// Told often of what is being done, and of how many samples that has reached.
   std::function<void(const char*, std::int64_t)> on_progress;
 
   [[nodiscard]] bool wants(Metric metric) const;
-};
-
-struct IdCount {
-  std::int64_t id = 0;
-  std::int64_t count = 0;
 };
 
 struct FeatureProfile {
@@ -88,18 +86,20 @@ struct Profile {
   std::int64_t sample_count = 0;
   std::vector<FeatureProfile> features;
   std::vector<MetricProfile> metrics;
+  std::string note;  ///< The source's, on all shares.
 };
 
 /// Every rank calls this with the same job. Each measures its share; the values are sample-sorted
 /// across the ranks, and rank 0 alone writes them and gets the profile. Blocks until it has.
 [[nodiscard]] std::optional<Profile> analyze(const Job& job, Stream& stream, Communicator& world);
 
-/// Measures one worker's share, on its own, into the workspace's folder "parts".
+/// Measures one worker's share, on its own, into the workspace's folder "parts", and returns it.
+/// It reads no other share, except to count the ids for Metric::IdRarity.
 Range write_part(const Job& job, Worker worker);
 
-/// Makes the results from the parts of `worker_count` workers, or of as many as the parts say.
-/// Throws InputError, and changes nothing, if one is missing, damaged, or of other data or
-/// settings.
+/// Makes the results from the parts of `worker_count` workers, or of as many as the parts say, and
+/// reads no sample. Throws InputError, and changes nothing, if one is missing, damaged, or of other
+/// data or settings.
 [[nodiscard]] Profile merge_parts(const Job& job, std::optional<std::int32_t> worker_count = {});
 
 /// As `analyze`, but nothing but barriers travels: each rank writes a part, and rank 0 merges them.

@@ -15,10 +15,21 @@ void require_one_job(const Job& job, Exchange& ranks) {
               job.wants(Metric::IdRarity) ? 1 : 0, job.wants(Metric::IdFrequency) ? 1 : 0});
   const auto other = std::ranges::find_if(jobs, [&](const auto& each) { return each != jobs[0]; });
   if (other == jobs.end()) return;
-  throw InputError(fmt::format("rank {} has other data or settings than rank 0, with {} samples "
+  throw InputError(fmt::format("rank {} has other data or settings than rank 0, with {} {} "
                                "against {}",
-                               other - jobs.begin(), other->front(), jobs[0].front()),
-                   "Give every process the same file and the same flags.");
+                               other - jobs.begin(), other->front(), unit_of(job), jobs[0].front()),
+                   "Give every process the same files and the same flags.");
+}
+
+// Ranks that start in different files may find different columns there.
+void require_same_features(const Job& job, Exchange& ranks) {
+  const std::vector<std::string> lists = ranks.gather_text("features", listed_features(job));
+  const auto other =
+      std::ranges::find_if(lists, [&](const auto& each) { return each != lists[0]; });
+  if (other == lists.end()) return;
+  throw InputError(fmt::format("rank {} has the features {}, but rank 0 has {}",
+                               other - lists.begin(), *other, lists[0]),
+                   "Name those to measure with --feature.");
 }
 
 void require_shares_to_cover(const Job& job, Exchange& ranks, Range own) {
@@ -36,24 +47,28 @@ class FrequencyRecords {
   static constexpr std::int64_t kWidth = 3;
 
   explicit FrequencyRecords(const std::vector<FeatureTally>& tallies) : tallies_(tallies) {
-    for (const FeatureTally& tally : tallies) size_ += count_of(tally.frequencies);
+    for (const FeatureTally& tally : tallies) size_ += tally.frequencies.size();
   }
 
   [[nodiscard]] std::int64_t size() const { return size_; }
 
-  void operator()(std::vector<std::int64_t>& out) {
-    while (feature_ < 0 || next_ == tallies_[feature_].frequencies.end()) {
-      next_ = tallies_.at(++feature_).frequencies.begin();
+  std::vector<std::int64_t> operator()(std::int64_t count) {
+    std::vector<std::int64_t> records;
+    for (; count > 0; --count) {
+      for (; next_ == entries_.size(); next_ = 0)
+        entries_ = tallies_.at(++feature_).frequencies.by_index();
+      const IdCount& entry = entries_[next_++];
+      records.insert(records.end(), {feature_, entry.id, entry.count});
     }
-    out.insert(out.end(), {feature_, next_->first, next_->second});
-    ++next_;
+    return records;
   }
 
  private:
   const std::vector<FeatureTally>& tallies_;
   std::int64_t size_ = 0;
   std::int64_t feature_ = -1;
-  decltype(FeatureTally::frequencies)::const_iterator next_;
+  std::vector<IdCount> entries_;  ///< Of that feature.
+  std::size_t next_ = 0;
 };
 
 // Rank 0 gets the tallies of all samples. The others get the frequencies only if they need them.
@@ -71,16 +86,16 @@ void sum_tallies(const Job& job, Exchange& ranks, std::vector<FeatureTally>& tal
   }
   const auto add = [&](std::span<const std::int64_t> records) {
     for (std::size_t i = 0; i < records.size(); i += FrequencyRecords::kWidth) {
-      tallies.at(records[i]).frequencies[records[i + 1]] += records[i + 2];
+      tallies.at(records[i]).frequencies.add({records[i + 1], records[i + 2]});
     }
   };
   const FrequencyRecords counted(tallies);
   ranks.send_in_order("id frequencies", ranks.is_first() ? 0 : counted.size(),
                       FrequencyRecords::kWidth, counted, add);
+  if (!job.wants(Metric::IdRarity) || ranks.is_alone()) return;
   if (!ranks.is_first()) {
-    for (FeatureTally& tally : tallies) tally.frequencies.clear();
+    for (FeatureTally& tally : tallies) tally.frequencies.reset_counts();
   }
-  if (!job.wants(Metric::IdRarity)) return;
   const FrequencyRecords summed(tallies);
   ranks.broadcast("summed frequencies", summed.size(), FrequencyRecords::kWidth, summed, add);
 }
@@ -91,12 +106,23 @@ std::optional<Profile> analyze(const Job& job, Stream& stream, Communicator& wor
   const Job own = checked_job(job, fmt::format("rank{}", world.rank()));
   Exchange ranks(stream, world, own.workspace.batch_size);
   require_one_job(own, ranks);
+  require_same_features(own, ranks);
   const Range share = take_share(own, {world.rank(), world.size()});
   require_shares_to_cover(own, ranks, share);
-  std::vector<FeatureTally> tallies = tally_features(own, share);
-  sum_tallies(own, ranks, tallies);
-  std::optional<Profile> profile =
-      write_results(own, ranks, share, measure_samples(own, share, tallies), tallies);
+  Measurements measured = measure_share(own, share);
+  const std::vector<std::string> notes = ranks.gather_text("notes", measured.note);
+  if (ranks.is_first()) measured.note = own.samples->join_notes(notes);
+  sum_tallies(own, ranks, measured.tallies);
+  if (own.wants(Metric::IdRarity)) measure_rarity(own, measured.tallies, measured);
+
+  Range samples;
+  std::int64_t sample_count = 0;
+  const auto counts = ranks.gather("sample counts", {measured.sample_count});
+  for (Rank rank = 0; rank < world.size(); ++rank) {
+    if (rank == world.rank()) samples = {sample_count, sample_count + measured.sample_count};
+    sample_count += counts[rank].front();
+  }
+  std::optional<Profile> profile = write_results(own, ranks, samples, sample_count, measured);
   ranks.barrier("results written");
   return profile;
 }

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <array>
 #include <limits>
 #include <numeric>
 #include <utility>
@@ -9,13 +11,6 @@
 #include "shardsim/core/error.h"
 
 namespace shardsim::analysis {
-namespace {
-
-void append_low_bytes(std::string& bytes, std::int64_t value, std::int64_t count) {
-  bytes.append(reinterpret_cast<const char*>(&value), count);
-}
-
-}  // namespace
 
 IndexedDatasetBuilder::IndexedDatasetBuilder(StagedFiles& staged, std::string prefix,
                                              IntegerType type)
@@ -35,7 +30,7 @@ void IndexedDatasetBuilder::add_items(std::span<const std::int64_t> elements,
   require_size("elements of the items", count_of(elements),
                std::accumulate(lengths.begin(), lengths.end(), std::int64_t{0}));
   add_elements(elements);
-  for (const std::int64_t length : lengths) add_length(length);
+  add_lengths(lengths);
 }
 
 void IndexedDatasetBuilder::add_dataset(const IndexedDataset& other) {
@@ -50,57 +45,74 @@ void IndexedDatasetBuilder::add_dataset(const IndexedDataset& other) {
     }
   });
   other.scan_elements([&](std::span<const std::int64_t> elements) { add_elements(elements); });
-  other.scan_lengths([&](std::span<const std::int64_t> lengths) {
-    for (const std::int64_t length : lengths) add_length(length);
-  });
+  other.scan_lengths([&](std::span<const std::int64_t> lengths) { add_lengths(lengths); });
 }
 
 void IndexedDatasetBuilder::add_elements(std::span<const std::int64_t> elements) {
-  bytes_.clear();
+  std::int64_t least = 0;
+  std::int64_t most = 0;
   for (const std::int64_t value : elements) {
-    if (as_stored(type_, value) != value) {
-      throw InputError(fmt::format("{} does not fit the dataset's element type", value),
-                       "Choose the type with fitting_type.", {prefix_});
-    }
-    append_low_bytes(bytes_, value, bytes_of(type_));
+    least = std::min(least, value);
+    most = std::max(most, value);
   }
+  for (const std::int64_t value : {least, most}) {
+    if (as_stored(type_, value) == value) continue;
+    throw InputError(fmt::format("{} does not fit the dataset's element type", value),
+                     "Choose the type with fitting_type.", {prefix_});
+  }
+  bytes_.clear();
+  append_packed(type_, elements, bytes_);
   data_.write(bytes_);
   unlisted_elements_ += count_of(elements);
 }
 
-void IndexedDatasetBuilder::add_length(std::int64_t length) {
-  if (length < 0 || length > std::numeric_limits<std::int32_t>::max()) {
-    throw InputError(
-        fmt::format("an item of {} elements is outside the format's 0 to 2^31 - 1", length),
-        "Split the data.", {prefix_});
+void IndexedDatasetBuilder::add_lengths(std::span<const std::int64_t> lengths) {
+  constexpr std::size_t kLeastBlockLength = 4096;
+  std::int64_t element_count = 0;
+  for (const std::int64_t length : lengths) {
+    if (length < 0 || length > std::numeric_limits<std::int32_t>::max()) {
+      throw InputError(
+          fmt::format("an item of {} elements is outside the format's 0 to 2^31 - 1", length),
+          "Split the data.", {prefix_});
+    }
+    element_count += length;
   }
-  lengths_.put(length);
-  ++item_count_;
-  unlisted_elements_ -= length;
+  item_count_ += count_of(lengths);
+  unlisted_elements_ -= element_count;
+  last_lengths_.insert(last_lengths_.end(), lengths.begin(), lengths.end());
+  if (last_lengths_.size() < kLeastBlockLength) return;
+  lengths_.append(last_lengths_);
+  last_lengths_.clear();
 }
 
 void IndexedDatasetBuilder::finalize() {
   require_size("elements outside every item", unlisted_elements_, 0);
   end_document();
+  lengths_.append(last_lengths_);
   bytes_ = kIndexMagic;
-  const auto put = [&](std::int64_t value, std::int64_t byte_count) {
+  const auto put = [&](IntegerType type, std::span<const std::int64_t> values) {
     constexpr std::size_t kWrittenBytes = std::size_t{1} << 16U;
-    append_low_bytes(bytes_, value, byte_count);
+    append_packed(type, values, bytes_);
     if (bytes_.size() < kWrittenBytes) return;
     index_.write(bytes_);
     bytes_.clear();
   };
-  put(kIndexVersion, 8);
-  put(static_cast<std::int64_t>(type_), 1);
-  put(item_count_, 8);
-  put(count_of(documents_), 8);
-  for (Spool::Reader lengths = lengths_.read(); !lengths.at_end();) put(lengths.get(), 4);
-  std::int64_t offset = 0;
+  put(IntegerType::I64, std::array{kIndexVersion});
+  put(IntegerType::U8, std::array{static_cast<std::int64_t>(type_)});
+  put(IntegerType::I64, std::array{item_count_, count_of(documents_)});
   for (Spool::Reader lengths = lengths_.read(); !lengths.at_end();) {
-    put(offset, 8);
-    offset += lengths.get() * bytes_of(type_);
+    put(IntegerType::I32, lengths.next_block());
   }
-  for (const std::int64_t boundary : documents_) put(boundary, 8);
+  const std::int64_t width = bytes_of(type_);
+  std::int64_t offset = 0;
+  std::vector<std::int64_t> offsets;
+  for (Spool::Reader lengths = lengths_.read(); !lengths.at_end();) {
+    const std::span<const std::int64_t> block = lengths.next_block();
+    offsets.assign(block.begin(), block.end());
+    for (std::int64_t& entry : offsets) offset += width * std::exchange(entry, offset);
+    put(IntegerType::I64, offsets);
+  }
+  put(IntegerType::I64, documents_);
   index_.write(bytes_);
   data_.sync();
   index_.sync();

@@ -27,7 +27,8 @@ class IndexedDatasetBuilder {
   /// For items too long to hold: their elements and their lengths may come apart, in any order, as
   /// long as they add up in the end.
   void add_elements(std::span<const std::int64_t> elements);
-  void add_length(std::int64_t length);
+  void add_lengths(std::span<const std::int64_t> lengths);
+  void add_length(std::int64_t length) { add_lengths({&length, 1}); }
 
   /// Ends the document, writes the index and syncs both files. Call it once.
   void finalize();
@@ -39,6 +40,7 @@ class IndexedDatasetBuilder {
   FileWriter& data_;
   FileWriter& index_;
   Spool lengths_;
+  std::vector<std::int64_t> last_lengths_;  ///< Too few yet for a block of the spool.
   std::vector<std::int64_t> documents_ = {0};
   std::int64_t item_count_ = 0;
   std::int64_t unlisted_elements_ = 0;

@@ -3,11 +3,10 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cstring>
 #include <utility>
 
 #include "shardsim/core/error.h"
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/io/format_version.h"
 
 namespace shardsim::analysis {
@@ -67,15 +66,12 @@ IndexedDataset::Array IndexedDataset::offsets() const {
 
 std::vector<std::int64_t> IndexedDataset::read(const Array& array, Range range) const {
   const std::int64_t width = bytes_of(array.type);
-  std::vector<char> bytes(range.size() * width);
+  std::string bytes(range.size() * width, '\0');
   if (!array.file->read(array.start_byte + range.begin * width, bytes)) {
     refuse(array.file, "it is cut short");
   }
-  std::vector<std::int64_t> values(range.size());
-  for (std::int64_t i = 0; i < range.size(); ++i) {
-    std::memcpy(&values[i], &bytes[i * width], width);
-    values[i] = as_stored(array.type, values[i]);
-  }
+  std::vector<std::int64_t> values;
+  unpack(array.type, bytes, values);
   return values;
 }
 

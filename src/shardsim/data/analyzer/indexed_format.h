@@ -3,7 +3,10 @@
 #include <bit>
 #include <cstdint>
 #include <initializer_list>
+#include <span>
+#include <string>
 #include <string_view>
+#include <vector>
 
 // DeepSpeed's indexed dataset: a list of integer arrays, the items, in two files. PREFIX.bin has
 // the elements back to back. PREFIX.idx has, without padding:
@@ -47,5 +50,10 @@ enum class IntegerType : std::uint8_t { U8 = 1, I8, I16, I32, I64, U16, U32, U64
   }
   return I64;
 }
+
+/// Appends the low bytes of each value.
+void append_packed(IntegerType type, std::span<const std::int64_t> values, std::string& bytes);
+/// Replaces `values`.
+void unpack(IntegerType type, std::string_view bytes, std::vector<std::int64_t>& values);
 
 }  // namespace shardsim::analysis

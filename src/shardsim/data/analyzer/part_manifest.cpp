@@ -6,7 +6,8 @@
 #include <map>
 
 #include "shardsim/core/error.h"
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
+#include "shardsim/data/analyzer/measures.h"
 #include "shardsim/io/format_version.h"
 #include "shardsim/io/untrusted_json.h"
 
@@ -24,17 +25,14 @@ std::vector<std::pair<const char*, std::string>> settings_of(const Job& job) {
   for (const std::string_view name : kMetricNames) {
     if (job.wants(metric_named(name))) metrics.append(metrics.empty() ? "" : ",").append(name);
   }
-  std::string features;
-  for (const std::string& name : job.samples->feature_names()) {
-    features += fmt::format("{}{:?}", features.empty() ? "" : ",", name);
-  }
   return {{"metrics", metrics},
-          {"features", features},
+          {"features", listed_features(job)},
           {"num_embeddings", std::to_string(job.num_embeddings)}};
 }
 
 std::string data_of(const Job& job) {
-  return fmt::format("{} samples with digest {:016x}", job.samples->size(), job.samples->digest());
+  return fmt::format("{} {} with digest {:016x}", job.samples->size(), unit_of(job),
+                     job.samples->digest());
 }
 
 void require_same_job(const Job& job, std::int32_t id, const json& manifest) {
@@ -63,11 +61,18 @@ PartManifest parse_part(const Job& job, std::int32_t id, const json& manifest) {
   if (own_id != id) refuse_part(job, id, fmt::format("is a copy of worker {}'s", own_id));
   PartManifest part{
       .worker = {id, static_cast<std::int32_t>(count)},
-      .samples = {io::count_at(manifest, "first_sample"), io::count_at(manifest, "end_sample")},
+      .share = {io::count_at(manifest, "first_sample"), io::count_at(manifest, "end_sample")},
+      .note = manifest.contains("note") ? io::text_at(manifest, "note") : "",
       .id_counts = io::counts_at(manifest, "id_counts"),
       .longest_bags = io::counts_at(manifest, "longest_bags"),
       .checksum =
           io::member_of(manifest, "checksum", json::value_t::number_unsigned).get<std::uint64_t>()};
+  part.sample_count = part.share.size();
+  if (job.samples->is_split_by_file()) {
+    part.share = {io::count_at(manifest, "first_file"), io::count_at(manifest, "end_file")};
+    part.share_digest = io::member_of(manifest, "files_digest", json::value_t::number_unsigned)
+                            .get<std::uint64_t>();
+  }
   const std::size_t feature_count = job.samples->feature_names().size();
   io::require_format(
       part.id_counts.size() == feature_count && part.longest_bags.size() == feature_count,
@@ -131,16 +136,30 @@ void require_every_part(const Job& job, const std::map<std::int32_t, PartManifes
 
 std::string part_stem(std::int32_t worker_id) { return fmt::format("parts/worker{}", worker_id); }
 
+std::uint64_t digest_of_files_read(const Job& job, Range share) {
+  return job.samples->digest_of(job.wants(Metric::IdRarity) ? Range{0, job.samples->size()}
+                                                            : share);
+}
+
 std::string part_manifest_text(const Job& job, const PartManifest& part) {
   json manifest = {{"format", kPartFormat},
                    {"data", data_of(job)},
                    {"worker_id", part.worker.id},
                    {"num_workers", part.worker.count},
-                   {"first_sample", part.samples.begin},
-                   {"end_sample", part.samples.end},
+                   {"first_sample", part.share.begin},
+                   {"end_sample", part.share.end},
                    {"id_counts", part.id_counts},
                    {"longest_bags", part.longest_bags},
                    {"checksum", part.checksum}};
+  if (job.samples->is_split_by_file()) {
+    // The worker does not know how many samples come before its files.
+    manifest.update({{"first_sample", 0},
+                     {"end_sample", part.sample_count},
+                     {"first_file", part.share.begin},
+                     {"end_file", part.share.end},
+                     {"files_digest", part.share_digest}});
+  }
+  if (!part.note.empty()) manifest["note"] = part.note;
   for (const auto& [key, value] : settings_of(job)) manifest[key] = value;
   return manifest.dump() + "\n";
 }
@@ -161,14 +180,18 @@ std::vector<PartManifest> read_part_manifests(const Job& job,
   std::vector<PartManifest> ordered;
   std::int64_t end = 0;
   for (const auto& [id, part] : parts) {
-    const Range samples = part.samples;
-    if (samples.begin != end || samples.size() < 0 ||
-        (id == count - 1 && samples.end != job.samples->size())) {
+    const Range share = part.share;
+    const std::int64_t size = job.samples->size();
+    if (share.begin != end || share.size() < 0 || share.end > size ||
+        (id == count - 1 && share.end != size)) {
       refuse_part(job, id,
-                  fmt::format("has samples [{}, {}) of {}, but the parts before it end at {}",
-                              samples.begin, samples.end, job.samples->size(), end));
+                  fmt::format("has {} [{}, {}) of {}, but the parts before it end at {}",
+                              unit_of(job), share.begin, share.end, size, end));
     }
-    end = samples.end;
+    if (part.share_digest != digest_of_files_read(job, share)) {
+      refuse_part(job, id, "is stale: a file has changed since the worker read it");
+    }
+    end = share.end;
     ordered.push_back(part);
   }
   return ordered;
@@ -177,7 +200,7 @@ std::vector<PartManifest> read_part_manifests(const Job& job,
 void refuse_part(const Job& job, std::int32_t worker_id, const std::string& cause) {
   throw InputError(
       escape_controls(fmt::format("the part of worker {} {}", worker_id, cause)),
-      "Run that worker again. The workers and the merge need the same file and the same flags.",
+      "Run that worker again. The workers and the merge need the same files and the same flags.",
       {escape_controls(job.workspace.path_of(part_stem(worker_id) + ".json"))});
 }
 

@@ -19,14 +19,15 @@ void add_to_checksum(std::span<const std::int64_t> numbers, std::uint64_t& check
   for (const std::int64_t number : numbers) checksum = hash_id(number, checksum);
 }
 
+std::uint64_t first_checksum(const PartManifest& part) {
+  return part.note.empty() ? 0 : hash_id(part.sample_count, hash_text(part.note));
+}
+
 void write_part_values(StagedFiles& staged, const MetricValues& metric, PartManifest& part) {
   IndexedDatasetBuilder builder(staged, dataset_stem(part, metric.metric) + "_sample_to_metric",
                                 IntegerType::I64);
-  Spool::Reader values = metric.values.read();
-  const std::int64_t batch_size = staged.workspace().batch_size;
-  for (std::int64_t left = part.samples.size(); left > 0; left -= batch_size) {
-    std::vector<std::int64_t> batch(std::min(left, batch_size));
-    for (std::int64_t& value : batch) value = values.get();
+  for (Spool::Reader values = metric.values.read(); !values.at_end();) {
+    const std::span<const std::int64_t> batch = values.next_block();
     builder.add_items(batch, std::vector<std::int64_t>(batch.size(), 1));
     add_to_checksum(batch, part.checksum);
   }
@@ -52,20 +53,19 @@ void write_part_tallies(const Job& job, StagedFiles& staged,
 /// Adds one part after another, in the order in which each was written.
 class PartLoader {
  public:
-  explicit PartLoader(const Job& job)
-      : metrics(per_sample_metrics(job)), tallies(job.samples->feature_names().size()), job_(job) {}
+  explicit PartLoader(const Job& job) : whole(job), job_(job) {}
 
   void load(const PartManifest& part) {
-    checksum_ = 0;
-    for (MetricValues& metric : metrics) load_values(part, metric);
+    checksum_ = first_checksum(part);
+    whole.sample_count = saturating_add(whole.sample_count, part.sample_count);
+    for (MetricValues& metric : whole.metrics) load_values(part, metric);
     load_tallies(part);
     if (checksum_ != part.checksum) {
       refuse_part(job_, part.worker.id, "is damaged: its files are not those that it wrote");
     }
   }
 
-  std::vector<MetricValues> metrics;
-  std::vector<FeatureTally> tallies;
+  Measurements whole;
 
  private:
   [[nodiscard]] IndexedDataset open(const PartManifest& part, Metric metric, const char* suffix,
@@ -82,14 +82,15 @@ class PartLoader {
   }
 
   void load_values(const PartManifest& part, MetricValues& metric) {
-    open(part, metric.metric, "_sample_to_metric", part.samples.size())
+    open(part, metric.metric, "_sample_to_metric", part.sample_count)
         .scan_elements([&](std::span<const std::int64_t> values) {
           add_to_checksum(values, checksum_);
-          for (const std::int64_t value : values) metric.add(value);
+          metric.add(values);
         });
   }
 
   void load_tallies(const PartManifest& part) {
+    std::vector<FeatureTally>& tallies = whole.tallies;
     std::optional<IndexedDataset> ids;
     std::optional<IndexedDataset> counts;
     if (job_.wants(Metric::IdFrequency)) {
@@ -109,8 +110,7 @@ class PartLoader {
                        const std::vector<std::int64_t>& counts, FeatureTally& tally) {
     for (std::size_t i = 0; i < std::min(ids.size(), counts.size()); ++i) {
       add_to_checksum(std::array{ids[i], counts[i]}, checksum_);
-      std::int64_t& sum = tally.frequencies[ids[i]];
-      sum = saturating_add(sum, counts[i]);
+      tally.frequencies.add({ids[i], counts[i]});
     }
   }
 
@@ -123,41 +123,53 @@ class PartLoader {
 Range write_part(const Job& job, Worker worker) {
   const std::string role = "worker" + std::to_string(worker.id);
   const Job own = checked_job(job, role);
-  PartManifest part{.worker = worker, .samples = take_share(own, worker)};
-  // With nobody to ask how rare an id is, a worker counts all the samples itself.
-  const Range counted{0, own.wants(Metric::IdRarity) ? own.samples->size() : 0};
-  const std::vector<MetricValues> metrics =
-      measure_samples(own, part.samples, tally_features(own, counted));
-  const std::vector<FeatureTally> tallies = tally_features(own, part.samples);
+  const Range share = take_share(own, worker);
+  // Taken first, so that a file which changes while it is read makes the part stale.
+  PartManifest part{
+      .worker = worker, .share = share, .share_digest = digest_of_files_read(own, share)};
+  Measurements measured = measure_share(own, share);
+  if (own.wants(Metric::IdRarity)) {
+    // With nobody to ask how rare an id is, a worker counts the other shares too.
+    std::vector<FeatureTally> whole = measured.tallies;
+    tally_share(own, {0, share.begin}, whole);
+    tally_share(own, {share.end, own.samples->size()}, whole);
+    measure_rarity(own, whole, measured);
+  }
+  part.sample_count = measured.sample_count;
+  part.note = measured.note;
+  part.checksum = first_checksum(part);
   // Only now, so that workers wait for each other's writing and not for their measuring.
   StagedFiles staged(own.workspace, role);
-  for (const MetricValues& metric : metrics) write_part_values(staged, metric, part);
-  write_part_tallies(own, staged, tallies, part);
+  for (const MetricValues& metric : measured.metrics) write_part_values(staged, metric, part);
+  write_part_tallies(own, staged, measured.tallies, part);
   FileWriter& manifest = staged.create(part_stem(worker.id) + ".json");
   manifest.write(part_manifest_text(own, part));
   manifest.sync();
   staged.commit();
-  return part.samples;
+  return share;
 }
 
 Profile merge_parts(const Job& job, std::optional<std::int32_t> worker_count) {
   const Job own = checked_job(job, "merge");
   SHARDSIM_ASSERT(worker_count.value_or(1) > 0);
   PartLoader loader(own);
+  std::vector<std::string> notes;
   {
     const DirectoryLocks locks =
         lock_directories(*own.workspace.files, {.read = own.workspace.directory});
     for (const PartManifest& part : read_part_manifests(own, worker_count)) {
       loader.load(part);
-      if (own.on_progress) own.on_progress("merging", part.samples.end);
+      notes.push_back(part.note);
+      if (own.on_progress) own.on_progress("merging", loader.whole.sample_count);
     }
   }
+  loader.whole.note = own.samples->join_notes(notes);
   const std::unique_ptr<Device> device = make_cpu_device();
   const std::unique_ptr<Stream> stream = device->create_stream("merge");
   const std::unique_ptr<Communicator> alone = make_single_rank_communicator();
   Exchange ranks(*stream, *alone, own.workspace.batch_size);
-  return write_results(own, ranks, {0, own.samples->size()}, loader.metrics, loader.tallies)
-      .value();
+  const std::int64_t sample_count = loader.whole.sample_count;
+  return write_results(own, ranks, {0, sample_count}, sample_count, loader.whole).value();
 }
 
 }  // namespace shardsim::analysis

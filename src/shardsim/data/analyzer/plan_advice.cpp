@@ -6,7 +6,7 @@
 
 #include "shardsim/core/error.h"
 #include "shardsim/core/names.h"
-#include "shardsim/data/text.h"
+#include "shardsim/core/text.h"
 #include "shardsim/plan/estimate.h"
 #include "shardsim/plan/planner.h"
 #include "shardsim/plan/table_cut.h"

@@ -1,8 +1,6 @@
 #pragma once
 
-#include <array>
 #include <cstdint>
-#include <optional>
 #include <utility>
 #include <vector>
 
@@ -10,32 +8,46 @@
 
 namespace shardsim::analysis {
 
-/// Sorts more records than fit in memory: they go to a spool in sorted runs, which are merged as
-/// they are taken. Add them all, then take them all.
+/// A stable sort, by key, of more records than fit in memory. They go to a spool in radix-sorted
+/// runs, which are merged as they are taken. A run lists each key once, so the merge compares keys
+/// and not records. Add them all, then take them all.
 class RecordSorter {
  public:
-  /// Compared field by field.
-  using Record = std::array<std::int64_t, 3>;
-
   explicit RecordSorter(const Workspace& workspace);
   RecordSorter(const RecordSorter&) = delete;
   RecordSorter& operator=(const RecordSorter&) = delete;
 
-  void add(const Record& record);
+  void add(std::int64_t key, std::int64_t value) {
+    unsorted_.push_back({key, value});
+    ++size_;
+    if (count_of(unsorted_) == run_length_) end_run();
+  }
+  /// How many records are left.
   [[nodiscard]] std::int64_t size() const { return size_; }
-  /// The least record that is left.
-  [[nodiscard]] std::optional<Record> take();
+  /// The next `count` records, each as its key and then its value.
+  [[nodiscard]] std::vector<std::int64_t> take(std::int64_t count);
 
  private:
+  struct Record {
+    std::int64_t key;
+    std::int64_t value;
+  };
+  struct Run {
+    Spool::Reader numbers;  ///< For each key: the key, how many values it has, and those.
+    std::int64_t values_left = 0;
+  };
+
+  void radix_sort();
   void end_run();
-  void advance(std::size_t run);
+  void start_next_key(std::size_t run);
 
   std::int64_t run_length_;
   std::int64_t size_ = 0;
   std::vector<Record> unsorted_;
+  std::vector<Record> scratch_;
   Spool spool_;
-  std::vector<Spool::Reader> runs_;
-  std::vector<std::pair<Record, std::size_t>> heads_;  ///< A heap of each run's least record.
+  std::vector<Run> runs_;
+  std::vector<std::pair<std::int64_t, std::size_t>> heads_;  ///< A heap of each run's least key.
 };
 
 }  // namespace shardsim::analysis

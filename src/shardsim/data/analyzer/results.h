@@ -11,10 +11,10 @@ namespace shardsim::analysis {
 [[nodiscard]] std::vector<FeatureProfile> profiles_of(const Job& job,
                                                       const std::vector<FeatureTally>& tallies);
 
-/// The end of every analysis, on all its ranks: sorts their `metrics` of their `samples`, and has
-/// rank 0 write all the files. Only there does `whole`, the tallies of all samples, matter.
+/// The end of every analysis, on all its ranks: sorts their metrics of their `samples`, and has
+/// rank 0 write all the files. There, the tallies and the note must be those of all samples.
 [[nodiscard]] std::optional<Profile> write_results(const Job& job, Exchange& ranks, Range samples,
-                                                   const std::vector<MetricValues>& metrics,
-                                                   const std::vector<FeatureTally>& whole);
+                                                   std::int64_t sample_count,
+                                                   const Measurements& own);
 
 }  // namespace shardsim::analysis

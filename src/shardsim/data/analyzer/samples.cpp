@@ -1,132 +1,80 @@
 #include "shardsim/data/analyzer/samples.h"
 
-#include <fmt/core.h>
-
 #include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "shardsim/core/error.h"
 #include "shardsim/core/hash.h"
-#include "shardsim/data/analyzer/record_sorter.h"
-#include "shardsim/data/file_layout.h"
-#include "shardsim/data/text.h"
 
 namespace shardsim::analysis {
-namespace {
 
-/// In a record of (key, feature, id), the feature that only says that the key was seen.
-constexpr std::int64_t kNoFeature = -1;
-
-std::vector<std::string> chosen_features(const SampleReader& reader, SampleSelection selection) {
-  std::vector<std::string> features = std::move(selection.features);
-  const auto folded = [&](const std::string& name) {
-    return folded_feature_name(reader.format(), name);
-  };
-  const std::vector<std::string> known = reader.feature_names();
-  for (auto name = features.begin(); name != features.end(); ++name) {
-    const auto twin = std::ranges::find(features.begin(), name, folded(*name), folded);
-    // Two columns may have names that differ only in case.
-    if (twin == name || (*twin != *name && std::ranges::count(known, folded(*name), folded) > 1))
-      continue;
-    throw InputError(fmt::format("{} and {} are one column, whose ids would count twice",
-                                 excerpt(*twin), excerpt(*name)),
-                     "Give --feature once for each column.");
-  }
-  if (features.empty()) {
-    features = known;
-    std::erase_if(features, [&](const std::string& name) {
-      return !selection.group_by.empty() && folded(name) == folded(selection.group_by);
-    });
-  }
-  if (features.empty()) {
-    throw InputError("the file has no column of ids to measure", "Name one with --feature.");
-  }
-  return features;
-}
-
-// The key is the last of the bags.
-void add_to_group(const Bags& bags, const SampleReader& reader, const std::string& key_name,
-                  RecordSorter& sorter) {
-  if (bags.back().size() != 1) {
-    throw InputError(fmt::format("the row has {} ids in {}, so it belongs to no one sample",
-                                 bags.back().size(), excerpt(key_name)),
-                     "Give the row one, or make each row a sample with --by-row.",
-                     reader.location());
-  }
-  const std::int64_t key = bags.back().front();
-  const std::int64_t size_before = sorter.size();
-  for (std::int64_t feature = 0; feature + 1 < count_of(bags); ++feature) {
-    for (const std::int64_t id : bags[feature]) sorter.add({key, feature, id});
-  }
-  if (sorter.size() == size_before) sorter.add({key, kNoFeature, 0});
-}
-
-void add_groups(RecordSorter& sorter, SpooledSamples& samples) {
-  Bags bags(samples.feature_names().size());
-  for (auto record = sorter.take(); record;) {
-    for (const std::int64_t key = record->front(); record && record->front() == key;
-         record = sorter.take()) {
-      if ((*record)[1] != kNoFeature) bags[(*record)[1]].push_back((*record)[2]);
+std::string SampleSource::visit_blocks(Range share, const BlockVisitor& visitor) const {
+  constexpr std::int64_t kNumbersPerBlock = std::int64_t{1} << 15;
+  const std::size_t feature_count = feature_names().size();
+  Bags offsets(feature_count, {0});
+  Bags ids(feature_count);
+  std::int64_t sample_count = 0;
+  std::int64_t number_count = 0;
+  const auto flush = [&] {
+    std::vector<Column> columns(feature_count);
+    for (std::size_t i = 0; i < feature_count; ++i) columns[i] = {offsets[i], ids[i]};
+    visitor(sample_count, columns);
+    for (std::size_t i = 0; i < feature_count; ++i) {
+      offsets[i].resize(1);
+      ids[i].clear();
     }
-    samples.add(bags);
-    for (std::vector<std::int64_t>& bag : bags) bag.clear();
-  }
+    sample_count = number_count = 0;
+  };
+  visit(share, [&](const Bags& bags) {
+    for (std::size_t i = 0; i < feature_count; ++i) {
+      ids[i].insert(ids[i].end(), bags.at(i).begin(), bags.at(i).end());
+      offsets[i].push_back(count_of(ids[i]));
+      number_count += 1 + count_of(bags[i]);
+    }
+    ++sample_count;
+    if (number_count >= kNumbersPerBlock) flush();
+  });
+  if (sample_count > 0) flush();
+  return {};
 }
-
-}  // namespace
 
 SpooledSamples::SpooledSamples(const Workspace& workspace, std::vector<std::string> feature_names)
-    : feature_names_(std::move(feature_names)), spool_(workspace) {}
+    : feature_names_(std::move(feature_names)),
+      block_length_(workspace.batch_size),
+      spool_(workspace) {}
 
 void SpooledSamples::add(const Bags& bags) {
   require_size("bags of a sample", count_of(bags), count_of(feature_names_));
-  if (size_++ % kSamplesPerMark == 0) marks_.push_back(spool_.position());
   const auto put = [&](std::int64_t value) {
-    spool_.put(value);
+    last_block_.push_back(value);
     digest_ = hash_id(value, digest_);
   };
   for (const std::vector<std::int64_t>& bag : bags) {
     put(count_of(bag));
     for (const std::int64_t id : bag) put(id);
   }
+  ++size_;
+  if (count_of(last_block_) < block_length_) return;
+  spool_.append(last_block_);
+  last_block_.clear();
+  marks_.push_back({size_, spool_.position()});
 }
 
 void SpooledSamples::visit(Range samples, const std::function<void(const Bags&)>& visitor) const {
   SHARDSIM_ASSERT(0 <= samples.begin && samples.begin <= samples.end && samples.end <= size_);
-  if (samples.size() == 0) return;
-  const std::int64_t mark = samples.begin / kSamplesPerMark;
-  Spool::Reader reader = spool_.read({marks_[mark], spool_.position()});
+  const Mark start = *std::prev(std::ranges::upper_bound(marks_, samples.begin, {}, &Mark::sample));
+  Spool::Reader reader = spool_.read({start.position, spool_.position()});
+  std::span<const std::int64_t> numbers;
   Bags bags(feature_names_.size());
-  for (std::int64_t sample = mark * kSamplesPerMark; sample < samples.end; ++sample) {
+  for (std::int64_t sample = start.sample; sample < samples.end; ++sample) {
+    if (numbers.empty()) numbers = reader.at_end() ? last_block_ : reader.next_block();
     for (std::vector<std::int64_t>& bag : bags) {
-      bag.resize(reader.get());
-      for (std::int64_t& id : bag) id = reader.get();
+      bag.assign(numbers.begin() + 1, numbers.begin() + 1 + numbers.front());
+      numbers = numbers.subspan(1 + bag.size());
     }
     if (sample >= samples.begin) visitor(bags);
   }
-}
-
-SpooledSamples read_samples(SampleReader& reader, SampleSelection selection,
-                            const Workspace& workspace,
-                            const std::function<void(std::int64_t)>& on_row) {
-  const std::string key = selection.group_by;
-  std::vector<std::string> columns = chosen_features(reader, std::move(selection));
-  SpooledSamples samples(workspace, columns);
-  if (!key.empty()) columns.push_back(key);
-  reader.select(columns);
-
-  RecordSorter grouped(workspace);
-  Sample sample;
-  for (std::int64_t row = 1; reader.next(sample); ++row) {
-    if (key.empty()) {
-      samples.add(sample.bags);
-    } else {
-      add_to_group(sample.bags, reader, key, grouped);
-    }
-    if (on_row) on_row(row);
-  }
-  add_groups(grouped, samples);
-  return samples;
 }
 
 }  // namespace shardsim::analysis

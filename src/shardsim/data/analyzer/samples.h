@@ -2,30 +2,59 @@
 
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <string>
 #include <vector>
 
 #include "shardsim/data/analyzer/spool.h"
-#include "shardsim/data/sample_reader.h"
 
 namespace shardsim::analysis {
+
+/// One feature's bags of consecutive samples.
+struct Column {
+  /// Sample i has the ids from offsets[i] to offsets[i + 1]. The first offset is 0.
+  std::span<const std::int64_t> offsets;
+  std::span<const std::int64_t> ids;
+};
+
+/// Gets a number of samples, and a column of them for each feature.
+using BlockVisitor = std::function<void(std::int64_t, const std::vector<Column>&)>;
+
+/// Data that workers can read in shares, by column. A share is a range of the samples or, where
+/// they cannot be counted without reading them, of the files.
+class BlockSource {
+ public:
+  virtual ~BlockSource() = default;
+
+  [[nodiscard]] virtual std::vector<std::string> feature_names() const = 0;
+  [[nodiscard]] virtual bool is_split_by_file() const { return false; }
+  /// The number of samples, or of files.
+  [[nodiscard]] virtual std::int64_t size() const = 0;
+  /// Stands for the data, so that workers can tell whether they were given the same.
+  [[nodiscard]] virtual std::uint64_t digest() const = 0;
+  /// Stands for some of the files, so that a merge can tell that their part is stale.
+  [[nodiscard]] virtual std::uint64_t digest_of(Range /*files*/) const { return 0; }
+
+  /// Returns a note, in UTF-8, of how the share was read. The analyzer only passes it on.
+  virtual std::string visit_blocks(Range share, const BlockVisitor& visitor) const = 0;
+  /// One note for those of all shares. It may throw, and then no results are written.
+  [[nodiscard]] virtual std::string join_notes(const std::vector<std::string>& /*notes*/) const {
+    return {};
+  }
+};
 
 /// One sample: a list of ids for each feature.
 using Bags = std::vector<std::vector<std::int64_t>>;
 
-/// Samples that can be read from any place, any number of times.
-class SampleSource {
+/// Samples that can be read one by one, from any place, any number of times.
+class SampleSource : public BlockSource {
  public:
-  virtual ~SampleSource() = default;
-
-  [[nodiscard]] virtual std::vector<std::string> feature_names() const = 0;
-  [[nodiscard]] virtual std::int64_t size() const = 0;
-  /// Of the contents, so that workers can tell whether they saw the same data.
-  [[nodiscard]] virtual std::uint64_t digest() const = 0;
   virtual void visit(Range samples, const std::function<void(const Bags&)>& visitor) const = 0;
+
+  std::string visit_blocks(Range share, const BlockVisitor& visitor) const override;
 };
 
-/// Samples that are added one by one, and kept in a spool.
+/// Samples that are added one by one, and kept in a spool. The digest is of all their ids.
 class SpooledSamples final : public SampleSource {
  public:
   SpooledSamples(const Workspace& workspace, std::vector<std::string> feature_names);
@@ -38,26 +67,18 @@ class SpooledSamples final : public SampleSource {
   void visit(Range samples, const std::function<void(const Bags&)>& visitor) const override;
 
  private:
-  static constexpr std::int64_t kSamplesPerMark = 4096;
+  struct Mark {
+    std::int64_t sample = 0;
+    std::int64_t position = 0;
+  };
 
   std::vector<std::string> feature_names_;
+  std::int64_t block_length_;
   Spool spool_;
-  std::vector<std::int64_t> marks_;  ///< Positions in the spool to start reading from.
+  std::vector<std::int64_t> last_block_;  ///< Each bag's length, and then its ids.
+  std::vector<Mark> marks_ = {{}};        ///< Where each block starts, the last too.
   std::int64_t size_ = 0;
   std::uint64_t digest_ = 0;
 };
-
-/// How the rows of a data file become samples.
-struct SampleSelection {
-  std::vector<std::string> features;  ///< Empty: all but `group_by`.
-  /// The rows that share this column's id are one sample, in ascending order of that id, wherever
-  /// they are in the file. Empty: a row is a sample.
-  std::string group_by;
-};
-
-/// Reads all that `reader` has left, once. `on_row` gets the number of rows so far.
-[[nodiscard]] SpooledSamples read_samples(SampleReader& reader, SampleSelection selection,
-                                          const Workspace& workspace,
-                                          const std::function<void(std::int64_t)>& on_row = {});
 
 }  // namespace shardsim::analysis

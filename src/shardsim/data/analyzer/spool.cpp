@@ -1,12 +1,14 @@
 #include "shardsim/data/analyzer/spool.h"
 
-#include <algorithm>
+#include <array>
+#include <cstring>
 #include <utility>
 
 #include "shardsim/core/error.h"
+#include "shardsim/data/analyzer/indexed_format.h"
 #include "shardsim/io/interruption.h"
 
-// Values are LEB128: seven bits a byte, the lowest first, with the top bit set on all but the last.
+// A block is its type and its length, as two 64-bit numbers, and then its values.
 namespace shardsim::analysis {
 
 std::string Workspace::path_of(const std::string& name) const {
@@ -15,10 +17,14 @@ std::string Workspace::path_of(const std::string& name) const {
 
 Spool::Spool(Workspace workspace) : workspace_(std::move(workspace)) {}
 
-void Spool::put(std::int64_t value) {
-  auto bits = static_cast<std::uint64_t>(value);
-  for (; bits >= 0x80U; bits >>= 7U) tail_.push_back(static_cast<char>(bits | 0x80U));
-  tail_.push_back(static_cast<char>(bits));
+void Spool::append(std::span<const std::int64_t> block) {
+  std::uint64_t used_bits = 0;
+  for (const std::int64_t value : block) used_bits |= static_cast<std::uint64_t>(value);
+  const auto most = static_cast<std::int64_t>(used_bits);
+  const IntegerType type = most < 0 ? IntegerType::I64 : fitting_type(0, most);
+  append_packed(IntegerType::I64, std::array{static_cast<std::int64_t>(type), count_of(block)},
+                tail_);
+  append_packed(type, block, tail_);
   if (count_of(tail_) >= workspace_.batch_size) spill();
 }
 
@@ -38,34 +44,39 @@ void Spool::spill() {
   tail_.clear();
 }
 
-std::int64_t Spool::Reader::get() {
-  std::uint64_t bits = 0;
-  for (unsigned shift = 0; shift < 64; shift += 7) {
-    if (next_ == buffer_.size()) fill();
-    const auto byte = static_cast<unsigned char>(buffer_[next_++]);
-    bits |= std::uint64_t{byte & 0x7fU} << shift;
-    if (byte < 0x80U) break;
-  }
-  return static_cast<std::int64_t>(bits);
+std::span<const std::int64_t> Spool::Reader::next_block() {
+  load_block();
+  next_ = block_.size();
+  return block_;
 }
 
-void Spool::Reader::fill() {
-  // A merge has a reader for every run, so each holds little.
-  constexpr std::int64_t kReadBytes = 4096;
-  SHARDSIM_ASSERT(unread_.size() > 0);
-  const std::int64_t on_disk = spool_->spilled_bytes_ - unread_.begin;
-  const std::int64_t count = std::min(unread_.size(), kReadBytes);
-  if (on_disk <= 0) {
-    buffer_.assign(spool_->tail_, -on_disk, count);
-  } else {
-    buffer_.resize(std::min(count, on_disk));
-    if (!spool_->file_ || !spool_->file_->read(unread_.begin, buffer_)) {
-      throw EnvironmentError("a temporary file in " + spool_->workspace_.directory +
-                             " is shorter than what was written to it");
-    }
-  }
-  unread_.begin += count_of(buffer_);
+std::vector<std::int64_t> Spool::Reader::get(std::int64_t count) {
+  std::vector<std::int64_t> values(count);
+  for (std::int64_t& value : values) value = get();
+  return values;
+}
+
+void Spool::Reader::load_block() {
+  std::array<std::int64_t, 2> header{};
+  std::memcpy(header.data(), next_bytes(sizeof header).data(), sizeof header);
+  const auto type = static_cast<IntegerType>(header[0]);
+  unpack(type, next_bytes(header[1] * bytes_of(type)), block_);
   next_ = 0;
+}
+
+// Only whole blocks are spilled, so none is partly in the file.
+std::string_view Spool::Reader::next_bytes(std::int64_t count) {
+  SHARDSIM_ASSERT(count <= unread_.size());
+  const std::int64_t start = std::exchange(unread_.begin, unread_.begin + count);
+  if (start >= spool_->spilled_bytes_) {
+    return std::string_view(spool_->tail_).substr(start - spool_->spilled_bytes_, count);
+  }
+  bytes_.resize(count);
+  if (!spool_->file_ || !spool_->file_->read(start, bytes_)) {
+    throw EnvironmentError("a temporary file in " + spool_->workspace_.directory +
+                           " is shorter than what was written to it");
+  }
+  return bytes_;
 }
 
 }  // namespace shardsim::analysis

@@ -2,7 +2,10 @@
 
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "shardsim/core/index.h"
 #include "shardsim/io/file_system.h"
@@ -21,31 +24,39 @@ struct Workspace {
   [[nodiscard]] std::string path_of(const std::string& name) const;
 };
 
-/// A growing list of integers of any length. All but its end is in a file without a name, which
-/// vanishes even if the process is killed. Small values that are not negative take the least room.
+/// A growing list of blocks of integers, each in the narrowest type that holds it. All but its end
+/// is in a file without a name, which vanishes even if the process is killed.
 class Spool {
  public:
-  /// Valid while the spool stays where it is.
+  /// Valid while the spool stays where it is. Read it by blocks or by values, not both.
   class Reader {
    public:
-    [[nodiscard]] bool at_end() const { return next_ == buffer_.size() && unread_.size() == 0; }
-    [[nodiscard]] std::int64_t get();
+    [[nodiscard]] bool at_end() const { return next_ == block_.size() && unread_.size() == 0; }
+    /// Valid until the next call.
+    [[nodiscard]] std::span<const std::int64_t> next_block();
+    [[nodiscard]] std::int64_t get() {
+      while (next_ == block_.size()) load_block();
+      return block_[next_++];
+    }
+    [[nodiscard]] std::vector<std::int64_t> get(std::int64_t count);
 
    private:
     friend class Spool;
     Reader(const Spool& spool, Range positions) : spool_(&spool), unread_(positions) {}
-    void fill();
+    void load_block();
+    [[nodiscard]] std::string_view next_bytes(std::int64_t count);
 
     const Spool* spool_;
     Range unread_;
-    std::string buffer_;
+    std::string bytes_;
+    std::vector<std::int64_t> block_;
     std::size_t next_ = 0;
   };
 
   explicit Spool(Workspace workspace);
 
-  void put(std::int64_t value);
-  /// Where the next value goes.
+  void append(std::span<const std::int64_t> block);
+  /// Where the next block goes.
   [[nodiscard]] std::int64_t position() const { return spilled_bytes_ + count_of(tail_); }
 
   [[nodiscard]] Reader read() const { return {*this, {0, position()}}; }

@@ -39,6 +39,13 @@ function meter(part, whole, label, hue = HUES[0]) {
   return el('span.meter', el('span.meter-track', el('span', { style: { width: share(part, whole), '--hue': hue } })), el('span', label));
 }
 
+/** How the data was read, in the terminal's words. Its first line is the title and a remark. */
+function dataSection(text) {
+  const [title, ...lines] = text.trimEnd().split('\n');
+  return text && section({ id: 'reading', title: 'Data', remark: title.replace(/^Data +/, '') },
+    el('div.card', el('pre.message', printableLines(lines.join('\n')))));
+}
+
 /** Text to paste elsewhere. Where the clipboard is closed to a page, the button selects it. */
 function copyable(label, text) {
   // A line must not break at the hyphens of a flag.

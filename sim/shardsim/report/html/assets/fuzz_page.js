@@ -72,7 +72,7 @@ function fuzzPage(report) {
     fuzzVerdict(report), uncheckedList(report.unchecked), notCoveredList(report.not_covered),
     report.failures.length > 0 && section({ id: 'findings', title: 'Failures', remark: 'The first of each check.' },
       el('div.stack', report.failures.map(failureCard))),
-    coverageSection(report),
+    dataSection(report.data), coverageSection(report),
     skipped.length > 0 && section({ id: 'skipped', title: 'Skipped', remark: 'These cases prove nothing.' },
       el('div.card', dataTable(['cases>', 'reason'], skipped, ([reason, count]) => [commas(count), reason]))),
   ];

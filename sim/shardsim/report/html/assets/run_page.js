@@ -51,7 +51,7 @@ function runPage(report) {
   const findings = findingSection(topics, worlds);
   return [
     runVerdict(report, topics, unchecked, warnings), findings, uncheckedList(unchecked),
-    notCoveredList(report.not_covered), warningList(warnings),
+    notCoveredList(report.not_covered), warningList(warnings), dataSection(report.data),
     section({ id: 'checks', title: 'Checks', remark: 'By world size.' }, checkGrid(worlds, findings?.reveal)),
     worldChooser(worlds, worlds.find((world) => 'remark' in world)),
   ];

@@ -1,0 +1,208 @@
+// NumPy's .npy arrays, and .npz archives of them. An array's first axis is the samples.
+#include <arrow/buffer.h>
+#include <minizip/unzip.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <fstream>
+
+#include "shardsim/readers/cells.h"
+#include "shardsim/readers/table.h"
+
+namespace shardsim::sim::readers {
+namespace {
+
+/// Gives this many bytes, or fewer at the end.
+using ReadBytes = std::function<std::int64_t(char*, std::int64_t)>;
+using Archive = std::shared_ptr<void>;
+
+Archive open_archive(const std::string& path) {
+  Archive archive(unzOpen64(path.c_str()), [](void* open) { unzClose(open); });
+  if (unzGoToFirstFile(archive.get()) != UNZ_OK) throw std::runtime_error("no zip directory");
+  return archive;
+}
+
+class NumpyArray {
+ public:
+  /// `member` is empty for a .npy file.
+  NumpyArray(const std::string& path, const std::string& member)
+      : location_{escape_controls(path)} {
+    if (member.empty()) {
+      read_ = [file = std::make_shared<std::ifstream>(path)](char* out, std::int64_t size) {
+        return file->read(out, size).gcount();
+      };
+    } else {
+      archive_ = open_archive(path);
+      unzLocateFile(archive_.get(), member.c_str(), 1);
+      unzOpenCurrentFile(archive_.get());
+      read_ = [file = archive_.get()](char* out, std::int64_t size) {
+        return unzReadCurrentFile(file, out, size);
+      };
+    }
+    const std::string magic = take(8);
+    const std::string size = take(magic[6] == 1 ? 2 : 4);
+    if (!magic.starts_with("\x93NUMPY")) fail("no array starts here");
+    const std::string header =
+        take(static_cast<std::uint8_t>(size[0]) + 256 * static_cast<std::uint8_t>(size[1]));
+    const auto after = [&](std::string_view key, char end) {
+      const std::size_t at =
+          std::min(header.find(key), header.size() - std::min(header.size(), key.size())) +
+          key.size();
+      return at > header.size() ? "" : header.substr(at, header.find(end, at) - at);
+    };
+    const std::map<std::string, std::shared_ptr<arrow::DataType>> types = {
+        {"|b1", arrow::uint8()},   {"|u1", arrow::uint8()},  {"|i1", arrow::int8()},
+        {"<u2", arrow::uint16()},  {"<i2", arrow::int16()},  {"<u4", arrow::uint32()},
+        {"<i4", arrow::int32()},   {"<u8", arrow::uint64()}, {"<i8", arrow::int64()},
+        {"<f4", arrow::float32()}, {"<f8", arrow::float64()}};
+    const std::string sizes = after("'shape': (", ')');
+    const auto shape = split_at(sizes, ", ");
+    row_count = shape.empty() ? -1 : parse_id(shape[0]).value_or(-1);
+    width = shape.size() == 2 ? parse_id(shape[1]).value_or(0) : 1;
+    const auto type = types.find(after("'descr': '", '\''));
+    if (type == types.end() || row_count < 0 || shape.size() > 2 || width < 1 ||
+        width > (1 << 20) || (width > 1 && after("'fortran_order': ", ',') != "False")) {
+      throw InputError("this array is not rows of numbers: " + excerpt(header),
+                       "Save little-endian numbers on one or two axes, after np.ascontiguousarray.",
+                       location_);
+    }
+    type_ = type->second;
+    left_ = row_count;
+  }
+
+  /// The next rows, end to end.
+  Column next(std::int64_t rows) {
+    const auto bytes = arrow::Buffer::FromString(take(rows * width * type_->byte_width()));
+    // Closing an archive's member compares its checksum.
+    if (char extra = 0;
+        (left_ -= rows) == 0 &&
+        (read_(&extra, 1) != 0 || (archive_ && unzCloseCurrentFile(archive_.get()) != UNZ_OK))) {
+      fail("its length or checksum is wrong");
+    }
+    return arrow::MakeArray(arrow::ArrayData::Make(type_, rows * width, {nullptr, bytes}));
+  }
+
+  std::int64_t row_count = 0;
+  std::int64_t width = 0;
+
+ private:
+  std::string take(std::int64_t size) {
+    std::string bytes(size, '\0');
+    if (read_(bytes.data(), size) != size) fail("it ends too soon");
+    return bytes;
+  }
+
+  [[noreturn]] void fail(const std::string& cause) const {
+    throw InputError("the NumPy data is cut short or damaged: " + cause,
+                     "Copy or download the file again.", location_);
+  }
+
+  SourceLocation location_;
+  Archive archive_;
+  ReadBytes read_;
+  std::shared_ptr<arrow::DataType> type_;
+  std::int64_t left_ = 0;
+};
+
+class NumpyTable final : public Table {
+ public:
+  explicit NumpyTable(const DataFile& file) {
+    encoding = "NumPy";
+    for (const std::string& path : file.companions) add_array(path, "");
+    if (LineReader(file.path).start().starts_with("\x93NUMPY")) {
+      add_array(file.path, "");
+      return;
+    }
+    const Archive archive = open_archive(file.path);
+    do {
+      std::array<char, 1024> name{};
+      unzGetCurrentFileInfo64(archive.get(), nullptr, name.data(), name.size() - 1, nullptr, 0,
+                              nullptr, 0);
+      if (!std::string_view(name.data()).ends_with(".npy")) {
+        throw InputError("this is a zip archive or a spreadsheet, with " + excerpt(name.data()),
+                         "Unpack it, or export it as CSV.", {escape_controls(file.path)});
+      }
+      add_array(file.path, name.data());
+    } while (unzGoToNextFile(archive.get()) == UNZ_OK);
+  }
+
+  [[nodiscard]] bool holds_text(std::size_t /*column*/) const override { return false; }
+
+  Blocks read(const std::vector<std::size_t>& columns, Range /*rows*/) override {
+    std::map<std::pair<std::string, std::string>, std::shared_ptr<NumpyArray>> arrays;
+    std::int64_t width = 1;
+    for (const std::size_t column : columns) {
+      auto& array = arrays[places_[column].array];
+      if (!array)
+        array =
+            std::make_shared<NumpyArray>(places_[column].array.first, places_[column].array.second);
+      width = std::max(width, array->width);
+    }
+    return [=, this, row = std::int64_t{0}]() mutable -> std::optional<Block> {
+      if (row == row_count) return std::nullopt;
+      Block block{
+          .rows = {row, std::min(*row_count, row + std::min(kBlockRows, (1 << 20) / width))}};
+      row = block.rows.end;
+      std::map<const NumpyArray*, Column> values;
+      for (const auto& [name, array] : arrays) values[array.get()] = array->next(block.rows.size());
+      for (const std::size_t column : columns) {
+        const NumpyArray& array = *arrays.at(places_[column].array);
+        block.columns.push_back(column_of(values[&array], array.width, places_[column].index));
+      }
+      return block;
+    };
+  }
+
+ private:
+  struct Place {
+    std::pair<std::string, std::string> array;  ///< Its file, and its name in an archive.
+    std::optional<std::int64_t> index;          ///< On the second axis. Without it, a row is a bag.
+  };
+
+  static Column column_of(const Column& values, std::int64_t width,
+                          std::optional<std::int64_t> index) {
+    if (width == 1) return values;
+    if (!index)
+      return checked(
+          arrow::FixedSizeListArray::FromArrays(values, static_cast<std::int32_t>(width)));
+    const std::int64_t size = values->type()->byte_width();
+    const std::string_view all(*values->data()->buffers[1]);
+    std::string bytes;
+    for (std::size_t at = *index * size; at < all.size(); at += width * size)
+      bytes += all.substr(at, size);
+    return arrow::MakeArray(
+        arrow::ArrayData::Make(values->type(), values->length() / width,
+                               {nullptr, arrow::Buffer::FromString(std::move(bytes))}));
+  }
+
+  /// MLPerf's arrays take the names of Criteo's columns.
+  void add_array(const std::string& path, const std::string& member) {
+    const NumpyArray array(path, member);
+    if (row_count.value_or(array.row_count) != array.row_count) {
+      throw InputError("the arrays have " + std::to_string(*row_count) + " and " +
+                           std::to_string(array.row_count) + " rows",
+                       "Give each a row for each sample.", {escape_controls(path)});
+    }
+    row_count = array.row_count;
+    std::string name = std::filesystem::path(member.empty() ? path : member).stem();
+    if (name.ends_with("label") || name.ends_with("labels")) name = member.empty() ? "label" : name;
+    if (parse_id(name)) name = "cat_" + name;
+    const bool is_matrix = name.ends_with("dense") || name.ends_with("sparse");
+    for (std::int64_t i = 0; i < (is_matrix ? array.width : 1); ++i) {
+      const bool is_dense = name.ends_with("dense");
+      if (is_dense) dense.push_back(header.size());
+      header.push_back(is_matrix ? (is_dense ? "int_" : "cat_") + std::to_string(i) : name);
+      places_.push_back({{path, member}, is_matrix ? std::optional(i) : std::nullopt});
+    }
+  }
+
+  std::vector<Place> places_;
+};
+
+}  // namespace
+
+std::unique_ptr<Table> open_numpy(const DataFile& file) {
+  return std::make_unique<NumpyTable>(file);
+}
+
+}  // namespace shardsim::sim::readers

@@ -1,0 +1,157 @@
+"""The ids and numbers that each type of Parquet, Arrow IPC and NumPy gives."""
+
+import datetime
+import decimal
+import json
+import zipfile
+
+import numpy
+import pyarrow as pa
+import pyarrow.feather
+import pyarrow.parquet
+from command_case import CommandCase
+
+HUGE = 2**64 - 1
+FORMATS = {"d.parquet": pyarrow.parquet.write_table, "d.arrow": pyarrow.feather.write_feather}
+
+
+class ColumnarCase(CommandCase):
+    def scenario(self, features, samples):
+        tables = "".join(
+            f'[[tables]]\nname = "t{i}"\nfeature_names = ["{name}"]\nnum_embeddings = 101\n'
+            "embedding_dim = 4\nmanaged_collision.kind = 'hash'\n"
+            for i, name in enumerate(features)
+        )
+        return self.write("m.toml", f"world_size = 1\nsteps = 1\nbatch_size = {samples}\n{tables}")
+
+    def bags(self, path, feature="a", samples=3):
+        self.result("run", self.scenario([feature], samples), "--data", path, "--record", "r.json")
+        record = json.loads((self.folder / "r.json").read_text())
+        (lookup,) = record["steps"][0]["ranks"][0]["lookups"]
+        return [[id % 2**64 for id in bag] for bag in lookup["ids"]]
+
+    def refusal(self, path, feature="a"):
+        return self.result("run", self.scenario([feature], 3), "--data", path, status=2)["error"]
+
+    def each_format(self, column):
+        for name, write in FORMATS.items():
+            write(pa.table({"a": column}), self.folder / name)
+        return list(FORMATS)
+
+
+class ArrowTypes(ColumnarCase):
+    def test_ids_are_exact_in_every_type(self):
+        lists = [[HUGE, 2**53 + 1], [], [7]]
+        for column, bags in [
+            (pa.array([HUGE, None, 2**53 + 1], pa.uint64()), [[HUGE], [], [2**53 + 1]]),
+            (pa.array([-1, 0, 5], pa.int8()), [[HUGE], [0], [5]]),
+            (pa.array([2**32 - 1, 0, 5], pa.uint32()), [[2**32 - 1], [0], [5]]),
+            (pa.array([4.0, float("nan"), None]), [[4], [], []]),
+            (pa.array([decimal.Decimal(HUGE), None, 3], pa.decimal128(20)), [[HUGE], [], [3]]),
+            (pa.array([str(HUGE), None, "1|2"], pa.large_string()), [[HUGE], [], [1, 2]]),
+            (pa.array(["9", None, "9"]).dictionary_encode(), [[9], [], [9]]),
+            (pa.array(lists, pa.list_(pa.uint64())), lists),
+            (pa.array(lists, pa.large_list(pa.uint64())), lists),
+            (pa.array([[1, None, 2], None, [None]]), [[1, 2], [], []]),
+            (pa.array([[[1], [2, 3]], [None, []], [[4]]]), [[1, 2, 3], [], [4]]),
+            (pa.array([[1, 2], [5, 6], [3, 4]], pa.list_(pa.int32(), 2)), [[1, 2], [5, 6], [3, 4]]),
+            (pa.array([["1", "2"], None, ["3"]]), [[1, 2], [], [3]]),
+        ]:
+            for name in self.each_format(column):
+                self.assertEqual(self.bags(name), bags, (name, column.type))
+
+    def test_text_is_the_id_that_it_is_in_csv(self):
+        words = ["Köln", "New York", "Köln"]
+        expected = self.bags(self.write("d.csv", "a,b\n" + "".join(f"{w},1\n" for w in words)))
+        self.assertEqual(len({id for (id,) in expected}), 2)
+        for column in [
+            pa.array(words),
+            pa.array(words).dictionary_encode(),
+            pa.array([[word] for word in words]),
+            pa.array([word.encode() for word in words]),
+        ]:
+            for name in self.each_format(column):
+                self.assertEqual(self.bags(name), expected)
+
+    def test_a_field_of_a_struct_is_a_column(self):
+        for name in self.each_format(pa.array([{"x": 1, "id": [2, 3]}, None, {"x": 4, "id": [5]}])):
+            self.assertEqual(self.bags(name, "a.id"), [[2, 3], [], [5]])
+
+    def test_what_is_no_id_is_refused_with_its_row(self):
+        for column, cause in [
+            (pa.array([1.0, 2.5, 3.0]), "fraction"),
+            (pa.array([1.0, 2.0**53, 3.0]), "lost digits"),
+            (pa.array([1.0, 2.0**24, 3.0], pa.float32()), "lost digits"),
+            (pa.array([[], [{"id": 1, "weight": 0.5}], []]), "struct"),
+            (pa.array([[], [(1, 0.5)], []], pa.map_(pa.int64(), pa.float32())), "type"),
+        ]:
+            for name in self.each_format(column):
+                error = self.refusal(name)
+                self.assertIn(cause, error["cause"])
+                self.assertIn('"a"', error["cause"])
+                self.assertEqual((error["file"], error["line"]), (name, 2))
+
+    def test_times_of_any_unit_order_the_samples(self):
+        noon = datetime.datetime(2024, 1, 31, 12, tzinfo=datetime.UTC)
+        for name, unit, id, hours in [("p0", "ms", 1, 2), ("p1", "ns", 2, 0), ("p2", "us", 3, 1)]:
+            time = pa.array([noon + datetime.timedelta(hours=hours)], pa.timestamp(unit, "UTC"))
+            pyarrow.parquet.write_table(pa.table({"a": [id], "at": time}), self.folder / name)
+        scenario = self.scenario(["a"], 3)
+        self.result("run", scenario, "--data", "p*", "--set", "data.sort_by=at", "--record", "r")
+        record = json.loads((self.folder / "r").read_text())
+        self.assertEqual(record["steps"][0]["ranks"][0]["lookups"][0]["ids"], [[2], [3], [1]])
+
+    def test_only_the_columns_needed_are_read(self):
+        path = self.folder / "d.parquet"
+        pyarrow.parquet.write_table(pa.table({"a": [1, 2, 3], "b": ["x", "y", "z"]}), path)
+        chunk = pyarrow.parquet.read_metadata(path).row_group(0).column(1)
+        with path.open("r+b") as file:
+            file.seek(chunk.dictionary_page_offset)
+            file.write(b"\xff" * chunk.total_compressed_size)
+        self.assertEqual(self.bags("d.parquet"), [[1], [2], [3]])
+        self.assertIn("damaged", self.refusal("d.parquet", "b")["cause"])
+
+    def test_a_hive_folders_values_are_columns(self):
+        columns = pa.table({"a": [1, 2, 3], "shop": [7, None, 5]})
+        pyarrow.parquet.write_to_dataset(columns, self.folder / "t", partition_cols=["shop"])
+        self.assertEqual(self.bags("t"), [[3], [1], [2]])
+        self.assertEqual(self.bags("t", "shop"), [[5], [7], []])
+
+
+class NumpyArrays(ColumnarCase):
+    def setUp(self):
+        super().setUp()
+        self.sparse = numpy.arange(3 * 26, dtype=numpy.int32).reshape(3, 26)
+        numpy.save(self.folder / "day_0_dense.npy", numpy.ones((3, 13), numpy.float32))
+        numpy.save(self.folder / "day_0_labels.npy", numpy.array([[0], [1], [0]], numpy.int32))
+
+    def test_mlperfs_three_arrays_are_one_table(self):
+        numpy.save(self.folder / "day_0_sparse.npy", self.sparse)
+        for path in ["day_0_sparse.npy", "day_0_*.npy"]:
+            self.assertEqual(self.bags(path, "cat_2"), [[2], [28], [54]])
+        data = self.result("train", self.scenario(["C3"], 3), "--data", "day_0_*")["data"]
+        self.assertEqual((data["rows"], data["label"], len(data["dense"])), (3, "label", 13))
+        self.assertFalse(data["dense_are_counts"])
+
+    def test_mlperfs_multi_hot_archive_has_a_bag_in_each_row(self):
+        bags = {str(i): self.sparse[:, : 1 + i % 3] + i for i in range(26)}
+        for save in [numpy.savez, numpy.savez_compressed]:
+            save(self.folder / "day_0_sparse_multi_hot.npz", **bags)
+            self.assertEqual(self.bags("day_0_*", "cat_1"), [[1, 2], [27, 28], [53, 54]])
+        numpy.save(self.folder / "day_0_sparse.npy", self.sparse)
+        self.assertIn("both one-hot and multi-hot", self.refusal("day_0_*", "cat_1")["cause"])
+
+    def test_arrays_that_would_be_misread_are_refused(self):
+        for array, cause in [
+            (self.sparse[:2], "3 and 2 rows"),
+            (numpy.asfortranarray(self.sparse), "not rows of numbers"),
+            (self.sparse.astype(">i4"), "not rows of numbers"),
+            (self.sparse.astype(object), "not rows of numbers"),
+        ]:
+            numpy.save(self.folder / "day_0_sparse.npy", array)
+            self.assertIn(cause, self.refusal("day_0_sparse.npy", "cat_0")["cause"])
+
+    def test_a_spreadsheet_is_named_as_one(self):
+        with zipfile.ZipFile(self.folder / "d.xlsx", "w") as archive:
+            archive.writestr("xl/workbook.xml", "<workbook/>")
+        self.assertIn("spreadsheet", self.refusal("d.xlsx")["cause"])

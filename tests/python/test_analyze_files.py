@@ -203,6 +203,14 @@ class OwnShareTest(AnalyzeCase):
         self.work("csv", 1, 2, metrics=ALL)
         self.assertIn("worker 0 is stale", self.refusal("csv", "--merge", metrics=ALL)["cause"])
 
+    def test_a_part_is_stale_after_a_change_deep_inside_a_text_file(self):
+        rows = "1,2\n" * 100_000
+        self.write("csv/a.csv", "shop,item\n1,2\n")
+        self.write("csv/b.csv", f"shop,item\n{rows}3,4\n{rows}")
+        self.work("csv", 0, 1)
+        self.write("csv/b.csv", f"shop,item\n{rows}3,5\n{rows}")
+        self.assertIn("stale", self.refusal("csv", "--merge")["cause"])
+
     def test_a_changed_note_is_refused(self):
         self.write_parts("csv")
         self.work("csv", 0, 1)
@@ -229,6 +237,14 @@ class OwnShareTest(AnalyzeCase):
         alone = self.analyze("*.csv", "--text-column", "item", out="alone")
         shared = self.analyze("*.csv", "--text-column", "item", "--world", 2)
         self.assertEqual((self.written(), shared["data"]), (self.written("alone"), alone["data"]))
+
+    def test_a_share_may_not_take_for_a_null_what_the_first_takes_for_a_word(self):
+        self.write("a.csv", "shop,region\n1,EU\n2,SA\n")
+        self.write("b.csv", "shop,region\n3,NA\n4,NA\n")
+        self.assertEqual(self.ids_by_feature("*.csv"), {"shop": 4, "region": 4})
+        self.assertIn('NA and the like in "region"', self.refusal("*.csv", "--world", 2)["cause"])
+        flags = ["--world", 2, "--text-column", "region"]
+        self.assertEqual(self.ids_by_feature("*.csv", *flags), {"shop": 4, "region": 4})
 
 
 class ColumnsTest(AnalyzeCase):

@@ -213,9 +213,11 @@ BagReader::BagReader(const Cells& preview, std::string separator, bool is_text)
   }
 }
 
-std::string BagReader::kind() const {
-  const std::string kind = base == 16 ? "hexadecimal" : has_text_ ? "hashed text" : "integers";
-  return joined_by_.empty() || is_text_ ? kind : kind + ", joined by " + excerpt(joined_by_);
+void BagReader::describe(FeatureSummary& summary) const {
+  summary.kind = base == 16 ? "hexadecimal" : has_text_ ? "hashed text" : "integers";
+  if (!joined_by_.empty() && !is_text_) summary.kind += ", joined by " + excerpt(joined_by_);
+  summary.holds_words = holds_words_;
+  summary.has_missing_words = has_missing_words_;
 }
 
 void BagReader::read(const Column& ids, const Column& weights, BagColumn& bags) {
@@ -300,7 +302,10 @@ void BagReader::add_real(double value, double exact_limit) {
 
 void BagReader::add_cell(std::string_view cell) {
   if (is_text_ || cell.empty() || parse_id(cell)) return add_text(cell);
-  if (!holds_words_ && is_missing_cell(cell)) return add_null();
+  if (is_missing_cell(cell)) {
+    has_missing_words_ = !base;
+    return holds_words_ ? add_text(cell) : add_null();
+  }
   const auto inside = inside_of_list(cell);
   if (!separator_.empty() && !inside && cell.find(separator_) != cell.npos) joined_by_ = separator_;
   if (!inside && joined_by_.empty() && !holds_words_) joined_by_ = mark_between_numbers(cell);

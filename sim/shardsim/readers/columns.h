@@ -33,7 +33,8 @@ class BagReader {
   BagReader(const Cells& preview, std::string separator, bool is_text);
 
   void read(const Column& ids, const Column& weights, BagColumn& bags);
-  [[nodiscard]] std::string kind() const;
+  /// Fills in how the cells were read.
+  void describe(FeatureSummary& summary) const;
 
   /// Criteo's ids are numbers, in a base that each file shows.
   std::optional<int> base;
@@ -51,6 +52,7 @@ class BagReader {
   std::string separator_;
   bool is_text_;
   bool holds_words_;
+  bool has_missing_words_ = false;
   bool has_integers_ = false;
   bool has_text_ = false;
   bool has_decimal_commas_ = false;

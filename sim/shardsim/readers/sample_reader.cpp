@@ -290,7 +290,7 @@ DataSummary SampleReader::summary() const {
     return layout.columns[column].shown();
   };
   for (const Impl::Feature& feature : reader.features) {
-    summary.features.emplace_back(feature.summary).kind = feature.reader.kind();
+    feature.reader.describe(summary.features.emplace_back(feature.summary));
     is_used[feature.column] = is_used[feature.weights.value_or(feature.column)] = true;
   }
   if (reader.text_column) is_used[*reader.text_column] = true;

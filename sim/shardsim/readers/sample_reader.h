@@ -64,6 +64,8 @@ struct FeatureSummary {
   std::int64_t shortest_bag = 0;
   std::int64_t longest_bag = 0;
   std::int64_t wrapped_count = 0;
+  bool holds_words = false;  ///< Then NA and the like are ids, and otherwise nulls.
+  bool has_missing_words = false;
 };
 
 /// How the rows that were read so far were understood.

@@ -12,7 +12,8 @@
 namespace shardsim::sim {
 
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(FeatureSummary, name, column, kind, weights, id_count,
-                                   shortest_bag, longest_bag, wrapped_count)
+                                   shortest_bag, longest_bag, wrapped_count, holds_words,
+                                   has_missing_words)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DataSummary, file_count, encoding, format, header, row_count,
                                    features, label, dense, dense_are_counts, unused)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(ReadingNote, summary, warnings)
@@ -36,6 +37,13 @@ void add_feature_summary(const FeatureSummary& more, std::size_t worker,
         escape_controls(fmt::format("worker {} read {} as {}, but those before it as {}", worker,
                                     excerpt(sum.name), more.kind, sum.kind)),
         "Settle it with --bag-separator or --text-column, or leave the work undivided.");
+  }
+  // Undivided, every row would be read as the first share's are.
+  if (more.has_missing_words && more.holds_words != sum.holds_words) {
+    throw InputError(
+        escape_controls(fmt::format("worker {} read NA and the like in {} as {}, unlike the first",
+                                    worker, excerpt(sum.name), more.holds_words ? "ids" : "nulls")),
+        "Make them ids with --text-column, or leave the work undivided.");
   }
   if (more.id_count > 0 && (sum.id_count == 0 || more.kind.size() > sum.kind.size())) {
     sum.kind = more.kind;

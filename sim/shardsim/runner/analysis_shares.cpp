@@ -16,14 +16,14 @@ std::uint64_t chain_digest(std::uint64_t digest, std::uint64_t more) {
   return hash_id(static_cast<std::int64_t>(more), digest);
 }
 
-// The end of a gzip or zip file holds a checksum of its contents, so there this covers everything.
-std::uint64_t digest_of_file_ends(const std::string& path) {
-  constexpr std::int64_t kEndBytes = std::int64_t{1} << 16;
+std::uint64_t digest_of_file(const std::string& path) {
+  constexpr std::int64_t kReadBytes = std::int64_t{1} << 18;
   const std::unique_ptr<FileReader> file = local_file_system().open(path);
   const std::int64_t size = file ? file->size() : 0;
-  std::string bytes(std::min(size, kEndBytes), '\0');
+  std::string bytes;
   std::uint64_t digest = hash_id(size, 0);
-  for (const std::int64_t offset : {std::int64_t{0}, size - count_of(bytes)}) {
+  for (std::int64_t offset = 0; offset == 0 || offset < size; offset += kReadBytes) {
+    bytes.resize(std::min(size - offset, kReadBytes));
     if (!file || !file->read(offset, bytes)) {
       throw InputError("the file is missing, or is being changed",
                        "Keep the data as it is until the parts are merged.",
@@ -97,9 +97,9 @@ std::uint64_t FileShares::digest_of(Range share) const {
   for (std::int64_t i = share.begin; is_by_file() && i < share.end; ++i) {
     std::optional<std::uint64_t>& known = file_digests_[i];
     if (!known) {
-      std::uint64_t own = digest_of_file_ends(files_[i].path);
+      std::uint64_t own = digest_of_file(files_[i].path);
       for (const std::string& path : files_[i].companions) {
-        own = chain_digest(own, digest_of_file_ends(path));
+        own = chain_digest(own, digest_of_file(path));
       }
       known = own;
     }

@@ -30,7 +30,7 @@ class FileShares {
 
   /// Of the files' footers if they are Parquet, and else of their names.
   [[nodiscard]] std::uint64_t digest() const { return digest_; }
-  /// For shares of files: of each one's size and of the bytes at both its ends.
+  /// For shares of files: of all their bytes.
   [[nodiscard]] std::uint64_t digest_of(Range share) const;
 
  private:

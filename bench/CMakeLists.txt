@@ -5,7 +5,7 @@ file(GLOB bench_files CONFIGURE_DEPENDS *_bench.cpp)
 foreach(file IN LISTS bench_files)
   cmake_path(GET file STEM name)
   add_executable(${name} ${file})
-  target_link_libraries(${name} PRIVATE shardsim_sim shardsim::arrow benchmark::benchmark_main)
+  target_link_libraries(${name} PRIVATE shardsim_tools shardsim::arrow benchmark::benchmark_main)
 endforeach()
 
 # Our side of bench/compare: bench/workers/lookup_worker.cpp makes lookup_worker.
@@ -15,12 +15,6 @@ file(GLOB worker_files CONFIGURE_DEPENDS workers/*_worker.cpp)
 foreach(file IN LISTS worker_files)
   cmake_path(GET file STEM name)
   add_executable(${name} ${file})
-  target_link_libraries(${name} PRIVATE shardsim_sim nlohmann_json::nlohmann_json)
-  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
+  target_link_libraries(${name} PRIVATE shardsim_tools nlohmann_json::nlohmann_json)
   add_dependencies(comparison_workers ${name})
 endforeach()
-
-# Times under a sanitizer mean nothing. The targets stay, to give clang-tidy their commands.
-if(SHARDSIM_SANITIZERS)
-  set_property(DIRECTORY PROPERTY EXCLUDE_FROM_ALL TRUE)
-endif()

@@ -17,8 +17,8 @@
 
 #include "child_cost.h"
 #include "shardsim/data/analyzer/indexed_builder.h"
-#include "shardsim/runner/analysis_run.h"
-#include "shardsim/runner/analysis_samples.h"
+#include "tools/analyze/analysis_run.h"
+#include "tools/analyze/analysis_samples.h"
 
 namespace shardsim::analysis {
 namespace {

@@ -13,11 +13,11 @@
 #include <string>
 #include <vector>
 
-#include "shardsim/bugs/analyzers.h"
 #include "shardsim/bugs/substitutes.h"
-#include "shardsim/device/control_groups.h"
 #include "shardsim/fuzz/campaign.h"
-#include "shardsim/runner/analysis_run.h"
+#include "shardsim/os/control_groups.h"
+#include "tools/analyze/analysis_bugs.h"
+#include "tools/analyze/analysis_run.h"
 
 namespace shardsim::sim::fuzz {
 namespace {

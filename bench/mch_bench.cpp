@@ -3,9 +3,9 @@
 
 #include <cmath>
 
+#include "shardsim/collision/remapper.h"
 #include "shardsim/core/names.h"
 #include "shardsim/core/random.h"
-#include "shardsim/modules/remapper.h"
 #include "shardsim/plan/planner.h"
 
 namespace shardsim {

@@ -5,9 +5,8 @@
 #include <string>
 
 #include "child_cost.h"
-#include "program_allocator.h"
-#include "shardsim/runner/run.h"
-#include "shardsim/scenario/format.h"
+#include "shardsim/scenario/format/format.h"
+#include "shardsim/verify/run.h"
 
 namespace shardsim::sim {
 namespace {

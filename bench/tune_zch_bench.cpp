@@ -7,7 +7,7 @@
 
 #include "child_cost.h"
 #include "shardsim/core/random.h"
-#include "shardsim/tuning/sweep.h"
+#include "tools/tune_zch/sweep.h"
 
 namespace shardsim::sim {
 namespace {

@@ -1,14 +1,13 @@
-// Whole verified cases, with every check, the oracle and the twin. Run it from the repository's
-// root.
+// Whole verified cases, with every check, the oracle and the unfused reference. Run it from the
+// repository's root.
 #include <benchmark/benchmark.h>
 
 #include <string>
 
-#include "program_allocator.h"
 #include "shardsim/core/names.h"
 #include "shardsim/fuzz/outcome.h"
-#include "shardsim/runner/run.h"
-#include "shardsim/scenario/format.h"
+#include "shardsim/scenario/format/format.h"
+#include "shardsim/verify/run.h"
 
 namespace shardsim::sim {
 namespace {

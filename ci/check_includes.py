@@ -8,30 +8,27 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-# A layer may include itself and those before it, and all of src/ comes before sim/. A public
-# header, at the top of a tree, is in no layer: what it includes is held to its includer's rules.
+# A layer may include itself and those before it, also in the trees before its own. A public header,
+# at the top of a tree, is in no layer: what it includes is held to its includer's rules.
 LAYERS = {
-    "src": "core plan device tensor comm kernels modules sharded io data train".split(),
-    "sim": (
-        "runtime readers scenario oracle checks bugs runner targets tuning fuzz report testing cli"
-    ).split(
+    "src/shardsim": "core os plan device comm kernels collision embedding checkpoint data train",
+    "sim/shardsim": (
+        "runtime backend readers scenario oracle bugs checks verify fuzz report testing"
     ),
+    "tools": "cli torchrec train analyze tune_zch reshard plan repro run fuzz program",
 }
-# So it is with these, which put values into text for any layer.
-OPEN_HEADERS = {
-    "sim/shardsim/report/json_values.h",
-    "sim/shardsim/report/text.h",
-    "sim/shardsim/report/remap_figures.h",
-}
-# The oracle shares no arithmetic with the library, so it sees only what says what to model.
-SEEN_BY_ORACLE = (
-    "sim/shardsim/oracle/",
+ORDER = [f"{tree}/{layer}/" for tree, layers in LAYERS.items() for layer in layers.split()]
+# An oracle shares no arithmetic with the library, so it sees only what says what to model.
+ORACLES = ("sim/shardsim/oracle/", "tools/analyze/analysis_model.")
+SEEN_BY_ORACLES = (
+    *ORACLES,
     "src/shardsim/core/",
-    "src/shardsim/io/file_system.h",
-    "sim/shardsim/scenario/dealt_step.h",
+    "src/shardsim/os/file_system.h",
+    "sim/shardsim/scenario/batches/step_inputs.h",
 )
 # Nothing else, and so nothing that judges or that searches, knows which bug is injected.
-KNOW_THE_BUGS = {"bugs", "runner", "cli"}
+BUGS = ("sim/shardsim/bugs/", "tools/analyze/analysis_bugs.")
+KNOW_THE_BUGS = (*BUGS, "sim/shardsim/verify/", "tools/analyze/analysis_run.", "tools/repro/")
 
 INCLUDE = re.compile(r'^\s*#\s*include\s*[<"]([^>"]+)[>"]')
 SUFFIXES = {".h", ".hpp", ".cpp", ".cuh", ".cu", ".inc"}
@@ -41,8 +38,8 @@ Graph = dict[Path, list[tuple[int, Path]]]
 
 def read_includes(root: Path) -> Graph:
     """Maps each source to the (line, file) of each of its includes that is the project's own."""
-    bases = [root / tree for tree in LAYERS]
-    sources = [p for base in bases for p in base.glob("shardsim/**/*") if p.suffix in SUFFIXES]
+    bases = [root / "src", root / "sim"]
+    sources = [p for tree in LAYERS for p in (root / tree).glob("**/*") if p.suffix in SUFFIXES]
     graph: Graph = {}
     for source in sorted(sources):
         includes = graph[source.relative_to(root)] = []
@@ -66,34 +63,32 @@ def reachable(graph: Graph, start: Path) -> set[Path]:
     return seen
 
 
-def layer_of(path: Path) -> str | None:
+def layer_of(path: str) -> str | None:
     """None for a public header."""
-    return path.parts[2] if len(path.parts) > 3 else None
+    return next((layer for layer in ORDER if path.startswith(layer)), None)
 
 
-def objection(source: Path, header: Path) -> str | None:
+def objection(source: str, header: str) -> str | None:
     """Why `source` may not include `header`, both of which are in the graph, or None."""
-    tree, layer, header_layer = source.parts[0], layer_of(source), layer_of(header)
-    if tree == "src" and header.parts[0] == "sim":
+    if source.startswith("src/") and not header.startswith("src/"):
         return "the library must not know the simulator"
-    if layer == "oracle" and not header.as_posix().startswith(SEEN_BY_ORACLE):
+    if source.startswith("sim/") and header.startswith("tools/"):
+        return "the simulator must not know the tools"
+    if source.startswith(ORACLES) and not header.startswith(SEEN_BY_ORACLES):
         return "the oracle must stay independent of it"
-    if header_layer == "bugs" and layer not in KNOW_THE_BUGS:
-        return "only the runner and the commands may know the bugs"
-    layers = LAYERS[tree]
-    is_open = header_layer is None or header.as_posix() in OPEN_HEADERS
-    if is_open or header.parts[0] != tree or layer not in layers:
-        return None
-    if header_layer not in layers[: layers.index(layer) + 1]:
-        return f"{header_layer}/ is a later layer than {layer}/"
+    if header.startswith(BUGS) and (not source.startswith(KNOW_THE_BUGS) or "/targets/" in source):
+        return "only the code that injects the bugs may know them"
+    layer, header_layer = layer_of(source), layer_of(header)
+    if layer and header_layer and ORDER.index(header_layer) > ORDER.index(layer):
+        return f"{header_layer} is a later layer than {layer}"
     return None
 
 
 def problems(root: Path) -> Iterator[str]:
-    for tree, layers in LAYERS.items():
-        for folder in sorted((root / tree / "shardsim").glob("*")):
-            if folder.is_dir() and folder.name not in layers:
-                yield f"{folder.relative_to(root)}: not one of the layers in ci/check_includes.py"
+    for tree in LAYERS:
+        for folder in sorted((root / tree).glob("*")):
+            if folder.is_dir() and f"{tree}/{folder.name}/" not in ORDER:
+                yield f"{tree}/{folder.name}: not one of the layers in ci/check_includes.py"
     graph = read_includes(root)
     if not graph:
         yield f"{root}: no sources found"
@@ -102,9 +97,9 @@ def problems(root: Path) -> Iterator[str]:
             for header in [included, *sorted(reachable(graph, included))]:
                 is_known = header in graph
                 if (
-                    reason := objection(source, header)
+                    reason := objection(source.as_posix(), header.as_posix())
                     if is_known
-                    else "that is outside src/shardsim and sim/shardsim"
+                    else "that is outside src/, sim/ and tools/"
                 ):
                     yield f"{source}:{line}: brings in {header}, but {reason}"
                     break

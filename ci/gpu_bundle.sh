@@ -5,7 +5,7 @@
 bundle_name=shardsim-gpu
 bundle_manifest=BUNDLE
 bundle_limit_bytes=$((50 << 20))
-device_test_programs=(gpu_tests gpu_kernels_tests)
+device_test_programs=(gpu_tests)
 gpu_programs=(shardsim gpu_bench "${device_test_programs[@]}")
 # It is opened at run time, so ldd does not name it. The tests compare dense layers with the CPU's.
 blas_library=libopenblas.so.0

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -37,6 +38,11 @@ def hash_of_file(path: str) -> str:
     # A unity file names its sources by their whole paths.
     contents = portable(Path(path).read_text(errors="surrogateescape"))
     return hashlib.sha256(contents.encode(errors="surrogateescape")).hexdigest()
+
+
+def without_precompiled_header(unit: Unit) -> Unit:
+    """clang cannot read g++'s, and without it a missing include shows."""
+    return {**unit, "command": re.sub(r" -Winvalid-pch -include \S+", "", unit["command"])}
 
 
 def files_read_by(unit: Unit) -> list[str] | None:
@@ -84,10 +90,18 @@ def main() -> int:
     arguments = parser.parse_args()
 
     units = json.loads((Path(arguments.build) / "compile_commands.json").read_text())
-    units = [u for u in units if not u["file"].endswith(".cu") and arguments.only in u["file"]]
+    units = [
+        without_precompiled_header(unit)
+        for unit in units
+        if not unit["file"].endswith((".cu", "cmake_pch.hxx.cxx"))
+        and arguments.only in unit["file"]
+    ]
+    database = Path(arguments.build) / "tidy"
+    database.mkdir(exist_ok=True)
+    (database / "compile_commands.json").write_text(json.dumps(units))
     version = run([TIDY, "--version"]).stdout.strip().splitlines()[0]
     with ThreadPoolExecutor(arguments.jobs) as pool:
-        outcomes = list(pool.map(functools.partial(check, arguments.build, version), units))
+        outcomes = list(pool.map(functools.partial(check, str(database), version), units))
     counts = (f"{outcomes.count(outcome)} {outcome}" for outcome in ("clean", "cached", "failed"))
     print(f"clang-tidy: {len(units)} units: {', '.join(counts)}")
     return 1 if "failed" in outcomes or not units else 0

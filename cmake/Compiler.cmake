@@ -18,7 +18,12 @@ if(PROJECT_IS_TOP_LEVEL)
     # Relative paths let several checkouts share one cache.
     set(CMAKE_CXX_COMPILER_LAUNCHER
         ${CMAKE_COMMAND} -E env CCACHE_BASEDIR=${PROJECT_SOURCE_DIR} CCACHE_NOHASHDIR=1
-        ${SHARDSIM_CCACHE})
+        CCACHE_SLOPPINESS=pch_defines,time_macros ${SHARDSIM_CCACHE})
+  endif()
+  include(CheckLinkerFlag)
+  check_linker_flag(CXX -fuse-ld=lld SHARDSIM_HAS_LLD)
+  if(SHARDSIM_HAS_LLD)
+    add_link_options(-fuse-ld=lld)
   endif()
 endif()
 

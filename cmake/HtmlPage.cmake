@@ -7,4 +7,4 @@ add_custom_command(
           -P ${html_folder}/bundle.cmake
   DEPENDS ${html_folder}/bundle.cmake ${html_assets}
   VERBATIM)
-target_sources(shardsim_sim PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/html_template.cpp)
+target_sources(shardsim_text_formats PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/html_template.cpp)

@@ -19,12 +19,13 @@ if(arrow_is_from_wheel)
 endif()
 
 set_target_properties(shardsim_sim PROPERTIES EXPORT_NAME sim)
-install(TARGETS shardsim shardsim_sim EXPORT shardsim-targets
+set_target_properties(shardsim_simulator PROPERTIES EXPORT_NAME simulator)
+install(TARGETS shardsim shardsim_simulator shardsim_sim EXPORT shardsim-targets
         ARCHIVE DESTINATION ${CMAKE_INSTALL_LIBDIR} COMPONENT library
         INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY src/shardsim sim/shardsim DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}
         COMPONENT library FILES_MATCHING PATTERN *.h PATTERN *.cuh
-        REGEX "/shardsim/(cli|report/html/assets)$" EXCLUDE)
+        REGEX "/shardsim/report/html/assets$" EXCLUDE)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/shardsim)
 install(EXPORT shardsim-targets NAMESPACE shardsim:: DESTINATION ${package_folder}

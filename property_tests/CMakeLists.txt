@@ -3,7 +3,7 @@ find_package(rapidcheck CONFIG REQUIRED)
 include(GoogleTest)
 
 add_executable(property_tests)
-shardsim_add_sources(property_tests ${CMAKE_CURRENT_SOURCE_DIR})
+shardsim_add_sources(property_tests FOLDERS .)
 target_include_directories(property_tests PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_options(property_tests PRIVATE -O0)
 target_link_libraries(property_tests PRIVATE shardsim_sim rapidcheck GTest::gtest_main)

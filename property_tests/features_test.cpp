@@ -6,7 +6,7 @@
 #include <map>
 
 #include "property_tests/property.h"
-#include "tests/runner/run_support.h"
+#include "tests/verify/run_support.h"
 
 namespace shardsim::sim {
 namespace {

@@ -9,7 +9,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "shardsim/scenario/format.h"
+#include "shardsim/scenario/format/format.h"
 
 namespace shardsim::sim {
 namespace {

@@ -3,8 +3,8 @@
 #include <functional>
 #include <string>
 
-#include "shardsim/runner/run.h"
-#include "shardsim/scenario/generator.h"
+#include "shardsim/fuzz/generate/generator.h"
+#include "shardsim/verify/run.h"
 
 namespace shardsim::sim {
 

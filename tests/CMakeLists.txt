@@ -6,38 +6,44 @@ if(SHARDSIM_SANITIZERS STREQUAL "thread")
   return()
 endif()
 
-# One program per folder (tests/plan makes plan_tests), so that work on one layer builds one.
-function(shardsim_add_test_program name folder)
+# All test programs share this target's settings and its precompiled header.
+add_library(test_settings INTERFACE)
+# Optimising GoogleTest's macros doubles the build and speeds up nothing under test.
+target_compile_options(test_settings INTERFACE -O0)
+target_link_libraries(test_settings INTERFACE shardsim_tools shardsim_sim shardsim::arrow fmt::fmt
+  GTest::gmock GTest::gtest_main hwy::hwy nlohmann_json::nlohmann_json ZLIB::ZLIB)
+
+function(shardsim_add_test_program name)
   add_executable(${name})
-  shardsim_add_sources(${name} ${folder})
-  target_include_directories(${name} PRIVATE ${PROJECT_SOURCE_DIR})
-  # Optimising GoogleTest's macros doubles the build and speeds up nothing under test.
-  target_compile_options(${name} PRIVATE -O0)
-  target_link_libraries(${name} PRIVATE shardsim_sim shardsim::arrow GTest::gmock GTest::gtest_main
-                                        fmt::fmt hwy::hwy nlohmann_json::nlohmann_json)
+  shardsim_add_sources(${name} FOLDERS ${ARGN})
+  target_link_libraries(${name} PRIVATE test_settings)
+  if(name STREQUAL "unit_tests")
+    shardsim_precompile(${name} gmock/gmock.h gtest/gtest.h)
+  else()
+    target_precompile_headers(${name} REUSE_FROM unit_tests)
+  endif()
+  # Some tests start the real program, which lies beside them.
+  add_dependencies(${name} shardsim_program)
   gtest_discover_tests(${name} DISCOVERY_MODE PRE_TEST WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endfunction()
 
-file(GLOB test_files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*_test.cpp)
-list(TRANSFORM test_files REPLACE "/.*" "" OUTPUT_VARIABLE test_folders)
-list(REMOVE_DUPLICATES test_folders)
-foreach(folder IN LISTS test_folders)
+# The other programs replace operator new, go into ci/gpu's bundle, run under mpirun, and wrap the
+# CUDA runtime.
+set(own_programs allocation gpu mpi nccl)
+file(GLOB folders CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */*_test.cpp)
+list(TRANSFORM folders REPLACE "/.*" "")
+list(REMOVE_DUPLICATES folders)
+list(REMOVE_ITEM folders ${own_programs})
+shardsim_add_test_program(unit_tests ${folders})
+foreach(folder IN LISTS own_programs)
   shardsim_add_test_program(${folder}_tests ${folder})
 endforeach()
 
 if(SHARDSIM_HAS_MPI)
   target_compile_definitions(mpi_tests PRIVATE SHARDSIM_TESTS_HAVE_MPI)
   target_link_libraries(mpi_tests PRIVATE MPI::MPI_CXX)
+  set_target_properties(mpi_tests PROPERTIES DISABLE_PRECOMPILE_HEADERS ON)
 endif()
-
-target_link_libraries(bugs_tests PRIVATE shardsim_cli)
-
-target_link_libraries(parsers_tests PRIVATE ZLIB::ZLIB)
-target_link_libraries(readers_tests PRIVATE ZLIB::ZLIB)
-
-# Some of these tests start the real program, which lies beside them.
-target_link_libraries(cli_tests PRIVATE shardsim_cli)
-add_dependencies(cli_tests shardsim_program)
 
 find_package(Python3 3.11 QUIET COMPONENTS Interpreter)
 if(Python3_FOUND)

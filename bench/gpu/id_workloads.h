@@ -2,8 +2,8 @@
 
 #include <numeric>
 
-#include "shardsim/modules/pool_shard.h"
-#include "shardsim/modules/remap_step.h"
+#include "shardsim/embedding/pool_shard.h"
+#include "shardsim/embedding/remap_step.h"
 #include "shardsim/plan/planner.h"
 #include "workload.h"
 

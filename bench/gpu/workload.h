@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "shardsim/core/random.h"
-#include "shardsim/modules/parts.h"
+#include "shardsim/embedding/parts.h"
 
 namespace shardsim::gpu_bench {
 

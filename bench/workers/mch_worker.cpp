@@ -4,7 +4,7 @@
 // that many equal training steps, and writes their rows, and the rows with new owners, to files.
 
 #include "requests.h"
-#include "shardsim/modules/remapper.h"
+#include "shardsim/collision/remapper.h"
 #include "shardsim/plan/planner.h"
 #include "table_request.h"
 

@@ -13,10 +13,10 @@
 #include <numeric>
 
 #include "requests.h"
+#include "shardsim/backend/mpi_launch.h"
 #include "shardsim/comm/mpi_session.h"
 #include "shardsim/device/cpu_device.h"
-#include "shardsim/runtime/mpi_launch.h"
-#include "shardsim/sharded/sharded_embeddings.h"
+#include "shardsim/embedding/sharded/sharded_embeddings.h"
 #include "shardsim/train/dlrm.h"
 #include "table_request.h"
 
@@ -49,7 +49,7 @@ class StepWorker {
       bags_.lengths.insert(bags_.lengths.end(), bags_.stride, keys.at("bag_length").get<int>());
     }
     embeddings_ = std::make_unique<ShardedEmbeddings>(config, world_, *stream_);
-    for (const auto& shard : embeddings_->held_shards()) write_first_weights(*shard);
+    for (const auto& shard : embeddings_->held_shards()) write_initial_weights(*shard);
     gradients_ =
         upload(*stream_, read_array<float>(own_file(request.at("gradients"))), "gradients");
     if (request.contains("dlrm")) {
@@ -71,7 +71,7 @@ class StepWorker {
   }
 
   /// As `first_weights` in bench/comparison/torchrec_step.py.
-  void write_first_weights(TableShard& held) const {
+  void write_initial_weights(TableShard& held) const {
     constexpr std::int64_t kRowsAtOnce = 256;
     const Shard& shard = embeddings_->plan().tables[held.table()].shards[held.shard()];
     for (std::int64_t first = 0; first < shard.rows.size(); first += kRowsAtOnce) {
@@ -151,8 +151,8 @@ std::string pipe_of(const std::string& folder, Rank rank) {
 void take_own_cores(const Communicator& world) {
   cpu_set_t cores;
   if (::sched_getaffinity(0, sizeof cores, &cores) != 0 || CPU_COUNT(&cores) < world.size()) return;
-  for (int core = 0, dealt = 0; core < CPU_SETSIZE; ++core) {
-    if (CPU_ISSET(core, &cores) && dealt++ % world.size() != world.rank()) CPU_CLR(core, &cores);
+  for (int core = 0, inputs = 0; core < CPU_SETSIZE; ++core) {
+    if (CPU_ISSET(core, &cores) && inputs++ % world.size() != world.rank()) CPU_CLR(core, &cores);
   }
   ::sched_setaffinity(0, sizeof cores, &cores);
 }

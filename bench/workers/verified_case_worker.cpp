@@ -1,13 +1,12 @@
 // Verifies scenarios for bench/comparison/verified_case.py. A request names a "scenario" and its
 // "overrides". With "record" it runs once, writes that file and describes the case; with "runs" it
 // gives the mean seconds of that many, each under a schedule of its own.
-#include "program_allocator.h"
 #include "requests.h"
 #include "shardsim/core/lookup.h"
 #include "shardsim/core/names.h"
 #include "shardsim/report/record_file.h"
-#include "shardsim/runner/run.h"
-#include "shardsim/scenario/format.h"
+#include "shardsim/scenario/format/format.h"
+#include "shardsim/verify/run.h"
 
 namespace shardsim::sim {
 namespace {

@@ -12,8 +12,9 @@ from .source import Statement, statements_of
 _LIBRARY = "src/shardsim"
 _PATTERNS = (
     "plan/*.cpp",
-    "modules/*.cpp",
-    "sharded/*.cpp",
+    "collision/*.cpp",
+    "embedding/*.cpp",
+    "embedding/sharded/*.cpp",
     "train/pipeline*.cpp",
     "train/batch_queue*.cpp",
     "train/staged_pipeline*.cpp",

@@ -13,7 +13,7 @@ from .mutants import Mutant
 from .process import CannotRunError, output_of, run
 
 _TARGET = "shardsim_program"
-_COPIED = "CMakeLists.txt CMakePresets.json pyproject.toml cmake src sim fixtures".split()
+_COPIED = "CMakeLists.txt CMakePresets.json pyproject.toml cmake src sim tools fixtures".split()
 _COMPILE_SECONDS = 600
 _HEADERS_PARSED_ONCE = (
     "algorithm array cmath deque functional map memory numeric optional set span stdexcept string "

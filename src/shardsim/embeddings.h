@@ -7,11 +7,11 @@
 #include <string_view>
 #include <vector>
 
+#include "shardsim/checkpoint/checkpoint_types.h"
 #include "shardsim/core/config.h"
 #include "shardsim/core/error.h"
 #include "shardsim/core/jagged_batch.h"
 #include "shardsim/core/observer.h"
-#include "shardsim/io/checkpoint_types.h"
 #include "shardsim/own_parts.h"
 
 // Public: embedding tables to train from a program's own loop.
@@ -37,7 +37,7 @@ struct RestoredState {
 /// table's `pooling` says whether it gives a vector per bag or per id.
 ///
 /// All ranks make the same calls in the same order, from one thread each, and with the same
-/// arguments but for batches and gradients. A mistake that the caller can mend is an InputError.
+/// arguments but for batches and gradients. A mistake that the caller can fix is an InputError.
 class EmbeddingCollection {
  public:
   /// Unsharded, in this process.

@@ -9,7 +9,7 @@
 #include "shardsim/comm/matching.h"
 #include "shardsim/core/random.h"
 #include "shardsim/device/cpu_device.h"
-#include "shardsim/sharded/sharded_embeddings.h"
+#include "shardsim/embedding/sharded/sharded_embeddings.h"
 
 namespace {
 

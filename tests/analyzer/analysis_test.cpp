@@ -2,12 +2,12 @@
 
 #include <numeric>
 
-#include "shardsim/bugs/analyzers.h"
 #include "shardsim/data/analyzer/exchange.h"
-#include "shardsim/runner/analysis_run.h"
 #include "shardsim/runtime/memory_file_system.h"
 #include "shardsim/runtime/simulation.h"
 #include "tests/analyzer/analyzer_support.h"
+#include "tools/analyze/analysis_bugs.h"
+#include "tools/analyze/analysis_run.h"
 
 namespace shardsim::sim {
 namespace {

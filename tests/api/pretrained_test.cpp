@@ -1,9 +1,9 @@
-#include "shardsim/io/pretrained.h"
+#include "shardsim/checkpoint/pretrained.h"
 
 #include <limits>
 
-#include "shardsim/io/format_error.h"
-#include "shardsim/io/npy.h"
+#include "shardsim/checkpoint/npy.h"
+#include "shardsim/os/format_error.h"
 #include "shardsim/runtime/memory_file_system.h"
 #include "tests/api/api_support.h"
 

@@ -1,8 +1,8 @@
 #include <gmock/gmock.h>
 
-#include "shardsim/cli/known_bugs.h"
 #include "shardsim/core/error.h"
 #include "tests/support/scratch_folder.h"
+#include "tools/repro/known_bugs.h"
 
 namespace shardsim::cli {
 namespace {

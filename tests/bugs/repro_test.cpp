@@ -5,11 +5,11 @@
 #include <map>
 
 #include "shardsim/bugs/substitutes.h"
-#include "shardsim/cli/known_bugs.h"
 #include "shardsim/core/error.h"
-#include "shardsim/report/text.h"
+#include "shardsim/core/text.h"
 #include "tests/cli/harness.h"
 #include "tests/support/scratch_folder.h"
+#include "tools/repro/known_bugs.h"
 
 namespace shardsim::test {
 namespace {
@@ -126,7 +126,7 @@ TEST(BugFixture, the_few_patches_still_apply) {
     ++count;
     const std::vector<std::string> words = {"apply", "--check",
                                             std::string(kFixtures) + "/" + bug.id + "/fault.patch"};
-    EXPECT_EQ(std::system(sim::shell_command("git", words).c_str()), 0) << bug.id;
+    EXPECT_EQ(std::system(shardsim::shell_command("git", words).c_str()), 0) << bug.id;
   }
   EXPECT_THAT(count, testing::AllOf(testing::Ge(1), testing::Le(8)));
 }

@@ -3,8 +3,8 @@
 
 #include <cmath>
 
-#include "shardsim/scenario/format.h"
-#include "tests/runner/run_support.h"
+#include "shardsim/scenario/format/format.h"
+#include "tests/verify/run_support.h"
 
 namespace shardsim::sim {
 namespace {

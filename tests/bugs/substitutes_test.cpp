@@ -2,9 +2,9 @@
 
 #include <gmock/gmock.h>
 
-#include "shardsim/scenario/format.h"
-#include "shardsim/scenario/generator.h"
-#include "tests/runner/run_support.h"
+#include "shardsim/fuzz/generate/generator.h"
+#include "shardsim/scenario/format/format.h"
+#include "tests/verify/run_support.h"
 
 namespace shardsim::sim {
 namespace {
@@ -53,7 +53,7 @@ TEST(Substitute, a_row_that_stops_the_kernel_is_traced_to_its_id) {
       {"tables.item.num_embeddings=4000000000", "tables.item.row_sizes=[3000000000, 1000000000]",
        "batches[0].features.item=[[3500000000]]"});
   RunOptions options{.inject = bug};
-  options.runs_twin = false;  // Its kernel could stop the run before the model reports.
+  options.runs_unfused = false;  // Its kernel could stop the run before the model reports.
   const RunResult result = run_scenario(scenario, options);
   EXPECT_EQ(check_named(result, "shape-invariants").status, CheckStatus::Fail);
   EXPECT_EQ(check_named(result, "lossless-integers").status, CheckStatus::Fail);

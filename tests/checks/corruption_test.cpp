@@ -24,9 +24,9 @@ constexpr const char* kTwoReplicas = "replication.sharding_group_size=1";
 
 void nudge(float& value) { value = std::nextafter(value, 100.0F); }
 
-/// Judges the tape without its twin, unless the check is about the twin.
+/// Judges the tape without its twin, unless the check is about the unfused reference.
 void expect_finding(const Tape& tape, const std::string& check, const std::string& pattern) {
-  const Verdict verdict = tape.judge({.has_twin = check == "fused-kernel-parity"});
+  const Verdict verdict = tape.judge({.has_unfused = check == "fused-kernel-parity"});
   EXPECT_EQ(result_in(verdict, check).status, CheckStatus::Fail) << findings_of(verdict);
   EXPECT_THAT(findings_of(verdict), testing::ContainsRegex(check + ": [^\n]*" + pattern));
 }
@@ -71,12 +71,12 @@ Arrivals& arrivals_of(Tape& tape, Rank rank = 1) {
   return tape.report<LookupDone>(rank).exchanges.at(0);
 }
 
-Vectors& output_of(Tape& tape, bool twin = false) {
-  return tape.report<OutputProduced>(1, 0, twin).outputs.at(0);
+Vectors& output_of(Tape& tape, bool unfused = false) {
+  return tape.report<OutputProduced>(1, 0, unfused).outputs.at(0);
 }
 
-ShardState& shard_at(Tape& tape, StateMoment moment, bool twin = false) {
-  return tape.state(1, moment, 0, twin).shards.at(0);
+ShardState& shard_at(Tape& tape, StateMoment moment, bool unfused = false) {
+  return tape.state(1, moment, 0, unfused).shards.at(0);
 }
 
 RowValues& updated_rows(Tape& tape) { return shard_at(tape, StateMoment::Updated).values; }
@@ -202,7 +202,7 @@ TEST(IdRouting, explains_a_run_that_then_crashed) {
   Tape tape(kPlainRun);
   arrivals_of(tape).ids[0] = 77;
   std::erase_if(tape.entries, [](const Tape::Entry& entry) {
-    return entry.twin || std::holds_alternative<OutputProduced>(entry.observation) ||
+    return entry.unfused || std::holds_alternative<OutputProduced>(entry.observation) ||
            std::holds_alternative<StateReported>(entry.observation);
   });
   tape.runtime.failure = {.message = "bad row"};
@@ -289,16 +289,18 @@ TEST(ReferenceForward, semi_sync_must_be_exactly_one_update_stale) {
 }
 
 TEST(FusedKernelParity, sees_one_ulp_in_float_arithmetic) {
-  const auto twin = [](Tape& t) -> ShardState& { return shard_at(t, StateMoment::Updated, true); };
+  const auto unfused = [](Tape& t) -> ShardState& {
+    return shard_at(t, StateMoment::Updated, true);
+  };
   expect_caught("fused-kernel-parity",
                 Tape(kPlainRun, {"arithmetic=float", "optimizer.type=adagrad", kPositions}),
                 {{"vector 1, column 1", [](Tape& t) { nudge(output_of(t, true).values[5]); }},
                  {"0 values", [](Tape& t) { output_of(t, true).values.clear(); }},
-                 {"weight of row", [&](Tape& t) { nudge(twin(t).values.weights[0]); }},
-                 {"momentum1 of row", [&](Tape& t) { nudge(twin(t).values.momentum1[0]); }},
-                 {"0 values of momentum1", [&](Tape& t) { twin(t).values.momentum1.clear(); }},
-                 {"row", [&](Tape& t) { twin(t).values = {}; }},
-                 {"optimizer steps", [&](Tape& t) { ++twin(t).optimizer_steps; }},
+                 {"weight of row", [&](Tape& t) { nudge(unfused(t).values.weights[0]); }},
+                 {"momentum1 of row", [&](Tape& t) { nudge(unfused(t).values.momentum1[0]); }},
+                 {"0 values of momentum1", [&](Tape& t) { unfused(t).values.momentum1.clear(); }},
+                 {"row", [&](Tape& t) { unfused(t).values = {}; }},
+                 {"optimizer steps", [&](Tape& t) { ++unfused(t).optimizer_steps; }},
                  {"position weight 0", [](Tape& t) {
                     nudge(t.state(1, StateMoment::Updated, 0, true).position_weights[0][0]);
                   }}});

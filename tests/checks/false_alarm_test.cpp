@@ -5,7 +5,7 @@
 #include <numeric>
 
 #include "shardsim/core/random.h"
-#include "shardsim/runner/run.h"
+#include "shardsim/verify/run.h"
 #include "tests/checks/tape.h"
 
 namespace shardsim::sim {

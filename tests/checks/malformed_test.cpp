@@ -75,20 +75,20 @@ Tape one_step() { return Tape(kCollisionRun, {"steps=1", "eval_steps=[]"}); }
 TEST(Malformed, no_damage_to_an_observation_goes_unnoticed) {
   Tape tape = one_step();
   Record record;
-  const JudgeOptions options{.has_twin = true, .record = &record};
+  const JudgeOptions options{.has_unfused = true, .record = &record};
   ASSERT_EQ(findings_of(tape.judge(options)), "");
   std::int64_t damage_count = 0;
   for (Tape::Entry& entry : tape.entries) {
     const Observation sound = entry.observation;
     const bool has_parity = std::holds_alternative<OutputProduced>(sound) ||
                             std::holds_alternative<StateReported>(sound);
-    if (entry.rank != 1 || (entry.twin && !has_parity)) continue;
+    if (entry.rank != 1 || (entry.unfused && !has_parity)) continue;
     for (std::int64_t target = 0;; ++target, ++damage_count) {
       Damage damage(target);
       std::visit(damage, entry.observation);
       if (!damage.is_done()) break;
       EXPECT_FALSE(tape.judge(options).findings.empty())
-          << "kind " << sound.index() << ", twin " << entry.twin << ", damage " << target;
+          << "kind " << sound.index() << ", twin " << entry.unfused << ", damage " << target;
       entry.observation = sound;
     }
   }
@@ -98,7 +98,7 @@ TEST(Malformed, no_damage_to_an_observation_goes_unnoticed) {
 TEST(Malformed, no_observation_can_be_left_out) {
   const Tape clean = one_step();
   for (std::int64_t index = 0; index < count_of(clean.entries); ++index) {
-    if (clean.entries[index].twin) continue;
+    if (clean.entries[index].unfused) continue;
     Tape tape = clean;
     tape.entries.erase(tape.entries.begin() + index);
     EXPECT_NE(findings_of(tape.judge()).find(" never "), std::string::npos) << index;

@@ -6,9 +6,9 @@
 #include <string>
 #include <vector>
 
-#include "shardsim/checks/judge.h"
-#include "shardsim/runner/simulated_ranks.h"
-#include "shardsim/scenario/format.h"
+#include "shardsim/checks/judge/judge.h"
+#include "shardsim/scenario/format/format.h"
+#include "shardsim/verify/simulated_ranks.h"
 
 namespace shardsim::sim {
 
@@ -32,39 +32,39 @@ class Tape final : public ObservationSink {
  public:
   struct Entry {
     Rank rank;
-    bool twin;
+    bool unfused;
     Observation observation;
   };
 
   explicit Tape(const std::string& text, const std::vector<std::string>& overrides = {})
       : scenario(parse_scenario(text, "", overrides)) {
     preflight(scenario);
-    runtime = simulate_ranks(scenario, {}, *make_dealer(scenario), *this);
+    runtime = simulate_ranks(scenario, {}, *make_batch_loader(scenario), *this);
   }
 
-  void expect(std::shared_ptr<const DealtStep> step) override { steps.push_back(*step); }
+  void expect(std::shared_ptr<const StepInputs> step) override { steps.push_back(*step); }
   void observe(Rank rank, Observation observation) override {
     entries.push_back({rank, false, std::move(observation)});
   }
-  void observe_twin(Rank rank, Observation observation) override {
+  void observe_unfused(Rank rank, Observation observation) override {
     entries.push_back({rank, true, std::move(observation)});
   }
   [[nodiscard]] bool has_findings() const override { return false; }
 
   /// The rank's `index`-th report of a kind.
   template <typename Report>
-  Report& report(Rank rank, int index = 0, bool twin = false) {
+  Report& report(Rank rank, int index = 0, bool unfused = false) {
     for (Entry& entry : entries) {
       auto* found = std::get_if<Report>(&entry.observation);
-      if (found && entry.rank == rank && entry.twin == twin && index-- == 0) return *found;
+      if (found && entry.rank == rank && entry.unfused == unfused && index-- == 0) return *found;
     }
     throw std::out_of_range("no such report");
   }
 
   /// The rank's first report of its state at a moment, from `step` on.
-  StateReported& state(Rank rank, StateMoment moment, std::int64_t step = 0, bool twin = false) {
+  StateReported& state(Rank rank, StateMoment moment, std::int64_t step = 0, bool unfused = false) {
     for (int index = 0;; ++index) {
-      auto& found = report<StateReported>(rank, index, twin);
+      auto& found = report<StateReported>(rank, index, unfused);
       if (found.moment == moment && (step == 0 || found.step >= step)) return found;
     }
   }
@@ -73,17 +73,18 @@ class Tape final : public ObservationSink {
     for (Rank rank = 0; rank < scenario.world_size; ++rank) change(report<LayoutPublished>(rank));
   }
 
-  [[nodiscard]] Verdict judge(JudgeOptions options = {.has_twin = true}) const {
+  [[nodiscard]] Verdict judge(JudgeOptions options = {.has_unfused = true}) const {
     Judge judge(scenario, options);
-    for (const DealtStep& step : steps) judge.expect(std::make_shared<DealtStep>(step));
+    for (const StepInputs& step : steps) judge.expect(std::make_shared<StepInputs>(step));
     for (const Entry& entry : entries) {
-      (judge.*(entry.twin ? &Judge::observe_twin : &Judge::observe))(entry.rank, entry.observation);
+      (judge.*(entry.unfused ? &Judge::observe_unfused : &Judge::observe))(entry.rank,
+                                                                           entry.observation);
     }
     return judge.finish(runtime);
   }
 
   Scenario scenario;
-  std::vector<DealtStep> steps;
+  std::vector<StepInputs> steps;
   std::vector<Entry> entries;
   RuntimeReport runtime;
 };

@@ -1,7 +1,7 @@
 #include <gmock/gmock.h>
 
 #include "shardsim/core/random.h"
-#include "shardsim/runner/run.h"
+#include "shardsim/verify/run.h"
 #include "tests/checks/tape.h"
 
 namespace shardsim::sim {

@@ -1,9 +1,9 @@
 #include <gmock/gmock.h>
 
-#include "shardsim/bugs/analyzers.h"
-#include "shardsim/cli/known_bugs.h"
 #include "tests/analyzer/analyzer_support.h"
 #include "tests/cli/shell.h"
+#include "tools/analyze/analysis_bugs.h"
+#include "tools/repro/known_bugs.h"
 
 namespace shardsim::test {
 namespace {

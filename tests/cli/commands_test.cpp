@@ -1,9 +1,9 @@
 #include <gmock/gmock.h>
 
-#include "shardsim/cli/scenario_flags.h"
-#include "shardsim/cli/world_run.h"
 #include "tests/cli/harness.h"
 #include "tests/support/scratch_folder.h"
+#include "tools/cli/scenario_flags.h"
+#include "tools/run/world_run.h"
 
 namespace shardsim::test {
 namespace {

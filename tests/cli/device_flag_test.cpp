@@ -1,9 +1,9 @@
 #include <gmock/gmock.h>
 
-#include "shardsim/cli/known_bugs.h"
 #include "shardsim/device/gpu.h"
 #include "tests/cli/harness.h"
-#include "tests/runner/training_files.h"
+#include "tests/train/training_files.h"
+#include "tools/repro/known_bugs.h"
 
 namespace shardsim::test {
 namespace {

@@ -34,7 +34,7 @@ TEST(Executable, a_pipe_serves_one_run_and_is_refused_for_more) {
 
 TEST(Executable, a_shell_reads_quoted_words_back) {
   const std::vector<std::string> words = {"%s|", "a b", "", "it's $HOME*", "\xff\n'\\x41", "é~"};
-  EXPECT_EQ(run_in_shell({}, sim::shell_command("printf", words)).out,
+  EXPECT_EQ(run_in_shell({}, shardsim::shell_command("printf", words)).out,
             "a b||it's $HOME*|\xff\n'\\x41|é~|");
 }
 

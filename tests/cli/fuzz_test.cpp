@@ -1,6 +1,6 @@
 #include <gmock/gmock.h>
 
-#include "shardsim/scenario/format.h"
+#include "shardsim/scenario/format/format.h"
 #include "tests/cli/shell.h"
 
 namespace shardsim::test {

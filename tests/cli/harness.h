@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "shardsim/cli/program.h"
+#include "tools/program/program.h"
 
 namespace shardsim::test {
 

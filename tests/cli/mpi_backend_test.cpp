@@ -4,7 +4,7 @@
 #include "shardsim/comm/mpi_session.h"
 #include "shardsim/core/error.h"
 #include "tests/cli/shell.h"
-#include "tests/runner/training_files.h"
+#include "tests/train/training_files.h"
 
 namespace shardsim::test {
 namespace {
@@ -24,7 +24,7 @@ class OnProcesses : public testing::Test {
   static std::string command(const std::string& scenario, std::vector<std::string> flags) {
     flags.insert(flags.begin(),
                  {"run", std::filesystem::absolute(scenario), "--json", "--backend", "mpi"});
-    return sim::shell_command("shardsim", flags);
+    return shardsim::shell_command("shardsim", flags);
   }
 
   // What a user's own launch on one machine looks like.

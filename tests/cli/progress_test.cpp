@@ -2,8 +2,8 @@
 
 #include <sstream>
 
-#include "shardsim/cli/program.h"
 #include "tests/support/scratch_folder.h"
+#include "tools/program/program.h"
 
 namespace shardsim::cli {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <sys/wait.h>
 
-#include "shardsim/report/text.h"
+#include "shardsim/core/text.h"
 #include "tests/cli/harness.h"
 #include "tests/support/scratch_folder.h"
 
@@ -14,7 +14,7 @@ inline Outcome run_in_shell(const ScratchFolder& folder, const std::string& line
   folder.write("script", line);
   const std::vector<std::string> arguments = {
       "-c", R"(cd "$0" && PATH=$1:$PATH bash script >out 2>err)", folder.path(), programs};
-  const int status = std::system(sim::shell_command("sh", arguments).c_str());
+  const int status = std::system(shardsim::shell_command("sh", arguments).c_str());
   return {WEXITSTATUS(status), contents_of(folder.path("out")), contents_of(folder.path("err"))};
 }
 

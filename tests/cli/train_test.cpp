@@ -1,10 +1,10 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "shardsim/io/checkpoint_reader.h"
-#include "shardsim/report/training_report.h"
+#include "shardsim/checkpoint/checkpoint_reader.h"
 #include "tests/cli/harness.h"
-#include "tests/runner/training_files.h"
+#include "tests/train/training_files.h"
+#include "tools/train/training_report.h"
 
 namespace shardsim::test {
 namespace {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "shardsim/comm/communicator.h"
-#include "shardsim/tensor/tensor.h"
+#include "shardsim/device/tensor.h"
 
 // Per-rank programs that every transport must run alike.
 namespace shardsim::examples {

@@ -7,7 +7,7 @@
 #include <stdexcept>
 
 #include "shardsim/device/block_cache.h"
-#include "shardsim/tensor/tensor.h"
+#include "shardsim/device/tensor.h"
 
 namespace shardsim {
 namespace {

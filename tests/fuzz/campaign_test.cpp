@@ -7,7 +7,7 @@
 #include <csignal>
 #include <set>
 
-#include "shardsim/scenario/format.h"
+#include "shardsim/scenario/format/format.h"
 
 namespace shardsim::sim::fuzz {
 namespace {

@@ -1,8 +1,8 @@
 #include <gmock/gmock.h>
 
-#include "shardsim/report/fuzz_report.h"
-#include "shardsim/scenario/format.h"
+#include "shardsim/scenario/format/format.h"
 #include "tests/support/scratch_folder.h"
+#include "tools/fuzz/fuzz_report.h"
 
 namespace shardsim::sim::fuzz {
 namespace {

@@ -1,14 +1,14 @@
-#include "shardsim/fuzz/shrink.h"
+#include "shardsim/fuzz/shrink/shrink.h"
 
 #include <gmock/gmock.h>
 
 #include <algorithm>
 #include <set>
 
-#include "shardsim/runner/run.h"
-#include "shardsim/scenario/dealer.h"
-#include "shardsim/scenario/format.h"
-#include "shardsim/scenario/written_batches.h"
+#include "shardsim/scenario/batches/batch_loader.h"
+#include "shardsim/scenario/batches/written_batches.h"
+#include "shardsim/scenario/format/format.h"
+#include "shardsim/verify/run.h"
 
 namespace shardsim::sim::fuzz {
 namespace {
@@ -52,8 +52,8 @@ Trial meets_the_fault(const Case& candidate) {
   }
   const auto& tables = scenario.embeddings.tables;
   if (std::ranges::count(tables, Pooling::Mean, &TableConfig::pooling) == 0) return Trial::DoesNot;
-  const std::unique_ptr<Dealer> dealer = make_dealer(scenario);
-  while (const std::optional<DealtStep> step = dealer->next()) {
+  const std::unique_ptr<BatchLoader> loader = make_batch_loader(scenario);
+  while (const std::optional<StepInputs> step = loader->next()) {
     const JaggedBatch& batch = step->ranks.back().features;
     auto id = batch.values.begin();
     for (const std::int32_t length : batch.lengths) {
@@ -93,13 +93,13 @@ TEST(Shrinker, gives_up_when_told_to_and_keeps_the_last_failure) {
 TEST(WrittenBatches, give_the_run_that_the_synthetic_data_gave) {
   Scenario scenario = crowded_case().scenario;
   scenario.embeddings.tables[0].sharding_type = ShardingType::RowWise;
-  const RunResult dealt = run_scenario(scenario);
+  const RunResult inputs = run_scenario(scenario);
   write_out_batches(scenario);
   // The text has no batch_size, so the pool too has to take its sizes from the batches.
   const RunResult written = run_scenario(parse_scenario(to_toml(scenario)));
   EXPECT_TRUE(written.ok);
   EXPECT_EQ(scenario.batches.size(), 24);
-  EXPECT_EQ(written.verdict.digest, dealt.verdict.digest);
+  EXPECT_EQ(written.verdict.digest, inputs.verdict.digest);
 }
 
 TEST(ShuffledKeys, come_in_many_orders_and_change_no_result) {
@@ -110,8 +110,8 @@ TEST(ShuffledKeys, come_in_many_orders_and_change_no_result) {
   EXPECT_TRUE(shuffled.ok);
   EXPECT_EQ(shuffled.verdict.digest, ordered.verdict.digest);
   std::set<std::vector<std::string>> orders;
-  const DealtStep step = make_dealer(scenario)->next().value();
-  for (const DealtBatch& batch : step.ranks) orders.insert(batch.features.keys);
+  const StepInputs step = make_batch_loader(scenario)->next().value();
+  for (const RankInputs& batch : step.ranks) orders.insert(batch.features.keys);
   EXPECT_GT(orders.size(), 2);
   EXPECT_THAT(orders, testing::Each(testing::UnorderedElementsAre("other", "x", "y", "unread")));
 }

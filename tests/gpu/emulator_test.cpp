@@ -9,10 +9,10 @@
 #include <numeric>
 #include <set>
 
-#include "shardsim/checks/judge.h"
+#include "shardsim/checks/judge/judge.h"
 #include "shardsim/runtime/simt/emulated_gpu.h"
 #include "shardsim/runtime/simulation.h"
-#include "shardsim/scenario/format.h"
+#include "shardsim/scenario/format/format.h"
 
 namespace shardsim::on_emulator {
 namespace {

@@ -1,8 +1,8 @@
 #include <filesystem>
 
-#include "shardsim/scenario/format.h"
+#include "shardsim/scenario/format/format.h"
 #include "tests/gpu/gpu_test.h"
-#include "tests/runner/run_support.h"
+#include "tests/verify/run_support.h"
 
 namespace shardsim::sim {
 namespace {

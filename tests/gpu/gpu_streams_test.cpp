@@ -5,8 +5,8 @@
 #include <mutex>
 #include <numeric>
 
+#include "shardsim/device/tensor.h"
 #include "shardsim/runtime/simt/emulated_gpu.h"
-#include "shardsim/tensor/tensor.h"
 #include "tests/gpu/gpu_test.h"
 
 namespace shardsim {

@@ -5,9 +5,9 @@
 #include <memory>
 #include <string>
 
+#include "shardsim/backend/compute_device.h"
 #include "shardsim/device/gpu.h"
-#include "shardsim/modules/parts.h"
-#include "shardsim/runner/compute_device.h"
+#include "shardsim/embedding/parts.h"
 
 namespace shardsim {
 

@@ -3,7 +3,7 @@
 #include <map>
 
 #include "shardsim/core/random.h"
-#include "shardsim/modules/pool_shard.h"
+#include "shardsim/embedding/pool_shard.h"
 #include "tests/gpu/gpu_test.h"
 
 namespace shardsim {

@@ -5,10 +5,10 @@
 #include <limits>
 
 #include "shardsim/core/id_hash.h"
-#include "shardsim/modules/remap_step.h"
-#include "shardsim/modules/replica_kernel.h"
+#include "shardsim/embedding/remap_step.h"
+#include "shardsim/embedding/replica_kernel.h"
+#include "tests/collision/remap_harness.h"
 #include "tests/gpu/gpu_test.h"
-#include "tests/modules/remap_harness.h"
 
 namespace shardsim {
 namespace {

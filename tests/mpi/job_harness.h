@@ -7,7 +7,7 @@
 #include <functional>
 #include <string>
 
-#include "shardsim/runtime/mpi_launch.h"
+#include "shardsim/backend/mpi_launch.h"
 
 namespace shardsim::test {
 

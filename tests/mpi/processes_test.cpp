@@ -8,9 +8,9 @@
 #include <future>
 #include <thread>
 
+#include "shardsim/backend/mpi_launch.h"
 #include "shardsim/comm/mpi_session.h"
 #include "shardsim/device/cpu_device.h"
-#include "shardsim/runtime/mpi_launch.h"
 #include "tests/comm/collective_examples.h"
 #include "tests/mpi/job_harness.h"
 

@@ -21,7 +21,7 @@ PROJECT = {
 project(tiny CXX)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_library(library STATIC {LIBRARY})
-add_executable(shardsim_program sim/main.cpp)
+add_executable(shardsim_program tools/program/main.cpp)
 set_target_properties(shardsim_program PROPERTIES OUTPUT_NAME shardsim RUNTIME_OUTPUT_DIRECTORY bin)
 target_link_libraries(shardsim_program library)
 """,
@@ -33,7 +33,7 @@ target_link_libraries(shardsim_program library)
   return a + b;
 }
 """,
-    "sim/main.cpp": r"""#include <cstdio>
+    "tools/program/main.cpp": r"""#include <cstdio>
 int sum(int, int, const char*);
 int main() {
   if (sum(2, 3, "text") == 5) return 0;

@@ -3,7 +3,7 @@
 
 #include "shardsim/comm/nccl_session.h"
 #include "tests/cli/shell.h"
-#include "tests/runner/training_files.h"
+#include "tests/train/training_files.h"
 
 namespace shardsim::test {
 namespace {
@@ -12,7 +12,7 @@ using testing::HasSubstr;
 
 std::string run_uneven_line(const std::string& flags) {
   const std::vector<std::string> words = {"run", std::filesystem::absolute(kUnevenScenario)};
-  return sim::shell_command("shardsim", words) + " --backend nccl " + flags;
+  return shardsim::shell_command("shardsim", words) + " --backend nccl " + flags;
 }
 
 void expect_simulators_digests(const Outcome& real, std::vector<std::string> flags,
@@ -54,7 +54,8 @@ class OverStandIn : public testing::Test {
   Outcome run(const std::string& line) {
     const std::vector<std::string> settings = {"SHARDSIM_NCCL_LIBRARY=" + library_.string(),
                                                "NCCL_STAND_IN_FOLDER=" + folder.path()};
-    Outcome outcome = run_in_shell(folder, sim::shell_command("export", settings) + "\n" + line);
+    Outcome outcome =
+        run_in_shell(folder, shardsim::shell_command("export", settings) + "\n" + line);
     EXPECT_THAT(contents_of(folder.path("log")), testing::Not(HasSubstr("refused")));
     return outcome;
   }

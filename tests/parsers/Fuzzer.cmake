@@ -37,5 +37,5 @@ target_link_libraries(parser_fuzzer PRIVATE
 # toml++ is not linked but compiled from its headers, so that its branches guide the fuzzer too. As
 # in a distribution's build by g++, its assertions do nothing: some are false of malformed input that
 # the next lines refuse.
-set_source_files_properties(${PROJECT_SOURCE_DIR}/sim/shardsim/scenario/document_toml.cpp PROPERTIES
+set_source_files_properties(${PROJECT_SOURCE_DIR}/sim/shardsim/scenario/format/document_toml.cpp PROPERTIES
   COMPILE_OPTIONS "-DNDEBUG;-D__builtin_assume(x)=(void)0")

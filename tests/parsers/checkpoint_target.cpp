@@ -8,13 +8,13 @@
 #include <bit>
 #include <nlohmann/json.hpp>
 
+#include "shardsim/checkpoint/reshard.h"
+#include "shardsim/checkpoint/shard_loader.h"
 #include "shardsim/core/hash.h"
-#include "shardsim/io/reshard.h"
-#include "shardsim/io/shard_loader.h"
-#include "shardsim/io/untrusted_json.h"
+#include "shardsim/os/untrusted_json.h"
 #include "shardsim/plan/planner.h"
 #include "shardsim/plan/routing.h"
-#include "shardsim/scenario/format.h"
+#include "shardsim/scenario/format/format.h"
 #include "tests/parsers/target.h"
 
 namespace shardsim::test::parsers {

@@ -1,6 +1,6 @@
 // The input is a .npy or safetensors file and then, for one with several tensors, a tensor's name.
-#include "shardsim/io/format_error.h"
-#include "shardsim/io/matrix_header.h"
+#include "shardsim/checkpoint/matrix_header.h"
+#include "shardsim/os/format_error.h"
 #include "shardsim/runtime/memory_file_system.h"
 #include "tests/parsers/target.h"
 

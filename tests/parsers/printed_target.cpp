@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "shardsim/core/text.h"
-#include "shardsim/report/printed_plan_report.h"
 #include "tests/parsers/target.h"
+#include "tools/torchrec/printed_plan_report.h"
 
 namespace shardsim::test::parsers {
 namespace {

@@ -4,9 +4,9 @@
 #include <algorithm>
 #include <array>
 
-#include "shardsim/scenario/format.h"
-#include "shardsim/targets/conversation.h"
-#include "shardsim/targets/messages.h"
+#include "shardsim/scenario/format/format.h"
+#include "shardsim/verify/targets/conversation.h"
+#include "shardsim/verify/targets/messages.h"
 #include "tests/parsers/target.h"
 
 namespace shardsim::test::parsers {

@@ -1,5 +1,5 @@
 // The input is a scenario in TOML or JSON, and then one part for each --set.
-#include "shardsim/scenario/format.h"
+#include "shardsim/scenario/format/format.h"
 #include "tests/parsers/target.h"
 
 namespace shardsim::test::parsers {

@@ -25,7 +25,7 @@ def read_bug(folder):
 
 class KnownFaults(unittest.TestCase):
     def test_every_rule_has_a_fixture(self):
-        rules = (ROOT / "sim/shardsim/targets/torchrec_rules.cpp").read_text()
+        rules = (ROOT / "tools/torchrec/torchrec_rules.cpp").read_text()
         ids = re.findall(r'"([\w-]+)",\s*(?:\.effect = )?Effect::(?:AnswersWrongly|Fails)', rules)
         self.assertEqual(sorted(ids), sorted({read_bug(folder)["rule"] for folder in FOLDERS}))
 

@@ -354,7 +354,7 @@ RUN_OTHERWISE = {
 
 
 class Unconfirmed(AsCase):
-    SOURCE = (ROOT / "sim/shardsim/targets/torchrec_unconfirmed.cpp").read_text()
+    SOURCE = (ROOT / "tools/torchrec/torchrec_unconfirmed.cpp").read_text()
 
     def words_of(self, constant):
         text = re.search(rf"\b{constant}\b[^=]*=(.*?);", self.SOURCE, re.DOTALL)[1]

@@ -7,6 +7,7 @@ import unittest
 from pathlib import Path
 
 SCRIPT = Path(__file__).resolve().parents[2] / "ci" / "check_includes.py"
+STEP_INPUTS = "sim/scenario/batches/step_inputs.h"
 
 
 def complaints_about(*chain):
@@ -38,22 +39,26 @@ class CheckIncludesTest(unittest.TestCase):
 
     def test_includes_that_go_the_right_way_pass(self):
         for chain in [
-            ("sim/cli/a.cpp", "sim/runner/b.h", "sim/bugs/c.h", "src/train/d.h", "src/core/e.h"),
-            ("sim/oracle/a.cpp", "sim/scenario/dealt_step.h", "src/core/b.h"),
-            ("sim/targets/a.cpp", "sim/report/text.h"),
-            ("src/train/a.cpp", "src/public.h", "src/sharded/b.h"),
+            ("sim/verify/b.h", "sim/bugs/c.h", "src/train/d.h", "src/core/e.h"),
+            ("sim/oracle/a.cpp", STEP_INPUTS, "src/core/b.h"),
+            ("tools/run/a.cpp", "tools/cli/b.h", "sim/report/c.h"),
+            ("src/train/a.cpp", "src/public.h", "src/embedding/b.h"),
         ]:
             self.assertEqual(complaints_about(*chain), "")
 
     def test_a_later_layer_is_refused(self):
-        self.assert_refused("a later layer", "src/plan/a.cpp", "src/io/b.h")
-        self.assert_refused("a later layer", "src/kernels/cuda/a.cu", "src/modules/cuda/b.cuh")
-        self.assert_refused("a later layer", "sim/checks/a.cpp", "sim/runner/b.h")
-        self.assert_refused("a later layer", "sim/runner/a.cpp", "sim/report/page.h")
+        self.assert_refused("a later layer", "src/plan/a.cpp", "src/checkpoint/b.h")
+        self.assert_refused("a later layer", "src/kernels/cuda/a.cu", "src/embedding/cuda/b.cuh")
+        self.assert_refused("a later layer", "sim/checks/a.cpp", "sim/verify/b.h")
+        self.assert_refused("a later layer", "sim/verify/a.cpp", "sim/report/page.h")
+        self.assert_refused("a later layer", "tools/cli/a.cpp", "tools/run/b.h")
 
-    def test_a_header_that_is_open_to_all_is_no_way_round(self):
-        self.assert_refused("a later layer", "src/plan/a.cpp", "src/public.h", "src/io/b.h")
-        self.assert_refused("a later layer", "sim/fuzz/a.h", "sim/report/text.h", "sim/report/b.h")
+    def test_a_public_header_is_no_way_past_the_order(self):
+        self.assert_refused("a later layer", "src/plan/a.cpp", "src/public.h", "src/train/b.h")
+
+    def test_the_simulator_does_not_know_the_tools(self):
+        self.assert_refused("the tools", "sim/report/a.cpp", "tools/cli/b.h")
+        self.assert_refused("the tools", "sim/public.h", "tools/cli/b.h")
 
     def test_the_library_does_not_know_the_simulator(self):
         self.assert_refused("the simulator", "src/train/a.cpp", "sim/runtime/b.h")
@@ -61,26 +66,27 @@ class CheckIncludesTest(unittest.TestCase):
         self.assert_refused("the simulator", "src/train/a.cpp", "src/core/b.h", "sim/public.h")
 
     def test_the_oracle_sees_only_what_is_listed(self):
-        for layer in "plan device tensor comm kernels modules sharded io data train".split():
+        for layer in "os plan device comm kernels collision embedding checkpoint data".split():
             self.assert_refused("independent", "sim/oracle/a.cpp", f"src/{layer}/b.h")
-        self.assert_refused(
-            "independent", "sim/oracle/a.h", "sim/scenario/dealt_step.h", "src/plan/b.h"
-        )
+        self.assert_refused("independent", "sim/oracle/a.h", STEP_INPUTS, "src/plan/b.h")
+        self.assert_refused("independent", "tools/analyze/analysis_model.cpp", "src/data/b.h")
 
     def test_nothing_that_judges_or_searches_knows_the_bugs(self):
-        for layer in "scenario checks targets fuzz report".split():
-            self.assert_refused("know the bugs", f"sim/{layer}/a.cpp", "sim/bugs/b.h")
-        self.assert_refused("know the bugs", "sim/fuzz/a.cpp", "sim/runner/b.h", "sim/bugs/c.h")
+        for layer in "scenario checks verify/targets fuzz report".split():
+            self.assert_refused("may know them", f"sim/{layer}/a.cpp", "sim/bugs/b.h")
+        self.assert_refused("may know them", "sim/fuzz/a.cpp", "sim/verify/b.h", "sim/bugs/c.h")
+        analyzer = "tools/analyze/analysis_"
+        self.assert_refused("may know them", f"{analyzer}checks.cpp", f"{analyzer}bugs.h")
 
     def test_the_product_includes_nothing_from_the_tests(self):
         self.assert_refused("outside", "src/core/a.cpp", "tests/core/b.h")
 
     def test_a_relative_path_is_followed(self):
         root = Path(self.enterContext(tempfile.TemporaryDirectory()))
-        for name, text in [("core/a.h", "  #  include <../io/b.h>"), ("io/b.h", "")]:
+        for name, text in [("core/a.h", "  #  include <../os/b.h>"), ("os/b.h", "")]:
             (root / "src/shardsim" / name).parent.mkdir(parents=True)
             (root / "src/shardsim" / name).write_text(text)
-        self.assertIn("io/ is a later layer than core/", run_on(root))
+        self.assertIn("os/ is a later layer than src/shardsim/core/", run_on(root))
 
     def test_a_new_folder_needs_a_place_among_the_layers(self):
         self.assertIn("src/shardsim/new: not one of", complaints_about("src/new/a.h"))

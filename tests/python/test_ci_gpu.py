@@ -15,7 +15,7 @@ DESCRIBING = 'if [ "$1" = --describe ]; then echo "2 x mock"; exit; fi'
 class CiGpuTest(unittest.TestCase):
     def setUp(self):
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory(prefix="ci gpu $x ")))
-        self.mock(shardsim="", gpu_bench=DESCRIBING, gpu_tests=PASSING, gpu_kernels_tests=PASSING)
+        self.mock(shardsim="", gpu_bench=DESCRIBING, gpu_tests=PASSING)
 
     def mock(self, **bodies):
         for name, body in bodies.items():
@@ -52,12 +52,12 @@ class CiGpuTest(unittest.TestCase):
         self.assertEqual(self.run_script("kernel")[0], 2)
 
     def test_tests_that_fail_skip_or_do_not_run_fail_the_stage(self):
-        self.expect("kernels", "pass", "6 tests")
+        self.expect("kernels", "pass", "3 tests")
         skipping = f"{PASSING}; echo '[  SKIPPED ] 1 test.'"
         for body in (f"{PASSING}; exit 1", skipping, "echo '[  PASSED  ] 0 tests.'", "true"):
             with self.subTest(body):
-                self.mock(gpu_kernels_tests=body)
-                self.expect("kernels", "fail", "gpu_kernels_tests")
+                self.mock(gpu_tests=body)
+                self.expect("kernels", "fail", "gpu_tests")
 
     def test_a_failing_fuzz_scenario_or_benchmark_fails_its_stage(self):
         self.mock(

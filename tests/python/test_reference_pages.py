@@ -18,7 +18,7 @@ def rows_of(page):
 
 class ReferencePages(CommandCase):
     def test_scenarios_has_a_row_for_each_key_of_the_parser(self):
-        folder = ROOT / "sim/shardsim/scenario"
+        folder = ROOT / "sim/shardsim/scenario/format"
         sources = [folder / "format.cpp", *folder.glob("*_keys.cpp")]
         keys = {key for source in sources for key in re.findall(TAKES_KEY, source.read_text())}
         self.assertLess({"format", "bag_length", "hbm_gib", "inverse_indices"}, keys)

@@ -8,7 +8,7 @@
 #include <nlohmann/json.hpp>
 
 #include "shardsim/core/error.h"
-#include "shardsim/io/atomic_file.h"
+#include "shardsim/os/atomic_file.h"
 #include "shardsim/report/record_file.h"
 #include "tests/support/scratch_folder.h"
 

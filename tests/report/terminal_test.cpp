@@ -2,9 +2,9 @@
 
 #include <sstream>
 
+#include "shardsim/core/text.h"
 #include "shardsim/report/run_report.h"
 #include "shardsim/report/shard_map.h"
-#include "shardsim/report/text.h"
 
 namespace shardsim::sim {
 namespace {

@@ -1,4 +1,4 @@
-#include "shardsim/scenario/format.h"
+#include "shardsim/scenario/format/format.h"
 
 #include <gmock/gmock.h>
 

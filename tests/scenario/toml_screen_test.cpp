@@ -1,6 +1,6 @@
 #include <gmock/gmock.h>
 
-#include "shardsim/scenario/document.h"
+#include "shardsim/scenario/format/document.h"
 
 namespace shardsim::sim {
 namespace {

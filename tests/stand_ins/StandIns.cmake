@@ -1,6 +1,4 @@
 # Test-only imitations of NCCL and of the CUDA runtime. They need the real headers.
-target_link_libraries(nccl_tests PRIVATE shardsim_cli)
-add_dependencies(nccl_tests shardsim_program)
 if(NOT SHARDSIM_NCCL_INCLUDE_DIR)
   get_target_property(sources nccl_tests SOURCES)
   list(FILTER sources INCLUDE REGEX "/backend_test\\.cpp$")
@@ -9,7 +7,7 @@ if(NOT SHARDSIM_NCCL_INCLUDE_DIR)
 endif()
 
 add_library(nccl_stand_in SHARED)
-shardsim_add_sources(nccl_stand_in stand_ins/nccl)
+shardsim_add_sources(nccl_stand_in FOLDERS stand_ins/nccl)
 target_include_directories(nccl_stand_in PRIVATE ${PROJECT_SOURCE_DIR})
 target_include_directories(nccl_stand_in SYSTEM PUBLIC ${SHARDSIM_NCCL_INCLUDE_DIR}
                                                        ${CUDAToolkit_INCLUDE_DIRS})

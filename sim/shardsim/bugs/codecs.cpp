@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "shardsim/bugs/faults.h"
-#include "shardsim/io/checkpoint_codec.h"
+#include "shardsim/checkpoint/checkpoint_codec.h"
 
 namespace shardsim::sim::faults {
 namespace {

@@ -12,7 +12,7 @@ namespace shardsim::sim {
 struct RankParts {
   EmbeddingsConfig config;
   ShardingOptions sharding;
-  /// The scenario's, even in a twin that runs without one.
+  /// The scenario's, even in an unfused reference that runs without one.
   PipelineType pipeline = PipelineType::None;
   std::shared_ptr<Communicator> world;
   Device* device = nullptr;

@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "shardsim/checks/inbox.h"
-#include "shardsim/checks/ledger.h"
-#include "shardsim/checks/record.h"
+#include "shardsim/checks/check_results.h"
+#include "shardsim/checks/judge/inbox.h"
+#include "shardsim/checks/judge/record.h"
 #include "shardsim/oracle/checkpoint.h"
 
 namespace shardsim::sim::checks {
@@ -24,8 +24,8 @@ struct CheckpointLink {
 };
 
 /// Puts the oracle into the loaded state, and holds the ranks' first state against it.
-void check_checkpoint_roundtrip(Subject& subject, const CheckpointLink& link,
-                                const StateReports& reports, Ledger& ledger);
+void check_checkpoint_roundtrip(ModelUnderTest& tested, const CheckpointLink& link,
+                                const StateReports& reports, CheckResults& results);
 
 /// Makes the final values of `loaded` the initial ones of `record`.
 void record_loaded_rows(const Record& loaded, Record& record);

@@ -1,5 +1,5 @@
 // Proves that a shard resets just the rows that the oracle's collision table hands to new owners,
-// to their first weights and no optimizer state; that its residents, with their rows and
+// to their initial weights and no optimizer state; that its residents, with their rows and
 // statistics, are the oracle's; and so that no two of them share a row.
 //
 // It leaves out the residents of a large shard between its complete reports. A wrong one shows in
@@ -15,9 +15,9 @@ namespace {
 
 void check_reset_rows(const Site& site, const oracle::ShardModel& shard,
                       const std::vector<std::int64_t>& expected, const RowValues& reset,
-                      Ledger& ledger) {
+                      CheckResults& results) {
   const auto fail = [&](Check check, const std::string& message) {
-    ledger.fail(check, site, fmt::format("rank {} {}", site.rank, message));
+    results.fail(check, site, fmt::format("rank {} {}", site.rank, message));
   };
   if (const auto wrong = malformed_rows(shard, reset)) {
     return fail(Check::ShapeInvariants, wrong->message + ", among the rows that it reset");
@@ -34,7 +34,7 @@ void check_reset_rows(const Site& site, const oracle::ShardModel& shard,
     return fail(Check::EvictionReset, fmt::format("resets row {}, which has no new owner",
                                                   shard.rows().begin + *differing.in1));
   }
-  ledger.count_exact(Check::EvictionReset, value_count(reset));
+  results.count_exact(Check::EvictionReset, value_count(reset));
   if (const auto difference = first_difference(shard, reset, false, {})) {
     fail(Check::EvictionReset, fmt::format("{} just after its reset, which should give {}",
                                            difference->observation(), difference->expected));
@@ -55,33 +55,35 @@ std::optional<std::string> shared_row(std::vector<Resident> residents) {
 }
 
 void check_narrowed_residents(const Site& site, const oracle::CollisionModel& model,
-                              const std::vector<Resident>& residents, Ledger& ledger) {
+                              const std::vector<Resident>& residents, CheckResults& results) {
   std::map<std::int64_t, std::int64_t> ids_by_row;
   for (const Resident& resident : residents) ids_by_row[resident.row] = resident.id;
   for (const auto& [id, resident] : model.residents()) {
     const auto observed = ids_by_row.find(resident.row);
-    if (observed != ids_by_row.end() && check_narrowing(site, id, observed->second, ledger)) return;
+    if (observed != ids_by_row.end() && check_narrowing(site, id, observed->second, results))
+      return;
   }
 }
 
 }  // namespace
 
-void check_evictions(const RankStep& at, std::span<const Eviction> evictions, Ledger& ledger) {
+void check_evictions(const RankStep& at, std::span<const Eviction> evictions,
+                     CheckResults& results) {
   const RowValues none;
   std::size_t matched_count = 0;
-  for (const Holding& holding : at.subject.holdings[at.rank]) {
-    if (!at.subject.config.tables[holding.table].managed_collision) continue;
+  for (const Holding& holding : at.tested.holdings[at.rank]) {
+    if (!at.tested.config.tables[holding.table].managed_collision) continue;
     const auto eviction = std::ranges::find_if(evictions, [&](const Eviction& candidate) {
       return candidate.table == holding.table && candidate.shard == holding.shard;
     });
     if (eviction != evictions.end()) ++matched_count;
     check_reset_rows({.step = at.step.number(), .rank = at.rank, .table = holding.table},
-                     at.subject.shard(holding),
+                     at.tested.shard(holding),
                      at.step.tables[holding.table].reset_rows[holding.key.row_shard],
-                     eviction == evictions.end() ? none : eviction->reset, ledger);
+                     eviction == evictions.end() ? none : eviction->reset, results);
   }
   if (matched_count == evictions.size()) return;
-  ledger.fail(
+  results.fail(
       Check::EvictionReset, at.site(),
       fmt::format("rank {} evicts from {} shards, of which only {} are its collision tables",
                   at.rank, evictions.size(), matched_count));
@@ -89,27 +91,27 @@ void check_evictions(const RankStep& at, std::span<const Eviction> evictions, Le
 
 std::optional<std::string> collision_difference(const Site& site,
                                                 const oracle::CollisionModel& model,
-                                                const ShardState& state, Ledger& ledger) {
+                                                const ShardState& state, CheckResults& results) {
   if (!state.complete) return std::nullopt;
-  ledger.count_exact(Check::EvictionReset, count_of(model.residents()));
-  ledger.count(Check::LosslessIntegers, count_of(model.residents()));
+  results.count_exact(Check::EvictionReset, count_of(model.residents()));
+  results.count(Check::LosslessIntegers, count_of(model.residents()));
   const auto differing = std::ranges::mismatch(state.residents, model.residents(), {}, {},
                                                [](const auto& entry) { return entry.second; });
   const bool has_observed = differing.in1 != state.residents.end();
   const bool has_expected = differing.in2 != model.residents().end();
   if (!has_observed && !has_expected) return std::nullopt;
-  check_narrowed_residents(site, model, state.residents, ledger);
+  check_narrowed_residents(site, model, state.residents, results);
   if (auto shared = shared_row(state.residents)) return shared;
   return fmt::format("has {} in shard {}, where the oracle has {}",
                      has_observed ? describe_resident(*differing.in1) : "no further resident",
                      state.shard, has_expected ? describe_resident(differing.in2->second) : "none");
 }
 
-void check_stray_reset(const Site& site, const RowDifference& difference, Ledger& ledger) {
+void check_stray_reset(const Site& site, const RowDifference& difference, CheckResults& results) {
   if (!difference.looks_reset) return;
-  ledger.fail(Check::EvictionReset, site,
-              fmt::format("rank {} {} instead of {}: the row was reset, but has no new owner",
-                          site.rank, difference.observation(), difference.expected));
+  results.fail(Check::EvictionReset, site,
+               fmt::format("rank {} {} instead of {}: the row was reset, but has no new owner",
+                           site.rank, difference.observation(), difference.expected));
 }
 
 }  // namespace shardsim::sim::checks

@@ -97,15 +97,15 @@ CoverProblem grid_problem(const TensorLayout& weight, const TableConfig& table) 
 }
 
 CoverProblem placement_problem(const TensorLayout& weight, const TableConfig& table,
-                               const Subject& subject, std::int32_t replica) {
-  const oracle::Replication& replication = subject.replication;
+                               const ModelUnderTest& tested, std::int32_t replica) {
+  const oracle::Replication& replication = tested.replication;
   for (std::int64_t shard = 0; shard < count_of(weight.shards); ++shard) {
     const Rank rank = weight.shards[shard].rank;
     if (rank < 0 || rank >= replication.world_size() || replication.replica_of(rank) != replica) {
       return fmt::format("has shard {} on rank {}, outside the sharding group", shard, rank);
     }
   }
-  const bool spans_group = !subject.has_own_plan && weight.sharding_type == ShardingType::RowWise &&
+  const bool spans_group = !tested.has_own_plan && weight.sharding_type == ShardingType::RowWise &&
                            table.ranks.empty() && table.row_sizes.empty() &&
                            table.row_capacities.empty();
   if (spans_group && count_of(weight.shards) != replication.group_size()) {
@@ -170,48 +170,49 @@ CoverProblem state_problem(const TensorLayout& tensor, TensorKind kind, const Te
   return std::nullopt;
 }
 
-CoverProblem weight_problem(const Subject& subject, const TensorLayout& weight, Rank rank) {
-  const TableConfig& table = subject.config.tables[weight.table];
+CoverProblem weight_problem(const ModelUnderTest& tested, const TensorLayout& weight, Rank rank) {
+  const TableConfig& table = tested.config.tables[weight.table];
   if (weight.sharding_type == ShardingType::DataParallel) {
-    if (auto problem = copies_problem(weight, table, subject.world_size())) return problem;
-    return broken_plan_rule(subject, weight, 0);
+    if (auto problem = copies_problem(weight, table, tested.world_size())) return problem;
+    return broken_plan_rule(tested, weight, 0);
   }
   if (auto problem = grid_problem(weight, table)) return problem;
-  const std::int32_t replica = subject.replication.replica_of(rank);
-  if (auto problem = placement_problem(weight, table, subject, replica)) return problem;
-  return broken_plan_rule(subject, weight, replica);
+  const std::int32_t replica = tested.replication.replica_of(rank);
+  if (auto problem = placement_problem(weight, table, tested, replica)) return problem;
+  return broken_plan_rule(tested, weight, replica);
 }
 
-void cover_table(const Subject& subject, const Layouts& layouts, std::int32_t table,
-                 Ledger& ledger) {
-  const TableConfig& config = subject.config.tables[table];
+void cover_table(const ModelUnderTest& tested, const Layouts& layouts, std::int32_t table,
+                 CheckResults& results) {
+  const TableConfig& config = tested.config.tables[table];
   const std::vector<ExpectedTensor> tensors = tensors_of(config);
   std::set<std::tuple<const TensorLayout*, const TensorLayout*, std::int32_t>> covered;
-  for (Rank rank = 0; rank < subject.world_size(); ++rank) {
+  for (Rank rank = 0; rank < tested.world_size(); ++rank) {
     const RankLayout* published = layouts.of(rank);
     const TensorLayout* weight = published ? published->find(table, kWeightTensor) : nullptr;
     if (weight == nullptr) continue;
     const bool copies = weight->sharding_type == ShardingType::DataParallel;
-    const std::int32_t replica = copies ? 0 : subject.replication.replica_of(rank);
+    const std::int32_t replica = copies ? 0 : tested.replication.replica_of(rank);
     for (const ExpectedTensor& expected : tensors) {
       const TensorLayout* tensor = published->find(table, expected.name);
       if (tensor == nullptr || !covered.emplace(tensor, weight, replica).second) continue;
-      ledger.count(Check::ExactCover, count_of(tensor->shards));
+      results.count(Check::ExactCover, count_of(tensor->shards));
       const CoverProblem problem = tensor == weight
-                                       ? weight_problem(subject, *weight, rank)
+                                       ? weight_problem(tested, *weight, rank)
                                        : state_problem(*tensor, expected.kind, *weight, config);
       if (!problem) continue;
-      return ledger.fail(Check::ExactCover, {.rank = rank, .table = table},
-                         fmt::format("on rank {}, \"{}\" {}", rank, tensor->name, *problem));
+      return results.fail(Check::ExactCover, {.rank = rank, .table = table},
+                          fmt::format("on rank {}, \"{}\" {}", rank, tensor->name, *problem));
     }
   }
 }
 
 }  // namespace
 
-void check_exact_cover(const Subject& subject, const Layouts& layouts, Ledger& ledger) {
-  for (std::int32_t table = 0; table < subject.table_count(); ++table) {
-    cover_table(subject, layouts, table, ledger);
+void check_exact_cover(const ModelUnderTest& tested, const Layouts& layouts,
+                       CheckResults& results) {
+  for (std::int32_t table = 0; table < tested.table_count(); ++table) {
+    cover_table(tested, layouts, table, results);
   }
 }
 

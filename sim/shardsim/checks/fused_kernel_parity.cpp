@@ -1,6 +1,6 @@
-// Proves that a twin of the model, with the fused and the dense kernel swapped, has the same bits
-// in every output, weight, optimizer state and position weight. It thus sees the last-place errors
-// that fit inside the oracle's intervals.
+// Proves that an unfused reference of the model, with the fused and the dense kernel swapped, has
+// the same bits in every output, weight, optimizer state and position weight. It thus sees the
+// last-place errors that fit inside the oracle's intervals.
 //
 // It leaves out a mistake that both kernels share, or that lies outside them.
 #include <fmt/core.h>
@@ -25,93 +25,97 @@ bool same_shard_state(const ShardState& a, const ShardState& b) {
          same_floats(a.values.exp_avg_sq, b.values.exp_avg_sq);
 }
 
-void fail_parity(const Site& site, std::string_view message, Ledger& ledger) {
-  ledger.fail(Check::FusedKernelParity, site,
-              fmt::format("with the other kernel, rank {} {}", site.rank, message));
+void fail_parity(const Site& site, std::string_view message, CheckResults& results) {
+  results.fail(Check::FusedKernelParity, site,
+               fmt::format("with the other kernel, rank {} {}", site.rank, message));
 }
 
-/// The two may report different rows, so the twin is held against the model that `state` went into.
-void compare_twin_shard(const Site& site, const oracle::ShardModel& shard, const ShardState& state,
-                        const ShardState& twin, Ledger& ledger) {
+/// The two may report different rows, so the unfused reference is held against the model that
+/// `state` went into.
+void compare_unfused_shard(const Site& site, const oracle::ShardModel& shard,
+                           const ShardState& state, const ShardState& unfused,
+                           CheckResults& results) {
   std::vector<std::int64_t> changed_rows;
   if (!state.complete) changed_rows = state.values.rows;
   std::ranges::sort(changed_rows);
-  if (const auto difference = first_difference(shard, twin.values, twin.complete, changed_rows)) {
+  if (const auto difference =
+          first_difference(shard, unfused.values, unfused.complete, changed_rows)) {
     std::string message = difference->observation();
     if (difference->observed) message += fmt::format(" instead of {}", difference->expected);
-    return fail_parity(site, message, ledger);
+    return fail_parity(site, message, results);
   }
-  if (twin.optimizer_steps != state.optimizer_steps) {
+  if (unfused.optimizer_steps != state.optimizer_steps) {
     return fail_parity(site,
-                       fmt::format("counts {} optimizer steps instead of {}", twin.optimizer_steps,
-                                   state.optimizer_steps),
-                       ledger);
+                       fmt::format("counts {} optimizer steps instead of {}",
+                                   unfused.optimizer_steps, state.optimizer_steps),
+                       results);
   }
-  if (twin.collision_steps != state.collision_steps ||
-      (state.complete && twin.complete && twin.residents != state.residents)) {
-    fail_parity(site, fmt::format("has another collision table in shard {}", state.shard), ledger);
+  if (unfused.collision_steps != state.collision_steps ||
+      (state.complete && unfused.complete && unfused.residents != state.residents)) {
+    fail_parity(site, fmt::format("has another collision table in shard {}", state.shard), results);
   }
 }
 
 }  // namespace
 
 void check_output_parity(const RankStep& at, const OutputProduced& output,
-                         const OutputProduced& twin, Ledger& ledger) {
-  if (twin.outputs.size() != output.outputs.size()) {
+                         const OutputProduced& unfused, CheckResults& results) {
+  if (unfused.outputs.size() != output.outputs.size()) {
     return fail_parity(
         at.site(),
-        fmt::format("has {} outputs instead of {}", twin.outputs.size(), output.outputs.size()),
-        ledger);
+        fmt::format("has {} outputs instead of {}", unfused.outputs.size(), output.outputs.size()),
+        results);
   }
   for (std::int32_t lookup = 0; lookup < count_of(output.outputs); ++lookup) {
     const Vectors& own = output.outputs[lookup];
-    const Vectors& other = twin.outputs[lookup];
-    ledger.count_exact(Check::FusedKernelParity, count_of(own.values));
+    const Vectors& other = unfused.outputs[lookup];
+    results.count_exact(Check::FusedKernelParity, count_of(own.values));
     if (other.count != own.count || other.width != own.width ||
         other.values.size() != own.values.size()) {
       fail_parity(at.site(lookup),
                   fmt::format("outputs {} x {} in {} values instead of {} x {}", other.count,
                               other.width, other.values.size(), own.count, own.width),
-                  ledger);
+                  results);
     } else if (const auto i = first_differing_bits(own.values, other.values)) {
       fail_parity(at.site(lookup),
                   fmt::format("outputs {} instead of {} for its vector {}, column {}",
                               other.values[*i], own.values[*i], *i / own.width, *i % own.width),
-                  ledger);
+                  results);
     }
   }
 }
 
-bool are_identical(const StateReported& state, const StateReported& twin) {
-  return std::ranges::equal(state.shards, twin.shards, same_shard_state) &&
-         std::ranges::equal(state.position_weights, twin.position_weights, same_floats);
+bool are_identical(const StateReported& state, const StateReported& unfused) {
+  return std::ranges::equal(state.shards, unfused.shards, same_shard_state) &&
+         std::ranges::equal(state.position_weights, unfused.position_weights, same_floats);
 }
 
-void check_state_parity(const Subject& subject, const Site& site, const StateReported& state,
-                        const StateReported* twin, Ledger& ledger) {
+void check_state_parity(const ModelUnderTest& tested, const Site& site, const StateReported& state,
+                        const StateReported* unfused, CheckResults& results) {
   for (const ShardState& shard : state.shards) {
-    ledger.count_exact(Check::FusedKernelParity, value_count(shard.values));
+    results.count_exact(Check::FusedKernelParity, value_count(shard.values));
   }
   for (const std::vector<float>& weights : state.position_weights) {
-    ledger.count_exact(Check::FusedKernelParity, count_of(weights));
+    results.count_exact(Check::FusedKernelParity, count_of(weights));
   }
-  if (twin == nullptr) return;
-  if (const auto wrong = malformed_state(subject, site.rank, *twin)) {
+  if (unfused == nullptr) return;
+  if (const auto wrong = malformed_state(tested, site.rank, *unfused)) {
     return fail_parity({site.step, site.rank, -1, wrong->table, wrong->lookup}, wrong->message,
-                       ledger);
+                       results);
   }
   for (std::size_t place = 0; place < state.shards.size(); ++place) {
-    const Holding& holding = subject.holdings[site.rank][place];
-    compare_twin_shard({.step = site.step, .rank = site.rank, .table = holding.table},
-                       subject.shard(holding), state.shards[place], twin->shards[place], ledger);
+    const Holding& holding = tested.holdings[site.rank][place];
+    compare_unfused_shard({.step = site.step, .rank = site.rank, .table = holding.table},
+                          tested.shard(holding), state.shards[place], unfused->shards[place],
+                          results);
   }
-  for (std::int32_t lookup = 0; lookup < subject.lookup_count(); ++lookup) {
+  for (std::int32_t lookup = 0; lookup < tested.lookup_count(); ++lookup) {
     const std::vector<float>& own = state.position_weights[lookup];
-    const std::vector<float>& other = twin->position_weights[lookup];
+    const std::vector<float>& other = unfused->position_weights[lookup];
     if (const auto i = first_differing_bits(own, other)) {
       fail_parity({.step = site.step, .rank = site.rank, .lookup = lookup},
                   fmt::format("has {} as position weight {} instead of {}", other[*i], *i, own[*i]),
-                  ledger);
+                  results);
     }
   }
 }

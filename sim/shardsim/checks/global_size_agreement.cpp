@@ -26,19 +26,19 @@ std::string_view describe_type(ShardingType type) {
 
 class Agreement {
  public:
-  Agreement(const Subject& subject, const Layouts& layouts, Ledger& ledger)
-      : subject_(subject), layouts_(layouts), ledger_(ledger) {
-    for (const TableConfig& table : subject.config.tables) expected_.push_back(tensors_of(table));
+  Agreement(const ModelUnderTest& tested, const Layouts& layouts, CheckResults& results)
+      : tested_(tested), layouts_(layouts), results_(results) {
+    for (const TableConfig& table : tested.config.tables) expected_.push_back(tensors_of(table));
   }
 
   void check() {
     std::vector<Rank> ranks;
-    for (Rank rank = 0; rank < subject_.world_size(); ++rank) {
+    for (Rank rank = 0; rank < tested_.world_size(); ++rank) {
       if (layouts_.of(rank) != nullptr && lists_its_tensors(rank)) ranks.push_back(rank);
     }
-    std::vector<Rank> leaders(subject_.replication.replica_count(), -1);
+    std::vector<Rank> leaders(tested_.replication.replica_count(), -1);
     for (const Rank rank : ranks) {
-      Rank& leader = leaders[subject_.replication.replica_of(rank)];
+      Rank& leader = leaders[tested_.replication.replica_of(rank)];
       const Rank peer = leader < 0 ? ranks.front() : leader;
       if (leader < 0) leader = rank;
       for (const PublishedTensor& tensor : layouts_.of(rank)->tensors) {
@@ -59,18 +59,18 @@ class Agreement {
 
  private:
   void fail(const Site& site, const std::string& message) {
-    ledger_.fail(Check::GlobalSizeAgreement, site, message);
+    results_.fail(Check::GlobalSizeAgreement, site, message);
   }
 
   [[nodiscard]] bool is_optional(const ExpectedTensor& tensor) const {
-    return subject_.is_outside && tensor.name != kWeightTensor &&
+    return tested_.is_outside && tensor.name != kWeightTensor &&
            (tensor.kind == TensorKind::PerElement || tensor.kind == TensorKind::PerRow);
   }
 
   bool lists_its_tensors(Rank rank) {
     const RankLayout& published = *layouts_.of(rank);
     std::int64_t expected_count = 0;
-    for (std::int32_t table = 0; table < subject_.table_count(); ++table) {
+    for (std::int32_t table = 0; table < tested_.table_count(); ++table) {
       for (const ExpectedTensor& tensor : expected_[table]) {
         const bool is_published = published.find(table, tensor.name) != nullptr;
         if (is_published) ++expected_count;
@@ -89,7 +89,7 @@ class Agreement {
   void check_group(Rank rank) {
     const std::vector<Rank>& published = layouts_.of(rank)->sharding_group;
     const std::vector<Rank> group =
-        subject_.replication.group_of(subject_.replication.replica_of(rank));
+        tested_.replication.group_of(tested_.replication.replica_of(rank));
     if (published == group) return;
     if (published.size() != group.size()) {
       return fail({.rank = rank},
@@ -104,7 +104,7 @@ class Agreement {
 
   void compare_ranks(Rank peer, Rank rank, const TensorLayout& own) {
     const TensorLayout& other = *layouts_.of(peer)->find(own.table, own.name);
-    ledger_.count(Check::GlobalSizeAgreement, 1);
+    results_.count(Check::GlobalSizeAgreement, 1);
     if (&other == &own) return;
     const auto disagree = [&](std::string_view what, std::string_view theirs,
                               std::string_view ours) {
@@ -126,7 +126,7 @@ class Agreement {
     }
     const bool same_ranks =
         own.sharding_type == ShardingType::DataParallel ||
-        subject_.replication.replica_of(rank) == subject_.replication.replica_of(peer);
+        tested_.replication.replica_of(rank) == tested_.replication.replica_of(peer);
     for (std::size_t shard = 0; shard < own.shards.size(); ++shard) {
       const Tile& a = other.shards[shard];
       const Tile& b = own.shards[shard];
@@ -138,8 +138,8 @@ class Agreement {
 
   void compare_with_config(Rank rank) {
     const RankLayout& published = *layouts_.of(rank);
-    for (std::int32_t table = 0; table < subject_.table_count(); ++table) {
-      const TableConfig& config = subject_.config.tables[table];
+    for (std::int32_t table = 0; table < tested_.table_count(); ++table) {
+      const TableConfig& config = tested_.config.tables[table];
       const TensorLayout& weight = *published.find(table, kWeightTensor);
       const ShardingType type = config.sharding_type.value_or(weight.sharding_type);
       for (const ExpectedTensor& expected : expected_[table]) {
@@ -172,7 +172,7 @@ class Agreement {
       const Tile& tile = layout.shards[shard];
       if (tile.rank != rank) continue;
       ++listed_count;
-      ledger_.count(Check::GlobalSizeAgreement, 1);
+      results_.count(Check::GlobalSizeAgreement, 1);
       const auto storage = std::ranges::lower_bound(held, shard, {}, &HeldTile::shard);
       const bool exists = storage != held.end() && storage->shard == shard;
       if (exists && storage->sizes == tile.sizes) continue;
@@ -186,16 +186,17 @@ class Agreement {
                            held.size(), layout.name, listed_count));
   }
 
-  const Subject& subject_;
+  const ModelUnderTest& tested_;
   const Layouts& layouts_;
-  Ledger& ledger_;
+  CheckResults& results_;
   std::vector<std::vector<ExpectedTensor>> expected_;
 };
 
 }  // namespace
 
-void check_global_size_agreement(const Subject& subject, const Layouts& layouts, Ledger& ledger) {
-  Agreement(subject, layouts, ledger).check();
+void check_global_size_agreement(const ModelUnderTest& tested, const Layouts& layouts,
+                                 CheckResults& results) {
+  Agreement(tested, layouts, results).check();
 }
 
 }  // namespace shardsim::sim::checks

@@ -16,20 +16,20 @@ namespace {
 class RunRouting {
  public:
   RunRouting(const RankStep& at, const Holding& holding, const Arrivals& arrivals,
-             const ArrivedRun& run, Ledger& ledger)
-      : subject_(at.subject),
-        table_(at.subject.config.tables[holding.table]),
-        routed_(at.step.feature(at.subject.lookups[run.lookup], run.source)),
+             const ArrivedRun& run, CheckResults& results)
+      : tested_(at.tested),
+        table_(at.tested.config.tables[holding.table]),
+        routed_(at.step.feature(at.tested.lookups[run.lookup], run.source)),
         places_(routed_.sent_to(holding.key.row_shard)),
-        first_row_(table_.managed_collision ? 0 : at.subject.shard(holding).rows().begin),
+        first_row_(table_.managed_collision ? 0 : at.tested.shard(holding).rows().begin),
         arrivals_(arrivals),
         run_(run),
         site_{.step = at.step.number(), .rank = at.rank, .peer = run.source, .lookup = run.lookup},
-        ledger_(ledger) {}
+        results_(results) {}
 
   void check() {
-    ledger_.count(Check::IdRouting, count_of(places_));
-    ledger_.count(Check::LosslessIntegers, count_of(places_));
+    results_.count(Check::IdRouting, count_of(places_));
+    results_.count(Check::LosslessIntegers, count_of(places_));
     std::int64_t bag = run_.bags.begin;
     for (std::int64_t index = 0; index < std::max(count_of(places_), run_.ids.size()); ++index) {
       if (index == run_.ids.size()) return report_missing(routed_.sent[places_[index]]);
@@ -46,8 +46,8 @@ class RunRouting {
 
  private:
   void fail(const std::string& message) {
-    ledger_.fail(Check::IdRouting, site_,
-                 fmt::format("shard {} on rank {} {}", run_.shard, site_.rank, message));
+    results_.fail(Check::IdRouting, site_,
+                  fmt::format("shard {} on rank {} {}", run_.shard, site_.rank, message));
   }
 
   [[nodiscard]] std::string origin_of(const oracle::SentId& sent) const {
@@ -57,14 +57,14 @@ class RunRouting {
 
   void report_missing(const oracle::SentId& sent) {
     fail(fmt::format("owns {}, but did not get it there", origin_of(sent)));
-    check_wide_routing(subject_, site_, ledger_);
+    check_wide_routing(tested_, site_, results_);
   }
 
   void report_stranger(std::int64_t arrived, std::int64_t bag) {
     fail(fmt::format("got {} {} in bag {} of rank {}, which has no further id for it",
                      table_.managed_collision ? "id" : "local row", arrivals_.ids[arrived], bag,
                      run_.source));
-    check_wide_routing(subject_, site_, ledger_);
+    check_wide_routing(tested_, site_, results_);
   }
 
   bool is_right_id(const oracle::SentId& sent, std::int64_t arrived) {
@@ -72,14 +72,14 @@ class RunRouting {
     if (arrivals_.ids[arrived] != id) {
       fail(fmt::format("got {} for {}, but should get {}", arrivals_.ids[arrived], origin_of(sent),
                        id));
-      check_narrowing(site_, id, arrivals_.ids[arrived], ledger_);
-      check_wide_routing(subject_, site_, ledger_);
+      check_narrowing(site_, id, arrivals_.ids[arrived], results_);
+      check_wide_routing(tested_, site_, results_);
       return false;
     }
     if (arrivals_.rows[arrived] == sent.row) return true;
     fail(fmt::format("looks {} up at local row {}, but should at {}", origin_of(sent),
                      arrivals_.rows[arrived], sent.row));
-    if (sent.row != kNoRow) check_narrowing(site_, sent.row, arrivals_.rows[arrived], ledger_);
+    if (sent.row != kNoRow) check_narrowing(site_, sent.row, arrivals_.rows[arrived], results_);
     return false;
   }
 
@@ -94,7 +94,7 @@ class RunRouting {
     return false;
   }
 
-  const Subject& subject_;
+  const ModelUnderTest& tested_;
   const TableConfig& table_;
   const oracle::RoutedFeature& routed_;
   std::span<const std::int32_t> places_;
@@ -102,22 +102,22 @@ class RunRouting {
   const Arrivals& arrivals_;
   const ArrivedRun& run_;
   Site site_;
-  Ledger& ledger_;
+  CheckResults& results_;
 };
 
 /// The runs that one rank should get: one for each of its shards, their lookups and their sources.
 class ExpectedRuns {
  public:
-  explicit ExpectedRuns(const RankStep& at) : at_(at), holdings_(at.subject.holdings[at.rank]) {
+  explicit ExpectedRuns(const RankStep& at) : at_(at), holdings_(at.tested.holdings[at.rank]) {
     for (const Holding& holding : holdings_) {
       const std::int64_t feature_count = count_of(at.step.tables[holding.table].features);
-      arrived_.emplace_back(feature_count * at.subject.world_size());
+      arrived_.emplace_back(feature_count * at.tested.world_size());
     }
   }
 
   /// Null if the run is none of them, or has arrived already.
   const Holding* claim(const ArrivedRun& run) {
-    const Lookup& lookup = at_.subject.lookups[run.lookup];
+    const Lookup& lookup = at_.tested.lookups[run.lookup];
     const auto key_of = [](const Holding& holding) {
       return std::pair(holding.table, holding.shard);
     };
@@ -126,25 +126,25 @@ class ExpectedRuns {
     if (holding == holdings_.end() || key_of(*holding) != key) return nullptr;
     if (!is_source(*holding, run.source)) return nullptr;
     const std::int64_t place =
-        std::int64_t{lookup.feature_index} * at_.subject.world_size() + run.source;
+        std::int64_t{lookup.feature_index} * at_.tested.world_size() + run.source;
     std::vector<bool>& arrived = arrived_[holding - holdings_.begin()];
     if (arrived[place]) return nullptr;
     arrived[place] = true;
     return &*holding;
   }
 
-  void report_missing(Ledger& ledger) const {
-    const std::int32_t world_size = at_.subject.world_size();
+  void report_missing(CheckResults& results) const {
+    const std::int32_t world_size = at_.tested.world_size();
     for (std::size_t held = 0; held < holdings_.size(); ++held) {
       const Holding& holding = holdings_[held];
       for (std::int32_t place = 0; place < count_of(arrived_[held]); ++place) {
         const Rank source = place % world_size;
         if (arrived_[held][place] || !is_source(holding, source)) continue;
-        Site site = at_.site(at_.subject.first_lookups[holding.table] + place / world_size);
+        Site site = at_.site(at_.tested.first_lookups[holding.table] + place / world_size);
         site.peer = source;
-        ledger.fail(Check::IdRouting, site,
-                    fmt::format("shard {} on rank {} got no bags from rank {}", holding.shard,
-                                at_.rank, source));
+        results.fail(Check::IdRouting, site,
+                     fmt::format("shard {} on rank {} got no bags from rank {}", holding.shard,
+                                 at_.rank, source));
         break;
       }
     }
@@ -152,7 +152,7 @@ class ExpectedRuns {
 
  private:
   [[nodiscard]] bool is_source(const Holding& holding, Rank source) const {
-    const oracle::TableModel& model = at_.subject.models[holding.table];
+    const oracle::TableModel& model = at_.tested.models[holding.table];
     if (model.is_data_parallel()) return source == at_.rank;
     return model.replica_of(source) == holding.key.replica;
   }
@@ -164,52 +164,53 @@ class ExpectedRuns {
 
 }  // namespace
 
-void check_replaced_ids(const RankStep& at, const BatchReceived& received, Ledger& ledger) {
-  for (std::int32_t lookup = 0; lookup < at.subject.lookup_count(); ++lookup) {
+void check_replaced_ids(const RankStep& at, const BatchReceived& received, CheckResults& results) {
+  for (std::int32_t lookup = 0; lookup < at.tested.lookup_count(); ++lookup) {
     const std::int64_t expected = at.feature(lookup).replaced_count;
     const std::int64_t counted =
         lookup < count_of(received.replaced_ids) ? received.replaced_ids[lookup] : 0;
     if (counted == expected) continue;
-    ledger.fail(Check::IdRouting, at.site(lookup),
-                fmt::format("rank {} counts {} replaced ids, but has {} outside the table", at.rank,
-                            counted, expected));
+    results.fail(Check::IdRouting, at.site(lookup),
+                 fmt::format("rank {} counts {} replaced ids, but has {} outside the table",
+                             at.rank, counted, expected));
   }
 }
 
-void check_id_routing(const RankStep& at, std::span<const Arrivals> exchanges, Ledger& ledger) {
+void check_id_routing(const RankStep& at, std::span<const Arrivals> exchanges,
+                      CheckResults& results) {
   ExpectedRuns expected(at);
   for (const Arrivals& arrivals : exchanges) {
     for (const ArrivedRun& run : arrivals.runs) {
       if (const Holding* holding = expected.claim(run)) {
-        RunRouting(at, *holding, arrivals, run, ledger).check();
+        RunRouting(at, *holding, arrivals, run, results).check();
         continue;
       }
       Site site = at.site(run.lookup);
       site.peer = run.source;
-      ledger.fail(Check::IdRouting, site,
-                  fmt::format("rank {} got bags from rank {} for shard {} twice, or wrongly",
-                              at.rank, run.source, run.shard));
+      results.fail(Check::IdRouting, site,
+                   fmt::format("rank {} got bags from rank {} for shard {} twice, or wrongly",
+                               at.rank, run.source, run.shard));
     }
   }
-  expected.report_missing(ledger);
+  expected.report_missing(results);
 }
 
 void check_remapped_ids(const RankStep& at, std::int32_t lookup, std::span<const std::int64_t> rows,
-                        Ledger& ledger) {
+                        CheckResults& results) {
   const oracle::RoutedFeature& routed = at.feature(lookup);
   if (rows.size() != routed.kept_ids.size()) {
-    return ledger.fail(Check::ShapeInvariants, at.site(lookup),
-                       fmt::format("rank {} has {} remapped ids for {} ids", at.rank, rows.size(),
-                                   routed.kept_ids.size()));
+    return results.fail(Check::ShapeInvariants, at.site(lookup),
+                        fmt::format("rank {} has {} remapped ids for {} ids", at.rank, rows.size(),
+                                    routed.kept_ids.size()));
   }
-  const oracle::TableModel& model = at.subject.models[at.subject.lookups[lookup].table];
-  ledger.count(Check::IdRouting, count_of(rows));
+  const oracle::TableModel& model = at.tested.models[at.tested.lookups[lookup].table];
+  results.count(Check::IdRouting, count_of(rows));
   for (std::int64_t kept = 0; kept < count_of(rows); ++kept) {
     const oracle::SentId& sent = routed.sent[routed.pooled ? kept : routed.vector_of[kept]];
     const std::int64_t first_row = model.geometry().row_shards[sent.row_shard].begin;
     const std::int64_t expected = sent.row == kNoRow ? kNoRow : first_row + sent.row;
     if (rows[kept] == expected) continue;
-    return ledger.fail(
+    return results.fail(
         Check::IdRouting, at.site(lookup),
         fmt::format(
             "rank {} has row {} for its id number {}, which is {}, but the oracle has row {}",

@@ -26,15 +26,15 @@ oracle::TableGeometry geometry_of(const RankLayout& published, std::int32_t tabl
   return geometry;
 }
 
-void add_holdings(const TensorLayout& weight, std::int32_t replica, Subject& subject) {
-  const oracle::TableModel& model = subject.models[weight.table];
+void add_holdings(const TensorLayout& weight, std::int32_t replica, ModelUnderTest& tested) {
+  const oracle::TableModel& model = tested.models[weight.table];
   for (std::int32_t shard = 0; shard < count_of(weight.shards); ++shard) {
     const Rank rank = weight.shards[shard].rank;
     oracle::ShardKey key;
     if (!model.is_data_parallel()) {
       key = {replica, shard / model.row_shard_count(), shard % model.row_shard_count()};
     }
-    subject.holdings[rank].push_back({rank, weight.table, shard, key});
+    tested.holdings[rank].push_back({rank, weight.table, shard, key});
   }
 }
 
@@ -122,27 +122,27 @@ std::array<std::int64_t, 2> configured_size(const TableConfig& table, TensorKind
   return {height * std::clamp<std::int64_t>(block_count, 1, table.embedding_dim), 1};
 }
 
-void adopt_layouts(const Layouts& layouts, Subject& subject) {
-  subject.holdings.resize(subject.world_size());
-  subject.models.reserve(subject.table_count());
-  for (std::int32_t table = 0; table < subject.table_count(); ++table) {
-    const oracle::TableModel& model = subject.models.emplace_back(
-        subject.config, subject.config.tables[table], geometry_of(*layouts.of(0), table),
-        subject.replication, subject.differences[table]);
+void adopt_layouts(const Layouts& layouts, ModelUnderTest& tested) {
+  tested.holdings.resize(tested.world_size());
+  tested.models.reserve(tested.table_count());
+  for (std::int32_t table = 0; table < tested.table_count(); ++table) {
+    const oracle::TableModel& model = tested.models.emplace_back(
+        tested.config, tested.config.tables[table], geometry_of(*layouts.of(0), table),
+        tested.replication, tested.differences[table]);
     for (std::int32_t replica = 0; replica < model.replica_count(); ++replica) {
-      const Rank member = subject.replication.group_of(replica).front();
-      add_holdings(*layouts.of(member)->find(table, kWeightTensor), replica, subject);
+      const Rank member = tested.replication.group_of(replica).front();
+      add_holdings(*layouts.of(member)->find(table, kWeightTensor), replica, tested);
     }
   }
 }
 
-std::vector<TableSummary> summarize_tables(const Layouts& layouts, const Subject& subject) {
+std::vector<TableSummary> summarize_tables(const Layouts& layouts, const ModelUnderTest& tested) {
   std::vector<TableSummary> summaries;
-  for (std::int32_t table = 0; table < subject.table_count(); ++table) {
-    const TableConfig& config = subject.config.tables[table];
+  for (std::int32_t table = 0; table < tested.table_count(); ++table) {
+    const TableConfig& config = tested.config.tables[table];
     TableSummary summary{.name = config.name};
     bool described = false;
-    for (Rank rank = 0; rank < subject.world_size(); ++rank) {
+    for (Rank rank = 0; rank < tested.world_size(); ++rank) {
       const RankLayout* published = layouts.of(rank);
       if (published == nullptr || (described && !config.managed_collision)) continue;
       const TensorLayout* weight = published->find(table, kWeightTensor);

@@ -9,7 +9,7 @@
 #include <string_view>
 #include <vector>
 
-#include "shardsim/checks/subject.h"
+#include "shardsim/checks/model_under_test.h"
 #include "shardsim/checks/verdict.h"
 #include "shardsim/core/observer.h"
 
@@ -72,10 +72,10 @@ struct ExpectedTensor {
                                                           const TensorLayout& weight);
 
 /// Builds the subject's models and holdings. Requires layouts that have passed their checks.
-void adopt_layouts(const Layouts& layouts, Subject& subject);
+void adopt_layouts(const Layouts& layouts, ModelUnderTest& tested);
 
 /// One for each table, whatever the layouts hold, and without its activity.
 [[nodiscard]] std::vector<TableSummary> summarize_tables(const Layouts& layouts,
-                                                         const Subject& subject);
+                                                         const ModelUnderTest& tested);
 
 }  // namespace shardsim::sim::checks

@@ -30,22 +30,22 @@ std::string_view narrowing_of(std::int64_t expected, std::int64_t observed) {
 }  // namespace
 
 bool check_narrowing(const Site& site, std::int64_t expected, std::int64_t observed,
-                     Ledger& ledger) {
+                     CheckResults& results) {
   const std::string_view type = expected == observed ? "" : narrowing_of(expected, observed);
   if (type.empty()) return false;
-  ledger.fail(Check::LosslessIntegers, site,
-              fmt::format("rank {} has {} for {}, which is what passing through {} leaves of it",
-                          site.rank, observed, expected, type));
+  results.fail(Check::LosslessIntegers, site,
+               fmt::format("rank {} has {} for {}, which is what passing through {} leaves of it",
+                           site.rank, observed, expected, type));
   return true;
 }
 
-void check_wide_routing(const Subject& subject, const Site& site, Ledger& ledger) {
-  const TableConfig& table = subject.config.tables[subject.lookups[site.lookup].table];
+void check_wide_routing(const ModelUnderTest& tested, const Site& site, CheckResults& results) {
+  const TableConfig& table = tested.config.tables[tested.lookups[site.lookup].table];
   if (table.managed_collision || table.num_embeddings <= INT32_MAX) return;
-  ledger.fail(Check::LosslessIntegers, site,
-              fmt::format("ids from rank {} went astray among {} rows, which is more than 32-bit "
-                          "ids or shard boundaries can count",
-                          site.peer, table.num_embeddings));
+  results.fail(Check::LosslessIntegers, site,
+               fmt::format("ids from rank {} went astray among {} rows, which is more than 32-bit "
+                           "ids or shard boundaries can count",
+                           site.peer, table.num_embeddings));
 }
 
 }  // namespace shardsim::sim::checks

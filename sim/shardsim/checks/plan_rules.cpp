@@ -66,12 +66,12 @@ Extents columns_in_blocks(std::int64_t column_count, std::int64_t least_width) {
 
 class PlanRules {
  public:
-  PlanRules(const Subject& subject, const TensorLayout& weight, std::int32_t replica)
-      : subject_(subject),
-        table_(subject.config.tables[weight.table]),
+  PlanRules(const ModelUnderTest& tested, const TensorLayout& weight, std::int32_t replica)
+      : tested_(tested),
+        table_(tested.config.tables[weight.table]),
         type_(weight.sharding_type),
         tiles_(weight.shards),
-        group_(subject.replication.group_of(replica)),
+        group_(tested.replication.group_of(replica)),
         height_(row_shards_in(weight)) {}
 
   [[nodiscard]] BrokenRule first_broken() const {
@@ -103,8 +103,8 @@ class PlanRules {
       return rows_in_blocks(rows, table_.ranks.empty() ? count_of(group_) : count_of(table_.ranks));
     }
     if (!has_blocks_on_hosts()) return {rows};
-    const bool fills_machine = table_.ranks.empty() && subject_.replication.replica_count() == 1;
-    return rows_in_blocks(rows, fills_machine ? subject_.local_world_size : height_);
+    const bool fills_machine = table_.ranks.empty() && tested_.replication.replica_count() == 1;
+    return rows_in_blocks(rows, fills_machine ? tested_.local_world_size : height_);
   }
 
   [[nodiscard]] BrokenRule check_rows() const {
@@ -162,7 +162,7 @@ class PlanRules {
     }
     if (!has_blocks_on_hosts() && type_ != ShardingType::TableColumnWise) return std::nullopt;
     const Rank neighbour = tiles_[has_blocks_on_hosts() ? top : 0].rank;
-    if (rank / subject_.local_world_size == neighbour / subject_.local_world_size) {
+    if (rank / tested_.local_world_size == neighbour / tested_.local_world_size) {
       return std::nullopt;
     }
     return fmt::format("is {}, but has shard {} on rank {}, off the host of rank {}",
@@ -172,12 +172,12 @@ class PlanRules {
   /// Blocks that the planner places share a rank or a host only once all have one.
   [[nodiscard]] BrokenRule check_spread() const {
     const bool needs_hosts = type_ != ShardingType::ColumnWise;
-    if (!table_.ranks.empty() || (needs_hosts && subject_.replication.replica_count() > 1)) {
+    if (!table_.ranks.empty() || (needs_hosts && tested_.replication.replica_count() > 1)) {
       return std::nullopt;
     }
     std::int64_t place_count = count_of(group_);
-    if (type_ == ShardingType::TableColumnWise) place_count = subject_.local_world_size;
-    if (type_ == ShardingType::GridShard) place_count /= subject_.local_world_size;
+    if (type_ == ShardingType::TableColumnWise) place_count = tested_.local_world_size;
+    if (type_ == ShardingType::GridShard) place_count /= tested_.local_world_size;
     std::set<Rank> places;
     for (std::int64_t top = 0; top < count_of(tiles_); top += height_)
       places.insert(tiles_[top].rank);
@@ -187,7 +187,7 @@ class PlanRules {
                        place_count);
   }
 
-  const Subject& subject_;
+  const ModelUnderTest& tested_;
   const TableConfig& table_;
   ShardingType type_;
   const std::vector<Tile>& tiles_;
@@ -197,10 +197,10 @@ class PlanRules {
 
 }  // namespace
 
-std::optional<std::string> broken_plan_rule(const Subject& subject, const TensorLayout& weight,
-                                            std::int32_t replica) {
-  if (subject.has_own_plan) return std::nullopt;
-  return PlanRules(subject, weight, replica).first_broken();
+std::optional<std::string> broken_plan_rule(const ModelUnderTest& tested,
+                                            const TensorLayout& weight, std::int32_t replica) {
+  if (tested.has_own_plan) return std::nullopt;
+  return PlanRules(tested, weight, replica).first_broken();
 }
 
 }  // namespace shardsim::sim::checks

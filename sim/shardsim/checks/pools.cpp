@@ -31,27 +31,27 @@ std::uint64_t digest_entry(Random place, const oracle::PoolEntry& entry) {
 
 }  // namespace
 
-PoolChecks::PoolChecks(const Scenario& scenario, Ledger& ledger)
-    : world_(world_of(scenario)), ledger_(ledger) {
+PoolChecks::PoolChecks(const Scenario& scenario, CheckResults& results)
+    : world_(world_of(scenario)), results_(results) {
   for (const PoolConfig& pool : scenario.pools) pools_.push_back({pool, oracle::PoolModel(pool)});
-  ledger_.count(Check::Preflight, count_of(pools_));
+  results_.count(Check::Preflight, count_of(pools_));
 }
 
 PoolChecks::Pool* PoolChecks::find(Rank rank, const std::string& name) {
   for (Pool& pool : pools_) {
     if (pool.config.name == name) return &pool;
   }
-  ledger_.fail(Check::ExactlyOnce, {.rank = rank},
-               fmt::format("rank {} reports on a pool {:?} that does not exist", rank, name));
+  results_.fail(Check::ExactlyOnce, {.rank = rank},
+                fmt::format("rank {} reports on a pool {:?} that does not exist", rank, name));
   return nullptr;
 }
 
 void PoolChecks::fail(Check check, const Pool& pool, std::vector<Rank> ranks,
                       const std::string& message) {
-  if (ledger_.has_failed(check)) return;
-  ledger_.fail(check, Finding{.message = fmt::format("pool {:?}: {}", pool.config.name, message),
-                              .ranks = std::move(ranks),
-                              .table = pool.config.name});
+  if (results_.has_failed(check)) return;
+  results_.fail(check, Finding{.message = fmt::format("pool {:?}: {}", pool.config.name, message),
+                               .ranks = std::move(ranks),
+                               .table = pool.config.name});
 }
 
 void PoolChecks::add(Rank rank, PoolPublished report) {
@@ -64,7 +64,7 @@ void PoolChecks::add(Rank rank, PoolPublished report) {
 void PoolChecks::check_cover(const Pool& pool, const PoolPublished& layout) {
   const bool replicated = pool.config.sharding_type == PoolSharding::ReplicatedRowWise;
   const std::int64_t shard_count = replicated ? world_.local_size : world_.size;
-  ledger_.count(Check::ExactCover, shard_count);
+  results_.count(Check::ExactCover, shard_count);
   std::int64_t end = 0;
   for (const Range shard : layout.shards) {
     if (shard.begin != end || shard.end < shard.begin) {
@@ -83,10 +83,10 @@ void PoolChecks::check_cover(const Pool& pool, const PoolPublished& layout) {
 void PoolChecks::check_layouts(const Pool& pool) {
   const PoolPublished& first = pool.layouts.begin()->second;
   check_cover(pool, first);
-  if (ledger_.has_failed(Check::ExactCover)) return;
+  if (results_.has_failed(Check::ExactCover)) return;
   for (const auto& [rank, layout] : pool.layouts) {
     const std::size_t shard = rank % first.shards.size();
-    ledger_.count(Check::GlobalSizeAgreement, 2);
+    results_.count(Check::GlobalSizeAgreement, 2);
     if (layout.shards != first.shards) {
       fail(Check::GlobalSizeAgreement, pool, {0, rank},
            fmt::format("rank {} cuts it into other shards than rank 0 does", rank));
@@ -97,7 +97,7 @@ void PoolChecks::check_layouts(const Pool& pool) {
     }
     const std::vector<DeviceId>& map = pool.config.device_map;
     const DeviceId expected = map.empty() ? layout.rank_device : map[shard % map.size()];
-    ledger_.count(Check::DevicePlacement, 1);
+    results_.count(Check::DevicePlacement, 1);
     if (layout.shard_device == expected) continue;
     fail(Check::DevicePlacement, pool, {rank},
          fmt::format("shard {} of rank {} is on {}, but the device map puts it on {}", shard, rank,
@@ -124,7 +124,7 @@ void PoolChecks::add(Rank rank, PoolCalled report) {
 
 void PoolChecks::check_call(Pool& pool, Rank rank, const PoolCalled& call) {
   auto entries = oracle::entries_of(pool.config, call);
-  ledger_.count(Check::ShapeInvariants, 1);
+  results_.count(Check::ShapeInvariants, 1);
   if (!entries) {
     return fail(Check::ShapeInvariants, pool, {rank},
                 fmt::format("call {} of rank {} does not have one entry for each of its {} ids",
@@ -140,8 +140,8 @@ void PoolChecks::check_call(Pool& pool, Rank rank, const PoolCalled& call) {
     const oracle::PoolEntry& expected = pool.model.read(call.ids[i]);
     for (std::size_t part = 0; part < entry.size(); ++part) {
       const std::int64_t bag_lengths = pool.config.dim == 0 ? 1 : 0;
-      ledger_.count_exact(Check::ReferenceForward, bag_lengths + count_of(expected[part].ids) +
-                                                       count_of(expected[part].values));
+      results_.count_exact(Check::ReferenceForward, bag_lengths + count_of(expected[part].ids) +
+                                                        count_of(expected[part].values));
       if (entry[part] == expected[part]) continue;
       fail(Check::ReferenceForward, pool, {rank},
            fmt::format("call {} of rank {} reads {} for id {}, which was last given {}", call.call,

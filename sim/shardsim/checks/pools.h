@@ -4,7 +4,7 @@
 #include <map>
 #include <vector>
 
-#include "shardsim/checks/ledger.h"
+#include "shardsim/checks/check_results.h"
 #include "shardsim/oracle/pool_model.h"
 #include "shardsim/scenario/scenario.h"
 
@@ -15,7 +15,7 @@ namespace shardsim::sim::checks {
 
 class PoolChecks {
  public:
-  PoolChecks(const Scenario& scenario, Ledger& ledger);
+  PoolChecks(const Scenario& scenario, CheckResults& results);
 
   /// Each step looks every pool up, and a training step updates it first.
   void expect_step(bool training) { due_call_count_ += training ? 2 : 1; }
@@ -42,7 +42,7 @@ class PoolChecks {
   void check_call(Pool& pool, Rank rank, const PoolCalled& call);
 
   World world_;
-  Ledger& ledger_;
+  CheckResults& results_;
   std::vector<Pool> pools_;
   std::int64_t due_call_count_ = 0;
   std::uint64_t digest_ = 0;

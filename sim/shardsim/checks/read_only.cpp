@@ -9,9 +9,9 @@
 
 namespace shardsim::sim::checks {
 
-void report_evaluation_write(const Site& site, std::string_view change, Ledger& ledger) {
-  ledger.fail(Check::ReadOnly, site,
-              fmt::format("evaluation must change nothing, but rank {} {}", site.rank, change));
+void report_evaluation_write(const Site& site, std::string_view change, CheckResults& results) {
+  results.fail(Check::ReadOnly, site,
+               fmt::format("evaluation must change nothing, but rank {} {}", site.rank, change));
 }
 
 }  // namespace shardsim::sim::checks

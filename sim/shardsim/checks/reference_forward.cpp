@@ -9,14 +9,15 @@
 namespace shardsim::sim::checks {
 
 void check_reference_forward(const Site& site, const oracle::RoutedFeature& routed,
-                             oracle::TableModel& model, const Vectors& output, Ledger& ledger) {
+                             oracle::TableModel& model, const Vectors& output,
+                             CheckResults& results) {
   const std::vector<oracle::Interval> vectors = model.predict_vectors(routed, site.rank);
   for (std::int64_t index = 0; index < output.count; ++index) {
     for (std::int64_t column = 0; column < output.width; ++column) {
       const oracle::Interval expected = vectors[routed.vector_of[index] * output.width + column];
       const float observed = output.values[index * output.width + column];
-      if (ledger.admits(Check::ReferenceForward, expected, observed, 0)) continue;
-      return ledger.fail(
+      if (results.admits(Check::ReferenceForward, expected, observed, 0)) continue;
+      return results.fail(
           Check::ReferenceForward, site,
           fmt::format("rank {} outputs {} for its {} {}, column {}, but the oracle has {}",
                       site.rank, observed, routed.pooled ? "sample" : "id number", index, column,

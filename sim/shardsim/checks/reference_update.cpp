@@ -14,7 +14,7 @@ namespace shardsim::sim::checks {
 
 void verify_changed_rows(const Site& site, const oracle::ShardPrediction& prediction,
                          const RowValues& observed, bool fp16, oracle::ShardModel& shard,
-                         Ledger& ledger) {
+                         CheckResults& results) {
   std::vector<oracle::Interval> expected;
   std::vector<float> after;
   bool failed = false;
@@ -30,41 +30,42 @@ void verify_changed_rows(const Site& site, const oracle::ShardPrediction& predic
       const bool is_weight = i < shard.shape().weights;
       if (is_weight && !expected[i].contains(values[i])) ++changed_count;
       const bool storable = !fp16 || !is_weight || oracle::is_fp16(after[i]);
-      if (ledger.admits(Check::ReferenceUpdate, expected[i], after[i], values[i]) && storable) {
+      if (results.admits(Check::ReferenceUpdate, expected[i], after[i], values[i]) && storable) {
         continue;
       }
       failed = true;
-      ledger.fail(Check::ReferenceUpdate, site,
-                  fmt::format("rank {} takes the {} from {} to {}{}, but the oracle has {}",
-                              site.rank, name_element(shard, row, i), values[i], after[i],
-                              storable ? "" : ", which fp16 cannot hold", describe(expected[i])),
-                  element_at(shard, row, i, expected[i]));
+      results.fail(Check::ReferenceUpdate, site,
+                   fmt::format("rank {} takes the {} from {} to {}{}, but the oracle has {}",
+                               site.rank, name_element(shard, row, i), values[i], after[i],
+                               storable ? "" : ", which fp16 cannot hold", describe(expected[i])),
+                   element_at(shard, row, i, expected[i]));
     }
     values = after;
   }
-  ledger.count_changed_weights(site.table, changed_count);
+  results.count_changed_weights(site.table, changed_count);
 }
 
 void verify_position_weights(const Site& site, std::span<const oracle::Interval> expected,
                              const std::vector<float>& observed, std::vector<float>& weights,
-                             Ledger& ledger) {
+                             CheckResults& results) {
   for (std::size_t i = 0; i < weights.size(); ++i) {
-    if (ledger.admits(Check::ReferenceUpdate, expected[i], observed[i], weights[i])) continue;
-    ledger.fail(Check::ReferenceUpdate, site,
-                fmt::format("rank {} takes position weight {} from {} to {}, but the oracle has {}",
-                            site.rank, i, weights[i], observed[i], describe(expected[i])),
-                Element{"position_weights", static_cast<std::int64_t>(i), 0, expected[i].low,
-                        expected[i].high});
+    if (results.admits(Check::ReferenceUpdate, expected[i], observed[i], weights[i])) continue;
+    results.fail(
+        Check::ReferenceUpdate, site,
+        fmt::format("rank {} takes position weight {} from {} to {}, but the oracle has {}",
+                    site.rank, i, weights[i], observed[i], describe(expected[i])),
+        Element{"position_weights", static_cast<std::int64_t>(i), 0, expected[i].low,
+                expected[i].high});
     break;
   }
   weights = observed;
 }
 
-void report_stray_update(const Site& site, const RowDifference& difference, Ledger& ledger) {
+void report_stray_update(const Site& site, const RowDifference& difference, CheckResults& results) {
   std::string message = fmt::format("rank {} {}", site.rank, difference.observation());
   if (difference.observed)
     message += fmt::format(", which should still be {}", difference.expected);
-  ledger.fail(Check::ReferenceUpdate, site, message, difference.place);
+  results.fail(Check::ReferenceUpdate, site, message, difference.place);
 }
 
 }  // namespace shardsim::sim::checks

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <cstring>
 
-#include "shardsim/checks/ledger.h"
+#include "shardsim/checks/check_results.h"
 
 namespace shardsim::sim::checks {
 namespace {
@@ -33,7 +33,7 @@ std::optional<RowDifference> first_missing_row(const oracle::ShardModel& shard,
   if (!complete) return std::nullopt;
   for (const auto& [row, known] : shard.touched()) {
     if (is_reported(row)) continue;
-    shard.fill_first_values(row, first_values);
+    shard.fill_initial_values(row, first_values);
     if (const auto index = first_differing_bits(known.values, first_values)) {
       return RowDifference{name_element(shard, row, *index), first_values[*index],
                            known.values[*index], true};
@@ -99,13 +99,13 @@ std::optional<RowDifference> first_difference(const oracle::ShardModel& shard,
     gather_row(values, place, shard.shape(), observed);
     if (next == touched.end() || next->first != row) next = touched.lower_bound(row);
     const bool is_touched = next != touched.end() && next->first == row;
-    if (!is_touched) shard.fill_first_values(row, first_values);
+    if (!is_touched) shard.fill_initial_values(row, first_values);
     const std::vector<float>& expected = is_touched ? next++->second.values : first_values;
     if (const auto index = first_differing_bits(expected, observed)) {
       RowDifference difference{name_element(shard, row, *index), observed[*index],
                                expected[*index]};
       difference.place = element_at(shard, row, *index, expected[*index]);
-      shard.fill_first_values(row, first_values);
+      shard.fill_initial_values(row, first_values);
       difference.looks_reset = observed == first_values;
       return difference;
     }

@@ -42,21 +42,21 @@ Check check_broken_by(const RuntimeFailure& failure) {
   }
 }
 
-void check_runtime(const RuntimeReport& runtime, Ledger& ledger) {
-  ledger.count(Check::CollectiveMatch, runtime.matched_collectives);
+void check_runtime(const RuntimeReport& runtime, CheckResults& results) {
+  results.count(Check::CollectiveMatch, runtime.matched_collectives);
   if (!runtime.failure && !runtime.stopped) {
-    ledger.count(Check::NoDeadlock, runtime.finished_ranks);
-    ledger.count(Check::RankError, runtime.finished_ranks);
+    results.count(Check::NoDeadlock, runtime.finished_ranks);
+    results.count(Check::RankError, runtime.finished_ranks);
   }
-  ledger.count(Check::HappensBefore, runtime.ordered_accesses);
-  if (runtime.could_race) ledger.note_event(Check::HappensBefore);
-  ledger.count(Check::DevicePlacement, runtime.placed_operands);
+  results.count(Check::HappensBefore, runtime.ordered_accesses);
+  if (runtime.could_race) results.note_event(Check::HappensBefore);
+  results.count(Check::DevicePlacement, runtime.placed_operands);
   if (!runtime.failure) return;
   const RuntimeFailure& failure = *runtime.failure;
-  ledger.fail(check_broken_by(failure), Finding{.message = failure.message,
-                                                .step = failure.step,
-                                                .ranks = failure.ranks,
-                                                .table = failure.table});
+  results.fail(check_broken_by(failure), Finding{.message = failure.message,
+                                                 .step = failure.step,
+                                                 .ranks = failure.ranks,
+                                                 .table = failure.table});
 }
 
 }  // namespace shardsim::sim::checks

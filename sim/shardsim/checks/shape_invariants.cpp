@@ -59,8 +59,8 @@ std::optional<Malformed> malformed_batch(const BatchReceived& received) {
 
 std::optional<Malformed> malformed_run(const RankStep& at, const Arrivals& arrivals,
                                        const ArrivedRun& run) {
-  if (run.lookup < 0 || run.lookup >= at.subject.lookup_count() || run.source < 0 ||
-      run.source >= at.subject.world_size()) {
+  if (run.lookup < 0 || run.lookup >= at.tested.lookup_count() || run.source < 0 ||
+      run.source >= at.tested.world_size()) {
     return Malformed{
         fmt::format("has a run of lookup {} from rank {}, and one of them does not exist",
                     run.lookup, run.source)};
@@ -79,7 +79,7 @@ std::optional<Malformed> malformed_run(const RankStep& at, const Arrivals& arriv
                                run.ids.begin, run.ids.end, ids.begin, ids.end));
   }
   const std::int64_t bag_count =
-      at.step.feature(at.subject.lookups[run.lookup], run.source).bag_count();
+      at.step.feature(at.tested.lookups[run.lookup], run.source).bag_count();
   if (run.bags.size() == bag_count) return std::nullopt;
   return problem(fmt::format("has {} bags instead of the {}", run.bags.size(), bag_count));
 }
@@ -101,14 +101,14 @@ std::optional<Malformed> malformed_arrivals(const RankStep& at, const Arrivals& 
 
 std::optional<Malformed> malformed_vectors(const RankStep& at,
                                            const std::vector<Vectors>& vectors) {
-  if (auto wrong = wrong_count("lookups", count_of(vectors), at.subject.lookup_count())) {
+  if (auto wrong = wrong_count("lookups", count_of(vectors), at.tested.lookup_count())) {
     return wrong;
   }
-  for (std::int32_t lookup = 0; lookup < at.subject.lookup_count(); ++lookup) {
+  for (std::int32_t lookup = 0; lookup < at.tested.lookup_count(); ++lookup) {
     const Vectors& own = vectors[lookup];
     const std::int64_t count = count_of(at.feature(lookup).vector_of);
     const std::int64_t width =
-        at.subject.config.tables[at.subject.lookups[lookup].table].embedding_dim;
+        at.tested.config.tables[at.tested.lookups[lookup].table].embedding_dim;
     if (own.count == count && own.width == width && count_of(own.values) == count * width) continue;
     return Malformed{fmt::format("has {} x {} in {} values, but should have {} x {}", own.count,
                                  own.width, own.values.size(), count, width),
@@ -117,13 +117,14 @@ std::optional<Malformed> malformed_vectors(const RankStep& at,
   return std::nullopt;
 }
 
-std::optional<Malformed> malformed_positions(const Subject& subject, const StateReported& state) {
+std::optional<Malformed> malformed_positions(const ModelUnderTest& tested,
+                                             const StateReported& state) {
   if (auto wrong = wrong_count("lists of position weights", count_of(state.position_weights),
-                               subject.lookup_count())) {
+                               tested.lookup_count())) {
     return wrong;
   }
-  for (std::int32_t lookup = 0; lookup < subject.lookup_count(); ++lookup) {
-    const auto& processor = subject.config.tables[subject.lookups[lookup].table].feature_processor;
+  for (std::int32_t lookup = 0; lookup < tested.lookup_count(); ++lookup) {
+    const auto& processor = tested.config.tables[tested.lookups[lookup].table].feature_processor;
     if (auto wrong = wrong_count("position weights", count_of(state.position_weights[lookup]),
                                  processor ? processor->max_length : 0)) {
       return Malformed{wrong->message, -1, lookup};
@@ -133,28 +134,28 @@ std::optional<Malformed> malformed_positions(const Subject& subject, const State
 }
 
 bool accept_shape(const RankStep& at, std::string_view what, std::int64_t compared,
-                  const std::optional<Malformed>& wrong, Ledger& ledger) {
-  ledger.count(Check::ShapeInvariants, compared);
+                  const std::optional<Malformed>& wrong, CheckResults& results) {
+  results.count(Check::ShapeInvariants, compared);
   if (!wrong) return true;
-  ledger.fail(Check::ShapeInvariants, at.site(wrong->lookup),
-              fmt::format("in its {}, rank {} {}", what, at.rank, wrong->message));
+  results.fail(Check::ShapeInvariants, at.site(wrong->lookup),
+               fmt::format("in its {}, rank {} {}", what, at.rank, wrong->message));
   return false;
 }
 
 }  // namespace
 
-bool check_batch_shape(const RankStep& at, const BatchReceived& received, Ledger& ledger) {
-  return accept_shape(at, "batch", count_of(received.offsets), malformed_batch(received), ledger);
+bool check_batch_shape(const RankStep& at, const BatchReceived& received, CheckResults& results) {
+  return accept_shape(at, "batch", count_of(received.offsets), malformed_batch(received), results);
 }
 
-bool check_arrival_shape(const RankStep& at, const Arrivals& arrivals, Ledger& ledger) {
+bool check_arrival_shape(const RankStep& at, const Arrivals& arrivals, CheckResults& results) {
   return accept_shape(at, "arrivals", count_of(arrivals.offsets), malformed_arrivals(at, arrivals),
-                      ledger);
+                      results);
 }
 
 bool check_vector_shapes(const RankStep& at, const std::vector<Vectors>& vectors,
-                         std::string_view what, Ledger& ledger) {
-  return accept_shape(at, what, count_of(vectors), malformed_vectors(at, vectors), ledger);
+                         std::string_view what, CheckResults& results) {
+  return accept_shape(at, what, count_of(vectors), malformed_vectors(at, vectors), results);
 }
 
 std::optional<Malformed> malformed_rows(const oracle::ShardModel& shard, const RowValues& values) {
@@ -183,9 +184,9 @@ std::optional<Malformed> malformed_rows(const oracle::ShardModel& shard, const R
   return Malformed{fmt::format("has local row {} twice", *repeated)};
 }
 
-std::optional<Malformed> malformed_state(const Subject& subject, Rank rank,
+std::optional<Malformed> malformed_state(const ModelUnderTest& tested, Rank rank,
                                          const StateReported& state) {
-  const std::vector<Holding>& holdings = subject.holdings[rank];
+  const std::vector<Holding>& holdings = tested.holdings[rank];
   if (auto wrong = wrong_count("shards", count_of(state.shards), count_of(holdings))) return wrong;
   const bool must_be_complete =
       state.moment != StateMoment::Updated && state.moment != StateMoment::Synced;
@@ -198,11 +199,11 @@ std::optional<Malformed> malformed_state(const Subject& subject, Rank rank,
     if (must_be_complete && !shard.complete) {
       return Malformed{fmt::format("has only part of shard {}", holding.shard), holding.table};
     }
-    if (auto wrong = malformed_rows(subject.shard(holding), shard.values)) {
+    if (auto wrong = malformed_rows(tested.shard(holding), shard.values)) {
       return Malformed{wrong->message, holding.table};
     }
   }
-  return malformed_positions(subject, state);
+  return malformed_positions(tested, state);
 }
 
 }  // namespace shardsim::sim::checks

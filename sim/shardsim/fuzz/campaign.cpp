@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <map>
 
+#include "shardsim/core/text.h"
 #include "shardsim/fuzz/investigation.h"
-#include "shardsim/report/text.h"
 
 namespace shardsim::sim::fuzz {
 namespace {

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "shardsim/fuzz/outcome.h"
-#include "shardsim/fuzz/shrink.h"
+#include "shardsim/fuzz/shrink/shrink.h"
 
 namespace shardsim::sim::fuzz {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "shardsim/fuzz/conditions.h"
-#include "shardsim/scenario/batch_source.h"
+#include "shardsim/scenario/batches/batch_source.h"
 
 namespace shardsim::sim::fuzz {
 namespace {

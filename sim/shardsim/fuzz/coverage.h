@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "shardsim/checks/record.h"
+#include "shardsim/checks/judge/record.h"
 #include "shardsim/checks/verdict.h"
 #include "shardsim/scenario/scenario.h"
 

@@ -2,9 +2,9 @@
 
 #include <fmt/core.h>
 
-#include "shardsim/report/text.h"
-#include "shardsim/scenario/format.h"
-#include "shardsim/targets/target.h"
+#include "shardsim/core/text.h"
+#include "shardsim/scenario/format/format.h"
+#include "shardsim/verify/targets/target.h"
 
 namespace shardsim::sim::fuzz {
 namespace {

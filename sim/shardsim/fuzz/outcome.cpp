@@ -5,9 +5,9 @@
 #include <algorithm>
 #include <new>
 
-#include "shardsim/report/text.h"
-#include "shardsim/scenario/format.h"
-#include "shardsim/targets/declaration.h"
+#include "shardsim/core/text.h"
+#include "shardsim/scenario/format/format.h"
+#include "shardsim/verify/targets/declaration.h"
 
 namespace shardsim::sim::fuzz {
 namespace {

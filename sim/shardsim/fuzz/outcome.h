@@ -6,10 +6,10 @@
 #include <string>
 #include <string_view>
 
-#include "shardsim/fuzz/cases.h"
 #include "shardsim/fuzz/coverage.h"
+#include "shardsim/fuzz/generate/cases.h"
 #include "shardsim/fuzz/worker.h"
-#include "shardsim/runner/run.h"
+#include "shardsim/verify/run.h"
 
 // What becomes of one case, and how that gets from a worker to the campaign.
 namespace shardsim::sim::fuzz {

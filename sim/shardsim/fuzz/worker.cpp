@@ -17,9 +17,9 @@
 #include <utility>
 
 #include "shardsim/core/error.h"
-#include "shardsim/report/text.h"
-#include "shardsim/runtime/memory_room.h"
-#include "shardsim/runtime/wait_status.h"
+#include "shardsim/core/text.h"
+#include "shardsim/os/memory_room.h"
+#include "shardsim/os/wait_status.h"
 
 namespace shardsim::sim::fuzz {
 namespace {

@@ -7,8 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "shardsim/io/file_system.h"
 #include "shardsim/oracle/table_model.h"
+#include "shardsim/os/file_system.h"
 
 namespace shardsim::sim::oracle {
 

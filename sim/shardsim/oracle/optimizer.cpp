@@ -5,8 +5,8 @@
 #include "shardsim/core/index.h"
 #include "shardsim/oracle/own_formula.h"
 
-// Letters are those of the formulas in docs/optimizers.md: w weights, g gradient, s Adagrad's sum,
-// m and v the moments, r Adam's direction.
+// ControlMessages are those of the formulas in docs/optimizers.md: w weights, g gradient, s
+// Adagrad's sum, m and v the moments, r Adam's direction.
 namespace shardsim::sim::oracle {
 namespace {
 

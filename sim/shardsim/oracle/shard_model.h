@@ -19,7 +19,7 @@ struct ModelRow {
 };
 
 /// The verified state of one shard: the rows that were touched, by local row. Any other has its
-/// first weights, and zeros for optimizer state.
+/// initial weights, and zeros for optimizer state.
 class ShardModel {
  public:
   ShardModel(const InitialWeights& initial, RowShape shape, Range rows, Range columns)
@@ -31,14 +31,14 @@ class ShardModel {
   [[nodiscard]] Range columns() const { return columns_; }
   [[nodiscard]] const std::map<std::int64_t, ModelRow>& touched() const { return touched_; }
 
-  void fill_first_values(std::int64_t row, std::vector<float>& values) const {
+  void fill_initial_values(std::int64_t row, std::vector<float>& values) const {
     values.assign(shape_.size(), 0.0F);
     initial_.fill(rows_.begin + row, columns_.begin, std::span(values).first(shape_.weights));
   }
 
   ModelRow& touch(std::int64_t row) {
     const auto [place, is_new] = touched_.try_emplace(row);
-    if (is_new) fill_first_values(row, place->second.values);
+    if (is_new) fill_initial_values(row, place->second.values);
     return place->second;
   }
 

@@ -111,13 +111,13 @@ bool TableModel::crosses_two_collectives() const {
          (type == ShardingType::TableRowWise || type == ShardingType::GridShard);
 }
 
-TableStep TableModel::look_up(const DealtStep& step) {
+TableStep TableModel::look_up(const StepInputs& step) {
   TableStep result;
   result.features.resize(features_.size());
   result.reset_rows.resize(geometry_.row_shards.size());
   for (std::size_t feature = 0; feature < features_.size(); ++feature) {
     result.features[feature].reserve(step.ranks.size());
-    for (const DealtBatch& batch : step.ranks) {
+    for (const RankInputs& batch : step.ranks) {
       RoutedFeature& routed = result.features[feature].emplace_back(
           route_feature(batch.features, features_[feature], table_, geometry_, owners_));
       if (!table_.feature_processor) continue;

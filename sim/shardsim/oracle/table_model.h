@@ -13,7 +13,7 @@
 #include "shardsim/oracle/interval.h"
 #include "shardsim/oracle/routed_feature.h"
 #include "shardsim/oracle/shard_model.h"
-#include "shardsim/scenario/dealt_step.h"
+#include "shardsim/scenario/batches/step_inputs.h"
 
 namespace shardsim::sim::oracle {
 
@@ -77,7 +77,7 @@ class TableModel {
   void resume_after(std::int64_t training_steps) { training_steps_ = training_steps; }
 
   /// Routes a step's ids, remaps them, and resets the rows that change owner.
-  [[nodiscard]] TableStep look_up(const DealtStep& step);
+  [[nodiscard]] TableStep look_up(const StepInputs& step);
   /// The vectors that `rank` gets back, one after another.
   [[nodiscard]] std::vector<Interval> predict_vectors(const RoutedFeature& routed, Rank rank);
   /// An element of one of those vectors, or of its gradient, after the division that pooling makes.

@@ -83,13 +83,6 @@ std::string replaced(std::string text, std::string_view from, std::string_view t
   return result.append(text, done);
 }
 
-std::string joined(const std::vector<std::string>& texts, std::string_view separator) {
-  std::string result;
-  for (const std::string& text : texts)
-    result.append(&text == texts.data() ? "" : separator).append(text);
-  return result;
-}
-
 std::vector<std::string_view> split_at(std::string_view text, std::string_view marks) {
   std::vector<std::string_view> pieces;
   for (std::size_t at = 0; (at = text.find_first_not_of(marks, at)) != text.npos;

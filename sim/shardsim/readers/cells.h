@@ -12,7 +12,6 @@ namespace shardsim::sim::readers {
 [[nodiscard]] constexpr bool is_digit(char c) { return c >= '0' && c <= '9'; }
 [[nodiscard]] bool has_letter(std::string_view text);
 [[nodiscard]] std::string replaced(std::string text, std::string_view from, std::string_view to);
-[[nodiscard]] std::string joined(const std::vector<std::string>& texts, std::string_view separator);
 /// The pieces between any of the marks, but for empty ones.
 [[nodiscard]] std::vector<std::string_view> split_at(std::string_view text, std::string_view marks);
 

@@ -11,7 +11,7 @@
 
 #include "shardsim/core/index.h"
 #include "shardsim/core/text.h"
-#include "shardsim/io/spill.h"
+#include "shardsim/os/spill.h"
 #include "shardsim/readers/cells.h"
 
 namespace shardsim::sim {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardsim/report/text.h"
+#include "shardsim/core/text.h"
 
 namespace shardsim::sim {
 namespace {

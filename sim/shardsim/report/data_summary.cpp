@@ -4,8 +4,8 @@
 
 #include <algorithm>
 
-#include "shardsim/report/json_values.h"
-#include "shardsim/report/text.h"
+#include "shardsim/core/text.h"
+#include "shardsim/os/json_values.h"
 
 namespace shardsim::sim {
 namespace {

@@ -3,11 +3,11 @@
 #include <algorithm>
 
 #include "shardsim/core/names.h"
-#include "shardsim/report/fuzz_report.h"
-#include "shardsim/report/json_values.h"
-#include "shardsim/report/text.h"
+#include "shardsim/core/text.h"
+#include "shardsim/os/json_values.h"
 #include "shardsim/report/verdict_lines.h"
-#include "shardsim/targets/printed_plan.h"
+#include "tools/fuzz/fuzz_report.h"
+#include "tools/torchrec/printed_plan.h"
 
 namespace shardsim::sim {
 namespace {

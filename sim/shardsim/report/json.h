@@ -6,9 +6,9 @@
 #include <string_view>
 
 #include "shardsim/core/error.h"
-#include "shardsim/report/plan_report.h"
-#include "shardsim/report/repro_report.h"
 #include "shardsim/report/run_report.h"
+#include "tools/plan/plan_report.h"
+#include "tools/repro/repro_report.h"
 
 // The documents of --json. Each is one line of ASCII, so it is safe on a terminal too; a byte that
 // is not UTF-8 becomes U+FFFD.

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "shardsim/report/text.h"
+#include "shardsim/core/text.h"
 
 namespace shardsim::sim {
 namespace {

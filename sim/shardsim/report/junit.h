@@ -4,9 +4,9 @@
 #include <string>
 #include <string_view>
 
-#include "shardsim/report/fuzz_report.h"
-#include "shardsim/report/repro_report.h"
 #include "shardsim/report/run_report.h"
+#include "tools/fuzz/fuzz_report.h"
+#include "tools/repro/repro_report.h"
 
 // The documents of --junit. They are well-formed whatever a name holds: what XML cannot carry is
 // written as \xNN. Replay commands start with `program`.

@@ -4,7 +4,7 @@
 #include <array>
 
 #include "shardsim/core/index.h"
-#include "shardsim/report/text.h"
+#include "shardsim/core/text.h"
 
 namespace shardsim::sim {
 namespace {

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "shardsim/checks/record.h"
-#include "shardsim/io/atomic_file.h"
+#include "shardsim/checks/judge/record.h"
+#include "shardsim/os/atomic_file.h"
 
 namespace shardsim::sim {
 

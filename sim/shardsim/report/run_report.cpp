@@ -4,10 +4,10 @@
 
 #include <algorithm>
 
+#include "shardsim/core/text.h"
 #include "shardsim/report/check_grid.h"
 #include "shardsim/report/data_summary.h"
 #include "shardsim/report/shard_map.h"
-#include "shardsim/report/text.h"
 #include "shardsim/report/verdict_lines.h"
 
 namespace shardsim::sim {

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "shardsim/report/page.h"
-#include "shardsim/runner/run.h"
+#include "shardsim/verify/run.h"
 
 namespace shardsim::sim {
 

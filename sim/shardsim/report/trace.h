@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "shardsim/io/atomic_file.h"
+#include "shardsim/os/atomic_file.h"
 #include "shardsim/runtime/timeline.h"
 
 namespace shardsim::sim {

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "shardsim/report/text.h"
+#include "shardsim/core/text.h"
 
 namespace shardsim::sim {
 

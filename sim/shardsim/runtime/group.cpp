@@ -69,7 +69,7 @@ class SimulatedCommunicator final : public Communicator {
     validate_collective(collective, rank(), size());
     Work work = work_of(collective, rank());
     work.run =
-        JointWorkCarrier{std::make_shared<CollectiveWork>(membership_, std::move(collective))};
+        JointWorkTransport{std::make_shared<CollectiveWork>(membership_, std::move(collective))};
     stream.enqueue(std::move(work));
   }
 

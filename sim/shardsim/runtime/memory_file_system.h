@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "shardsim/io/file_system.h"
+#include "shardsim/os/file_system.h"
 
 namespace shardsim::sim {
 

@@ -51,8 +51,8 @@ class SimulatedStream final : public Stream {
     task.leases.reserve(work.reads.size() + work.writes.size());
     for (const Region& region : work.reads) check_operand(work, stamp, region, false, task);
     for (const Region& region : work.writes) check_operand(work, stamp, region, true, task);
-    if (const auto* carrier = work.run.target<JointWorkCarrier>()) {
-      task.joint = carrier->work;
+    if (const auto* transport = work.run.target<JointWorkTransport>()) {
+      task.joint = transport->work;
       task.joint->enqueued(stamp, clock_);
     } else if (work.launch && queue_->gpu() != nullptr) {
       task.launch = std::move(work.launch);

@@ -30,7 +30,7 @@ void poison_once(Lease& lease, GpuQueue* gpu) {
 
 }  // namespace
 
-void JointWorkCarrier::operator()() const {
+void JointWorkTransport::operator()() const {
   throw InvariantError("a simulated communicator needs a stream of a simulated device");
 }
 

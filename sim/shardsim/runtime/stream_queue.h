@@ -27,7 +27,7 @@ class JointWork {
 };
 
 /// Carries joint work in `Work::run`, so that it gets through streams that wrap a simulated one.
-struct JointWorkCarrier {
+struct JointWorkTransport {
   std::shared_ptr<JointWork> work;
 
   [[noreturn]] void operator()() const;

@@ -9,7 +9,7 @@
 #include "shardsim/core/text.h"
 #include "shardsim/plan/planner.h"
 #include "shardsim/plan/pool_plan.h"
-#include "shardsim/scenario/batch_source.h"
+#include "shardsim/scenario/batches/batch_source.h"
 #include "shardsim/scenario/limits.h"
 #include "shardsim/scenario/scenario.h"
 #include "shardsim/scenario/suggest.h"
@@ -113,7 +113,7 @@ void check_synthetic_bags(const Scenario& scenario, std::size_t index) {
 /// One feature of one literal batch.
 class LiteralCheck {
  public:
-  LiteralCheck(const Scenario& scenario, std::size_t batch, const DealtFeature& feature)
+  LiteralCheck(const Scenario& scenario, std::size_t batch, const InputFeature& feature)
       : tables_(scenario.embeddings.tables),
         batch_(scenario.batches[batch]),
         index_(batch),
@@ -199,7 +199,7 @@ class LiteralCheck {
   const std::vector<TableConfig>& tables_;
   const LiteralBatch& batch_;
   std::size_t index_;
-  const DealtFeature& feature_;
+  const InputFeature& feature_;
   const LiteralFeature& literal_;
 };
 
@@ -226,9 +226,9 @@ void check_literal_places(const Scenario& scenario) {
 }
 
 void check_literal_features(const Scenario& scenario) {
-  std::map<std::string, DealtFeature> features;
+  std::map<std::string, InputFeature> features;
   std::vector<std::string> names;
-  for (const DealtFeature& feature : dealt_features_of(scenario)) {
+  for (const InputFeature& feature : input_features_of(scenario)) {
     features[feature.name] = feature;
     names.push_back(feature.name);
   }

@@ -4,7 +4,7 @@
 #include <numeric>
 
 #include "shardsim/core/text.h"
-#include "shardsim/scenario/batch_source.h"
+#include "shardsim/scenario/batches/batch_source.h"
 
 namespace shardsim {
 

@@ -5,15 +5,15 @@
 #include <numeric>
 #include <utility>
 
-#include "shardsim/fuzz/shrink.h"
-#include "shardsim/modules/own_kernel.h"
+#include "shardsim/core/text.h"
+#include "shardsim/embedding/own_kernel.h"
+#include "shardsim/fuzz/shrink/shrink.h"
 #include "shardsim/oracle/optimizer.h"
 #include "shardsim/oracle/own_formula.h"
-#include "shardsim/report/text.h"
-#include "shardsim/runner/run.h"
-#include "shardsim/scenario/format.h"
+#include "shardsim/scenario/format/format.h"
 #include "shardsim/testing.h"
 #include "shardsim/testing/sweep.h"
+#include "shardsim/verify/run.h"
 
 namespace shardsim::sim {
 namespace {
@@ -127,7 +127,8 @@ class PartsBench {
     if (own.split_rule) {
       own.split_rule = std::make_shared<WatchedSplitRule>(*tested_.parts.split_rule, has_split_);
     }
-    RunOptions options{.schedule_seed = schedule_seed, .runs_twin = !computes || tested_.bit_exact};
+    RunOptions options{.schedule_seed = schedule_seed,
+                       .runs_unfused = !computes || tested_.bit_exact};
     options.replace_parts = [&](Parts& parts) { use_own_parts(own, parts); };
     options.has_own_split_rule = own.split_rule != nullptr;
     options.own_formula = &formula_;

@@ -8,7 +8,7 @@
 #include <map>
 #include <string_view>
 
-#include "shardsim/report/text.h"
+#include "shardsim/core/text.h"
 
 namespace shardsim::sim {
 namespace {

@@ -12,7 +12,7 @@
 
 namespace shardsim {
 
-class GpuCarrier;
+class GpuTransport;
 
 /// Follows "rank N: " in what the other ranks throw after an EnvironmentError in a collective.
 inline constexpr std::string_view kLackingWords = "its machine lacks something: ";
@@ -50,9 +50,9 @@ class MpiSession {
   virtual void mark_failure_reported() = 0;
 
   /// Another world, for a GPU's streams: the session checks each collective of its groups, and
-  /// `carrier` moves it. All ranks call this, in the same order.
+  /// `transport` moves it. All ranks call this, in the same order.
   [[nodiscard]] virtual std::unique_ptr<Communicator> world_over(
-      std::shared_ptr<GpuCarrier> carrier) = 0;
+      std::shared_ptr<GpuTransport> transport) = 0;
   /// Polls `is_done`, which depends on all ranks, with a collective's timeout and failures.
   virtual void await_all(const std::string& description, const std::function<bool()>& is_done) = 0;
 };

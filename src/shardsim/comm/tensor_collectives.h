@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "shardsim/comm/communicator.h"
-#include "shardsim/tensor/tensor.h"
+#include "shardsim/device/tensor.h"
 
 // Collectives over typed tensors. Each is enqueued on `stream` unless it says that it blocks.
 namespace shardsim {

@@ -12,7 +12,7 @@ struct SourceLocation {
   std::int64_t line = 0;
 };
 
-/// A mistake that the user can mend. `what()` reads "file:line: cause\n  remedy".
+/// A mistake that the user can fix. `what()` reads "file:line: cause\n  remedy".
 class InputError : public std::runtime_error {
  public:
   InputError(std::string cause, std::string remedy, SourceLocation location = {});

@@ -10,7 +10,7 @@
 #include <thread>
 
 #include "shardsim/core/error.h"
-#include "shardsim/device/control_groups.h"
+#include "shardsim/os/control_groups.h"
 
 namespace shardsim {
 namespace {

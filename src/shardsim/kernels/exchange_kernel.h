@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "shardsim/core/config.h"
-#include "shardsim/tensor/tensor.h"
+#include "shardsim/device/tensor.h"
 
 namespace shardsim {
 

@@ -7,8 +7,8 @@
 
 #include "shardsim/core/config.h"
 #include "shardsim/core/index.h"
+#include "shardsim/device/tensor.h"
 #include "shardsim/kernels/row_store.h"
-#include "shardsim/tensor/tensor.h"
 
 namespace shardsim {
 

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "shardsim/tensor/tensor.h"
+#include "shardsim/device/tensor.h"
 
 // A pool never computes with its values, so its kernels move rows of bytes, four or more at a time.
 namespace shardsim {

@@ -4,7 +4,7 @@
 #include <memory>
 #include <vector>
 
-#include "shardsim/tensor/tensor.h"
+#include "shardsim/device/tensor.h"
 
 namespace shardsim {
 

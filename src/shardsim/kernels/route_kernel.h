@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "shardsim/core/config.h"
+#include "shardsim/device/keyed_jagged_tensor.h"
 #include "shardsim/plan/routing.h"
-#include "shardsim/tensor/keyed_jagged_tensor.h"
 
 namespace shardsim {
 

@@ -10,10 +10,10 @@
 #include "shardsim/core/index.h"
 #include "shardsim/core/initial_weights.h"
 #include "shardsim/core/observer.h"
+#include "shardsim/device/tensor.h"
 #include "shardsim/kernels/row_accessor.h"
 #include "shardsim/kernels/row_index.h"
 #include "shardsim/kernels/row_memory.h"
-#include "shardsim/tensor/tensor.h"
 
 namespace shardsim {
 

@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "shardsim/core/jagged_batch.h"
-#include "shardsim/tensor/keyed_jagged_tensor.h"
+#include "shardsim/device/keyed_jagged_tensor.h"
 
 namespace shardsim {
 

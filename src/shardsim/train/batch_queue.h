@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "shardsim/comm/communicator.h"
-#include "shardsim/modules/embeddings.h"
+#include "shardsim/embedding/embeddings.h"
 #include "shardsim/train/batch.h"
 
 namespace shardsim {

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "shardsim/modules/embeddings.h"
+#include "shardsim/embedding/embeddings.h"
 #include "shardsim/train/batch.h"
 
 namespace shardsim {

@@ -5,7 +5,7 @@
 #include <optional>
 #include <string>
 
-#include "shardsim/sharded/sharded_embeddings.h"
+#include "shardsim/embedding/sharded/sharded_embeddings.h"
 #include "shardsim/train/batch.h"
 #include "shardsim/train/dense_model.h"
 #include "shardsim/train/pipeline_type.h"

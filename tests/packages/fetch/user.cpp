@@ -1,7 +1,7 @@
 // The parent asks for no C++ standard, so this compiles only if shardsim's target does.
 
-#include "shardsim/runner/run.h"
-#include "shardsim/scenario/format.h"
+#include "shardsim/scenario/format/format.h"
+#include "shardsim/verify/run.h"
 
 int main() {
   const auto scenario = shardsim::sim::parse_scenario(

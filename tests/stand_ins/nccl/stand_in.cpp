@@ -117,7 +117,7 @@ ncclResult_t start_in_background(ncclComm& comm, std::function<bool()> work) {
 }
 
 /// Ends when every rank has come to `stage`, and then knows their devices.
-std::function<bool()> meeting(ncclComm& comm, const std::string& stage) {
+std::function<bool()> rendezvous(ncclComm& comm, const std::string& stage) {
   return [&comm, prefix = comm.id + "-" + stage + "-", has_come = false]() mutable {
     require(std::exchange(has_come, true) ||
                 publish(prefix + std::to_string(comm.rank),
@@ -245,7 +245,7 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t* comm, int rank_count, ncclUnique
     *comm = &process.comms.emplace_back(
         ncclComm{.id = name, .rank = rank, .rank_count = rank_count, .device = current_device});
     group.has_init = group.depth > 0;
-    return start_in_background(**comm, meeting(**comm, "init"));
+    return start_in_background(**comm, rendezvous(**comm, "init"));
   });
 }
 
@@ -289,7 +289,7 @@ ncclResult_t ncclCommFinalize(ncclComm_t comm) {
   return call([&] {
     require_idle(comm);
     require(!std::exchange(comm->is_finalized, true), "the communicator is finalized twice");
-    return start_in_background(*comm, [comm, all_have_come = meeting(*comm, "end")] {
+    return start_in_background(*comm, [comm, all_have_come = rendezvous(*comm, "end")] {
       return comm->open_kernel_count == 0 && all_have_come();
     });
   });

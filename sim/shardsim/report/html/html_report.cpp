@@ -5,18 +5,18 @@
 #include <nlohmann/json.hpp>
 #include <set>
 
+#include "shardsim/core/text.h"
 #include "shardsim/report/data_summary.h"
-#include "shardsim/report/fuzz_report.h"
 #include "shardsim/report/html/page_template.h"
 #include "shardsim/report/html/world_data.h"
 #include "shardsim/report/json.h"
-#include "shardsim/report/printed_plan_report.h"
-#include "shardsim/report/text.h"
-#include "shardsim/report/tuning_report.h"
 #include "shardsim/report/verdict_lines.h"
-#include "shardsim/scenario/data_file.h"
-#include "shardsim/scenario/format.h"
-#include "shardsim/tuning/advice.h"
+#include "shardsim/scenario/batches/data_file.h"
+#include "shardsim/scenario/format/format.h"
+#include "tools/fuzz/fuzz_report.h"
+#include "tools/torchrec/printed_plan_report.h"
+#include "tools/tune_zch/advice.h"
+#include "tools/tune_zch/tuning_report.h"
 
 namespace shardsim::sim {
 namespace html {

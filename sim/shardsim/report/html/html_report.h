@@ -3,8 +3,8 @@
 #include <string>
 #include <string_view>
 
-#include "shardsim/report/plan_report.h"
 #include "shardsim/report/run_report.h"
+#include "tools/plan/plan_report.h"
 
 // The pages of --html. Each holds its data as JSON, which the scripts in assets/ draw, and the
 // terminal's report for a viewer that runs no script. Replay commands start with `program`.

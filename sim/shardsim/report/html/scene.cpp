@@ -4,8 +4,8 @@
 #include <optional>
 
 #include "shardsim/checks/layouts.h"
-#include "shardsim/runner/simulated_ranks.h"
-#include "shardsim/scenario/data_file.h"
+#include "shardsim/scenario/batches/data_file.h"
+#include "shardsim/verify/simulated_ranks.h"
 
 namespace shardsim::sim::html {
 namespace {
@@ -21,13 +21,13 @@ class LayoutSink final : public ObservationSink {
  public:
   explicit LayoutSink(checks::Layouts* layouts) : layouts_(layouts) {}
 
-  void expect(std::shared_ptr<const DealtStep> /*step*/) override {}
+  void expect(std::shared_ptr<const StepInputs> /*step*/) override {}
   void observe(Rank rank, Observation observation) override {
     auto* const published = std::get_if<LayoutPublished>(&observation);
     if (published == nullptr || layouts_ == nullptr) return;
     static_cast<void>(layouts_->add(rank, std::move(*published)));
   }
-  void observe_twin(Rank /*rank*/, Observation /*observation*/) override {}
+  void observe_unfused(Rank /*rank*/, Observation /*observation*/) override {}
   [[nodiscard]] bool has_findings() const override { return false; }
 
  private:
@@ -72,7 +72,7 @@ void add_views(const Scenario& scenario, RunOptions options, const std::vector<F
   LayoutSink sink(&layouts);
   // No step is dealt, so none is too large.
   const Scenario stepless = cut_short(scenario, 0);
-  static_cast<void>(simulate_ranks(scenario, options, *make_dealer(stepless), sink));
+  static_cast<void>(simulate_ranks(scenario, options, *make_batch_loader(stepless), sink));
   for (const Finding& finding : findings) {
     if (count_of(scene.views) == kMostFindingsWithViews) return;
     scene.views.push_back(is_about_layouts(finding) ? views_of(finding, layouts, scenario)
@@ -86,10 +86,11 @@ std::vector<TimelineSpan> first_steps_of(const Scenario& whole, RunOptions optio
   options.timeline = &is_asked_for;
   options.checkpoint = {};
   LayoutSink sink(nullptr);
-  return simulate_ranks(scenario, options, *make_dealer(scenario), sink).timeline;
+  return simulate_ranks(scenario, options, *make_batch_loader(scenario), sink).timeline;
 }
 
-// The twin's work hides how the model's overlaps, so it is left out unless the finding needs it.
+// The unfused reference's work hides how the model's overlaps, so it is left out unless the finding
+// needs it.
 void add_failing_timeline(const Scenario& whole, RunOptions options, const Verdict& verdict,
                           Scene& scene) {
   const std::int64_t steps = verdict.verified_steps + kStepsStaged;
@@ -99,8 +100,8 @@ void add_failing_timeline(const Scenario& whole, RunOptions options, const Verdi
   }
   const Scenario scenario = whole.checkpoint ? whole : cut_short(whole, steps);
   options.timeline = &scene.timeline;
-  for (const bool runs_twin : {false, true}) {
-    options.runs_twin = runs_twin;
+  for (const bool runs_unfused : {false, true}) {
+    options.runs_unfused = runs_unfused;
     const std::vector<Finding> again = run_scenario(scenario, options).verdict.findings;
     if (!again.empty() && again.front().message == verdict.findings.front().message) return;
   }
@@ -136,7 +137,7 @@ Scene stage(const Scenario& scenario, RunOptions options, const RunResult& resul
     return {.remark = "Only the simulator keeps a timeline, and this run was on other processes."};
   }
   options.schedule_seed = result.schedule_seed;
-  options.runs_twin = false;
+  options.runs_unfused = false;
   options.record = nullptr;
   options.checkpoint.save = {};
   Scene scene;

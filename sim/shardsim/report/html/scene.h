@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "shardsim/runner/run.h"
 #include "shardsim/runtime/timeline.h"
+#include "shardsim/verify/run.h"
 
 // What a page shows of a run beyond its verdict. A run keeps none of it, so it is repeated.
 namespace shardsim::sim::html {

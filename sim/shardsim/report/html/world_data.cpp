@@ -4,11 +4,11 @@
 #include <nlohmann/json.hpp>
 
 #include "shardsim/core/names.h"
+#include "shardsim/core/text.h"
 #include "shardsim/plan/replication.h"
 #include "shardsim/report/html/timeline_excerpt.h"
-#include "shardsim/report/text.h"
 #include "shardsim/report/verdict_lines.h"
-#include "shardsim/targets/cover_flaws.h"
+#include "tools/torchrec/cover_flaws.h"
 
 namespace shardsim::sim::html {
 namespace {

@@ -6,9 +6,9 @@
 #include <string_view>
 
 #include "shardsim/report/html/scene.h"
-#include "shardsim/report/plan_report.h"
 #include "shardsim/report/run_report.h"
-#include "shardsim/targets/printed_plan.h"
+#include "tools/plan/plan_report.h"
+#include "tools/torchrec/printed_plan.h"
 
 // A "world", as the page's scripts read it: all that is drawn for one number of ranks.
 namespace shardsim::sim::html {

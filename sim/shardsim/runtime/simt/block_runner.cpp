@@ -183,8 +183,8 @@ std::uint64_t BlockRunner::meet_warp(const WarpCall& call) {
   Thread& thread = threads_[own];
   Warp& warp = warps_[index];
   thread.call = call;
-  warp.meeting |= own_bit;
-  bool is_complete = (warp.meeting & call.mask) == call.mask;
+  warp.rendezvous |= own_bit;
+  bool is_complete = (warp.rendezvous & call.mask) == call.mask;
   if (is_complete) {
     // Some of them may be waiting for other lanes, and will come here afterwards.
     for_each_lane(call.mask, [&](int lane) {
@@ -193,8 +193,8 @@ std::uint64_t BlockRunner::meet_warp(const WarpCall& call) {
     });
   }
   if (is_complete) {
-    complete_meeting(index, call.mask);
-    warp.meeting &= ~call.mask;
+    complete_rendezvous(index, call.mask);
+    warp.rendezvous &= ~call.mask;
     warp.ready |= call.mask & ~own_bit;
   } else {
     suspend();
@@ -202,7 +202,7 @@ std::uint64_t BlockRunner::meet_warp(const WarpCall& call) {
   return thread.result;
 }
 
-void BlockRunner::complete_meeting(int warp, unsigned mask) {
+void BlockRunner::complete_rendezvous(int warp, unsigned mask) {
   Thread* const lanes = threads_.data() + std::ptrdiff_t{warp} * kWarpSize;
   const auto lanes_where = [&](auto holds) {
     unsigned found = 0;
@@ -262,7 +262,7 @@ void BlockRunner::fail_as_stuck() {
     if ((warp.at_barrier & bit_of(lane)) != 0) {
       return fmt::format("waits at the barrier at line {}", barrier_line_);
     }
-    if ((warp.meeting & bit_of(lane)) == 0) return "has returned";
+    if ((warp.rendezvous & bit_of(lane)) == 0) return "has returned";
     const WarpCall& call = threads_[index * kWarpSize + lane].call;
     return fmt::format("waits at the {} at line {} with mask {:#010x}",
                        name_of_operation(call.operation), call.line, call.mask);
@@ -279,11 +279,12 @@ void BlockRunner::fail_as_stuck() {
   for (int index = 0; index < count_of(warp_order_); ++index) {
     const Warp& warp = warps_[index];
     const int first = index * kWarpSize;
-    if (warp.meeting != 0) {
-      const int member = first + std::countr_zero(warp.meeting);
+    if (warp.rendezvous != 0) {
+      const int member = first + std::countr_zero(warp.rendezvous);
       const WarpCall& call = threads_[member].call;
       for_each_lane(call.mask, [&](int lane) {
-        if ((warp.meeting & bit_of(lane)) == 0 || threads_[first + lane].call.mask != call.mask ||
+        if ((warp.rendezvous & bit_of(lane)) == 0 ||
+            threads_[first + lane].call.mask != call.mask ||
             threads_[first + lane].call.operation != call.operation) {
           blame(name_of_operation(call.operation), member, first + lane);
         }

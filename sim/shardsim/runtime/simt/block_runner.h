@@ -48,7 +48,7 @@ class BlockRunner {
     unsigned present = 0;
     unsigned ready = 0;
     unsigned paused = 0;
-    unsigned meeting = 0;
+    unsigned rendezvous = 0;
     unsigned at_barrier = 0;
   };
 
@@ -59,7 +59,7 @@ class BlockRunner {
   int pick();
   void shuffle_warps();
   void suspend();
-  void complete_meeting(int warp, unsigned mask);
+  void complete_rendezvous(int warp, unsigned mask);
   [[noreturn]] void fail_as_stuck();
 
   const char* name_ = "";

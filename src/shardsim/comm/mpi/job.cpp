@@ -34,7 +34,8 @@ std::vector<Rank> distinct(std::vector<Rank> ranks) {
 
 }  // namespace
 
-Job::Job(MPI_Comm comm, const MpiOptions& options) : comm_(comm), options_(options), post_(comm) {
+Job::Job(MPI_Comm comm, const MpiOptions& options)
+    : comm_(comm), options_(options), mailbox_(comm) {
   int size = 0;
   int thread_level = 0;
   require_success(MPI_Comm_set_errhandler(comm, MPI_ERRORS_RETURN), "MPI_Comm_set_errhandler");
@@ -42,7 +43,7 @@ Job::Job(MPI_Comm comm, const MpiOptions& options) : comm_(comm), options_(optio
   require_success(MPI_Comm_size(comm, &size), "MPI_Comm_size");
   require_success(MPI_Query_thread(&thread_level), "MPI_Query_thread");
   if (thread_level < MPI_THREAD_MULTIPLE) only_thread_ = std::this_thread::get_id();
-  news_.resize(size);
+  statuses_.resize(size);
 }
 
 int Job::new_payload_tag() {
@@ -64,24 +65,26 @@ void Job::require_usable() const {
   }
 }
 
-std::vector<Letter> Job::swap_letters(const Meeting& meeting,
-                                      const std::function<void(Rank, Letter&)>& write) {
+std::vector<ControlMessage> Job::swap_messages(
+    const Rendezvous& rendezvous, const std::function<void(Rank, ControlMessage&)>& write) {
   std::unique_lock lock(mutex_);
   require_usable();
-  for (Rank member = 0; member < count_of(meeting.world_ranks); ++member) {
-    Letter letter;
-    letter.put(Subject::Collective).put(meeting.group_key).put_list(meeting.description);
-    write(member, letter);
-    const Rank peer = meeting.world_ranks[member];
-    peer == rank_ ? read(peer, std::move(letter)) : post_.send(peer, std::move(letter));
+  for (Rank member = 0; member < count_of(rendezvous.world_ranks); ++member) {
+    ControlMessage control;
+    control.put(ModelUnderTest::Collective)
+        .put(rendezvous.group_key)
+        .put_list(rendezvous.description);
+    write(member, control);
+    const Rank peer = rendezvous.world_ranks[member];
+    peer == rank_ ? read(peer, std::move(control)) : mailbox_.send(peer, std::move(control));
   }
   lock.unlock();
 
   // A letter moves only while its sender calls MPI, so this rank stays until its own have left.
-  await(meeting, Phase::Letters, [&] {
+  await(rendezvous, Phase::ControlMessages, [&] {
     std::vector<Rank> missing;
-    for (const Rank peer : meeting.world_ranks) {
-      if (!inboxes_.contains({meeting.group_key, peer}) || post_.is_sending_to(peer)) {
+    for (const Rank peer : rendezvous.world_ranks) {
+      if (!inboxes_.contains({rendezvous.group_key, peer}) || mailbox_.is_sending_to(peer)) {
         missing.push_back(peer);
       }
     }
@@ -89,20 +92,20 @@ std::vector<Letter> Job::swap_letters(const Meeting& meeting,
   });
 
   lock.lock();
-  std::vector<Letter> letters;
-  for (const Rank peer : meeting.world_ranks) {
-    const auto inbox = inboxes_.find({meeting.group_key, peer});
-    letters.push_back(std::move(inbox->second.front()));
+  std::vector<ControlMessage> controls;
+  for (const Rank peer : rendezvous.world_ranks) {
+    const auto inbox = inboxes_.find({rendezvous.group_key, peer});
+    controls.push_back(std::move(inbox->second.front()));
     inbox->second.pop_front();
     if (inbox->second.empty()) inboxes_.erase(inbox);
   }
-  return letters;
+  return controls;
 }
 
-void Job::await_payload(const Meeting& meeting, std::span<MPI_Request> requests,
+void Job::await_payload(const Rendezvous& rendezvous, std::span<MPI_Request> requests,
                         std::span<const Rank> peers) {
   try {
-    await(meeting, Phase::Payload, [&] {
+    await(rendezvous, Phase::Payload, [&] {
       std::vector<Rank> missing;
       for (std::size_t i = 0; i < requests.size(); ++i) {
         if (!is_complete(requests[i])) missing.push_back(peers[i]);
@@ -118,10 +121,10 @@ void Job::await_payload(const Meeting& meeting, std::span<MPI_Request> requests,
   }
 }
 
-void Job::await_condition(const Meeting& meeting, std::span<const Rank> peers,
+void Job::await_condition(const Rendezvous& rendezvous, std::span<const Rank> peers,
                           const std::function<bool()>& is_done) {
   try {
-    await(meeting, Phase::Condition, [&] {
+    await(rendezvous, Phase::Condition, [&] {
       return is_done() ? std::vector<Rank>() : std::vector<Rank>(peers.begin(), peers.end());
     });
   } catch (const std::exception&) {
@@ -131,7 +134,7 @@ void Job::await_condition(const Meeting& meeting, std::span<const Rank> peers,
   }
 }
 
-void Job::await(const Meeting& meeting, Phase phase, const FindMissing& find_missing) {
+void Job::await(const Rendezvous& rendezvous, Phase phase, const FindMissing& find_missing) {
   std::size_t fewest_missing = SIZE_MAX;
   Clock::time_point progress_time;
   Clock::time_point last_look = Clock::now();
@@ -143,10 +146,10 @@ void Job::await(const Meeting& meeting, Phase phase, const FindMissing& find_mis
     poll();
     const std::vector<Rank> missing = find_missing();
     const bool has_progressed = missing.size() < fewest_missing;
-    if (has_progressed && std::exchange(has_told, false)) tell_waiting(meeting, {});
+    if (has_progressed && std::exchange(has_told, false)) tell_waiting(rendezvous, {});
     if (missing.empty()) return;
     if (phase == Phase::Condition) require_usable();
-    require_coming(meeting, phase, missing);
+    require_coming(rendezvous, phase, missing);
 
     // Time for which this process was itself stopped is not its peers' fault.
     const Clock::time_point now = Clock::now();
@@ -157,10 +160,10 @@ void Job::await(const Meeting& meeting, Phase phase, const FindMissing& find_mis
     }
     const auto idle = now - progress_time;
     const milliseconds patience = has_seen_ending ? kPatienceWhenEnding : options_.timeout;
-    if (idle > patience) give_up(meeting, distinct(missing));
+    if (idle > patience) give_up(rendezvous, distinct(missing));
     // Whoever waits for this rank then knows that it is not the one at fault.
     if (idle > patience / 4 && !std::exchange(has_told, true)) {
-      tell_waiting(meeting, distinct(missing));
+      tell_waiting(rendezvous, distinct(missing));
     }
     lock.unlock();
     // A payload moves only while both ends poll, so that is no time to sleep.
@@ -171,116 +174,119 @@ void Job::await(const Meeting& meeting, Phase phase, const FindMissing& find_mis
 
 // A failure elsewhere does not end a wait: only the news that a letter will never come does. So
 // once one member has all its letters, all get theirs, and none is left alone with a payload.
-void Job::require_coming(const Meeting& meeting, Phase phase, std::vector<Rank> missing) const {
+void Job::require_coming(const Rendezvous& rendezvous, Phase phase,
+                         std::vector<Rank> missing) const {
   std::erase_if(missing, [&](Rank rank) {
-    const PeerNews& peer = news_[rank];
-    const bool owes_letter =
-        phase == Phase::Letters && !inboxes_.contains({meeting.group_key, rank});
-    return !peer.is_lost && !(owes_letter && (peer.has_failed || peer.has_finished));
+    const PeerStatus& peer = statuses_[rank];
+    const bool owes_message =
+        phase == Phase::ControlMessages && !inboxes_.contains({rendezvous.group_key, rank});
+    return !peer.is_lost && !(owes_message && (peer.has_failed || peer.has_finished));
   });
   if (missing.empty()) return;
   require_usable();
-  throw RankStalledError(explain_absence(meeting, missing, news_, "finished too early"));
+  throw RankStalledError(explain_absence(rendezvous, missing, statuses_, "finished too early"));
 }
 
-void Job::give_up(const Meeting& meeting, const std::vector<Rank>& missing) const {
+void Job::give_up(const Rendezvous& rendezvous, const std::vector<Rank>& missing) const {
   require_usable();
   const double seconds = std::chrono::duration<double>(options_.timeout).count();
   if (is_job_ending) {
-    throw explain_absence(meeting, missing, news_,
+    throw explain_absence(rendezvous, missing, statuses_,
                           "died, or had stopped answering when the launcher ended the job");
   }
-  throw RankStalledError(
-      explain_absence(meeting, missing, news_, fmt::format("did not answer within {} s", seconds)));
+  throw RankStalledError(explain_absence(rendezvous, missing, statuses_,
+                                         fmt::format("did not answer within {} s", seconds)));
 }
 
 void Job::poll() {
-  post_.poll([this](Rank from, Letter letter) { read(from, std::move(letter)); });
+  mailbox_.poll([this](Rank from, ControlMessage control) { read(from, std::move(control)); });
 }
 
-void Job::read(Rank from, Letter letter) {
-  PeerNews& peer = news_[from];
-  const auto subject = letter.get<Subject>();
-  if (subject == Subject::Goodbye) {
-    peer = {.last_collective = letter.get_list<std::string>(), .has_finished = true};
-  } else if (subject == Subject::Collective) {
-    const auto group_key = letter.get<std::uint64_t>();
-    peer.last_collective = letter.get_list<std::string>();
-    inboxes_[{group_key, from}].push_back(std::move(letter));
-  } else if (subject == Subject::Waiting) {
-    const auto group_key = letter.get<std::uint64_t>();
-    peer.waits[group_key] = {letter.get_list<std::string>(), letter.get_list<std::vector<Rank>>()};
+void Job::read(Rank from, ControlMessage control) {
+  PeerStatus& peer = statuses_[from];
+  const auto subject = control.get<ModelUnderTest>();
+  if (subject == ModelUnderTest::Goodbye) {
+    peer = {.last_collective = control.get_list<std::string>(), .has_finished = true};
+  } else if (subject == ModelUnderTest::Collective) {
+    const auto group_key = control.get<std::uint64_t>();
+    peer.last_collective = control.get_list<std::string>();
+    inboxes_[{group_key, from}].push_back(std::move(control));
+  } else if (subject == ModelUnderTest::Waiting) {
+    const auto group_key = control.get<std::uint64_t>();
+    peer.waits[group_key] = {control.get_list<std::string>(),
+                             control.get_list<std::vector<Rank>>()};
     if (peer.waits[group_key].missing.empty()) peer.waits.erase(group_key);
   } else {
     peer.has_failed = true;
-    if (!failure_) read_failure(subject, std::move(letter));
+    if (!failure_) read_failure(subject, std::move(control));
   }
 }
 
-void Job::read_failure(Subject subject, Letter letter) {
-  failure_message_ = letter.get_list<std::string>();
-  const auto ranks = letter.get_list<std::vector<Rank>>();
-  const auto step = letter.get<std::int64_t>();
-  const bool is_stall = letter.get<bool>();
-  if (subject == Subject::Mismatch) {
+void Job::read_failure(ModelUnderTest subject, ControlMessage control) {
+  failure_message_ = control.get_list<std::string>();
+  const auto ranks = control.get_list<std::vector<Rank>>();
+  const auto step = control.get<std::int64_t>();
+  const bool is_stall = control.get<bool>();
+  if (subject == ModelUnderTest::Mismatch) {
     failure_ = std::make_exception_ptr(
-        CollectiveMismatchError(failure_message_, ranks, step, letter.get_list<std::string>()));
+        CollectiveMismatchError(failure_message_, ranks, step, control.get_list<std::string>()));
   } else {
     const RankLostError loss(failure_message_, ranks, step);
     failure_ =
         is_stall ? std::make_exception_ptr(RankStalledError(loss)) : std::make_exception_ptr(loss);
   }
-  if (subject == Subject::Loss) {
-    for (const Rank rank : ranks) news_[rank].is_lost = news_[rank].waits.empty();
+  if (subject == ModelUnderTest::Loss) {
+    for (const Rank rank : ranks) statuses_[rank].is_lost = statuses_[rank].waits.empty();
   }
   // Passing it on says that this rank joins nothing more. Failing that, its goodbye does.
-  if (news_[rank_].has_finished || !may_call_mpi()) return;
+  if (statuses_[rank_].has_finished || !may_call_mpi()) return;
   for (Rank peer = 0; peer < size(); ++peer) {
-    if (peer != rank_) post_.send(peer, letter);
+    if (peer != rank_) mailbox_.send(peer, control);
   }
 }
 
-void Job::tell_all(const Letter& letter) {
+void Job::tell_all(const ControlMessage& control) {
   for (Rank peer = 0; peer < size(); ++peer) {
-    peer == rank_ ? read(peer, letter) : post_.send(peer, letter);
+    peer == rank_ ? read(peer, control) : mailbox_.send(peer, control);
   }
 }
 
-void Job::tell_waiting(const Meeting& meeting, const std::vector<Rank>& missing) {
+void Job::tell_waiting(const Rendezvous& rendezvous, const std::vector<Rank>& missing) {
   if (failure_) return;
-  tell_all(Letter()
-               .put(Subject::Waiting)
-               .put(meeting.group_key)
-               .put_list(meeting.description)
+  tell_all(ControlMessage()
+               .put(ModelUnderTest::Waiting)
+               .put(rendezvous.group_key)
+               .put_list(rendezvous.description)
                .put_list(missing));
 }
 
 void Job::fail(const std::exception_ptr& error) {
   const std::lock_guard lock(mutex_);
   if (failure_ || is_closed_) return;
-  Letter letter;
-  const auto write = [&](Subject subject, std::string_view message, const std::vector<Rank>& ranks,
-                         std::int64_t step, bool is_stall = false) -> Letter& {
-    return letter.put(subject).put_list(message).put_list(ranks).put(step).put(is_stall);
+  ControlMessage control;
+  const auto write = [&](ModelUnderTest subject, std::string_view message,
+                         const std::vector<Rank>& ranks, std::int64_t step,
+                         bool is_stall = false) -> ControlMessage& {
+    return control.put(subject).put_list(message).put_list(ranks).put(step).put(is_stall);
   };
   try {
     std::rethrow_exception(error);
   } catch (const CollectiveMismatchError& mismatch) {
-    write(Subject::Mismatch, mismatch.what(), mismatch.ranks(), mismatch.step())
+    write(ModelUnderTest::Mismatch, mismatch.what(), mismatch.ranks(), mismatch.step())
         .put_list(mismatch.table());
   } catch (const RankLostError& loss) {
     // Ranks that finished early still take part in the end of the job, so they are not given up.
     const bool are_silent =
-        std::ranges::none_of(loss.ranks(), [&](Rank peer) { return news_[peer].has_finished; });
-    write(are_silent ? Subject::Loss : Subject::Error, loss.what(), loss.ranks(), loss.step(),
-          dynamic_cast<const RankStalledError*>(&loss) != nullptr);
+        std::ranges::none_of(loss.ranks(), [&](Rank peer) { return statuses_[peer].has_finished; });
+    write(are_silent ? ModelUnderTest::Loss : ModelUnderTest::Error, loss.what(), loss.ranks(),
+          loss.step(), dynamic_cast<const RankStalledError*>(&loss) != nullptr);
   } catch (const EnvironmentError& lack) {
-    write(Subject::Error, fmt::format("rank {}: {}{}", rank_, kLackingWords, lack.what()), {rank_},
-          -1);
+    write(ModelUnderTest::Error, fmt::format("rank {}: {}{}", rank_, kLackingWords, lack.what()),
+          {rank_}, -1);
   } catch (const std::exception& other) {
-    write(Subject::Error, fmt::format("rank {}: {}", rank_, other.what()), {rank_}, -1);
+    write(ModelUnderTest::Error, fmt::format("rank {}: {}", rank_, other.what()), {rank_}, -1);
   }
-  read(rank_, std::move(letter));
+  read(rank_, std::move(control));
 }
 
 bool Job::has_failed() {
@@ -294,11 +300,11 @@ std::vector<Rank> Job::await_goodbyes() {
     poll();
     std::vector<Rank> missing;
     for (Rank peer = 0; peer < size(); ++peer) {
-      if (!news_[peer].has_finished || post_.is_sending_to(peer)) missing.push_back(peer);
+      if (!statuses_[peer].has_finished || mailbox_.is_sending_to(peer)) missing.push_back(peer);
     }
     const milliseconds patience = is_job_ending ? kPatienceWhenEnding : options_.timeout;
     const bool is_hopeless =
-        std::ranges::all_of(missing, [&](Rank peer) { return news_[peer].is_lost; });
+        std::ranges::all_of(missing, [&](Rank peer) { return statuses_[peer].is_lost; });
     if (is_hopeless || Clock::now() - start > patience) return missing;
     std::this_thread::sleep_for(kNap);
   }
@@ -308,12 +314,13 @@ void Job::close() {
   const std::lock_guard lock(mutex_);
   if (has_abandoned_payload_) abort_job({});
   // The others are aborting the job, and Open MPI's launcher can hang if a rank then finalises.
-  if (news_[rank_].is_lost) {
+  if (statuses_[rank_].is_lost) {
     std::fflush(nullptr);
     std::this_thread::sleep_for(kTimeToSpeak);
     std::_Exit(1);
   }
-  tell_all(Letter().put(Subject::Goodbye).put_list(news_[rank_].last_collective));
+  tell_all(
+      ControlMessage().put(ModelUnderTest::Goodbye).put_list(statuses_[rank_].last_collective));
   const std::vector<Rank> missing = await_goodbyes();
   if (!missing.empty()) abort_job(missing);
   is_closed_ = true;
@@ -324,15 +331,15 @@ void Job::abort_job(const std::vector<Rank>& missing) {
   if (!failure_) {
     std::vector<Rank> everyone(size());
     std::iota(everyone.begin(), everyone.end(), 0);
-    const Meeting end{.world_ranks = everyone, .description = "the end of the session"};
-    failure_message_ = explain_absence(end, missing, news_, "did not finish in time").what();
+    const Rendezvous end{.world_ranks = everyone, .description = "the end of the session"};
+    failure_message_ = explain_absence(end, missing, statuses_, "did not finish in time").what();
   }
   // The lowest rank that is left speaks for all. Each of the others leaves those below it time to,
   // and speaks after all only if none is known to have heard and nobody has ended the job.
-  const std::span<const PeerNews> lower(news_.data(), rank_);
-  const std::int64_t turn = rank_ - std::ranges::count(lower, true, &PeerNews::is_lost);
+  const std::span<const PeerStatus> lower(statuses_.data(), rank_);
+  const std::int64_t turn = rank_ - std::ranges::count(lower, true, &PeerStatus::is_lost);
   std::this_thread::sleep_for(kTimeToSpeak * turn);
-  const bool has_another_heard = std::ranges::any_of(lower, [](const PeerNews& peer) {
+  const bool has_another_heard = std::ranges::any_of(lower, [](const PeerStatus& peer) {
     return !peer.is_lost && (peer.has_finished || peer.has_failed);
   });
   if (!is_failure_reported && (turn == 0 || !(has_another_heard || is_job_ending))) {

@@ -9,8 +9,8 @@
 #include <thread>
 #include <utility>
 
-#include "shardsim/comm/mpi/post.h"
-#include "shardsim/comm/mpi/roll_call.h"
+#include "shardsim/comm/mpi/failure_detection.h"
+#include "shardsim/comm/mpi/mailbox.h"
 #include "shardsim/comm/mpi_session.h"
 
 namespace shardsim::mpi {
@@ -28,20 +28,20 @@ class Job {
 
   [[nodiscard]] MPI_Comm comm() const { return comm_; }
   [[nodiscard]] Rank rank() const { return rank_; }
-  [[nodiscard]] std::int32_t size() const { return static_cast<std::int32_t>(news_.size()); }
+  [[nodiscard]] std::int32_t size() const { return static_cast<std::int32_t>(statuses_.size()); }
   [[nodiscard]] const MpiOptions& options() const { return options_; }
   /// A tag for the payloads that this rank sends in a new group.
   [[nodiscard]] int new_payload_tag();
 
   /// Sends each member, this rank too, what `write` puts in its letter, and returns theirs.
-  [[nodiscard]] std::vector<Letter> swap_letters(const Meeting& meeting,
-                                                 const std::function<void(Rank, Letter&)>& write);
+  [[nodiscard]] std::vector<ControlMessage> swap_messages(
+      const Rendezvous& rendezvous, const std::function<void(Rank, ControlMessage&)>& write);
   /// Returns when all the requests are complete. `peers` has the other end of each.
-  void await_payload(const Meeting& meeting, std::span<MPI_Request> requests,
+  void await_payload(const Rendezvous& rendezvous, std::span<MPI_Request> requests,
                      std::span<const Rank> peers);
   /// Polls `is_done`, which depends on `peers`. Unlike MPI's, such work can be given up, so a
   /// failure anywhere ends the wait.
-  void await_condition(const Meeting& meeting, std::span<const Rank> peers,
+  void await_condition(const Rendezvous& rendezvous, std::span<const Rank> peers,
                        const std::function<bool()>& is_done);
 
   /// Makes every collective of every rank throw `error`, unless the job has failed already.
@@ -58,13 +58,13 @@ class Job {
   [[nodiscard]] std::unique_lock<std::mutex> lock_mpi() { return std::unique_lock(mutex_); }
 
  private:
-  enum class Subject : std::uint8_t { Collective, Waiting, Mismatch, Loss, Error, Goodbye };
-  enum class Phase : std::uint8_t { Letters, Payload, Condition };
+  enum class ModelUnderTest : std::uint8_t { Collective, Waiting, Mismatch, Loss, Error, Goodbye };
+  enum class Phase : std::uint8_t { ControlMessages, Payload, Condition };
   using Clock = std::chrono::steady_clock;
   /// Lists a peer for each thing that is still awaited of it.
   using FindMissing = std::function<std::vector<Rank>()>;
 
-  void await(const Meeting& meeting, Phase phase, const FindMissing& find_missing);
+  void await(const Rendezvous& rendezvous, Phase phase, const FindMissing& find_missing);
   [[nodiscard]] std::vector<Rank> await_goodbyes();
 
   [[nodiscard]] bool may_call_mpi() const;
@@ -72,12 +72,12 @@ class Job {
   // These require the lock.
   void require_usable() const;
   void poll();
-  void read(Rank from, Letter letter);
-  void read_failure(Subject subject, Letter letter);
-  void tell_all(const Letter& letter);
-  void tell_waiting(const Meeting& meeting, const std::vector<Rank>& missing);
-  void require_coming(const Meeting& meeting, Phase phase, std::vector<Rank> missing) const;
-  [[noreturn]] void give_up(const Meeting& meeting, const std::vector<Rank>& missing) const;
+  void read(Rank from, ControlMessage control);
+  void read_failure(ModelUnderTest subject, ControlMessage control);
+  void tell_all(const ControlMessage& control);
+  void tell_waiting(const Rendezvous& rendezvous, const std::vector<Rank>& missing);
+  void require_coming(const Rendezvous& rendezvous, Phase phase, std::vector<Rank> missing) const;
+  [[noreturn]] void give_up(const Rendezvous& rendezvous, const std::vector<Rank>& missing) const;
   [[noreturn]] void abort_job(const std::vector<Rank>& missing);
 
   MPI_Comm comm_;
@@ -85,9 +85,9 @@ class Job {
   Rank rank_ = 0;
   std::thread::id only_thread_;  ///< Unless MPI allows any.
   std::mutex mutex_;
-  Post post_;
-  std::map<std::pair<std::uint64_t, Rank>, std::deque<Letter>> inboxes_;
-  std::vector<PeerNews> news_;
+  Mailbox mailbox_;
+  std::map<std::pair<std::uint64_t, Rank>, std::deque<ControlMessage>> inboxes_;
+  std::vector<PeerStatus> statuses_;
   int payload_tag_ = 0;
   std::exception_ptr failure_;
   std::string failure_message_;
@@ -95,8 +95,8 @@ class Job {
   bool is_closed_ = false;
 };
 
-/// The communicator of all the job's ranks. Each has its own `key`, and `carrier` may be null.
+/// The communicator of all the job's ranks. Each has its own `key`, and `transport` may be null.
 [[nodiscard]] std::unique_ptr<Communicator> make_world_communicator(
-    std::shared_ptr<Job> job, std::uint64_t key, std::shared_ptr<GpuCarrier> carrier);
+    std::shared_ptr<Job> job, std::uint64_t key, std::shared_ptr<GpuTransport> transport);
 
 }  // namespace shardsim::mpi

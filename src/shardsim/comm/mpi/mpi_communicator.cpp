@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <numeric>
 
-#include "shardsim/comm/gpu_carrier.h"
+#include "shardsim/comm/gpu_transport.h"
 #include "shardsim/comm/matching.h"
 #include "shardsim/comm/mpi/job.h"
 #include "shardsim/comm/mpi/payload.h"
@@ -22,25 +22,25 @@ struct Header {
   std::vector<Segment> sent;
 };
 
-Header read_header(Letter& letter, Rank world_rank) {
-  return {.group = letter.get_list<std::string>(),
-          .label = letter.get_list<std::string>(),
+Header read_header(ControlMessage& control, Rank world_rank) {
+  return {.group = control.get_list<std::string>(),
+          .label = control.get_list<std::string>(),
           .summary = {.world_rank = world_rank,
-                      .kind = letter.get<CollectiveKind>(),
-                      .type = letter.get<ElementType>(),
-                      .root = letter.get<Rank>(),
-                      .step = letter.get<std::int64_t>(),
-                      .count = letter.get<std::int64_t>()},
-          .payload_tag = letter.get<int>(),
-          .sent = letter.get_list<std::vector<Segment>>()};
+                      .kind = control.get<CollectiveKind>(),
+                      .type = control.get<ElementType>(),
+                      .root = control.get<Rank>(),
+                      .step = control.get<std::int64_t>(),
+                      .count = control.get<std::int64_t>()},
+          .payload_tag = control.get<int>(),
+          .sent = control.get_list<std::vector<Segment>>()};
 }
 
 /// One member's place in a group, which its work keeps after the communicator has gone.
 struct MpiGroup {
   MpiGroup(std::shared_ptr<Job> shared_job, std::string group_name, std::vector<Rank> ranks,
-           std::uint64_t group_key, std::shared_ptr<GpuCarrier> gpu_carrier)
+           std::uint64_t group_key, std::shared_ptr<GpuTransport> gpu_transport)
       : job(std::move(shared_job)),
-        carrier(std::move(gpu_carrier)),
+        transport(std::move(gpu_transport)),
         name(std::move(group_name)),
         world_ranks(std::move(ranks)),
         key(group_key),
@@ -49,7 +49,7 @@ struct MpiGroup {
         payload_tag(job->new_payload_tag()) {}
 
   std::shared_ptr<Job> job;
-  std::shared_ptr<GpuCarrier> carrier;  ///< Null if MPI moves the payloads too.
+  std::shared_ptr<GpuTransport> transport;  ///< Null if MPI moves the payloads too.
   std::string name;
   std::vector<Rank> world_ranks;
   std::uint64_t key;
@@ -58,27 +58,28 @@ struct MpiGroup {
   std::atomic<std::int64_t> finished_count = 0;
 };
 
-std::vector<Header> swap_headers(const MpiGroup& group, const Meeting& meeting,
+std::vector<Header> swap_headers(const MpiGroup& group, const Rendezvous& rendezvous,
                                  const Collective& collective) {
   const CollectiveSummary own = summarize(collective, group.member, group.world_ranks);
   SegmentCursor sent(collective.send_segments, collective.type);
-  std::vector<Letter> letters = group.job->swap_letters(meeting, [&](Rank member, Letter& letter) {
-    letter.put_list(group.name).put_list(own.label);
-    letter.put(own.kind).put(own.type).put(own.root).put(own.step).put(own.count);
-    letter.put(group.payload_tag).put_list(sent.take(member).segments);
-  });
-  std::vector<Header> headers(letters.size());
-  for (std::size_t member = 0; member < letters.size(); ++member) {
-    headers[member] = read_header(letters[member], group.world_ranks[member]);
+  std::vector<ControlMessage> controls =
+      group.job->swap_messages(rendezvous, [&](Rank member, ControlMessage& control) {
+        control.put_list(group.name).put_list(own.label);
+        control.put(own.kind).put(own.type).put(own.root).put(own.step).put(own.count);
+        control.put(group.payload_tag).put_list(sent.take(member).segments);
+      });
+  std::vector<Header> headers(controls.size());
+  for (std::size_t member = 0; member < controls.size(); ++member) {
+    headers[member] = read_header(controls[member], group.world_ranks[member]);
     headers[member].summary.label = headers[member].label;
   }
   return headers;
 }
 
 // Returns each member's payload tag.
-std::vector<int> agree(const MpiGroup& group, const Meeting& meeting,
+std::vector<int> agree(const MpiGroup& group, const Rendezvous& rendezvous,
                        const Collective& collective) {
-  const std::vector<Header> headers = swap_headers(group, meeting, collective);
+  const std::vector<Header> headers = swap_headers(group, rendezvous, collective);
   std::vector<int> tags;
   for (const Header& header : headers) {
     require_same_group_name(headers[0].summary.world_rank, headers[0].group,
@@ -93,7 +94,8 @@ std::vector<int> agree(const MpiGroup& group, const Meeting& meeting,
                         headers[group.member].summary, expected.take(member).segments,
                         collective.table_names.get());
   }
-  static_cast<void>(group.job->swap_letters(meeting, [](Rank /*member*/, Letter& /*empty*/) {}));
+  static_cast<void>(
+      group.job->swap_messages(rendezvous, [](Rank /*member*/, ControlMessage& /*empty*/) {}));
   return tags;
 }
 
@@ -104,28 +106,28 @@ bool lies_on_gpu(const Region& region) {
 void run_collective(MpiGroup& group, std::int64_t position, const Payload& payload, bool is_on_gpu,
                     GpuQueue* queue) try {
   const Collective& collective = payload.collective;
-  const Meeting meeting{
+  const Rendezvous rendezvous{
       group.key, group.world_ranks,
       describe_collective(collective.kind, collective.label, collective.step, group.name),
       collective.step};
   if (group.finished_count != position) {
-    throw InvariantError(meeting.description +
+    throw InvariantError(rendezvous.description +
                          " began before the group's previous collective had ended; collectives "
                          "that overlap on two streams need two communicators");
   }
-  const std::vector<int> tags = agree(group, meeting, collective);
+  const std::vector<int> tags = agree(group, rendezvous, collective);
   ++group.job->matched_collectives;
   if (queue == nullptr && is_on_gpu) {
-    move_through_host_copies(*group.job, meeting, payload, tags);
+    move_through_host_copies(*group.job, rendezvous, payload, tags);
   } else if (queue == nullptr) {
-    move_host_payload(*group.job, meeting, payload, tags);
+    move_host_payload(*group.job, rendezvous, payload, tags);
   } else {
-    Meeting transfer = meeting;
-    transfer.description = "the GPUs' part of " + meeting.description;
-    group.carrier->move(*queue, payload, group.world_ranks,
-                        [&](std::span<const Rank> peers, const std::function<bool()>& is_done) {
-                          group.job->await_condition(transfer, peers, is_done);
-                        });
+    Rendezvous transfer = rendezvous;
+    transfer.description = "the GPUs' part of " + rendezvous.description;
+    group.transport->move(*queue, payload, group.world_ranks,
+                          [&](std::span<const Rank> peers, const std::function<bool()>& is_done) {
+                            group.job->await_condition(transfer, peers, is_done);
+                          });
   }
   ++group.finished_count;
 } catch (const std::exception&) {
@@ -151,9 +153,9 @@ class MpiCommunicator final : public Communicator {
       run_collective(*group, position, {side, send, receive, group->member, member_count},
                      is_on_gpu, queue);
     };
-    if (group_->carrier) {
+    if (group_->transport) {
       work.launch = [run = std::move(run)](GpuQueue& queue) { run(&queue); };
-      group_->carrier->enqueue(stream, std::move(work));
+      group_->transport->enqueue(stream, std::move(work));
     } else {
       work.run = [run = std::move(run)] { run(nullptr); };
       stream.enqueue(std::move(work));
@@ -167,7 +169,7 @@ class MpiCommunicator final : public Communicator {
     Random key = Random(group_->key).at(subgroup_counts_[members]++);
     for (const Rank member : members) key = key.at(member);
     return std::make_unique<MpiCommunicator>(std::make_shared<MpiGroup>(
-        group_->job, name, std::move(ranks), key.bits(), group_->carrier));
+        group_->job, name, std::move(ranks), key.bits(), group_->transport));
   }
 
  private:
@@ -179,11 +181,11 @@ class MpiCommunicator final : public Communicator {
 }  // namespace
 
 std::unique_ptr<Communicator> make_world_communicator(std::shared_ptr<Job> job, std::uint64_t key,
-                                                      std::shared_ptr<GpuCarrier> carrier) {
+                                                      std::shared_ptr<GpuTransport> transport) {
   std::vector<Rank> ranks(job->size());
   std::iota(ranks.begin(), ranks.end(), 0);
   return std::make_unique<MpiCommunicator>(std::make_shared<MpiGroup>(
-      std::move(job), "world", std::move(ranks), key, std::move(carrier)));
+      std::move(job), "world", std::move(ranks), key, std::move(transport)));
 }
 
 }  // namespace shardsim::mpi

@@ -12,8 +12,8 @@ namespace {
 /// Sends and receives that are under way together, each cut into chunks that MPI can count.
 class ChunkedTransfers final : public Transfers {
  public:
-  ChunkedTransfers(Job& job, const Meeting& meeting, Rank member, std::span<const int> tags)
-      : job_(job), meeting_(meeting), own_tag_(tags[member]), tags_(tags) {}
+  ChunkedTransfers(Job& job, const Rendezvous& rendezvous, Rank member, std::span<const int> tags)
+      : job_(job), rendezvous_(rendezvous), own_tag_(tags[member]), tags_(tags) {}
 
   void send(Rank member, const std::byte* from, std::size_t size_bytes) override {
     start(MPI_Isend, "MPI_Isend", member, own_tag_, from, size_bytes);
@@ -22,7 +22,7 @@ class ChunkedTransfers final : public Transfers {
     start(MPI_Irecv, "MPI_Irecv", member, tags_[member], to, size_bytes);
   }
   void finish() override {
-    job_.await_payload(meeting_, requests_, peers_);
+    job_.await_payload(rendezvous_, requests_, peers_);
     requests_.clear();
     peers_.clear();
   }
@@ -44,7 +44,7 @@ class ChunkedTransfers final : public Transfers {
   void start(Call call, const char* name, Rank member, int tag, Byte* data,
              std::size_t size_bytes) {
     const std::size_t chunk_bytes = job_.options().chunk_bytes;
-    const Rank peer = meeting_.world_ranks[member];
+    const Rank peer = rendezvous_.world_ranks[member];
     const auto lock = job_.lock_mpi();
     for (std::size_t at = 0; at < size_bytes; at += chunk_bytes) {
       const auto count = static_cast<int>(std::min(chunk_bytes, size_bytes - at));
@@ -56,7 +56,7 @@ class ChunkedTransfers final : public Transfers {
   }
 
   Job& job_;
-  const Meeting& meeting_;
+  const Rendezvous& rendezvous_;
   int own_tag_;
   std::span<const int> tags_;
   std::vector<MPI_Request> requests_;
@@ -66,20 +66,20 @@ class ChunkedTransfers final : public Transfers {
 
 }  // namespace
 
-void move_host_payload(Job& job, const Meeting& meeting, const Payload& payload,
+void move_host_payload(Job& job, const Rendezvous& rendezvous, const Payload& payload,
                        std::span<const int> tags) {
-  ChunkedTransfers transfers(job, meeting, payload.member, tags);
+  ChunkedTransfers transfers(job, rendezvous, payload.member, tags);
   move_payload(transfers, payload);
 }
 
-void move_through_host_copies(Job& job, const Meeting& meeting, const Payload& payload,
+void move_through_host_copies(Job& job, const Rendezvous& rendezvous, const Payload& payload,
                               std::span<const int> tags) {
   const Collective& collective = payload.collective;
   const std::size_t sent_bytes = payload.send == nullptr ? 0 : collective.send.size_bytes;
   const std::vector<std::byte> sent(payload.send, payload.send + sent_bytes);
   std::vector<std::byte> received(payload.receive, payload.receive + collective.receive.size_bytes);
   move_host_payload(
-      job, meeting,
+      job, rendezvous,
       {collective, sent.data(), received.data(), payload.member, payload.member_count}, tags);
   std::ranges::copy(received, payload.receive);
 }

@@ -89,8 +89,8 @@ class Session final : public MpiSession {
   bool has_failed() override { return job_->has_failed(); }
   void mark_failure_reported() override { job_->is_failure_reported = true; }
 
-  std::unique_ptr<Communicator> world_over(std::shared_ptr<GpuCarrier> carrier) override {
-    return make_world_communicator(job_, ++carrier_count_, std::move(carrier));
+  std::unique_ptr<Communicator> world_over(std::shared_ptr<GpuTransport> transport) override {
+    return make_world_communicator(job_, ++transport_count_, std::move(transport));
   }
 
   void await_all(const std::string& description, const std::function<bool()>& is_done) override {
@@ -106,7 +106,7 @@ class Session final : public MpiSession {
   std::shared_ptr<Job> job_;
   std::unique_ptr<Communicator> world_;
   bool finalises_;
-  std::uint64_t carrier_count_ = 0;
+  std::uint64_t transport_count_ = 0;
   int exceptions_at_start_ = std::uncaught_exceptions();
 };
 

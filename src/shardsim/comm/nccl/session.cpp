@@ -7,7 +7,7 @@
 #include <cstdio>
 #include <cstdlib>
 
-#include "shardsim/comm/nccl/carrier.h"
+#include "shardsim/comm/nccl/transport.h"
 #include "shardsim/comm/tensor_collectives.h"
 #include "shardsim/core/hash.h"
 
@@ -49,12 +49,12 @@ class OneGpuSession final : public NcclSession {
     std::unique_ptr<Link> link =
         open_link(share_unique_id(*host, mpi.world()), mpi.world().rank(), mpi.world().size());
     mpi.await_all("the start of NCCL", [&] { return link->is_ready(); });
-    carrier_ = std::make_shared<Carrier>(std::move(link), options.add);
-    world_ = mpi.world_over(carrier_);
+    transport_ = std::make_shared<Transport>(std::move(link), options.add);
+    world_ = mpi.world_over(transport_);
   }
 
   ~OneGpuSession() override {
-    const std::unique_ptr<Link> link = carrier_->take_link();
+    const std::unique_ptr<Link> link = transport_->take_link();
     if (!link || mpi_.has_failed() || std::uncaught_exceptions() > exceptions_at_start_) return;
     try {
       queue_->make_current();
@@ -77,7 +77,7 @@ class OneGpuSession final : public NcclSession {
   MpiSession& mpi_;
   std::shared_ptr<Gpu> gpu_;
   std::unique_ptr<GpuQueue> queue_;  // Only to make the GPU current.
-  std::shared_ptr<Carrier> carrier_;
+  std::shared_ptr<Transport> transport_;
   std::unique_ptr<Communicator> world_;
   int exceptions_at_start_ = std::uncaught_exceptions();
 };

@@ -9,7 +9,7 @@
 
 #include "shardsim/core/index.h"
 #include "shardsim/data/analyzer/indexed_format.h"
-#include "shardsim/io/file_system.h"
+#include "shardsim/os/file_system.h"
 
 namespace shardsim::analysis {
 

@@ -8,8 +8,8 @@
 #include "shardsim/core/error.h"
 #include "shardsim/core/text.h"
 #include "shardsim/data/analyzer/measures.h"
-#include "shardsim/io/format_version.h"
-#include "shardsim/io/untrusted_json.h"
+#include "shardsim/os/format_version.h"
+#include "shardsim/os/untrusted_json.h"
 
 namespace shardsim::analysis {
 namespace {

@@ -6,7 +6,7 @@
 
 #include "shardsim/core/error.h"
 #include "shardsim/data/analyzer/indexed_format.h"
-#include "shardsim/io/interruption.h"
+#include "shardsim/os/interruption.h"
 
 // A block is its type and its length, as two 64-bit numbers, and then its values.
 namespace shardsim::analysis {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "shardsim/core/index.h"
-#include "shardsim/io/file_system.h"
+#include "shardsim/os/file_system.h"
 
 namespace shardsim::analysis {
 

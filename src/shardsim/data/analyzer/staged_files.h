@@ -6,8 +6,8 @@
 #include <vector>
 
 #include "shardsim/data/analyzer/spool.h"
-#include "shardsim/io/directory_lock.h"
-#include "shardsim/io/interruption.h"
+#include "shardsim/os/directory_lock.h"
+#include "shardsim/os/interruption.h"
 
 namespace shardsim::analysis {
 

@@ -1,5 +1,5 @@
-#include "shardsim/kernels/cuda/lookup_kernels.cuh"
-#include "shardsim/kernels/cuda/quad.cuh"
+#include "shardsim/kernels/cuda/lookup/lookup_kernels.cuh"
+#include "shardsim/kernels/cuda/lookup/quad.cuh"
 #include "shardsim/kernels/cuda/vector_moves.cuh"
 #include "shardsim/kernels/exchange_work.h"
 

@@ -6,8 +6,8 @@
 #include <utility>
 #include <vector>
 
+#include "shardsim/device/tensor.h"
 #include "shardsim/kernels/cuda/span.cuh"
-#include "shardsim/tensor/tensor.h"
 
 namespace shardsim::SHARDSIM_GPU {
 

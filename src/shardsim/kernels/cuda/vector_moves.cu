@@ -6,8 +6,8 @@
 #include <bit>
 #include <utility>
 
+#include "shardsim/kernels/cuda/lookup/quad.cuh"
 #include "shardsim/kernels/cuda/move_waves.h"
-#include "shardsim/kernels/cuda/quad.cuh"
 #include "shardsim/kernels/cuda/vector_moves.cuh"
 
 namespace shardsim::SHARDSIM_GPU::vector_moves {

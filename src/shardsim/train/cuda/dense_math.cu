@@ -5,9 +5,9 @@
 
 #include <cmath>
 
+#include "shardsim/embedding/cuda/shard_kernels.cuh"
 #include "shardsim/kernels/cuda/block_sum.cuh"
 #include "shardsim/kernels/cuda/lasting_array.cuh"
-#include "shardsim/modules/cuda/shard_kernels.cuh"
 #include "shardsim/train/cuda/gemm.cuh"
 
 namespace shardsim::SHARDSIM_GPU {

@@ -1,0 +1,139 @@
+#include "shardsim/fuzz/generate/cases.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "shardsim/fuzz/generate/batch_generator.h"
+#include "shardsim/fuzz/generate/generator.h"
+#include "shardsim/fuzz/generate/table_generator.h"
+#include "shardsim/scenario/batches/batch_loader.h"
+
+namespace shardsim::sim::fuzz {
+namespace {
+
+constexpr std::int64_t kCasesPerRerun = 16;
+/// Few enough that `run --schedules` can reach any of them.
+constexpr std::int64_t kScheduleSeedCount = 1000;
+constexpr std::int64_t kCasesPerDeath = 20;
+constexpr std::int64_t kSmallCasesPerEmulation = 25;
+constexpr std::int32_t kMostEmulatedRanks = 4;
+constexpr int kMostVariationsTried = 32;
+constexpr std::int32_t kLargestDrawnWorld = 16;
+constexpr std::int64_t kLargestVariedBatch = 9;
+
+std::int32_t choose_world(Choices& choices, const CaseSpace& space) {
+  const std::vector<std::int32_t>& sizes = space.world_sizes;
+  if (!sizes.empty()) return sizes[choices.between(0, count_of(sizes) - 1)];
+  // A case costs the square of its ranks, and most mistakes show on a few.
+  if (choices.one_in(20)) return static_cast<std::int32_t>(choices.between(7, kLargestDrawnWorld));
+  return choices.one_of({1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 4, 5, 6, 6, 8});
+}
+
+bool passes_preflight(const Scenario& scenario) {
+  try {
+    preflight(scenario);
+    return true;
+  } catch (const InputError&) {
+    return false;
+  }
+}
+
+void vary_open_plan(Choices& choices, TableConfig& table) {
+  if (table.sharding_type || !table.ranks.empty() || choices.one_in(4)) return;
+  const std::vector<ShardingType>& allowed = table.sharding_types;
+  table.sharding_type = allowed.empty() ? choices.up_to(ShardingType::GridShard)
+                                        : allowed[choices.between(0, count_of(allowed) - 1)];
+  table.sharding_types.clear();
+}
+
+std::int64_t most_varied_steps(const Scenario& scenario) {
+  return std::clamp<std::int64_t>(scenario.steps, 6, 32);
+}
+
+void vary_batches(Choices& choices, Scenario& scenario) {
+  if (!scenario.batches.empty() && choices.one_in(4)) return;
+  scenario.batches.clear();
+  scenario.steps = choices.between(1, most_varied_steps(scenario));
+  scenario.batch_sizes = {choices.between(1, 8)};
+  for (auto more = choices.between(0, 2); more > 0; --more) {
+    scenario.batch_sizes.push_back(choices.one_of<std::int64_t>({0, 1, 3, kLargestVariedBatch}));
+  }
+  for (SyntheticBags& bags : scenario.data.tables) {
+    if (choices.one_in(2)) bags.distribution = choices.up_to(IdDistribution::HotSet);
+  }
+  scenario.data.shuffle_keys = choices.one_in(4);
+  if (!reads_file(scenario) && choices.one_in(4) && passes_preflight(scenario)) {
+    generate_literal_batches(choices, scenario);
+  }
+}
+
+// The user's ranks and memory limits rule some variations out, so a refusal is no failure here.
+Scenario vary(Choices& choices, const CaseSpace& space) {
+  for (int tried = 0; tried < kMostVariationsTried; ++tried) {
+    Scenario scenario = with_world(*space.around, choose_world(choices, space));
+    scenario.seed = choices.between(1, 1'000'000);
+    const std::int32_t host_size = choose_divisor(choices, scenario.world_size);
+    scenario.local_world_size = host_size == scenario.world_size ? 0 : host_size;
+    scenario.pipeline = choices.up_to(PipelineType::Eval);
+    scenario.start_batch = scenario.pipeline == PipelineType::SemiSync ? choices.between(0, 2) : 0;
+    // With many tables, some choice is likely to be refused each time, so later tries make fewer.
+    for (TableConfig& table : scenario.embeddings.tables) {
+      if (choices.one_in(1 + tried)) vary_open_plan(choices, table);
+    }
+    if (!passes_preflight(scenario)) continue;
+    vary_batches(choices, scenario);
+    if (passes_preflight(scenario)) return scenario;
+  }
+  Scenario scenario = *space.around;
+  scenario.seed = choices.between(1, 1'000'000);
+  if (space.world_sizes.empty()) return scenario;
+  return with_world(std::move(scenario), choose_world(choices, space));
+}
+
+Scenario generate(Choices& choices, const CaseSpace& space) {
+  const std::int32_t world_size = choose_world(choices, space);
+  Scenario scenario = generate_scenario(choices, world_size, choose_features(choices));
+  // This is no feature of the generator's, all of whose scenarios pass.
+  if (choices.one_in(kCasesPerDeath)) {
+    scenario.faults.dead_rank = static_cast<Rank>(choices.between(0, world_size - 1));
+    scenario.faults.dies_at_operation = choices.between(0, choices.one_of({30, 100, 200, 600}));
+  }
+  return scenario;
+}
+
+// The draw is apart from the case's own, so the case is the same on any device.
+ComputeDevice choose_device(const CaseSpace& space, std::int64_t number, const Scenario& scenario) {
+  if (space.device) return *space.device;
+  const bool is_small = !space.around && scenario.world_size <= kMostEmulatedRanks;
+  const bool is_drawn = Random(space.seed).at(number).at(-1).below(kSmallCasesPerEmulation) == 0;
+  return is_small && is_drawn ? ComputeDevice::CudaEmu : ComputeDevice::Cpu;
+}
+
+}  // namespace
+
+std::optional<DataSummary> read_data_of(const CaseSpace& space) {
+  Scenario widest = with_world(space.around.value(), space.world_sizes.empty()
+                                                         ? kLargestDrawnWorld
+                                                         : std::ranges::max(space.world_sizes));
+  widest.steps = reads_file(widest) ? most_varied_steps(widest) : 0;
+  widest.batch_sizes = {kLargestVariedBatch};
+  // No gradient is drawn for an evaluation.
+  widest.pipeline = PipelineType::Eval;
+  const std::unique_ptr<BatchLoader> loader = make_batch_loader(widest);
+  while (loader->next()) {
+  }
+  return loader->summary();
+}
+
+Case case_at(const CaseSpace& space, std::int64_t number) {
+  if (space.draw) return {.scenario = space.draw(number)};
+  SeededChoices choices(Random(space.seed).at(number));
+  Case drawn{
+      .scenario = space.around ? vary(choices, space) : generate(choices, space),
+      .schedule_seed = static_cast<std::uint64_t>(choices.between(0, kScheduleSeedCount - 1)),
+      .is_rerun = number % kCasesPerRerun == 0};
+  drawn.device = choose_device(space, number, drawn.scenario);
+  return drawn;
+}
+
+}  // namespace shardsim::sim::fuzz

@@ -1,0 +1,167 @@
+#include "shardsim/fuzz/generate/generator.h"
+
+#include <algorithm>
+
+#include "shardsim/fuzz/generate/batch_generator.h"
+#include "shardsim/fuzz/generate/table_generator.h"
+#include "shardsim/fuzz/generate/work_limit.h"
+
+namespace shardsim::sim {
+namespace {
+
+void choose_cluster(Choices& choices, const Features& features, Scenario& scenario) {
+  if (features.contains(Feature::Hosts)) {
+    scenario.local_world_size = choose_divisor(choices, scenario.world_size);
+  }
+  if (features.contains(Feature::SlowRank)) {
+    scenario.faults.slow_rank = static_cast<Rank>(choices.between(0, scenario.world_size - 1));
+  }
+  if (features.contains(Feature::Replicas)) {
+    scenario.embeddings.replication = {
+        .sharding_group_size = choose_divisor(choices, scenario.world_size),
+        .sync_interval = choices.one_of<std::int64_t>({1, 1, 2, 3, 0}),
+        .use_inter_host_allreduce = choices.one_in(2)};
+  }
+  if (features.contains(Feature::QuantizedComms)) {
+    QuantizedCommsConfig& qcomms = scenario.embeddings.qcomms;
+    qcomms.forward_precision = choices.up_to(Precision::Bf16);
+    qcomms.backward_precision = choices.up_to(Precision::Bf16);
+    if (qcomms.forward_precision != Precision::Fp32) {
+      qcomms.forward_loss_scale = choices.one_of({1.0F, 1.0F, 8.0F, 0.3F, 16384.0F});
+    }
+    if (qcomms.backward_precision != Precision::Fp32) {
+      qcomms.backward_loss_scale = choices.one_of({1.0F, 1.0F, 128.0F, 0.3F, 16384.0F});
+    }
+  }
+}
+
+void choose_steps(Choices& choices, const Features& features, Scenario& scenario) {
+  const bool evicts = features.contains(Feature::Mch) || features.contains(Feature::Mpzch);
+  scenario.steps = choices.between(evicts ? 2 : 1, evicts ? 8 : 5);
+  scenario.batch_sizes = {choices.between(1, 6)};
+  if (features.contains(Feature::LargeSizes) && choices.one_in(3)) {
+    if (choices.one_in(2)) {
+      scenario.steps = choices.between(9, 20);
+    } else {
+      scenario.batch_sizes = {choices.one_of<std::int64_t>({17, 32, 33, 65, 130})};
+      scenario.steps = std::min<std::int64_t>(scenario.steps, 3);
+    }
+  }
+  if (features.contains(Feature::UnevenBatches)) {
+    for (auto more = choices.between(1, 3); more > 0; --more) {
+      scenario.batch_sizes.push_back(choices.one_of<std::int64_t>({0, 0, 1, 2, 3, 9}));
+    }
+  }
+  if (features.contains(Feature::Pipelines)) {
+    scenario.pipeline = choices.up_to(PipelineType::Eval);
+    if (scenario.pipeline == PipelineType::SemiSync) scenario.start_batch = choices.between(0, 2);
+  }
+  if (features.contains(Feature::Evaluation) && scenario.pipeline != PipelineType::Eval) {
+    for (std::int64_t step = 0; step < scenario.steps; ++step) {
+      if (choices.one_in(3)) scenario.eval_steps.push_back(step);
+    }
+  }
+}
+
+PoolConfig choose_pool(Choices& choices, const std::string& name) {
+  PoolConfig pool{.name = name,
+                  .pool_size = choices.one_of<std::int64_t>({1, 2, 5, 8, 31, 5'000'000'029}),
+                  .sharding_type = choices.up_to(PoolSharding::ReplicatedRowWise)};
+  if (choices.one_in(2)) {
+    pool.feature_max_lengths = {{"a", choices.between(1, 3)}};
+    if (choices.one_in(2)) pool.feature_max_lengths.push_back({"b", choices.between(0, 2)});
+    pool.weighted = choices.one_in(2);
+  } else {
+    pool.dim = choices.between(1, 5);
+  }
+  for (auto count = choices.between(0, 3); count > 0; --count) {
+    pool.device_map.push_back({choices.one_of({DeviceKind::Cpu, DeviceKind::Cuda}),
+                               static_cast<std::int32_t>(choices.between(0, 1))});
+  }
+  return pool;
+}
+
+void choose_checkpoint(Choices& choices, Scenario& scenario) {
+  CheckpointConfig config{.after_step = choices.between(0, scenario.steps - 1),
+                          .world_size = scenario.world_size};
+  // A pool's placement names ranks, and is not chosen anew.
+  if (scenario.pools.empty() && !choices.one_in(4)) {
+    config.world_size = static_cast<std::int32_t>(choices.between(1, 9));
+    config.local_world_size = choose_divisor(choices, config.world_size);
+  }
+  const std::vector<TableConfig>& tables = scenario.embeddings.tables;
+  const bool collides = std::ranges::any_of(
+      tables, [](const TableConfig& table) { return table.managed_collision.has_value(); });
+  if (collides) config.sharding_group_size = 0;
+  if (!collides && choices.one_in(4))
+    config.sharding_group_size = choose_divisor(choices, config.world_size);
+  for (const TableConfig& table : tables) {
+    ResumedTable resumed{.name = table.name,
+                         .sharding_type = choices.up_to(ShardingType::GridShard),
+                         .compute_kernel = choices.up_to(ComputeKernel::Dense)};
+    if (table.managed_collision && resumed.sharding_type == ShardingType::DataParallel) {
+      resumed.sharding_type = ShardingType::RowWise;
+    }
+    if (resumed.sharding_type >= ShardingType::ColumnWise &&
+        resumed.sharding_type != ShardingType::TableRowWise) {
+      resumed.min_partition = choices.one_of<std::int64_t>({4, 1, 5, 8});
+    }
+    if (choices.one_in(2)) resumed.storage = RowStorage::Sparse;
+    config.tables.push_back(resumed);
+  }
+  if (choices.one_in(3)) config.write_fault = choices.up_to(WriteFault::Crash);
+  if (config.write_fault != WriteFault::None) config.fault_operation = choices.between(0, 20);
+  scenario.checkpoint = config;
+}
+
+}  // namespace
+
+Features choose_features(Choices& choices) {
+  Features features;
+  const std::int64_t odds = choices.one_of({8, 8, 4, 4, 4, 2});
+  for (int feature = 0; feature <= static_cast<int>(kLastFeature); ++feature) {
+    if (choices.one_in(odds)) features.insert(static_cast<Feature>(feature));
+  }
+  // These stand for many alternatives each, which would otherwise be rarer than any other feature.
+  for (const Feature feature : {Feature::Optimizers, Feature::Pipelines}) {
+    if (choices.one_in(2)) features.insert(feature);
+  }
+  // One such case costs as much as several others.
+  if (!choices.one_in(5)) features.erase(Feature::LargeSizes);
+  return features;
+}
+
+Scenario generate_scenario(Choices& choices, std::int32_t world_size, const Features& features) {
+  Scenario scenario{.world_size = world_size};
+  scenario.seed = choices.between(1, 1'000'000);
+  scenario.arithmetic = choices.one_in(3) ? Arithmetic::Float : Arithmetic::Exact;
+  choose_cluster(choices, features, scenario);
+  choose_steps(choices, features, scenario);
+
+  add_generated_table(choices, features, scenario);
+  if (features.contains(Feature::AlikeTables)) add_alike_table(choices, scenario);
+  const bool has_many = features.contains(Feature::LargeSizes) && choices.one_in(4);
+  for (auto more = has_many ? choices.between(4, 10) : choices.one_of({0, 0, 0, 1, 1, 2, 3});
+       more > 0; --more) {
+    if (features.contains(Feature::AlikeTables) && choices.one_in(2)) {
+      add_alike_table(choices, scenario);
+      continue;
+    }
+    Features some;
+    for (const Feature feature : features) {
+      if (feature != Feature::LargeSizes && !choices.one_in(3)) some.insert(feature);
+    }
+    add_generated_table(choices, some, scenario);
+  }
+  limit_work(scenario);
+  scenario.data.shuffle_keys = features.contains(Feature::ShuffledKeys);
+  for (auto count = features.contains(Feature::Pools) ? choices.between(1, 2) : 0; count > 0;
+       --count) {
+    scenario.pools.push_back(choose_pool(choices, "p" + std::to_string(scenario.pools.size())));
+  }
+  if (features.contains(Feature::Checkpoints)) choose_checkpoint(choices, scenario);
+  if (features.contains(Feature::LiteralBatches)) generate_literal_batches(choices, scenario);
+  return scenario;
+}
+
+}  // namespace shardsim::sim

@@ -1,0 +1,349 @@
+#include "shardsim/fuzz/generate/table_generator.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "shardsim/core/lookup.h"
+#include "shardsim/fuzz/generate/rank_list_generator.h"
+#include "shardsim/plan/replication.h"
+#include "shardsim/plan/table_cut.h"
+
+namespace shardsim::sim {
+namespace {
+
+// Names do not sort in the order of the config, and as with "user" and "user_age", one may start
+// with another. The position keeps them distinct.
+std::string choose_table_name(Choices& choices, const std::vector<TableConfig>& earlier) {
+  const std::string position = std::to_string(earlier.size());
+  if (earlier.empty() || !choices.one_in(3)) return choices.one_of({"t", "t", "a", "z"}) + position;
+  const std::string& stem = earlier[choices.between(0, count_of(earlier) - 1)].name;
+  return stem + choices.one_of({"_", "", ".", "/"}) + position;
+}
+
+class TableGenerator {
+ public:
+  TableGenerator(Choices& choices, const Features& features, const Scenario& scenario)
+      : choices_(choices),
+        features_(features),
+        scenario_(scenario),
+        group_(sharding_group_shape(scenario.embeddings.replication, world_of(scenario))) {
+    table_.name = choose_table_name(choices, scenario.embeddings.tables);
+    choose_shape();
+    choose_feature_names();
+    choose_pooling();
+    choose_optimizer();
+    choose_collision();
+    choose_sharding();
+    if (has(Feature::ExplicitShards)) vary_rank_list(choices_, group_, table_);
+    choose_bags();
+  }
+
+  [[nodiscard]] const TableConfig& table() const { return table_; }
+  [[nodiscard]] const SyntheticBags& bags() const { return bags_; }
+
+ private:
+  [[nodiscard]] bool has(Feature feature) const { return features_.contains(feature); }
+  [[nodiscard]] bool has_all_types() const {
+    return has(Feature::Hosts) || has(Feature::ExplicitShards);
+  }
+
+  std::int64_t choose_row_count() {
+    if (has(Feature::HugeTables)) {
+      return choices_.one_of<std::int64_t>(
+                 {1LL << 24, 1LL << 31, 1LL << 32, 5'000'000'029, 1LL << 40}) +
+             choices_.between(-2, 2);
+    }
+    switch (choices_.between(0, 3)) {
+      case 0:
+        return choices_.between(1, group_.size + 1);
+      case 1:
+        return std::max<std::int64_t>(
+            1, group_.size * choices_.between(1, 6) + choices_.between(-1, 1));
+      case 2:
+        return choices_.one_of<std::int64_t>({2, 3, 5, 7, 13, 31, 97, 251, 4091});
+      default:
+        return choices_.between(1, 100);
+    }
+  }
+
+  void choose_shape() {
+    table_.num_embeddings = choose_row_count();
+    table_.embedding_dim = choices_.one_of<std::int64_t>({1, 2, 3, 4, 4, 8, 8, 12, 16, 17, 24, 68});
+    if (has(Feature::LargeSizes) && choices_.one_in(3)) {
+      table_.embedding_dim = choices_.one_of<std::int64_t>({32, 64, 127, 128, 129, 256, 260});
+    }
+    if (choices_.one_in(3)) table_.compute_kernel = ComputeKernel::Dense;
+    if (choices_.one_in(10)) table_.compute_kernel = choices_.up_to(ComputeKernel::FusedUvmCaching);
+    if (scenario_.arithmetic == Arithmetic::Float && choices_.one_in(4)) {
+      table_.weight_init_min = choices_.one_of({-0.5F, 0.0F, 0.25F});
+      table_.weight_init_max = choices_.one_of({0.25F, 1.0F});
+    }
+    if (choices_.one_in(3)) table_.storage = RowStorage::Sparse;
+    if (has(Feature::Fp16Tables)) table_.data_type = Precision::Fp16;
+  }
+
+  void choose_feature_names() {
+    if (!has(Feature::SharedFeatures) && !choices_.one_in(3)) return;
+    table_.feature_names = {table_.name + "_a"};
+    if (choices_.one_in(2)) {
+      table_.feature_names.push_back(table_.name + choices_.one_of({"_b", "_0", "_readonly"}));
+    }
+    if (choices_.one_in(6)) table_.feature_names.push_back(table_.name + "_c");
+    const std::vector<TableConfig>& earlier = scenario_.embeddings.tables;
+    if (!has(Feature::SharedFeatures) || earlier.empty() || choices_.one_in(3)) return;
+    const TableConfig& other = earlier[choices_.between(0, count_of(earlier) - 1)];
+    table_.feature_names.insert(
+        table_.feature_names.begin() + choices_.between(0, count_of(table_.feature_names)),
+        features_of(other).back());
+  }
+
+  void choose_pooling() {
+    const bool needs_sums = has(Feature::Weights) || has(Feature::PositionWeights);
+    if (has(Feature::Sequences) && (!needs_sums || choices_.one_in(2))) {
+      table_.pooling = Pooling::None;
+      table_.use_index_dedup = choices_.one_in(2);
+      return;
+    }
+    table_.pooling = choices_.up_to(Pooling::Mean);
+    table_.weighted = has(Feature::Weights);
+    if (!has(Feature::PositionWeights)) return;
+    // Rows and position weights feed each other's gradients, and fp16 has little room for that.
+    const bool fp16 = table_.data_type == Precision::Fp16;
+    table_.feature_processor = {.max_length = choices_.between(1, 5),
+                                .truncate = choices_.one_in(2),
+                                .learning_rate = fp16 ? 0x1p-16F : 0x1p-9F};
+  }
+
+  void choose_optimizer() {
+    OptimizerConfig& optimizer = table_.optimizer;
+    if (table_.data_type == Precision::Fp16) optimizer.stochastic_rounding = choices_.one_in(3);
+    if (!has(Feature::Optimizers)) return;
+    optimizer.type = choices_.up_to(OptimizerType::Lars);
+    optimizer.learning_rate = choices_.one_of({0.5F, 0.125F, 0.05F});
+    if (choices_.one_in(5)) optimizer.max_gradient = choices_.one_of({0.5F, 0.3F});
+    if (optimizer.type == OptimizerType::Sgd) return;
+    if (optimizer.type != OptimizerType::Lars && choices_.one_in(3)) optimizer.eps = 0.01F;
+    if (optimizer.type == OptimizerType::Adagrad) return;
+    optimizer.weight_decay = choices_.one_of({0.0F, 0.25F, 0.01F});
+    if (optimizer.type == OptimizerType::RowwiseAdagrad) {
+      optimizer.weight_decay_mode = choices_.up_to(WeightDecayMode::Decouple);
+      if (choices_.one_in(4)) optimizer.max_norm = choices_.one_of({1.0F, 0.1F});
+    } else if (optimizer.type == OptimizerType::Lars) {
+      optimizer.eta = choices_.one_of({0.001F, 0.25F});
+      optimizer.momentum = choices_.one_of({0.9F, 0.5F, 0.0F});
+    } else if (choices_.one_in(3)) {
+      optimizer.beta1 = choices_.one_of({0.5F, 0.0F});
+      optimizer.beta2 = 0.75F;
+    }
+  }
+
+  ManagedCollisionConfig choose_mch() {
+    ManagedCollisionConfig mch;
+    mch.eviction_policy = choices_.up_to(EvictionPolicy::DistanceLfu);
+    if (choices_.one_in(2)) mch.mch_size = choices_.between(0, table_.num_embeddings - 1);
+    mch.eviction_interval = choices_.one_of<std::int64_t>({1, 1, 2, 3});
+    if (mch.eviction_policy != EvictionPolicy::Lfu) {
+      mch.decay_exponent = choices_.one_of({1.0F, 1.0F, 0.5F, 2.0F, 0.0F});
+    }
+    if (choices_.one_in(5)) mch.history = CollisionHistory::FirstBatch;
+    if (choices_.one_in(4)) mch.filter = choices_.up_to(AdmissionFilter::Probabilistic);
+    if (mch.filter == AdmissionFilter::Dynamic) mch.filter_threshold = 0.75;
+    if (mch.filter == AdmissionFilter::Probabilistic) mch.filter_probability = 0.4;
+    return mch;
+  }
+
+  ManagedCollisionConfig choose_mpzch() {
+    ManagedCollisionConfig mpzch{.kind = CollisionKind::Mpzch};
+    mpzch.eviction_policy = choices_.one_of({EvictionPolicy::None, EvictionPolicy::SingleTtl,
+                                             EvictionPolicy::PerFeatureTtl, EvictionPolicy::Lru});
+    if (mpzch.eviction_policy == EvictionPolicy::PerFeatureTtl) {
+      mpzch.per_feature_ttl.resize(features_of(table_).size());
+      for (std::int64_t& ttl : mpzch.per_feature_ttl) ttl = choices_.between(0, 2);
+    } else if (mpzch.eviction_policy != EvictionPolicy::None) {
+      mpzch.single_ttl = choices_.between(0, 2);
+    }
+    mpzch.total_num_buckets =
+        choices_.between(0, std::min<std::int64_t>(table_.num_embeddings, 20));
+    mpzch.max_probe = choices_.one_of<std::int64_t>({128, 1, 2, 3});
+    mpzch.disable_fallback = choices_.one_in(3);
+    if (choices_.one_in(4)) {
+      mpzch.opt_in_prob = choices_.one_of({50, 0, 100});
+      mpzch.percent_reserved_slots = choices_.one_of({0, 25, 50, 100});
+    }
+    return mpzch;
+  }
+
+  void choose_collision() {
+    if (group_.size < scenario_.world_size) return;
+    const bool has_other_kind = has(Feature::Mch) || has(Feature::Mpzch);
+    if (has(Feature::PlainHash) && (!has_other_kind || choices_.one_in(4))) {
+      table_.managed_collision = {.kind = CollisionKind::Hash,
+                                  .eviction_policy = EvictionPolicy::None};
+    } else if (has(Feature::Mpzch) && (!has(Feature::Mch) || choices_.one_in(2))) {
+      table_.managed_collision = choose_mpzch();
+    } else if (has(Feature::Mch)) {
+      table_.managed_collision = choose_mch();
+    } else {
+      return;
+    }
+    if (table_.managed_collision->kind != CollisionKind::Hash && choices_.one_in(4)) {
+      table_.managed_collision->input_hash_size =
+          choices_.one_of<std::int64_t>({7, 1000, 1LL << 62});
+    }
+    if (table_.feature_names.size() > 1 && choices_.one_in(2)) {
+      table_.managed_collision->read_only_features = {table_.feature_names.back()};
+    }
+  }
+
+  // `count` sizes of at least `least` that sum to `total`.
+  std::vector<std::int64_t> choose_sizes(std::int64_t total, std::int64_t count,
+                                         std::int64_t least) {
+    std::vector<std::int64_t> ends(count, total - count * least);
+    for (std::int64_t i = 0; i + 1 < count; ++i) ends[i] = choices_.between(0, ends.back());
+    std::ranges::sort(ends);
+    std::adjacent_difference(ends.begin(), ends.end(), ends.begin());
+    for (std::int64_t& size : ends) size += least;
+    return ends;
+  }
+
+  // Some of `count` ranks from `first`, in any order.
+  std::vector<Rank> choose_ranks(Rank first, std::int32_t count) {
+    std::vector<Rank> ranks(count);
+    std::iota(ranks.begin(), ranks.end(), first);
+    for (std::int32_t i = 0; i < count; ++i) {
+      std::swap(ranks[i], ranks[choices_.between(i, count - 1)]);
+    }
+    ranks.resize(choices_.between(1, count));
+    return ranks;
+  }
+
+  void choose_explicit_rows(std::int64_t shard_count) {
+    const auto& collision = table_.managed_collision;
+    if (collision && collision->kind == CollisionKind::Mpzch) return;
+    if (choices_.one_in(2)) {
+      table_.row_sizes = choose_sizes(table_.num_embeddings, shard_count, 0);
+    } else if (choices_.one_in(2)) {
+      table_.row_capacities = choose_sizes(10 * shard_count, shard_count, 1);
+    }
+  }
+
+  void choose_explicit_columns() {
+    const std::int64_t width = table_.embedding_dim;
+    table_.min_partition = 0;
+    table_.column_sizes =
+        choose_sizes(width, choices_.between(1, std::min<std::int64_t>(width, 4)), 1);
+  }
+
+  void choose_explicit_shards(ShardingType type) {
+    const auto host = static_cast<Rank>(choices_.between(0, group_.host_count() - 1));
+    if (type == ShardingType::TableWise) {
+      table_.ranks = {static_cast<Rank>(choices_.between(0, group_.size - 1))};
+    } else if (type == ShardingType::RowWise) {
+      table_.ranks = choose_ranks(0, group_.size);
+      choose_explicit_rows(count_of(table_.ranks));
+    } else if (type == ShardingType::TableRowWise) {
+      table_.ranks = choose_ranks(host * group_.local_size, group_.local_size);
+      if (table_.ranks.size() > 1) choose_explicit_rows(count_of(table_.ranks));
+    } else if (type == ShardingType::GridShard) {
+      choose_explicit_columns();
+      choose_explicit_rows(choices_.between(1, group_.local_size));
+    } else if (type != ShardingType::DataParallel) {
+      choose_explicit_columns();
+      table_.ranks = type == ShardingType::ColumnWise
+                         ? choose_ranks(0, group_.size)
+                         : choose_ranks(host * group_.local_size, group_.local_size);
+      table_.ranks.resize(std::min(table_.ranks.size(), table_.column_sizes.size()));
+    }
+  }
+
+  void choose_constraints() {
+    if (!choices_.one_in(2)) {
+      table_.min_partition = choices_.one_of<std::int64_t>({0, 0, 4, 8});
+      return;
+    }
+    // The planner would seldom cut tables this small unless it had to.
+    const auto first = static_cast<int>(table_.managed_collision ? 1 : 0);
+    for (auto count = choices_.between(1, 2); count > 0; --count) {
+      const auto type = static_cast<ShardingType>(
+          choices_.between(first, static_cast<int>(ShardingType::GridShard)));
+      if (std::ranges::count(table_.sharding_types, type) == 0)
+        table_.sharding_types.push_back(type);
+      if (planning::splits_columns(type))
+        table_.min_partition = choices_.one_of<std::int64_t>({4, 1, 8});
+    }
+  }
+
+  void choose_sharding() {
+    if (has(Feature::Planner)) return choose_constraints();
+    ShardingType type =
+        choices_.up_to(has_all_types() ? ShardingType::GridShard : ShardingType::ColumnWise);
+    if (table_.managed_collision && (type == ShardingType::DataParallel || choices_.one_in(3))) {
+      type = ShardingType::RowWise;
+    }
+    table_.sharding_type = type;
+    if (planning::splits_columns(type)) {
+      table_.min_partition = table_.embedding_dim > 100
+                                 ? choices_.one_of<std::int64_t>({0, 32, 60})
+                                 : choices_.one_of<std::int64_t>({4, 1, 5, 8});
+    }
+    if (has(Feature::ExplicitShards)) choose_explicit_shards(type);
+  }
+
+  void choose_bags() {
+    bags_.max_length = choices_.one_of<std::int64_t>({1, 2, 4, 4, 7});
+    if (has(Feature::LargeSizes) && scenario_.batch_sizes.front() < 10 && choices_.one_in(2)) {
+      bags_.max_length = choices_.one_of<std::int64_t>({20, 40, 70, 300});
+    }
+    const auto& processor = table_.feature_processor;
+    if (processor && !processor->truncate) {
+      bags_.max_length = std::min(bags_.max_length, processor->max_length);
+    }
+    if (choices_.one_in(3)) bags_.min_length = choices_.between(0, bags_.max_length);
+    if (choices_.one_in(3)) bags_.distribution = choices_.up_to(IdDistribution::HotSet);
+    if (has(Feature::VariableBatch)) bags_.samples_per_bag = choices_.between(2, 4);
+    if (has(Feature::BadIds) && !table_.managed_collision) {
+      table_.bounds_check = choices_.one_of({BoundsCheck::Replace, BoundsCheck::Modulo});
+      bags_.id_range = table_.num_embeddings * choices_.between(1, 3) + choices_.between(1, 3);
+    }
+  }
+
+  Choices& choices_;
+  const Features& features_;
+  const Scenario& scenario_;
+  World group_;
+  TableConfig table_;
+  SyntheticBags bags_;
+};
+
+}  // namespace
+
+void add_generated_table(Choices& choices, const Features& features, Scenario& scenario) {
+  const TableGenerator generator(choices, features, scenario);
+  scenario.embeddings.tables.push_back(generator.table());
+  scenario.data.tables.push_back(generator.bags());
+}
+
+void add_alike_table(Choices& choices, Scenario& scenario) {
+  std::vector<TableConfig>& tables = scenario.embeddings.tables;
+  const std::int64_t original = choices.between(0, count_of(tables) - 1);
+  TableConfig table = tables[original];
+  table.name = choose_table_name(choices, tables);
+  const auto rename = [&](std::string& feature) { feature = table.name + "_" + feature; };
+  std::ranges::for_each(table.feature_names, rename);
+  if (auto& collision = table.managed_collision) {
+    std::ranges::for_each(collision->read_only_features, rename);
+  }
+  if (table.row_sizes.empty()) table.num_embeddings += choices.between(0, 2);
+  tables.push_back(table);
+  scenario.data.tables.push_back(scenario.data.tables[original]);
+}
+
+std::int32_t choose_divisor(Choices& choices, std::int32_t number) {
+  std::vector<std::int32_t> divisors;
+  for (std::int32_t divisor = number; divisor > 0; --divisor) {
+    if (number % divisor == 0) divisors.push_back(divisor);
+  }
+  return divisors[choices.between(0, count_of(divisors) - 1)];
+}
+
+}  // namespace shardsim::sim

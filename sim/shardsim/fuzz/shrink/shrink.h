@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "shardsim/fuzz/generate/cases.h"
+
+namespace shardsim::sim::fuzz {
+
+struct CaseSize {
+  std::int64_t ranks = 0;  ///< Before or after a checkpoint, whichever are more.
+  std::int64_t tables = 0;
+  std::int64_t steps = 0;
+  std::int64_t ids = 0;  ///< That all ranks are dealt in all steps.
+};
+
+/// Requires a scenario that passes preflight.
+[[nodiscard]] CaseSize size_of(Scenario scenario);
+
+enum class Trial : std::uint8_t { StillFails, DoesNot, GiveUp };
+
+/// The smallest case that `attempt` says still fails, among those that small edits lead to from
+/// `failing`. A candidate is what its own text parses to, but may not pass preflight. The
+/// candidates depend on the answers alone, and each is simpler than the last that failed, so the
+/// search ends.
+[[nodiscard]] Case shrink(Case failing, const std::function<Trial(const Case&)>& attempt);
+
+}  // namespace shardsim::sim::fuzz

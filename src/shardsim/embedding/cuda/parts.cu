@@ -1,0 +1,27 @@
+#include "shardsim/embedding/cuda/shard_kernels.cuh"
+#include "shardsim/embedding/cuda_parts.h"
+#include "shardsim/kernels/cuda/input_kernels.cuh"
+#include "shardsim/kernels/cuda/lookup/lookup_kernels.cuh"
+#include "shardsim/kernels/cuda/prelude.cuh"
+
+namespace shardsim::SHARDSIM_GPU {
+
+Parts make_parts() {
+  Parts parts;
+  parts.fused_kernel = make_fused_kernel();
+  parts.dense_kernel = make_dense_kernel();
+  parts.exchange_kernel = make_exchange_kernel();
+  parts.route_kernel = make_route_kernel();
+  parts.position_kernel = make_position_kernel();
+  parts.pool_kernel = make_pool_kernel();
+  parts.replica_kernel = make_replica_kernel();
+  parts.make_remap_step = make_remap_step;
+  parts.make_dense_math = make_dense_math;
+  return parts;
+}
+
+}  // namespace shardsim::SHARDSIM_GPU
+
+#ifdef __CUDACC__
+shardsim::Parts shardsim::make_cuda_parts() { return on_cuda::make_parts(); }
+#endif

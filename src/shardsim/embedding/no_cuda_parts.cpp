@@ -1,0 +1,19 @@
+// Stands in for the .cu files in a build without nvcc.
+
+#include "shardsim/embedding/cuda_parts.h"
+#include "shardsim/kernels/gpu_sum.h"
+
+namespace shardsim {
+
+Parts make_cuda_parts() {
+  throw EnvironmentError(
+      "this build has no CUDA kernels: nvcc was not found, or was turned off\n"
+      "  install the CUDA Toolkit, then build again with SHARDSIM_CUDA=ON");
+}
+
+GpuAdder cuda_adder() {
+  static_cast<void>(make_cuda_parts());
+  return nullptr;
+}
+
+}  // namespace shardsim

@@ -1,0 +1,135 @@
+#include "shardsim/embedding/sharded/input_dist.h"
+
+#include <fmt/core.h>
+
+namespace shardsim {
+namespace {
+
+KeyedJaggedTensor::Key key_for(const LookupRoute& route, const KeyedJaggedTensor& batch) {
+  const auto key = batch.find(route.feature);
+  if (!key) {
+    if (batch.stride() == 0) return {.name = route.feature};
+    throw InputError(
+        fmt::format(R"(the batch has no feature "{}", which table "{}" reads)", route.feature,
+                    route.table.name),
+        "Add the feature, with empty bags if need be, or mend the table's feature_names.");
+  }
+  const bool reads_weights = route.table.weighted && !route.table.feature_processor;
+  if (reads_weights && key->ids.size() > 0 && batch.weights().empty()) {
+    throw InputError(
+        fmt::format(R"(table "{}" is weighted, but the batch has no weights)", route.table.name),
+        "Give one weight for each id, or set the table's weighted = false.");
+  }
+  return *key;
+}
+
+}  // namespace
+
+InputDist::InputDist(Stream& stream, const RankModel& model, const PieceLayout& layout,
+                     const KeyedJaggedTensor& batch, const StepInfo& step)
+    : model_(&model), layout_(&layout), step_(step) {
+  std::int64_t bag_count = 0;
+  std::int64_t id_count = 0;
+  bool skips_empty_bags = false;
+  for (const LookupRoute& route : layout.routes->lookups) {
+    const KeyedJaggedTensor::Key& key = keys_.emplace_back(key_for(route, batch));
+    bag_count += key.bags.size() * count_of(route.pieces);
+    id_count += key.ids.size() * (count_of(route.pieces) / route.row_shard_count);
+    skips_empty_bags |= route.skips_empty_bags(key);
+  }
+  routed_.counts = {stream, PieceCounts::kSize * count_of(layout.pieces), "routed counts"};
+  routed_.lengths = {stream, bag_count, "routed lengths"};
+  routed_.ids = {stream, id_count, "routed ids"};
+  routed_.replaced_ids = {stream, count_of(keys_), "replaced ids"};
+  if (layout.has_weights) routed_.weights = {stream, id_count, "routed weights"};
+  if (!layout.pooled) routed_.vector_offsets = {stream, id_count, "vector offsets"};
+  if (skips_empty_bags) routed_.filled_bags = {stream, id_count, "filled bags"};
+  model.parts.route_kernel->route(stream, layout.routes, batch, keys_, step, routed_);
+}
+
+void InputDist::record_stream(Stream& stream) const {
+  routed_.lengths.record_stream(stream);
+  routed_.ids.record_stream(stream);
+  routed_.weights.record_stream(stream);
+  routed_.vector_offsets.record_stream(stream);
+  routed_.filled_bags.record_stream(stream);
+}
+
+void InputDist::start_splits(Stream& stream, Communicator& group) {
+  Splits splits;
+  for (const Piece& piece : layout_->pieces) {
+    add_segment(splits.send, piece.owner, piece.table, PieceCounts::kSize);
+  }
+  for (Rank source = 0; source < layout_->rank_count; ++source) {
+    for (std::int64_t held = 0; held < layout_->held.size(); ++held) {
+      add_segment(splits.receive, source, layout_->held_piece(held).table, PieceCounts::kSize);
+    }
+  }
+  const auto arriving = all_to_all(stream, group, model_->collective("splits", step_),
+                                   routed_.counts, std::move(splits));
+  sent_download_ = {stream, routed_.counts};
+  arriving_download_ = {stream, arriving};
+}
+
+std::shared_ptr<LocalBatch> InputDist::exchange_ids(Stream& stream, Communicator& group) {
+  const std::vector<std::int64_t> arriving = arriving_download_.take();
+  sent_counts_ = sent_download_.take();
+
+  Splits bag_splits;
+  Splits id_splits;
+  for (std::int64_t index = 0; index < count_of(layout_->pieces); ++index) {
+    const Piece& piece = layout_->pieces[index];
+    add_segment(bag_splits.send, piece.owner, piece.table, sent(index).bags);
+    add_segment(id_splits.send, piece.owner, piece.table, sent(index).ids);
+  }
+
+  auto local = std::make_shared<LocalBatch>();
+  local->runs.reserve(arriving.size() / PieceCounts::kSize);
+  Range bags;
+  Range answered_bags;
+  Range ids;
+  std::vector<Range> skipping;
+  for (Rank source = 0; source < layout_->rank_count; ++source) {
+    for (std::int64_t held = 0; held < layout_->held.size(); ++held) {
+      const Piece& piece = layout_->held_piece(held);
+      const TableConfig& table = model_->config->tables[piece.table];
+      const PieceCounts counts = PieceCounts::read(arriving, count_of(local->runs));
+      bags = {bags.end, bags.end + counts.bags};
+      answered_bags = {answered_bags.end,
+                       answered_bags.end + (layout_->pooled ? counts.answers : counts.bags)};
+      ids = {ids.end, ids.end + counts.ids};
+      if (answered_bags.size() != bags.size()) skipping.push_back(bags);
+      add_segment(bag_splits.receive, source, piece.table, bags.size());
+      add_segment(id_splits.receive, source, piece.table, ids.size());
+      local->runs.push_back(
+          {.bags = {.store = layout_->held_stores[held],
+                    .bags = answered_bags,
+                    .ids = ids,
+                    .pooled = layout_->pooled,
+                    .weighted = table.weighted || table.feature_processor.has_value(),
+                    .vector_stride = piece.columns.size()},
+           .arrived_bags = bags,
+           .source = layout_->data_parallel ? model_->world_rank : model_->sharding_group[source],
+           .lookup = piece.lookup,
+           .feature_index = model_->lookups[piece.lookup].feature_index});
+    }
+  }
+
+  local->lengths = all_to_all(stream, group, model_->collective("lengths", step_), routed_.lengths,
+                              std::move(bag_splits));
+  local->ids = all_to_all(stream, group, model_->collective("ids", step_), routed_.ids, id_splits);
+  if (layout_->has_weights) {
+    local->id_weights = all_to_all(stream, group, model_->collective("id weights", step_),
+                                   routed_.weights, std::move(id_splits));
+  }
+  const RouteKernel& kernel = *model_->parts.route_kernel;
+  local->offsets = kernel.offsets_of(stream, local->lengths);
+  local->answer_offsets = skipping.empty()
+                              ? local->offsets
+                              : kernel.without_empty_bags(stream, local->offsets,
+                                                          std::move(skipping), answered_bags.end);
+  routed_ = {.vector_offsets = routed_.vector_offsets, .filled_bags = routed_.filled_bags};
+  return local;
+}
+
+}  // namespace shardsim

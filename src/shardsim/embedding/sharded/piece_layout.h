@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "shardsim/embedding/sharded/rank_model.h"
+#include "shardsim/embedding/table_shard.h"
+#include "shardsim/kernels/route_kernel.h"
+
+// All seven sharding types run through one scheme. A *piece* is the part of a lookup that one shard
+// serves. Every rank sends each piece's owner its bags, cut down to the ids of that shard; the
+// owner answers with a vector per bag (or per id); and the sender adds the answers into the piece's
+// columns of its output. Table-wise is one piece, column-wise several side by side, row-wise
+// several that add up (each answering only the bags that it has ids of), and data-parallel a piece
+// whose owner is the sender itself.
+//
+// Where the row shards of a block share a host (table-row-wise and grid), they add their answers up
+// within the host first, so that one vector crosses the network instead of one per shard. The shard
+// that does this for a given sender is that sender's *relay*.
+namespace shardsim {
+
+struct Piece {
+  Rank owner = 0;
+  std::int32_t lookup = 0;
+  std::int32_t table = 0;
+  std::int32_t route = 0;  ///< The lookup's position in the route table.
+  std::int32_t shard = 0;  ///< The position in the table's list of shards.
+  std::int32_t block = 0;  ///< Numbers the (lookup, column block) pairs of the layout.
+  std::int32_t row_shard = 0;
+  std::int32_t relay_count = 0;  ///< The block's row shards if they relay, and otherwise 0.
+  Range columns;
+
+  /// Whether this piece's owner is one that answers `sender` across the whole group.
+  [[nodiscard]] bool answers(Rank sender) const {
+    return relay_count == 0 || sender % relay_count == row_shard;
+  }
+};
+
+/// A row shard, possibly this rank's own, of a block that this rank relays for.
+struct RelayPartner {
+  Rank host_rank = 0;
+  std::int32_t held = 0;  ///< This rank's piece of the block, among its held ones.
+  std::int32_t row_shard = 0;
+};
+
+/// The pieces of tables that share their collectives.
+struct PieceLayout {
+  bool pooled = true;
+  bool data_parallel = false;
+  bool has_weights = false;
+  bool has_relays = false;
+  Rank rank = 0;
+  std::int32_t rank_count = 1;
+  std::vector<Piece> pieces;                 ///< By owner, then by lookup and shard.
+  Range held;                                ///< This rank's pieces.
+  std::vector<std::int32_t> held_stores;     ///< For each, its position among the rank's shards.
+  std::vector<std::int32_t> block_routes;    ///< For each block, its lookup's route.
+  std::vector<RelayPartner> relay_partners;  ///< By rank in the host.
+  std::shared_ptr<const RouteTable> routes;
+
+  [[nodiscard]] const Piece& held_piece(std::int64_t index) const {
+    return pieces[held.begin + index];
+  }
+};
+
+/// Lays out `tables`, which agree in being pooled or not and data-parallel or not. `shards` are the
+/// ones of them that this rank holds.
+[[nodiscard]] PieceLayout lay_out_pieces(const RankModel& model,
+                                         const std::vector<std::int32_t>& tables,
+                                         const TableShards& shards);
+
+}  // namespace shardsim

@@ -1,0 +1,73 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "shardsim/kernels/cuda/lookup/chunks.h"
+#include "shardsim/kernels/cuda/lookup/lookup_launch.cuh"
+
+// Groups the ids of a batch by store and row, keeping their order within a row. A row's *key* is
+// its number after the rows of the stores before it, so one sort serves all the tables.
+namespace shardsim::SHARDSIM_GPU::table_lookup {
+
+struct StoreKeys {
+  std::int64_t first_key = 0;
+  /// Whether each quad of each of the store's gradients is whole and aligned.
+  bool has_whole_quads = false;
+};
+
+struct alignas(16) DistinctRow {
+  std::int64_t key;
+  std::int64_t first_occurrence;
+};
+
+struct RowOccurrences {
+  std::int64_t store;  ///< In the batch.
+  std::int64_t row;
+  Range occurrences;
+  bool has_whole_quads;
+};
+
+struct SortedRows {
+  Range stores;                ///< In the batch.
+  std::int64_t widest = 0;     ///< Of those stores that have ids.
+  Span<const StoreKeys> keys;  ///< One for each of `stores`, and one for the end.
+  /// Ascending. After the last row comes an entry that ends it.
+  Span<const DistinctRow> rows;
+  /// For each occurrence and for the end, the number of rows that begin before it.
+  Span<const std::int64_t> rows_before;
+  Span<const std::int64_t> vector_offsets;  ///< By occurrence. Those of kNoRow come last.
+  Span<const float> weights;                ///< By occurrence; empty if no run is weighted.
+
+  [[nodiscard]] __host__ __device__ std::int64_t id_count() const { return vector_offsets.size(); }
+  [[nodiscard]] __device__ std::int64_t row_count() const { return rows_before.load(id_count()); }
+  [[nodiscard]] __device__ RowOccurrences row_at(std::int64_t i) const {
+    const DistinctRow row = rows.load(i);
+    const std::int64_t store = owner_of(row.key, keys, &StoreKeys::first_key);
+    const StoreKeys own = keys.load(store);
+    return {stores.begin + store,
+            row.key - own.first_key,
+            {row.first_occurrence, rows.load(i + 1).first_occurrence},
+            own.has_whole_quads};
+  }
+};
+
+/// One result, unless the stores have more than 2^63 rows between them.
+[[nodiscard]] std::vector<SortedRows> sort_rows(Launcher& gpu, const CheckedBatch& batch,
+                                                Span<const float> gradients);
+
+/// For a kernel with `lanes` threads on each row. The number of distinct rows is known only on the
+/// GPU, so this goes by a bound. If each thread has scratch memory, there are only about as many
+/// blocks as can run at once, which keeps that memory small and in the cache.
+[[nodiscard]] Grid grid_for_rows(const Launcher& gpu, const SortedRows& sorted, int lanes,
+                                 bool has_scratch);
+
+/// For each of the stores and for their end, the place of its first row among the sorted rows.
+[[nodiscard]] Span<const std::int64_t> first_rows_of(Launcher& gpu, const SortedRows& sorted);
+
+/// Fills what the rows of each store leave of its list with kNoRow and zeros. `device_lists` is a
+/// copy of `lists`.
+void pad_lists(Launcher& gpu, const SortedRows& sorted, Span<const std::int64_t> first_rows,
+               const std::vector<GradientList>& lists, Span<const GradientList> device_lists);
+
+}  // namespace shardsim::SHARDSIM_GPU::table_lookup

@@ -1,0 +1,68 @@
+// A real pipeline is watched as if it were of another type, whose promises it does not keep.
+#include "shardsim/verify/pipeline_watch.h"
+
+#include <gmock/gmock.h>
+
+#include "shardsim/device/cpu_device.h"
+
+namespace shardsim::sim {
+namespace {
+
+class EchoingModel final : public DenseModel {
+ public:
+  void forward(Stream& /*stream*/, const DeviceBatch& /*batch*/,
+               const Embeddings& /*embeddings*/) override {}
+  Tensor<float> backward(Stream& /*stream*/, const DeviceBatch& /*batch*/,
+                         const Embeddings& embeddings) override {
+    return embeddings.values;
+  }
+};
+
+std::string broken_promise(PipelineType ran, PipelineType watched, bool shows_caches = true) {
+  const auto device = make_cpu_device();
+  const auto world = make_single_rank_communicator();
+  const auto main = device->create_stream("main");
+  const EmbeddingsConfig config{.tables = {{.name = "t",
+                                            .num_embeddings = 8,
+                                            .embedding_dim = 2,
+                                            .sharding_type = ShardingType::RowWise}}};
+  ShardedEmbeddings embeddings(config, *world, *main);
+  const ShardedEmbeddings uncached(config, *world, *main);
+  EchoingModel model;
+  PipelineWatch watch(*device, {.type = watched});
+  BatchIterator batches([&watch, left = 6]() mutable {
+    Batch batch;
+    batch.features.add("t", {{1, 2}});
+    return watch.note_load(left-- > 0 ? std::optional(batch) : std::nullopt);
+  });
+  const auto pipeline = make_pipeline({.type = ran}, watch, *main, *world, embeddings, model);
+  while (const auto step = pipeline->progress(batches)) {
+    watch.note_step(step->step, shows_caches ? embeddings : uncached);
+  }
+  try {
+    watch.require_promises_kept();
+    return "";
+  } catch (const InvariantError& error) {
+    return error.what();
+  }
+}
+
+TEST(PipelineWatch, passes_each_pipeline_as_itself) {
+  for (int value = 0; value <= static_cast<int>(PipelineType::Eval); ++value) {
+    const auto type = static_cast<PipelineType>(value);
+    EXPECT_EQ(broken_promise(type, type), "");
+  }
+}
+
+TEST(PipelineWatch, names_what_a_pipeline_lacks) {
+  using enum PipelineType;
+  using testing::HasSubstr;
+  EXPECT_THAT(broken_promise(None, Base), HasSubstr("no copy stream"));
+  EXPECT_THAT(broken_promise(Base, SparseDist), HasSubstr("loaded 1 batches ahead instead of 2"));
+  EXPECT_THAT(broken_promise(Base, Staged), HasSubstr("dist stream no work of step 0"));
+  EXPECT_THAT(broken_promise(SparseDist, Prefetch), HasSubstr("prefetch stream no work of step 1"));
+  EXPECT_THAT(broken_promise(Prefetch, Prefetch, false), HasSubstr("no cache for table \"t\""));
+}
+
+}  // namespace
+}  // namespace shardsim::sim

@@ -1,0 +1,241 @@
+#include <unistd.h>
+
+#include <algorithm>
+#include <csignal>
+#include <filesystem>
+#include <limits>
+#include <ostream>
+
+#include "shardsim/os/control_groups.h"
+#include "shardsim/report/html/html_report.h"
+#include "shardsim/report/json.h"
+#include "shardsim/report/junit.h"
+#include "shardsim/report/verdict_lines.h"
+#include "shardsim/scenario/format/format.h"
+#include "shardsim/verify/unchecked.h"
+#include "tools/cli/commands.h"
+#include "tools/cli/console.h"
+#include "tools/cli/memory_check.h"
+#include "tools/cli/output_file.h"
+#include "tools/cli/output_guard.h"
+#include "tools/cli/scenario_flags.h"
+#include "tools/cli/target_flags.h"
+#include "tools/fuzz/target_cases.h"
+#include "tools/repro/known_bugs.h"
+
+namespace shardsim::cli {
+namespace {
+
+constexpr const char* kUsualFolder = "fuzz-failures";
+constexpr std::uint64_t kUsualCaseCount = 1000;
+constexpr std::uint64_t kMostCases = 1'000'000'000'000;
+constexpr std::uint64_t kMostSeconds = 100'000'000;
+constexpr std::uint64_t kMostJobs = 1024;
+
+volatile std::sig_atomic_t pending_signal = 0;
+
+// Holds back Ctrl-C, SIGTERM and SIGHUP until what was found so far has been reported.
+class DeferredSignals {
+ public:
+  DeferredSignals()
+      : interrupt_(defer(SIGINT)), terminate_(defer(SIGTERM)), hang_up_(defer(SIGHUP)) {}
+  DeferredSignals(const DeferredSignals&) = delete;
+  DeferredSignals& operator=(const DeferredSignals&) = delete;
+  ~DeferredSignals() {
+    std::signal(SIGINT, interrupt_);
+    std::signal(SIGTERM, terminate_);
+    std::signal(SIGHUP, hang_up_);
+    const int signal = pending_signal;
+    pending_signal = 0;
+    if (signal != 0) std::raise(signal);
+  }
+
+ private:
+  using Action = void (*)(int);
+
+  static Action defer(int signal) {
+    const Action before = std::signal(signal, [](int caught) { pending_signal = caught; });
+    if (before == SIG_IGN) std::signal(signal, SIG_IGN);
+    return before;
+  }
+
+  Action interrupt_;
+  Action terminate_;
+  Action hang_up_;
+};
+
+sim::fuzz::CaseSpace case_space_from(const Arguments& arguments) {
+  const auto seed = arguments.number("--seed", 0, std::numeric_limits<std::uint64_t>::max());
+  sim::fuzz::CaseSpace space{.seed = seed.value_or(1)};
+  if (const auto sizes = arguments.text("--world")) space.world_sizes = parse_world_sizes(*sizes);
+  // The workers find out whether there is a GPU: CUDA does not survive a fork. A known bug is not
+  // the kernels' doing, so the hunt for one stays on the CPU unless told otherwise.
+  if (arguments.has("--device") || arguments.has("--inject")) space.device = device_from(arguments);
+  if (const auto path = arguments.text("--around")) {
+    space.around = sim::load_scenario(*path);
+    Arguments guarded = arguments;
+    if (!arguments.has("--out"))
+      guarded.files.push_back({"--out", kUsualFolder, FileRole::OutputFolder});
+    protect_data(guarded, space.around->data.paths);
+    static_cast<void>(preflight_worlds(arguments, *space.around));
+  }
+  return space;
+}
+
+// Of the worlds that the user asked for.
+std::int32_t largest_world_of(const sim::fuzz::CaseSpace& space) {
+  if (!space.world_sizes.empty()) return std::ranges::max(space.world_sizes);
+  return space.around ? space.around->world_size : 1;
+}
+
+std::int32_t usual_worker_count(const Arguments& arguments) {
+  // Each has a CUDA context of its own, which takes hundreds of MiB of the one GPU.
+  constexpr std::int32_t kMostOnGpu = 4;
+  if (arguments.has("--target")) return 1;
+  const std::int32_t cores = usable_core_count();
+  return device_from(arguments) == sim::ComputeDevice::Cuda ? std::min(cores, kMostOnGpu) : cores;
+}
+
+sim::fuzz::CampaignOptions campaign_from(const Arguments& arguments) {
+  sim::fuzz::CampaignOptions options{.space = case_space_from(arguments),
+                                     .inject = arguments.text("--inject").value_or(""),
+                                     .stops_at_failure = arguments.has("--fail-fast"),
+                                     .shrinks = !arguments.has("--no-shrink")};
+  if (arguments.has("--inject")) {
+    require_injectable(options.inject);
+  }
+  if (const auto seconds = arguments.number("--seconds", 1, kMostSeconds)) {
+    options.duration = std::chrono::seconds(*seconds);
+  } else {
+    options.case_count = static_cast<std::int64_t>(
+        arguments.number("--cases", 1, kMostCases).value_or(kUsualCaseCount));
+  }
+  if (const auto seconds = arguments.number("--timeout", 1, kMostSeconds)) {
+    options.case_time_limit = std::chrono::seconds(*seconds);
+  } else {
+    constexpr std::int32_t kRanksPerUsualLimit = 16;
+    options.case_time_limit *= std::max(1, largest_world_of(options.space) / kRanksPerUsualLimit);
+  }
+  options.worker_count = static_cast<std::int32_t>(
+      arguments.number("--jobs", 1, kMostJobs).value_or(usual_worker_count(arguments)));
+  return options;
+}
+
+// The folder is made only for a failure, but a night's run must not end on a bad path.
+void require_usable_folder(const std::string& folder) {
+  namespace fs = std::filesystem;
+  if (folder.empty()) throw InputError("--out is empty", "Name a folder.");
+  std::error_code error;
+  fs::path nearest = fs::absolute(folder, error);
+  while (nearest.has_relative_path() && !fs::exists(fs::symlink_status(nearest, error))) {
+    nearest = nearest.parent_path();
+  }
+  if (fs::is_directory(nearest, error) && ::access(nearest.c_str(), W_OK | X_OK) == 0) return;
+  throw InputError("failures cannot be written to this folder", "Name another with --out.",
+                   {folder});
+}
+
+template <typename Work>
+auto with_progress(sim::fuzz::CampaignOptions options, Console& console, Work work) {
+  Progress progress(console);
+  options.proceed = [&](const std::function<std::string()>& describe) {
+    progress.update(describe);
+    return pending_signal == 0;
+  };
+  return work(options);
+}
+
+ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
+  const std::optional<sim::targets::TargetOptions> target = target_from(arguments);
+  sim::fuzz::CampaignOptions options = campaign_from(arguments);
+  const std::string folder = arguments.text("--out").value_or(kUsualFolder);
+  require_usable_folder(folder);
+  if (!target) {
+    require_memory_to_fuzz(options.space.around ? &*options.space.around : nullptr,
+                           largest_world_of(options.space), options.worker_count);
+  }
+  const sim::Scenario around = options.space.around.value_or(sim::Scenario());
+  OutputFile junit(arguments, "--junit");
+  OutputFile html(arguments, "--html");
+
+  sim::FuzzReport report{options.space.seed, around.path, options.inject, options.worker_count};
+  report.device = device_from(arguments);
+  if (const auto& model = options.space.around) {
+    report.ignored_keys = sim::ignored_optimizer_keys(*model);
+    report.import_notes = sim::import_notes_of(*model);
+    make_data_rereadable(*model, "fuzzing", console);
+    report.data = sim::fuzz::read_data_of(options.space);
+    if (const auto drawn =
+            report.data ? sim::drawn_weights_of(*model, *report.data) : std::nullopt) {
+      report.import_notes.push_back(drawn->message);
+    }
+  }
+  bool wants_scripts = false;
+  if (target) {
+    const sim::targets::Declaration declared = sim::targets::Target(*target).declaration();
+    const bool avoids = arguments.has("--avoid-known");
+    sim::fuzz::aim_at_target(
+        *target, {declared.support, avoids ? &sim::targets::torchrec() : nullptr}, options);
+    report.target = declared.title();
+    report.target_device = declared.device;
+    report.target_words = target_words(arguments);
+    wants_scripts = declared.writes_scripts && options.shrinks;
+  }
+
+  const DeferredSignals signals;
+  report.result = with_progress(options, console, sim::fuzz::run_campaign);
+  if (wants_scripts && !report.result.was_interrupted)
+    sim::fuzz::ask_for_scripts(*target, report.result);
+  sim::save_failures(report, folder, console.program);
+  junit.write(sim::fuzz_junit(report, console.program));
+  if (html) {
+    html.write(with_progress(options, console, [&](const sim::fuzz::CampaignOptions& watched) {
+      return sim::fuzz_html(report, watched, console.program);
+    }));
+  }
+  sim::Page page(console.out_style);
+  sim::add_fuzz_report(page, report, console.program);
+  console.out << (arguments.has("--json") ? sim::fuzz_json(report) : page.text()) << std::flush;
+  return exit_status_of(report.judgement());
+}
+
+}  // namespace
+
+Command fuzz_command() {
+  return {.name = "fuzz",
+          .summary = "Run generated scenarios, and shrink any that fails to a small file",
+          .flags =
+              {
+                  {"--cases", "N", "How many cases to run (default 1000)"},
+                  {"--seconds", "N", "Start cases for this long", Occurs::Optional, {"--cases"}},
+                  {"--seed", "N", "Decides every case (default 1)"},
+                  {"--world", "SIZES", "World sizes to draw from: 4, 1..8, 2,3,16 or a mix"},
+                  file_flag(FileRole::Input, {"--around", "SCENARIO",
+                                              "Keep this scenario's model, and vary the rest"}),
+                  {"--inject", "BUG", "Substitute a known fault; `repro --list` names them"},
+                  target_flag(),
+                  factory_flag(),
+                  target_log_flag(),
+                  {"--avoid-known", "", "Keep clear of the faults that `run --as torchrec` knows"},
+                  {"--device",
+                   "NAME",
+                   "Run every case on cpu, cuda or cuda-emu (default: a few on cuda-emu)",
+                   Occurs::Optional,
+                   {"--target"}},
+                  file_flag(FileRole::OutputFolder,
+                            {"--out", "DIR", "Where failing scenarios go (default fuzz-failures)"}),
+                  {"--jobs", "N",
+                   "Worker processes (default: one for each core, up to 4 on cuda, or one with a "
+                   "target)"},
+                  {"--timeout", "SECONDS",
+                   "Processor time after which a case has hung (60 per 16 ranks); for a target, "
+                   "time for each answer (300)"},
+                  {"--fail-fast", "", "Stop at the first case that fails"},
+                  {"--no-shrink", "", "Write failing cases as they were generated"},
+                  junit_flag(),
+                  html_flag(),
+              },
+          .execute = execute_fuzz};
+}
+
+}  // namespace shardsim::cli

@@ -1,0 +1,143 @@
+#include "tools/fuzz/target_cases.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "shardsim/fuzz/generate/batch_generator.h"
+
+namespace shardsim::sim::fuzz {
+namespace {
+
+constexpr int kMostDraws = 400;
+/// Each rank of a target may be a process.
+constexpr std::int32_t kUsualLargestWorld = 6;
+
+std::optional<std::string> known_fault(const TargetSpace& space, const Scenario& scenario) {
+  if (space.avoided == nullptr) return std::nullopt;
+  const std::optional<std::string> fault = targets::fault_on_target(*space.avoided, scenario);
+  if (!fault) return std::nullopt;
+  return "it meets the known fault " + *fault;
+}
+
+/// Throws InputError for an illegal scenario.
+std::optional<std::string> obstacle_to(const TargetSpace& space, const Scenario& scenario) {
+  preflight(scenario);
+  if (auto need = targets::unmet_need(space.support, targets::PlannedCase(scenario))) return need;
+  const std::unique_ptr<BatchLoader> loader = make_batch_loader(scenario);
+  while (const std::optional<StepInputs> step = loader->next()) {
+    if (auto need = targets::unmet_need(space.support, *step)) return need;
+  }
+  return known_fault(space, scenario);
+}
+
+Scenario generate_supported(const TargetSpace& target, const CaseSpace& space, Random random,
+                            int draw) {
+  // The world and the features outlast a few draws, or those that often meet an obstacle would
+  // become rare.
+  SeededChoices world_choices(random.at(0).at(draw / (kMostDraws / 4)));
+  SeededChoices feature_choices(random.at(1).at(draw / 8));
+  SeededChoices choices(random.at(2).at(draw));
+  const std::vector<std::int32_t>& sizes = space.world_sizes;
+  const std::int32_t world_size = sizes[world_choices.between(0, count_of(sizes) - 1)];
+  Features features = targets::usable_features(target.support, choose_features(feature_choices));
+  features.erase(Feature::LargeSizes);
+  const bool is_literal = features.erase(Feature::LiteralBatches) > 0;
+  Scenario scenario = generate_scenario(choices, world_size, features);
+  targets::fit_to_support(target.support, choices, scenario);
+  preflight(scenario);
+  if (is_literal) generate_literal_batches(choices, scenario);
+  return scenario;
+}
+
+/// A model is the user's, so only what was varied around it is taken back.
+Scenario vary_supported(const CaseSpace& space, Random random, int draw) {
+  CaseSpace varied = space;
+  varied.seed = random.at(3).bits();
+  Scenario scenario = case_at(varied, draw).scenario;
+  scenario.pipeline = PipelineType::None;
+  scenario.start_batch = 0;
+  return scenario;
+}
+
+/// `obstacle` is set to the last that was met, if no draw is free of them.
+Scenario draw_case(const TargetSpace& target, const CaseSpace& space, std::int64_t number,
+                   std::string& obstacle) {
+  const Random random = Random(space.seed).at(number);
+  Scenario scenario;
+  for (int draw = 0; draw < kMostDraws; ++draw) {
+    try {
+      Scenario drawn = space.around ? vary_supported(space, random, draw)
+                                    : generate_supported(target, space, random, draw);
+      obstacle = obstacle_to(target, drawn).value_or("");
+      scenario = std::move(drawn);
+      if (obstacle.empty()) break;
+    } catch (const InputError&) {
+      // Fitting a table to the target can leave keys that contradict each other.
+    }
+  }
+  return scenario;
+}
+
+}  // namespace
+
+void aim_at_target(const targets::TargetOptions& target, const TargetSpace& space,
+                   CampaignOptions& options) {
+  CaseSpace plain = options.space;
+  for (std::int32_t size = 1; options.space.world_sizes.empty() && size <= kUsualLargestWorld;
+       ++size) {
+    if (size <= space.support.max_world_size) plain.world_sizes.push_back(size);
+  }
+  if (const std::int32_t largest = std::ranges::max(plain.world_sizes);
+      largest > space.support.max_world_size) {
+    throw InputError(fmt::format("the target does not support {} ranks", largest),
+                     fmt::format("Keep --world within 1..{}.", space.support.max_world_size));
+  }
+  std::string obstacle;
+  static_cast<void>(draw_case(space, plain, 0, obstacle));
+  if (!obstacle.empty()) {
+    throw InputError("no case can be made for this target: " + obstacle,
+                     "Change the scenario of --around, or what the target declares.");
+  }
+  options.space.draw = [space, plain](std::int64_t number) {
+    std::string last_obstacle;
+    return draw_case(space, plain, number, last_obstacle);
+  };
+  options.has_target = true;
+  options.case_time_limit = std::max(options.case_time_limit, target.patience);
+  // Not started here, so each worker's copy starts its own.
+  const auto program = std::make_shared<targets::Target>(target);
+  options.run = [program, space](const Scenario& scenario, const RunOptions& run_options) {
+    if (const auto fault = known_fault(space, scenario)) {
+      return targets::skipped_result(scenario, *fault);
+    }
+    return program->run(scenario, run_options);
+  };
+}
+
+void ask_for_scripts(targets::TargetOptions target, CampaignResult& result) {
+  target.keeps_requests = true;
+  targets::Target program(std::move(target));
+  for (Failure& failure : result.failures) {
+    if (std::ranges::count(kCheckNames, failure.check) == 0 || failure.check == "preflight")
+      continue;
+    const auto remark = [&](const std::string& text) {
+      failure.remark += (failure.remark.empty() ? "" : " ") + text;
+    };
+    try {
+      if (program.run(failure.smallest.scenario).verdict.findings.empty()) {
+        remark("It passed when it was run for its script, so it has none.");
+        continue;
+      }
+      const targets::Script script = program.script();
+      failure.script_suffix = script.suffix;
+      failure.script = script.text;
+    } catch (const InputError& error) {
+      remark("It has no script, as " + error.cause() + ".");
+    } catch (const EnvironmentError& error) {
+      remark(std::string("It has no script, as ") + error.what());
+    }
+  }
+}
+
+}  // namespace shardsim::sim::fuzz

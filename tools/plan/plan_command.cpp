@@ -1,0 +1,118 @@
+#include <ostream>
+
+#include "shardsim/core/text.h"
+#include "shardsim/readers/line_reader.h"
+#include "shardsim/report/html/html_report.h"
+#include "shardsim/report/json.h"
+#include "shardsim/scenario/format/format.h"
+#include "shardsim/scenario/limits.h"
+#include "tools/cli/commands.h"
+#include "tools/cli/console.h"
+#include "tools/cli/output_file.h"
+#include "tools/cli/output_guard.h"
+#include "tools/cli/scenario_flags.h"
+#include "tools/plan/plan_report.h"
+#include "tools/torchrec/printed_plan_report.h"
+
+namespace shardsim::cli {
+namespace {
+
+/// A file is read once, as it may be a pipe, and a log may be far longer than any scenario.
+struct PlanFile {
+  PlanFile(const std::string& path, Console& console) {
+    sim::LineReader lines(path);
+    std::int64_t number = 0;
+    Progress progress(console);
+    for (std::string line; lines.next(line);) {
+      progress.update([&] { return "reading: " + shardsim::counted(number, "line"); });
+      rows.add_line(line, ++number);
+      has_scenario_keys = has_scenario_keys || trim_blanks(line).starts_with("[[tables]]");
+      is_whole = is_whole && text.size() + line.size() < sim::kMaxScenarioBytes;
+      if (is_whole) text.append(line).push_back('\n');
+    }
+  }
+
+  /// A scenario may quote a printed plan in its comments.
+  [[nodiscard]] bool is_printed() const { return !rows.is_empty() && !has_scenario_keys; }
+
+  sim::targets::PrintedRows rows;
+  std::string text;
+  bool is_whole = true;
+  bool has_scenario_keys = false;
+};
+
+sim::Scenario scenario_in(const PlanFile& file, const std::string& path,
+                          const Arguments& arguments) {
+  const std::string hint = "For a plan of TorchRec's, paste all that print(plan) prints.";
+  if (!file.is_whole) {
+    throw InputError("this is too long for a scenario, and has no printed plan", hint,
+                     {escape_controls(path)});
+  }
+  try {
+    return sim::parse_scenario(file.text, path, arguments.all("--set"));
+  } catch (const InputError& error) {
+    if (file.text.find("tables") != std::string::npos ||
+        file.text.find("pools") != std::string::npos)
+      throw;
+    throw InputError(error.cause(), error.remedy() + "\n" + hint, error.location());
+  }
+}
+
+ExitStatus show_printed_plan(const PlanFile& file, const std::string& path,
+                             const Arguments& arguments, Console& console) {
+  if (arguments.has("--set")) {
+    throw InputError("--set changes a scenario, but this is a printed plan", "Leave it out.",
+                     {escape_controls(path)});
+  }
+  std::optional<std::int32_t> world_size;
+  if (const auto text = arguments.text("--world")) world_size = parse_world_sizes(*text).front();
+  const sim::targets::PrintedPlan plan = make_printed_plan(file.rows, path, world_size);
+  if (OutputFile html(arguments, "--html"); html)
+    html.write(sim::printed_plan_html(plan, console.program));
+  sim::Page page(console.out_style);
+  sim::add_printed_plan_report(page, plan);
+  console.out << (arguments.has("--json") ? sim::printed_plan_json(plan) : page.text());
+  return plan.findings.empty() ? ExitStatus::Held : ExitStatus::CheckFailed;
+}
+
+ExitStatus execute_plan(const Arguments& arguments, Console& console) {
+  const std::optional<std::string> worlds = arguments.text("--world");
+  if (worlds && parse_world_sizes(*worlds).size() > 1) {
+    throw InputError("plan takes a single world size",
+                     "Choose one, or check many with `run --metadata-only`.");
+  }
+  const std::string path = arguments.all("SCENARIO").front();
+  const PlanFile file(path, console);
+  if (file.is_printed()) return show_printed_plan(file, path, arguments, console);
+  const sim::Scenario scenario = scenario_in(file, path, arguments);
+  const std::int32_t world_size = preflight_worlds(arguments, scenario).front();
+  protect_data(arguments, scenario.data.paths);
+  OutputFile html(arguments, "--html");
+  const sim::PlanReport report = sim::make_plan_report(sim::with_world(scenario, world_size));
+  if (html) html.write(sim::plan_html(report));
+  if (arguments.has("--json")) {
+    console.out << sim::plan_json(report);
+  } else {
+    sim::Page page(console.out_style);
+    sim::add_plan_report(page, report);
+    console.out << page.text();
+  }
+  return ExitStatus::Held;
+}
+
+}  // namespace
+
+Command plan_command() {
+  return {
+      .name = "plan",
+      .summary = "Show where each shard goes, with estimates of memory and time",
+      .flags = {file_flag(FileRole::Input,
+                          {"SCENARIO", "", "A scenario, or a log with a plan that TorchRec printed",
+                           Occurs::Required}),
+                {"--world", "N", "The world size"},
+                set_flag(),
+                html_flag()},
+      .execute = execute_plan};
+}
+
+}  // namespace shardsim::cli

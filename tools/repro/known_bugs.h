@@ -1,0 +1,26 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "shardsim/backend/compute_device.h"
+#include "tools/repro/repro_report.h"
+
+namespace shardsim::cli {
+
+/// The folder of bug fixtures that travels with the executable. Throws EnvironmentError without it.
+[[nodiscard]] std::string bug_fixtures_folder();
+
+/// The bugs that have a folder under `folder`, by id. Throws InputError for a faulty bug.toml.
+[[nodiscard]] std::vector<sim::KnownBug> load_known_bugs(const std::string& folder);
+
+/// Throws InputError unless --inject takes this id. For another known bug it says what to do
+/// instead.
+void require_injectable(const std::string& id);
+
+/// Runs the bug's scenario with its fault and without, and its near miss. The analyzer has no
+/// kernels, so its bugs ignore the device.
+[[nodiscard]] sim::Reproduction reproduce(const sim::KnownBug& bug,
+                                          sim::ComputeDevice device = sim::ComputeDevice::Cpu);
+
+}  // namespace shardsim::cli

@@ -1,0 +1,336 @@
+#include "shardsim/verify/run.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <chrono>
+#include <filesystem>
+#include <limits>
+#include <ostream>
+
+#include "shardsim/backend/mpi_job.h"
+#include "shardsim/core/text.h"
+#include "shardsim/report/html/html_report.h"
+#include "shardsim/report/json.h"
+#include "shardsim/report/junit.h"
+#include "shardsim/report/record_file.h"
+#include "shardsim/report/trace.h"
+#include "shardsim/report/verdict_lines.h"
+#include "tools/cli/backend.h"
+#include "tools/cli/commands.h"
+#include "tools/cli/console.h"
+#include "tools/cli/output_file.h"
+#include "tools/cli/reporting_files.h"
+#include "tools/cli/scenario_flags.h"
+#include "tools/cli/target_flags.h"
+#include "tools/repro/known_bugs.h"
+#include "tools/run/world_run.h"
+#include "tools/torchrec/peer_rules.h"
+
+namespace shardsim::cli {
+namespace {
+
+constexpr std::uint64_t kMostSchedules = 1'000'000'000;
+
+Demands demands_from(const Arguments& arguments) {
+  const auto seed = arguments.number("--schedule-seed", 0, std::numeric_limits<uint64_t>::max());
+  const auto count = arguments.number("--schedules", 1, kMostSchedules);
+  Demands demands{.first_schedule_seed = seed.value_or(0),
+                  .schedule_count = static_cast<std::int64_t>(count.value_or(1)),
+                  .warnings_as_errors = arguments.has("--warnings-as-errors")};
+  std::vector<std::string> checks(sim::kCheckNames.begin(), sim::kCheckNames.end());
+  checks.emplace_back(sim::targets::kPeerCheck);
+  for (const std::string& list : arguments.all("--require")) {
+    for (std::string& name : comma_separated(list)) {
+      require_choice("check", name, checks);
+      if (name == sim::targets::kPeerCheck && !arguments.has("--as")) {
+        throw InputError(name + " is required, but only --as runs it", "Add --as torchrec.");
+      }
+      demands.required_checks.push_back(std::move(name));
+    }
+  }
+  return demands;
+}
+
+sim::RunOptions run_options_from(const Arguments& arguments, FileSystem& files) {
+  const std::optional<std::string> bug = arguments.text("--inject");
+  if (bug) require_injectable(*bug);
+  const auto place_of = [&](const char* flag) {
+    const std::optional<std::string> directory = arguments.text(flag);
+    return directory ? sim::CheckpointPlace{&files, *directory} : sim::CheckpointPlace{};
+  };
+  return {.metadata_only = arguments.has("--metadata-only"),
+          .inject = bug.value_or(""),
+          .checkpoint = {place_of("--load"), place_of("--save")},
+          .device = device_from(arguments)};
+}
+
+// Everything that decides the outcome on one world, but for the schedule.
+std::vector<std::string> replay_of(const Arguments& arguments, const sim::Scenario& scenario) {
+  const std::string path = (scenario.path.starts_with('-') ? "./" : "") + scenario.path;
+  std::vector<std::string> words = {"run",     path,
+                                    "--world", std::to_string(scenario.world_size),
+                                    "--seed",  std::to_string(scenario.seed)};
+  for (const char* flag : {"--set", "--steps", "--data", "--load", "--backend", "--device",
+                           "--inject", "--as", "--require"}) {
+    for (const std::string& value : arguments.all(flag)) words.insert(words.end(), {flag, value});
+  }
+  for (const char* flag : {"--metadata-only", "--warnings-as-errors"}) {
+    if (arguments.has(flag)) words.emplace_back(flag);
+  }
+  std::ranges::copy(target_words(arguments), std::back_inserter(words));
+  return words;
+}
+
+void require_one_world(const Arguments& arguments, const std::string& flag,
+                       std::size_t world_count) {
+  if (!arguments.has(flag) || world_count == 1) return;
+  throw InputError(flag + " takes a single world size", "Choose one, as in --world 4.");
+}
+
+void require_saveable(const Arguments& arguments, const std::string& directory,
+                      std::size_t world_count) {
+  require_one_world(arguments, "--save", world_count);
+  std::error_code absent;
+  if (arguments.number("--schedules", 1, kMostSchedules).value_or(1) > 1 &&
+      std::filesystem::equivalent(directory, arguments.text("--load").value_or(""), absent)) {
+    throw InputError("each schedule would load what the one before it saved",
+                     "Give --save another directory than --load.");
+  }
+}
+
+// Runs each world in turn, and keeps the record of the schedule that the report is about.
+class Sweep {
+ public:
+  Sweep(const Arguments& arguments, Console& console)
+      : arguments_(arguments),
+        console_(console),
+        demands_(demands_from(arguments)),
+        files_(console),
+        options_(run_options_from(arguments, files_)) {
+    options_.job = console.job;
+    if (const auto peer = arguments.text("--as")) {
+      require_choice("library", *peer, sim::targets::peer_names());
+    }
+    if (auto target = target_from(arguments)) {
+      target->keeps_requests = arguments.has("--script");
+      target_.emplace(std::move(*target));
+    }
+  }
+
+  sim::RunReport run(const sim::Scenario& scenario, const std::vector<std::int32_t>& world_sizes) {
+    files_.keep_locked({arguments_.text("--load"), arguments_.text("--save")});
+    const auto start = std::chrono::steady_clock::now();
+    Progress progress(console_);
+    sim::RunReport report{scenario.path, options_.metadata_only, scenario.world_size};
+    report.import_notes = sim::import_notes_of(scenario);
+    for (const std::int32_t size : world_sizes) {
+      const sim::Scenario resized = sim::with_world(scenario, size);
+      const std::string place = fmt::format("world {} of {}: {}", report.worlds.size() + 1,
+                                            world_sizes.size(), shardsim::counted(size, "rank"));
+      report.worlds.push_back(run_world(
+          [&](std::uint64_t seed) { return run_schedule(resized, seed, place, progress); },
+          demands_, replay_of(arguments_, resized)));
+      if (options_.job != nullptr && options_.job->has_failed()) break;
+    }
+    report.seconds =
+        std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    return report;
+  }
+
+  /// Of the last schedule, which either failed or has the digest of the first.
+  [[nodiscard]] const sim::Record& record() const { return record_; }
+
+  /// Of the last run, which must have had a finding.
+  void write_script(AtomicFile& file) {
+    try {
+      file.write(target_->script().text);
+    } catch (const InputError& error) {
+      // The verdict matters more than its script.
+      console_.err << "warning: " << shardsim::printable(error.cause()) << "\n";
+      return;
+    }
+    file.commit();
+  }
+
+  /// The reported schedule again without the unfused reference, whose work would hide how the
+  /// model's overlaps.
+  [[nodiscard]] std::vector<sim::TimelineSpan> timeline(const sim::Scenario& scenario,
+                                                        const sim::RunResult& reported) const {
+    std::vector<sim::TimelineSpan> spans;
+    sim::RunOptions options = options_;
+    options.schedule_seed = reported.schedule_seed;
+    options.runs_unfused = false;
+    options.checkpoint.save = {};
+    options.timeline = &spans;
+    static_cast<void>(sim::run_scenario(sim::with_world(scenario, reported.world_size), options));
+    return spans;
+  }
+
+  [[nodiscard]] std::string html(const sim::Scenario& scenario,
+                                 const sim::RunReport& report) const {
+    Progress progress(console_);
+    sim::RunOptions options = options_;
+    options.on_step = [&](std::int64_t step) {
+      progress.update([&] { return fmt::format("drawing the page: step {}", step + 1); });
+    };
+    return sim::run_html(report, scenario, options, console_.program);
+  }
+
+ private:
+  sim::RunResult run_schedule(const sim::Scenario& scenario, std::uint64_t seed,
+                              const std::string& place, Progress& progress) {
+    sim::RunOptions options = options_;
+    options.schedule_seed = seed;
+    record_ = {};
+    if (arguments_.has("--record")) options.record = &record_;
+    // After --load, steps are not numbered from 0.
+    std::int64_t loaded_count = 0;
+    const auto start = std::chrono::steady_clock::now();
+    const auto describe = [&] {
+      const std::chrono::duration<double> spent = std::chrono::steady_clock::now() - start;
+      return fmt::format("{}, schedule {} of {}, step {} of {}, {:.0f} s", place,
+                         seed - demands_.first_schedule_seed + 1, demands_.schedule_count,
+                         std::max<std::int64_t>(loaded_count, 1), scenario.steps, spent.count());
+    };
+    options.heartbeat = [&] { progress.update(describe); };
+    options.on_step = [&](std::int64_t /*step*/) {
+      ++loaded_count;
+      progress.update(describe);
+    };
+    progress.update(describe);  // A run of metadata only deals no step.
+    if (target_) return target_->run(scenario, options);
+    sim::RunResult result = sim::run_scenario(scenario, options);
+    if (const auto peer = arguments_.text("--as")) {
+      add_peer_verdict(sim::targets::peer_named(*peer), scenario, options, result);
+    }
+    return result;
+  }
+
+  const Arguments& arguments_;
+  Console& console_;
+  Demands demands_;
+  ReportingFiles files_;
+  sim::RunOptions options_;
+  sim::Record record_;
+  std::optional<sim::targets::Target> target_;
+};
+
+bool reads_data_once(const Arguments& arguments, const sim::Scenario& scenario,
+                     std::size_t world_count) {
+  return world_count == 1 && !scenario.checkpoint && !arguments.has("--schedules") &&
+         !arguments.has("--trace") && !arguments.has("--as") && !uses_processes(arguments);
+}
+
+ExitStatus execute_run(const Arguments& arguments, Console& console) {
+  Sweep sweep(arguments, console);
+  const sim::Scenario scenario = scenario_from(arguments, console);
+  const std::vector<std::int32_t> world_sizes = worlds_to_run(arguments, scenario, console);
+  require_implementation(arguments);
+  if (!reads_data_once(arguments, scenario, world_sizes.size())) {
+    make_data_rereadable(scenario, "this run", console);
+  } else if (arguments.has("--html")) {
+    // From another pipe, the page only lacks its timeline.
+    keep_standard_input(scenario.data.paths, console);
+  }
+  if (const auto directory = arguments.text("--save")) {
+    require_saveable(arguments, *directory, world_sizes.size());
+  }
+  if (scenario.checkpoint && arguments.has("--record")) {
+    throw InputError("a record holds one world, but [checkpoint] has two",
+                     "Record each part on its own, with --save and --load.",
+                     sim::location_of(scenario, "checkpoint"));
+  }
+  if (arguments.has("--trace") && uses_processes(arguments)) {
+    throw InputError("--trace draws the simulator's timeline", "Use it with --backend sim.");
+  }
+  if (const auto status = run_as_mpi_job(arguments, console, std::ranges::max(world_sizes))) {
+    return *status;
+  }
+  for (const char* flag : {"--record", "--trace", "--script"}) {
+    require_one_world(arguments, flag, world_sizes.size());
+  }
+  const bool speaks = console.job == nullptr || console.job->is_first();
+  const auto open = [&](const char* flag) {
+    return OutputFile(speaks ? arguments : Arguments(), flag);
+  };
+  OutputFile record_file = open("--record");
+  OutputFile trace_file = open("--trace");
+  OutputFile script_file = open("--script");
+  OutputFile junit = open("--junit");
+  OutputFile html = open("--html");
+
+  const sim::RunReport report = sweep.run(scenario, world_sizes);
+  if (record_file) sim::write_record(sweep.record(), *record_file);
+  if (trace_file) sim::write_trace(sweep.timeline(scenario, report.worlds[0].result), *trace_file);
+  if (script_file && !report.worlds[0].result.verdict.findings.empty())
+    sweep.write_script(*script_file);
+  junit.write(sim::run_junit(report, console.program));
+  if (html) html.write(sweep.html(scenario, report));
+  if (arguments.has("--json")) {
+    console.out << sim::run_json(report);
+  } else {
+    sim::Page page(console.out_style);
+    sim::add_run_report(page, report, console.program);
+    console.out << page.text();
+  }
+  return exit_status_of(report.judgement());
+}
+
+}  // namespace
+
+Command run_command() {
+  return {
+      .name = "run",
+      .summary = "Run a scenario on one or more world sizes and verify it",
+      .flags =
+          {
+              scenario_flag(),
+              {"--world", "SIZES", "World sizes: 4, 1..8, 2,3,16 or a mix"},
+              {"--seed", "N", "The seed of the weights and the data"},
+              {"--steps", "N", "How many steps to run"},
+              data_flag(),
+              set_flag(),
+              backend_flag(),
+              timeout_flag(),
+              device_flag(),
+              {"--metadata-only", "", "Check the layouts that the ranks publish, and run no step"},
+              {"--schedules", "N", "Run N interleavings of each world; all must give one digest"},
+              {"--schedule-seed", "N", "Run this interleaving", Occurs::Optional, {"--schedules"}},
+              {"--inject", "BUG", "Substitute a known fault; `repro --list` names them"},
+              target_flag(),
+              factory_flag(),
+              target_log_flag(),
+              file_flag(FileRole::Output,
+                        {"--script", "FILE",
+                         "After a failure, have the target write a program that shows it"}),
+              {"--as",
+               "LIBRARY",
+               "Also judge by what is known of torchrec, or of torchrec-gpu",
+               Occurs::Optional,
+               {"--target", "--inject"}},
+              {"--require", "CHECK,...", "Fail unless these checks could have failed",
+               Occurs::Repeated},
+              {"--warnings-as-errors", "", "Fail on a warning"},
+              file_flag(FileRole::SavedCheckpoint, {"--save",
+                                                    "DIR",
+                                                    "Save a checkpoint after the last step",
+                                                    Occurs::Optional,
+                                                    {"--metadata-only"}}),
+              file_flag(FileRole::LoadedCheckpoint, {"--load",
+                                                     "DIR",
+                                                     "Resume from a checkpoint of any plan",
+                                                     Occurs::Optional,
+                                                     {"--metadata-only"}}),
+              file_flag(FileRole::Output,
+                        {"--record", "FILE", "Write the ids, outputs, gradients and rows as JSON"}),
+              junit_flag(),
+              html_flag(),
+              file_flag(FileRole::Output,
+                        {"--trace", "FILE",
+                         "Write a Chrome trace of ranks, streams and collectives, for Perfetto"}),
+          },
+      .execute = execute_run};
+}
+
+}  // namespace shardsim::cli

@@ -1,0 +1,74 @@
+#include "tools/run/world_run.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <set>
+
+#include "shardsim/core/text.h"
+
+namespace shardsim::cli {
+namespace {
+
+// A result that depends on the schedule has an unordered access behind it, whether or not the
+// vector clocks saw one.
+void fail_for_digest(sim::RunResult& result, const sim::RunResult& first) {
+  const std::string check = "happens-before";
+  result.ok = false;
+  result.verdict.findings.push_back(
+      {check, fmt::format("the result depends on the schedule: schedule seed {} gives digest {}, "
+                          "schedule seed {} gives {}",
+                          first.schedule_seed, shardsim::as_digest(first.verdict.digest),
+                          result.schedule_seed, shardsim::as_digest(result.verdict.digest))});
+  for (sim::CheckResult& each : result.verdict.checks) {
+    if (each.name == check) each.status = sim::CheckStatus::Fail;
+  }
+}
+
+std::vector<std::string> unmet_demands(const sim::RunResult& result, const Demands& demands) {
+  const sim::Verdict& verdict = result.verdict;
+  // A finding stops a run early, which is reason enough for whatever it then skipped.
+  if (!verdict.findings.empty() || !verdict.unsupported.empty()) return {};
+  std::vector<std::string> unmet;
+  for (const sim::CheckResult& check : verdict.checks) {
+    const bool is_required = std::ranges::count(demands.required_checks, check.name) > 0;
+    if (is_required && check.status == sim::CheckStatus::Skipped) {
+      unmet.push_back(fmt::format(
+          "{} is required, but {}: {}", check.name,
+          check.compared == 0 ? "compared nothing" : "could not have failed", check.reason));
+    }
+  }
+  if (demands.warnings_as_errors && !verdict.warnings.empty()) {
+    unmet.push_back("--warnings-as-errors, and the run has " +
+                    shardsim::counted(count_of(verdict.warnings), "warning"));
+  }
+  return unmet;
+}
+
+}  // namespace
+
+sim::WorldReport run_world(const ScheduleRunner& run, const Demands& demands,
+                           std::vector<std::string> replay) {
+  sim::WorldReport report{.result = run(demands.first_schedule_seed), .replay = std::move(replay)};
+  std::set<std::uint64_t> interleavings = {report.result.schedule_fingerprint};
+  bool digests_differ = false;
+  for (; report.result.ok && report.schedule_count < demands.schedule_count;
+       ++report.schedule_count) {
+    sim::RunResult next = run(demands.first_schedule_seed + report.schedule_count);
+    interleavings.insert(next.schedule_fingerprint);
+    digests_differ = next.ok && next.verdict.digest != report.result.verdict.digest;
+    if (digests_differ) fail_for_digest(next, report.result);
+    if (!next.ok) report.result = std::move(next);
+  }
+  report.interleaving_count = count_of(interleavings);
+  report.unmet = unmet_demands(report.result, demands);
+
+  if (!report.result.verdict.target.empty()) return report;
+  // One schedule alone cannot show that two disagree.
+  report.replay.emplace_back(digests_differ ? "--schedules" : "--schedule-seed");
+  report.replay.push_back(digests_differ ? std::to_string(report.schedule_count)
+                                         : std::to_string(report.result.schedule_seed));
+  return report;
+}
+
+}  // namespace shardsim::cli

@@ -1,0 +1,239 @@
+#include "tools/torchrec/printed_plan.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <map>
+#include <set>
+#include <tuple>
+
+#include "shardsim/core/error.h"
+#include "shardsim/core/text.h"
+
+namespace shardsim::sim::targets {
+namespace {
+
+constexpr std::int64_t kMostBrokenLinesTold = 5;
+
+class PlanAssembly {
+ public:
+  explicit PlanAssembly(const std::string& path) : plan_{.path = path} {}
+
+  void add(const PrintedParameter& row) {
+    PrintedTable& table = table_named(row.name);
+    if (!table.sharding_type) return describe(table, row);
+    if (!agrees(table, row) || table.ranks != row.ranks) refuse_second_plan(table, row.name);
+    ++repeat_count_;
+  }
+
+  void add(const PrintedShard& row) {
+    const Tile& tile = row.tile;
+    if (known_shards_.emplace(row.name.qualified(), tile.rank, tile.offsets, tile.sizes).second) {
+      table_named(row.name).shards.push_back(row);
+    } else {
+      ++repeat_count_;
+    }
+  }
+
+  /// Comes after the plan's own rows, whose ranks say more.
+  void add(const PrintedStatistics& row) {
+    PrintedTable& table = table_named(row.parameter.name);
+    if (!table.sharding_type) describe(table, row.parameter);
+    if (!agrees(table, row.parameter) ||
+        table.global_size.value_or(row.global_size) != row.global_size) {
+      refuse_second_plan(table, row.parameter.name);
+    }
+    if (table.global_size) ++repeat_count_;
+    table.global_size = row.global_size;
+  }
+
+  PrintedPlan finish(const PrintedRows& rows, std::optional<std::int32_t> world_size) {
+    note_what_is_dropped(rows);
+    for (PrintedTable& table : plan_.tables) judge(table);
+    if (!measured_.empty()) {
+      plan_.assumed.push_back(
+          {"global_size", "taken to be where the shards end, for " + joined(measured_, ", ")});
+    }
+    find_world(world_size);
+    find_hosts();
+    return std::move(plan_);
+  }
+
+ private:
+  PrintedTable& table_named(const PrintedName& name) {
+    const auto entry = places_.try_emplace(name.qualified(), plan_.tables.size());
+    if (entry.second) plan_.tables.push_back({name});
+    return plan_.tables[entry.first->second];
+  }
+
+  static void describe(PrintedTable& table, const PrintedParameter& row) {
+    table.sharding_type = row.sharding_type;
+    table.compute_kernel = row.compute_kernel;
+    table.ranks = row.ranks;
+  }
+
+  static bool agrees(const PrintedTable& table, const PrintedParameter& row) {
+    return table.sharding_type == row.sharding_type && table.compute_kernel == row.compute_kernel;
+  }
+
+  [[noreturn]] void refuse_second_plan(const PrintedTable& table, const PrintedName& again) const {
+    throw InputError(fmt::format("table {} is planned differently here and on line {}",
+                                 excerpt(table.name.qualified()), table.name.line),
+                     "Keep one plan in the file. If two ranks printed these, they disagree, and "
+                     "the job will hang or train wrongly.",
+                     {escape_controls(plan_.path), again.line});
+  }
+
+  void note_what_is_dropped(const PrintedRows& rows) {
+    for (std::int64_t i = 0; i < std::min(count_of(rows.broken_lines), kMostBrokenLinesTold); ++i) {
+      plan_.warnings.push_back(
+          {"unreadable-line",
+           fmt::format("line {} starts like a row of a plan, but is cut short or garbled",
+                       rows.broken_lines[i])});
+    }
+    if (!rows.broken_lines.empty()) {
+      plan_.dropped.push_back({"rows", counted(count_of(rows.broken_lines), "unreadable line")});
+    }
+    if (repeat_count_ > 0) {
+      plan_.dropped.push_back(
+          {"rows", counted(repeat_count_, "exact repeat") + " of earlier rows"});
+    }
+    if (rows.statistics.empty()) return;
+    plan_.dropped.push_back(
+        {"statistics", "all but FQN, Sharding, Compute Kernel, Emb Dim, Hash Size and Ranks"});
+  }
+
+  void warn(const char* kind, const PrintedTable& table, const std::string& message) {
+    plan_.warnings.push_back({kind, about(table, message), table.name.table});
+  }
+
+  void fail(const PrintedTable& table, const std::string& message) {
+    plan_.findings.push_back(
+        {.check = "exact-cover", .message = about(table, message), .table = table.name.table});
+  }
+
+  static std::string about(const PrintedTable& table, const std::string& message) {
+    return fmt::format("table \"{}\": {}", table.name.qualified(), message);
+  }
+
+  /// Why the shards may not be all that the table has, if so. TorchRec lists a rank for each.
+  static std::string doubt_about_shards(const PrintedTable& table) {
+    if (table.sharding_type == ShardingType::DataParallel) {
+      return "a printed plan lists no shards for a data-parallel table";
+    }
+    if (table.shards.empty()) return "the text lists none of its shards";
+    if (!table.ranks) return "the text does not say how many shards it has";
+    if (table.shards.size() >= table.ranks->size()) return "";
+    return fmt::format("the text lists {} of its {} shards", table.shards.size(),
+                       table.ranks->size());
+  }
+
+  void judge(PrintedTable& table) {
+    const std::string doubt = doubt_about_shards(table);
+    if (doubt.empty()) {
+      if (!table.global_size) measure(table);
+      compare_ranks(table);
+    } else if (!table.global_size) {
+      warn("unknown-size", table, "its size is unknown, as " + doubt);
+    } else if (table.sharding_type != ShardingType::DataParallel) {
+      warn("unknown-shards", table, "its cover cannot be checked in full, as " + doubt);
+    }
+    if (table.shards.empty()) return;
+    // What is missing from the end may just be missing from the text.
+    PrintedTable shown = table;
+    if (!doubt.empty()) shown.global_size.reset();
+    for (const std::string& flaw : gaps_and_overlaps(shown)) fail(table, flaw);
+  }
+
+  void measure(PrintedTable& table) {
+    std::array<std::int64_t, 2> ends{};
+    for (const PrintedShard& shard : table.shards) {
+      for (const int axis : {0, 1}) {
+        // An empty shard holds nothing, wherever it stands.
+        if (shard.tile.sizes[0] == 0) continue;
+        ends[axis] = std::max(ends[axis], shard.tile.offsets[axis] + shard.tile.sizes[axis]);
+      }
+    }
+    table.global_size = ends;
+    measured_.push_back(table.name.qualified());
+  }
+
+  void compare_ranks(const PrintedTable& table) {
+    std::vector<Rank> listed = table.ranks.value_or(std::vector<Rank>());
+    std::vector<Rank> placed;
+    placed.reserve(table.shards.size());
+    for (const PrintedShard& shard : table.shards) placed.push_back(shard.tile.rank);
+    std::ranges::sort(listed);
+    std::ranges::sort(placed);
+    if (listed == placed) return;
+    fail(table,
+         fmt::format("it lists {} ({}), but has {} (on {})", counted(count_of(listed), "rank"),
+                     as_ranges(listed), counted(count_of(placed), "shard"), as_ranges(placed)));
+  }
+
+  void find_world(std::optional<std::int32_t> given) {
+    for (const PrintedTable& table : plan_.tables) {
+      Rank highest = 0;
+      for (const Rank rank : table.ranks.value_or(std::vector<Rank>())) {
+        highest = std::max(highest, rank);
+      }
+      for (const PrintedShard& shard : table.shards) highest = std::max(highest, shard.tile.rank);
+      if (given && highest >= *given) {
+        throw InputError(about(table, fmt::format("rank {} is outside a world of {}", highest,
+                                                  counted(*given, "rank"))),
+                         "A printed plan cannot be resized. Leave out --world.",
+                         {escape_controls(plan_.path), table.name.line});
+      }
+      plan_.world_size = std::max(plan_.world_size, highest + 1);
+    }
+    plan_.world_size = given.value_or(plan_.world_size);
+    if (given) return;
+    plan_.assumed.push_back({"world_size", fmt::format("{}, one more than the highest rank named; "
+                                                       "--world says otherwise",
+                                                       plan_.world_size)});
+  }
+
+  /// A rank's device is its number on its host, which settles the hosts if only one size fits.
+  void find_hosts() {
+    std::set<std::pair<Rank, std::int64_t>> devices;
+    for (const PrintedTable& table : plan_.tables) {
+      for (const PrintedShard& shard : table.shards) {
+        if (!shard.device.starts_with("cuda:")) continue;
+        if (const auto index = parse_id(shard.device.substr(5))) {
+          devices.emplace(shard.tile.rank, *index);
+        }
+      }
+    }
+    std::vector<std::int32_t> fitting;
+    for (std::int32_t size = 1; size <= plan_.world_size; ++size) {
+      const auto fits = [size](const auto& device) { return device.first % size == device.second; };
+      if (plan_.world_size % size == 0 && std::ranges::all_of(devices, fits))
+        fitting.push_back(size);
+    }
+    if (fitting.size() != 1) return;
+    plan_.local_world_size = fitting.front();
+    plan_.assumed.push_back({"local_world_size", fmt::format("{}, the only size of host that fits "
+                                                             "the devices named",
+                                                             fitting.front())});
+  }
+
+  PrintedPlan plan_;
+  std::map<std::string, std::size_t> places_;
+  std::set<std::tuple<std::string, Rank, std::array<std::int64_t, 2>, std::array<std::int64_t, 2>>>
+      known_shards_;
+  std::vector<std::string> measured_;
+  std::int64_t repeat_count_ = 0;
+};
+
+}  // namespace
+
+PrintedPlan make_printed_plan(const PrintedRows& rows, const std::string& path,
+                              std::optional<std::int32_t> world_size) {
+  PlanAssembly assembly(path);
+  for (const PrintedParameter& row : rows.parameters) assembly.add(row);
+  for (const PrintedShard& row : rows.shards) assembly.add(row);
+  for (const PrintedStatistics& row : rows.statistics) assembly.add(row);
+  return assembly.finish(rows, world_size);
+}
+
+}  // namespace shardsim::sim::targets

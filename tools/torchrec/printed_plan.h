@@ -1,0 +1,50 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "shardsim/checks/verdict.h"
+#include "tools/torchrec/printed_rows.h"
+
+namespace shardsim::sim::targets {
+
+/// What the text does not settle is left out.
+struct PrintedTable {
+  PrintedName name;
+  std::optional<ShardingType> sharding_type;
+  std::string compute_kernel;
+  std::optional<std::vector<Rank>> ranks;
+  std::optional<std::array<std::int64_t, 2>> global_size;
+  std::vector<PrintedShard> shards;
+};
+
+/// Something that an import had to assume, or could not use.
+struct ImportNote {
+  std::string field;
+  std::string message;
+};
+
+struct PrintedPlan {
+  std::string path;
+  std::int32_t world_size = 1;
+  std::optional<std::int32_t> local_world_size;
+  std::vector<PrintedTable> tables;
+  std::vector<ImportNote> assumed;
+  std::vector<ImportNote> dropped;
+  std::vector<Warning> warnings;
+  std::vector<Finding> findings;  ///< Gaps, overlaps, and shards on other ranks than are listed.
+};
+
+/// Requires some rows. Throws InputError if they are of two different plans, or need a larger world
+/// than is given.
+[[nodiscard]] PrintedPlan make_printed_plan(const PrintedRows& rows, const std::string& path,
+                                            std::optional<std::int32_t> world_size);
+
+/// The gaps and overlaps among the shards, a few at most, as sentences. Without a size, a gap
+/// counts only where a shard follows it.
+[[nodiscard]] std::vector<std::string> gaps_and_overlaps(const PrintedTable& table);
+
+}  // namespace shardsim::sim::targets

@@ -1,0 +1,265 @@
+#include "tools/train/training.h"
+
+#include <algorithm>
+#include <array>
+#include <chrono>
+#include <cmath>
+#include <deque>
+#include <utility>
+
+#include "shardsim/backend/rank_failure.h"
+#include "shardsim/comm/tensor_collectives.h"
+#include "shardsim/report/remap_figures.h"
+#include "shardsim/runtime/simulation.h"
+#include "shardsim/train/dlrm.h"
+#include "shardsim/train/pipeline.h"
+#include "shardsim/verify/mpi_ranks.h"
+#include "tools/train/training_feed.h"
+#include "tools/train/training_monitor.h"
+
+namespace shardsim::sim {
+namespace {
+
+// Summing the ranks' remap counts drains the main stream, so it is done for several steps at once.
+constexpr std::int64_t kStepsPerReport = 16;
+constexpr std::array kRemapCountFields = {&RemapCounts::ids,     &RemapCounts::hits,
+                                          &RemapCounts::inserts, &RemapCounts::evictions,
+                                          &RemapCounts::misses,  &RemapCounts::empty_slots};
+
+void sum_remap_counts(Stream& stream, Communicator& world, std::vector<StepResult>& steps) {
+  const auto for_each_count = [&](const auto& visit) {
+    for (StepResult& step : steps) {
+      for (RemapCounts& counts : step.remaps) {
+        for (const auto field : kRemapCountFields) visit(counts.*field);
+      }
+    }
+  };
+  std::vector<std::int64_t> values;
+  for_each_count([&](std::int64_t count) { values.push_back(count); });
+  const Tensor<std::int64_t> sums = upload(stream, values, "remap counts");
+  all_reduce(stream, world, {"remap counts"}, sums);
+  values = download(stream, sums);
+  auto next = values.begin();
+  for_each_count([&](std::int64_t& count) { count = *next++; });
+}
+
+// A step's predictions on their way to the host.
+struct PendingStep {
+  StepInfo info;
+  Download<double> totals;
+  Download<float> logits;
+  Download<float> labels;
+};
+
+struct EpochTally {
+  EpochResult result;
+  double loss_sum = 0;
+  std::int64_t samples_seen = 0;
+  MetricsAccumulator trained = MetricsAccumulator();
+  MetricsAccumulator held_out = MetricsAccumulator();
+  std::vector<StepResult> unreported;  // With this rank's remap counts alone.
+  std::chrono::steady_clock::time_point last_step_end = std::chrono::steady_clock::now();
+};
+
+class RankTrainer {
+ public:
+  RankTrainer(const TrainingJob& job, const TrainingOptions& options, Communicator& world,
+              Device& device, TrainingFeed& feed)
+      : job_(job),
+        options_(options),
+        world_(world),
+        feed_(feed),
+        main_(device.create_stream("main")),
+        embeddings_(job.embeddings, world, *main_,
+                    {.local_world_size = world_of(job.scenario).local_size,
+                     .parts = parts_of(options.device),
+                     .observer = &monitor_}),
+        model_(job.model, job.embeddings, job.dense_count, world, *main_, embeddings_.parts()) {
+    if (options.before_training) options.before_training(at_rest(next_));
+    pipeline_ = make_pipeline({.type = job.scenario.pipeline,
+                               .first_step = next_.step,
+                               .start_batch = job.scenario.start_batch},
+                              device, *main_, world, embeddings_, model_);
+  }
+
+  TrainingResult run() {
+    TrainingResult result;
+    const TrainingPosition start = next_;
+    while (count_of(result.epochs) < options_.epochs) {
+      EpochResult epoch = run_epoch();
+      if (divergence_) break;
+      ++next_.epoch;
+      TrainingPosition trained = job_.trains() ? next_ : start;
+      if (options_.after_epoch) options_.after_epoch(at_rest(trained), epoch);
+      result.epochs.push_back(std::move(epoch));
+    }
+    main_->synchronize();
+    result.divergence = divergence_;
+    return result;
+  }
+
+ private:
+  ModelAtRest at_rest(TrainingPosition& next) {
+    return {world_, *main_, embeddings_, model_, next};
+  }
+
+  EpochResult run_epoch() {
+    EpochTally tally{.result = {.epoch = next_.epoch}};
+    main_->synchronize();
+    monitor_.start(embeddings_);
+    if (job_.trains()) run_pass({next_.epoch, true}, tally);
+    const Tensor<std::int64_t> own_ids = upload(*main_, std::vector{monitor_.stop()}, "unique ids");
+    tally.result.unique_ids_per_rank =
+        download(*main_, all_gather(*main_, world_, {"unique ids"}, own_ids));
+    if (!divergence_ && !has_finite_parameters()) divergence_ = {next_.epoch, next_.step - 1};
+    if (!divergence_ && job_.held_out_samples > 0) run_pass({next_.epoch, false}, tally);
+    tally.result.end_step = next_.step;
+    tally.result.training = tally.trained.over_all_ranks(*main_, world_);
+    tally.result.evaluation = tally.held_out.over_all_ranks(*main_, world_);
+    return std::move(tally.result);
+  }
+
+  // Ends with the pipeline empty and the main stream idle. All ranks see the same losses, so after
+  // a divergence they stop feeding it at the same step.
+  void run_pass(DataPass pass, EpochTally& tally) {
+    BatchIterator batches([&]() -> std::optional<Batch> {
+      return divergence_ ? std::nullopt : feed_.next(world_.rank(), pass);
+    });
+    // Waiting for the newest step would leave the streams nothing to overlap.
+    constexpr std::size_t kStepsInFlight = 2;
+    std::deque<PendingStep> pending;
+    while (const std::optional<StepInfo> step = pipeline_->progress(batches)) {
+      next_.step = step->step + 1;
+      pending.push_back(start_download(*step));
+      if (pending.size() <= kStepsInFlight) continue;
+      count(pending.front(), tally);
+      pending.pop_front();
+    }
+    for (PendingStep& step : pending) count(step, tally);
+    report_steps(tally);
+    main_->synchronize();
+  }
+
+  PendingStep start_download(const StepInfo& step) {
+    const Predictions& predictions = model_.predictions();
+    return {step,
+            {*main_, predictions.totals},
+            {*main_, predictions.logits},
+            {*main_, predictions.labels}};
+  }
+
+  void count(PendingStep& step, EpochTally& tally) {
+    if (divergence_) return;
+    const std::vector<double> totals = step.totals.take();
+    const double loss_sum = totals[0];
+    const auto samples = static_cast<std::int64_t>(totals[1]);
+    if (!std::isfinite(loss_sum)) {
+      divergence_ = {next_.epoch, step.info.step};
+      return;
+    }
+    EpochResult& result = tally.result;
+    tally.samples_seen += samples;
+    if (step.info.training) {
+      tally.loss_sum += loss_sum;
+      result.last_training_step = step.info.step;
+      result.samples += samples;
+      result.train_loss = tally.loss_sum / static_cast<double>(result.samples);
+      result.step_losses.push_back(loss_sum / static_cast<double>(samples));
+      const auto start = std::exchange(tally.last_step_end, std::chrono::steady_clock::now());
+      tally.unreported.push_back(
+          {step.info.step, samples, loss_sum,
+           std::chrono::duration<double>(tally.last_step_end - start).count(),
+           monitor_.take_remap_counts(step.info.step)});
+      if (count_of(tally.unreported) == kStepsPerReport) report_steps(tally);
+    }
+    (step.info.training ? tally.trained : tally.held_out)
+        .add(step.logits.take(), step.labels.take());
+    if (options_.on_progress && world_.rank() == 0) {
+      options_.on_progress({result.epoch, tally.samples_seen, result.train_loss});
+    }
+  }
+
+  void report_steps(EpochTally& tally) {
+    const bool remaps = std::ranges::any_of(job_.embeddings.tables, [](const TableConfig& table) {
+      return table.managed_collision.has_value();
+    });
+    if (remaps && !tally.unreported.empty()) sum_remap_counts(*main_, world_, tally.unreported);
+    for (const StepResult& step : tally.unreported) {
+      add_later_counts(tally.result.remaps, step.remaps);
+      if (options_.on_step && world_.rank() == 0) options_.on_step(step);
+    }
+    tally.unreported.clear();
+  }
+
+  // No loss follows the last update unless samples are held out.
+  bool has_finite_parameters() {
+    return std::ranges::all_of(model_.parameters(), [&](const ModelTensor& parameter) {
+      return std::ranges::all_of(download(*main_, parameter.values),
+                                 [](float value) { return std::isfinite(value); });
+    });
+  }
+
+  const TrainingJob& job_;
+  const TrainingOptions& options_;
+  Communicator& world_;
+  TrainingFeed& feed_;
+  TrainingMonitor monitor_;
+  std::unique_ptr<Stream> main_;
+  ShardedEmbeddings embeddings_;
+  Dlrm model_;
+  std::unique_ptr<TrainPipeline> pipeline_;
+  TrainingPosition next_;
+  std::optional<TrainingPosition> divergence_;
+};
+
+}  // namespace
+
+void add_later_counts(std::vector<RemapCounts>& sums, const std::vector<RemapCounts>& later) {
+  sums.resize(later.size());
+  for (std::size_t table = 0; table < later.size(); ++table)
+    add_later_step(sums[table], later[table]);
+}
+
+TrainingResult train_rank(const TrainingJob& job, const TrainingOptions& options,
+                          Communicator& world, Device& device, TrainingFeed& feed) {
+  require_size("ranks of the training job", world.size(), job.scenario.world_size);
+  RankTrainer trainer(job, options, world, device, feed);
+  try {
+    return trainer.run();
+  } catch (const std::exception& error) {
+    if (options.on_error) options.on_error(error);
+    throw;
+  }
+}
+
+TrainingResult train_simulated(const TrainingJob& job, const TrainingOptions& options,
+                               std::uint64_t schedule_seed) {
+  TrainingFeed feed(job, {0, job.scenario.world_size});
+  TrainingResult result;
+  const RuntimeReport report =
+      simulate({.world = world_of(job.scenario),
+                .schedule_seed = schedule_seed,
+                .gpu = open_gpu(options.device, schedule_seed)},
+               [&](RankContext& rank) {
+                 result = train_rank(job, options, rank.communicator(), rank.device(), feed);
+               });
+  throw_any_failure(report);
+  return result;
+}
+
+TrainingResult train_on_processes(MpiJob& processes, const TrainingJob& job,
+                                  const TrainingOptions& options) {
+  TrainingOptions own = options;
+  own.on_error = [&](const std::exception& error) { processes.fail(error); };
+  TrainingResult result;
+  throw_any_failure(processes.run(job.scenario.world_size, [&](Communicator& world) {
+    TrainingFeed feed(job, {world.rank(), world.rank() + 1});
+    const auto device =
+        make_process_device(job.scenario, world.rank() % world_of(job.scenario).local_size,
+                            processes.gpu(options.device, 0));
+    result = train_rank(job, own, world, *device, feed);
+  }));
+  return result;
+}
+
+}  // namespace shardsim::sim

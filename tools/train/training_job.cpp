@@ -1,0 +1,137 @@
+#include "tools/train/training_job.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <utility>
+
+#include "shardsim/core/random.h"
+#include "shardsim/core/text.h"
+#include "shardsim/scenario/batches/batch_source.h"
+#include "shardsim/scenario/batches/data_file.h"
+#include "shardsim/train/dlrm.h"
+
+namespace shardsim::sim {
+namespace {
+
+void require_file_to_train_on(const Scenario& scenario) {
+  if (!scenario.batches.empty()) {
+    throw InputError("literal batches have no labels to train on",
+                     "Remove the [[batches]], and set data.path or pass --data.",
+                     location_of(scenario, "batches"));
+  }
+  if (!reads_file(scenario)) {
+    throw InputError("training needs a data file with labels", "Set data.path, or pass --data.",
+                     location_of(scenario, "data"));
+  }
+  require_rereadable_data(scenario, "training");
+}
+
+DlrmConfig default_model_for(const std::vector<TableConfig>& tables) {
+  const bool has_one_width = std::ranges::all_of(tables, [&](const TableConfig& table) {
+    return table.embedding_dim == tables.front().embedding_dim;
+  });
+  return {.type = has_one_width ? DlrmType::Dlrm : DlrmType::DlrmV2};
+}
+
+EmbeddingsConfig trainable_embeddings_of(const Scenario& scenario) {
+  EmbeddingsConfig config = embeddings_of(scenario);
+  config.dyadic_weights = false;
+  if (!scenario.locations.contains("flat_shard_limit_bytes")) {
+    // All the ranks may share one machine, so the flat shards share one budget.
+    constexpr std::int64_t kFlatWeightBytes = std::int64_t{2} << 30;
+    config.flat_shard_limit_bytes =
+        std::min(scenario.embeddings.flat_shard_limit_bytes,
+                 kFlatWeightBytes / (count_of(config.tables) * scenario.world_size));
+  }
+  return config;
+}
+
+void require_weights(const Scenario& scenario, const SampleReader& reader) {
+  const std::vector<std::string> lacking = features_lacking_weights(scenario, reader.summary());
+  for (const InputFeature& feature : input_features_of(scenario)) {
+    for (const std::size_t index : feature.tables) {
+      const TableConfig& table = scenario.embeddings.tables[index];
+      if (!table.weighted || std::ranges::count(lacking, feature.name) == 0) continue;
+      throw InputError(
+          fmt::format("table {} is weighted, but {} has no column {}", excerpt(table.name),
+                      escape_controls(name_of_data(scenario.data.paths)),
+                      excerpt(feature.name + "_weights")),
+          "Name the column of weights with the table's weights key, or remove weighted.",
+          location_of(scenario, fmt::format("tables[{}].weighted", index)));
+    }
+  }
+}
+
+void count_samples(TrainingJob& job, SampleReader& reader,
+                   const std::function<void(const TrainingJob&)>& on_reading) {
+  std::int64_t number = 0;
+  for (SampleBlock block; reader.next(block);) {
+    if (on_reading) on_reading(job);
+    for (const std::int64_t end = number + block.size; number < end; ++number) {
+      ++(job.holds_out(number) ? job.held_out_samples : job.training_samples);
+    }
+  }
+  if (number == 0) refuse_data_without_samples(job.scenario.data.paths);
+  if (job.trains() ? job.training_samples == 0 : job.held_out_samples == 0) {
+    throw InputError(job.trains() ? "every sample is held out, so none is left to train on"
+                                  : "the eval pipeline only evaluates, and no sample is held out",
+                     "Change model.holdout, or give a longer file.",
+                     location_of(job.scenario, "model.holdout"));
+  }
+}
+
+void warn_of_unused_keys(TrainingJob& job) {
+  for (const char* key : {"steps", "eval_steps"}) {
+    if (!job.scenario.locations.contains(key)) continue;
+    job.warnings.push_back(fmt::format("{} is not used: an epoch is the whole file", key));
+  }
+  for (const char* key : {"faults", "checkpoint", "pools"}) {
+    const auto given = job.scenario.locations.lower_bound(key);
+    if (given == job.scenario.locations.end() || !given->first.starts_with(key)) continue;
+    job.warnings.push_back(fmt::format("{} is not used: it is for `shardsim run`", key));
+  }
+  if (job.dense_count == 0 && !job.model.dense_arch_layer_sizes.empty()) {
+    job.warnings.emplace_back(
+        "model.dense_arch_layer_sizes is not used: the file has no dense features");
+  }
+  if (!job.trains()) job.warnings.emplace_back("the eval pipeline evaluates, and trains nothing");
+}
+
+}  // namespace
+
+bool TrainingJob::holds_out(std::int64_t sample) const {
+  // Epochs count from 1, so their shuffles leave counter 0 free.
+  return Random(scenario.seed).at(Purpose::Samples).at(0).at(sample).unit() < model.holdout;
+}
+
+TrainingJob make_training_job(Scenario scenario,
+                              const std::function<void(const TrainingJob&)>& on_reading) {
+  require_file_to_train_on(scenario);
+  preflight(scenario);
+  TrainingJob job{.embeddings = trainable_embeddings_of(scenario),
+                  .model = scenario.model.value_or(default_model_for(scenario.embeddings.tables))};
+  for (Rank rank = 0; rank < scenario.world_size; ++rank) {
+    job.global_batch_size += batch_size_of(scenario, rank);
+  }
+  if (job.global_batch_size == 0) {
+    throw InputError("batch_size is 0 on every rank", "Give at least one rank some samples.",
+                     location_of(scenario, "batch_size"));
+  }
+  const std::unique_ptr<SampleReader> reader = open_data_file(scenario);
+  require_weights(scenario, *reader);
+  job.dense_count = reader->require_labels();
+  try {
+    check_dlrm(job.model, job.embeddings.tables, job.dense_count);
+  } catch (const ConfigError& error) {
+    throw InputError(error.cause(), error.remedy(), location_of(scenario, error.key()));
+  }
+  job.scenario = std::move(scenario);
+  count_samples(job, *reader, on_reading);
+  job.data = reader->summary();
+  job.warnings = reader->warnings();
+  warn_of_unused_keys(job);
+  return job;
+}
+
+}  // namespace shardsim::sim

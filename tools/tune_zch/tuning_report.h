@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string>
+
+#include "shardsim/report/page.h"
+#include "tools/tune_zch/sweep.h"
+
+namespace shardsim::sim {
+
+/// With many features, only each one's choice is shown, and not the trials behind it.
+void add_tuning_report(Page& page, const tuning::Tuning& tuning);
+
+[[nodiscard]] std::string tuning_json(const tuning::Tuning& tuning);
+
+}  // namespace shardsim::sim

@@ -95,11 +95,11 @@ TEST(SampleSort, keeps_the_ranks_balanced_whatever_the_values) {
     const analysis::Workspace workspace{.files = &files, .directory = "out", .batch_size = 256};
     const RuntimeReport report = simulate({.world = {4, 4}}, [&](RankContext& rank) {
       const std::int64_t first = rank.communicator().rank() * kShare;
-      analysis::Spool values(workspace);
+      Spool values(workspace);
       for (std::int64_t i = first; i < first + kShare; ++i)
         values.append(std::array{-(i % period)});
       const auto stream = rank.device().create_stream("sort");
-      analysis::RecordSorter sorted(workspace);
+      RecordSorter sorted(workspace);
       analysis::Exchange(*stream, rank.communicator(), workspace.batch_size)
           .sample_sort(values, {first, first + kShare}, sorted);
       EXPECT_THAT(sorted.size(), testing::AllOf(testing::Gt(750), testing::Lt(1250))) << period;
@@ -111,7 +111,7 @@ TEST(SampleSort, keeps_the_ranks_balanced_whatever_the_values) {
 TEST(RecordSorter, is_stable_for_keys_of_any_spread) {
   for (const unsigned key_bits : {1U, 7U, 20U, 64U}) {
     MemoryFileSystem files;
-    analysis::RecordSorter sorter({.files = &files, .directory = "out", .batch_size = 700});
+    RecordSorter sorter({.files = &files, .directory = "out", .batch_size = 700});
     std::multimap<std::int64_t, std::int64_t> expected;
     for (std::int64_t i = 0; i < 5000; ++i) {
       const auto key = static_cast<std::int64_t>(Random(i % 3000).at(1).bits()) >> (64 - key_bits);

@@ -1,4 +1,4 @@
-#include "shardsim/os/control_groups.h"
+#include "shardsim/os/machine_limits.h"
 
 #include <gtest/gtest.h>
 

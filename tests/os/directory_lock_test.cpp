@@ -1,4 +1,4 @@
-#include "shardsim/os/directory_lock.h"
+#include "shardsim/os/file_system.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

@@ -1,4 +1,4 @@
-#include "shardsim/os/memory_room.h"
+#include "shardsim/os/machine_limits.h"
 
 #include <gtest/gtest.h>
 

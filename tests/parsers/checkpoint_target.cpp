@@ -11,7 +11,8 @@
 #include "shardsim/checkpoint/reshard.h"
 #include "shardsim/checkpoint/shard_loader.h"
 #include "shardsim/core/hash.h"
-#include "shardsim/os/untrusted_json.h"
+#include "shardsim/os/format_error.h"
+#include "shardsim/os/json_field.h"
 #include "shardsim/plan/planner.h"
 #include "shardsim/plan/routing.h"
 #include "shardsim/scenario/format/format.h"
@@ -96,8 +97,7 @@ void resume_remapper(const Model& model, io::ShardAddress address, RemapperState
     ids.push_back(resident.id);
   }
   const Router router(table, plan);
-  std::erase_if(ids,
-                [&](std::int64_t id) { return router.home_of(id).row_shard != address.shard; });
+  std::erase_if(ids, [&](std::int64_t id) { return router.row_shard_of(id) != address.shard; });
   const auto remapper = make_remapper(model.config.seed, table, plan, shard);
   remapper->import_state(state);
   std::vector<std::int64_t> rows(ids.size());

@@ -3,10 +3,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <nlohmann/json.hpp>
 
 #include "shardsim/core/error.h"
 #include "shardsim/core/text.h"
-#include "shardsim/os/untrusted_json.h"
+#include "shardsim/os/json_field.h"
 #include "shardsim/plan/arithmetic.h"
 
 namespace shardsim::sim {

@@ -9,7 +9,7 @@
 #include "shardsim/core/error.h"
 #include "shardsim/core/hash.h"
 #include "shardsim/core/text.h"
-#include "shardsim/data/analyzer/record_sorter.h"
+#include "shardsim/os/external_sort.h"
 #include "tools/analyze/analysis_notes.h"
 #include "tools/analyze/analysis_shares.h"
 
@@ -173,7 +173,7 @@ class RowGroups {
     return records_[next_ - 1];
   }
 
-  analysis::RecordSorter sorter_;  ///< Under a row's key: each bag's length, and then its ids.
+  RecordSorter sorter_;  ///< Under a row's key: each bag's length, and then its ids.
   std::vector<std::int64_t> records_;
   std::size_t next_ = 0;
 };

@@ -98,9 +98,9 @@ class PythonSteps {
         console_(console) {}
 
   /// Adds the step's warnings to the report.
-  sim::Json run(std::string_view step, std::string_view activity, sim::ReshardReport& report) {
+  Json run(std::string_view step, std::string_view activity, sim::ReshardReport& report) {
     Progress progress(console_);
-    sim::Json answer = ask(step);
+    Json answer = ask(step);
     for (; answer["type"] == "working"; answer = ask("wait")) {
       progress.update([&] { return std::string(activity) + answer.value("progress", ""); });
     }
@@ -110,17 +110,17 @@ class PythonSteps {
       if (answer["kind"] == "input") throw InputError(cause, remedy);
       throw EnvironmentError(cause + "\n  " + remedy);
     }
-    for (const sim::Json& warning : answer.at("warnings")) report.warnings.push_back(warning);
+    for (const Json& warning : answer.at("warnings")) report.warnings.push_back(warning);
     return answer;
   }
 
  private:
-  sim::Json ask(std::string_view type) {
+  Json ask(std::string_view type) {
     constexpr std::size_t kMostAnswerBytes = std::size_t{1} << 28U;
     const auto [response, text] =
-        process_.ask(sim::json_line({{"type", type}}), kMostAnswerBytes, std::chrono::hours(24));
+        process_.ask(json_line({{"type", type}}), kMostAnswerBytes, std::chrono::hours(24));
     const bool has_answered = response == sim::targets::Response::Line;
-    sim::Json answer = sim::Json::parse(has_answered ? text : "", nullptr, false);
+    Json answer = Json::parse(has_answered ? text : "", nullptr, false);
     if (answer.is_object() && answer.contains("type")) return answer;
     throw EnvironmentError(fmt::format(
         "the Python that converts checkpoints {}\n  Set SHARDSIM_PYTHON to one that has torch and "
@@ -136,24 +136,19 @@ class PythonSteps {
 fs::path scratch_parent_for(const sim::ReshardReport& report) {
   const std::optional<std::string>& destination = report.options.destination;
   std::error_code absent;
-  if (!destination || fs::is_other(*destination, absent)) {
-    const char* const folder = std::getenv("TMPDIR");
-    return folder != nullptr && *folder != '\0' ? folder : "/tmp";
-  }
+  if (!destination || fs::is_other(*destination, absent)) return temporary_folder();
   if (report.output == sim::ReshardOutput::Torch) return *destination;
   return fs::weakly_canonical(fs::absolute(*destination), absent).parent_path();
 }
 
-// The index comes last: torch takes a folder without one for no checkpoint.
+// Returns the names of the shard files. Torch does not load a folder that lacks the index.
 std::vector<std::string> move_checkpoint(FileSystem& files, const fs::path& from,
                                          const fs::path& to) {
   std::vector<std::string> shards = files.list(from);
   std::erase(shards, kTorchIndex);
-  refuse_if_interrupted();
-  for (const std::string& name : shards) files.rename(from / name, to / name);
-  files.sync_directory(to);
-  files.rename(from / kTorchIndex, to / kTorchIndex);
-  files.sync_directory(to);
+  std::vector<FinishedFile> finished = {{from / kTorchIndex, to / kTorchIndex, true}};
+  for (const std::string& name : shards) finished.push_back({from / name, to / name});
+  publish_files(files, finished);
   return shards;
 }
 
@@ -223,10 +218,10 @@ void reshard_through_torch(const std::string& source, sim::ReshardReport& report
   if (is_imported) note_restored_miss_rows(report);
 
   // A dry run exports too, so that it is refused whenever the real one would be.
-  const sim::Json exported = python.run("export", "writing torch's checkpoint", report);
+  const Json exported = python.run("export", "writing torch's checkpoint", report);
   report.carried_count = exported.at("carried");
   if (serving_file) {
-    const sim::Json served = python.run("serve", "writing the serving file", report);
+    const Json served = python.run("serve", "writing the serving file", report);
     report.tensor_count = served.at("tensors");
     report.left_out = served.at("left_out").get<std::vector<std::string>>();
     copy_whole_file(files, scratch.path() / "serving", *serving_file);

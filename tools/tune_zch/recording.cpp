@@ -45,14 +45,12 @@ Recording record_in_order(const Options& options, const std::optional<std::strin
 
   Recording recording;
   Replayed& data = recording.data;
-  const auto spill = std::make_shared<SpillFile>();
-  for (const std::string& feature : features)
-    recording.streams.push_back({feature, SpilledLists(spill)});
+  const auto spool = std::make_shared<Spool>();
+  for (const std::string& feature : features) recording.streams.emplace_back(feature, spool);
   std::vector<std::vector<std::int64_t>> step(features.size());
   const auto end_step = [&] {
     for (std::size_t i = 0; i < step.size(); ++i) {
-      recording.streams[i].steps.append(step[i]);
-      ++recording.streams[i].step_count;
+      recording.streams[i].add_step(step[i]);
       step[i].clear();
     }
     options.on_progress([&] { return "reading: " + counted(data.sample_count, "sample"); });
@@ -80,6 +78,31 @@ Recording record_in_order(const Options& options, const std::optional<std::strin
 }
 
 }  // namespace
+
+void IdStream::add_step(std::span<const std::int64_t> ids) {
+  constexpr std::size_t kLeastBlockLength = 2048;
+  last_block_.push_back(count_of(ids));
+  last_block_.insert(last_block_.end(), ids.begin(), ids.end());
+  ++step_count;
+  if (last_block_.size() < kLeastBlockLength) return;
+  const std::int64_t begin = spool_->position();
+  spool_->append(std::exchange(last_block_, {}));
+  blocks_.push_back({begin, spool_->position()});
+}
+
+void IdStream::for_each_step(
+    const std::function<void(std::int64_t, const std::vector<std::int64_t>&)>& visit) const {
+  std::int64_t step = 0;
+  std::vector<std::int64_t> ids;
+  const auto visit_block = [&](std::span<const std::int64_t> rest) {
+    for (; !rest.empty(); rest = rest.subspan(1 + ids.size())) {
+      ids.assign(rest.begin() + 1, rest.begin() + 1 + rest.front());
+      visit(step++, ids);
+    }
+  };
+  for (const Range block : blocks_) visit_block(spool_->read(block).next_block());
+  visit_block(last_block_);
+}
 
 Recording record_ids(const Options& options) {
   try {

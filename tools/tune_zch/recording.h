@@ -2,11 +2,14 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <optional>
+#include <span>
 #include <string>
+#include <utility>
 #include <vector>
 
-#include "shardsim/os/spill.h"
+#include "shardsim/os/spool.h"
 #include "shardsim/readers/sample_reader.h"
 
 // A data file is parsed once, and each feature's ids are kept on disk for the many replays.
@@ -27,21 +30,26 @@ struct Options {
 };
 
 /// One feature's ids, as a list for each step of `train` with the same global batch.
-struct IdStream {
-  std::string feature;
-  SpilledLists steps;
-  std::int64_t step_count = 0;
+class IdStream {
+ public:
+  /// Streams share a spool, so that any number of features takes one file.
+  IdStream(std::string name, std::shared_ptr<Spool> spool)
+      : feature(std::move(name)), spool_(std::move(spool)) {}
+
+  void add_step(std::span<const std::int64_t> ids);
+  void for_each_step(const std::function<void(std::int64_t step,
+                                              const std::vector<std::int64_t>& ids)>& visit) const;
 
   /// The first 70% of the steps choose, and the rest confirm.
   [[nodiscard]] std::int64_t earlier_step_count() const { return (7 * step_count + 9) / 10; }
 
-  /// Calls visit(step, ids) for each step.
-  template <typename Visit>
-  void for_each_step(Visit visit) const {
-    SpilledLists::Reader reader(steps);
-    std::vector<std::int64_t> ids;
-    for (std::int64_t step = 0; reader.next(ids); ++step) visit(step, ids);
-  }
+  std::string feature;
+  std::int64_t step_count = 0;
+
+ private:
+  std::shared_ptr<Spool> spool_;
+  std::vector<Range> blocks_;             ///< Positions in the spool.
+  std::vector<std::int64_t> last_block_;  ///< Each step's number of ids, and then those.
 };
 
 /// What was read, and in which order.

@@ -1,25 +1,20 @@
 #include "shardsim/fuzz/worker.h"
 
 #include <poll.h>
-#include <sys/prctl.h>
 #include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/time.h>
-#include <sys/wait.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <array>
 #include <cerrno>
 #include <csignal>
-#include <cstring>
 #include <optional>
+#include <system_error>
 #include <utility>
 
 #include "shardsim/core/error.h"
 #include "shardsim/core/text.h"
-#include "shardsim/os/memory_room.h"
-#include "shardsim/os/wait_status.h"
+#include "shardsim/os/machine_limits.h"
 
 namespace shardsim::sim::fuzz {
 namespace {
@@ -53,12 +48,7 @@ void write_message(int socket, const Message& message) {
 }
 
 bool read_bytes(int socket, void* destination, std::size_t size) {
-  for (std::size_t done = 0; done < size;) {
-    const ssize_t count = ::read(socket, static_cast<char*>(destination) + done, size - done);
-    if (count == 0 || (count < 0 && errno != EINTR)) return false;
-    done += std::max<ssize_t>(count, 0);
-  }
-  return true;
+  return read_all(socket, {static_cast<char*>(destination), size});
 }
 
 std::optional<Message> read_message(int socket) {
@@ -86,38 +76,30 @@ void limit_processor_time(std::chrono::milliseconds time) {
   ::setitimer(ITIMER_PROF, &timer, nullptr);
 }
 
-[[noreturn]] void refuse_to_start(int error) {
-  throw EnvironmentError(std::string("a worker process cannot be started: ") +
-                         std::strerror(error) + "; try fewer --jobs");
-}
-
 }  // namespace
 
 Worker::Worker(Handler handler, WorkerLimits limits)
     : handler_(std::move(handler)), limits_(limits) {}
 
-Worker::~Worker() {
-  if (process_ > 0) stop();
-}
-
 void Worker::send(const Message& request) {
   SHARDSIM_ASSERT(!is_busy_);
-  if (process_ < 0) start();
+  if (!process_) start();
   is_busy_ = true;
   waited_ = {};
-  write_message(socket_, request);
+  write_message(socket_.get(), request);
 }
 
 Reply Worker::receive() {
   is_busy_ = false;
   if (!is_overdue()) {
-    if (std::optional<Message> message = read_message(socket_)) {
+    if (std::optional<Message> message = read_message(socket_.get())) {
       return {.message = std::move(*message)};
     }
   }
-  const int status = stop();
-  if (!is_overdue() && !(WIFSIGNALED(status) && WTERMSIG(status) == SIGPROF)) {
-    return {.ending = Ending::Crashed, .cause = describe_death(status)};
+  const Termination termination = std::exchange(process_, nullptr)->stop();
+  socket_.reset();
+  if (!is_overdue() && termination.signal != SIGPROF) {
+    return {.ending = Ending::Crashed, .cause = termination.describe()};
   }
   const double seconds = std::chrono::duration<double>(limits_.time).count();
   return {.ending = Ending::Hung,
@@ -128,7 +110,7 @@ Reply Worker::receive() {
 std::vector<std::size_t> Worker::wait_for_any(std::span<const std::unique_ptr<Worker>> workers) {
   std::vector<pollfd> sockets;
   for (const auto& worker : workers) {
-    sockets.push_back({.fd = worker->is_busy_ ? worker->socket_ : -1, .events = POLLIN});
+    sockets.push_back({.fd = worker->is_busy_ ? worker->socket_.get() : -1, .events = POLLIN});
   }
   const auto start = std::chrono::steady_clock::now();
   ::poll(sockets.data(), sockets.size(), kPollInterval.count());
@@ -145,54 +127,29 @@ std::vector<std::size_t> Worker::wait_for_any(std::span<const std::unique_ptr<Wo
 }
 
 void Worker::start() {
-  std::array<int, 2> ends{};
-  if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0) {
-    refuse_to_start(errno);
+  try {
+    Descriptor far_end;
+    open_socket_pair(socket_, far_end);
+    process_ = std::make_unique<Subprocess>([&] {
+      socket_.reset();
+      serve(far_end.get());
+    });
+  } catch (const std::system_error& error) {
+    throw EnvironmentError("a worker process cannot be started: " + error.code().message() +
+                           "; try fewer --jobs");
   }
-  const pid_t parent = ::getpid();
-  process_ = ::fork();
-  const int error = errno;
-  if (process_ == 0) {
-    ::close(ends[0]);
-    serve(ends[1], parent);
-  }
-  ::close(ends[1]);
-  socket_ = ends[0];
-  if (process_ > 0) return;
-  ::close(socket_);
-  refuse_to_start(error);
 }
 
-// It ends by _exit, because the stack and the buffered output are the parent's.
-void Worker::serve(int socket, pid_t parent) const {
-  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (::getppid() != parent) ::_exit(0);
-  // Ctrl-C reaches the whole process group, and must not look like a crash.
-  for (const int signal : {SIGINT, SIGTERM, SIGHUP}) std::signal(signal, SIG_IGN);
+void Worker::serve(int socket) const {
   std::signal(SIGPROF, SIG_DFL);
   lower_limit(RLIMIT_CORE, 0);
   if (kCanLimitMemory && limits_.memory_bytes > 0) lower_limit(RLIMIT_DATA, limits_.memory_bytes);
-  try {
-    while (const std::optional<Message> request = read_message(socket)) {
-      limit_processor_time(limits_.time);
-      const Message answer = handler_(*request);
-      limit_processor_time({});
-      write_message(socket, answer);
-    }
-  } catch (...) {
-    std::terminate();
+  while (const std::optional<Message> request = read_message(socket)) {
+    limit_processor_time(limits_.time);
+    const Message answer = handler_(*request);
+    limit_processor_time({});
+    write_message(socket, answer);
   }
-  ::_exit(0);
-}
-
-int Worker::stop() {
-  ::kill(process_, SIGKILL);
-  int status = 0;
-  while (::waitpid(process_, &status, 0) < 0 && errno == EINTR) {
-  }
-  ::close(socket_);
-  process_ = -1;
-  return status;
 }
 
 bool Worker::is_overdue() const { return waited_ > kClockAllowance * limits_.time; }

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <chrono>
 #include <cstdint>
 #include <functional>
@@ -9,6 +7,8 @@
 #include <span>
 #include <string>
 #include <vector>
+
+#include "shardsim/os/subprocess.h"
 
 namespace shardsim::sim::fuzz {
 
@@ -35,9 +35,6 @@ struct Reply {
 class Worker {
  public:
   Worker(Handler handler, WorkerLimits limits);
-  Worker(const Worker&) = delete;
-  Worker& operator=(const Worker&) = delete;
-  ~Worker();
 
   [[nodiscard]] bool is_busy() const { return is_busy_; }
   /// Throws EnvironmentError if no process can be started.
@@ -51,15 +48,13 @@ class Worker {
 
  private:
   void start();
-  [[noreturn]] void serve(int socket, pid_t parent) const;
-  /// Returns the wait status.
-  int stop();
+  void serve(int socket) const;
   [[nodiscard]] bool is_overdue() const;
 
   Handler handler_;
   WorkerLimits limits_;
-  pid_t process_ = -1;
-  int socket_ = -1;
+  Descriptor socket_;
+  std::unique_ptr<Subprocess> process_;
   bool is_busy_ = false;
   std::chrono::steady_clock::duration waited_{};
 };

@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "shardsim/core/error.h"
+#include "shardsim/os/external_sort.h"
+#include "shardsim/readers/cells.h"
 #include "shardsim/readers/sample_reader.h"
 
 namespace shardsim::sim {
@@ -28,7 +30,6 @@ class OrderedSamples {
   OrderedSamples(std::unique_ptr<SampleReader> file, std::string time_column,
                  std::function<void(std::int64_t)> on_progress = {},
                  std::int64_t run_bytes = std::int64_t{8} << 20);
-  ~OrderedSamples();
 
   [[nodiscard]] SampleReader& file() const { return *file_; }
   [[nodiscard]] bool next(Sample& sample);
@@ -36,15 +37,13 @@ class OrderedSamples {
   [[nodiscard]] bool was_reordered() const { return was_reordered_; }
 
  private:
-  class Runs;
-
   void sort_file();
 
   std::unique_ptr<SampleReader> file_;
   std::string time_column_;
   std::function<void(std::int64_t)> on_progress_;
   std::int64_t run_bytes_;
-  std::unique_ptr<Runs> runs_;
+  std::unique_ptr<SortedRuns<readers::SampleTime>> runs_;
   bool was_reordered_ = false;
 };
 

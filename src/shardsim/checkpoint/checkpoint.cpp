@@ -11,7 +11,7 @@
 #include "shardsim/checkpoint/shared_outcome.h"
 #include "shardsim/comm/tensor_collectives.h"
 #include "shardsim/embedding/position_weights.h"
-#include "shardsim/os/directory_lock.h"
+#include "shardsim/os/file_system.h"
 #include "shardsim/os/interruption.h"
 #include "shardsim/plan/replication.h"
 
@@ -27,7 +27,8 @@ struct RankShards {
         codec(embeddings.parts().checkpoint_codec),
         rank(world_rank) {
     if (!codec) codec = std::make_shared<CheckpointCodec>();
-    const std::vector<Rank> peers = replica_group_of(config.replication, plan.world, rank);
+    const std::vector<Rank> peers =
+        replica_group_of(config.replication, plan.world, WorldRank{rank});
     replica = static_cast<std::int32_t>(std::ranges::find(peers, rank) - peers.begin());
     const std::vector<Range>& ranges = embeddings.position_weights().ranges();
     for (std::size_t lookup = 0; lookup < ranges.size(); ++lookup) {

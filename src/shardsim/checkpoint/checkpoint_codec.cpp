@@ -146,7 +146,7 @@ RemapperState CheckpointCodec::share_of(const TableConfig& table, const TablePla
                                         std::int32_t row_shard, RemapperState saved) const {
   const Router router(table, plan);
   const auto goes_elsewhere = [&](const auto& entry) {
-    return router.home_of(entry.id).row_shard != row_shard;
+    return router.row_shard_of(entry.id) != row_shard;
   };
   std::erase_if(saved.residents, goes_elsewhere);
   std::erase_if(saved.history, goes_elsewhere);

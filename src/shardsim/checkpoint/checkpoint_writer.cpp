@@ -255,8 +255,8 @@ CheckpointWriter::CheckpointWriter(const SaveDirectory& directory, std::int64_t 
       shards_(plan.world.size) {
   shards_[0].resize(1);
   std::vector<std::vector<Rank>> groups;
-  for (const Rank member : replica_group_of(config.replication, plan.world, 0)) {
-    groups.push_back(sharding_group_of(config.replication, plan.world, member));
+  for (const Rank member : replica_group_of(config.replication, plan.world, WorldRank{0})) {
+    groups.push_back(sharding_group_of(config.replication, plan.world, WorldRank{member}));
   }
   for (std::int32_t table = 0; table < count_of(plan.tables); ++table) {
     const TablePlan& layout = plan.tables[table];

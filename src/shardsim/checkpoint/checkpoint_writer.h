@@ -8,7 +8,6 @@
 
 #include "shardsim/checkpoint/checkpoint_codec.h"
 #include "shardsim/checkpoint/manifest.h"
-#include "shardsim/checkpoint/row_list.h"
 #include "shardsim/checkpoint/shard_loader.h"
 
 namespace shardsim::io {

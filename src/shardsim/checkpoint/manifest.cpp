@@ -6,11 +6,13 @@
 #include <array>
 #include <charconv>
 #include <functional>
+#include <nlohmann/json.hpp>
 
 #include "shardsim/core/hash.h"
 #include "shardsim/core/lookup.h"
 #include "shardsim/core/names.h"
-#include "shardsim/os/untrusted_json.h"
+#include "shardsim/os/format_error.h"
+#include "shardsim/os/json_field.h"
 #include "shardsim/plan/arithmetic.h"
 
 namespace shardsim::io {
@@ -67,31 +69,29 @@ Settings addressing_of(const TableConfig& table, const TablePlan& plan) {
   return addressing;
 }
 
-Settings settings_at(const json& object, const char* key) {
+Settings parse_settings(const JsonField& object) {
   Settings settings;
-  for (const auto& item : member_of(object, key, json::value_t::object).items()) {
-    settings[item.key()] = as_text(item.value());
-  }
+  for (const auto& [key, value] : object.members()) settings[key] = value.text();
   return settings;
 }
 
-std::vector<std::int64_t> offsets_at(const json& object, const char* key) {
-  std::vector<std::int64_t> offsets = counts_at(object, key);
+std::vector<std::int64_t> parse_offsets(const JsonField& list) {
+  std::vector<std::int64_t> offsets = list.counts();
   require_format(offsets.size() >= 2 && offsets.front() == 0 &&
                      std::ranges::adjacent_find(offsets, std::greater_equal{}) == offsets.end(),
                  "a table's offsets do not ascend from 0");
   return offsets;
 }
 
-SavedTable parse_table(const json& object) {
-  SavedTable table{text_at(object, "name"),
-                   settings_at(object, "identity"),
-                   settings_at(object, "initializer"),
-                   settings_at(object, "addressing"),
-                   offsets_at(object, "row_offsets"),
-                   offsets_at(object, "column_offsets"),
-                   counts_at(object, "slot_counts"),
-                   list_at(object, "files", as_text)};
+SavedTable parse_table(const JsonField& object) {
+  SavedTable table{object["name"].text(),
+                   parse_settings(object["identity"]),
+                   parse_settings(object["initializer"]),
+                   parse_settings(object["addressing"]),
+                   parse_offsets(object["row_offsets"]),
+                   parse_offsets(object["column_offsets"]),
+                   object["slot_counts"].counts(),
+                   object["files"].list_of(&JsonField::text)};
   require_format(count_of(table.slot_counts) == table.row_shard_count() && !table.files.empty() &&
                      count_of(table.files) % (table.row_shard_count() * table.block_count()) == 0,
                  "a table's shards do not match its offsets");
@@ -101,9 +101,9 @@ SavedTable parse_table(const json& object) {
   return table;
 }
 
-SavedFile parse_file(const json& object) {
-  SavedFile file{.size = count_at(object, "size")};
-  const std::string digits = text_at(object, "checksums");
+SavedFile parse_file(const JsonField& object) {
+  SavedFile file{.size = object["size"].count()};
+  const std::string digits = object["checksums"].text();
   require_format(digits.size() == kChecksumDigits * divide_rounding_up(file.size, kBlockBytes),
                  "a file's checksums do not match its size");
   for (const char* at = digits.data(); at != digits.data() + digits.size(); at += kChecksumDigits) {
@@ -118,13 +118,13 @@ SavedFile parse_file(const json& object) {
 void require_intact(json& object) {
   require_format(object.contains("kind") && object["kind"] == kManifestKind,
                  "it is not the manifest of a shardsim checkpoint");
-  if (const std::int64_t format = count_at(object, "format"); format > kManifestFormat) {
+  if (const std::int64_t format = JsonField(object)["format"].count(); format > kManifestFormat) {
     throw CheckpointError(fmt::format("has format {}, which is newer than this shardsim's {}",
                                       format, kManifestFormat),
                           "Use a newer shardsim.");
   }
   require_format(object["format"] == kManifestFormat, "its format is unknown");
-  const std::string checksum = text_at(object, "checksum");
+  const std::string checksum = JsonField(object)["checksum"].text();
   object.erase("checksum");
   require_format(checksum == checksum_text(hash_text(object.dump())),
                  "it does not match its checksum");
@@ -222,17 +222,19 @@ std::string encode_manifest(const Manifest& manifest) {
 
 Manifest parse_manifest(std::string_view text) {
   require_format(count_of(text) <= kMaxManifestBytes, "it is too large for a manifest");
-  json object = parse_json_object(text);
-  require_intact(object);
-  const json& position = member_of(object, "position", json::value_t::object);
+  json document = parse_json_object(text);
+  require_intact(document);
+  const JsonField object(document);
+  const JsonField position = object["position"];
+  require_format(position.is_given(), "\"position\" is missing or of the wrong type");
   Manifest manifest{
-      count_at(object, "world_size"),
-      {count_at(position, "sample"), count_at(position, "step"), count_at(position, "epoch")},
-      list_at(object, "tables", parse_table),
-      list_at(object, "tensors", as_text)};
-  for (const auto& item : member_of(object, "files", json::value_t::object).items()) {
-    require_format(generation_of(item.key()).has_value(), "it names a file that is not a shard");
-    manifest.files[item.key()] = parse_file(item.value());
+      object["world_size"].count(),
+      {position["sample"].count(), position["step"].count(), position["epoch"].count()},
+      object["tables"].list_of(parse_table),
+      object["tensors"].list_of(&JsonField::text)};
+  for (const auto& [name, file] : object["files"].members()) {
+    require_format(generation_of(name).has_value(), "it names a file that is not a shard");
+    manifest.files[name] = parse_file(file);
   }
   for (const SavedTable& table : manifest.tables) {
     for (const std::string& file : table.files) {

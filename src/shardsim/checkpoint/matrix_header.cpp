@@ -4,20 +4,87 @@
 
 #include <algorithm>
 #include <array>
+#include <charconv>
 #include <cstring>
+#include <nlohmann/json.hpp>
+#include <set>
 #include <utility>
 
-#include "shardsim/checkpoint/npy.h"
 #include "shardsim/checkpoint/safetensors.h"
 #include "shardsim/core/index.h"
-#include "shardsim/os/untrusted_json.h"
+#include "shardsim/os/format_error.h"
+#include "shardsim/os/json_field.h"
 
 namespace shardsim::io {
 namespace {
 
+constexpr std::string_view kNpyMagic = "\x93NUMPY";
+constexpr const char* kMalformedNpy = "its header is not the dictionary that NumPy writes";
 constexpr std::int64_t kMaxNpyHeaderBytes = std::int64_t{1} << 20;
 constexpr std::size_t kMostTensorsListed = 8;
 constexpr std::size_t kLongestQuote = 80;
+
+/// Takes Python's literals off the front of a text.
+class PythonLiterals {
+ public:
+  explicit PythonLiterals(std::string_view text) : rest_(text) {}
+
+  [[nodiscard]] bool at_end() {
+    skip_spaces();
+    return rest_.empty();
+  }
+
+  bool accept(std::string_view token) {
+    skip_spaces();
+    if (!rest_.starts_with(token)) return false;
+    rest_.remove_prefix(token.size());
+    return true;
+  }
+
+  void expect(std::string_view token) { require_format(accept(token), kMalformedNpy); }
+
+  /// Calls `take_item` up to `closing`. The last item may have a comma too.
+  template <typename TakeItem>
+  void items_until(std::string_view closing, const TakeItem& take_item) {
+    while (!accept(closing)) {
+      take_item();
+      if (!accept(",")) return expect(closing);
+    }
+  }
+
+  std::string string() {
+    const std::string_view quote = accept("\"") ? "\"" : "'";
+    if (quote == "'") expect(quote);
+    const std::size_t end = rest_.find(quote);
+    require_format(end != std::string_view::npos, kMalformedNpy);
+    std::string text(rest_.substr(0, end));
+    rest_.remove_prefix(end + 1);
+    return text;
+  }
+
+  bool boolean() {
+    if (accept("True")) return true;
+    expect("False");
+    return false;
+  }
+
+  std::int64_t count() {
+    skip_spaces();
+    std::int64_t value = 0;
+    const auto [end, error] = std::from_chars(rest_.data(), rest_.data() + rest_.size(), value);
+    require_format(error == std::errc() && value >= 0, "its shape is not a tuple of sizes");
+    rest_.remove_prefix(end - rest_.data());
+    accept("L");  // Python 2 marks long integers so.
+    return value;
+  }
+
+ private:
+  void skip_spaces() {
+    rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t\r\n"), rest_.size()));
+  }
+
+  std::string_view rest_;
+};
 
 /// Text from the file, as it is safe to print.
 std::string quoted_from_file(const std::string& text) {
@@ -71,6 +138,8 @@ void require_data_bytes(std::int64_t present, std::int64_t promised) {
       fmt::format("it is cut short: {} bytes follow a header that promises {}", present, promised));
 }
 
+// A .npy file is a magic string, two bytes of version, the size of a header (in 2 little-endian
+// bytes in version 1, and 4 in versions 2 and 3), that header, and the elements.
 MatrixHeader npy_matrix(FileReader& file, std::string_view start) {
   const int major = static_cast<unsigned char>(start[kNpyMagic.size()]);
   const int minor = static_cast<unsigned char>(start[kNpyMagic.size() + 1]);
@@ -94,8 +163,8 @@ MatrixHeader npy_matrix(FileReader& file, std::string_view start) {
   return matrix;
 }
 
-Range data_range_of(const nlohmann::json& entry) {
-  const std::vector<std::int64_t> offsets = counts_at(entry, "data_offsets");
+Range data_range_of(const JsonField& entry) {
+  const std::vector<std::int64_t> offsets = entry["data_offsets"].counts();
   require_format(offsets.size() == 2 && offsets[0] <= offsets[1],
                  "a tensor's data_offsets are not a beginning and an end");
   return {offsets[0], offsets[1]};
@@ -123,27 +192,46 @@ MatrixHeader safetensors_matrix(FileReader& file, std::int64_t header_size,
   tensors.erase("__metadata__");
   const std::int64_t data_offset = kHeaderSizeBytes + header_size;
   std::vector<Range> ranges;
-  for (const nlohmann::json& entry : tensors) ranges.push_back(data_range_of(entry));
-  std::ranges::sort(ranges, {}, [](Range range) { return std::pair(range.begin, range.end); });
-  std::int64_t end = 0;
-  for (const Range range : ranges) {
-    require_format(range.begin == std::exchange(end, range.end),
-                   "its tensors overlap or leave a gap");
-  }
+  for (const nlohmann::json& entry : tensors) ranges.push_back(data_range_of(JsonField(entry)));
+  const std::int64_t end = require_no_gaps(std::move(ranges));
   require_data_bytes(file.size() - data_offset, end);
   require_format(end == file.size() - data_offset, "bytes follow its last tensor");
 
-  const nlohmann::json& entry = chosen_tensor(tensors, name);
-  const std::string dtype = text_at(entry, "dtype");
+  const JsonField entry(chosen_tensor(tensors, name));
+  const std::string dtype = entry["dtype"].text();
   const Range data = data_range_of(entry);
   MatrixHeader matrix{.type = float_type_named({"F16", "BF16", "F32", "F64"}, dtype, dtype),
                       .offset = data_offset + data.begin};
-  require_format(set_matrix_shape(counts_at(entry, "shape"), matrix) == data.size(),
+  require_format(set_matrix_shape(entry["shape"].counts(), matrix) == data.size(),
                  "the tensor's bytes do not match its shape");
   return matrix;
 }
 
 }  // namespace
+
+NpyHeader parse_npy_header(std::string_view text) {
+  PythonLiterals literals(text);
+  NpyHeader header;
+  std::set<std::string> keys;
+  literals.expect("{");
+  literals.items_until("}", [&] {
+    const std::string key = literals.string();
+    require_format(keys.insert(key).second, kMalformedNpy);
+    literals.expect(":");
+    if (key == "descr") {
+      require_format(!literals.accept("["), "it holds records, not floats");
+      header.descr = literals.string();
+    } else if (key == "fortran_order") {
+      header.fortran_order = literals.boolean();
+    } else {
+      require_format(key == "shape", kMalformedNpy);
+      literals.expect("(");
+      literals.items_until(")", [&] { header.shape.push_back(literals.count()); });
+    }
+  });
+  require_format(keys.size() == 3 && literals.at_end(), kMalformedNpy);
+  return header;
+}
 
 MatrixHeader read_matrix_header(FileReader& file, const std::string& tensor) {
   require_format(file.size() > 0, "it is empty");

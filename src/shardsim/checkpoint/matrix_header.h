@@ -2,6 +2,8 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
+#include <vector>
 
 #include "shardsim/os/file_system.h"
 
@@ -27,5 +29,14 @@ struct MatrixHeader {
 /// else of it. `tensor` names one of a safetensors file's tensors, and may be empty if there is
 /// just one. Throws FormatError unless that is a matrix of floats that lies wholly in the file.
 [[nodiscard]] MatrixHeader read_matrix_header(FileReader& file, const std::string& tensor);
+
+struct NpyHeader {
+  std::string descr;  ///< Such as "<f4".
+  bool fortran_order = false;
+  std::vector<std::int64_t> shape;
+};
+
+/// `text` is a Python dictionary with these three keys, in any order. Throws FormatError.
+[[nodiscard]] NpyHeader parse_npy_header(std::string_view text);
 
 }  // namespace shardsim::io

@@ -12,7 +12,7 @@
 
 #include "shardsim/checkpoint/checkpoint_types.h"
 #include "shardsim/checkpoint/matrix_header.h"
-#include "shardsim/checkpoint/row_list.h"
+#include "shardsim/checkpoint/saved_rows.h"
 #include "shardsim/checkpoint/shared_outcome.h"
 #include "shardsim/core/half.h"
 #include "shardsim/os/format_error.h"

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "shardsim/checkpoint/checkpoint_writer.h"
-#include "shardsim/os/directory_lock.h"
+#include "shardsim/os/file_system.h"
 #include "shardsim/os/interruption.h"
 
 namespace shardsim {

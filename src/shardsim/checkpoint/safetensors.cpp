@@ -4,9 +4,11 @@
 
 #include <algorithm>
 #include <array>
+#include <nlohmann/json.hpp>
+#include <utility>
 
-#include "shardsim/core/index.h"
-#include "shardsim/os/untrusted_json.h"
+#include "shardsim/os/format_error.h"
+#include "shardsim/os/json_field.h"
 
 namespace shardsim::io {
 namespace {
@@ -14,11 +16,11 @@ namespace {
 constexpr std::array<std::string_view, 3> kDtypeNames = {"I64", "F32", "F16"};
 constexpr const char* kMetadataKey = "__metadata__";
 
-TensorEntry parse_entry(const nlohmann::json& json) {
-  const auto* const dtype = std::ranges::find(kDtypeNames, text_at(json, "dtype"));
+TensorEntry parse_entry(const JsonField& json) {
+  const auto* const dtype = std::ranges::find(kDtypeNames, json["dtype"].text());
   require_format(dtype != kDtypeNames.end(), "a tensor is not I64, F32 or F16");
-  TensorEntry entry{static_cast<Dtype>(dtype - kDtypeNames.begin()), counts_at(json, "shape")};
-  const std::vector<std::int64_t> offsets = counts_at(json, "data_offsets");
+  TensorEntry entry{static_cast<Dtype>(dtype - kDtypeNames.begin()), json["shape"].counts()};
+  const std::vector<std::int64_t> offsets = json["data_offsets"].counts();
   require_format(offsets.size() == 2 && offsets[1] - offsets[0] == entry.size_bytes(),
                  "a tensor's bytes do not match its shape");
   entry.offset = offsets[0];
@@ -61,22 +63,27 @@ std::string encode_header(const std::vector<std::pair<std::string, TensorEntry>>
   return text.insert(0, size.data(), size.size());
 }
 
+std::int64_t require_no_gaps(std::vector<Range> extents) {
+  std::ranges::sort(extents, {}, [](Range range) { return std::pair(range.begin, range.end); });
+  std::int64_t end = 0;
+  for (const Range range : extents) {
+    require_format(range.begin == std::exchange(end, range.end),
+                   "its tensors overlap or leave a gap");
+  }
+  return end;
+}
+
 TensorEntries parse_header(std::string_view header, std::int64_t file_size) {
   const nlohmann::json json = parse_json_object(header);
   const std::int64_t data_offset = kHeaderSizeBytes + count_of(header);
   TensorEntries entries;
-  std::vector<std::pair<std::int64_t, std::int64_t>> extents;
+  std::vector<Range> extents;
   for (const auto& item : json.items()) {
     if (item.key() == kMetadataKey) continue;
-    const TensorEntry& entry = entries[item.key()] = parse_entry(item.value());
-    extents.emplace_back(entry.offset, entry.offset + entry.size_bytes());
+    const TensorEntry& entry = entries[item.key()] = parse_entry(JsonField(item.value()));
+    extents.push_back({entry.offset, entry.offset + entry.size_bytes()});
   }
-  std::ranges::sort(extents);
-  std::int64_t covered = 0;
-  for (const auto& [begin, end] : extents) {
-    require_format(begin == covered, "its tensors overlap or leave a gap");
-    covered = end;
-  }
+  const std::int64_t covered = require_no_gaps(std::move(extents));
   require_format(covered == file_size - data_offset, "its tensors do not end where it does");
   for (auto& entry : entries) entry.second.offset += data_offset;
   return entries;

@@ -7,6 +7,8 @@
 #include <string_view>
 #include <vector>
 
+#include "shardsim/core/index.h"
+
 // A safetensors file is the size of a JSON header in 8 little-endian bytes, that header, and the
 // tensors' little-endian, row-major elements, with no gap.
 namespace shardsim::io {
@@ -37,6 +39,9 @@ using TensorEntries = std::map<std::string, TensorEntry>;
 /// are ignored. A key that is reserved, repeated or not UTF-8 is a FormatError.
 [[nodiscard]] std::string encode_header(
     const std::vector<std::pair<std::string, TensorEntry>>& tensors);
+
+/// Throws FormatError unless the tensors' bytes lie end to end from 0. Returns their end.
+[[nodiscard]] std::int64_t require_no_gaps(std::vector<Range> extents);
 
 /// `header` is the JSON alone. Throws FormatError unless the tensors exactly fill the rest of a
 /// file of `file_size` bytes.

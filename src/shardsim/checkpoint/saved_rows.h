@@ -1,14 +1,16 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <map>
+#include <numeric>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "shardsim/checkpoint/checkpoint_codec.h"
 #include "shardsim/checkpoint/checkpoint_reader.h"
-#include "shardsim/checkpoint/row_list.h"
 #include "shardsim/core/initial_weights.h"
 #include "shardsim/kernels/row_store.h"
 
@@ -27,6 +29,37 @@ inline constexpr std::array kValueFields = {ShardField::Weight, ShardField::Mome
   const std::int64_t begin = std::max(a.begin, b.begin);
   return {begin, std::max(begin, std::min(a.end, b.end))};
 }
+
+/// Ascending global rows of a shard: all of them, which costs no memory, or just those listed.
+struct RowList {
+  Range shard;
+  std::optional<std::vector<std::int64_t>> listed;
+
+  [[nodiscard]] std::int64_t size() const { return listed ? count_of(*listed) : shard.size(); }
+
+  /// The position in the list of a row of the shard, or kNoRow.
+  [[nodiscard]] std::int64_t place_of(std::int64_t row) const {
+    if (!listed) return row - shard.begin;
+    const auto found = std::ranges::lower_bound(*listed, row);
+    return found != listed->end() && *found == row ? found - listed->begin() : kNoRow;
+  }
+
+  /// Calls `visit(rows)` on parts whose values, `width` to a row, take about a mebibyte.
+  template <typename Visit>
+  void for_each_chunk(std::int64_t width, const Visit& visit) const {
+    const std::int64_t chunk_size = std::max<std::int64_t>((std::int64_t{1} << 18) / width, 1);
+    std::vector<std::int64_t> rows;
+    for (std::int64_t first = 0; first < size(); first += count_of(rows)) {
+      rows.resize(std::min(chunk_size, size() - first));
+      if (listed) {
+        std::copy_n(listed->begin() + first, rows.size(), rows.begin());
+      } else {
+        std::iota(rows.begin(), rows.end(), shard.begin + first);
+      }
+      visit(rows);
+    }
+  }
+};
 
 /// One saved table, read by global row and column whatever its shards were.
 class SavedRows {
@@ -49,7 +82,7 @@ class SavedRows {
 
   [[nodiscard]] const RowList& held_rows(Place place);
   [[nodiscard]] ShardCounters counters(std::int64_t replica, std::int64_t row_shard);
-  /// One of kValueFields of ascending rows. A row that was not held has its first values. State
+  /// One of kValueFields of ascending rows. A row that was not held has its initial values. State
   /// that is kept per row is the mean, over `columns`, of the value of each column's saved block.
   [[nodiscard]] std::vector<float> read(std::int64_t replica, ShardField field,
                                         std::span<const std::int64_t> rows, Range columns);

@@ -8,7 +8,7 @@
 
 #include "shardsim/collision/collision.h"
 #include "shardsim/embedding/table_shard.h"
-#include "shardsim/plan/route_rule.h"
+#include "shardsim/plan/routing.h"
 
 namespace shardsim::io {
 namespace {
@@ -116,7 +116,8 @@ ShardLoader::ShardLoader(CheckpointReader& reader, const CheckpointCodec& codec,
   }
 }
 
-// Only a remapper knows. Without this trial, resharding would write what no load accepts.
+// Only a remapper can tell whether it accepts the state. Without trying one here, resharding could
+// write a checkpoint that no load accepts.
 void ShardLoader::require_possible_state(std::uint64_t seed) const {
   RemapperState state = counters_.collision;
   for (Resident& resident : state.residents) resident.row -= shard_->rows.begin;

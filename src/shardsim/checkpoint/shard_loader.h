@@ -24,7 +24,7 @@ class ShardLoader {
   ShardLoader(CheckpointReader& reader, const CheckpointCodec& codec,
               const EmbeddingsConfig& config, const ShardingPlan& plan, ShardAddress address);
 
-  /// The rows that may have left their first values.
+  /// The rows that may differ from their initial values.
   [[nodiscard]] const RowList& rows() const { return rows_; }
   [[nodiscard]] const ShardCounters& counters() const { return counters_; }
   /// One of kValueFields that the table has, of ascending rows of the shard.

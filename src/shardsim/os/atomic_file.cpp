@@ -8,10 +8,12 @@
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
+#include <set>
 #include <system_error>
 #include <utility>
 
 #include "shardsim/core/error.h"
+#include "shardsim/os/descriptor.h"
 
 namespace shardsim {
 namespace {
@@ -66,10 +68,8 @@ std::string claim_draft_name(const std::string& target, Create create) {
 
 // Makes a rename last through a power cut. Some file systems cannot, and the file is in place.
 void sync_folder(const std::string& folder) {
-  const int descriptor = ::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-  if (descriptor < 0) return;
-  ::fsync(descriptor);
-  ::close(descriptor);
+  const Descriptor opened(::open(folder.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (opened.get() >= 0) ::fsync(opened.get());
 }
 
 }  // namespace
@@ -94,12 +94,9 @@ AtomicFile::AtomicFile(std::string path) : path_(std::move(path)) {
   }
   target_ = without_links(path_);
   if (exists) kept_mode_ = existing.st_mode & ACCESSPERMS;
-  if (open_nameless_draft()) {
-    keep_mode();
-    return;
-  }
-  // As on NFS. A draft with a name holds signals back, so it is only tried now, and made when there
-  // is something to write.
+  if (open_nameless_draft()) return;
+  // Some file systems, such as NFS, have no nameless files. A named draft holds signals back, so
+  // this one only tests the path, and the real one is made when there is something to write.
   open_named_draft();
   drop_draft();
   is_draft_put_off_ = true;
@@ -121,11 +118,6 @@ void AtomicFile::open_named_draft() {
     return descriptor_ >= 0;
   });
   if (draft_.empty()) fail_to_write(path_, errno);
-  keep_mode();
-}
-
-void AtomicFile::keep_mode() const {
-  if (kept_mode_) ::fchmod(descriptor_, *kept_mode_);
 }
 
 void AtomicFile::drop_draft() {
@@ -137,6 +129,7 @@ void AtomicFile::drop_draft() {
 void AtomicFile::require_open() {
   if (std::exchange(is_draft_put_off_, false)) open_named_draft();
   SHARDSIM_ASSERT(descriptor_ >= 0);
+  if (kept_mode_) ::fchmod(descriptor_, *std::exchange(kept_mode_, std::nullopt));
 }
 
 void AtomicFile::name_draft() {
@@ -151,11 +144,7 @@ void AtomicFile::name_draft() {
 void AtomicFile::write(std::string_view bytes) {
   require_open();
   if (hold_) refuse_if_interrupted();
-  while (!bytes.empty()) {
-    const ssize_t written = ::write(descriptor_, bytes.data(), bytes.size());
-    if (written < 0 && errno != EINTR) fail_to_write(path_, errno);
-    if (written > 0) bytes.remove_prefix(static_cast<std::size_t>(written));
-  }
+  if (!write_all(descriptor_, bytes)) fail_to_write(path_, errno);
 }
 
 void AtomicFile::commit() {
@@ -170,6 +159,83 @@ void AtomicFile::commit() {
   draft_.clear();
   hold_.reset();
   sync_folder(folder_of(target_));
+}
+
+void publish_files(FileSystem& files, const std::vector<FinishedFile>& finished) {
+  refuse_if_interrupted();
+  std::set<std::string> folders;
+  for (const FinishedFile& file : finished)
+    folders.insert(file.path.substr(0, file.path.rfind('/')));
+  for (const std::string& folder : folders) files.make_directory(folder);
+  const auto sync_folders = [&] {
+    for (const std::string& folder : folders) files.sync_directory(folder);
+  };
+  for (const FinishedFile& file : finished) {
+    if (file.is_index && files.open(file.path)) files.remove(file.path);
+  }
+  sync_folders();
+  for (const bool is_index : {false, true}) {
+    for (const FinishedFile& file : finished) {
+      if (file.is_index == is_index) files.rename(file.draft_path, file.path);
+    }
+    sync_folders();
+  }
+}
+
+StagedFiles::StagedFiles(Workspace workspace, const std::string& role)
+    : workspace_(std::move(workspace)), draft_prefix_(".draft-" + role + "-") {
+  FileSystem& files = *workspace_.files;
+  locks_ = lock_directories(files, {.written = workspace_.directory});
+  for (const std::string& name : files.list(workspace_.directory)) {
+    if (name.starts_with(draft_prefix_)) files.remove(workspace_.path_of(name));
+  }
+  draft_prefix_ += workspace_.owner + "-";
+}
+
+StagedFiles::~StagedFiles() {
+  for (const Draft& draft : drafts_) {
+    try {
+      const std::string path = draft_path(draft.name);
+      if (workspace_.files->open(path)) workspace_.files->remove(path);
+    } catch (const std::exception&) {
+      continue;  // The next run removes it.
+    }
+  }
+}
+
+FileWriter& StagedFiles::create(const std::string& name) {
+  if (!hold_) hold_.emplace();
+  drafts_.push_back({name, workspace_.files->create(draft_path(name))});
+  return *drafts_.back().writer;
+}
+
+std::string StagedFiles::draft_path(const std::string& name) const {
+  return workspace_.path_of(draft_prefix_ + name.substr(name.rfind('/') + 1));
+}
+
+void StagedFiles::commit() {
+  std::vector<FinishedFile> finished;
+  for (Draft& draft : drafts_) {
+    draft.writer.reset();
+    finished.push_back(
+        {draft_path(draft.name), workspace_.path_of(draft.name), !draft.name.ends_with(".bin")});
+  }
+  publish_files(*workspace_.files, finished);
+  drafts_.clear();
+  locks_ = {};
+  hold_.reset();
+}
+
+void remove_leftovers(const Workspace& workspace) {
+  try {
+    for (const std::string& name : workspace.files->list(workspace.directory)) {
+      const bool is_temporary = name.starts_with(".draft-") || name.starts_with(".spool-");
+      if (!is_temporary || name.find("-" + workspace.owner) == std::string::npos) continue;
+      workspace.files->remove(workspace.path_of(name));
+    }
+  } catch (const std::runtime_error&) {
+    return;  // There may be no folder yet.
+  }
 }
 
 }  // namespace shardsim

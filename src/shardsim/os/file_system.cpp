@@ -8,6 +8,8 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
+#include <cstdlib>
 #include <filesystem>
 #include <mutex>
 #include <optional>
@@ -17,6 +19,7 @@
 #include <utility>
 
 #include "shardsim/core/error.h"
+#include "shardsim/os/descriptor.h"
 #include "shardsim/os/interruption.h"
 
 namespace shardsim {
@@ -37,56 +40,42 @@ namespace {
 class LocalFile final : public FileWriter, public FileReader {
  public:
   /// Takes what open(2) returned.
-  LocalFile(int descriptor, std::string path) : descriptor_(descriptor), path_(std::move(path)) {
-    if (descriptor_ < 0) fail_file_call("open", path_);
+  LocalFile(int descriptor, std::string path) : file_(descriptor), path_(std::move(path)) {
+    if (descriptor < 0) fail_file_call("open", path_);
   }
-  LocalFile(const LocalFile&) = delete;
-  LocalFile& operator=(const LocalFile&) = delete;
-  ~LocalFile() override { ::close(descriptor_); }
 
   std::int64_t write_some(std::string_view bytes) override {
     refuse_if_interrupted();
-    for (std::string_view rest = bytes; !rest.empty();) {
-      const ssize_t count = ::write(descriptor_, rest.data(), rest.size());
-      if (count < 0 && errno == EINTR) continue;
-      if (count <= 0) take_back_and_fail(count == 0 ? ENOSPC : errno);
-      rest.remove_prefix(count);
-    }
+    if (!write_all(file_.get(), bytes)) take_back_and_fail(errno);
     written_bytes_ += std::ssize(bytes);
     return std::ssize(bytes);
   }
 
   void sync() override {
     // Some file systems cannot sync a directory, and say so with EINVAL.
-    if (::fsync(descriptor_) != 0 && errno != EINVAL) fail_file_call("sync", path_);
+    if (::fsync(file_.get()) != 0 && errno != EINVAL) fail_file_call("sync", path_);
   }
 
   [[nodiscard]] std::int64_t size() const override {
     struct stat status {};
-    if (::fstat(descriptor_, &status) != 0) fail_file_call("read", path_);
+    if (::fstat(file_.get(), &status) != 0) fail_file_call("read", path_);
     return status.st_size;
   }
 
   bool read(std::int64_t offset, std::span<char> bytes) override {
-    while (!bytes.empty()) {
-      const ssize_t count = ::pread(descriptor_, bytes.data(), bytes.size(), offset);
-      if (count == 0) return false;
-      if (count < 0 && errno == EINTR) continue;
-      if (count < 0) fail_file_call("read", path_);
-      bytes = bytes.subspan(count);
-      offset += count;
-    }
-    return true;
+    if (read_all(file_.get(), bytes, offset)) return true;
+    if (errno != 0) fail_file_call("read", path_);
+    return false;
   }
 
  private:
   // A log that meets a full disk then still ends with a whole record.
   [[noreturn]] void take_back_and_fail(int error) const {
-    if (::ftruncate(descriptor_, written_bytes_) == 0) ::lseek(descriptor_, 0, SEEK_END);
+    if (::ftruncate(file_.get(), written_bytes_) == 0) ::lseek(file_.get(), 0, SEEK_END);
     fail_file_call("write", path_, error);
   }
 
-  int descriptor_;
+  Descriptor file_;
   std::string path_;
   std::int64_t written_bytes_ = 0;
 };
@@ -207,11 +196,41 @@ class LocalFileSystem final : public FileSystem {
   }
 };
 
+std::optional<DirectoryLocks> try_lock_directories(FileSystem& files, const DirectoryUse& use) {
+  DirectoryLocks locks;
+  if (use.written) {
+    locks.written = files.try_lock(*use.written, LockMode::Exclusive);
+    if (!locks.written) return std::nullopt;
+  }
+  std::error_code absent;
+  if (use.read && !std::filesystem::equivalent(*use.read, use.written.value_or(""), absent)) {
+    locks.read = files.try_lock(*use.read, LockMode::Shared);
+    if (!locks.read) return std::nullopt;
+  }
+  return locks;
+}
+
 }  // namespace
 
 FileSystem& local_file_system() {
   static LocalFileSystem files;
   return files;
+}
+
+DirectoryLocks lock_directories(FileSystem& files, const DirectoryUse& use) {
+  if (use.written) files.make_directory(*use.written);
+  while (true) {
+    if (std::optional<DirectoryLocks> locks = try_lock_directories(files, use)) {
+      return std::move(*locks);
+    }
+    refuse_if_interrupted();
+    std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  }
+}
+
+std::string temporary_folder() {
+  const char* const folder = std::getenv("TMPDIR");
+  return folder != nullptr && *folder != '\0' ? folder : "/tmp";
 }
 
 }  // namespace shardsim

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -61,7 +62,7 @@ class FileSystem {
   /// Makes the names created, renamed and removed so far survive a crash.
   virtual void sync_directory(const std::string& directory) = 0;
 
-  /// Null if another holder is in the way; directory_lock.h waits. It changes no file, and a
+  /// Null if another holder is in the way; `lock_directories` waits. It changes no file, and a
   /// directory that is missing is left for the next call to report.
   [[nodiscard]] virtual std::unique_ptr<DirectoryLock> try_lock(const std::string& directory,
                                                                 LockMode mode) = 0;
@@ -69,5 +70,36 @@ class FileSystem {
 
 /// The machine's own. Any thread may use it.
 [[nodiscard]] FileSystem& local_file_system();
+
+struct DirectoryUse {
+  std::optional<std::string> read;     ///< Shared with other readers.
+  std::optional<std::string> written;  ///< Made if it is missing. It may be the same as `read`.
+};
+
+struct DirectoryLocks {
+  std::unique_ptr<DirectoryLock> read;
+  std::unique_ptr<DirectoryLock> written;
+};
+
+/// Waits until it has both locks. It holds neither while it waits, so two jobs that each read what
+/// the other writes cannot deadlock. Of the ranks of a job, only one may call it.
+[[nodiscard]] DirectoryLocks lock_directories(FileSystem& files, const DirectoryUse& use);
+
+/// The folder that results go to, which also takes whatever does not stay in memory.
+struct Workspace {
+  FileSystem* files = &local_file_system();
+  std::string directory;
+  /// Part of the names of temporary files. Processes that share the folder need different ones.
+  std::string owner = "0";
+  /// How many values are sent or written at a time. Every buffer is a small multiple of it.
+  std::int64_t batch_size = std::int64_t{1} << 16;
+
+  [[nodiscard]] std::string path_of(const std::string& name) const {
+    return directory.ends_with('/') ? directory + name : directory + "/" + name;
+  }
+};
+
+/// $TMPDIR, or /tmp if that is not set.
+[[nodiscard]] std::string temporary_folder();
 
 }  // namespace shardsim

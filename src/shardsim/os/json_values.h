@@ -4,9 +4,9 @@
 #include <optional>
 #include <string>
 
-// For the source files that write JSON. No header may include this one, or its users would need
-// nlohmann-json.
-namespace shardsim::sim {
+// For the source files that write JSON. No public header may include this one, or its users would
+// need nlohmann-json.
+namespace shardsim {
 
 using Json = nlohmann::ordered_json;
 
@@ -29,10 +29,6 @@ Json array_of(const Items& items, Convert convert) {
   return array;
 }
 
-struct DataSummary;
-/// What every document has under "data". It is defined in data_summary.cpp.
-[[nodiscard]] Json data_summary_json(const DataSummary& summary);
-
 /// Warnings, or things that went unchecked.
 template <typename Notes>
 Json notes_json(const Notes& notes) {
@@ -41,4 +37,4 @@ Json notes_json(const Notes& notes) {
   });
 }
 
-}  // namespace shardsim::sim
+}  // namespace shardsim

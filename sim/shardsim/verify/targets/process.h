@@ -1,29 +1,16 @@
 #pragma once
 
-#include <sys/types.h>
-
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "shardsim/os/subprocess.h"
+
 namespace shardsim::sim::targets {
-
-class Descriptor {
- public:
-  explicit Descriptor(int number = -1) : number_(number) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() { reset(); }
-
-  [[nodiscard]] int get() const { return number_; }
-  void reset(int number = -1);
-
- private:
-  int number_;
-};
 
 enum class Response : std::uint8_t { Line, Death, Silence, Flood };
 
@@ -33,9 +20,7 @@ struct Exchange {
 };
 
 /// A program that answers each line on its standard input with one on its standard output.
-///
-/// It runs in a process group of its own, under a guardian that kills the group when the program
-/// ends, or when this object or this process does, even by SIGKILL.
+/// Neither it nor its children outlive this object.
 class LineProcess {
  public:
   /// Appends all that is said to the file at `log_path`, unless that is empty. Throws
@@ -56,17 +41,15 @@ class LineProcess {
   void read_errors();
   [[nodiscard]] Exchange give_up(Response response, const std::string& what);
   [[nodiscard]] Exchange take_line(std::size_t end);
-  /// Returns the program's wait status.
-  int end(bool at_once);
+  Termination end(bool at_once);
   void log(std::string_view prefix, std::string_view text) const;
 
   Descriptor input_;
   Descriptor input_reader_;  ///< Held open, so that writing to a dead program raises no SIGPIPE.
   Descriptor output_;
   Descriptor errors_;
-  Descriptor lifeline_;
   Descriptor log_;
-  pid_t watchdog_ = -1;
+  std::unique_ptr<Subprocess> process_;
   std::string unread_;
   std::string error_tail_;
   std::size_t error_bytes_ = 0;  ///< Since the last request.

@@ -8,7 +8,7 @@
 
 #include "shardsim/comm/communicator.h"
 #include "shardsim/data/analyzer/indexed_dataset.h"
-#include "shardsim/data/analyzer/record_sorter.h"
+#include "shardsim/os/external_sort.h"
 
 namespace shardsim::analysis {
 

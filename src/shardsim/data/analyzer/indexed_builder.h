@@ -6,9 +6,12 @@
 #include <vector>
 
 #include "shardsim/data/analyzer/indexed_dataset.h"
-#include "shardsim/data/analyzer/staged_files.h"
+#include "shardsim/os/atomic_file.h"
+#include "shardsim/os/spool.h"
 
 namespace shardsim::analysis {
+
+using shardsim::StagedFiles;
 
 /// Writes an indexed dataset of any length in bounded memory. Each call that adds elements is one
 /// write, so add many items at a time. A value that the type cannot hold, which DeepSpeed would

@@ -7,7 +7,7 @@
 
 #include "shardsim/core/error.h"
 #include "shardsim/core/text.h"
-#include "shardsim/os/format_version.h"
+#include "shardsim/os/format_error.h"
 
 namespace shardsim::analysis {
 namespace {

@@ -5,13 +5,25 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "shardsim/core/index.h"
-#include "shardsim/data/analyzer/indexed_format.h"
 #include "shardsim/os/file_system.h"
+#include "shardsim/os/packed_integers.h"
 
+// DeepSpeed's indexed dataset: a list of integer arrays, the items, in two files. PREFIX.bin has
+// the elements back to back. PREFIX.idx has, without padding:
+//
+//   the magic, u64 version, u8 type, u64 item count N, u64 document count D,
+//   N i32 lengths in elements, N i64 offsets in bytes, D i64 document boundaries in items.
 namespace shardsim::analysis {
+
+using shardsim::IntegerType;
+
+inline constexpr std::string_view kIndexMagic{"MMIDIDX\0\0", 9};
+inline constexpr std::int64_t kIndexVersion = 1;
+inline constexpr std::int64_t kIndexHeaderBytes = 34;
 
 using BatchSink = std::function<void(std::span<const std::int64_t>)>;
 

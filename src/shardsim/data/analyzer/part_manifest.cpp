@@ -4,17 +4,16 @@
 
 #include <limits>
 #include <map>
+#include <nlohmann/json.hpp>
 
 #include "shardsim/core/error.h"
 #include "shardsim/core/text.h"
 #include "shardsim/data/analyzer/measures.h"
-#include "shardsim/os/format_version.h"
-#include "shardsim/os/untrusted_json.h"
+#include "shardsim/os/format_error.h"
+#include "shardsim/os/json_field.h"
 
 namespace shardsim::analysis {
 namespace {
-
-using nlohmann::json;
 
 constexpr std::int64_t kPartFormat = 1;
 constexpr std::uint64_t kMostWorkers = std::numeric_limits<std::int32_t>::max();
@@ -35,43 +34,40 @@ std::string data_of(const Job& job) {
                      job.samples->digest());
 }
 
-void require_same_job(const Job& job, std::int32_t id, const json& manifest) {
+void require_same_job(const Job& job, std::int32_t id, const io::JsonField& manifest) {
   for (const auto& [key, ours] : settings_of(job)) {
-    const std::string theirs = io::text_at(manifest, key);
+    const std::string theirs = manifest[key].text();
     if (theirs == ours) continue;
     refuse_part(job, id, fmt::format("was made with {} {}, not {}", key, theirs, ours));
   }
-  const std::string data = io::text_at(manifest, "data");
+  const std::string data = manifest["data"].text();
   if (data == data_of(job)) return;
   refuse_part(job, id,
               fmt::format("is stale or of other data: it is from {}, and the data is now {}", data,
                           data_of(job)));
 }
 
-PartManifest parse_part(const Job& job, std::int32_t id, const json& manifest) {
-  const std::int64_t format = io::count_at(manifest, "format");
+PartManifest parse_part(const Job& job, std::int32_t id, const io::JsonField& manifest) {
+  const std::int64_t format = manifest["format"].count();
   io::refuse_newer_format(format, kPartFormat,
                           {escape_controls(job.workspace.path_of(part_stem(id) + ".json"))});
   io::require_format(format == kPartFormat, "its format is unknown");
   require_same_job(job, id, manifest);
-  const std::int64_t count = io::count_at(manifest, "num_workers");
-  const std::int64_t own_id = io::count_at(manifest, "worker_id");
+  const std::int64_t count = manifest["num_workers"].count();
+  const std::int64_t own_id = manifest["worker_id"].count();
   io::require_format(own_id < count && static_cast<std::uint64_t>(count) <= kMostWorkers,
                      "its worker is out of range");
   if (own_id != id) refuse_part(job, id, fmt::format("is a copy of worker {}'s", own_id));
-  PartManifest part{
-      .worker = {id, static_cast<std::int32_t>(count)},
-      .share = {io::count_at(manifest, "first_sample"), io::count_at(manifest, "end_sample")},
-      .note = manifest.contains("note") ? io::text_at(manifest, "note") : "",
-      .id_counts = io::counts_at(manifest, "id_counts"),
-      .longest_bags = io::counts_at(manifest, "longest_bags"),
-      .checksum =
-          io::member_of(manifest, "checksum", json::value_t::number_unsigned).get<std::uint64_t>()};
+  PartManifest part{.worker = {id, static_cast<std::int32_t>(count)},
+                    .share = {manifest["first_sample"].count(), manifest["end_sample"].count()},
+                    .note = manifest["note"].is_given() ? manifest["note"].text() : "",
+                    .id_counts = manifest["id_counts"].counts(),
+                    .longest_bags = manifest["longest_bags"].counts(),
+                    .checksum = manifest["checksum"].unsigned_integer()};
   part.sample_count = part.share.size();
   if (job.samples->is_split_by_file()) {
-    part.share = {io::count_at(manifest, "first_file"), io::count_at(manifest, "end_file")};
-    part.share_digest = io::member_of(manifest, "files_digest", json::value_t::number_unsigned)
-                            .get<std::uint64_t>();
+    part.share = {manifest["first_file"].count(), manifest["end_file"].count()};
+    part.share_digest = manifest["files_digest"].unsigned_integer();
   }
   const std::size_t feature_count = job.samples->feature_names().size();
   io::require_format(
@@ -88,7 +84,7 @@ std::optional<PartManifest> read_part(const Job& job, std::int32_t id) {
     io::require_format(file->size() <= kMostBytes, "its manifest is far too long");
     std::string text(file->size(), '\0');
     io::require_format(file->read(0, text), "its manifest is cut short");
-    return parse_part(job, id, io::parse_json_object(text));
+    return parse_part(job, id, io::JsonField(io::parse_json_object(text)));
   } catch (const io::FormatError& error) {
     refuse_part(job, id, std::string("is damaged: ") + error.what());
   }
@@ -142,15 +138,15 @@ std::uint64_t digest_of_files_read(const Job& job, Range share) {
 }
 
 std::string part_manifest_text(const Job& job, const PartManifest& part) {
-  json manifest = {{"format", kPartFormat},
-                   {"data", data_of(job)},
-                   {"worker_id", part.worker.id},
-                   {"num_workers", part.worker.count},
-                   {"first_sample", part.share.begin},
-                   {"end_sample", part.share.end},
-                   {"id_counts", part.id_counts},
-                   {"longest_bags", part.longest_bags},
-                   {"checksum", part.checksum}};
+  nlohmann::json manifest = {{"format", kPartFormat},
+                             {"data", data_of(job)},
+                             {"worker_id", part.worker.id},
+                             {"num_workers", part.worker.count},
+                             {"first_sample", part.share.begin},
+                             {"end_sample", part.share.end},
+                             {"id_counts", part.id_counts},
+                             {"longest_bags", part.longest_bags},
+                             {"checksum", part.checksum}};
   if (job.samples->is_split_by_file()) {
     // The worker does not know how many samples come before its files.
     manifest.update({{"first_sample", 0},

@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "shardsim/core/hash.h"
-#include "shardsim/data/analyzer/metric_files.h"
 #include "shardsim/data/analyzer/part_manifest.h"
 #include "shardsim/data/analyzer/results.h"
 #include "shardsim/device/cpu_device.h"
@@ -138,7 +137,7 @@ Range write_part(const Job& job, Worker worker) {
   part.sample_count = measured.sample_count;
   part.note = measured.note;
   part.checksum = first_checksum(part);
-  // Only now, so that workers wait for each other's writing and not for their measuring.
+  // This takes the folder's lock, so it comes late: workers can then measure at the same time.
   StagedFiles staged(own.workspace, role);
   for (const MetricValues& metric : measured.metrics) write_part_values(staged, metric, part);
   write_part_tallies(own, staged, measured.tallies, part);

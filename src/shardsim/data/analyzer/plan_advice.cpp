@@ -7,6 +7,7 @@
 #include "shardsim/core/error.h"
 #include "shardsim/core/names.h"
 #include "shardsim/core/text.h"
+#include "shardsim/core/traits.h"
 #include "shardsim/plan/estimate.h"
 #include "shardsim/plan/planner.h"
 #include "shardsim/plan/table_cut.h"
@@ -81,7 +82,7 @@ std::vector<const FeatureProfile*> measured_features(const TableConfig& table,
 }
 
 // Each shard is estimated as a table of its own, with the bag length that would send it as many
-// ids, were they spread evenly, as it really gets.
+// evenly spread ids as it really gets.
 MeasuredPlan rate_plan(ShardingPlan plan, const EmbeddingsConfig& config,
                        const std::vector<RowTraffic>& traffic) {
   EmbeddingsConfig shard_config = config;
@@ -120,7 +121,7 @@ std::vector<TableConfig> answers_to_skew(const TableConfig& table, const TablePl
       whole_rows.sharding_types.push_back(static_cast<ShardingType>(type));
     }
   }
-  std::erase_if(whole_rows.sharding_types, planning::splits_rows);
+  std::erase_if(whole_rows.sharding_types, splits_rows);
   if (whole_rows.sharding_types.empty()) return {balanced};
   return {whole_rows, balanced};
 }

@@ -6,9 +6,11 @@
 #include <string>
 #include <vector>
 
-#include "shardsim/data/analyzer/spool.h"
+#include "shardsim/os/spool.h"
 
 namespace shardsim::analysis {
+
+using shardsim::Workspace;
 
 /// One feature's bags of consecutive samples.
 struct Column {

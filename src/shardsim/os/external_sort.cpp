@@ -1,15 +1,13 @@
-#include "shardsim/data/analyzer/record_sorter.h"
+#include "shardsim/os/external_sort.h"
 
-#include <algorithm>
-#include <functional>
 #include <numeric>
 
 #include "shardsim/core/error.h"
 
-namespace shardsim::analysis {
+namespace shardsim {
 
 RecordSorter::RecordSorter(const Workspace& workspace)
-    : run_length_(2 * workspace.batch_size), spool_(workspace) {}
+    : run_length_(2 * workspace.batch_size), runs_(Spool(workspace)) {}
 
 std::vector<std::int64_t> RecordSorter::take(std::int64_t count) {
   SHARDSIM_ASSERT(count <= size_);
@@ -21,21 +19,18 @@ std::vector<std::int64_t> RecordSorter::take(std::int64_t count) {
   size_ -= count;
   std::vector<std::int64_t> records(2 * count);
   for (auto next = records.begin(); next != records.end();) {
-    const auto [key, index] = heads_.front();
-    Run& run = runs_[index];
-    for (; run.values_left > 0 && next != records.end(); --run.values_left) {
+    auto& group = runs_.front();
+    const auto [key] = group.key;
+    for (; group.values_left > 0 && next != records.end(); --group.values_left) {
       *next++ = key;
-      *next++ = run.numbers.get();
+      *next++ = group.values.get();
     }
-    if (run.values_left > 0) break;
-    std::pop_heap(heads_.begin(), heads_.end(), std::greater());
-    heads_.pop_back();
-    start_next_key(index);
+    if (group.values_left == 0) runs_.pop();
   }
   return records;
 }
 
-// By the digits of a key's distance from the least, so a metric's few values take one pass or two.
+// It sorts by each key's distance from the least, so keys of a narrow range take few passes.
 void RecordSorter::radix_sort() {
   constexpr unsigned kDigitBits = 8;
   constexpr std::size_t kDigitCount = std::size_t{1} << kDigitBits;
@@ -62,37 +57,15 @@ void RecordSorter::radix_sort() {
 }
 
 void RecordSorter::end_run() {
-  // The merge holds a block of every run, so they are small.
-  constexpr std::size_t kBlockLength = 1024;
   radix_sort();
-  const std::int64_t begin = spool_.position();
-  std::vector<std::int64_t> block;
-  const auto put = [&](std::int64_t number) {
-    if (block.size() == kBlockLength) {
-      spool_.append(block);
-      block.clear();
-    }
-    block.push_back(number);
-  };
   for (auto next = unsorted_.begin(); next != unsorted_.end();) {
     const auto end = std::find_if(next, unsorted_.end(),
                                   [&](const Record& record) { return record.key != next->key; });
-    put(next->key);
-    put(end - next);
-    for (; next != end; ++next) put(next->value);
+    runs_.start_group({next->key}, end - next);
+    for (; next != end; ++next) runs_.put(next->value);
   }
-  spool_.append(block);
+  runs_.end_run();
   unsorted_.clear();
-  runs_.push_back({spool_.read({begin, spool_.position()})});
-  start_next_key(runs_.size() - 1);
 }
 
-void RecordSorter::start_next_key(std::size_t run) {
-  Spool::Reader& numbers = runs_[run].numbers;
-  if (numbers.at_end()) return;
-  heads_.emplace_back(numbers.get(), run);
-  runs_[run].values_left = numbers.get();
-  std::push_heap(heads_.begin(), heads_.end(), std::greater());
-}
-
-}  // namespace shardsim::analysis
+}  // namespace shardsim

@@ -1,5 +1,6 @@
-#include "shardsim/os/memory_room.h"
+#include "shardsim/os/machine_limits.h"
 
+#include <sched.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -8,12 +9,13 @@
 #include <fstream>
 #include <optional>
 #include <sstream>
+#include <thread>
+#include <vector>
 
 #include "shardsim/core/error.h"
 #include "shardsim/core/text.h"
-#include "shardsim/os/control_groups.h"
 
-namespace shardsim::sim {
+namespace shardsim {
 namespace {
 
 constexpr std::int64_t kKibBytes = 1024;
@@ -37,6 +39,29 @@ std::int64_t own_status_bytes(const std::string& root, const std::string& key) {
 
 void narrow_room(MemoryRoom& room, std::int64_t bytes, const char* bound) {
   if (bytes < room.bytes) room = {std::max<std::int64_t>(bytes, 0), bound};
+}
+
+/// The folders of the process's control group and of those around it, innermost first. `controller`
+/// names a hierarchy of version 1, such as "memory", or is empty for that of version 2. A container
+/// often sees its own group at the mount's top, under a path that names it from outside.
+std::vector<std::string> control_group_folders(std::string_view controller,
+                                               const std::string& root) {
+  const std::string name(controller);
+  const std::string mount = root + "/sys/fs/cgroup" + (name.empty() ? "" : "/" + name);
+  std::vector<std::string> folders;
+  std::ifstream groups(root + "/proc/self/cgroup");
+  // Each line is "number:controller,controller:path".
+  for (std::string line; std::getline(groups, line);) {
+    const std::size_t start = std::min(line.find('/'), line.size());
+    std::string controllers = line.substr(0, start);
+    std::ranges::replace(controllers, ':', ',');
+    if (controllers.find("," + name + ",") == std::string::npos) continue;
+    for (std::string path = line.substr(start) + "/"; !path.empty();) {
+      path.resize(path.rfind('/'));
+      folders.push_back(mount + path);
+    }
+  }
+  return folders;
 }
 
 struct ControlGroupFiles {
@@ -76,6 +101,30 @@ std::optional<std::int64_t> memory_named_by_user() {
 
 }  // namespace
 
+std::int32_t usable_core_count(const std::string& root) {
+  std::int64_t cores = std::max(std::thread::hardware_concurrency(), 1U);
+  if (cpu_set_t allowed; ::sched_getaffinity(0, sizeof(allowed), &allowed) == 0) {
+    cores = CPU_COUNT(&allowed);
+  }
+  // Without a quota, the files say "max" or -1.
+  const auto narrow = [&](std::istream& quota_file, std::istream& period_file) {
+    std::int64_t quota = 0;
+    std::int64_t period = 0;
+    if (!(quota_file >> quota) || !(period_file >> period) || quota <= 0 || period <= 0) return;
+    cores = std::min(cores, (quota - 1) / period + 1);
+  };
+  for (const std::string& folder : control_group_folders("", root)) {
+    std::ifstream both(folder + "/cpu.max");
+    narrow(both, both);
+  }
+  for (const std::string& folder : control_group_folders("cpu", root)) {
+    std::ifstream quota(folder + "/cpu.cfs_quota_us");
+    std::ifstream period(folder + "/cpu.cfs_period_us");
+    narrow(quota, period);
+  }
+  return static_cast<std::int32_t>(cores);
+}
+
 MemoryRoom memory_room(const std::string& root) {
   MemoryRoom room;
   if (const std::optional<std::int64_t> bytes = memory_named_by_user()) {
@@ -108,4 +157,4 @@ MemoryRoom address_room() {
 
 std::int64_t resident_bytes(const std::string& root) { return own_status_bytes(root, "RssAnon:"); }
 
-}  // namespace shardsim::sim
+}  // namespace shardsim

@@ -1,8 +1,8 @@
-#include "shardsim/data/analyzer/indexed_format.h"
+#include "shardsim/os/packed_integers.h"
 
 #include <cstring>
 
-namespace shardsim::analysis {
+namespace shardsim {
 namespace {
 
 /// Calls `action` with a zero of the C++ type.
@@ -53,4 +53,4 @@ void unpack(IntegerType type, std::string_view bytes, std::vector<std::int64_t>&
   });
 }
 
-}  // namespace shardsim::analysis
+}  // namespace shardsim

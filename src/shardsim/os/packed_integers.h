@@ -8,20 +8,12 @@
 #include <string_view>
 #include <vector>
 
-// DeepSpeed's indexed dataset: a list of integer arrays, the items, in two files. PREFIX.bin has
-// the elements back to back. PREFIX.idx has, without padding:
-//
-//   the magic, u64 version, u8 type, u64 item count N, u64 document count D,
-//   N i32 lengths in elements, N i64 offsets in bytes, D i64 document boundaries in items.
-namespace shardsim::analysis {
+// Integers as files hold them: little-endian, and in a type of 1 to 8 bytes.
+namespace shardsim {
 
 static_assert(std::endian::native == std::endian::little, "numbers are copied as they lie");
 
-inline constexpr std::string_view kIndexMagic{"MMIDIDX\0\0", 9};
-inline constexpr std::int64_t kIndexVersion = 1;
-inline constexpr std::int64_t kIndexHeaderBytes = 34;
-
-/// By the format's codes.
+/// The values are the codes of DeepSpeed's indexed datasets, and are stored.
 enum class IntegerType : std::uint8_t { U8 = 1, I8, I16, I32, I64, U16, U32, U64 };
 
 [[nodiscard]] constexpr std::int64_t bytes_of(IntegerType type) {
@@ -56,4 +48,4 @@ void append_packed(IntegerType type, std::span<const std::int64_t> values, std::
 /// Replaces `values`.
 void unpack(IntegerType type, std::string_view bytes, std::vector<std::int64_t>& values);
 
-}  // namespace shardsim::analysis
+}  // namespace shardsim

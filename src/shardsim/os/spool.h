@@ -10,25 +10,19 @@
 #include "shardsim/core/index.h"
 #include "shardsim/os/file_system.h"
 
-namespace shardsim::analysis {
+// Room for more data than memory should hold.
+namespace shardsim {
 
-/// The folder that results go to, which also takes whatever does not stay in memory.
-struct Workspace {
-  FileSystem* files = &local_file_system();
-  std::string directory;
-  /// Part of the names of temporary files. Processes that share the folder need different ones.
-  std::string owner = "0";
-  /// How many values are sent or written at a time. Every buffer is a small multiple of it.
-  std::int64_t batch_size = std::int64_t{1} << 16;
-
-  [[nodiscard]] std::string path_of(const std::string& name) const;
-};
+/// Unless standard input is a file, copies it to a nameless one in $TMPDIR, which takes its place.
+/// It is left at its end, so that a child that inherits it reads nothing.
+void spool_standard_input();
 
 /// A growing list of blocks of integers, each in the narrowest type that holds it. All but its end
 /// is in a file without a name, which vanishes even if the process is killed.
 class Spool {
  public:
-  /// Valid while the spool stays where it is. Read it by blocks or by values, not both.
+  /// Valid while the spool stays where it is. Read it by blocks or by values, not both. Several
+  /// threads may each use a reader of their own, as long as none appends.
   class Reader {
    public:
     [[nodiscard]] bool at_end() const { return next_ == block_.size() && unread_.size() == 0; }
@@ -53,7 +47,12 @@ class Spool {
     std::size_t next_ = 0;
   };
 
+  /// In $TMPDIR, where any failure is an EnvironmentError.
+  explicit Spool();
   explicit Spool(Workspace workspace);
+  Spool(Spool&&) = default;
+  Spool& operator=(Spool&&) = default;
+  ~Spool() = default;
 
   void append(std::span<const std::int64_t> block);
   /// Where the next block goes.
@@ -63,13 +62,13 @@ class Spool {
   [[nodiscard]] Reader read(Range positions) const { return {*this, positions}; }
 
  private:
-  void spill();
+  void open_file();
 
-  Workspace workspace_;
-  std::unique_ptr<FileWriter> writer_;
-  std::unique_ptr<FileReader> file_;
+  Workspace workspace_;  ///< Without `files` in $TMPDIR.
+  std::shared_ptr<FileWriter> writer_;
+  std::shared_ptr<FileReader> file_;
   std::int64_t spilled_bytes_ = 0;
   std::string tail_;
 };
 
-}  // namespace shardsim::analysis
+}  // namespace shardsim

@@ -69,11 +69,12 @@ class ManualChecker:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="ci/docs", description=__doc__)
-    parser.add_argument("pages", nargs="*", type=Path, help="default: README.md and docs/*.md")
+    parser.add_argument("pages", nargs="*", type=Path, help="default: all of them")
     parser.add_argument("--root", type=Path, default=Path(__file__).parents[2], help="the checkout")
     arguments = parser.parse_args()
     root = arguments.root.resolve()
-    paths = arguments.pages or [root / "README.md", *sorted(root.glob("docs/*.md"))]
+    manual = [*sorted(root.glob("docs/*.md")), *root.glob("CONTRIBUTING.md")]
+    paths = arguments.pages or [root / "README.md", *manual]
     for path in paths:
         if not path.is_file():
             parser.error(f"there is no page {path}")

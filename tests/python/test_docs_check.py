@@ -155,5 +155,10 @@ class DocsCheck(CommandCase):
         (self.root / "docs/lost.md").write_text("# Lost\n")
         self.assertIn("docs/lost.md:1: the README does not link", self.check("", 1))
 
+    def test_the_guide_for_contributors_is_checked_too(self):
+        (self.root / "CONTRIBUTING.md").write_text("# Contributing\n\n`src/absent.cpp`\n")
+        output = self.check("[Contributing](CONTRIBUTING.md)", 1)
+        self.assertIn("CONTRIBUTING.md:3: there is no src/absent.cpp", output)
+
     def test_a_missing_program_is_the_environments_fault(self):
         self.assertIn("not a program", self.check("", 3, program=str(self.folder / "none")))

@@ -36,6 +36,6 @@ class ReferencePages(CommandCase):
         )
 
     def test_bugs_lists_each_known_bug_with_its_source(self):
-        listed = {row[0] for row in rows_of("bugs.md") if row[0].startswith("[")}
+        listed = {row[0] for row in rows_of("fuzzing.md") if row[0].startswith("[")}
         known = self.result("repro", "--list")["bugs"]
         self.assertEqual(listed, {f"[{bug['id']}]({bug['source']})" for bug in known})

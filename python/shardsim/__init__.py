@@ -3,11 +3,10 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from shardsim.bridge.errors import BridgeError
 from shardsim.bridge.model_import import ImportedScenario, from_torchrec
 from shardsim.bridge.plan_export import to_torchrec_plan
 from shardsim.commands import fuzz, run
-from shardsim.errors import InputError, ShardsimError, UnavailableError
+from shardsim.errors import BridgeError, InputError, ShardsimError, UnavailableError
 from shardsim.program import fixtures, version
 from shardsim.results import (
     Check,

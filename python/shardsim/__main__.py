@@ -5,7 +5,7 @@ import json
 import sys
 
 import shardsim
-from shardsim.bridge.errors import EXPECTED, failure_of
+from shardsim.errors import EXPECTED, failure_of
 from shardsim.protocol import Json
 
 _EXAMPLES = """examples:

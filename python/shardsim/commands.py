@@ -5,12 +5,12 @@ import json
 import os
 import shutil
 import tempfile
+import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from shardsim.bridge.model_import import ImportedScenario
-from shardsim.bridge.scenario_file import toml_value
 from shardsim.errors import InputError
 from shardsim.program import call
 from shardsim.protocol import Json
@@ -41,8 +41,8 @@ def run(
 ) -> RunResult:
     """Runs a scenario on each world size, and verifies it. A failed check does not raise.
 
-    `overrides` is `--set`, and `flags` are any other words of the command line. A scenario that is
-    no file is written to a temporary one, which stays for the replay command if the run fails.
+    `overrides` is `--set`, and `flags` are any other words of the command line. A scenario given as
+    a dict is written to a temporary file, which stays for the replay command if the run fails.
     """
     words = _options(
         world=_listed(world),
@@ -67,7 +67,7 @@ def run(
             f"`overrides` is a {type(overrides).__name__}", 'Give a dict, such as {"steps": 3}.'
         )
     for key, value in (overrides or {}).items():
-        words += _options(set=f"{key}={toml_value(_plain(value))}")
+        words += _options(set=f"{key}={_override_value(value)}")
     with _ScenarioFile(scenario) as file:
         result = read_run_result(call("run", [file.path, *words, *_words(flags)]))
         file.is_kept = not result.ok
@@ -161,6 +161,18 @@ def _plain(value: object) -> Any:
         ) from None
 
 
+def _override_value(value: object) -> str:
+    """JSON with `=` for `:` is an inline TOML value, but for its null and an unescaped DEL."""
+    text = json.dumps(_plain(value), ensure_ascii=False, separators=(", ", " = "))
+    text = text.replace("\x7f", "\\u007f")
+    try:
+        tomllib.loads(f"value = {text}")
+    except tomllib.TOMLDecodeError:
+        # The program would take a bare null for a string.
+        raise TypeError(f"a scenario cannot hold {value!r}") from None
+    return text
+
+
 def _from_working_directory(path: object) -> object:
     """A data path in full. The directory's own name must not be taken for a glob."""
     if not isinstance(path, str) or path in {"", "-"}:
@@ -187,7 +199,7 @@ class _ScenarioFile:
         document: Json = _plain(
             scenario.scenario if isinstance(scenario, ImportedScenario) else scenario
         )
-        # The program would seek the data beside the temporary file.
+        # The program would look for the data beside the temporary file.
         match document:
             case {"data": {"path": list(paths)}}:
                 document["data"]["path"] = [_from_working_directory(path) for path in paths]

@@ -1,4 +1,4 @@
-"""A target's side of docs/target-protocol.md."""
+"""A target's side of the target protocol: one line of JSON in, one line out."""
 
 import json
 import os
@@ -33,7 +33,7 @@ def error(message: str, kind: str, ranks: list[int] | None = None) -> Declined:
 
 def serve(answer: Callable[[Json], Json]) -> None:
     """Answers requests until standard input ends."""
-    # Libraries print, from C++ too, and none of that may reach the conversation.
+    # Libraries print, from C++ too, and none of that may mix with the answers.
     with os.fdopen(os.dup(1), "w", encoding="utf-8") as answers:
         os.dup2(2, 1)
         for line in sys.stdin.buffer:

@@ -55,7 +55,7 @@ class Ranks:
         self.world_size = world_size
         self._connections: list[Connection] = []
         self._pids: dict[int, int] = {}
-        # The ranks meet in a file without a name, so no port is opened for it and nothing is left.
+        # The rendezvous is a file without a name, so it opens no port and leaves nothing behind.
         with tempfile.TemporaryFile() as store:
             sys.stdout.flush()
             sys.stderr.flush()
@@ -206,7 +206,7 @@ def _join(store: str, device_type: str) -> Any:
         store=torch.distributed.FileStore(store, world_size),
         rank=rank,
         world_size=world_size,
-        timeout=timedelta(days=1),  # The parent keeps the time.
+        timeout=timedelta(days=1),  # The parent enforces the deadline.
     )
     return device
 
@@ -226,8 +226,8 @@ def _serve(program: Program, connection: Connection, store: str, device_type: st
 def _describe(exception: Exception) -> _Raised:
     frames = traceback.extract_tb(exception.__traceback__)
     # torch's own frames are mostly the dispatcher's, which every operator shares.
-    telling = [frame for frame in frames if "torch" not in Path(frame.filename).parts]
-    frame = (telling or frames)[-1]
+    outside_torch = [frame for frame in frames if "torch" not in Path(frame.filename).parts]
+    frame = (outside_torch or frames)[-1]
     kind = f"{type(exception).__name__} in {Path(frame.filename).name}:{frame.name}"
     first_line = str(exception).strip().partition("\n")[0]
     return _Raised(f"{kind}: {first_line[:400]}".removesuffix(": "), kind)

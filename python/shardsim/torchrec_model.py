@@ -11,34 +11,18 @@ from typing import Any
 
 from shardsim.calls import Call, Name
 from shardsim.protocol import Json
+from shardsim.traits import OPTIMIZERS
 
 HARNESS = "shardsim.harness"
 DEVICE = Name(None, "device")
 TORCH = Name(None, "torch")
 META = TORCH.dot("device")("meta")
 
-_FUSED_OPTIMIZERS = {
-    "sgd": "SGD",
-    "adagrad": "Adagrad",
-    "rowwise_adagrad": "RowWiseAdagrad",
-    "adam": "Adam",
-    "partial_rowwise_adam": "PartialRowWiseAdam",
-    "lamb": "LAMB",
-    "partial_rowwise_lamb": "PartialRowWiseLAMB",
-    "lars": "LarsSGD",
-}
-# TorchRec leaves tables with the dense kernel to an ordinary optimizer.
-_DENSE_OPTIMIZERS = {
-    "sgd": TORCH.dot("optim.SGD"),
-    "adagrad": TORCH.dot("optim.Adagrad"),
-    "rowwise_adagrad": Name("torchrec.optim", "RowWiseAdagrad"),
-}
-_EVICTION_POLICIES = {
+EVICTION_POLICIES = {
     "lfu": "LFU_EvictionPolicy",
     "lru": "LRU_EvictionPolicy",
     "distance_lfu": "DistanceLFU_EvictionPolicy",
 }
-ROW_SPLIT_TYPES = ("row_wise", "table_row_wise", "grid_shard")
 
 
 @dataclass
@@ -157,7 +141,7 @@ def _remapper(table: Json) -> Call:
     return Name(module, "MCHManagedCollisionModule")(
         zch_size=table["num_embeddings"] - collision["mch_size"],
         device=META,
-        eviction_policy=Name(module, _EVICTION_POLICIES[collision["eviction_policy"]])(**policy),
+        eviction_policy=Name(module, EVICTION_POLICIES[collision["eviction_policy"]])(**policy),
         eviction_interval=collision["eviction_interval"],
         **{key: collision[key] for key in ("input_hash_size", "mch_size") if collision[key]},
     )
@@ -249,7 +233,7 @@ def fused_optimizers(
     """The class and settings of each fused table's optimizer, by the key of its weights."""
     return {
         each.weight_key(table["name"]): (
-            Name("torchrec", "optim").dot(_FUSED_OPTIMIZERS[table["optimizer"]["type"]]),
+            Name("torchrec", "optim").dot(OPTIMIZERS[table["optimizer"]["type"]].fused_class),
             _fused_settings(table),
         )
         for each in collections
@@ -258,22 +242,20 @@ def fused_optimizers(
     }
 
 
+def _plain_settings(optimizer: Json) -> Json:
+    keys = OPTIMIZERS[optimizer["type"]].settings
+    return {"lr": optimizer["learning_rate"]} | {key: optimizer[key] for key in keys}
+
+
 def _fused_settings(table: Json) -> Json:
     optimizer = table["optimizer"]
-    kind = optimizer["type"]
-    keys: list[str] = []
-    if kind == "lars":
-        keys = ["momentum", "eta", "weight_decay"]
-    elif kind.endswith(("adam", "lamb")):
-        keys = ["eps", "beta1", "beta2", "weight_decay"]
-    elif kind.endswith("adagrad"):
-        keys = ["eps"]
-    settings = {"lr": optimizer["learning_rate"]} | {key: optimizer[key] for key in keys}
-    if _decays_rowwise(optimizer):
+    traits = OPTIMIZERS[optimizer["type"]]
+    settings = _plain_settings(optimizer)
+    if _decays_by_mode(optimizer):
         module = "fbgemm_gpu.split_table_batched_embeddings_ops_training"
         mode = Name(module, "WeightDecayMode").dot(optimizer["weight_decay_mode"].upper())
         settings |= {"weight_decay": optimizer["weight_decay"], "weight_decay_mode": mode}
-    if kind == "rowwise_adagrad" and optimizer["max_norm"]:
+    if traits.has_max_norm and optimizer["max_norm"]:
         settings["max_norm"] = optimizer["max_norm"]
     if optimizer["max_gradient"]:
         settings |= {"gradient_clipping": True, "max_gradient": optimizer["max_gradient"]}
@@ -282,9 +264,9 @@ def _fused_settings(table: Json) -> Json:
     return settings
 
 
-def _decays_rowwise(optimizer: Json) -> bool:
+def _decays_by_mode(optimizer: Json) -> bool:
     return bool(
-        optimizer["type"] == "rowwise_adagrad"
+        OPTIMIZERS[optimizer["type"]].has_decay_mode
         and optimizer["weight_decay"]
         and optimizer["weight_decay_mode"] != "none"
     )
@@ -292,27 +274,22 @@ def _decays_rowwise(optimizer: Json) -> bool:
 
 def has_ordinary_optimizer(table: Json) -> bool:
     optimizer = table["optimizer"]
-    extras = _decays_rowwise(optimizer) or optimizer["max_gradient"] or optimizer["max_norm"]
-    return optimizer["type"] in _DENSE_OPTIMIZERS and not extras
+    extras = _decays_by_mode(optimizer) or optimizer["max_gradient"] or optimizer["max_norm"]
+    return OPTIMIZERS[optimizer["type"]].ordinary is not None and not extras
 
 
-def dense_optimizers(
-    collections: list[Collection], any_kernel: bool = False
-) -> dict[str, tuple[Name, Json]]:
+def dense_optimizers(collections: list[Collection], any_kernel: bool = False) -> Json:
     """As `fused_optimizers`, for tables with the dense kernel and for position weights."""
     result = {}
     for each in collections:
         for table in each.tables:
             optimizer = table["optimizer"]
             if (any_kernel or compute_kernel(table) == "dense") and has_ordinary_optimizer(table):
-                settings = {"lr": optimizer["learning_rate"]}
-                if optimizer["type"] != "sgd":
-                    settings["eps"] = optimizer["eps"]
-                key = each.weight_key(table["name"])
-                result[key] = (_DENSE_OPTIMIZERS[optimizer["type"]], settings)
+                ordinary = OPTIMIZERS[optimizer["type"]].ordinary
+                result[each.weight_key(table["name"])] = (ordinary, _plain_settings(optimizer))
             for feature in table["feature_names"] if each.processed else []:
                 settings = {"lr": table["feature_processor"]["learning_rate"]}
-                result[each.position_weights_key(feature)] = (_DENSE_OPTIMIZERS["sgd"], settings)
+                result[each.position_weights_key(feature)] = (TORCH.dot("optim.SGD"), settings)
     return result
 
 
@@ -322,7 +299,7 @@ def batch(collection: Collection, rank_batch: Json, variable: bool) -> Call:
     features = [feature for feature in rank_batch["features"] if feature["name"] in names]
     keys: dict[str, Any] = {"bags": {feature["name"]: feature["ids"] for feature in features}}
     if collection.sequence:
-        # Features that share bags between samples have fewer, and empty ones change no output.
+        # A feature whose samples share bags has fewer bags. Empty ones pad it, and add no output.
         count = max(rank_batch["batch_size"], *(len(feature["ids"]) for feature in features))
         keys["bags"] = {f["name"]: f["ids"] + [[]] * (count - len(f["ids"])) for f in features}
     if collection.weighted:

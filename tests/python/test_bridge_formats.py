@@ -13,11 +13,12 @@ from unittest import mock
 
 import numpy as np
 
-from shardsim import BridgeError, ImportedScenario, from_torchrec
+from shardsim import BridgeError, ImportedScenario, UnavailableError, from_torchrec
 from shardsim.bridge import carried, residents
 from shardsim.bridge import native_format as native
 from shardsim.bridge.atomic import new_directory
-from shardsim.bridge.scenario_file import STATE_IS_PER_ROW, read_tables, scenario_text
+from shardsim.bridge.scenario_file import read_tables
+from shardsim.traits import OPTIMIZERS, SHARDING_TYPES
 
 HOSTILE = "a\"'\\\n[[tables]] # \u2028\r\x7f\x01 é 😀"
 EMPTY = residents.NO_MCH_ID
@@ -27,16 +28,16 @@ class InFolder(unittest.TestCase):
     def setUp(self):
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
 
-    def shardsim(self, *arguments):
+    def shardsim(self, *arguments, status=0):
         command = [Path(os.environ["SHARDSIM"]).absolute(), *map(str, arguments), "--json"]
         done = subprocess.run(command, cwd=self.folder, capture_output=True, text=True, check=False)
-        self.assertEqual(done.returncode, 0, done.stdout)
+        self.assertEqual(done.returncode, status, done.stdout)
         return json.loads(done.stdout)
 
     def save(self, *tables):
         sizes = {"num_embeddings": 40, "embedding_dim": 4}
-        text = scenario_text({"world_size": 3, "tables": [sizes | t for t in tables]})
-        (self.folder / "model.toml").write_text(text, encoding="utf-8")
+        scenario = {"world_size": 3, "tables": [sizes | t for t in tables]}
+        ImportedScenario(scenario).write(self.folder / "model.toml")
         self.shardsim("run", "model.toml", "--save", "saved")
         return native.NativeCheckpoint(self.folder / "saved")
 
@@ -48,7 +49,7 @@ class Scenarios(InFolder):
 
     def test_names_stay_text(self):
         scenario = {"seed": 3, "tables": [{"name": HOSTILE, "optimizer": {"eps": 1e-8}}]}
-        self.assertEqual(tomllib.loads(scenario_text(scenario)), scenario)
+        self.assertEqual(tomllib.loads(ImportedScenario(scenario).toml()), scenario)
 
     def test_what_an_import_assumed_is_part_of_the_scenario(self):
         imported = ImportedScenario({"tables": [{"name": "a", "num_embeddings": 9}]})
@@ -60,6 +61,28 @@ class Scenarios(InFolder):
         self.assertEqual(stored["dropped"], {"a.b": HOSTILE})
         self.shardsim("plan", "model.toml")
 
+    def test_a_missing_library_is_named_with_the_command_that_installs_it(self):
+        self.save({"name": "a"})
+        imported = ImportedScenario({"tables": []})
+        before = set(self.folder.rglob("*"))
+        for package, use in {
+            "tomli-w": lambda: imported.write(self.folder / "new.toml"),
+            "xxhash": lambda: native.NativeCheckpoint(self.folder / "saved"),
+        }.items():
+            with (
+                mock.patch.dict(sys.modules, {package.replace("-", "_"): None}),
+                self.assertRaisesRegex(UnavailableError, f"-m pip install {package}"),
+            ):
+                use()
+        self.assertEqual(set(self.folder.rglob("*")), before)
+
+    def test_the_traits_have_all_that_the_program_knows(self):
+        self.save({"name": "a"})
+        for key, traits in {"optimizer.type": OPTIMIZERS, "sharding_type": SHARDING_TYPES}.items():
+            result = self.shardsim("plan", "model.toml", "--set", f"tables.a.{key}=?", status=2)
+            choices = result["error"]["remedy"].removeprefix("Choose from: ").removesuffix(".")
+            self.assertCountEqual(traits, choices.split(", "), "see python/shardsim/traits.py")
+
     def test_an_old_torchrec_is_named(self):
         model = SimpleNamespace(named_children=list, parameters=lambda recurse: [])
         for version, cause in [("1.4.0+cu128", r"1\.4\.0.* 1\.5 or"), ("1.10.0", "has no Emb")]:
@@ -70,7 +93,7 @@ class Scenarios(InFolder):
                 from_torchrec(model)
 
     def test_tables_are_described_as_the_program_describes_them(self):
-        spellings = ["EmbOptimType.EXACT_ROWWISE_ADAGRAD", "LARS_SGD", *STATE_IS_PER_ROW]
+        spellings = ["EmbOptimType.EXACT_ROWWISE_ADAGRAD", "LARS_SGD", *OPTIMIZERS]
         saved = self.save(
             *({"name": f"t{n}", "optimizer": {"type": each}} for n, each in enumerate(spellings)),
             {"name": HOSTILE, "pooling": "NONE", "data_type": "DataType.FP16"},
@@ -81,7 +104,7 @@ class Scenarios(InFolder):
         tables = read_tables(self.folder / "model.toml")
         for table, entry in zip(tables, saved.manifest["tables"], strict=True):
             self.assertEqual(table.identity(), entry["identity"])
-            for field, per_row in STATE_IS_PER_ROW[table.optimizer].items():
+            for field, per_row in OPTIMIZERS[table.optimizer].state.items():
                 key = native.field_key(table.name, table.identity(), field)
                 self.assertEqual(saved.read(entry["files"][0], key).ndim, 1 if per_row else 2)
         for output in tables[-1].outputs.values():

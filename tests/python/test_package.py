@@ -97,6 +97,17 @@ class Run(PackageCase):
         self.assertEqual(result.json["runs"][0]["tables"][0]["name"], name)
         self.assertIn("<testsuite", Path("--json").read_text())
 
+    def test_an_override_may_be_any_value_but_none(self):
+        name = 'a"\\\n\x7f\x01 = \u2028 😀'
+        table = TABLE | {"name": name, "weighted": True, "optimizer": {"eps": 1e-8}}
+        result = shardsim.run(MEAN, overrides={"tables": [table]})
+        self.assertEqual(result.json["runs"][0]["tables"][0]["name"], name)
+        same = shardsim.run(MEAN | {"tables": [table]})
+        self.assertEqual(result.runs[0].digest, same.runs[0].digest)
+        for value in (None, [None]):
+            with self.assertRaisesRegex(TypeError, "cannot hold"):
+                shardsim.run(MEAN, overrides={"tables[0].name": value})
+
     def test_a_failure_prints_its_finding_and_a_command_that_replays_it(self):
         result = shardsim.run(MEAN, world=range(1, 5), inject=BUG)
         self.assertFalse(result)
@@ -198,10 +209,11 @@ class Errors(PackageCase):
 
 class Import(unittest.TestCase):
     def test_it_needs_only_the_standard_library_and_the_bridge_names_its_extra(self):
-        code = "import shardsim; print('imported', flush=True); shardsim.checkpoint_to_torchrec"
+        code = f"import shardsim; assert shardsim.run({MEAN}, overrides={{'steps': 1}}); "
+        code += "print('imported', flush=True); shardsim.checkpoint_to_torchrec"
         done = subprocess.run(
             [sys.executable, "-BS", "-c", code],
-            env={"PYTHONPATH": str(ROOT / "python")},
+            env={"PYTHONPATH": str(ROOT / "python"), "SHARDSIM": PROGRAM},
             capture_output=True,
             text=True,
         )

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from shardsim.bridge.errors import BridgeError, quoted
+from shardsim.errors import BridgeError, quoted
 
 # The files of our checkpoints and of torch.distributed's. A manifest.json alone may be anyone's.
 _CHECKPOINT_FILE = re.compile(r"(__\d+)?\.metadata|__\d+_\d+\.distcp|shardsim-save.*\.safetensors")

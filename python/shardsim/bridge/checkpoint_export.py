@@ -13,11 +13,11 @@ from shardsim.bridge import carried, residents
 from shardsim.bridge import native_format as native
 from shardsim.bridge.atomic import locked, new_directory
 from shardsim.bridge.dcp_format import DcpWriter
-from shardsim.bridge.errors import BridgeError, quoted
 from shardsim.bridge.native_format import Array, NativeCheckpoint, Shard
-from shardsim.bridge.native_origin import origin_for, origin_in_model
-from shardsim.bridge.scenario_file import STATE_IS_PER_ROW, read_tables
+from shardsim.bridge.scenario_file import read_tables
+from shardsim.errors import BridgeError, quoted
 from shardsim.protocol import Json
+from shardsim.traits import OPTIMIZERS
 
 _LOSSES = {
     "lost_residents": "resident ids that it has fewer than when it came from TorchRec",
@@ -45,7 +45,9 @@ def checkpoint_to_torchrec(
         origin = _carried_origin(saved)
         if origin and modules:
             raise BridgeError("this checkpoint knows its keys in TorchRec", "Leave out --module.")
-        return _export(saved, origin or origin_for(saved, modules or {}), Path(out), progress)
+        return _export(
+            saved, origin or carried.origin_for(saved, modules or {}), Path(out), progress
+        )
 
 
 def export_resharded(
@@ -53,7 +55,7 @@ def export_resharded(
 ) -> Json:
     """For `reshard`, which has counted the ids that it dropped. `weights` are the tables' keys."""
     saved = NativeCheckpoint(source)
-    origin = _carried_origin(saved) or origin_in_model(saved, read_tables(scenario))
+    origin = _carried_origin(saved) or carried.origin_in_model(saved, read_tables(scenario))
     result = _export(saved, origin, out, progress)
     return result | {
         "warnings": [each for each in result["warnings"] if _LOSSES["lost_residents"] not in each],
@@ -105,7 +107,7 @@ class _TableExport:
         self._name = entry["name"]
         self._kind = entry["identity"]["managed_collision"]
         self._rows = entry["row_offsets"][-1]
-        self._per_row = {"weight": False} | STATE_IS_PER_ROW[entry["identity"]["optimizer"]]
+        self._per_row = {"weight": False} | OPTIMIZERS[entry["identity"]["optimizer"]].state
         self._counts: Counter[str] = Counter()
         self.grid = native.grid_of(entry)
         self._require_expressible()
@@ -209,7 +211,7 @@ class _TableExport:
                 writer.add_chunk(key, by_row[name], [self._rows, *rest], offsets, shard.row_shard)
             elif shard.row_shard == 0:
                 writer.add_whole(key, whole[name])
-        # TorchRec's MCH draws a row afresh when it gives it out. Its MPZCH does not.
+        # TorchRec's MCH initialises a row when it admits an id to it. Its MPZCH does not.
         return listed[residents.ROWS] if self._kind == "mch" else None
 
     def _read_field(self, file: str, field: str, shard: Shard, needed: Array) -> Array:
@@ -236,8 +238,8 @@ class _TableExport:
         return values
 
     def _former_miss_row(self, field: str, shard: Shard) -> Array:
-        """`reshard` resets the trained row that misses read. A shard gets back the one that the
-        first id of its range used to read."""
+        """Ids without a slot read their shard's last row, which `reshard` resets. Each new shard
+        gets the last row of the old shard to which the first id of its range was routed."""
         rows = self._saved.read(self._saved.first_file, carried.miss_rows_key(self._name, field))
         span = -(-int(self._entry["addressing"]["input_hash_size"]) // len(self.grid))
         former_range = int(self._origin["addressing"]["input_hash_size"])

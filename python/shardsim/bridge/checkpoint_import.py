@@ -13,11 +13,12 @@ from shardsim.bridge import carried, residents
 from shardsim.bridge import native_format as native
 from shardsim.bridge.atomic import new_directory
 from shardsim.bridge.dcp_format import DcpReader
-from shardsim.bridge.errors import BridgeError, quoted
 from shardsim.bridge.native_format import Array, Pending, Shard, ready
-from shardsim.bridge.scenario_file import STATE_IS_PER_ROW, read_tables
+from shardsim.bridge.scenario_file import read_tables
 from shardsim.bridge.table_source import WEIGHT_KEY, TableSource, find_tables, mismatch
+from shardsim.errors import BridgeError, quoted
 from shardsim.protocol import Json
+from shardsim.traits import OPTIMIZERS
 
 
 def checkpoint_from_torchrec(
@@ -35,7 +36,7 @@ def checkpoint_from_torchrec(
     if step is not None and not 0 <= step < 2**61:
         raise BridgeError(f"the step count is {step}", "Give the number of steps trained.")
     return import_checkpoint(
-        Path(source), Path(scenario), Path(out), step, progress, trains_on=True
+        Path(source), Path(scenario), Path(out), step, progress, for_training=True
     )
 
 
@@ -46,15 +47,15 @@ def import_checkpoint(
     step: int | None,
     progress: Callable[[int, int], None],
     *,
-    trains_on: bool,
+    for_training: bool,
 ) -> Json:
-    """Unless shardsim `trains_on` from it, what TorchRec did not save is worth no warning."""
+    """Warns of state that TorchRec did not save only if shardsim is to continue the training."""
     saved = DcpReader(source)
     sources = find_tables(saved, read_tables(scenario))
     tables = [_TableImport(saved, each) for each in sources]
     known_steps = [table.mch_step for table in tables if table.mch_step is not None]
     step = max(known_steps, default=None) if step is None else step
-    warnings = [warning for table in tables for warning in table.warnings(step) if trains_on]
+    warnings = [warning for table in tables for warning in table.warnings(step) if for_training]
     claimed = {key for each in sources for key in each.keys()}  # noqa: SIM118
     others = [key for key in saved.entries if key not in claimed]
     for key in others:
@@ -79,7 +80,7 @@ def import_checkpoint(
                     done += 1
             files[name] = native.write_tensors(draft / name, tensors)
             progress(done, total)
-        # Last, since the miss rows are gathered as the shards pass.
+        # Written last, since writing the shards collects the rows that ids without a slot read.
         extras = _carried_tensors(saved, tables, others)
         positions = {key: each for table in tables for key, each in table.position_weights()}
         first = native.file_name(0, 0)
@@ -142,7 +143,7 @@ class _TableImport:
         self._saved = saved
         self.source = source
         self._table = table = source.table
-        self._per_row = {"weight": False} | STATE_IS_PER_ROW[table.optimizer]
+        self._per_row = {"weight": False} | OPTIMIZERS[table.optimizer].state
         self._resident_count = 0
         self.miss_rows: dict[str, list[Array]] = {}
         self.mch_step: int | None = None

@@ -16,10 +16,9 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import filesystem, metadata
 
-from shardsim.bridge.errors import BridgeError, damaged, quoted
 from shardsim.bridge.native_format import Array
-from shardsim.bridge.versions import too_old
-from shardsim.errors import UnavailableError
+from shardsim.errors import BridgeError, UnavailableError, damaged, quoted
+from shardsim.libraries import too_old
 from shardsim.protocol import Json
 
 _INDEX = ".metadata"

@@ -7,21 +7,24 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardsim.bridge import position_import, sharding_rules, table_import
+from shardsim.bridge import sharding_rules, table_import
 from shardsim.bridge.atomic import replace_file
-from shardsim.bridge.errors import BridgeError, quoted
-from shardsim.bridge.model_tables import ModelTable, ModelTables, Notes, is_a, tables_of
+from shardsim.bridge.model_tables import ModelTable, ModelTables, Notes, is_a, stock_name, tables_of
 from shardsim.bridge.optimizer_import import optimizer_keys
-from shardsim.bridge.qcomms_import import qcomms_keys
-from shardsim.bridge.scenario_file import plain_name, scenario_text
+from shardsim.bridge.scenario_file import plain_name
+from shardsim.errors import BridgeError, quoted
+from shardsim.libraries import require
 from shardsim.protocol import Json
+from shardsim.traits import HOST_SPLIT_TYPES, SHARDING_TYPES
 
 _NAMES_IN_A_NOTE = 3
+_ALL_TO_ALL = "POOLED_EMBEDDINGS_ALL_TO_ALL"
+_REDUCE_SCATTER = "POOLED_EMBEDDINGS_REDUCE_SCATTER"
 
 
 @dataclass
 class ImportedScenario:
-    """`assumed` and `dropped` are the scenario's own, and give the reason for each subject."""
+    """`assumed` and `dropped` are sections of `scenario`: what was guessed or left out, and why."""
 
     scenario: Json
 
@@ -41,7 +44,8 @@ class ImportedScenario:
         ]
 
     def toml(self) -> str:
-        return scenario_text(self.scenario)
+        keys = {k: v for k, v in self.scenario.items() if v or k not in ("assumed", "dropped")}
+        return str(require("tomli-w", "writing a scenario as TOML").dumps(keys))
 
     def write(self, path: str | os.PathLike[str]) -> None:
         replace_file(Path(path), self.toml())
@@ -73,7 +77,7 @@ def from_torchrec(
     found = tables_of(model)
     _check_job(found)
     sharding_rules.match_sharders(found, sharders)
-    position_import.check_unshared(found.tables)
+    table_import.check_position_weights_unshared(found.tables)
     shardings = sharding_rules.shardings_of(found, plan)
     # Our exact arithmetic would replace the model's initial weights with its own.
     result = ImportedScenario({"arithmetic": "float", "assumed": {}, "dropped": {}})
@@ -90,7 +94,7 @@ def from_torchrec(
     else:
         result.scenario["batch_size"] = batch_size
     result.assumed["data"] = "synthetic bags, steps and seed, and no pipeline"
-    if qcomms := qcomms_keys(found.tables, shardings):
+    if qcomms := _qcomms_keys(found.tables, shardings):
         result.scenario["qcomms"] = qcomms
     elif sharders is None and not found.tables[0].sharded:
         result.assumed["qcomms"] = "fp32; give `sharders` if theirs have codecs"
@@ -106,7 +110,7 @@ def from_torchrec(
         )
         for table in found.tables
     ]
-    for path, kind in found.bystanders.items():
+    for path, kind in found.other_embeddings.items():
         notes.of(path).drop(kind, "it is not one of the tables, and is not checked")
     notes.add_to(result.scenario, [table.name for table in found.tables])
     if found.has_dense_layers:
@@ -115,25 +119,25 @@ def from_torchrec(
 
 
 class _MergedNotes:
-    """Makes one note of those that several tables or modules have alike."""
+    """Merges a note that several tables or modules share into one that names them."""
 
     def __init__(self) -> None:
         self._names: defaultdict[tuple[str, str, str], list[str]] = defaultdict(list)
 
     def of(self, name: str) -> Notes:
         return Notes(
-            assume=lambda subject, reason: self._names["assumed", subject, reason].append(name),
-            drop=lambda subject, reason: self._names["dropped", subject, reason].append(name),
+            assume=lambda topic, reason: self._names["assumed", topic, reason].append(name),
+            drop=lambda topic, reason: self._names["dropped", topic, reason].append(name),
         )
 
     def add_to(self, scenario: Json, all_tables: list[str]) -> None:
-        for (section, subject, reason), repeated in self._names.items():
+        for (section, topic, reason), repeated in self._names.items():
             names = list(dict.fromkeys(repeated))
             if names != all_tables:
-                subject += " of " + ", ".join(map(quoted, names[:_NAMES_IN_A_NOTE]))
+                topic += " of " + ", ".join(map(quoted, names[:_NAMES_IN_A_NOTE]))
                 if len(names) > _NAMES_IN_A_NOTE:
-                    subject += f" and {len(names) - _NAMES_IN_A_NOTE} more"
-            scenario[section][subject] = reason
+                    topic += f" and {len(names) - _NAMES_IN_A_NOTE} more"
+            scenario[section][topic] = reason
 
 
 def _check_job(found: ModelTables) -> None:
@@ -187,7 +191,7 @@ def _read_world(
     if env is not None and os.environ.get("LOCAL_WORLD_SIZE", "").isdigit():
         local_world_size = local_world_size or int(os.environ["LOCAL_WORLD_SIZE"])
     for table, sharding in planned:
-        if not local_world_size and sharding.sharding_type in ("table_row_wise", "grid_shard"):
+        if not local_world_size and sharding.sharding_type in HOST_SPLIT_TYPES:
             offsets = [shard["offsets"] for shard in table_import.shards_of(table, sharding)]
             local_world_size = sum(column == 0 for _, column in offsets)
     if local_world_size:
@@ -224,7 +228,7 @@ def _table(
     sharding_rules.check_hooks(table, notes)
     keys = table_import.table_keys(table, notes)
     if table.processors is not None:
-        keys["feature_processor"] = position_import.processor_keys(table, optimizer, notes)
+        keys["feature_processor"] = table_import.processor_keys(table, optimizer, notes)
     if sharding is not None:
         keys |= table_import.sharding_keys(table, sharding, world_size, notes)
     else:
@@ -240,3 +244,57 @@ def _table(
                 "not train it: give `plan`",
             )
     return keys | {"optimizer": optimizer_keys(table, sharding, dense, optimizer, notes)}
+
+
+def _qcomms_keys(tables: list[ModelTable], shardings: Json) -> Json:
+    """Empty for fp32. A scenario has one setting for all of its collectives."""
+    used = [
+        (table, collective, _codec_keys(table, collective))
+        for table in tables
+        for collective in _collectives(table, shardings[table.name])
+    ]
+    for table, collective, keys in used:
+        first, first_collective, first_keys = used[0]
+        if keys != first_keys:
+            raise BridgeError(
+                f"table {quoted(first.name)} has {first_keys or 'fp32'} in {first_collective}, but "
+                f"table {quoted(table.name)} has {keys or 'fp32'} in {collective}, and a scenario "
+                "has one precision for all",
+                "Give every sharder the same codecs, or import each collection alone.",
+            )
+    return used[0][2] if used else {}
+
+
+def _collectives(table: ModelTable, sharding: Any) -> list[str]:
+    kind = plain_name(sharding.sharding_type) if sharding else ""
+    if kind == "data_parallel":
+        return []
+    if table.sequence:
+        return ["SEQUENCE_EMBEDDINGS_ALL_TO_ALL"]
+    if kind not in SHARDING_TYPES or kind in HOST_SPLIT_TYPES:
+        return [_ALL_TO_ALL, _REDUCE_SCATTER]
+    return [_REDUCE_SCATTER if SHARDING_TYPES[kind].rows_over else _ALL_TO_ALL]
+
+
+def _codec_keys(table: ModelTable, collective: str) -> Json:
+    owner = table.collection if table.sharded else table.inner_sharder
+    codecs = (getattr(owner, "qcomm_codecs_registry", None) or {}).get(collective)
+    keys: Json = {}
+    for way in ("forward", "backward") if codecs else ():
+        codec = getattr(codecs, way)
+        name = stock_name(type(codec))
+        if name == "NoOpQuantizedCommCodec":
+            continue
+        precision = plain_name(codec._comm_precision) if name == "QuantizedCommCodec" else None
+        output = plain_name(getattr(codec, "_output_dtype", None) or "fp32")
+        if precision not in ("fp32", "fp16", "bf16") or output != "fp32":
+            raise table.refusal(
+                f"a scenario cannot represent its {way} codec "
+                f"({precision or type(codec).__name__}, decoded to {output})",
+                "Use get_qcomm_codecs_registry with FP32, FP16 or BF16, and no output_dtype.",
+            )
+        if precision != "fp32":
+            keys[f"{way}_precision"] = precision
+        if codec._loss_scale is not None:
+            keys[f"{way}_loss_scale"] = float(codec._loss_scale)
+    return keys

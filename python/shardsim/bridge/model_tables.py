@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardsim.bridge.errors import BridgeError, quoted
 from shardsim.bridge.scenario_file import plain_name
-from shardsim.bridge.versions import too_old
+from shardsim.errors import BridgeError, quoted
+from shardsim.libraries import too_old
 from shardsim.protocol import Json
 
 _COLLECTIONS = ("EmbeddingBagCollection", "EmbeddingCollection")
@@ -53,7 +53,7 @@ def has_gradient_hooks(weight: Any) -> bool:
 
 @dataclass
 class Notes:
-    """Each takes a subject and the reason. Nothing that changes results may be dropped."""
+    """Each takes a topic and the reason. Nothing that changes results may be dropped."""
 
     assume: Callable[[str, str], None]
     drop: Callable[[str, str], None]
@@ -164,7 +164,7 @@ class ModelTables:
     # The names of the tables at each path. A module that is used twice has two paths.
     names: dict[str, list[str]] = field(default_factory=dict)
     # The classes, by path, of modules that keep embeddings beside the tables, such as pools.
-    bystanders: dict[str, str] = field(default_factory=dict)
+    other_embeddings: dict[str, str] = field(default_factory=dict)
     # The same for TorchRec's other ways to hold tables or to remap their ids.
     unknown: dict[str, str] = field(default_factory=dict)
     is_distributed: bool = False  # It is, or holds, a DistributedModelParallel.
@@ -207,7 +207,7 @@ def _visit(module: Any, path: str, found: ModelTables) -> None:
     elif is_a(module, "Embedding", "EmbeddingBag", "ObjectPool", "BaseGroupedFeatureProcessor") or (
         any(name.endswith("Pool") for name in ancestors)
     ):
-        found.bystanders[path] = kind
+        found.other_embeddings[path] = kind
     elif any(
         name.endswith(("ManagedCollisionCollection", "ManagedCollisionModule", *_COLLECTIONS))
         or name.startswith("ShardedEmbeddingTower")

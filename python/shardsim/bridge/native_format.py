@@ -1,7 +1,5 @@
-"""Reads and writes shardsim's checkpoint format 1, as docs/checkpoints.md gives it."""
+"""Reads and writes shardsim's checkpoint format 1."""
 
-import ctypes
-import functools
 import json
 import math
 import re
@@ -13,7 +11,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from shardsim.bridge.errors import BridgeError, damaged, quoted
+from shardsim.errors import BridgeError, damaged, quoted
+from shardsim.libraries import require
 from shardsim.protocol import Json
 
 Array: TypeAlias = Any
@@ -27,19 +26,8 @@ _DTYPES = {"I64": "<i8", "F32": "<f4", "F16": "<f2"}  # Widest first, which alig
 _SHARD_FILE = re.compile(r"shardsim-save\d+-rank\d+-part\d+\.safetensors")
 
 
-@functools.cache
-def _xxh3() -> Any:
-    try:
-        function = ctypes.CDLL("libxxhash.so.0").XXH3_64bits
-    except (OSError, AttributeError) as error:
-        raise ImportError(f"checksums need libxxhash 0.8 (Debian: libxxhash0): {error}") from None
-    function.argtypes = [ctypes.c_char_p, ctypes.c_size_t]
-    function.restype = ctypes.c_uint64
-    return function
-
-
 def _checksum(data: bytes) -> str:
-    return f"{_xxh3()(data, len(data)):016x}"
+    return str(require("xxhash", "converting a checkpoint").xxh3_64_hexdigest(data))
 
 
 def _manifest_checksum(manifest: Json) -> str:
@@ -102,19 +90,25 @@ def ready(dtype: str, values: Array) -> Pending:
     return Pending(dtype, list(np.shape(values)), lambda: values)
 
 
-def write_tensors(path: Path, tensors: dict[str, Pending]) -> Json:
-    """Writes a safetensors file, and returns its record for the manifest."""
-    ordered = sorted(tensors.items(), key=lambda item: list(_DTYPES).index(item[1].dtype))
+def safetensors_header(tensors: dict[str, tuple[str, list[int], int]]) -> bytes:
+    """For tensors that follow it in this order. Each has a dtype, a shape and an element size."""
     header: Json = {"__metadata__": {"format": "pt"}}
     offset = 0
-    for key, tensor in ordered:
-        end = offset + math.prod(tensor.shape) * np.dtype(_DTYPES[tensor.dtype]).itemsize
-        header[key] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [offset, end]}
+    for key, (dtype, shape, item_bytes) in tensors.items():
+        end = offset + math.prod(shape) * item_bytes
+        header[key] = {"dtype": dtype, "shape": shape, "data_offsets": [offset, end]}
         offset = end
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def write_tensors(path: Path, tensors: dict[str, Pending]) -> Json:
+    """Writes a safetensors file, and returns its record for the manifest."""
+    ordered = sorted(tensors.items(), key=lambda item: list(_DTYPES).index(item[1].dtype))
+    layout = {key: (t.dtype, t.shape, np.dtype(_DTYPES[t.dtype]).itemsize) for key, t in ordered}
     with path.open("xb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(safetensors_header(layout))
         for key, tensor in ordered:
             values = np.asarray(tensor.make(), _DTYPES[tensor.dtype], order="C")
             assert list(values.shape) == tensor.shape, f"{key} is {values.shape}"

@@ -6,20 +6,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from shardsim.bridge.errors import BridgeError, quoted
 from shardsim.bridge.model_tables import ModelTable, even_rows, is_a, tables_of
 from shardsim.calls import evaluate
+from shardsim.errors import BridgeError, quoted
 from shardsim.protocol import Json
-from shardsim.torchrec_model import ROW_SPLIT_TYPES, compute_kernel, parameter_sharding
+from shardsim.torchrec_model import compute_kernel, parameter_sharding
+from shardsim.traits import HOST_SPLIT_TYPES, LATE_MEAN_TYPES, ROW_SPLIT_TYPES, SEQUENCE_TYPES
 
-_SEQUENCE_TYPES = ["table_wise", "row_wise", "column_wise", "data_parallel"]
-# These divide a mean after the vectors are back, by lengths that they keep for the collection.
-_LATE_MEAN_TYPES = ("row_wise", "table_row_wise")
 _FUSED_WIDTH_MULTIPLE = 4
 
 
 def preferred_types(table: ModelTable, offered: list[str]) -> list[str]:
-    """Those under which TorchRec trains this table rightly, and with its fused optimizer.
+    """The types under which TorchRec trains this table correctly, and with its fused optimizer.
 
     If there are none, a plan that the export refuses is better than one that loses `fused_params`.
     """
@@ -129,7 +127,7 @@ def _refusals(
         return
     dense = compute_kernel(layout) == "dense"
     empty = any(shard["sizes"][0] == 0 for shard in shards)
-    if table.sequence and kind not in _SEQUENCE_TYPES:
+    if table.sequence and kind not in SEQUENCE_TYPES:
         yield f"an EmbeddingCollection cannot be {kind}", "Use row_wise or column_wise"
     if not dense and any(shard["sizes"][1] % _FUSED_WIDTH_MULTIPLE for shard in shards):
         yield (
@@ -179,7 +177,7 @@ def _width_refusals(
 
 
 def _row_refusals(layout: Json, world: dict[str, int]) -> Iterator[tuple[str, str]]:
-    whole = layout["sharding_type"] == "row_wise"
+    whole = layout["sharding_type"] not in HOST_SPLIT_TYPES
     count = world["world_size" if whole else "local_world_size"]
     blocks: dict[int, list[Json]] = {}
     for shard in layout["shards"]:
@@ -222,14 +220,14 @@ def _mean_refusals(
     workaround = "Use table_wise or column_wise"
     if kind == "grid_shard":
         yield "under grid_shard TorchRec returns the sum for the mean", workaround
-    if kind not in _LATE_MEAN_TYPES:
+    if kind not in LATE_MEAN_TYPES:
         return
     if table.processors is not None:
         yield f"under {kind} TorchRec divides a processed mean by its positions", workaround
     features = [feature for each, _ in siblings for feature in each.features]
     for other, other_kind in siblings:
         shared = any(features.count(feature) > 1 for feature in other.features)
-        if other_kind not in _LATE_MEAN_TYPES or (shared and other.pooling == "sum"):
+        if other_kind not in LATE_MEAN_TYPES or (shared and other.pooling == "sum"):
             yield (
                 f"under {kind} TorchRec applies its mean's divisor to table {quoted(other.name)}",
                 f"{workaround}, or give it an EmbeddingBagCollection of its own",

@@ -1,7 +1,7 @@
 """The steps of `shardsim reshard` that need torch. Its arguments are SOURCE and a scratch folder.
 
 Each request is a line of JSON whose `type` names a step. The answer is `done`, `error`, or
-`working`, after which the program asks to `wait`. So it can show progress and heed a signal.
+`working`, after which the program asks to `wait`. That lets it show progress and handle signals.
 """
 
 import os
@@ -11,14 +11,14 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from shardsim import protocol
-from shardsim.bridge.errors import EXPECTED, failure_of
+from shardsim.errors import EXPECTED, failure_of
 from shardsim.protocol import Json
 
 _ANSWER_SECONDS = 0.2
 
 
 class _Steps:
-    """Each removes what it has read, so the scratch folder holds two copies at most."""
+    """Each step removes its input, so the scratch folder holds two copies at most."""
 
     def __init__(self, source: Path, scratch: Path) -> None:
         self._source = source
@@ -51,7 +51,7 @@ class _Steps:
         from shardsim.bridge.checkpoint_import import import_checkpoint
 
         return import_checkpoint(
-            self._source, self._scenario, self._ours, None, self._note_progress, trains_on=False
+            self._source, self._scenario, self._ours, None, self._note_progress, for_training=False
         )
 
     def _export(self) -> Json:

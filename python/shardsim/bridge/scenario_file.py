@@ -1,55 +1,14 @@
-"""Writes a scenario as TOML, and reads from one what a checkpoint must know of its tables."""
+"""Reads from a scenario file what converting a checkpoint must know of its tables."""
 
 import json
-import re
 import tomllib
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from shardsim.bridge.errors import BridgeError, quoted
+from shardsim.errors import BridgeError, quoted
 from shardsim.protocol import Json
-
-# For each optimizer's state, whether it has one value per row rather than per element.
-STATE_IS_PER_ROW: dict[str, dict[str, bool]] = {
-    "sgd": {},
-    "adagrad": {"momentum1": False},
-    "rowwise_adagrad": {"momentum1": True},
-    "adam": {"momentum1": False, "exp_avg_sq": False},
-    "partial_rowwise_adam": {"momentum1": False, "exp_avg_sq": True},
-    "lamb": {"momentum1": False, "exp_avg_sq": False},
-    "partial_rowwise_lamb": {"momentum1": False, "exp_avg_sq": True},
-    "lars": {"momentum1": False},
-}
-
-
-def toml_value(value: object) -> str:
-    match value:
-        case bool():
-            return "true" if value else "false"
-        case str():
-            escaped = re.sub(r'["\\]', r"\\\g<0>", value)
-            escaped = re.sub(r"[\x00-\x1f\x7f]", lambda m: f"\\u{ord(m[0]):04x}", escaped)
-            return f'"{escaped}"'
-        case list():
-            return "[" + ", ".join(map(toml_value, value)) + "]"
-        case dict():
-            return "{ " + ", ".join(f"{k} = {toml_value(v)}" for k, v in value.items()) + " }"
-        case int() | float():
-            return repr(value)
-    raise TypeError(f"a scenario cannot hold {value!r}")
-
-
-def scenario_text(scenario: Json) -> str:
-    sections = ("tables", "assumed", "dropped")
-    lines = [f"{k} = {toml_value(v)}" for k, v in scenario.items() if k not in sections]
-    for section in sections[1:]:
-        if notes := scenario.get(section):
-            lines += ["", f"[{section}]"]
-            lines += [f"{toml_value(k)} = {toml_value(v)}" for k, v in notes.items()]
-    for table in scenario["tables"]:
-        lines += ["", "[[tables]]", *(f"{k} = {toml_value(v)}" for k, v in table.items())]
-    return "\n".join(lines) + "\n"
+from shardsim.traits import OPTIMIZERS
 
 
 def plain_name(spelling: object) -> str:
@@ -58,10 +17,12 @@ def plain_name(spelling: object) -> str:
 
 
 def optimizer_name(spelling: object) -> str | None:
-    """Ours for FBGEMM's EmbOptimType or an optimizer's class, if we have that optimizer."""
+    """Our name for FBGEMM's EmbOptimType or an optimizer's class, if we have that optimizer."""
     name = plain_name(getattr(spelling, "__name__", spelling)).replace("_", "")
-    name = name.removeprefix("exact").replace("larssgd", "lars")
-    return next((ours for ours in STATE_IS_PER_ROW if ours.replace("_", "") == name), None)
+    for ours, traits in OPTIMIZERS.items():
+        if name.removeprefix("exact") in (ours.replace("_", ""), traits.fused_class.lower()):
+            return ours
+    return None
 
 
 @dataclass

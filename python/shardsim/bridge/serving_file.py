@@ -1,13 +1,12 @@
 """Writes the model's part of a one-rank checkpoint as a safetensors file, under its own keys."""
 
-import json
-import math
 from itertools import takewhile
 from operator import eq
 from pathlib import Path
 
 from shardsim.bridge.dcp_format import DcpReader
-from shardsim.bridge.errors import BridgeError, quoted
+from shardsim.bridge.native_format import safetensors_header
+from shardsim.errors import BridgeError, quoted
 from shardsim.protocol import Json
 
 _DTYPES = {
@@ -59,19 +58,11 @@ def write_serving_file(source: Path, weights: list[str], out: Path) -> Json:
 def _write(saved: DcpReader, own_keys: dict[str, str], out: Path) -> None:
     # Widest first, which aligns them all.
     keys = sorted(own_keys, key=lambda key: -saved.item_size(key))
-    header: Json = {"__metadata__": {"format": "pt"}}
-    offset = 0
-    for key in keys:
-        end = offset + math.prod(saved.shape(key)) * saved.item_size(key)
-        header[own_keys[key]] = {
-            "dtype": _DTYPES[saved.dtype(key)],
-            "shape": saved.shape(key),
-            "data_offsets": [offset, end],
-        }
-        offset = end
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    layout = {
+        own_keys[key]: (_DTYPES[saved.dtype(key)], saved.shape(key), saved.item_size(key))
+        for key in keys
+    }
     with out.open("xb") as file:
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(safetensors_header(layout))
         for key in keys:
             file.write(saved.read_bytes(key))

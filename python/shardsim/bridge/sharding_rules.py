@@ -3,7 +3,6 @@ that it would leave unsharded or would change."""
 
 from typing import Any
 
-from shardsim.bridge.errors import BridgeError, quoted
 from shardsim.bridge.model_tables import (
     ModelTable,
     ModelTables,
@@ -15,10 +14,10 @@ from shardsim.bridge.model_tables import (
 from shardsim.bridge.plan_export import preferred_types
 from shardsim.bridge.scenario_file import plain_name
 from shardsim.bridge.table_import import KERNELS
+from shardsim.errors import BridgeError, quoted
 from shardsim.protocol import Json
+from shardsim.traits import SEQUENCE_TYPES, SHARDING_TYPES
 
-_TYPES = """data_parallel table_wise row_wise column_wise table_row_wise table_column_wise
-    grid_shard""".split()
 _SHARDED_METHODS = ("forward", "input_dist", "compute", "output_dist", "compute_and_output_dist")
 
 
@@ -145,7 +144,9 @@ def shardings_of(found: ModelTables, plan: Any) -> Json:
         }
     remedy = "Give the plan that was made for this model, with the module that it was made for."
     for path, part in plan.plan.items():
-        for name in [] if path in found.bystanders else part if isinstance(part, dict) else [""]:
+        for name in (
+            [] if path in found.other_embeddings else part if isinstance(part, dict) else [""]
+        ):
             if name not in found.names.get(path, []):
                 raise BridgeError(
                     f"the plan has table {quoted(name)} at {quoted(path)}, where the model has no "
@@ -163,8 +164,8 @@ def shardings_of(found: ModelTables, plan: Any) -> Json:
 
 
 def restrictions(table: ModelTable) -> Json:
-    """The keys that hold a table without a plan to what its sharder offers, and our own planner
-    to those of them that can be exported."""
+    """For a table without a plan: the sharding types and kernel that its sharder offers, and those
+    of the types that our planner should prefer because they can be exported."""
     if table.sharder is not None:
         offers = {
             kind: kernels
@@ -175,16 +176,16 @@ def restrictions(table: ModelTable) -> Json:
     elif table.remapper is not None:
         offers = {"row_wise": KERNELS}
     else:
-        offers = dict.fromkeys(_TYPES[:4] if table.sequence else _TYPES, KERNELS)
-    types = [kind for kind in _TYPES if kind in offers]
+        offers = dict.fromkeys(SEQUENCE_TYPES if table.sequence else SHARDING_TYPES, KERNELS)
+    types = [kind for kind in SHARDING_TYPES if kind in offers]
     offered = {kernel for kind in types if kind != "data_parallel" for kernel in offers[kind]}
     kernel = next((each for each in KERNELS if each in offered), None)
     if not types or (offered and kernel is None):
         raise table.refusal(
             f"its sharder offers {offers}, and none of that will do",
-            f"Let it offer one of {', '.join(_TYPES)}, with the fused kernel.",
+            f"Let it offer one of {', '.join(SHARDING_TYPES)}, with the fused kernel.",
         )
-    keys: Json = {} if types == _TYPES else {"sharding_types": types}
+    keys: Json = {} if types == list(SHARDING_TYPES) else {"sharding_types": types}
     if (preferred := preferred_types(table, types)) != types:
         keys["preferred_sharding_types"] = preferred
     return keys | ({} if kernel in (None, "fused") else {"compute_kernel": kernel})

@@ -4,10 +4,19 @@ import dataclasses
 import sys
 from typing import Any
 
-from shardsim.bridge.errors import BridgeError, quoted
-from shardsim.bridge.model_tables import ModelTable, Notes, even_rows, stock_name
+from shardsim.bridge.model_tables import (
+    ModelTable,
+    Notes,
+    even_rows,
+    has_gradient_hooks,
+    stock_name,
+)
+from shardsim.bridge.optimizer_import import holders, ordinary_keys
 from shardsim.bridge.scenario_file import plain_name
+from shardsim.errors import BridgeError, quoted
 from shardsim.protocol import Json
+from shardsim.torchrec_model import EVICTION_POLICIES
+from shardsim.traits import COLUMN_SPLIT_TYPES
 
 _CONFIG_FIELDS = """name num_embeddings embedding_dim feature_names pooling data_type need_pos
     weight_init_min weight_init_max init_fn""".split()
@@ -18,12 +27,8 @@ _HARMLESS_FIELDS = """stash_weights enable_embedding_update cache_params enforce
     bounds_check_mode key_value_params""".split()
 KERNELS = ("fused", "fused_uvm_caching", "fused_uvm", "dense")
 _READ_ONLY_SUFFIX = "_readonly"
-_MCH_POLICIES = {
-    "LFU_EvictionPolicy": "lfu",
-    "LRU_EvictionPolicy": "lru",
-    "DistanceLFU_EvictionPolicy": "distance_lfu",
-}
-# Each filter's name here, and its argument's name there and here.
+_MCH_POLICIES = {theirs: ours for ours, theirs in EVICTION_POLICIES.items()}
+# For each of TorchRec's filters: our name for it, its keyword, and our key for that keyword.
 _MCH_FILTERS = {
     "average_threshold_filter": ("average", None, None),
     "dynamic_threshold_filter": ("dynamic", "threshold_skew_multiplier", "filter_threshold"),
@@ -108,7 +113,7 @@ def _collision_keys(table: ModelTable, notes: Notes) -> Json:
             )
     keys: Json = {"managed_collision": collision}
     if collision["kind"] == "mch" and collision["input_hash_size"] == 0:
-        # Here 0 routes by hash. Beyond its ranges an id goes by remainder, as TorchRec's 0 does.
+        # Our 0 routes by hash, and TorchRec's by remainder, as our 1 does for ids beyond it.
         collision["input_hash_size"] = 1
         keys["id_range"] = 2 * table.config.num_embeddings
         notes.assume("input_hash_size", "1 routes as TorchRec's 0; ids are below twice the rows")
@@ -232,7 +237,7 @@ def sharding_keys(table: ModelTable, sharding: Any, world_size: int | None, note
             "Make the plan with its planner or construct_module_sharding_plan.",
         )
     widths = {shard["offsets"][1]: shard["sizes"][1] for shard in shards}
-    if kind in ("column_wise", "table_column_wise", "grid_shard"):
+    if kind in COLUMN_SPLIT_TYPES:
         keys["column_sizes"] = list(widths.values())
     ranks = [shard["rank"] for shard in shards]
     heights = [shard["sizes"][0] for shard in shards if shard["offsets"][1] == 0]
@@ -246,3 +251,84 @@ def sharding_keys(table: ModelTable, sharding: Any, world_size: int | None, note
     if world_size is not None and (kind != "row_wise" or ranks != list(range(world_size))):
         keys["ranks"] = ranks
     return keys
+
+
+def check_position_weights_unshared(tables: list[ModelTable]) -> None:
+    owners: dict[int, str] = {}
+    for table in tables:
+        for feature in table.features if table.processors is not None else []:
+            reader = f"{quoted(feature)} of table {quoted(table.name)}"
+            if (first := owners.setdefault(id(_weights_of(table, feature)), reader)) != reader:
+                raise table.refusal(
+                    f"its feature {quoted(feature)} shares position weights with {first}, and in "
+                    "a scenario each has its own",
+                    "Give each table features of its own, and each feature its own weights.",
+                )
+
+
+def processor_keys(table: ModelTable, own: Any, notes: Notes) -> Json:
+    """The keys of `feature_processor`. `own` is the user's ordinary optimizer, or None."""
+    weights = {feature: _weights_of(table, feature) for feature in table.features}
+    lengths = {feature: len(each) for feature, each in weights.items()}
+    if len(set(lengths.values())) > 1:
+        raise table.refusal(
+            f"its features take bags of up to {lengths} ids, and a scenario has one max_length "
+            "for a table",
+            "Import the model with one length for them all: the shortest to check it, or the "
+            "longest to convert its checkpoint.",
+        )
+    rates = {feature: _rate_of(table, each, own, notes) for feature, each in weights.items()}
+    if len(set(rates.values())) > 1:
+        raise table.refusal(
+            f"its position weights learn at the rates {rates}, and a scenario has one for a table",
+            "Train them all alike, and give that optimizer as `optimizer`.",
+        )
+    first = table.features[0]
+    keys: Json = {"max_length": lengths[first]}
+    return keys | ({} if rates[first] is None else {"learning_rate": rates[first]})
+
+
+def _weights_of(table: ModelTable, feature: str) -> Any:
+    processor = table.processors
+    if stock_name(type(processor)) == "PositionWeightedModuleCollection":
+        if feature in processor.position_weights:
+            return processor.position_weights[feature]
+    else:
+        by_feature = getattr(processor, "_feature_processors", processor)
+        processor = by_feature._modules.get(feature, processor)
+        if stock_name(type(processor)) == "PositionWeightedModule":
+            return processor.position_weight
+    raise table.refusal(
+        f"a scenario cannot represent what {type(processor).__name__} does to {quoted(feature)}",
+        "Use TorchRec's position weights on every feature, or import the weighted "
+        "EmbeddingBagCollection alone.",
+    )
+
+
+def _rate_of(table: ModelTable, weights: Any, own: Any, notes: Notes) -> float | None:
+    if not weights.requires_grad:
+        return 0.0
+    if has_gradient_hooks(weights):
+        raise table.refusal(
+            "a scenario cannot represent the gradient hooks on its position weights",
+            "Remove them to check the rest of the model.",
+        )
+    if getattr(weights, "_in_backward_optimizers", None):
+        raise table.refusal(
+            "its position weights have an optimizer in backward, which sharding drops from the "
+            "meta device, and which a scenario cannot represent",
+            "Give apply_optimizer_in_backward only the tables' weights, and train these with "
+            "`optimizer`.",
+        )
+    found = holders(own, weights)
+    if not found and own is None:
+        notes.assume("position weights", "trained by sgd at the default rate; give `optimizer`")
+        return None
+    if not found:
+        raise table.refusal(
+            "no `optimizer` that was given holds its position weights",
+            "Give the optimizer that trains them, or freeze them with requires_grad=False.",
+        )
+    remedy = "Import the model with plain SGD on them to check the rest of it."
+    keys = ordinary_keys(table, found, "its position weights", ("SGD",), remedy, notes)
+    return float(keys["learning_rate"])

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 
 from shardsim.bridge import residents
 from shardsim.bridge.dcp_format import DcpReader
-from shardsim.bridge.errors import BridgeError, quoted
 from shardsim.bridge.native_format import COLLISION_MODULES, POSITION_WEIGHTS
-from shardsim.bridge.scenario_file import STATE_IS_PER_ROW, ScenarioTable, plain_name
+from shardsim.bridge.scenario_file import ScenarioTable, plain_name
+from shardsim.errors import BridgeError, quoted
+from shardsim.traits import OPTIMIZERS
 
 WEIGHT_KEY = re.compile(
     r"(?P<module>(?:.*?\.)??)(?:_embedding_module\.|_embedding_bag_collection\.)?"
@@ -121,7 +122,7 @@ def _find_state(saved: DcpReader, source: TableSource, keys: list[str]) -> None:
     """An optimizer's keys hold the parameter's, after whatever they were saved under."""
     table = source.table
     name = table.name.rpartition(".")[2]
-    per_row = STATE_IS_PER_ROW[table.optimizer]
+    per_row = OPTIMIZERS[table.optimizer].state
     for key in keys:
         found = WEIGHT_KEY.match(key)
         if not found or not _is_of(found, table) or not key.startswith(f"{found[0]}."):

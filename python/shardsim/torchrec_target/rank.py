@@ -7,18 +7,19 @@ from torch.distributed._shard.sharded_tensor import ShardedTensor
 from torchrec.distributed import DistributedModelParallel, ShardingEnv
 
 from shardsim import harness
+from shardsim.bridge import residents
 from shardsim.calls import evaluate
 from shardsim.protocol import Json
 from shardsim.torchrec_target.factory import apply_factory
 from shardsim.torchrec_target.recipe import Recipe, Step
+from shardsim.traits import OPTIMIZERS
 
-_STATES = ("momentum1", "exp_avg_sq")
-_NO_RESIDENT = 2**63 - 1
+_STATES = list(dict.fromkeys(name for each in OPTIMIZERS.values() for name in each.state))
 _RESIDENT_BUFFERS = {
-    "id": "_mch_sorted_raw_ids",
-    "row": "_mch_remapped_ids_mapping",
-    "count": "_mch_counts",
-    "time": "_mch_last_access_iter",
+    "id": residents.IDS,
+    "row": residents.ROWS,
+    "count": residents.COUNTS,
+    "time": residents.TIMES,
 }
 
 
@@ -41,7 +42,7 @@ class RankProgram:
 
 
 class ShardedCase:
-    """A recipe's model, sharded, with its first weights. Every rank must make it at once."""
+    """A recipe's model, sharded, with its initial weights. Every rank must make it at once."""
 
     def __init__(self, recipe: Recipe, env: Any, device: Any) -> None:
         self._recipe = recipe
@@ -172,7 +173,7 @@ class ShardedCase:
             for name, buffer in _RESIDENT_BUFFERS.items()
             if prefix + buffer in self._state
         }
-        taken = buffers["id"] != _NO_RESIDENT
+        taken = buffers["id"] != residents.NO_MCH_ID
         columns = [buffer[taken].tolist() for buffer in buffers.values()]
         return [dict(zip(buffers, each, strict=True)) for each in zip(*columns, strict=True)]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from shardsim import torchrec_model
 from shardsim.calls import Call, Name
 from shardsim.protocol import Json
-from shardsim.torchrec_model import ROW_SPLIT_TYPES
+from shardsim.traits import ROW_SPLIT_TYPES
 
 
 @dataclass
@@ -30,12 +30,12 @@ class Recipe:
         self._qcomms: Json = case["qcomms"]
         # TorchRec fixes from the first batch whether batches have inverse indices.
         self.variable_batch = "variable_batch" in case["needs"]
-        # It cannot hand remapped ids back with those, or to a rank without samples.
+        # It cannot return remapped ids with inverse indices, or to a rank without samples.
         self._remapped = not self.variable_batch and "empty_batches" not in case["needs"]
 
     def definitions(self) -> Json:
         """The calls that make the model and what shards it. The last two are optimizers."""
-        any_kernel = self.factory is not None  # Its plan has the last word.
+        any_kernel = self.factory is not None  # Its plan may choose another kernel.
         return {
             "model": torchrec_model.model(self.collections, self._remapped),
             "sharders": torchrec_model.sharders(self.collections, self._qcomms),

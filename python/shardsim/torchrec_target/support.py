@@ -1,6 +1,6 @@
-"""What the target can put to TorchRec, and where TorchRec differs from shardsim by design.
+"""What the target can run on TorchRec, and where TorchRec differs from shardsim by design.
 
-A case is declined here only if it needs a GPU, cannot be said in TorchRec's terms, or has no model
+A case is declined here only if it needs a GPU, has no form in TorchRec's terms, or has no model
 in the oracle. Whatever TorchRec itself refuses or gets wrong is left to be found.
 """
 
@@ -9,13 +9,13 @@ from collections.abc import Iterator
 
 from shardsim.protocol import Json
 from shardsim.torchrec_model import (
-    ROW_SPLIT_TYPES,
     Collection,
     compute_kernel,
     fused_optimizers,
     has_ordinary_optimizer,
 )
 from shardsim.torchrec_target.recipe import Step
+from shardsim.traits import LATE_MEAN_TYPES, OPTIMIZERS, ROW_SPLIT_TYPES
 
 _DIFFERENCES = [
     "mean_by_reciprocal",
@@ -25,8 +25,6 @@ _DIFFERENCES = [
     "eviction_fills_half",
 ]
 
-_OPTIMIZERS = ["sgd", "adagrad", "rowwise_adagrad"]
-_CUDA_OPTIMIZERS = ["adam", "partial_rowwise_adam", "lamb", "partial_rowwise_lamb", "lars"]
 _FEATURES = """hosts mean sequence weighted weighted_mean shared_tables shared_features
     uneven_batches empty_batches variable_batch evaluation float_arithmetic dense_kernel
     empty_shards uneven_columns weight_decay max_gradient fp16_tables quantized_comms
@@ -36,7 +34,9 @@ _CUDA_FEATURES = ["index_dedup", "max_norm"]
 
 def supports(gpu_count: int, max_table_elements: int) -> Json:
     return {
-        "optimizers": _OPTIMIZERS + (_CUDA_OPTIMIZERS if gpu_count else []),
+        "optimizers": [
+            name for name, each in OPTIMIZERS.items() if gpu_count or not each.needs_cuda
+        ],
         "features": _FEATURES + (_CUDA_FEATURES if gpu_count else []),
         "max_world_size": gpu_count or 64,
         "max_table_elements": max_table_elements,
@@ -137,7 +137,7 @@ def table_differences(collections: list[Collection], types: dict[str, str]) -> d
         divided_late = [
             table["name"]
             for table in collection.tables
-            if table["pooling"] == "mean" and types[table["name"]] in ("row_wise", "table_row_wise")
+            if table["pooling"] == "mean" and types[table["name"]] in LATE_MEAN_TYPES
         ]
         for table in collection.tables if divided_late else []:
             by_table[table["name"]] = ["divisor_epsilon"]

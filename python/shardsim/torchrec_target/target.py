@@ -1,4 +1,4 @@
-"""Answers shardsim's requests by putting them to real ranks."""
+"""Answers shardsim's requests by running them on real ranks."""
 
 import gc
 import importlib
@@ -9,8 +9,8 @@ import warnings
 from typing import Any
 
 from shardsim import protocol
-from shardsim.bridge.versions import too_old
 from shardsim.calls import Name
+from shardsim.libraries import too_old
 from shardsim.protocol import Json
 from shardsim.ranks import RankFailure, RankPools, Ranks
 from shardsim.torchrec_target import support
@@ -18,7 +18,7 @@ from shardsim.torchrec_target.factory import find_factory
 from shardsim.torchrec_target.recipe import Recipe, Step
 from shardsim.torchrec_target.script import write_script
 
-# Each has a variable SHARDSIM_TORCHREC_<NAME>; see docs/torchrec.md.
+# Each has a variable SHARDSIM_TORCHREC_<NAME>.
 _LIMITS = {"TIMEOUT": 120, "MAX_RANKS": 64, "MAX_ELEMENTS": 2**28}
 
 
@@ -63,7 +63,7 @@ class Target:
         # Idle ranks would keep their GPUs' memory.
         max_ranks = gpu_count or _limit("MAX_RANKS")
         self._pools = RankPools(rank.RankProgram, self._device_type, max_ranks)
-        # A collection in a rank would otherwise write to, and so copy, every shared page.
+        # A garbage collection in a rank would otherwise write to, and so copy, every shared page.
         gc.freeze()
         return {
             "type": "hello",

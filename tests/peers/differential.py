@@ -3,14 +3,17 @@
 Fails unless that many cases ran on TorchRec and passed.
 """
 
+import os
 import sys
 import time
 from collections import Counter
 
+import forked_python
 from peer_support import ROOT, shardsim
 
-# A case's ranks mostly wait for each other, so one at a time leaves the cores idle.
-JOBS = 4
+# One case at a time leaves cores idle while its ranks wait for each other. More than one for each
+# core only costs time, since every job starts its own ranks for every shape of world.
+JOBS = min(max(len(os.sched_getaffinity(0)), 2), 4)
 
 
 def main(wanted, seed, options):
@@ -43,4 +46,5 @@ def main(wanted, seed, options):
 
 
 if __name__ == "__main__":
-    sys.exit(main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]))
+    with forked_python.serving():
+        sys.exit(main(int(sys.argv[1]), int(sys.argv[2]), sys.argv[3:]))

@@ -4,8 +4,6 @@ import ast
 import json
 import os
 import runpy
-import shlex
-import signal
 import subprocess
 import sys
 import tempfile
@@ -14,6 +12,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PROGRAM = Path(os.environ["SHARDSIM"]).absolute()
+# For the tests of how the target starts and ends, in the place of forked_python.
+FRESH_PYTHON = {"SHARDSIM_PYTHON": sys.executable}
 
 
 def shardsim(*arguments, cwd=None, **environment):
@@ -28,28 +28,8 @@ def shardsim(*arguments, cwd=None, **environment):
     return done.returncode, json.loads(done.stdout)
 
 
-def shardsim_on_forked_target(*arguments):
-    """As `--target torchrec`, but the target is forked from here, to import torch just once."""
-    import torchrec  # noqa: F401
-
-    with tempfile.TemporaryDirectory() as folder:
-        requests, answers = f"{folder}/requests", f"{folder}/answers"
-        os.mkfifo(requests)
-        os.mkfifo(answers)
-        if (pid := os.fork()) == 0:
-            try:
-                os.dup2(os.open(requests, os.O_RDONLY), 0)
-                os.dup2(os.open(answers, os.O_WRONLY), 1)
-                os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-                runpy.run_module("shardsim.torchrec_target")
-            finally:
-                os._exit(0)
-        try:
-            relay = f"cat {shlex.quote(answers)} & cat >{shlex.quote(requests)}"
-            return shardsim(*arguments, "--target", relay)
-        finally:
-            os.kill(pid, signal.SIGKILL)
-            os.waitpid(pid, 0)
+def shardsim_on_torchrec(*arguments, **keys):
+    return shardsim(*arguments, "--target", "torchrec", **keys)
 
 
 def findings(result):

@@ -277,21 +277,21 @@ class FourRanksToThree(BridgeTest):
         key = weight_key("item")
         return {"model": model, "optim": {"state": {key: state["optim"]["state"][key]}}}
 
-    def test_twins_and_keys_nested_in_any_way_are_told_apart(self):
+    def test_tables_of_one_name_and_keys_nested_in_any_way_are_told_apart(self):
         def tables():
             return fuse(collection(bag("t", 5)), torchrec.optim.RowWiseAdagrad)
 
-        scenario = self.folder / "twins.toml"
+        scenario = self.folder / "alike.toml"
         shardsim.from_torchrec(Shop(a=tables(), b=tables())).write(scenario)
         keys = [f"sparse.{module}.embedding_bags.t.weight" for module in "ab"]
         state = {key: torch.rand(5, WIDTH) for key in keys}
         state["moments"] = {key: {"t.momentum1": torch.rand(5)} for key in keys}
-        checkpoint(self.folder / "twins", state)
-        result = checkpoint_from_torchrec(self.folder / "twins", scenario, self.folder / "twins2")
+        checkpoint(self.folder / "alike", state)
+        result = checkpoint_from_torchrec(self.folder / "alike", scenario, self.folder / "alike2")
         self.assertEqual((result["carried"], result["warnings"]), (0, []))
-        self.shardsim("reshard", "twins2", "--to", scenario, "--out", "twins2")
-        checkpoint_to_torchrec(self.folder / "twins2", self.folder / "twins3")
-        self.assertEqual(leaves(self.whole("twins3")), leaves(state))
+        self.shardsim("reshard", "alike2", "--to", scenario, "--out", "alike2")
+        checkpoint_to_torchrec(self.folder / "alike2", self.folder / "alike3")
+        self.assertEqual(leaves(self.whole("alike3")), leaves(state))
 
     def refuses(self, message, source="saved4", edit=("", "")):
         scenario = self.folder / "edited.toml"
@@ -305,13 +305,13 @@ class FourRanksToThree(BridgeTest):
     def test_another_models_scenario_is_refused(self):
         for message, edit in {
             "does not send it": ("input_hash_size = 1000", "input_hash_size = 2000"),
-            "routes ids by hash": ("input_hash_size = 1000, ", ""),
+            "routes ids by hash": ("input_hash_size = 1000\n", ""),
             r"needs float32 \[100, 8\]": ("num_embeddings = 101", "num_embeddings = 100"),
             "not part of the scenario's sgd": ('"rowwise_adagrad"', '"sgd"'),
             "only part of the state of adam": ('"adagrad"', '"adam"'),
             "unlike mch with policy lru": ('"distance_lfu"', '"lru"'),
             "no key that ends in .embedding_bags.high": ('name = "tall"', 'name = "high"'),
-            "is mch, but none": ("managed_collision = ", "# "),
+            "is mch, but none": ("[tables.managed_collision]", "[tables.unread]"),
             "cannot read the scenario": ("[[tables]]", "[[tables"),
         }.items():
             with self.subTest(message):
@@ -586,6 +586,8 @@ class OtherCheckpoints(BridgeTest):
         self.assertIn("needs float32 [10, 8]", result["error"]["message"])
         self.assertEqual(set(self.folder.rglob("*")), before)
 
+
+class Manual(BridgeTest):
     def test_the_walk_through_works_as_written(self):
         page = (ROOT / "docs/torchrec-bridge.md").read_text()
         commands = "".join(re.findall(r"```sh\n(.*?)```", page, re.DOTALL))

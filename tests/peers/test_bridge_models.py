@@ -174,7 +174,7 @@ class ModelsAndPlans(BridgeTest):
         with self.assertRaisesRegex(BridgeError, "has no EmbeddingBagCollection"):
             from_torchrec(torch.nn.Linear(1, 1, device=META))
 
-    def test_names_stay_text_and_twins_stay_apart(self):
+    def test_names_stay_text_and_tables_of_one_name_stay_apart(self):
         name = 'it\'s "é" \\ \n[[tables]] # \x7f'
         model = Shop(a=collection(bag(name, 9)), b=collection(bag(name, 12)))
         plan = self.plan(from_torchrec(model))

@@ -10,7 +10,7 @@ from peer_support import (
     imported_packages,
     run_script,
     shardsim,
-    shardsim_on_forked_target,
+    shardsim_on_torchrec,
 )
 
 FOLDERS = sorted(path.parent for path in ROOT.glob("fixtures/torchrec/*/bug.toml"))
@@ -46,7 +46,7 @@ class KnownFaults(unittest.TestCase):
         self.assertIn(bug["shows"], output)
 
         if "check" in bug:
-            status, result = shardsim_on_forked_target(*run)
+            status, result = shardsim_on_torchrec(*run)
             self.assertEqual(status, 1, result)
             self.assertEqual(findings(result)[0]["check"], bug["check"])
             if bug["kind"] != "wrong-answer":
@@ -56,7 +56,7 @@ class KnownFaults(unittest.TestCase):
             overrides = [word for key in bug["workaround"] for word in ("--set", key)]
             status, result = shardsim(*run, *overrides, "--as", "torchrec")
             self.assertEqual(status, 0, result)
-            status, result = shardsim_on_forked_target(*run, *overrides)
+            status, result = shardsim_on_torchrec(*run, *overrides)
             self.assertEqual(status, 0, result)
 
 

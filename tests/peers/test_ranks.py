@@ -40,7 +40,7 @@ class Pools(unittest.TestCase):
         answers = self.pools.take(3, 3).ask("sum", 120)
         self.assertEqual([(a["total"], a["threads"]) for a in answers], [(6, 1)] * 3)
 
-    def test_a_group_is_kept_for_its_shape_until_it_is_worn(self):
+    def test_a_group_is_kept_for_its_shape_until_its_last_use(self):
         first = self.pids(2, 2)
         self.assertNotEqual(self.pids(2, 1), first)
         self.assertEqual([self.pids(2, 2), self.pids(2, 2)], [first, first])

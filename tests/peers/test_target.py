@@ -10,13 +10,14 @@ import unittest
 from pathlib import Path
 
 from peer_support import (
+    FRESH_PYTHON,
     PROGRAM,
     ROOT,
     findings,
     imported_packages,
     run_script,
     shardsim,
-    shardsim_on_forked_target,
+    shardsim_on_torchrec,
 )
 
 FACTORIES = ROOT / "fixtures/factories"
@@ -28,7 +29,7 @@ class TargetTest(unittest.TestCase):
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
 
     def run_model(self, *arguments, cwd=FACTORIES, **environment):
-        return shardsim("run", MODEL, "--target", "torchrec", *arguments, cwd=cwd, **environment)
+        return shardsim_on_torchrec("run", MODEL, *arguments, cwd=cwd, **environment)
 
     def with_factory(self, body, *arguments, **environment):
         (self.folder / "mine.py").write_text(
@@ -44,6 +45,7 @@ class Factories(TargetTest):
         status, result = self.run_model(
             *("--factory", "my_sharding:planned", "--world", "1..3"),
             *("--require", "reference-forward,reference-update,exact-cover"),
+            **FRESH_PYTHON,
         )
         self.assertEqual(status, 0, result)
         for run in result["runs"]:
@@ -55,7 +57,7 @@ class Factories(TargetTest):
         self.assertEqual([run["ok"] for run in result["runs"]], [True, False])
         self.assertEqual(findings(result)[0]["check"], "reference-forward")
 
-    def test_fuzz_shrinks_it_to_a_script_that_fails_until_it_is_mended(self):
+    def test_fuzz_shrinks_it_to_a_script_that_fails_until_it_is_fixed(self):
         status, result = shardsim(
             *("fuzz", "--around", MODEL, "--target", "torchrec", "--world", "3", "--cases", "4"),
             *("--factory", "my_sharding:faulty", "--fail-fast", "--out", self.folder),
@@ -74,8 +76,8 @@ class Factories(TargetTest):
         self.assertEqual(done.returncode, 1)
         self.assertRegex(done.stderr, r"AssertionError: expected \S+, actual \S+")
 
-        mended = "faulty = lambda model, device: []"
-        script.write_text(script.read_text().replace("from my_sharding import faulty", mended))
+        fixed = "faulty = lambda model, device: []"
+        script.write_text(script.read_text().replace("from my_sharding import faulty", fixed))
         status, output = run_script(script)
         self.assertEqual(status, 0, output)
 
@@ -138,7 +140,7 @@ class Factories(TargetTest):
 class Differences(TargetTest):
     def test_a_shared_bags_gradients_may_be_divided_before_they_cancel(self):
         scenario = ROOT / "fixtures/peers/late-mean-variable-batch.toml"
-        status, result = shardsim("run", scenario, "--target", "torchrec")
+        status, result = shardsim_on_torchrec("run", scenario)
         self.assertEqual(status, 0, result)
 
 
@@ -150,9 +152,9 @@ class Collections(TargetTest):
             table.format("mean", 'pooling = "mean"\nsharding_type = "row_wise"\ncollection = "a.b"')
             + table.format("sum", 'sharding_type = "table_wise"')
         )
-        self.assertEqual(shardsim_on_forked_target("run", scenario)[0], 0)
+        self.assertEqual(shardsim_on_torchrec("run", scenario)[0], 0)
         together = ("--set", "tables.sum.collection=a.b", "--script", script)
-        self.assertEqual(shardsim_on_forked_target("run", scenario, *together)[0], 1)
+        self.assertEqual(shardsim_on_torchrec("run", scenario, *together)[0], 1)
         self.assertIn("AssertionError: expected", run_script(script)[1])
 
 
@@ -197,7 +199,9 @@ class Processes(TargetTest):
             '    open(f"{os.getpid()}.rank", "w").close()\n    time.sleep(600)\n'
         )
         command = [PROGRAM, "run", MODEL, "--target", "torchrec", "--factory", "mine:make"]
-        with subprocess.Popen(command, cwd=self.folder, stdout=subprocess.DEVNULL) as program:
+        with subprocess.Popen(
+            command, cwd=self.folder, env=os.environ | FRESH_PYTHON, stdout=subprocess.DEVNULL
+        ) as program:
             try:
                 wait_until(lambda: len(list(self.folder.glob("*.rank"))) == 2)
                 pids = [int(path.stem) for path in self.folder.glob("*.rank")]

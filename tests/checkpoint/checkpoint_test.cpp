@@ -11,7 +11,7 @@
 #include "shardsim/os/format_error.h"
 #include "shardsim/plan/planner.h"
 #include "shardsim/scenario/format/format.h"
-#include "shardsim/verify/simulated_ranks.h"
+#include "shardsim/verify/ranks.h"
 #include "tests/verify/run_support.h"
 
 namespace shardsim::sim {
@@ -155,8 +155,8 @@ std::string roundtrip_finding(const std::function<void(oracle::SavedState&)>& ch
   change(expected);
   const checks::CheckpointLink link{&expected, std::move(admitted_drops)};
   Judge judge(scenario, {.link = &link});
-  const RuntimeReport runtime = simulate_ranks(scenario, {.checkpoint = {{&files, "dir"}}},
-                                               *make_batch_loader(scenario), judge);
+  const RuntimeReport runtime =
+      run_ranks(scenario, {.checkpoint = {{&files, "dir"}}}, *make_batch_loader(scenario), judge);
   for (const Finding& finding : judge.finish(runtime).findings) {
     if (finding.check == "checkpoint-roundtrip") return finding.message;
   }

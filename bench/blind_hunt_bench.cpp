@@ -15,7 +15,7 @@
 
 #include "shardsim/bugs/substitutes.h"
 #include "shardsim/fuzz/campaign.h"
-#include "shardsim/os/control_groups.h"
+#include "shardsim/os/machine_limits.h"
 #include "tools/analyze/analysis_bugs.h"
 #include "tools/analyze/analysis_run.h"
 

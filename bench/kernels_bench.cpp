@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "shardsim/device/cpu_device.h"
-#include "shardsim/device/threads.h"
+#include "shardsim/device/thread_pool.h"
 #include "shardsim/kernels/lookup_kernel.h"
 
 #if defined(__clang__)

@@ -26,7 +26,7 @@ void verified_case(benchmark::State& state, const std::string& model) {
 }
 
 void every_type(benchmark::internal::Benchmark* runs) {
-  runs->DenseRange(0, static_cast<int>(ShardingType::GridShard))->Unit(benchmark::kMillisecond);
+  runs->DenseRange(0, count_of(names_of<ShardingType>()) - 1)->Unit(benchmark::kMillisecond);
 }
 
 BENCHMARK_CAPTURE(verified_case, torchrec_test, "torchrec-test")->Apply(every_type);

@@ -8,7 +8,7 @@
 #include "bench/workers/bare_read.h"
 #include "bench/workers/requests.h"
 #include "shardsim/device/cpu_device.h"
-#include "shardsim/device/threads.h"
+#include "shardsim/device/thread_pool.h"
 #include "shardsim/kernels/lookup_kernel.h"
 
 namespace shardsim::bench {

@@ -1,3 +1,5 @@
+#include "shardsim/embeddings.h"
+
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -13,7 +15,6 @@
 #include "shardsim/comm/tensor_collectives.h"
 #include "shardsim/device/cpu_device.h"
 #include "shardsim/embedding/own_kernel.h"
-#include "shardsim/embeddings.h"
 
 namespace shardsim {
 namespace {
@@ -175,7 +176,7 @@ class EmbeddingCollection::Impl {
           });
     }
     is_checkpoint_torn_ = true;
-    // A checkpoint leaves out the rows that still have their first values.
+    // A checkpoint leaves out the rows that still have their initial weights.
     if (!std::exchange(is_fresh_, false)) embeddings_.emplace(config_, world_, *main_, sharding_);
     LoadedCheckpoint loaded =
         load_checkpoint(*main_, world_, local_file_system(), directory, *embeddings_);

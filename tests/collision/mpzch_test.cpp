@@ -103,7 +103,7 @@ std::vector<Ids> ids_for_shard(Random random, const Router& router, std::int32_t
   std::vector<Ids> features;
   for (int feature = 0; feature < 3; ++feature) {
     features.push_back(skewed_ids(random.at(feature), 16, 300));
-    std::erase_if(features.back(), [&](auto id) { return router.home_of(id).row_shard != shard; });
+    std::erase_if(features.back(), [&](auto id) { return router.row_shard_of(id) != shard; });
   }
   return features;
 }

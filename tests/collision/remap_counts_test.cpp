@@ -90,7 +90,7 @@ TEST(PlainHash, TakesTheUnsignedRemainderAndResetsNothing) {
   const Remapped remapped = last.step({{7, 17, -1, INT64_MIN}});
   EXPECT_THAT(remapped.rows[0], ElementsAre(2, 2, 0, 3));
   EXPECT_THAT(remapped.reset, ElementsAre());
-  EXPECT_EQ(Router(hashed_table(10), last.plan).home_of(-1).row_shard, 1);
+  EXPECT_EQ(Router(hashed_table(10), last.plan).row_shard_of(-1), 1);
   EXPECT_THROW(last.train({14}), ShapeError);
 }
 

@@ -12,7 +12,6 @@
 #include <vector>
 
 #include "shardsim/core/error.h"
-#include "shardsim/device/threads.h"
 
 namespace shardsim {
 namespace {

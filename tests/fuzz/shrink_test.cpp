@@ -6,7 +6,6 @@
 #include <set>
 
 #include "shardsim/scenario/batches/batch_loader.h"
-#include "shardsim/scenario/batches/written_batches.h"
 #include "shardsim/scenario/format/format.h"
 #include "shardsim/verify/run.h"
 

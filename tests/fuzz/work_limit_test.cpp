@@ -1,4 +1,3 @@
-#include "shardsim/fuzz/generate/work_limit.h"
 
 #include <gtest/gtest.h>
 

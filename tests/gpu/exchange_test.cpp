@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "shardsim/embedding/parts.h"
-#include "shardsim/kernels/cuda/move_waves.h"
+#include "shardsim/kernels/move_waves.h"
 #include "tests/gpu/gpu_test.h"
 #include "tests/kernels/lookup_fixture.h"
 #include "tests/kernels/random_batch.h"

@@ -132,7 +132,7 @@ TEST_P(GpuLookup, gives_the_values_of_a_worked_example) {
 
 TEST_P(GpuLookup, has_the_cpus_bits_for_every_optimizer_width_and_precision) {
   std::int64_t seed = 0;
-  for (const OptimizerType type : kAllOptimizers) {
+  for (const OptimizerType type : values_of<OptimizerType>()) {
     // Each size of team, whole and ragged, and then more than one tile.
     for (const std::int64_t width : {1, 3, 8, 16, 21, 64, 128, 131, 300}) {
       SCOPED_TRACE(fmt::format("{}, width {}", name_of(type), width));
@@ -153,7 +153,7 @@ TEST_P(GpuLookup, has_the_cpus_bits_for_every_optimizer_width_and_precision) {
 
 TEST_P(GpuLookup, serves_unlike_tables_in_one_launch) {
   std::vector<TableConfig> tables;
-  for (const OptimizerType type : kAllOptimizers) {
+  for (const OptimizerType type : values_of<OptimizerType>()) {
     const auto number = static_cast<std::int64_t>(type);
     tables.push_back(gpu_table(7 + number, 1 + 37 * (number * 3 % 8), type));
     // Columns past a row's end then hold 0 / 0, which no sum may take in.

@@ -4,7 +4,7 @@
 
 #include <limits>
 
-#include "shardsim/core/id_hash.h"
+#include "shardsim/core/hash.h"
 #include "shardsim/embedding/remap_step.h"
 #include "shardsim/embedding/replica_kernel.h"
 #include "tests/collision/remap_harness.h"
@@ -80,7 +80,7 @@ struct CollisionRank {
       const Router router(config.tables[t], plan.tables[t]);
       const std::int64_t begin = count_of(ids);
       for (const std::int64_t id : remap_testing::skewed_ids(random.at(run), 24, 150)) {
-        if (router.home_of(id).row_shard == kShard) ids.push_back(id);
+        if (router.row_shard_of(id) == kShard) ids.push_back(id);
       }
       batch.runs.push_back(
           {.bags = {.store = t, .ids = {begin, count_of(ids)}}, .feature_index = run % 3});

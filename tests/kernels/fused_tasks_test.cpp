@@ -5,7 +5,7 @@
 #include <limits>
 #include <numeric>
 
-#include "shardsim/device/threads.h"
+#include "shardsim/device/thread_pool.h"
 #include "shardsim/kernels/cpu/bounds_simd.h"
 #include "tests/kernels/lookup_fixture.h"
 

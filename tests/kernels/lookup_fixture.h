@@ -9,19 +9,11 @@
 #include <memory>
 #include <vector>
 
+#include "shardsim/core/names.h"
 #include "shardsim/device/cpu_device.h"
 #include "shardsim/kernels/lookup_kernel.h"
 
 namespace shardsim {
-
-inline constexpr OptimizerType kAllOptimizers[] = {OptimizerType::Sgd,
-                                                   OptimizerType::Adagrad,
-                                                   OptimizerType::RowwiseAdagrad,
-                                                   OptimizerType::Adam,
-                                                   OptimizerType::PartialRowwiseAdam,
-                                                   OptimizerType::Lamb,
-                                                   OptimizerType::PartialRowwiseLamb,
-                                                   OptimizerType::Lars};
 
 /// For comparisons that tell 0 from -0.
 inline std::vector<std::uint32_t> float_bits(const std::vector<float>& values) {

@@ -144,7 +144,7 @@ TEST_F(OptimizerTest, four_steps_stay_close_to_double_precision) {
   constexpr int kWidth = 37;
   // Values stay below 4, and a step rounds fewer than 32 times on the way to one of them.
   constexpr double kErrorPerStep = 32 * 4 * 0x1p-24;
-  for (const OptimizerType type : kAllOptimizers) {
+  for (const OptimizerType type : values_of<OptimizerType>()) {
     SCOPED_TRACE(name_of(type));
     const OptimizerConfig optimizer{
         .type = type, .learning_rate = 0.1F, .eps = 0.01F, .weight_decay = 0.1F, .eta = 0.7F};

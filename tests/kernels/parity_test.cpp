@@ -7,7 +7,7 @@
 #include <map>
 
 #include "shardsim/core/names.h"
-#include "shardsim/device/threads.h"
+#include "shardsim/device/thread_pool.h"
 #include "tests/kernels/lookup_fixture.h"
 #include "tests/kernels/random_batch.h"
 
@@ -51,7 +51,7 @@ TEST_F(ParityTest, each_target_is_the_one_that_runs) {
 
 TEST_F(ParityTest, holds_for_every_optimizer_width_and_precision) {
   std::int64_t seed = 0;
-  for (const OptimizerType type : kAllOptimizers) {
+  for (const OptimizerType type : values_of<OptimizerType>()) {
     // 247 is a block of each size on the widest target: 128 + 64 + 32 + 16 + 4 + 3 × 1.
     for (const std::int64_t width : {1, 3, 8, 16, 21, 32, 64, 128, 247, 256, 300}) {
       SCOPED_TRACE(fmt::format("{}, width {}", name_of(type), width));

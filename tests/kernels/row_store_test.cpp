@@ -38,7 +38,7 @@ TEST_F(RowStoreTest, a_shard_starts_as_its_part_of_the_table) {
 
 TEST_F(RowStoreTest, holds_the_state_that_its_optimizer_needs) {
   std::vector<RowList> widths;
-  for (const OptimizerType type : kAllOptimizers) {
+  for (const OptimizerType type : values_of<OptimizerType>()) {
     const auto store = whole_store(table_of(2, 5, type));
     widths.push_back({store->momentum1_width(), store->exp_avg_sq_width()});
   }

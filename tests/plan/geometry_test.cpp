@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <limits>
 #include <set>
+#include <type_traits>
 
 #include "shardsim/core/hash.h"
 #include "shardsim/core/random.h"
+#include "shardsim/plan/pool_plan.h"
 #include "shardsim/plan/replication.h"
 #include "shardsim/plan/routing.h"
 #include "tests/plan/plan_harness.h"
@@ -53,7 +55,7 @@ TEST(SplitRule, AFaultyRulesAnswersReachThePlan) {
     }
   };
   TableConfig table = table_of(10, 4, RowWise);
-  EXPECT_EQ(Router(table, plan_of(table, {2, 2}, Faulty())).home_of(9).row_shard, 1);
+  EXPECT_EQ(Router(table, plan_of(table, {2, 2}, Faulty())).row_shard_of(9), 1);
   table.managed_collision.emplace();
   const TablePlan plan = plan_of(table, {2, 2}, Faulty());
   EXPECT_EQ(sizes_of(plan, &Shard::rows), (Sizes{4, -1}));
@@ -173,7 +175,7 @@ TEST(Router, SendsEveryIdToTheShardThatOwnsIt) {
     const auto id = static_cast<std::int64_t>(random.at(3).bits());
     const auto route = [&](std::int64_t routed) {
       const TablePlan plan = plan_of(table, {world, world});
-      const IdHome home = Router(table, plan).home_of(routed);
+      const IdHome home = Router(table, plan).route(routed);
       return std::pair(plan.shards.at(home.row_shard), home.id);
     };
     const auto [owner, local_row] = route(row);
@@ -191,29 +193,65 @@ TEST(Router, SendsEveryIdToTheShardThatOwnsIt) {
   }
 }
 
+template <typename Position>
+constexpr bool kIsRouted = requires(Position at, RouteRule rule) {
+  rule.home_of(at, nullptr);
+};
+template <typename Position>
+constexpr bool kIsInPool = requires(Position at, PoolPlan pool) {
+  pool.home_of(at);
+};
+template <typename Position>
+constexpr bool kIsMadeLocal = requires(Position at) {
+  local_row_of(at, Range());
+};
+template <typename Position>
+constexpr bool kHasGroup = requires(Position at) {
+  sharding_group_of({}, {}, at);
+};
+template <typename Position>
+constexpr bool kHasReplicas = requires(Position at) {
+  replica_group_of({}, {}, at);
+};
+template <typename Position>
+constexpr bool kIsFoundInGroup = requires(Position at) {
+  rank_in_sharding_group({}, {}, at);
+};
+
+static_assert(kIsRouted<GlobalRow> && !kIsRouted<LocalRow> && !kIsRouted<std::int64_t>);
+static_assert(kIsInPool<GlobalRow> && !kIsInPool<LocalRow> && !kIsInPool<WorldRank>);
+static_assert(kIsMadeLocal<GlobalRow> && !kIsMadeLocal<LocalRow> && !kIsMadeLocal<std::int64_t>);
+static_assert(kHasGroup<WorldRank> && !kHasGroup<GroupRank> && !kHasGroup<Rank>);
+static_assert(kHasReplicas<WorldRank> && !kHasReplicas<GroupRank> && !kHasReplicas<Rank>);
+static_assert(kIsFoundInGroup<WorldRank> && !kIsFoundInGroup<GroupRank>);
+static_assert(!std::is_convertible_v<decltype(RowHome::row), GlobalRow>);
+static_assert(!std::is_convertible_v<decltype(RowHome::row), std::int64_t>);
+static_assert(!std::is_convertible_v<GroupRank, Rank>);
+static_assert(sizeof(RowHome) == sizeof(IdHome) && sizeof(WorldRank) == sizeof(Rank));
+
 TEST(Router, InputRangesSkipShardsWithoutRows) {
   TableConfig table = table_of(10, 4, RowWise);
   table.row_sizes = {0, 9, 0, 1, 0};
   table.managed_collision = {.input_hash_size = 100};
   const Router router(table, plan_of(table, {5, 5}));
-  EXPECT_EQ(router.home_of(49).row_shard, 1);
-  EXPECT_EQ(router.home_of(50).row_shard, 3);
-  EXPECT_EQ(router.home_of(100).row_shard, 1);
+  EXPECT_EQ(router.row_shard_of(49), 1);
+  EXPECT_EQ(router.row_shard_of(50), 3);
+  EXPECT_EQ(router.row_shard_of(100), 1);
 }
 
 TEST(Replication, GroupsAreTorchRecs) {
   ReplicationConfig config{.sharding_group_size = 4};
-  EXPECT_EQ(sharding_group_of(config, {8, 4}, 5), (Ranks{1, 3, 5, 7}));
-  EXPECT_EQ(replica_group_of(config, {8, 4}, 5), (Ranks{4, 5}));
+  EXPECT_EQ(sharding_group_of(config, {8, 4}, WorldRank{5}), (Ranks{1, 3, 5, 7}));
+  EXPECT_EQ(replica_group_of(config, {8, 4}, WorldRank{5}), (Ranks{4, 5}));
   config.use_inter_host_allreduce = true;
-  EXPECT_EQ(sharding_group_of(config, {8, 4}, 5), (Ranks{4, 5, 6, 7}));
-  EXPECT_EQ(replica_group_of(config, {8, 4}, 5), (Ranks{1, 5}));
+  EXPECT_EQ(sharding_group_of(config, {8, 4}, WorldRank{5}), (Ranks{4, 5, 6, 7}));
+  EXPECT_EQ(replica_group_of(config, {8, 4}, WorldRank{5}), (Ranks{1, 5}));
 }
 
 bool runs_share_hosts(const ReplicationConfig& config, World world, std::int32_t run) {
   for (Rank rank = 0; rank < world.size; ++rank) {
-    const Ranks group = sharding_group_of(config, world, rank);
-    const Rank position = rank_in_sharding_group(config, world, rank);
+    const Ranks group = sharding_group_of(config, world, WorldRank{rank});
+    const Rank position = to_underlying(rank_in_sharding_group(config, world, WorldRank{rank}));
     EXPECT_EQ(group[position], rank);
     if (group[position - position % run] / world.local_size != rank / world.local_size)
       return false;

@@ -5,6 +5,7 @@
 #include <set>
 
 #include "shardsim/core/error.h"
+#include "shardsim/core/names.h"
 #include "shardsim/core/random.h"
 #include "shardsim/plan/estimate.h"
 #include "tests/plan/plan_harness.h"
@@ -13,8 +14,7 @@ namespace shardsim::plan_testing {
 namespace {
 
 constexpr std::int64_t kGib = std::int64_t{1} << 30;
-constexpr ShardingType kAllTypes[] = {DataParallel, TableWise,       RowWise,  ColumnWise,
-                                      TableRowWise, TableColumnWise, GridShard};
+const std::vector<ShardingType> kAllTypes = values_of<ShardingType>();
 
 std::int64_t log_uniform(Random random, double most) {
   return static_cast<std::int64_t>(std::pow(most, random.unit()));
@@ -85,7 +85,9 @@ TEST(Planner, HonoursConstraints) {
     const Random random(seed);
     const World world = random_world(random.at(0));
     EmbeddingsConfig config = random_model(random.at(1), 6);
-    const auto any_type = [&](int i) { return kAllTypes[random.at(2).at(i).below(7)]; };
+    const auto any_type = [&](int i) {
+      return kAllTypes[random.at(2).at(i).below(count_of(kAllTypes))];
+    };
     config.tables[0].sharding_type = any_type(0);
     config.tables[1].ranks = {world.size - 1};
     config.tables[2].sharding_types = {any_type(1)};

@@ -4,7 +4,8 @@
 
 #include <algorithm>
 
-#include "shardsim/fuzz/generate/batch_generator.h"
+#include "shardsim/fuzz/generate/generator.h"
+#include "shardsim/fuzz/generate/target_fit.h"
 
 namespace shardsim::sim::fuzz {
 namespace {
@@ -38,8 +39,7 @@ Scenario generate_supported(const TargetSpace& target, const CaseSpace& space, R
   SeededChoices world_choices(random.at(0).at(draw / (kMostDraws / 4)));
   SeededChoices feature_choices(random.at(1).at(draw / 8));
   SeededChoices choices(random.at(2).at(draw));
-  const std::vector<std::int32_t>& sizes = space.world_sizes;
-  const std::int32_t world_size = sizes[world_choices.between(0, count_of(sizes) - 1)];
+  const std::int32_t world_size = world_choices.one_of(space.world_sizes);
   Features features = targets::usable_features(target.support, choose_features(feature_choices));
   features.erase(Feature::LargeSizes);
   const bool is_literal = features.erase(Feature::LiteralBatches) > 0;
@@ -119,7 +119,8 @@ void ask_for_scripts(targets::TargetOptions target, CampaignResult& result) {
   target.keeps_requests = true;
   targets::Target program(std::move(target));
   for (Failure& failure : result.failures) {
-    if (std::ranges::count(kCheckNames, failure.check) == 0 || failure.check == "preflight")
+    if (std::ranges::count(kCheckNames, failure.check) == 0 ||
+        failure.check == checks::name_of_check(checks::Check::Preflight))
       continue;
     const auto remark = [&](const std::string& text) {
       failure.remark += (failure.remark.empty() ? "" : " ") + text;

@@ -16,9 +16,9 @@ namespace {
 bool planner_offers(const TableConfig& table, ShardingType type) {
   const auto& collision = table.managed_collision;
   if (collision && collision->kind != CollisionKind::Hash) return type == ShardingType::RowWise;
-  if (table.pooling == Pooling::None) return type < ShardingType::TableRowWise;
+  if (table.pooling == Pooling::None) return !shards_by_hosts(type);
   if (!table.sharding_types.empty()) return true;
-  return table.feature_processor ? !planning::splits_rows(type) : type != ShardingType::GridShard;
+  return table.feature_processor ? !splits_rows(type) : type != ShardingType::GridShard;
 }
 
 TablePlan plan_under(const TableConfig& table, ShardingType type, const ShardingPlan& whole) {
@@ -28,9 +28,8 @@ TablePlan plan_under(const TableConfig& table, ShardingType type, const Sharding
   std::vector<Rank> ranks = cut.ranks;
   if (ranks.empty()) {
     const std::int64_t room =
-        type == ShardingType::ColumnWise ? whole.group.size : whole.group.local_size;
-    ranks.resize(planning::splits_rows(type) ? count_of(cut.rows)
-                                             : std::min(room, count_of(cut.columns)));
+        traits_of(type).columns == Spread::OverGroup ? whole.group.size : whole.group.local_size;
+    ranks.resize(splits_rows(type) ? count_of(cut.rows) : std::min(room, count_of(cut.columns)));
     std::iota(ranks.begin(), ranks.end(), 0);
   }
   return planning::place_cut(table, cut, ranks, whole.world, rule);

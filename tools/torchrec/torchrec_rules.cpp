@@ -6,8 +6,9 @@
 #include <map>
 
 #include "shardsim/core/lookup.h"
+#include "shardsim/core/traits.h"
 #include "shardsim/scenario/batches/batch_source.h"
-#include "shardsim/verify/targets/needs.h"
+#include "shardsim/verify/targets/support.h"
 
 namespace shardsim::sim::targets {
 namespace {
@@ -55,10 +56,8 @@ OtherTables table_with_other_block_width(Ruled t) {
 }
 
 bool needs_samples_on_each_rank(Ruled t) {
-  const bool has_blocks = t.is(ShardingType::ColumnWise) || t.is(ShardingType::TableColumnWise) ||
-                          t.is(ShardingType::GridShard);
   return t.is_sequence() || t.is_late_mean() || t.job.batches.is_variable ||
-         (t.config.feature_processor && has_blocks);
+         (t.config.feature_processor && splits_columns(t.plan.sharding_type));
 }
 
 /// A shared feature is drawn as another table says.
@@ -94,8 +93,8 @@ bool splits_a_saved_shard(Ruled t) {
 
 /// TorchRec sends block p of ceil(rows / ranks) rows to the p-th rank, whatever the plan says.
 bool has_other_row_shards(Ruled t) {
-  const bool fills_hosts = t.is(ShardingType::TableRowWise) || t.is(ShardingType::GridShard);
-  if (!fills_hosts && !t.is(ShardingType::RowWise)) return false;
+  if (!splits_rows(t.plan.sharding_type)) return false;
+  const bool fills_hosts = splits_rows_within_host(t.plan.sharding_type);
   const std::int32_t span = fills_hosts ? t.all.plan.group.local_size : t.all.plan.group.size;
   if (t.plan.row_shard_count != span) return true;
   const std::int64_t rows = t.config.num_embeddings;
@@ -271,7 +270,7 @@ constexpr PeerRule kTorchRecRules[] = {
      .is_cpu_only = true},
     {"sequence-sharding-type", Effect::Fails, "a sequence table cannot be sharded by hosts.",
      "use row_wise or column_wise.",
-     [](Ruled t) { return t.is_sequence() && t.plan.sharding_type >= ShardingType::TableRowWise; }},
+     [](Ruled t) { return t.is_sequence() && shards_by_hosts(t.plan.sharding_type); }},
     {.id = "empty-batch",
      .effect = Effect::Fails,
      .reason = "a rank needs samples for a sequence, a row-wise mean, a variable batch, or "

@@ -5,8 +5,8 @@
 #include <algorithm>
 
 #include "shardsim/core/names.h"
-#include "shardsim/plan/table_cut.h"
-#include "shardsim/verify/targets/needs.h"
+#include "shardsim/core/traits.h"
+#include "shardsim/verify/targets/support.h"
 #include "tools/torchrec/torchrec_rules.h"
 
 namespace shardsim::sim::targets {
@@ -129,7 +129,7 @@ bool is_quantized(const JobTable& t) {
 }
 
 bool pools_row_shards(const JobTable& t) {
-  return planning::splits_rows(t.plan.sharding_type) && !t.is_sequence();
+  return splits_rows(t.plan.sharding_type) && !t.is_sequence();
 }
 
 bool is_rounded_elsewhere(const JobTable& t) {
@@ -146,7 +146,7 @@ bool has_unused_setting(const JobTable& t) {
   if (t.uses(OptimizerType::RowwiseAdagrad)) {
     return o.weight_decay != 0 && o.weight_decay_mode == WeightDecayMode::None;
   }
-  return o.type <= OptimizerType::Adagrad &&
+  return !traits_of(o.type).uses.weight_decay &&
          (o.weight_decay != 0 || o.max_norm > 0 || o.momentum != OptimizerConfig().momentum);
 }
 

@@ -41,7 +41,8 @@ void receive_outputs_without_sizes(RankParts& parts,
 void index_sizes_that_never_came(RankParts& parts) {
   const ShardingPlan plan = plan_of(parts);
   const Rank rank = parts.world->rank();
-  const std::vector<Rank> group = sharding_group_of(parts.config.replication, plan.world, rank);
+  const std::vector<Rank> group =
+      sharding_group_of(parts.config.replication, plan.world, WorldRank{rank});
   std::set<Rank> owners;
   for (std::size_t table = 0; table < plan.tables.size(); ++table) {
     if (plan.tables[table].sharding_type != ShardingType::TableRowWise) continue;

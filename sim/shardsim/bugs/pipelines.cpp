@@ -53,7 +53,7 @@ void forget_that_loader_ended(RankParts& parts) {
                 });
 }
 
-// A rank that is dealt nothing more has a loader that has ended.
+// A rank that gets no more samples has a loader that has ended.
 Loader ending_after_last_sample(BatchIterator& batches) {
   return [&batches, ahead = std::deque<Batch>()]() mutable -> std::optional<Batch> {
     while (ahead.empty() || ahead.back().features.stride == 0) {

@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "shardsim/bugs/faults.h"
+#include "shardsim/core/traits.h"
 #include "shardsim/plan/replication.h"
-#include "shardsim/plan/table_cut.h"
 
 namespace shardsim::sim::faults {
 namespace {
@@ -54,11 +54,11 @@ void misplace_empty_shards(RankParts& parts) {
   for (std::size_t table = 0; table < plan.tables.size(); ++table) {
     const TableConfig& config = parts.config.tables[table];
     const bool has_own_rows = !config.row_sizes.empty() || !config.row_capacities.empty();
-    if (planning::splits_rows(plan.tables[table].sharding_type) && !has_own_rows) parts.note_run();
+    if (splits_rows(plan.tables[table].sharding_type) && !has_own_rows) parts.note_run();
   }
 }
 
-// A twin is handed the plan of its model, which has been edited already.
+// The unfused reference is given the plan of its model, which has been edited already.
 template <typename Edit>
 void edit_sharded_tables(RankParts& parts, const Edit& edit) {
   if (parts.sharding.plan) return;
@@ -119,7 +119,8 @@ void take_shape_from_local_data(RankParts& parts) {
   const auto edit = [&](const TableConfig&, TablePlan& table, const ShardingPlan& plan) {
     parts.note_run();
     const Rank rank = parts.world->rank();
-    const std::vector<Rank> group = sharding_group_of(parts.config.replication, plan.world, rank);
+    const std::vector<Rank> group =
+        sharding_group_of(parts.config.replication, plan.world, WorldRank{rank});
     const auto is_own = [&](const Shard& shard) { return group[shard.rank] == rank; };
     if (std::ranges::any_of(table.shards, is_own)) return;
     table.column_count = 0;

@@ -21,7 +21,7 @@ std::string describe_size(std::string_view tensor, std::array<std::int64_t, 2> s
 }
 
 std::string_view describe_type(ShardingType type) {
-  return type <= ShardingType::GridShard ? name_of(type) : "unknown";
+  return has_name(type) ? name_of(type) : "unknown";
 }
 
 class Agreement {
@@ -152,7 +152,7 @@ class Agreement {
                fmt::format("the global size of \"{}\" is {} on rank {}, but the config gives {}",
                            tensor.name, describe_size(tensor.name, tensor.global_size), rank,
                            describe_size(tensor.name, size)));
-        } else if (tensor.sharding_type != type || type > ShardingType::GridShard) {
+        } else if (tensor.sharding_type != type || !has_name(type)) {
           fail({.rank = rank, .table = table},
                fmt::format("the sharding type of \"{}\" is {} on rank {}, but the table's is {}",
                            tensor.name, describe_type(tensor.sharding_type), rank,

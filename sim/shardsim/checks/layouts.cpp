@@ -1,8 +1,10 @@
 #include "shardsim/checks/layouts.h"
-#include "shardsim/checks/tiles.h"
 
 #include <algorithm>
 #include <utility>
+
+#include "shardsim/checks/tiles.h"
+#include "shardsim/core/names.h"
 
 namespace shardsim::sim::checks {
 namespace {
@@ -150,9 +152,7 @@ std::vector<TableSummary> summarize_tables(const Layouts& layouts, const ModelUn
       if (slots != nullptr) summary.published_zch_sizes.push_back(published_slots(*slots, weight));
       if (described || weight == nullptr) continue;
       described = true;
-      if (weight->sharding_type <= ShardingType::GridShard) {
-        summary.sharding_type = weight->sharding_type;
-      }
+      if (has_name(weight->sharding_type)) summary.sharding_type = weight->sharding_type;
       summary.global_size = weight->global_size;
       summary.shards = weight->shards;
       if (slots == nullptr) continue;

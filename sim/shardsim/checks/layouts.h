@@ -71,7 +71,7 @@ struct ExpectedTensor {
 [[nodiscard]] std::array<std::int64_t, 2> configured_size(const TableConfig& table, TensorKind kind,
                                                           const TensorLayout& weight);
 
-/// Builds the subject's models and holdings. Requires layouts that have passed their checks.
+/// Builds the models and holdings of `tested`. Requires layouts that have passed their checks.
 void adopt_layouts(const Layouts& layouts, ModelUnderTest& tested);
 
 /// One for each table, whatever the layouts hold, and without its activity.

@@ -64,12 +64,40 @@ Extents columns_in_blocks(std::int64_t column_count, std::int64_t least_width) {
   return {column_count};
 }
 
+enum class Across : std::uint8_t { Nothing, Group, OneHost, Hosts };
+
+struct PromisedCut {
+  Across rows = Across::Nothing;
+  Across columns = Across::Nothing;
+};
+
+/// The planner reads the library's table of traits, so this check must not.
+PromisedCut promised_cut(ShardingType type) {
+  switch (type) {
+    case ShardingType::DataParallel:
+    case ShardingType::TableWise:
+      break;
+    case ShardingType::RowWise:
+      return {.rows = Across::Group};
+    case ShardingType::ColumnWise:
+      return {.columns = Across::Group};
+    case ShardingType::TableRowWise:
+      return {.rows = Across::OneHost};
+    case ShardingType::TableColumnWise:
+      return {.columns = Across::OneHost};
+    case ShardingType::GridShard:
+      return {.rows = Across::OneHost, .columns = Across::Hosts};
+  }
+  return {};
+}
+
 class PlanRules {
  public:
   PlanRules(const ModelUnderTest& tested, const TensorLayout& weight, std::int32_t replica)
       : tested_(tested),
         table_(tested.config.tables[weight.table]),
         type_(weight.sharding_type),
+        cut_(promised_cut(type_)),
         tiles_(weight.shards),
         group_(tested.replication.group_of(replica)),
         height_(row_shards_in(weight)) {}
@@ -91,15 +119,13 @@ class PlanRules {
     return table_.sharding_types.empty() || std::ranges::count(table_.sharding_types, type_) > 0;
   }
 
-  [[nodiscard]] bool has_blocks_on_hosts() const {
-    return type_ == ShardingType::TableRowWise || type_ == ShardingType::GridShard;
-  }
+  [[nodiscard]] bool has_blocks_on_hosts() const { return cut_.rows == Across::OneHost; }
 
   [[nodiscard]] Extents promised_rows() const {
     const std::int64_t rows = table_.num_embeddings;
     if (!table_.row_sizes.empty()) return table_.row_sizes;
     if (!table_.row_capacities.empty()) return rows_in_proportion(rows, table_.row_capacities);
-    if (type_ == ShardingType::RowWise) {
+    if (cut_.rows == Across::Group) {
       return rows_in_blocks(rows, table_.ranks.empty() ? count_of(group_) : count_of(table_.ranks));
     }
     if (!has_blocks_on_hosts()) return {rows};
@@ -125,13 +151,10 @@ class PlanRules {
       found.push_back(tiles_[shard].sizes[1]);
     }
     if (!table_.column_sizes.empty()) return unlike("columns", found, table_.column_sizes);
-    if (type_ != ShardingType::ColumnWise && type_ != ShardingType::TableColumnWise &&
-        type_ != ShardingType::GridShard) {
-      return unlike("columns", found, {width});
-    }
+    if (cut_.columns == Across::Nothing) return unlike("columns", found, {width});
     if (table_.min_partition == 0 && !table_.ranks.empty()) {
       const std::int64_t count =
-          type_ == ShardingType::GridShard ? count_of(found) : count_of(table_.ranks);
+          cut_.rows != Across::Nothing ? count_of(found) : count_of(table_.ranks);
       return unlike("columns", found, Extents(count, width / count));
     }
     std::int64_t least = table_.min_partition > 0 ? table_.min_partition : kUsualLeastWidth;
@@ -143,7 +166,7 @@ class PlanRules {
   [[nodiscard]] bool is_on_listed_rank(std::int64_t shard) const {
     const std::vector<Rank>& listed = table_.ranks;
     const std::int64_t member = std::ranges::find(group_, tiles_[shard].rank) - group_.begin();
-    if (listed.empty()) return type_ != ShardingType::RowWise || member == shard;
+    if (listed.empty()) return cut_.rows != Across::Group || member == shard;
     if (member == listed[shard % count_of(listed)]) return true;
     // A host may be listed by its first rank.
     return has_blocks_on_hosts() &&
@@ -160,7 +183,7 @@ class PlanRules {
       if (tiles_[other].rank != rank) continue;
       return fmt::format("has shards {} and {} of one block both on rank {}", other, shard, rank);
     }
-    if (!has_blocks_on_hosts() && type_ != ShardingType::TableColumnWise) return std::nullopt;
+    if (!has_blocks_on_hosts() && cut_.columns != Across::OneHost) return std::nullopt;
     const Rank neighbour = tiles_[has_blocks_on_hosts() ? top : 0].rank;
     if (rank / tested_.local_world_size == neighbour / tested_.local_world_size) {
       return std::nullopt;
@@ -171,13 +194,13 @@ class PlanRules {
 
   /// Blocks that the planner places share a rank or a host only once all have one.
   [[nodiscard]] BrokenRule check_spread() const {
-    const bool needs_hosts = type_ != ShardingType::ColumnWise;
+    const bool needs_hosts = cut_.columns != Across::Group;
     if (!table_.ranks.empty() || (needs_hosts && tested_.replication.replica_count() > 1)) {
       return std::nullopt;
     }
     std::int64_t place_count = count_of(group_);
-    if (type_ == ShardingType::TableColumnWise) place_count = tested_.local_world_size;
-    if (type_ == ShardingType::GridShard) place_count /= tested_.local_world_size;
+    if (cut_.columns == Across::OneHost) place_count = tested_.local_world_size;
+    if (cut_.columns == Across::Hosts) place_count /= tested_.local_world_size;
     std::set<Rank> places;
     for (std::int64_t top = 0; top < count_of(tiles_); top += height_)
       places.insert(tiles_[top].rank);
@@ -190,6 +213,7 @@ class PlanRules {
   const ModelUnderTest& tested_;
   const TableConfig& table_;
   ShardingType type_;
+  PromisedCut cut_;
   const std::vector<Tile>& tiles_;
   std::vector<Rank> group_;
   std::int64_t height_;  ///< Row shards in each column block.

@@ -6,7 +6,6 @@
 #include <map>
 
 #include "shardsim/core/text.h"
-#include "shardsim/fuzz/investigation.h"
 
 namespace shardsim::sim::fuzz {
 namespace {
@@ -96,7 +95,7 @@ class Search {
     Case given = case_at(options_.space, number);
     if (outcome.needs_next_schedule) ++given.schedule_seed;
     const CaseSize size =
-        outcome.check == "preflight"
+        outcome.check == checks::name_of_check(checks::Check::Preflight)
             ? CaseSize{given.scenario.world_size, count_of(given.scenario.embeddings.tables)}
             : size_of(given.scenario);
     result_.failures.push_back({.check = outcome.check,

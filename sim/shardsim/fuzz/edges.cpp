@@ -117,8 +117,9 @@ bool has_shard_without_slots(Run run) {
 
 bool resumes_on_another_world(Run run) {
   const auto& checkpoint = run.scenario.checkpoint;
-  const auto check =
-      std::ranges::find(run.verdict.checks, "checkpoint-roundtrip", &CheckResult::name);
+  const auto check = std::ranges::find(run.verdict.checks,
+                                       checks::name_of_check(checks::Check::CheckpointRoundtrip),
+                                       &CheckResult::name);
   return checkpoint && checkpoint->world_size > 0 &&
          checkpoint->world_size != run.scenario.world_size && check != run.verdict.checks.end() &&
          check->compared > 0;

@@ -28,8 +28,7 @@ constexpr std::array<std::array<std::string_view, 2>, 13> kExclusions = {{
 template <typename Enum>
 void add_alternatives(std::vector<Condition>& features, const std::string& choice,
                       Enum (*value_of)(Run), bool is_varied = false) {
-  for (std::size_t i = 0; i < names_of<Enum>().size(); ++i) {
-    const auto value = static_cast<Enum>(i);
+  for (const Enum value : values_of<Enum>()) {
     features.push_back({choice + "=" + std::string(name_of(value)),
                         [=](Run run) { return value_of(run) == value; }, choice, is_varied});
   }

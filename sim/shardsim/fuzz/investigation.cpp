@@ -1,8 +1,7 @@
-#include "shardsim/fuzz/investigation.h"
-
 #include <fmt/core.h>
 
 #include "shardsim/core/text.h"
+#include "shardsim/fuzz/campaign.h"
 #include "shardsim/scenario/format/format.h"
 #include "shardsim/verify/targets/target.h"
 

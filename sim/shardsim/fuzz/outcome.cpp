@@ -15,14 +15,16 @@ namespace {
 constexpr std::size_t kFixedFieldCount = 11;
 
 bool names_dead_rank(const Finding& finding, Rank rank) {
-  return finding.check == "rank-error" && finding.ranks == std::vector{rank} &&
+  return finding.check == checks::name_of_check(checks::Check::RankError) &&
+         finding.ranks == std::vector{rank} &&
          finding.message.find(fmt::format("rank {} died", rank)) != std::string::npos;
 }
 
 // As they do if the rank's last operation comes before the one that it would die at.
 bool all_ranks_finished(const RunResult& result) {
   return std::ranges::any_of(result.verdict.checks, [&](const CheckResult& check) {
-    return check.name == "no-deadlock" && check.compared >= result.world_size;
+    return check.name == checks::name_of_check(checks::Check::NoDeadlock) &&
+           check.compared >= result.world_size;
   });
 }
 
@@ -40,7 +42,7 @@ class Examination {
     } catch (const targets::ProtocolError& error) {
       fail(kProtocol, error.cause());
     } catch (const InputError& error) {
-      fail("preflight", error.cause());
+      fail(checks::name_of_check(checks::Check::Preflight), error.cause());
     } catch (const EnvironmentError&) {
       throw;
     } catch (const std::bad_alloc&) {
@@ -70,7 +72,8 @@ class Examination {
       if (!names_dead_rank(finding, dead_rank)) fail(finding.check, finding.message, finding.kind);
     }
     if (dead_rank >= 0 && findings.empty() && !all_ranks_finished(result)) {
-      fail("rank-error", fmt::format("rank {} died, and no finding says so", dead_rank));
+      fail(checks::name_of_check(checks::Check::RankError),
+           fmt::format("rank {} died, and no finding says so", dead_rank));
     }
     return result;
   }

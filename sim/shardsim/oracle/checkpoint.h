@@ -14,7 +14,7 @@ namespace shardsim::sim::oracle {
 
 /// A table's whole state, by global row, and the shards that it was in.
 struct SavedTable {
-  /// Rows of one column block, as RowShape says. Any other row has its first values.
+  /// Rows of one column block, as RowShape says. Any other row has its initial weights.
   using Block = std::map<std::int64_t, std::vector<float>>;
 
   std::vector<Range> row_shards;  ///< Without the empty ones.

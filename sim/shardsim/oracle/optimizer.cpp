@@ -1,11 +1,12 @@
 #include "shardsim/oracle/optimizer.h"
 
+#include <utility>
 #include <vector>
 
 #include "shardsim/core/index.h"
 #include "shardsim/oracle/own_formula.h"
 
-// ControlMessages are those of the formulas in docs/optimizers.md: w weights, g gradient, s
+// The letters are those of the formulas in docs/optimizers.md: w weights, g gradient, s
 // Adagrad's sum, m and v the moments, r Adam's direction.
 namespace shardsim::sim::oracle {
 namespace {
@@ -108,19 +109,31 @@ std::int64_t values_per_row(StateKind kind, std::int64_t width) {
   return kind == StateKind::PerRow ? 1 : width;
 }
 
+/// Of momentum1 and of exp_avg_sq.
+std::pair<StateKind, StateKind> state_kinds(OptimizerType type) {
+  switch (type) {
+    case OptimizerType::Sgd:
+      break;
+    case OptimizerType::RowwiseAdagrad:
+      return {StateKind::PerRow, StateKind::None};
+    case OptimizerType::Adagrad:
+    case OptimizerType::Lars:
+      return {StateKind::PerElement, StateKind::None};
+    case OptimizerType::Adam:
+    case OptimizerType::Lamb:
+      return {StateKind::PerElement, StateKind::PerElement};
+    case OptimizerType::PartialRowwiseAdam:
+    case OptimizerType::PartialRowwiseLamb:
+      return {StateKind::PerElement, StateKind::PerRow};
+  }
+  return {StateKind::None, StateKind::None};
+}
+
 }  // namespace
 
-StateKind momentum1_kind(OptimizerType type) {
-  if (type == OptimizerType::Sgd) return StateKind::None;
-  return type == OptimizerType::RowwiseAdagrad ? StateKind::PerRow : StateKind::PerElement;
-}
+StateKind momentum1_kind(OptimizerType type) { return state_kinds(type).first; }
 
-StateKind exp_avg_sq_kind(OptimizerType type) {
-  if (type == OptimizerType::Adam || type == OptimizerType::Lamb) return StateKind::PerElement;
-  const bool partial =
-      type == OptimizerType::PartialRowwiseAdam || type == OptimizerType::PartialRowwiseLamb;
-  return partial ? StateKind::PerRow : StateKind::None;
-}
+StateKind exp_avg_sq_kind(OptimizerType type) { return state_kinds(type).second; }
 
 RowShape row_shape(OptimizerType type, std::int64_t width) {
   return {width, values_per_row(momentum1_kind(type), width),
@@ -142,21 +155,31 @@ void OptimizerStep::apply(std::span<const Interval> gradient, std::span<Interval
   const Values w = row.first(shape.weights);
   const Values m = row.subspan(shape.weights, shape.momentum1);
   const Values v = row.last(shape.exp_avg_sq);
-  if (type == OptimizerType::Sgd) return sgd(config_, gradient, w);
-  if (type == OptimizerType::Adagrad) return adagrad(config_, gradient, w, m);
-  if (type == OptimizerType::RowwiseAdagrad) return rowwise_adagrad(config_, gradient, w, m[0]);
-  if (type == OptimizerType::Lars) return lars(config_, gradient, w, m);
-
-  update_moments(config_, gradient, m, v);
-  std::vector<Interval> r(w.size());
-  for (std::size_t i = 0; i < w.size(); ++i) {
-    const Interval root = square_root(v[v.size() == 1 ? 0 : i] / second_correction_);
-    r[i] = (m[i] / first_correction_) / (root + config_.eps) + config_.weight_decay * w[i];
+  const auto adam_direction = [&] {
+    update_moments(config_, gradient, m, v);
+    std::vector<Interval> r(w.size());
+    for (std::size_t i = 0; i < w.size(); ++i) {
+      const Interval root = square_root(v[v.size() == 1 ? 0 : i] / second_correction_);
+      r[i] = (m[i] / first_correction_) / (root + config_.eps) + config_.weight_decay * w[i];
+    }
+    return r;
+  };
+  switch (type) {
+    case OptimizerType::Sgd:
+      return sgd(config_, gradient, w);
+    case OptimizerType::Adagrad:
+      return adagrad(config_, gradient, w, m);
+    case OptimizerType::RowwiseAdagrad:
+      return rowwise_adagrad(config_, gradient, w, m[0]);
+    case OptimizerType::Adam:
+    case OptimizerType::PartialRowwiseAdam:
+      return sgd(config_, adam_direction(), w);
+    case OptimizerType::Lamb:
+    case OptimizerType::PartialRowwiseLamb:
+      return lamb_step(config_, adam_direction(), w);
+    case OptimizerType::Lars:
+      return lars(config_, gradient, w, m);
   }
-  if (type == OptimizerType::Lamb || type == OptimizerType::PartialRowwiseLamb) {
-    return lamb_step(config_, r, w);
-  }
-  sgd(config_, r, w);
 }
 
 }  // namespace shardsim::sim::oracle

@@ -5,8 +5,8 @@
 #include <optional>
 #include <vector>
 
+#include "shardsim/core/config.h"
 #include "shardsim/core/observer.h"
-#include "shardsim/core/pool_config.h"
 
 namespace shardsim::sim::oracle {
 

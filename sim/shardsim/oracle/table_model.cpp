@@ -106,9 +106,18 @@ const CollisionModel* TableModel::collision(std::int32_t row_shard) const {
 }
 
 bool TableModel::crosses_two_collectives() const {
-  const ShardingType type = geometry_.sharding_type;
-  return table_.pooling != Pooling::None &&
-         (type == ShardingType::TableRowWise || type == ShardingType::GridShard);
+  switch (geometry_.sharding_type) {
+    case ShardingType::TableRowWise:
+    case ShardingType::GridShard:
+      return table_.pooling != Pooling::None;
+    case ShardingType::DataParallel:
+    case ShardingType::TableWise:
+    case ShardingType::RowWise:
+    case ShardingType::ColumnWise:
+    case ShardingType::TableColumnWise:
+      break;
+  }
+  return false;
 }
 
 TableStep TableModel::look_up(const StepInputs& step) {

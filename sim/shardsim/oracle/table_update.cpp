@@ -172,7 +172,8 @@ void TableUpdate::predict_row(ShardKey key, const RowOccurrences::value_type& ro
   values.assign(before.begin(), before.end());
   const TableConfig& table = model_.config();
   const bool rounds_step = table.data_type == Precision::Fp16 &&
-                           table.optimizer.type <= OptimizerType::Adagrad &&
+                           (table.optimizer.type == OptimizerType::Sgd ||
+                            table.optimizer.type == OptimizerType::Adagrad) &&
                            model_.differs_in(Difference::Fp16StepRounded);
   // SGD's and Adagrad's steps do not depend on the weights, so from zero they give the step itself.
   if (rounds_step) std::fill_n(values.begin(), columns.size(), Interval());

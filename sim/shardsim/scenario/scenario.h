@@ -10,7 +10,6 @@
 #include "shardsim/core/error.h"
 #include "shardsim/core/index.h"
 #include "shardsim/core/names.h"
-#include "shardsim/core/pool_config.h"
 #include "shardsim/readers/sample_reader.h"
 #include "shardsim/runtime/memory_file_system.h"
 #include "shardsim/train/dlrm_config.h"
@@ -146,7 +145,7 @@ struct Scenario {
 /// `steps`, or with literal batches as many as reach the last of them.
 [[nodiscard]] std::int64_t step_count_of(const Scenario& scenario);
 
-/// The samples that `rank` is dealt in a full step. Literal batches have their own sizes.
+/// The samples that `rank` gets in a full step. Literal batches have their own sizes.
 [[nodiscard]] std::int64_t batch_size_of(const Scenario& scenario, Rank rank);
 
 /// Whether the samples come from `data.path`, which literal batches replace.
@@ -178,15 +177,10 @@ void preflight(const Scenario& scenario);
 
 namespace shardsim {
 
-template <>
-std::span<const std::string_view> names_of<sim::Arithmetic>();
-template <>
-std::span<const std::string_view> names_of<PipelineType>();
-template <>
-std::span<const std::string_view> names_of<sim::DataFormat>();
-template <>
-std::span<const std::string_view> names_of<sim::IdDistribution>();
-template <>
-std::span<const std::string_view> names_of<sim::WriteFault>();
+SHARDSIM_DECLARE_NAMES(sim::Arithmetic);
+SHARDSIM_DECLARE_NAMES(PipelineType);
+SHARDSIM_DECLARE_NAMES(sim::DataFormat);
+SHARDSIM_DECLARE_NAMES(sim::IdDistribution);
+SHARDSIM_DECLARE_NAMES(sim::WriteFault);
 
 }  // namespace shardsim

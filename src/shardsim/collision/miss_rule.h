@@ -6,7 +6,7 @@
 
 #include "shardsim/core/config.h"
 #include "shardsim/plan/plan.h"
-#include "shardsim/plan/route_rule.h"
+#include "shardsim/plan/routing.h"
 
 // The local row that an id reads when it is not resident, under each kind of remapper. It depends
 // on no state, and is plain data and constexpr functions that any device can run.
@@ -28,7 +28,7 @@ struct FallbackRule {
 /// Plain hashing. The row is outside the shard if the id belongs to another.
 [[nodiscard]] constexpr std::int64_t hashed_local_row(std::int64_t id, std::int64_t row_count,
                                                       Range rows) {
-  return bucket_of(id, 0, row_count) - rows.begin;
+  return to_underlying(local_row_of(GlobalRow{bucket_of(id, 0, row_count)}, rows));
 }
 
 [[nodiscard]] constexpr std::uint64_t murmur_finalise(std::uint64_t x) {

@@ -285,7 +285,7 @@ std::vector<std::int64_t> unmoved_rows(const WindowFinder& windows, const Shard&
   PositionIndex taken;
   for (const Resident& resident : residents) {
     if (!shard.rows.contains(resident.row)) return {};
-    const std::int64_t row = resident.row - shard.rows.begin;
+    const std::int64_t row = to_underlying(local_row_of(GlobalRow{resident.row}, shard.rows));
     if (!windows.window_of(resident.id).contains(row)) return {};
     if (taken.insert(row, count_of(rows)) != count_of(rows)) return {};
     rows.push_back(row);

@@ -2,10 +2,23 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <type_traits>
 
 namespace shardsim {
 
 using Rank = std::int32_t;
+
+// Plans and routers turn one kind of position into another, and take and give these types, so that
+// passing one for the other does not compile. Arrays and public interfaces hold plain integers.
+enum class GlobalRow : std::int64_t {};  ///< A position in the whole table.
+enum class LocalRow : std::int64_t {};   ///< A position in one shard.
+enum class WorldRank : Rank {};          ///< A position among all ranks.
+enum class GroupRank : Rank {};          ///< A position in one sharding group.
+
+template <typename Position>
+[[nodiscard]] constexpr std::underlying_type_t<Position> to_underlying(Position position) {
+  return static_cast<std::underlying_type_t<Position>>(position);
+}
 
 /// The local row of an id that reads nothing and trains nothing.
 inline constexpr std::int64_t kNoRow = -1;
@@ -19,6 +32,11 @@ struct Range {
   [[nodiscard]] constexpr bool contains(std::int64_t i) const { return begin <= i && i < end; }
   friend constexpr bool operator==(Range, Range) = default;
 };
+
+/// For a shard that holds the global rows `held`. The row need not be one of them.
+[[nodiscard]] constexpr LocalRow local_row_of(GlobalRow row, Range held) {
+  return LocalRow{to_underlying(row) - held.begin};
+}
 
 /// Ranks are numbered host by host: rank r is on host r / local_size.
 struct World {

@@ -9,8 +9,9 @@
 
 namespace shardsim {
 
-/// A table's first values: a function of the seed, the table's name, and the global row and column.
-/// Every plan therefore starts from the same table, and a row can be made when it is first used.
+/// A table's initial weights: a function of the seed, the table's name, and the global row and
+/// column. Every plan therefore starts from the same table, and a row can be made when it is first
+/// used.
 class InitialWeights {
  public:
   InitialWeights(const EmbeddingsConfig& config, const TableConfig& table);

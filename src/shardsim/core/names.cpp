@@ -1,16 +1,46 @@
 #include "shardsim/core/names.h"
 
-namespace shardsim {
+#include <array>
 
-SHARDSIM_DEFINE_NAMES(ShardingType, "data_parallel", "table_wise", "row_wise", "column_wise",
-                      "table_row_wise", "table_column_wise", "grid_shard")
+#include "shardsim/core/traits.h"
+
+namespace shardsim {
+namespace {
+
+template <typename Enum>
+constexpr std::size_t count_from_traits() {
+  std::size_t count = 0;
+  while (!traits_of(static_cast<Enum>(count)).name.empty()) ++count;
+  return count;
+}
+
+template <typename Enum>
+std::span<const std::string_view> names_from_traits() {
+  static constexpr auto kNames = [] {
+    std::array<std::string_view, count_from_traits<Enum>()> names;
+    for (std::size_t i = 0; i < names.size(); ++i) names[i] = traits_of(static_cast<Enum>(i)).name;
+    return names;
+  }();
+  return kNames;
+}
+
+}  // namespace
+
+template <>
+std::span<const std::string_view> names_of<ShardingType>() {
+  return names_from_traits<ShardingType>();
+}
+
+template <>
+std::span<const std::string_view> names_of<OptimizerType>() {
+  return names_from_traits<OptimizerType>();
+}
+
 SHARDSIM_DEFINE_NAMES(Pooling, "sum", "mean", "none")
 SHARDSIM_DEFINE_NAMES(ComputeKernel, "fused", "dense", "fused_uvm", "fused_uvm_caching")
 SHARDSIM_DEFINE_NAMES(Precision, "fp32", "fp16", "bf16")
 SHARDSIM_DEFINE_NAMES(BoundsCheck, "error", "replace", "modulo")
 SHARDSIM_DEFINE_NAMES(RowStorage, "auto", "flat", "sparse")
-SHARDSIM_DEFINE_NAMES(OptimizerType, "sgd", "adagrad", "rowwise_adagrad", "adam",
-                      "partial_rowwise_adam", "lamb", "partial_rowwise_lamb", "lars")
 SHARDSIM_DEFINE_NAMES(WeightDecayMode, "none", "l2", "decouple")
 SHARDSIM_DEFINE_NAMES(CollisionKind, "mch", "mpzch", "hash")
 SHARDSIM_DEFINE_NAMES(EvictionPolicy, "lfu", "lru", "distance_lfu", "none", "single_ttl",

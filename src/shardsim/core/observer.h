@@ -170,9 +170,9 @@ struct Resident {
 struct ShardState {
   std::int32_t table = 0;
   std::int32_t shard = 0;
-  /// A complete report has every row that the storage holds (any other still has its first value)
-  /// and every resident. Any other has just the rows that the step trained or averaged. Shards
-  /// report completely as often as the steps' own work pays for, so small ones always do.
+  /// A complete report has every row that the storage holds (any other still has its initial
+  /// weights) and every resident. Any other has just the rows that the step trained or averaged.
+  /// Shards report completely as often as the steps' own work pays for, so small ones always do.
   bool complete = false;
   RowValues values;
   std::int64_t optimizer_steps = 0;  ///< Training steps so far, with or without ids: Adam's t.

@@ -2,8 +2,15 @@
 
 #include <cstdint>
 
-// The threads that the CPU's kernels share. threads.h says how many there are.
+// The threads that the CPU's kernels share.
 namespace shardsim {
+
+/// How many threads a large CPU kernel runs on, its caller included. No result depends on it. Until
+/// it is set, it is $SHARDSIM_THREADS, or else this process's share of the machine's cores.
+[[nodiscard]] std::int32_t cpu_thread_count();
+
+/// Throws InputError unless `count` is from 1 to 1,024.
+void set_cpu_thread_count(std::int32_t count);
 
 using PoolTask = void (*)(const void* context, std::int64_t index);
 void run_on_pool(std::int64_t task_count, PoolTask task, const void* context);

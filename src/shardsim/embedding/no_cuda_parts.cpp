@@ -1,6 +1,6 @@
 // Stands in for the .cu files in a build without nvcc.
 
-#include "shardsim/embedding/cuda_parts.h"
+#include "shardsim/embedding/parts.h"
 #include "shardsim/kernels/gpu_sum.h"
 
 namespace shardsim {

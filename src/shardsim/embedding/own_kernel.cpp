@@ -6,10 +6,9 @@
 #include <limits>
 #include <utility>
 
-#include "shardsim/kernels/cpu/dense_optimizer.h"
-#include "shardsim/kernels/lookup_shapes.h"
 #include "shardsim/kernels/lookup_work.h"
 #include "shardsim/kernels/stochastic_rounding.h"
+#include "shardsim/kernels/unfused_optimizers.h"
 
 namespace shardsim {
 namespace {
@@ -118,6 +117,7 @@ bool takes_over(const OwnOptimizer& optimizer, const UpdateStep& step) {
 void update_gathered_rows(const OwnOptimizer& optimizer, const UpdateStep& step, RowStore& store,
                           const std::vector<std::int64_t>& used, std::vector<float> gradients) {
   for (float& value : gradients) value /= step.gradient_divisor;
+  const StoreStep corrected = with_bias_corrections(step);
   RowValues values = store.read(used);
   const RowAccessor& accessor = store.accessor();
   for (std::int64_t i = 0; i < count_of(used); ++i) {
@@ -125,18 +125,20 @@ void update_gathered_rows(const OwnOptimizer& optimizer, const UpdateStep& step,
       const std::size_t width = all.size() / used.size();
       return std::span(all).subspan(i * width, width);
     };
-    const cpu::DenseRow row{row_of(values.weights), row_of(values.momentum1),
-                            row_of(values.exp_avg_sq)};
+    const unfused::Row<unfused::HostFloats> row{{row_of(gradients)},
+                                                {row_of(values.weights)},
+                                                {row_of(values.momentum1)},
+                                                {row_of(values.exp_avg_sq)}};
     if (takes_over(optimizer, step)) {
-      optimizer.update({step.optimizer, step.number, row_of(gradients), row.weights, row.momentum1,
-                        row.exp_avg_sq});
+      optimizer.update(
+          {step.optimizer, step.number, row.g.values, row.w.values, row.m.values, row.v.values});
     } else {
-      cpu::dense_optimizer_step(step, row_of(gradients), row);
+      unfused::optimizer_step(corrected, row);
     }
     if (!accessor.fp16 || !step.optimizer.stochastic_rounding) continue;
     const Random draws = accessor.rounding_of(step.number, used[i]);
     std::int64_t column = accessor.first_column;
-    for (float& weight : row.weights) {
+    for (float& weight : row.w.values) {
       weight = from_fp16(to_fp16_stochastically(weight, draws.at(column++)));
     }
   }

@@ -40,4 +40,7 @@ struct Parts {
   std::shared_ptr<const CheckpointCodec> checkpoint_codec;  ///< Null: the standard one.
 };
 
+/// The parts for streams of a CUDA GPU. Throws EnvironmentError if nvcc had no part in the build.
+[[nodiscard]] Parts make_cuda_parts();
+
 }  // namespace shardsim

@@ -59,7 +59,7 @@ class TableShard {
   [[nodiscard]] RowCache* cache() const { return cache_.get(); }
   void install(const RowCache::Swap& swap) { cache_->install(swap, *store_); }
 
-  /// The local rows that take memory. Any other still has its first value.
+  /// The local rows that take memory. Any other still has its initial weights.
   [[nodiscard]] std::vector<std::int64_t> held_rows() const;
   [[nodiscard]] RowValues read(std::span<const std::int64_t> rows) const;
   void write(const RowValues& values);

@@ -15,31 +15,7 @@ namespace {
 
 constexpr std::int64_t kFloatBytes = sizeof(float);
 
-std::int64_t state_width(StateShape shape, std::int64_t width) {
-  if (shape == StateShape::None) return 0;
-  return shape == StateShape::PerRow ? 1 : width;
-}
-
 }  // namespace
-
-OptimizerState state_of(OptimizerType type) {
-  switch (type) {
-    case OptimizerType::Sgd:
-      return {};
-    case OptimizerType::RowwiseAdagrad:
-      return {StateShape::PerRow, StateShape::None};
-    case OptimizerType::Adagrad:
-    case OptimizerType::Lars:
-      return {StateShape::PerElement, StateShape::None};
-    case OptimizerType::Adam:
-    case OptimizerType::Lamb:
-      return {StateShape::PerElement, StateShape::PerElement};
-    case OptimizerType::PartialRowwiseAdam:
-    case OptimizerType::PartialRowwiseLamb:
-      return {StateShape::PerElement, StateShape::PerRow};
-  }
-  fail_assertion("a known optimizer", __FILE__, __LINE__);
-}
 
 RowStore::RowStore(Stream& stream, const EmbeddingsConfig& config, const TableConfig& table,
                    Range rows, Range columns)

@@ -10,22 +10,13 @@
 #include "shardsim/core/index.h"
 #include "shardsim/core/initial_weights.h"
 #include "shardsim/core/observer.h"
+#include "shardsim/core/traits.h"
 #include "shardsim/device/tensor.h"
 #include "shardsim/kernels/row_accessor.h"
 #include "shardsim/kernels/row_index.h"
 #include "shardsim/kernels/row_memory.h"
 
 namespace shardsim {
-
-enum class StateShape : std::uint8_t { None, PerRow, PerElement };
-
-/// What an optimizer keeps: Adagrad's sum or the first moment, then the second moment.
-struct OptimizerState {
-  StateShape momentum1 = StateShape::None;
-  StateShape exp_avg_sq = StateShape::None;
-};
-
-[[nodiscard]] OptimizerState state_of(OptimizerType type);
 
 /// The weights and optimizer state of one shard, by local row. Work reaches it in stream order,
 /// declaring `region()` and holding a reference. A row outside the shard is a ShapeError.
@@ -57,11 +48,11 @@ class RowStore {
   /// Ascending.
   [[nodiscard]] std::vector<std::int64_t> held_rows() const;
 
-  /// A row that is not held reads as its first value, and stays unmade.
+  /// A row that is not held reads as its initial weights, and stays unmade.
   [[nodiscard]] RowValues read(std::span<const std::int64_t> rows) const;
   /// An fp16 store rounds the weights to nearest.
   void write(const RowValues& values);
-  /// Gives the rows their first values, and zeroes their optimizer state.
+  /// Gives the rows their initial weights, and zeroes their optimizer state.
   void reset(std::span<const std::int64_t> rows);
   /// Forgets held rows of a sparse store, whose memory then serves the next rows made.
   void erase(std::span<const std::int64_t> rows);

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "shardsim/core/names.h"
+#include "shardsim/core/text.h"
 #include "shardsim/plan/arithmetic.h"
 #include "shardsim/plan/table_cut.h"
 
@@ -125,6 +126,15 @@ void validate_named_types(const ConfigSection& section, const TableConfig& table
   }
 }
 
+/// As in "a, b or c".
+std::string types_that(bool (*holds)(ShardingType)) {
+  std::vector<std::string> names;
+  for (const ShardingType type : values_of<ShardingType>()) {
+    if (holds(type)) names.emplace_back(name_of(type));
+  }
+  return joined(std::span(names).first(names.size() - 1), ", ") + " or " + names.back();
+}
+
 /// Says why one type cannot honour a table's keys.
 class TypeReview {
  public:
@@ -166,10 +176,10 @@ class TypeReview {
       return unused("ranks", "another sharding type");
     }
     if (sized_row_shards() > 0 && !splits_rows(type_)) {
-      return unused(row_key(), "row_wise, table_row_wise or grid_shard");
+      return unused(row_key(), types_that(splits_rows));
     }
     if (!table_.column_sizes.empty() && !splits_columns(type_)) {
-      return unused("column_sizes", "column_wise, table_column_wise or grid_shard");
+      return unused("column_sizes", types_that(splits_columns));
     }
     return std::nullopt;
   }
@@ -184,7 +194,7 @@ class TypeReview {
                       sized_row_shards(), name_of(type_), room, within_host ? " of one host" : ""),
           fmt::format("Give at most {} entries.", room));
     }
-    if (type_ != ShardingType::GridShard) return std::nullopt;
+    if (!splits_rows(type_) || !splits_columns(type_)) return std::nullopt;
     const std::int64_t blocks =
         std::max({count_of(table_.column_sizes), table_.embedding_dim / min_partition_of(table_),
                   count_of(table_.ranks) / room});
@@ -213,7 +223,7 @@ class TypeReview {
   }
 
   [[nodiscard]] Objection to_runs(const RankList& list) const {
-    if (type_ == ShardingType::TableColumnWise) return to_hosts(list.ranks);
+    if (traits_of(type_).columns == Spread::WithinHost) return to_hosts(list.ranks);
     if (!splits_rows(type_)) return std::nullopt;
     for (auto first = list.ranks.begin(); first != list.ranks.end();
          first += list.row_shard_count) {
@@ -248,7 +258,8 @@ class TypeReview {
 
   [[nodiscard]] Objection to_block_count(std::int64_t places) const {
     if (!splits_columns(type_) || table_.min_partition > 0) return std::nullopt;
-    const std::string_view place = type_ == ShardingType::GridShard ? "hosts" : "ranks";
+    const std::string_view place =
+        traits_of(type_).columns == Spread::OverHosts ? "hosts" : "ranks";
     if (!table_.column_sizes.empty()) {
       if (places <= count_of(table_.column_sizes)) return std::nullopt;
       return section_.error("ranks",
@@ -274,9 +285,10 @@ class TypeReview {
 std::vector<ShardingType> candidate_types(const TableConfig& table) {
   if (table.sharding_type) return {*table.sharding_type};
   if (!table.sharding_types.empty()) return table.sharding_types;
-  return {ShardingType::TableWise,    ShardingType::RowWise,         ShardingType::ColumnWise,
-          ShardingType::TableRowWise, ShardingType::TableColumnWise, ShardingType::GridShard,
-          ShardingType::DataParallel};
+  std::vector<ShardingType> types = values_of<ShardingType>();
+  std::erase(types, ShardingType::DataParallel);
+  types.push_back(ShardingType::DataParallel);
+  return types;
 }
 
 /// The type whose objection best explains why there is none for a table that names no type.

@@ -11,7 +11,7 @@ namespace shardsim::planning {
 void validate_sharding_keys(const ConfigSection& section, const TableConfig& table, World world,
                             World group);
 
-/// The types that the table names, or all seven, less those that its other keys rule out. Throws
+/// The types that the table names, or else all, less those that its other keys rule out. Throws
 /// ConfigError if that leaves none. Requires keys that validate_sharding_keys accepts.
 [[nodiscard]] std::vector<ShardingType> allowed_types(const ConfigSection& section,
                                                       const TableConfig& table, World group);

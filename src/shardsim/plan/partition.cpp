@@ -84,7 +84,7 @@ class Packer {
     if (splits_rows_within_host(option.cut.type)) {
       const auto run = std::min<std::int64_t>(count_of(option.cut.rows), group_.local_size);
       spread(option.lanes, {0, group_.size}, group_.local_size, static_cast<Rank>(run), best);
-    } else if (option.cut.type != ShardingType::TableColumnWise) {
+    } else if (traits_of(option.cut.type).columns != Spread::WithinHost) {
       spread(option.lanes, {0, group_.size}, 1, 1, best);
     } else {
       std::vector<Rank> ranks = best;
@@ -142,7 +142,7 @@ std::int64_t lane_count_of(const TableCut& cut, World group) {
            std::min<std::int64_t>(count_of(cut.rows), group.local_size);
   }
   return std::min<std::int64_t>(
-      blocks, cut.type == ShardingType::TableColumnWise ? group.local_size : group.size);
+      blocks, traits_of(cut.type).columns == Spread::WithinHost ? group.local_size : group.size);
 }
 
 }  // namespace

@@ -6,7 +6,7 @@
 #include <tuple>
 #include <vector>
 
-#include "shardsim/plan/cost_model.h"
+#include "shardsim/plan/estimate.h"
 #include "shardsim/plan/table_cut.h"
 
 // Puts one chosen cut of each table on the ranks.
@@ -38,7 +38,8 @@ struct MemoryLimits {
   [[nodiscard]] double fullness(const Usage& usage) const;
 };
 
-/// One way to shard a table. Its shards are dealt in turn to lanes, and each lane goes to a rank.
+/// One way to shard a table. Its shards are assigned in turn to lanes, and each lane goes to a
+/// rank.
 struct Option {
   TableCut cut;
   std::vector<Usage> lanes;

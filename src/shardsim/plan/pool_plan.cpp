@@ -31,10 +31,11 @@ void validate_pool(const PoolConfig& config) {
 
 }  // namespace
 
-IdHome PoolPlan::home_of(std::int64_t id) const {
+RowHome PoolPlan::home_of(GlobalRow row) const {
+  const std::int64_t id = to_underlying(row);
   const auto shard = std::ranges::upper_bound(shards, id, {}, &Range::end);
   SHARDSIM_ASSERT(shard != shards.end() && shard->contains(id));
-  return {static_cast<std::int32_t>(shard - shards.begin()), id - shard->begin};
+  return {static_cast<std::int32_t>(shard - shards.begin()), local_row_of(row, *shard)};
 }
 
 PoolPlan plan_pool(const PoolConfig& config, World world, const SplitRule& rule) {

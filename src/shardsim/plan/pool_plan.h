@@ -4,7 +4,7 @@
 #include <optional>
 #include <vector>
 
-#include "shardsim/core/pool_config.h"
+#include "shardsim/core/config.h"
 #include "shardsim/plan/routing.h"
 #include "shardsim/plan/split_rule.h"
 
@@ -15,8 +15,8 @@ struct PoolPlan {
   std::vector<Range> shards;
   std::vector<std::optional<DeviceId>> devices;  ///< Nothing: the rank's own.
 
-  /// Requires an id within the pool.
-  [[nodiscard]] IdHome home_of(std::int64_t id) const;
+  /// Requires a row of the pool.
+  [[nodiscard]] RowHome home_of(GlobalRow row) const;
 };
 
 /// Throws ConfigError, with a key such as "dim", for an illegal config.

@@ -38,19 +38,19 @@ World sharding_group_shape(const ReplicationConfig& config, World world) {
   return {grid.member_count, std::gcd(grid.member_count, world.local_size / grid.member_stride)};
 }
 
-Rank rank_in_sharding_group(const ReplicationConfig& config, World world, Rank rank) {
+GroupRank rank_in_sharding_group(const ReplicationConfig& config, World world, WorldRank rank) {
   const ReplicaGrid grid = replica_grid(config, world);
-  return rank / grid.member_stride % grid.member_count;
+  return GroupRank{to_underlying(rank) / grid.member_stride % grid.member_count};
 }
 
-std::vector<Rank> sharding_group_of(const ReplicationConfig& config, World world, Rank rank) {
+std::vector<Rank> sharding_group_of(const ReplicationConfig& config, World world, WorldRank rank) {
   const ReplicaGrid grid = replica_grid(config, world);
-  return line_through(rank, grid.member_count, grid.member_stride);
+  return line_through(to_underlying(rank), grid.member_count, grid.member_stride);
 }
 
-std::vector<Rank> replica_group_of(const ReplicationConfig& config, World world, Rank rank) {
+std::vector<Rank> replica_group_of(const ReplicationConfig& config, World world, WorldRank rank) {
   const ReplicaGrid grid = replica_grid(config, world);
-  return line_through(rank, grid.replica_count, grid.replica_stride);
+  return line_through(to_underlying(rank), grid.replica_count, grid.replica_stride);
 }
 
 }  // namespace shardsim

@@ -25,7 +25,7 @@ void append_consecutive(std::vector<Rank>& ranks, Rank first, std::int32_t count
 /// `ranks = [0]` must mean rank 0 alone.
 bool lists_hosts(const TableConfig& table, ShardingType type, World group) {
   if (!table.sharding_type && table.sharding_types.empty()) return false;
-  if (type == ShardingType::TableRowWise && table.ranks.size() != 1) return false;
+  if (!splits_columns(type) && table.ranks.size() != 1) return false;
   return std::ranges::all_of(table.ranks, [&](Rank rank) { return rank % group.local_size == 0; });
 }
 
@@ -125,18 +125,19 @@ RankList rank_list_of(const TableConfig& table, ShardingType type, World group) 
   if (!splits_rows(type)) return {1, table.ranks};
   const auto sized =
       static_cast<std::int32_t>(std::max(table.row_sizes.size(), table.row_capacities.size()));
-  const std::int32_t span = type == ShardingType::RowWise ? group.size : group.local_size;
+  const bool within_host = splits_rows_within_host(type);
+  const std::int32_t span = within_host ? group.local_size : group.size;
   RankList list{.row_shard_count = sized > 0 ? sized : span};
 
   if (table.ranks.empty()) {
-    if (type == ShardingType::RowWise) append_consecutive(list.ranks, 0, list.row_shard_count);
-  } else if (type != ShardingType::RowWise && lists_hosts(table, type, group)) {
+    if (!within_host) append_consecutive(list.ranks, 0, list.row_shard_count);
+  } else if (within_host && lists_hosts(table, type, group)) {
     for (const Rank first : table.ranks)
       append_consecutive(list.ranks, first, list.row_shard_count);
   } else {
     list.ranks = table.ranks;
     if (sized == 0) {
-      list.row_shard_count = type == ShardingType::GridShard
+      list.row_shard_count = traits_of(type).columns == Spread::OverHosts
                                  ? first_run_length(table.ranks, group)
                                  : static_cast<std::int32_t>(table.ranks.size());
     }

@@ -5,29 +5,17 @@
 #include <vector>
 
 #include "shardsim/core/config.h"
+#include "shardsim/core/traits.h"
 #include "shardsim/plan/plan.h"
 #include "shardsim/plan/split_rule.h"
 
 // The geometry of one table under one sharding type, apart from where the planner puts it.
 namespace shardsim::planning {
 
-[[nodiscard]] constexpr bool splits_rows_within_host(ShardingType type) {
-  return type == ShardingType::TableRowWise || type == ShardingType::GridShard;
-}
-
-[[nodiscard]] constexpr bool splits_rows(ShardingType type) {
-  return type == ShardingType::RowWise || splits_rows_within_host(type);
-}
-
-[[nodiscard]] constexpr bool splits_columns(ShardingType type) {
-  return type == ShardingType::ColumnWise || type == ShardingType::TableColumnWise ||
-         type == ShardingType::GridShard;
-}
-
 /// What a table's `ranks`, `row_sizes` and `row_capacities` say under one type.
 struct RankList {
   std::int32_t row_shard_count = 1;
-  /// Runs of `row_shard_count` ranks, to which the column blocks are dealt in turn. Empty if the
+  /// Runs of `row_shard_count` ranks, which take the column blocks in turn. Empty if the
   /// planner is to place them.
   std::vector<Rank> ranks;
 };
@@ -58,7 +46,8 @@ struct TableCut {
 [[nodiscard]] TableCut cut_table(const TableConfig& table, ShardingType type,
                                  std::int64_t min_partition, World group, const SplitRule& rule);
 
-/// Deals the cut's shards to `ranks` in turn. A data-parallel table is copied to the world instead.
+/// Assigns the cut's shards to `ranks` in turn. A data-parallel table is copied to the world
+/// instead.
 [[nodiscard]] TablePlan place_cut(const TableConfig& table, const TableCut& cut,
                                   std::span<const Rank> ranks, World world, const SplitRule& rule);
 

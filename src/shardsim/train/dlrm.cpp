@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "shardsim/comm/tensor_collectives.h"
+#include "shardsim/train/dlrm_config.h"
 #include "shardsim/train/dlrm_network.h"
 
 namespace shardsim {
@@ -107,5 +108,8 @@ std::vector<ModelTensor> Dlrm::named(const Tensor<float>& flat, const char* suff
 std::vector<ModelTensor> Dlrm::parameters() const { return named(parameters_, ""); }
 
 std::vector<ModelTensor> Dlrm::optimizer_state() const { return named(squared_gradients_, ".sum"); }
+
+SHARDSIM_DEFINE_NAMES(DlrmType, "dlrm", "dlrm_v2")
+SHARDSIM_DEFINE_NAMES(DenseOptimizerType, "sgd", "adagrad")
 
 }  // namespace shardsim

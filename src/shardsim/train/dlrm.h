@@ -8,8 +8,8 @@
 #include "shardsim/comm/communicator.h"
 #include "shardsim/core/config.h"
 #include "shardsim/embedding/parts.h"
-#include "shardsim/train/dense_model.h"
 #include "shardsim/train/dlrm_config.h"
+#include "shardsim/train/pipeline.h"
 
 namespace shardsim {
 

@@ -27,9 +27,7 @@ struct DlrmConfig {
   std::int64_t shuffle_buffer = std::int64_t{1} << 18;
 };
 
-template <>
-std::span<const std::string_view> names_of<DlrmType>();
-template <>
-std::span<const std::string_view> names_of<DenseOptimizerType>();
+SHARDSIM_DECLARE_NAMES(DlrmType);
+SHARDSIM_DECLARE_NAMES(DenseOptimizerType);
 
 }  // namespace shardsim

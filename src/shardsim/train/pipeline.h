@@ -5,12 +5,24 @@
 #include <optional>
 #include <string>
 
+#include "shardsim/embedding/embeddings.h"
 #include "shardsim/embedding/sharded/sharded_embeddings.h"
 #include "shardsim/train/batch.h"
-#include "shardsim/train/dense_model.h"
 #include "shardsim/train/pipeline_type.h"
 
 namespace shardsim {
+
+/// Whatever comes after the embeddings. A pipeline calls `forward` for each batch in order and,
+/// for a training batch, `backward` before the next `forward`. A batch may have no samples.
+class DenseModel {
+ public:
+  virtual ~DenseModel() = default;
+
+  virtual void forward(Stream& stream, const DeviceBatch& batch, const Embeddings& embeddings) = 0;
+  /// Updates the model's own parameters, and returns the gradient of `embeddings.values`.
+  [[nodiscard]] virtual Tensor<float> backward(Stream& stream, const DeviceBatch& batch,
+                                               const Embeddings& embeddings) = 0;
+};
 
 struct PipelineOptions {
   PipelineType type = PipelineType::None;

@@ -1,10 +1,9 @@
-#include "shardsim/fuzz/generate/batch_generator.h"
-
 #include <algorithm>
 #include <limits>
 
+#include "shardsim/fuzz/generate/generator.h"
+#include "shardsim/scenario/batches/batch_loader.h"
 #include "shardsim/scenario/batches/batch_source.h"
-#include "shardsim/scenario/batches/written_batches.h"
 
 namespace shardsim::sim {
 namespace {

@@ -3,9 +3,7 @@
 #include <algorithm>
 #include <utility>
 
-#include "shardsim/fuzz/generate/batch_generator.h"
 #include "shardsim/fuzz/generate/generator.h"
-#include "shardsim/fuzz/generate/table_generator.h"
 #include "shardsim/scenario/batches/batch_loader.h"
 
 namespace shardsim::sim::fuzz {
@@ -23,7 +21,7 @@ constexpr std::int64_t kLargestVariedBatch = 9;
 
 std::int32_t choose_world(Choices& choices, const CaseSpace& space) {
   const std::vector<std::int32_t>& sizes = space.world_sizes;
-  if (!sizes.empty()) return sizes[choices.between(0, count_of(sizes) - 1)];
+  if (!sizes.empty()) return choices.one_of(sizes);
   // A case costs the square of its ranks, and most mistakes show on a few.
   if (choices.one_in(20)) return static_cast<std::int32_t>(choices.between(7, kLargestDrawnWorld));
   return choices.one_of({1, 2, 2, 2, 3, 3, 3, 4, 4, 4, 4, 5, 6, 6, 8});
@@ -41,8 +39,7 @@ bool passes_preflight(const Scenario& scenario) {
 void vary_open_plan(Choices& choices, TableConfig& table) {
   if (table.sharding_type || !table.ranks.empty() || choices.one_in(4)) return;
   const std::vector<ShardingType>& allowed = table.sharding_types;
-  table.sharding_type = allowed.empty() ? choices.up_to(ShardingType::GridShard)
-                                        : allowed[choices.between(0, count_of(allowed) - 1)];
+  table.sharding_type = allowed.empty() ? choices.any<ShardingType>() : choices.one_of(allowed);
   table.sharding_types.clear();
 }
 
@@ -74,7 +71,7 @@ Scenario vary(Choices& choices, const CaseSpace& space) {
     scenario.seed = choices.between(1, 1'000'000);
     const std::int32_t host_size = choose_divisor(choices, scenario.world_size);
     scenario.local_world_size = host_size == scenario.world_size ? 0 : host_size;
-    scenario.pipeline = choices.up_to(PipelineType::Eval);
+    scenario.pipeline = choices.any<PipelineType>();
     scenario.start_batch = scenario.pipeline == PipelineType::SemiSync ? choices.between(0, 2) : 0;
     // With many tables, some choice is likely to be refused each time, so later tries make fewer.
     for (TableConfig& table : scenario.embeddings.tables) {

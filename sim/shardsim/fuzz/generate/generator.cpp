@@ -2,12 +2,30 @@
 
 #include <algorithm>
 
-#include "shardsim/fuzz/generate/batch_generator.h"
-#include "shardsim/fuzz/generate/table_generator.h"
-#include "shardsim/fuzz/generate/work_limit.h"
+#include "shardsim/core/traits.h"
+#include "shardsim/plan/replication.h"
 
 namespace shardsim::sim {
 namespace {
+
+constexpr std::int64_t kOrdinarySize = 9;
+
+std::int64_t most_copies_of(const Scenario& scenario, const TableConfig& table) {
+  // The planner may choose data-parallel.
+  if (table.sharding_type.value_or(ShardingType::DataParallel) == ShardingType::DataParallel) {
+    return scenario.world_size;
+  }
+  return count_of(
+      replica_group_of(scenario.embeddings.replication, world_of(scenario), WorldRank{0}));
+}
+
+std::int64_t& largest_size_of(Scenario& scenario) {
+  std::int64_t* largest = &scenario.steps;
+  const auto consider = [&](std::int64_t& size) { largest = size > *largest ? &size : largest; };
+  std::ranges::for_each(scenario.batch_sizes, consider);
+  for (SyntheticBags& bags : scenario.data.tables) consider(bags.max_length);
+  return *largest;
+}
 
 void choose_cluster(Choices& choices, const Features& features, Scenario& scenario) {
   if (features.contains(Feature::Hosts)) {
@@ -24,8 +42,8 @@ void choose_cluster(Choices& choices, const Features& features, Scenario& scenar
   }
   if (features.contains(Feature::QuantizedComms)) {
     QuantizedCommsConfig& qcomms = scenario.embeddings.qcomms;
-    qcomms.forward_precision = choices.up_to(Precision::Bf16);
-    qcomms.backward_precision = choices.up_to(Precision::Bf16);
+    qcomms.forward_precision = choices.any<Precision>();
+    qcomms.backward_precision = choices.any<Precision>();
     if (qcomms.forward_precision != Precision::Fp32) {
       qcomms.forward_loss_scale = choices.one_of({1.0F, 1.0F, 8.0F, 0.3F, 16384.0F});
     }
@@ -53,7 +71,7 @@ void choose_steps(Choices& choices, const Features& features, Scenario& scenario
     }
   }
   if (features.contains(Feature::Pipelines)) {
-    scenario.pipeline = choices.up_to(PipelineType::Eval);
+    scenario.pipeline = choices.any<PipelineType>();
     if (scenario.pipeline == PipelineType::SemiSync) scenario.start_batch = choices.between(0, 2);
   }
   if (features.contains(Feature::Evaluation) && scenario.pipeline != PipelineType::Eval) {
@@ -66,7 +84,7 @@ void choose_steps(Choices& choices, const Features& features, Scenario& scenario
 PoolConfig choose_pool(Choices& choices, const std::string& name) {
   PoolConfig pool{.name = name,
                   .pool_size = choices.one_of<std::int64_t>({1, 2, 5, 8, 31, 5'000'000'029}),
-                  .sharding_type = choices.up_to(PoolSharding::ReplicatedRowWise)};
+                  .sharding_type = choices.any<PoolSharding>()};
   if (choices.one_in(2)) {
     pool.feature_max_lengths = {{"a", choices.between(1, 3)}};
     if (choices.one_in(2)) pool.feature_max_lengths.push_back({"b", choices.between(0, 2)});
@@ -97,19 +115,18 @@ void choose_checkpoint(Choices& choices, Scenario& scenario) {
     config.sharding_group_size = choose_divisor(choices, config.world_size);
   for (const TableConfig& table : tables) {
     ResumedTable resumed{.name = table.name,
-                         .sharding_type = choices.up_to(ShardingType::GridShard),
+                         .sharding_type = choices.any<ShardingType>(),
                          .compute_kernel = choices.up_to(ComputeKernel::Dense)};
     if (table.managed_collision && resumed.sharding_type == ShardingType::DataParallel) {
       resumed.sharding_type = ShardingType::RowWise;
     }
-    if (resumed.sharding_type >= ShardingType::ColumnWise &&
-        resumed.sharding_type != ShardingType::TableRowWise) {
+    if (splits_columns(*resumed.sharding_type)) {
       resumed.min_partition = choices.one_of<std::int64_t>({4, 1, 5, 8});
     }
     if (choices.one_in(2)) resumed.storage = RowStorage::Sparse;
     config.tables.push_back(resumed);
   }
-  if (choices.one_in(3)) config.write_fault = choices.up_to(WriteFault::Crash);
+  if (choices.one_in(3)) config.write_fault = choices.any<WriteFault>();
   if (config.write_fault != WriteFault::None) config.fault_operation = choices.between(0, 20);
   scenario.checkpoint = config;
 }
@@ -119,7 +136,7 @@ void choose_checkpoint(Choices& choices, Scenario& scenario) {
 Features choose_features(Choices& choices) {
   Features features;
   const std::int64_t odds = choices.one_of({8, 8, 4, 4, 4, 2});
-  for (int feature = 0; feature <= static_cast<int>(kLastFeature); ++feature) {
+  for (int feature = 0; feature < static_cast<int>(Feature::Count); ++feature) {
     if (choices.one_in(odds)) features.insert(static_cast<Feature>(feature));
   }
   // These stand for many alternatives each, which would otherwise be rarer than any other feature.
@@ -162,6 +179,28 @@ Scenario generate_scenario(Choices& choices, std::int32_t world_size, const Feat
   if (features.contains(Feature::Checkpoints)) choose_checkpoint(choices, scenario);
   if (features.contains(Feature::LiteralBatches)) generate_literal_batches(choices, scenario);
   return scenario;
+}
+
+std::int64_t work_of(const Scenario& scenario) {
+  std::int64_t per_sample = 0;
+  for (std::size_t i = 0; i < scenario.embeddings.tables.size(); ++i) {
+    const TableConfig& table = scenario.embeddings.tables[i];
+    per_sample += count_of(table.feature_names) * scenario.data.tables[i].max_length *
+                  table.embedding_dim * most_copies_of(scenario, table);
+  }
+  return per_sample * std::ranges::max(scenario.batch_sizes) * scenario.world_size * scenario.steps;
+}
+
+void limit_work(Scenario& scenario) {
+  while (work_of(scenario) > kMostGeneratedWork) {
+    std::int64_t& size = largest_size_of(scenario);
+    if (size <= kOrdinarySize) break;
+    size /= 2;
+  }
+  for (SyntheticBags& bags : scenario.data.tables) {
+    bags.min_length = std::min(bags.min_length, bags.max_length);
+  }
+  std::erase_if(scenario.eval_steps, [&](std::int64_t step) { return step >= scenario.steps; });
 }
 
 }  // namespace shardsim::sim

@@ -3,7 +3,9 @@
 #include <cstdint>
 #include <initializer_list>
 #include <set>
+#include <vector>
 
+#include "shardsim/core/names.h"
 #include "shardsim/core/random.h"
 #include "shardsim/scenario/scenario.h"
 
@@ -23,7 +25,15 @@ class Choices {
   [[nodiscard]] T one_of(std::initializer_list<T> values) {
     return values.begin()[between(0, count_of(values) - 1)];
   }
-  /// Any value of an enum, up to `last`.
+  template <typename T>
+  [[nodiscard]] T one_of(const std::vector<T>& values) {
+    return values[between(0, count_of(values) - 1)];
+  }
+  template <typename Enum>
+  [[nodiscard]] Enum any() {
+    return one_of(values_of<Enum>());
+  }
+  /// One of the first values of an enum. Use `any` for all, so that a new one is drawn too.
   template <typename Enum>
   [[nodiscard]] Enum up_to(Enum last) {
     return static_cast<Enum>(between(0, static_cast<std::int64_t>(last)));
@@ -72,9 +82,8 @@ enum class Feature : std::uint8_t {
   Pools,
   Pipelines,
   Checkpoints,
+  Count,  ///< Not a feature.
 };
-
-inline constexpr Feature kLastFeature = Feature::Checkpoints;
 
 using Features = std::set<Feature>;
 
@@ -87,5 +96,33 @@ using Features = std::set<Feature>;
 /// go together, and the others some.
 [[nodiscard]] Scenario generate_scenario(Choices& choices, std::int32_t world_size,
                                          const Features& features);
+
+/// Appends a table that uses `features`, and how its bags are drawn, to a scenario whose world and
+/// replication are settled.
+void add_generated_table(Choices& choices, const Features& features, Scenario& scenario);
+
+/// Appends a copy of one of the scenario's tables, with features of its own. Most tables of a real
+/// model are alike, and those are the ones that a library groups and can then confuse.
+void add_alike_table(Choices& choices, Scenario& scenario);
+
+/// One of the divisors of `number`.
+[[nodiscard]] std::int32_t choose_divisor(Choices& choices, std::int32_t number);
+
+/// Replaces a legal scenario's synthetic data by literal batches that no distribution would give:
+/// ids at the ends of shards and of integer types, sizes that change from step to step, features
+/// and whole batches left out, and bags that samples share in any order.
+void generate_literal_batches(Choices& choices, Scenario& scenario);
+
+/// About a second's worth.
+inline constexpr std::int64_t kMostGeneratedWork = std::int64_t{1} << 23U;
+
+/// At most how many weights the ranks of a synthetic scenario look up, counted once for each copy
+/// of a table that has to learn of them. Time and memory both follow it.
+[[nodiscard]] std::int64_t work_of(const Scenario& scenario);
+
+/// Halves long bags, large batches and long runs until the work is within kMostGeneratedWork or all
+/// are of ordinary size. Each large size is cheap alone, but together they can take minutes, which
+/// a fuzzer cannot tell from a hang.
+void limit_work(Scenario& scenario);
 
 }  // namespace shardsim::sim

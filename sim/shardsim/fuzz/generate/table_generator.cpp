@@ -1,15 +1,50 @@
-#include "shardsim/fuzz/generate/table_generator.h"
-
 #include <algorithm>
 #include <numeric>
 
 #include "shardsim/core/lookup.h"
-#include "shardsim/fuzz/generate/rank_list_generator.h"
+#include "shardsim/core/traits.h"
+#include "shardsim/fuzz/generate/generator.h"
 #include "shardsim/plan/replication.h"
-#include "shardsim/plan/table_cut.h"
 
 namespace shardsim::sim {
 namespace {
+
+void list_grid_ranks(Choices& choices, World group, TableConfig& table) {
+  const std::int64_t sized = std::max(count_of(table.row_sizes), count_of(table.row_capacities));
+  const std::int64_t height = sized > 0 ? sized : choices.between(1, group.local_size);
+  const bool lists_hosts = choices.one_in(2);
+  const std::int64_t first_host = choices.between(0, group.host_count() - 1);
+  const std::int64_t most_hosts =
+      std::min<std::int64_t>(group.host_count(), count_of(table.column_sizes));
+  for (std::int64_t left = choices.between(1, most_hosts); left > 0; --left) {
+    const std::int64_t first = (first_host + left) % group.host_count() * group.local_size;
+    const std::int64_t turn = lists_hosts ? 0 : choices.between(0, group.local_size - 1);
+    for (std::int64_t shard = 0; shard < (lists_hosts ? 1 : height); ++shard) {
+      table.ranks.push_back(static_cast<Rank>(first + (turn + shard) % group.local_size));
+    }
+  }
+}
+
+/// Often rewrites a table's explicit shards in another of the forms that `ranks` allows: left out
+/// beside explicit sizes, a host's first rank for the host, a grid's hosts or each of its shards,
+/// or ranks alone for equal column blocks. Requires legal keys.
+void vary_rank_list(Choices& choices, World group, TableConfig& table) {
+  if (!table.sharding_type) return;
+  const ShardingTraits traits = traits_of(*table.sharding_type);
+  if (traits.columns == Spread::OverHosts) {
+    if (!choices.one_in(4)) list_grid_ranks(choices, group, table);
+    return;
+  }
+  if (table.ranks.empty() || !choices.one_in(2)) return;
+  if (traits.rows == Spread::WithinHost && choices.one_in(2)) {
+    table.ranks = {table.ranks.front() - table.ranks.front() % group.local_size};
+  } else if (!table.column_sizes.empty() && table.embedding_dim % count_of(table.ranks) == 0 &&
+             choices.one_in(2)) {
+    table.column_sizes.clear();
+  } else {
+    table.ranks.clear();
+  }
+}
 
 // Names do not sort in the order of the config, and as with "user" and "user_age", one may start
 // with another. The position keeps them distinct.
@@ -73,7 +108,7 @@ class TableGenerator {
       table_.embedding_dim = choices_.one_of<std::int64_t>({32, 64, 127, 128, 129, 256, 260});
     }
     if (choices_.one_in(3)) table_.compute_kernel = ComputeKernel::Dense;
-    if (choices_.one_in(10)) table_.compute_kernel = choices_.up_to(ComputeKernel::FusedUvmCaching);
+    if (choices_.one_in(10)) table_.compute_kernel = choices_.any<ComputeKernel>();
     if (scenario_.arithmetic == Arithmetic::Float && choices_.one_in(4)) {
       table_.weight_init_min = choices_.one_of({-0.5F, 0.0F, 0.25F});
       table_.weight_init_max = choices_.one_of({0.25F, 1.0F});
@@ -118,20 +153,17 @@ class TableGenerator {
     OptimizerConfig& optimizer = table_.optimizer;
     if (table_.data_type == Precision::Fp16) optimizer.stochastic_rounding = choices_.one_in(3);
     if (!has(Feature::Optimizers)) return;
-    optimizer.type = choices_.up_to(OptimizerType::Lars);
+    optimizer.type = choices_.any<OptimizerType>();
     optimizer.learning_rate = choices_.one_of({0.5F, 0.125F, 0.05F});
     if (choices_.one_in(5)) optimizer.max_gradient = choices_.one_of({0.5F, 0.3F});
-    if (optimizer.type == OptimizerType::Sgd) return;
-    if (optimizer.type != OptimizerType::Lars && choices_.one_in(3)) optimizer.eps = 0.01F;
-    if (optimizer.type == OptimizerType::Adagrad) return;
-    optimizer.weight_decay = choices_.one_of({0.0F, 0.25F, 0.01F});
-    if (optimizer.type == OptimizerType::RowwiseAdagrad) {
-      optimizer.weight_decay_mode = choices_.up_to(WeightDecayMode::Decouple);
-      if (choices_.one_in(4)) optimizer.max_norm = choices_.one_of({1.0F, 0.1F});
-    } else if (optimizer.type == OptimizerType::Lars) {
-      optimizer.eta = choices_.one_of({0.001F, 0.25F});
-      optimizer.momentum = choices_.one_of({0.9F, 0.5F, 0.0F});
-    } else if (choices_.one_in(3)) {
+    const OptimizerParameters uses = traits_of(optimizer.type).uses;
+    if (uses.eps && choices_.one_in(3)) optimizer.eps = 0.01F;
+    if (uses.weight_decay) optimizer.weight_decay = choices_.one_of({0.0F, 0.25F, 0.01F});
+    if (uses.weight_decay_mode) optimizer.weight_decay_mode = choices_.any<WeightDecayMode>();
+    if (uses.max_norm && choices_.one_in(4)) optimizer.max_norm = choices_.one_of({1.0F, 0.1F});
+    if (uses.eta) optimizer.eta = choices_.one_of({0.001F, 0.25F});
+    if (uses.momentum) optimizer.momentum = choices_.one_of({0.9F, 0.5F, 0.0F});
+    if (uses.betas && choices_.one_in(3)) {
       optimizer.beta1 = choices_.one_of({0.5F, 0.0F});
       optimizer.beta2 = 0.75F;
     }
@@ -146,7 +178,7 @@ class TableGenerator {
       mch.decay_exponent = choices_.one_of({1.0F, 1.0F, 0.5F, 2.0F, 0.0F});
     }
     if (choices_.one_in(5)) mch.history = CollisionHistory::FirstBatch;
-    if (choices_.one_in(4)) mch.filter = choices_.up_to(AdmissionFilter::Probabilistic);
+    if (choices_.one_in(4)) mch.filter = choices_.any<AdmissionFilter>();
     if (mch.filter == AdmissionFilter::Dynamic) mch.filter_threshold = 0.75;
     if (mch.filter == AdmissionFilter::Probabilistic) mch.filter_probability = 0.4;
     return mch;
@@ -236,23 +268,26 @@ class TableGenerator {
 
   void choose_explicit_shards(ShardingType type) {
     const auto host = static_cast<Rank>(choices_.between(0, group_.host_count() - 1));
-    if (type == ShardingType::TableWise) {
-      table_.ranks = {static_cast<Rank>(choices_.between(0, group_.size - 1))};
-    } else if (type == ShardingType::RowWise) {
-      table_.ranks = choose_ranks(0, group_.size);
-      choose_explicit_rows(count_of(table_.ranks));
-    } else if (type == ShardingType::TableRowWise) {
-      table_.ranks = choose_ranks(host * group_.local_size, group_.local_size);
-      if (table_.ranks.size() > 1) choose_explicit_rows(count_of(table_.ranks));
-    } else if (type == ShardingType::GridShard) {
+    const auto choose_ranks_over = [&](Spread spread) {
+      return spread == Spread::OverGroup
+                 ? choose_ranks(0, group_.size)
+                 : choose_ranks(host * group_.local_size, group_.local_size);
+    };
+    const ShardingTraits traits = traits_of(type);
+    if (splits_rows(type) && splits_columns(type)) {
       choose_explicit_columns();
       choose_explicit_rows(choices_.between(1, group_.local_size));
-    } else if (type != ShardingType::DataParallel) {
+    } else if (splits_rows(type)) {
+      table_.ranks = choose_ranks_over(traits.rows);
+      // One rank alone could stand for its host.
+      if (traits.rows == Spread::WithinHost && table_.ranks.size() == 1) return;
+      choose_explicit_rows(count_of(table_.ranks));
+    } else if (splits_columns(type)) {
       choose_explicit_columns();
-      table_.ranks = type == ShardingType::ColumnWise
-                         ? choose_ranks(0, group_.size)
-                         : choose_ranks(host * group_.local_size, group_.local_size);
+      table_.ranks = choose_ranks_over(traits.columns);
       table_.ranks.resize(std::min(table_.ranks.size(), table_.column_sizes.size()));
+    } else if (type != ShardingType::DataParallel) {
+      table_.ranks = {static_cast<Rank>(choices_.between(0, group_.size - 1))};
     }
   }
 
@@ -265,23 +300,22 @@ class TableGenerator {
     const auto first = static_cast<int>(table_.managed_collision ? 1 : 0);
     for (auto count = choices_.between(1, 2); count > 0; --count) {
       const auto type = static_cast<ShardingType>(
-          choices_.between(first, static_cast<int>(ShardingType::GridShard)));
+          choices_.between(first, count_of(names_of<ShardingType>()) - 1));
       if (std::ranges::count(table_.sharding_types, type) == 0)
         table_.sharding_types.push_back(type);
-      if (planning::splits_columns(type))
-        table_.min_partition = choices_.one_of<std::int64_t>({4, 1, 8});
+      if (splits_columns(type)) table_.min_partition = choices_.one_of<std::int64_t>({4, 1, 8});
     }
   }
 
   void choose_sharding() {
     if (has(Feature::Planner)) return choose_constraints();
     ShardingType type =
-        choices_.up_to(has_all_types() ? ShardingType::GridShard : ShardingType::ColumnWise);
+        has_all_types() ? choices_.any<ShardingType>() : choices_.up_to(ShardingType::ColumnWise);
     if (table_.managed_collision && (type == ShardingType::DataParallel || choices_.one_in(3))) {
       type = ShardingType::RowWise;
     }
     table_.sharding_type = type;
-    if (planning::splits_columns(type)) {
+    if (splits_columns(type)) {
       table_.min_partition = table_.embedding_dim > 100
                                  ? choices_.one_of<std::int64_t>({0, 32, 60})
                                  : choices_.one_of<std::int64_t>({4, 1, 5, 8});
@@ -343,7 +377,7 @@ std::int32_t choose_divisor(Choices& choices, std::int32_t number) {
   for (std::int32_t divisor = number; divisor > 0; --divisor) {
     if (number % divisor == 0) divisors.push_back(divisor);
   }
-  return divisors[choices.between(0, count_of(divisors) - 1)];
+  return choices.one_of(divisors);
 }
 
 }  // namespace shardsim::sim

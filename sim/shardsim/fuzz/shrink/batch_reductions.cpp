@@ -2,8 +2,8 @@
 #include <set>
 
 #include "shardsim/fuzz/shrink/reductions.h"
+#include "shardsim/scenario/batches/batch_loader.h"
 #include "shardsim/scenario/batches/batch_source.h"
-#include "shardsim/scenario/batches/written_batches.h"
 
 namespace shardsim::sim::fuzz {
 namespace {

@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "shardsim/core/lookup.h"
+#include "shardsim/core/traits.h"
 #include "shardsim/fuzz/shrink/reductions.h"
 #include "shardsim/scenario/batches/batch_source.h"
 
@@ -218,13 +219,13 @@ Edits fewer_ranks(const Scenario& scenario) {
 Edits simpler_plans(const Scenario& scenario) {
   Edits edits;
   for (std::size_t i = 0; i < scenario.embeddings.tables.size(); ++i) {
-    for (std::size_t type = 0; type < names_of<ShardingType>().size(); ++type) {
+    for (const ShardingType type : values_of<ShardingType>()) {
       edits.emplace_back([=](Scenario& edited) {
         TableConfig& table = edited.embeddings.tables[i];
-        table.sharding_type = static_cast<ShardingType>(type);
+        table.sharding_type = type;
         table.sharding_types.clear();
         release_shards(table);
-        if (table.sharding_type < ShardingType::ColumnWise) table.column_sizes.clear();
+        if (!splits_columns(type) && !splits_rows_within_host(type)) table.column_sizes.clear();
       });
     }
   }
@@ -250,9 +251,9 @@ Edits smaller_tables(const Scenario& scenario) {
           narrow.min_partition = 1;
         } else {
           narrow.column_sizes = {1, width - 1};
-          if (narrow.sharding_type != ShardingType::GridShard && narrow.ranks.size() > 2) {
-            narrow.ranks.resize(2);
-          }
+          const auto type = narrow.sharding_type;
+          const bool is_grid = type && splits_rows(*type) && splits_columns(*type);
+          if (!is_grid && narrow.ranks.size() > 2) narrow.ranks.resize(2);
         }
       });
     }

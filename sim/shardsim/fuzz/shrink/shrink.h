@@ -11,7 +11,7 @@ struct CaseSize {
   std::int64_t ranks = 0;  ///< Before or after a checkpoint, whichever are more.
   std::int64_t tables = 0;
   std::int64_t steps = 0;
-  std::int64_t ids = 0;  ///< That all ranks are dealt in all steps.
+  std::int64_t ids = 0;  ///< Over all ranks and steps.
 };
 
 /// Requires a scenario that passes preflight.

@@ -2,16 +2,55 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <numeric>
 #include <set>
 #include <utility>
 
+#include "shardsim/core/random.h"
 #include "shardsim/scenario/batches/batch_source.h"
 #include "shardsim/scenario/batches/data_file.h"
-#include "shardsim/scenario/batches/key_shuffle.h"
 #include "shardsim/scenario/batches/output_gradients.h"
 
 namespace shardsim::sim {
 namespace {
+
+template <typename T>
+void append_range(std::vector<T>& to, const std::vector<T>& from, Range range) {
+  to.insert(to.end(), from.begin() + range.begin, from.begin() + range.end);
+}
+
+/// The same features in an order drawn from `random`, and among them a copy of the first under a
+/// name that no other has.
+JaggedBatch with_shuffled_keys(const JaggedBatch& batch, Random random) {
+  const std::int64_t count = count_of(batch.keys);
+  if (count == 0) return batch;
+  std::vector<std::int64_t> first_bags = {0};
+  std::vector<std::int64_t> first_ids = {0};
+  for (const std::int64_t stride : batch.stride_per_key) {
+    const auto lengths = batch.lengths.begin() + first_bags.back();
+    first_ids.push_back(std::accumulate(lengths, lengths + stride, first_ids.back()));
+    first_bags.push_back(first_bags.back() + stride);
+  }
+  std::string unread = "unread";
+  while (std::ranges::count(batch.keys, unread) > 0) unread += '_';
+
+  std::vector<std::int64_t> order(count + 1);
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {}, [&](std::int64_t key) { return random.at(key).bits(); });
+  JaggedBatch shuffled{.stride = batch.stride};
+  for (const std::int64_t place : order) {
+    const std::int64_t key = place % count;
+    const Range ids{first_ids[key], first_ids[key + 1]};
+    shuffled.keys.push_back(place == count ? unread : batch.keys[key]);
+    shuffled.stride_per_key.push_back(batch.stride_per_key[key]);
+    shuffled.inverse_indices.push_back(batch.inverse_indices[key]);
+    append_range(shuffled.lengths, batch.lengths, {first_bags[key], first_bags[key + 1]});
+    append_range(shuffled.values, batch.values, ids);
+    if (!batch.weights.empty()) append_range(shuffled.weights, batch.weights, ids);
+  }
+  return shuffled;
+}
 
 /// A step is held whole, so one that cannot be is refused before it exhausts the machine.
 void require_step_to_fit(const Scenario& scenario) {
@@ -73,7 +112,7 @@ class SourceLoader final : public BatchLoader {
     for (Rank rank = 0; rank < scenario_.world_size; ++rank) {
       RankInputs& batch = step.ranks.emplace_back();
       batch.first_sample = position_.sample;
-      batch.features = source_->deal(loaded_steps_, rank, position_.sample);
+      batch.features = source_->next_batch(loaded_steps_, rank, position_.sample);
       if (training) batch.gradients = gradients_.draw(batch.features, position_.sample);
       if (scenario_.data.shuffle_keys) {
         const Random order = Random(scenario_.seed).at(Purpose::Samples).at(-1).at(number).at(rank);

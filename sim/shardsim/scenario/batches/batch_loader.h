@@ -11,7 +11,7 @@
 
 namespace shardsim::sim {
 
-/// Deals a scenario's samples consecutively, rank by rank and step by step. Files are streamed.
+/// Hands out a scenario's samples consecutively, rank by rank and step by step. Files are streamed.
 class BatchLoader {
  public:
   virtual ~BatchLoader() = default;
@@ -37,10 +37,14 @@ struct LoaderPosition {
   return {last.first_sample + last.features.stride, step.info.step + 1};
 }
 
-/// Deals `step_count_of(scenario)` steps from `start`; literal batches are all dealt, and only
+/// Loads `step_count_of(scenario)` steps from `start`; literal batches are all loaded, and only
 /// numbered from there. Requires a scenario that passes `preflight`. Throws InputError if the data
 /// file is missing or lacks a feature, or if one step would be too large to hold.
 [[nodiscard]] std::unique_ptr<BatchLoader> make_batch_loader(const Scenario& scenario,
                                                              LoaderPosition start = {});
+
+/// Replaces synthetic data, or a file's, by literal batches that hold the same samples, less those
+/// of ranks that a checkpoint leaves behind. Requires a scenario that passes preflight.
+void write_out_batches(Scenario& scenario);
 
 }  // namespace shardsim::sim

@@ -10,7 +10,7 @@
 #include "shardsim/core/random.h"
 #include "shardsim/scenario/scenario.h"
 
-// Where a dealer's ids come from: the seed, the scenario's own batches, or a file.
+// Where a loader's ids come from: the seed, the scenario's own batches, or a file.
 namespace shardsim::sim {
 
 /// A feature that at least one table reads.
@@ -20,7 +20,7 @@ struct InputFeature {
   bool weighted = false;            ///< One of them is.
 };
 
-/// In the order of their first lookups, which is the order of a dealt batch's keys.
+/// In the order of their first lookups, which is the order of a loaded batch's keys.
 [[nodiscard]] std::vector<InputFeature> input_features_of(const Scenario& scenario);
 [[nodiscard]] bool has_weighted_table(const Scenario& scenario);
 [[nodiscard]] SyntheticBags synthetic_bags_of(const Scenario& scenario, std::size_t table);
@@ -44,9 +44,9 @@ class BatchSource {
  public:
   virtual ~BatchSource() = default;
 
-  /// Called rank by rank and step by step. Steps count from the first that is dealt.
-  [[nodiscard]] virtual JaggedBatch deal(std::int64_t step, Rank rank,
-                                         std::int64_t first_sample) = 0;
+  /// Called rank by rank and step by step. Steps count from the first that is loaded.
+  [[nodiscard]] virtual JaggedBatch next_batch(std::int64_t step, Rank rank,
+                                               std::int64_t first_sample) = 0;
   [[nodiscard]] virtual bool exhausted() { return false; }
   [[nodiscard]] virtual std::vector<std::string> warnings() const { return {}; }
   [[nodiscard]] virtual std::optional<DataSummary> summary() const { return std::nullopt; }

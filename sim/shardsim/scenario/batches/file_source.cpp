@@ -42,7 +42,7 @@ class FileSource final : public BatchSource {
     while (sample_count_ < skipped_samples && !exhausted()) consume();
   }
 
-  JaggedBatch deal(std::int64_t /*step*/, Rank rank, std::int64_t first_sample) override {
+  JaggedBatch next_batch(std::int64_t /*step*/, Rank rank, std::int64_t first_sample) override {
     JaggedBatch batch;
     for (; batch.stride < batch_size_of(scenario_, rank) && !exhausted(); ++batch.stride) {
       for (std::size_t i = 0; i < columns_.size(); ++i) columns_[i].append(sample_, i);

@@ -65,7 +65,7 @@ Vectors OutputGradients::pooled(const Reader& reader, const Bags& bags) const {
   return vectors;
 }
 
-// A shared bag takes the sum over its samples, so it does not matter which ranks they are dealt to.
+// A shared bag takes the sum over its samples, so it does not matter which ranks get them.
 Vectors OutputGradients::sequence(const Reader& reader, const Bags& bags) const {
   std::vector<std::int64_t> offsets = {0};
   for (const std::int64_t length : bags.lengths) {

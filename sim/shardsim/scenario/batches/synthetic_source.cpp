@@ -115,7 +115,7 @@ class SyntheticSource final : public BatchSource {
     }
   }
 
-  JaggedBatch deal(std::int64_t /*step*/, Rank rank, std::int64_t first_sample) override {
+  JaggedBatch next_batch(std::int64_t /*step*/, Rank rank, std::int64_t first_sample) override {
     JaggedBatch batch{.stride = batch_size_of(scenario_, rank)};
     for (const SyntheticFeature& feature : features_) feature.append_to(batch, first_sample);
     return batch;

@@ -4,7 +4,6 @@
 
 #include "shardsim/core/text.h"
 #include "shardsim/scenario/format/document.h"
-#include "shardsim/scenario/format/toml_screen.h"
 
 namespace shardsim::sim {
 namespace {

@@ -1,13 +1,125 @@
 #include "shardsim/scenario/format/format.h"
 
+#include <charconv>
+#include <cmath>
+
 #include "shardsim/core/text.h"
-#include "shardsim/os/format_version.h"
+#include "shardsim/os/format_error.h"
 #include "shardsim/readers/line_reader.h"
 #include "shardsim/scenario/format/keys.h"
 #include "shardsim/scenario/limits.h"
 
 namespace shardsim::sim {
 namespace {
+
+void replication_keys(Section& keys, ReplicationConfig& config) {
+  const ReplicationConfig base;
+  keys.field("sharding_group_size", config.sharding_group_size, base.sharding_group_size);
+  keys.field("sync_interval", config.sync_interval, base.sync_interval);
+  keys.field("use_inter_host_allreduce", config.use_inter_host_allreduce,
+             base.use_inter_host_allreduce);
+}
+
+void gib_key(Section& keys, std::string_view key, std::optional<std::int64_t>& bytes) {
+  constexpr double kGib = 0x1p30;
+  std::optional<double> gib;
+  if (bytes) gib = static_cast<double>(*bytes) / kGib;
+  keys.field(key, gib, std::nullopt, {.max = 0x1p32});
+  if (gib) bytes = std::llround(*gib * kGib);
+}
+
+void topology_keys(Section& keys, Topology& config) {
+  const Topology base;
+  gib_key(keys, "hbm_gib", config.hbm_bytes);
+  gib_key(keys, "ddr_gib", config.ddr_bytes);
+  keys.field("reserved_fraction", config.reserved_fraction, base.reserved_fraction, kFraction);
+  keys.field("hbm_bandwidth", config.hbm_bandwidth, base.hbm_bandwidth);
+  keys.field("ddr_bandwidth", config.ddr_bandwidth, base.ddr_bandwidth);
+  keys.field("hbm_to_ddr_bandwidth", config.hbm_to_ddr_bandwidth, base.hbm_to_ddr_bandwidth);
+  keys.field("intra_host_bandwidth", config.intra_host_bandwidth, base.intra_host_bandwidth);
+  keys.field("inter_host_bandwidth", config.inter_host_bandwidth, base.inter_host_bandwidth);
+  keys.derived_field("batch_size", config.batch_size, base.batch_size, kAtLeastOne);
+}
+
+void fault_keys(Section& keys, Faults& faults) {
+  const Faults base;
+  keys.field("slow_rank", faults.slow_rank, base.slow_rank);
+  keys.field("dead_rank", faults.dead_rank, base.dead_rank);
+  keys.only_when(faults.dead_rank >= 0, "dead_rank is given", [&] {
+    keys.field("dies_at_operation", faults.dies_at_operation, base.dies_at_operation);
+  });
+}
+
+void cluster_keys(Section& top, Scenario& scenario) {
+  EmbeddingsConfig& config = scenario.embeddings;
+  top.child("qcomms", [&](Section& keys) { qcomms_keys(keys, config.qcomms); });
+  top.child("replication", [&](Section& keys) { replication_keys(keys, config.replication); });
+  top.child("topology", [&](Section& keys) { topology_keys(keys, config.topology); });
+  top.child("faults", [&](Section& keys) { fault_keys(keys, scenario.faults); });
+}
+
+DeviceId decode_device(const Node& list, const std::string& path, std::string_view text) {
+  const std::size_t colon = text.find(':');
+  const auto kind = parse_name<DeviceKind>(text.substr(0, colon));
+  DeviceId device{kind.value_or(DeviceKind::Host), 0};
+  bool is_legal = device.kind != DeviceKind::Host;
+  if (colon != std::string_view::npos) {
+    const char* end = text.data() + text.size();
+    const auto parsed = std::from_chars(text.data() + colon + 1, end, device.index);
+    is_legal = is_legal && parsed.ec == std::errc() && parsed.ptr == end && device.index >= 0;
+  }
+  if (is_legal) return device;
+  refuse_value(list, path, "a list of devices", R"(Write each as "cpu", "cpu:1" or "cuda:0".)");
+}
+
+void device_map_key(Section& keys, std::vector<DeviceId>& devices) {
+  std::vector<std::string> names;
+  names.reserve(devices.size());
+  for (const DeviceId device : devices) names.push_back(to_string(device));
+  keys.field("device_map", names, {});
+  if (!keys.reading()) return;
+  for (const std::string& name : names) {
+    devices.push_back(decode_device(*keys.peek("device_map"), keys.path_of("device_map"), name));
+  }
+}
+
+void pool_keys(Section& top, Scenario& scenario) {
+  top.list("pools", scenario.pools, [&](Section& keys, std::size_t index) {
+    PoolConfig& pool = scenario.pools[index];
+    keys.required("name", pool.name);
+    keys.required("pool_size", pool.pool_size, kAtLeastOne);
+    keys.field("dim", pool.dim, 0);
+    keys.list("feature_max_lengths", pool.feature_max_lengths, [&](Section& own, std::size_t i) {
+      own.required("name", pool.feature_max_lengths[i].name);
+      own.required("max_length", pool.feature_max_lengths[i].max_length);
+    });
+    keys.alias("is_weighted", "weighted");
+    keys.field("weighted", pool.weighted, false);
+    keys.field("sharding_type", pool.sharding_type, PoolSharding::RowWise);
+    device_map_key(keys, pool.device_map);
+  });
+}
+
+void model_keys(Section& top, Scenario& scenario) {
+  top.optional_child("model", scenario.model, [](Section& keys, DlrmConfig& model) {
+    constexpr Bounds kWidth{1, 1 << 16};
+    const DlrmConfig base;
+    keys.field("type", model.type, base.type);
+    keys.field("dense_arch_layer_sizes", model.dense_arch_layer_sizes, base.dense_arch_layer_sizes,
+               kWidth);
+    keys.field("over_arch_layer_sizes", model.over_arch_layer_sizes, base.over_arch_layer_sizes,
+               kWidth);
+    keys.only_when(model.type == DlrmType::DlrmV2, R"(type is "dlrm_v2")", [&] {
+      keys.field("dcn_num_layers", model.dcn_num_layers, base.dcn_num_layers, {1, 64});
+      keys.field("dcn_low_rank_dim", model.dcn_low_rank_dim, base.dcn_low_rank_dim, kWidth);
+    });
+    keys.field("optimizer", model.optimizer, base.optimizer);
+    keys.alias("lr", "learning_rate");
+    keys.field("learning_rate", model.learning_rate, base.learning_rate);
+    keys.field("holdout", model.holdout, base.holdout, kFraction);
+    keys.field("shuffle_buffer", model.shuffle_buffer, base.shuffle_buffer, kAtLeastOne);
+  });
+}
 
 void format_key(Section& top) {
   std::int64_t format = kScenarioFormat;

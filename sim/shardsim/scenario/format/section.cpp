@@ -26,6 +26,14 @@ Node Section::write(KeyLocations& locations, const Keys& keys) {
   return std::move(section.output_);
 }
 
+Node Section::write_in_full(const Keys& keys) {
+  KeyLocations none;
+  return write(none, [&](Section& section) {
+    section.in_full_ = true;
+    keys(section);
+  });
+}
+
 std::string Section::path_of(std::string_view key) const {
   return path_ + (path_.empty() ? "" : ".") + std::string(key);
 }

@@ -25,6 +25,9 @@ class Section {
   /// Notes in `locations` where each key was.
   static void read(const Node& document, KeyLocations& locations, const Keys& keys);
   [[nodiscard]] static Node write(KeyLocations& locations, const Keys& keys);
+  /// For a program to read: it has defaults and keys that do not apply too, and each float's exact
+  /// value in place of its shortest digits. `keys` must name no child table.
+  [[nodiscard]] static Node write_in_full(const Keys& keys);
 
   [[nodiscard]] bool reading() const { return input_ != nullptr; }
   [[nodiscard]] std::string path_of(std::string_view key) const;
@@ -33,7 +36,9 @@ class Section {
   template <typename T>
   void field(std::string_view key, T& value, const std::type_identity_t<T>& fallback,
              Bounds bounds = {}) {
-    if (!reading()) {
+    if (in_full_) {
+      put_in_full(key, value);
+    } else if (!reading()) {
       if (value != fallback && applies_) put(key, encode(value));
     } else if (const Node* node = take(key)) {
       decode(*node, path_of(key), bounds, value);
@@ -54,6 +59,7 @@ class Section {
 
   template <typename T>
   void required(std::string_view key, T& value, Bounds bounds = {}) {
+    if (in_full_) return put_in_full(key, value);
     if (!reading()) return put(key, encode(value));
     if (const Node* node = take(key)) return decode(*node, path_of(key), bounds, value);
     note_missing(key);
@@ -96,6 +102,16 @@ class Section {
  private:
   Section(const Node* input, std::string path, KeyLocations& locations, const Section* parent);
 
+  template <typename T>
+  void put_in_full(std::string_view key, const T& value) {
+    put(key, encode(value));
+  }
+  void put_in_full(std::string_view key, float value) { put(key, encode(double{value})); }
+  template <typename T>
+  void put_in_full(std::string_view key, const std::optional<T>& value) {
+    if (value) put_in_full(key, *value);
+  }
+
   Section visit(const Node* input, std::string path, const Keys& keys) const;
   void visit_child(std::string_view key, const Keys& keys, bool switches_on);
   void visit_list(std::string_view key, std::size_t size,
@@ -115,6 +131,7 @@ class Section {
   std::vector<std::string_view> known_;
   std::map<std::string_view, std::string_view> aliases_;
   std::string_view missing_;
+  bool in_full_ = false;
   bool applies_ = true;
   std::string condition_;
 };

@@ -13,22 +13,6 @@ namespace {
 
 constexpr Bounds kBagLengthBounds{.max = 1 << 20};
 
-void optimizer_keys(Section& keys, OptimizerConfig& config, const OptimizerConfig& base) {
-  keys.alias("lr", "learning_rate");
-  keys.field("type", config.type, base.type);
-  keys.field("learning_rate", config.learning_rate, base.learning_rate);
-  keys.field("eps", config.eps, base.eps);
-  keys.field("beta1", config.beta1, base.beta1);
-  keys.field("beta2", config.beta2, base.beta2);
-  keys.field("weight_decay", config.weight_decay, base.weight_decay);
-  keys.field("weight_decay_mode", config.weight_decay_mode, base.weight_decay_mode);
-  keys.field("momentum", config.momentum, base.momentum);
-  keys.field("eta", config.eta, base.eta);
-  keys.field("max_gradient", config.max_gradient, base.max_gradient);
-  keys.field("max_norm", config.max_norm, base.max_norm);
-  keys.field("stochastic_rounding", config.stochastic_rounding, base.stochastic_rounding);
-}
-
 void bag_length_key(Section& keys, SyntheticBags& bags, const SyntheticBags& base) {
   constexpr std::string_view kKey = "bag_length";
   if (!keys.reading()) {
@@ -134,6 +118,61 @@ void weights_key(Section& keys, Scenario& scenario, std::size_t index) {
   }
 }
 
+void placement_keys(Section& keys, TableConfig& table) {
+  const TableConfig base;
+  keys.field("compute_kernel", table.compute_kernel, base.compute_kernel);
+  keys.field("storage", table.storage, base.storage);
+  keys.field("sharding_type", table.sharding_type, std::nullopt);
+  keys.field("sharding_types", table.sharding_types, {});
+  keys.field("ranks", table.ranks, {});
+  keys.field("min_partition", table.min_partition, base.min_partition);
+  keys.field("row_sizes", table.row_sizes, {});
+  keys.field("row_capacities", table.row_capacities, {});
+  keys.field("column_sizes", table.column_sizes, {});
+  keys.derived_field("pooling_factor", table.pooling_factor, base.pooling_factor);
+  keys.field("cache_load_factor", table.cache_load_factor, base.cache_load_factor, kFraction);
+}
+
+void collection_key(Section& keys, Scenario& scenario, const std::string& table) {
+  std::string collection = collection_of(scenario, table);
+  keys.field("collection", collection, "");
+  if (!collection.empty()) scenario.collections[table] = collection;
+}
+
+void preferred_types_key(Section& keys, Scenario& scenario, const std::string& table) {
+  auto& by_table = scenario.preferred_sharding_types;
+  std::vector<ShardingType> types;
+  if (by_table.contains(table)) types = by_table.at(table);
+  keys.field("preferred_sharding_types", types, {});
+  if (!types.empty()) by_table[table] = types;
+}
+
+/// Lets an error in an inherited value point at the line that gave it.
+void inherit_locations(KeyLocations& locations, const std::string& from, const std::string& to) {
+  for (auto key = locations.lower_bound(from);
+       key != locations.end() && key->first.starts_with(from); ++key) {
+    locations.emplace(to + key->first.substr(from.size()), key->second);
+  }
+}
+
+}  // namespace
+
+void optimizer_keys(Section& keys, OptimizerConfig& config, const OptimizerConfig& base) {
+  keys.alias("lr", "learning_rate");
+  keys.field("type", config.type, base.type);
+  keys.field("learning_rate", config.learning_rate, base.learning_rate);
+  keys.field("eps", config.eps, base.eps);
+  keys.field("beta1", config.beta1, base.beta1);
+  keys.field("beta2", config.beta2, base.beta2);
+  keys.field("weight_decay", config.weight_decay, base.weight_decay);
+  keys.field("weight_decay_mode", config.weight_decay_mode, base.weight_decay_mode);
+  keys.field("momentum", config.momentum, base.momentum);
+  keys.field("eta", config.eta, base.eta);
+  keys.field("max_gradient", config.max_gradient, base.max_gradient);
+  keys.field("max_norm", config.max_norm, base.max_norm);
+  keys.field("stochastic_rounding", config.stochastic_rounding, base.stochastic_rounding);
+}
+
 void collision_keys(Section& keys, ManagedCollisionConfig& config) {
   const ManagedCollisionConfig base;
   if (const Node* node = keys.peek("zch_size")) {
@@ -193,44 +232,13 @@ void shape_keys(Section& keys, TableConfig& table) {
   keys.field("use_index_dedup", table.use_index_dedup, base.use_index_dedup);
 }
 
-void placement_keys(Section& keys, TableConfig& table) {
-  const TableConfig base;
-  keys.field("compute_kernel", table.compute_kernel, base.compute_kernel);
-  keys.field("storage", table.storage, base.storage);
-  keys.field("sharding_type", table.sharding_type, std::nullopt);
-  keys.field("sharding_types", table.sharding_types, {});
-  keys.field("ranks", table.ranks, {});
-  keys.field("min_partition", table.min_partition, base.min_partition);
-  keys.field("row_sizes", table.row_sizes, {});
-  keys.field("row_capacities", table.row_capacities, {});
-  keys.field("column_sizes", table.column_sizes, {});
-  keys.derived_field("pooling_factor", table.pooling_factor, base.pooling_factor);
-  keys.field("cache_load_factor", table.cache_load_factor, base.cache_load_factor, kFraction);
+void qcomms_keys(Section& keys, QuantizedCommsConfig& config) {
+  const QuantizedCommsConfig base;
+  keys.field("forward_precision", config.forward_precision, base.forward_precision);
+  keys.field("backward_precision", config.backward_precision, base.backward_precision);
+  keys.field("forward_loss_scale", config.forward_loss_scale, base.forward_loss_scale);
+  keys.field("backward_loss_scale", config.backward_loss_scale, base.backward_loss_scale);
 }
-
-void collection_key(Section& keys, Scenario& scenario, const std::string& table) {
-  std::string collection = collection_of(scenario, table);
-  keys.field("collection", collection, "");
-  if (!collection.empty()) scenario.collections[table] = collection;
-}
-
-void preferred_types_key(Section& keys, Scenario& scenario, const std::string& table) {
-  auto& by_table = scenario.preferred_sharding_types;
-  std::vector<ShardingType> types;
-  if (by_table.contains(table)) types = by_table.at(table);
-  keys.field("preferred_sharding_types", types, {});
-  if (!types.empty()) by_table[table] = types;
-}
-
-/// Lets an error in an inherited value point at the line that gave it.
-void inherit_locations(KeyLocations& locations, const std::string& from, const std::string& to) {
-  for (auto key = locations.lower_bound(from);
-       key != locations.end() && key->first.starts_with(from); ++key) {
-    locations.emplace(to + key->first.substr(from.size()), key->second);
-  }
-}
-
-}  // namespace
 
 void table_keys(Section& top, Scenario& scenario) {
   std::vector<TableConfig>& tables = scenario.embeddings.tables;

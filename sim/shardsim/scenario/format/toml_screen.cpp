@@ -1,4 +1,3 @@
-#include "shardsim/scenario/format/toml_screen.h"
 
 #include <fmt/core.h>
 

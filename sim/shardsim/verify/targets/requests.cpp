@@ -2,52 +2,28 @@
 #include "shardsim/core/lookup.h"
 #include "shardsim/core/text.h"
 #include "shardsim/os/json_values.h"
+#include "shardsim/scenario/format/keys.h"
 #include "shardsim/verify/targets/messages.h"
 
 // A float becomes a double on its way into the document, and a double is written exactly.
 namespace shardsim::sim::targets {
 namespace {
 
-Json describe_optimizer(const OptimizerConfig& config) {
-  return {{"type", name_of(config.type)},
-          {"learning_rate", config.learning_rate},
-          {"eps", config.eps},
-          {"beta1", config.beta1},
-          {"beta2", config.beta2},
-          {"weight_decay", config.weight_decay},
-          {"weight_decay_mode", name_of(config.weight_decay_mode)},
-          {"momentum", config.momentum},
-          {"eta", config.eta},
-          {"max_gradient", config.max_gradient},
-          {"max_norm", config.max_norm},
-          {"stochastic_rounding", config.stochastic_rounding}};
+Json json_of(const Node& node) {
+  if (node.kind == Node::Kind::Boolean) return node.integer != 0;
+  if (node.kind == Node::Kind::Integer) return node.integer;
+  if (node.kind == Node::Kind::Unsigned) return static_cast<std::uint64_t>(node.integer);
+  if (node.kind == Node::Kind::Real) return node.real;
+  if (node.kind == Node::Kind::List) return array_of(node.children, json_of);
+  if (node.kind != Node::Kind::Table) return node.text;
+  Json table = Json::object();
+  for (const Node& child : node.children) table[child.key] = json_of(child);
+  return table;
 }
 
-Json describe_collision(const ManagedCollisionConfig& config) {
-  return {{"kind", name_of(config.kind)},
-          {"eviction_policy", name_of(config.eviction_policy)},
-          {"input_hash_size", config.input_hash_size},
-          {"read_only_features", config.read_only_features},
-          {"mch_size", config.mch_size},
-          {"eviction_interval", config.eviction_interval},
-          {"decay_exponent", config.decay_exponent},
-          {"history", name_of(config.history)},
-          {"filter", name_of(config.filter)},
-          {"filter_threshold", config.filter_threshold},
-          {"filter_probability", config.filter_probability},
-          {"total_num_buckets", config.total_num_buckets},
-          {"max_probe", config.max_probe},
-          {"single_ttl", config.single_ttl},
-          {"per_feature_ttl", config.per_feature_ttl},
-          {"disable_fallback", config.disable_fallback},
-          {"opt_in_prob", config.opt_in_prob},
-          {"percent_reserved_slots", config.percent_reserved_slots}};
-}
-
-Json describe_processor(const FeatureProcessorConfig& config) {
-  return {{"max_length", config.max_length},
-          {"truncate", config.truncate},
-          {"learning_rate", config.learning_rate}};
+template <typename Config, typename KeysOf, typename... More>
+Json describe_keys(Config config, KeysOf keys_of, const More&... more) {
+  return json_of(Section::write_in_full([&](Section& keys) { keys_of(keys, config, more...); }));
 }
 
 Json describe_table(TableConfig table, const TablePlan& plan, oracle::Differences differences) {
@@ -64,22 +40,19 @@ Json describe_table(TableConfig table, const TablePlan& plan, oracle::Difference
   const auto& collision = table.managed_collision;
   if (plan.bucket_count > 0) table.managed_collision->total_num_buckets = plan.bucket_count;
   const auto& processor = table.feature_processor;
-  return {{"name", table.name},
-          {"num_embeddings", table.num_embeddings},
-          {"embedding_dim", table.embedding_dim},
-          {"feature_names", features_of(table)},
-          {"pooling", name_of(table.pooling)},
-          {"weighted", table.weighted},
-          {"data_type", name_of(table.data_type)},
-          {"bounds_check", name_of(table.bounds_check)},
-          {"use_index_dedup", table.use_index_dedup},
-          {"optimizer", describe_optimizer(table.optimizer)},
-          {"managed_collision", collision ? describe_collision(*collision) : Json()},
-          {"feature_processor", processor ? describe_processor(*processor) : Json()},
-          {"sharding_type", name_of(plan.sharding_type)},
-          {"compute_kernel", name_of(table.compute_kernel)},
-          {"ranks", std::move(ranks)},
-          {"shards", std::move(shards)}};
+  table.feature_names = features_of(table);
+  // A target is sent the initial weights themselves.
+  table.weight_init_min = table.weight_init_max = std::nullopt;
+  Json described = describe_keys(table, shape_keys);
+  described["optimizer"] = describe_keys(table.optimizer, optimizer_keys, OptimizerConfig());
+  described["managed_collision"] = collision ? describe_keys(*collision, collision_keys) : Json();
+  described["feature_processor"] =
+      processor ? describe_keys(*processor, feature_processor_keys) : Json();
+  described["sharding_type"] = name_of(plan.sharding_type);
+  described["compute_kernel"] = name_of(table.compute_kernel);
+  described["ranks"] = std::move(ranks);
+  described["shards"] = std::move(shards);
+  return described;
 }
 
 Json describe_load(const EmbeddingsConfig& config, const std::vector<RowList>& load) {
@@ -174,11 +147,7 @@ std::string case_request(const PlannedCase& planned, const std::vector<std::stri
                     {"seed", config.seed},
                     {"needs", needs},
                     {"arithmetic", name_of(planned.scenario.arithmetic)},
-                    {"qcomms",
-                     {{"forward_precision", name_of(config.qcomms.forward_precision)},
-                      {"backward_precision", name_of(config.qcomms.backward_precision)},
-                      {"forward_loss_scale", config.qcomms.forward_loss_scale},
-                      {"backward_loss_scale", config.qcomms.backward_loss_scale}}},
+                    {"qcomms", describe_keys(config.qcomms, qcomms_keys)},
                     {"tables", std::move(tables)},
                     {"lookups", std::move(lookups)},
                     {"load", describe_load(config, load)}});

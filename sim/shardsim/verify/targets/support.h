@@ -3,14 +3,16 @@
 #include <cstdint>
 #include <optional>
 #include <set>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "shardsim/fuzz/generate/generator.h"
 #include "shardsim/plan/plan.h"
 #include "shardsim/scenario/batches/batch_loader.h"
+#include "shardsim/scenario/scenario.h"
 
+// The features that a target can declare, and when a case needs each.
 namespace shardsim::sim::targets {
 
 /// What a target says that it can run.
@@ -45,6 +47,8 @@ struct PlannedTable {
     return config.managed_collision && config.managed_collision->kind == kind;
   }
   [[nodiscard]] bool has_empty_shard() const;
+  /// Whether the width of some shard is no multiple of `multiple`.
+  [[nodiscard]] bool has_stray_width(std::int64_t multiple) const;
 
   const PlannedCase& all;
   const TableConfig& config;
@@ -54,6 +58,37 @@ struct PlannedTable {
 /// The rows of the tables that read a feature, if all of them take its ids modulo that number.
 [[nodiscard]] std::optional<std::int64_t> common_modulus(const EmbeddingsConfig& config,
                                                          const std::string& feature);
+
+/// A feature that a scenario's keys can call for, and the edit that does without it, if one does.
+struct TableNeed {
+  std::string_view feature;
+  bool (*holds)(const PlannedTable&);
+  void (*drop)(TableConfig&) = nullptr;
+};
+
+struct CaseNeed {
+  std::string_view feature;
+  bool (*holds)(const Scenario&);
+};
+
+struct StepNeed {
+  std::string_view feature;
+  bool (*holds)(const JaggedBatch& batch, const JaggedBatch& first_batch);
+};
+
+[[nodiscard]] std::span<const TableNeed> table_needs();
+[[nodiscard]] std::span<const CaseNeed> case_needs();
+[[nodiscard]] std::span<const StepNeed> step_needs();
+/// What no target can declare, as the protocol does not carry it.
+[[nodiscard]] std::span<const CaseNeed> needs_beyond_protocol();
+
+/// Whether the batch of any rank has it.
+[[nodiscard]] bool has_need(const StepInputs& step, const StepNeed& need);
+
+[[nodiscard]] bool reads_feature(const TableConfig& table, const std::string& feature);
+
+/// Gives the table this type, and leaves its shards to the planner.
+void place_anew(TableConfig& table, ShardingType type);
 
 /// Every name that `Support::features` can have.
 [[nodiscard]] std::vector<std::string_view> feature_names();
@@ -67,12 +102,5 @@ struct PlannedTable {
 [[nodiscard]] std::optional<std::string> unmet_need(const Support& support,
                                                     const PlannedCase& planned);
 [[nodiscard]] std::optional<std::string> unmet_need(const Support& support, const StepInputs& step);
-
-/// Those of the generator's features that are of use with this support.
-[[nodiscard]] Features usable_features(const Support& support, Features features);
-
-/// Takes out of a generated scenario most of what the target lacks, and leaves the rest as it is.
-/// The result may still have a need, or fail preflight. Throws InputError if it has no plan.
-void fit_to_support(const Support& support, Choices& choices, Scenario& scenario);
 
 }  // namespace shardsim::sim::targets

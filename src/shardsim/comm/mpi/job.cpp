@@ -71,16 +71,15 @@ std::vector<ControlMessage> Job::swap_messages(
   require_usable();
   for (Rank member = 0; member < count_of(rendezvous.world_ranks); ++member) {
     ControlMessage control;
-    control.put(ModelUnderTest::Collective)
-        .put(rendezvous.group_key)
-        .put_list(rendezvous.description);
+    control.put(Topic::Collective).put(rendezvous.group_key).put_list(rendezvous.description);
     write(member, control);
     const Rank peer = rendezvous.world_ranks[member];
     peer == rank_ ? read(peer, std::move(control)) : mailbox_.send(peer, std::move(control));
   }
   lock.unlock();
 
-  // A letter moves only while its sender calls MPI, so this rank stays until its own have left.
+  // A control message moves only while its sender calls MPI, so this rank stays until its own have
+  // left.
   await(rendezvous, Phase::ControlMessages, [&] {
     std::vector<Rank> missing;
     for (const Rank peer : rendezvous.world_ranks) {
@@ -172,8 +171,8 @@ void Job::await(const Rendezvous& rendezvous, Phase phase, const FindMissing& fi
   }
 }
 
-// A failure elsewhere does not end a wait: only the news that a letter will never come does. So
-// once one member has all its letters, all get theirs, and none is left alone with a payload.
+// A failure elsewhere does not end a wait: only the news that a message will never come does. So
+// once one member has all its messages, all get theirs, and none is left alone with a payload.
 void Job::require_coming(const Rendezvous& rendezvous, Phase phase,
                          std::vector<Rank> missing) const {
   std::erase_if(missing, [&](Rank rank) {
@@ -204,30 +203,30 @@ void Job::poll() {
 
 void Job::read(Rank from, ControlMessage control) {
   PeerStatus& peer = statuses_[from];
-  const auto subject = control.get<ModelUnderTest>();
-  if (subject == ModelUnderTest::Goodbye) {
+  const auto topic = control.get<Topic>();
+  if (topic == Topic::Goodbye) {
     peer = {.last_collective = control.get_list<std::string>(), .has_finished = true};
-  } else if (subject == ModelUnderTest::Collective) {
+  } else if (topic == Topic::Collective) {
     const auto group_key = control.get<std::uint64_t>();
     peer.last_collective = control.get_list<std::string>();
     inboxes_[{group_key, from}].push_back(std::move(control));
-  } else if (subject == ModelUnderTest::Waiting) {
+  } else if (topic == Topic::Waiting) {
     const auto group_key = control.get<std::uint64_t>();
     peer.waits[group_key] = {control.get_list<std::string>(),
                              control.get_list<std::vector<Rank>>()};
     if (peer.waits[group_key].missing.empty()) peer.waits.erase(group_key);
   } else {
     peer.has_failed = true;
-    if (!failure_) read_failure(subject, std::move(control));
+    if (!failure_) read_failure(topic, std::move(control));
   }
 }
 
-void Job::read_failure(ModelUnderTest subject, ControlMessage control) {
+void Job::read_failure(Topic topic, ControlMessage control) {
   failure_message_ = control.get_list<std::string>();
   const auto ranks = control.get_list<std::vector<Rank>>();
   const auto step = control.get<std::int64_t>();
   const bool is_stall = control.get<bool>();
-  if (subject == ModelUnderTest::Mismatch) {
+  if (topic == Topic::Mismatch) {
     failure_ = std::make_exception_ptr(
         CollectiveMismatchError(failure_message_, ranks, step, control.get_list<std::string>()));
   } else {
@@ -235,7 +234,7 @@ void Job::read_failure(ModelUnderTest subject, ControlMessage control) {
     failure_ =
         is_stall ? std::make_exception_ptr(RankStalledError(loss)) : std::make_exception_ptr(loss);
   }
-  if (subject == ModelUnderTest::Loss) {
+  if (topic == Topic::Loss) {
     for (const Rank rank : ranks) statuses_[rank].is_lost = statuses_[rank].waits.empty();
   }
   // Passing it on says that this rank joins nothing more. Failing that, its goodbye does.
@@ -254,7 +253,7 @@ void Job::tell_all(const ControlMessage& control) {
 void Job::tell_waiting(const Rendezvous& rendezvous, const std::vector<Rank>& missing) {
   if (failure_) return;
   tell_all(ControlMessage()
-               .put(ModelUnderTest::Waiting)
+               .put(Topic::Waiting)
                .put(rendezvous.group_key)
                .put_list(rendezvous.description)
                .put_list(missing));
@@ -264,27 +263,26 @@ void Job::fail(const std::exception_ptr& error) {
   const std::lock_guard lock(mutex_);
   if (failure_ || is_closed_) return;
   ControlMessage control;
-  const auto write = [&](ModelUnderTest subject, std::string_view message,
-                         const std::vector<Rank>& ranks, std::int64_t step,
-                         bool is_stall = false) -> ControlMessage& {
-    return control.put(subject).put_list(message).put_list(ranks).put(step).put(is_stall);
+  const auto write = [&](Topic topic, std::string_view message, const std::vector<Rank>& ranks,
+                         std::int64_t step, bool is_stall = false) -> ControlMessage& {
+    return control.put(topic).put_list(message).put_list(ranks).put(step).put(is_stall);
   };
   try {
     std::rethrow_exception(error);
   } catch (const CollectiveMismatchError& mismatch) {
-    write(ModelUnderTest::Mismatch, mismatch.what(), mismatch.ranks(), mismatch.step())
+    write(Topic::Mismatch, mismatch.what(), mismatch.ranks(), mismatch.step())
         .put_list(mismatch.table());
   } catch (const RankLostError& loss) {
     // Ranks that finished early still take part in the end of the job, so they are not given up.
     const bool are_silent =
         std::ranges::none_of(loss.ranks(), [&](Rank peer) { return statuses_[peer].has_finished; });
-    write(are_silent ? ModelUnderTest::Loss : ModelUnderTest::Error, loss.what(), loss.ranks(),
-          loss.step(), dynamic_cast<const RankStalledError*>(&loss) != nullptr);
+    write(are_silent ? Topic::Loss : Topic::Error, loss.what(), loss.ranks(), loss.step(),
+          dynamic_cast<const RankStalledError*>(&loss) != nullptr);
   } catch (const EnvironmentError& lack) {
-    write(ModelUnderTest::Error, fmt::format("rank {}: {}{}", rank_, kLackingWords, lack.what()),
-          {rank_}, -1);
+    write(Topic::Error, fmt::format("rank {}: {}{}", rank_, kLackingWords, lack.what()), {rank_},
+          -1);
   } catch (const std::exception& other) {
-    write(ModelUnderTest::Error, fmt::format("rank {}: {}", rank_, other.what()), {rank_}, -1);
+    write(Topic::Error, fmt::format("rank {}: {}", rank_, other.what()), {rank_}, -1);
   }
   read(rank_, std::move(control));
 }
@@ -319,8 +317,7 @@ void Job::close() {
     std::this_thread::sleep_for(kTimeToSpeak);
     std::_Exit(1);
   }
-  tell_all(
-      ControlMessage().put(ModelUnderTest::Goodbye).put_list(statuses_[rank_].last_collective));
+  tell_all(ControlMessage().put(Topic::Goodbye).put_list(statuses_[rank_].last_collective));
   const std::vector<Rank> missing = await_goodbyes();
   if (!missing.empty()) abort_job(missing);
   is_closed_ = true;

@@ -33,7 +33,7 @@ class Job {
   /// A tag for the payloads that this rank sends in a new group.
   [[nodiscard]] int new_payload_tag();
 
-  /// Sends each member, this rank too, what `write` puts in its letter, and returns theirs.
+  /// Sends each member, this rank too, what `write` puts in its message, and returns theirs.
   [[nodiscard]] std::vector<ControlMessage> swap_messages(
       const Rendezvous& rendezvous, const std::function<void(Rank, ControlMessage&)>& write);
   /// Returns when all the requests are complete. `peers` has the other end of each.
@@ -58,7 +58,7 @@ class Job {
   [[nodiscard]] std::unique_lock<std::mutex> lock_mpi() { return std::unique_lock(mutex_); }
 
  private:
-  enum class ModelUnderTest : std::uint8_t { Collective, Waiting, Mismatch, Loss, Error, Goodbye };
+  enum class Topic : std::uint8_t { Collective, Waiting, Mismatch, Loss, Error, Goodbye };
   enum class Phase : std::uint8_t { ControlMessages, Payload, Condition };
   using Clock = std::chrono::steady_clock;
   /// Lists a peer for each thing that is still awaited of it.
@@ -73,7 +73,7 @@ class Job {
   void require_usable() const;
   void poll();
   void read(Rank from, ControlMessage control);
-  void read_failure(ModelUnderTest subject, ControlMessage control);
+  void read_failure(Topic topic, ControlMessage control);
   void tell_all(const ControlMessage& control);
   void tell_waiting(const Rendezvous& rendezvous, const std::vector<Rank>& missing);
   void require_coming(const Rendezvous& rendezvous, Phase phase, std::vector<Rank> missing) const;

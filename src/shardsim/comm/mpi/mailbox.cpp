@@ -37,12 +37,13 @@ void Mailbox::send(Rank to, ControlMessage control) {
 
 void Mailbox::poll(const std::function<void(Rank, ControlMessage)>& deliver) {
   while (true) {
-    int has_letter = 0;
+    int has_message = 0;
     MPI_Message message = MPI_MESSAGE_NULL;
     MPI_Status status;
-    require_success(MPI_Improbe(MPI_ANY_SOURCE, kControlTag, comm_, &has_letter, &message, &status),
-                    "MPI_Improbe");
-    if (has_letter == 0) break;
+    require_success(
+        MPI_Improbe(MPI_ANY_SOURCE, kControlTag, comm_, &has_message, &message, &status),
+        "MPI_Improbe");
+    if (has_message == 0) break;
     int size_bytes = 0;
     require_success(MPI_Get_count(&status, MPI_BYTE, &size_bytes), "MPI_Get_count");
     Pending& transfer =

@@ -17,13 +17,13 @@ void require_success(int status, const char* call);
 /// Whether the request is done. It never blocks.
 [[nodiscard]] bool is_complete(MPI_Request& request);
 
-/// Carries letters on tag 0 without ever blocking. Those of one sender arrive in order.
+/// Carries control messages on tag 0 without ever blocking. Those of one sender arrive in order.
 class Mailbox {
  public:
   explicit Mailbox(MPI_Comm comm) : comm_(comm) {}
 
   void send(Rank to, ControlMessage control);
-  /// Makes progress, and hands over each letter that has arrived whole.
+  /// Makes progress, and hands over each message that has arrived whole.
   void poll(const std::function<void(Rank, ControlMessage)>& deliver);
   [[nodiscard]] bool is_sending_to(Rank rank) const { return outgoing_.contains(rank); }
 

@@ -8,8 +8,8 @@
 #include "shardsim/core/random.h"
 
 // A collective has up to three rounds. Members swap headers, and each checks all of them. Counts
-// are checked by their receiver alone, so where there are segments a second, empty letter says that
-// it found none wrong. Only then does the payload move.
+// are checked by their receiver alone, so where there are segments a second, empty message says
+// that it found none wrong. Only then does the payload move.
 namespace shardsim::mpi {
 namespace {
 

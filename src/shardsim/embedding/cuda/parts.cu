@@ -1,7 +1,6 @@
 #include "shardsim/embedding/cuda/shard_kernels.cuh"
-#include "shardsim/embedding/cuda_parts.h"
-#include "shardsim/kernels/cuda/input_kernels.cuh"
-#include "shardsim/kernels/cuda/lookup/lookup_kernels.cuh"
+#include "shardsim/embedding/parts.h"
+#include "shardsim/kernels/cuda/kernels.cuh"
 #include "shardsim/kernels/cuda/prelude.cuh"
 
 namespace shardsim::SHARDSIM_GPU {

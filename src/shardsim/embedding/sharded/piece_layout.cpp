@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "shardsim/core/traits.h"
+
 namespace shardsim {
 namespace {
 
@@ -11,8 +13,7 @@ void add_pieces(const RankModel& model, std::int32_t lookup, PieceLayout& layout
   const TableConfig& config = model.config->tables[table];
   const TablePlan& plan = model.plan.tables[table];
   const auto route = static_cast<std::int32_t>(routes.lookups.size());
-  const bool relays = layout.pooled && (plan.sharding_type == ShardingType::TableRowWise ||
-                                        plan.sharding_type == ShardingType::GridShard);
+  const bool relays = layout.pooled && splits_rows_within_host(plan.sharding_type);
   const std::int32_t row_shard_count = layout.data_parallel ? 1 : plan.row_shard_count;
   const std::int32_t first_shard = layout.data_parallel ? model.world_rank : 0;
   const std::int32_t shard_count = plan.column_block_count() * row_shard_count;

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <map>
+#include <memory>
 #include <numeric>
 #include <tuple>
 #include <utility>
+#include <vector>
 
-#include "shardsim/embedding/sharded/channels.h"
+#include "shardsim/embedding/sharded/batch_context.h"
 #include "shardsim/embedding/sharded/layout_report.h"
 #include "shardsim/embedding/sharded/output_assembly.h"
 #include "shardsim/embedding/sharded/replica_sync.h"
@@ -17,20 +19,60 @@
 namespace shardsim {
 namespace {
 
+/// Input distribution runs ahead on a stream of its own, so it has communicators of its own.
+struct Channels {
+  std::unique_ptr<Communicator> self = make_single_rank_communicator();
+  std::unique_ptr<Communicator> group_input;
+  std::unique_ptr<Communicator> group_output;
+  std::unique_ptr<Communicator> world_input;
+  std::unique_ptr<Communicator> world_output;
+  std::unique_ptr<Communicator> host;
+  std::unique_ptr<Communicator> replicas;
+
+  [[nodiscard]] Communicator& input_of(const PieceLayout& layout) const {
+    return layout.data_parallel ? *self : *group_input;
+  }
+  [[nodiscard]] VectorChannels vectors() const { return {group_output.get(), host.get()}; }
+};
+
+/// Collective. `host` and `replicas` stay null where the model has no use for them.
+Channels open_channels(Communicator& world, const RankModel& model,
+                       const std::vector<TableGroup>& groups) {
+  Channels channels;
+  channels.group_input = world.subgroup(model.sharding_group, "input");
+  channels.group_output = world.subgroup(model.sharding_group, "output");
+  channels.world_input = duplicate(world, "data-parallel input");
+  channels.world_output = duplicate(world, "data-parallel output");
+  if (std::ranges::any_of(groups, [](const auto& group) { return group.layout.has_relays; })) {
+    const std::int32_t host_size = model.plan.group.local_size;
+    const auto first =
+        model.sharding_group.begin() + (model.group_rank - model.group_rank % host_size);
+    channels.host = world.subgroup({first, first + host_size}, "host");
+  }
+  if (model.plan.group.size < model.plan.world.size &&
+      model.config->replication.sync_interval > 0) {
+    channels.replicas = world.subgroup(
+        replica_group_of(model.config->replication, model.plan.world, WorldRank{model.world_rank}),
+        "replicas");
+  }
+  return channels;
+}
+
 RankModel plan_for_rank(EmbeddingsConfig config, const Communicator& ranks,
                         ShardingOptions& options) {
   const World world{ranks.size(),
                     options.local_world_size > 0 ? options.local_world_size : ranks.size()};
-  RankModel model{.plan = options.plan ? std::move(*options.plan)
-                                       : make_plan(config, world, *options.parts.split_rule),
-                  .lookups = lookups_of(config.tables),
-                  .parts = options.parts,
-                  .world_rank = ranks.rank(),
-                  .sharding_group = sharding_group_of(config.replication, world, ranks.rank())};
+  RankModel model{
+      .plan = options.plan ? std::move(*options.plan)
+                           : make_plan(config, world, *options.parts.split_rule),
+      .lookups = lookups_of(config.tables),
+      .parts = options.parts,
+      .world_rank = ranks.rank(),
+      .sharding_group = sharding_group_of(config.replication, world, WorldRank{ranks.rank()})};
   require_size("tables of the plan", count_of(model.plan.tables), count_of(config.tables));
   require_size("ranks of the plan", model.plan.world.size, world.size);
-  model.group_rank = static_cast<Rank>(std::ranges::find(model.sharding_group, ranks.rank()) -
-                                       model.sharding_group.begin());
+  model.group_rank =
+      to_underlying(rank_in_sharding_group(config.replication, world, WorldRank{ranks.rank()}));
   auto names = std::make_shared<std::vector<std::string>>();
   for (const TableConfig& table : config.tables) names->push_back(table.name);
   model.table_names = std::move(names);

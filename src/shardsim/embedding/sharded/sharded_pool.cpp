@@ -87,9 +87,9 @@ typename ShardedPool<T>::Delivery ShardedPool<T>::deliver(std::span<const std::i
                                    local_rows.size(), config_.name, config_.pool_size),
                        "Keep ids below pool_size.");
     }
-    const IdHome home = plan_.home_of(id);
+    const RowHome home = plan_.home_of(GlobalRow{id});
     positions[home.row_shard].push_back(count_of(local_rows));
-    local_rows.push_back(home.id);
+    local_rows.push_back(to_underlying(home.row));
   }
 
   Delivery delivery;

@@ -5,9 +5,9 @@
 #include <vector>
 
 #include "shardsim/core/half.h"
-#include "shardsim/kernels/cpu/dense_optimizer.h"
 #include "shardsim/kernels/cpu/lookup_launch.h"
 #include "shardsim/kernels/stochastic_rounding.h"
+#include "shardsim/kernels/unfused_optimizers.h"
 
 namespace shardsim::cpu {
 namespace {
@@ -83,17 +83,16 @@ std::map<std::int64_t, std::vector<float>> dense_gradients(const StoreGradients&
 }
 
 void dense_update_store(const RowAccessor& store, const StoreGradients& input,
-                        const UpdateStep& step) {
+                        const StoreStep& step) {
   std::vector<float> weights(store.width);
   for (auto& [row, gradient] : dense_gradients(input)) {
     for (float& value : gradient) value /= step.gradient_divisor;
     const std::int64_t slot = store.slot_of(row);
     dense_load(store, row, weights);
-    dense_optimizer_step(
-        step, gradient,
-        {.weights = weights,
-         .momentum1 = {store.momentum1_at(slot), store.momentum1_at(slot + 1)},
-         .exp_avg_sq = {store.exp_avg_sq_at(slot), store.exp_avg_sq_at(slot + 1)}});
+    const std::span momentum1(store.momentum1_at(slot), store.momentum1_width);
+    const std::span exp_avg_sq(store.exp_avg_sq_at(slot), store.exp_avg_sq_width);
+    unfused::optimizer_step<unfused::HostFloats>(
+        step, {{gradient}, {weights}, {momentum1}, {exp_avg_sq}});
     dense_store(store, row, step, weights);
   }
 }
@@ -101,7 +100,8 @@ void dense_update_store(const RowAccessor& store, const StoreGradients& input,
 void dense_update(const LaunchedBatch& batch, const float* gradients,
                   std::span<const UpdateStep> steps) {
   for (std::int64_t store = 0; store < batch.store_count(); ++store) {
-    dense_update_store(batch.accessor(store), batch.gradients_of(store, gradients), steps[store]);
+    dense_update_store(batch.accessor(store), batch.gradients_of(store, gradients),
+                       with_bias_corrections(steps[store]));
   }
 }
 
@@ -122,7 +122,8 @@ void dense_weight_gradients(const RowAccessor& store, const BagRun& run, const I
     result[id] = 0;
     if (ids.rows[id] == kNoRow) return;
     dense_load(store, ids.rows[id], values);
-    result[id] = dense_dot(values, {gradients + offset, values.size()});
+    result[id] = unfused::sum_in_lanes(
+        store.width, [&](std::int64_t c) { return values[c] * gradients[offset + c]; });
   });
 }
 

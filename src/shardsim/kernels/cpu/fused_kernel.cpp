@@ -9,7 +9,6 @@
 #include "shardsim/kernels/cpu/fused_tasks.h"
 #include "shardsim/kernels/cpu/lookup_launch.h"
 #include "shardsim/kernels/cpu/occurrences.h"
-#include "shardsim/kernels/cpu/scratch.h"
 #include "shardsim/kernels/row_memory.h"
 
 namespace shardsim::cpu {
@@ -72,7 +71,7 @@ FusedStep fused_step_of(const UpdateStep& step) {
   if (std::frexp(fused.divisor, &exponent) == 0.5F && std::isnormal(1 / fused.divisor)) {
     fused.exact_reciprocal = 1 / fused.divisor;
   }
-  if (state_of(step.optimizer.type).exp_avg_sq != StateShape::None) {
+  if (traits_of(step.optimizer.type).uses.betas) {
     const auto t = static_cast<double>(step.number);
     fused.bias_correction1 = static_cast<float>(1 - std::pow(double{step.optimizer.beta1}, t));
     fused.bias_correction2 = static_cast<float>(1 - std::pow(double{step.optimizer.beta2}, t));

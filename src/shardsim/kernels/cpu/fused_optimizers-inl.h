@@ -132,9 +132,20 @@ HWY_INLINE void lars(const OptimizerConfig& config, const FusedRow& row) {
 HWY_INLINE void optimizer_step(OptimizerType type, const FusedStep& step, const FusedRow& row) {
   using enum OptimizerType;
   divide_gradient(step, row.g, row.width);
-  if (type == RowwiseAdagrad) return rowwise_adagrad(step.optimizer, row);
-  if (type == Adagrad) return adagrad(step.optimizer, row);
-  if (type == Lars) return lars(step.optimizer, row);
+  switch (type) {
+    case RowwiseAdagrad:
+      return rowwise_adagrad(step.optimizer, row);
+    case Adagrad:
+      return adagrad(step.optimizer, row);
+    case Lars:
+      return lars(step.optimizer, row);
+    case Sgd:
+    case Adam:
+    case PartialRowwiseAdam:
+    case Lamb:
+    case PartialRowwiseLamb:
+      break;
+  }
 
   // The others all end in w − rate × direction.
   float rate = step.optimizer.learning_rate;

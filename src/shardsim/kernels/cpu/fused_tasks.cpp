@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <functional>
 
-#include "shardsim/device/threads.h"
+#include "shardsim/device/thread_pool.h"
 
 namespace shardsim::cpu {
 namespace {

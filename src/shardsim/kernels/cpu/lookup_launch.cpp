@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "shardsim/kernels/cpu/bounds_simd.h"
-#include "shardsim/kernels/lookup_shapes.h"
+#include "shardsim/kernels/lookup_work.h"
 
 namespace shardsim::cpu {
 namespace {

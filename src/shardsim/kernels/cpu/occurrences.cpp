@@ -5,8 +5,6 @@
 #include <limits>
 #include <numeric>
 
-#include "shardsim/kernels/cpu/scratch.h"
-
 namespace shardsim::cpu {
 
 SortedGradients OccurrenceSorter::sort(const StoreGradients& input, RowShare share) {

@@ -3,12 +3,20 @@
 #include <cstdint>
 #include <vector>
 
+#include "shardsim/core/index.h"
 #include "shardsim/kernels/cpu/fused_simd.h"
 #include "shardsim/kernels/cpu/lookup_launch.h"
 
 namespace shardsim::cpu {
 
-/// One of `count` sets of rows, of about equal size, into which a store is dealt among threads.
+/// The data of `scratch`, grown to at least `size` elements.
+template <typename T>
+[[nodiscard]] T* scratch_of(std::vector<T>& scratch, std::int64_t size) {
+  if (count_of(scratch) < size) scratch.resize(size);
+  return scratch.data();
+}
+
+/// One of `count` sets of rows, of about equal size, into which a store is split among threads.
 struct RowShare {
   std::int32_t index = 0;
   std::int32_t count = 1;

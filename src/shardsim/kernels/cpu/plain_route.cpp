@@ -24,7 +24,7 @@ void find_row_shards(const LookupRoute& route, std::span<const std::int64_t> ids
       std::max(route.table.num_embeddings, rule.block) >
           std::numeric_limits<std::uint32_t>::max()) {
     std::ranges::transform(ids, shards.begin(),
-                           [&](std::int64_t id) { return route.router.home_of(id).row_shard; });
+                           [&](std::int64_t id) { return route.router.row_shard_of(id); });
     return;
   }
   // For 32-bit operands, a 64-bit reciprocal that is rounded up gives the exact quotient.
@@ -63,11 +63,11 @@ void count_lengths(const PlainRoute& plain, std::span<const std::int32_t> shards
   }
 }
 
-/// Deals values to the pieces of the column block that starts at `first_shard`. `value_at` is given
-/// an id's place in the key and its row shard.
+/// Distributes values to the pieces of the column block that starts at `first_shard`. `value_at` is
+/// given an id's place in the key and its row shard.
 template <typename T, typename ValueAt>
-void deal(const PlainRoute& plain, std::size_t first_shard, std::span<const std::int32_t> shards,
-          std::span<T> routed, ValueAt value_at) {
+void distribute(const PlainRoute& plain, std::size_t first_shard,
+                std::span<const std::int32_t> shards, std::span<T> routed, ValueAt value_at) {
   thread_local std::vector<T*> scratch;
   scratch.resize(plain.route.row_shard_count);
   T** const next = scratch.data();
@@ -139,14 +139,15 @@ void PlainRoute::scatter(std::span<const std::int32_t> shards) const {
       if (!weights.empty()) std::ranges::copy(weights, arrays.weights.begin() + first_id);
       continue;
     }
-    deal(*this, first, shards, arrays.ids,
-         [ids, held = route.router.held().data(), raw = route.table.managed_collision.has_value()](
-             std::size_t at, std::int32_t shard) {
-           return ids[at] - (raw ? 0 : held[shard].begin);
-         });
+    distribute(
+        *this, first, shards, arrays.ids,
+        [ids, held = route.router.held().data(), raw = route.table.managed_collision.has_value()](
+            std::size_t at, std::int32_t shard) {
+          return raw ? ids[at] : to_underlying(local_row_of(GlobalRow{ids[at]}, held[shard]));
+        });
     if (weights.empty()) continue;
-    deal(*this, first, shards, arrays.weights,
-         [weights](std::size_t at, std::int32_t /*shard*/) { return weights[at]; });
+    distribute(*this, first, shards, arrays.weights,
+               [weights](std::size_t at, std::int32_t /*shard*/) { return weights[at]; });
   }
   for (std::size_t shard = 0; shard < route.pieces.size(); ++shard) {
     const PieceCounts sizes = PieceCounts::read(arrays.counts, route.pieces[shard]);

@@ -1,10 +1,9 @@
-#include "shardsim/kernels/route_kernel.h"
-
 #include <unordered_map>
 #include <utility>
 
 #include "shardsim/kernels/cpu/plain_route.h"
 #include "shardsim/kernels/route_checks.h"
+#include "shardsim/kernels/route_kernel.h"
 
 namespace shardsim {
 namespace {
@@ -113,7 +112,7 @@ struct RoutePasses : cpu::RouteArrays {
           home.id = seen.first->second;
           if (!seen.second) continue;
         }
-        home = route.router.home_of(id);
+        home = route.router.route(id);
         SHARDSIM_ASSERT(0 <= home.row_shard && home.row_shard < route.row_shard_count);
       }
     }

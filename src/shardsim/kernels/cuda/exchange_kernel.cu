@@ -1,4 +1,4 @@
-#include "shardsim/kernels/cuda/lookup/lookup_kernels.cuh"
+#include "shardsim/kernels/cuda/kernels.cuh"
 #include "shardsim/kernels/cuda/lookup/quad.cuh"
 #include "shardsim/kernels/cuda/vector_moves.cuh"
 #include "shardsim/kernels/exchange_work.h"

@@ -3,7 +3,7 @@
 
 #include "shardsim/kernels/cuda/first_occurrences.cuh"
 #include "shardsim/kernels/cuda/id_map.cuh"
-#include "shardsim/kernels/cuda/input_kernels.cuh"
+#include "shardsim/kernels/cuda/kernels.cuh"
 #include "shardsim/kernels/cuda/ranges.cuh"
 
 namespace shardsim::SHARDSIM_GPU {

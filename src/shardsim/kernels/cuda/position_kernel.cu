@@ -2,7 +2,7 @@
 // takes one pass for up to 255 weights, and a block then sums each weight's ids in a fixed order.
 
 #include "shardsim/kernels/cuda/block_sum.cuh"
-#include "shardsim/kernels/cuda/input_kernels.cuh"
+#include "shardsim/kernels/cuda/kernels.cuh"
 #include "shardsim/kernels/cuda/ranges.cuh"
 
 namespace shardsim::SHARDSIM_GPU {

@@ -1,7 +1,7 @@
 #include <limits>
 
 #include "shardsim/kernels/cuda/bag_offsets.cuh"
-#include "shardsim/kernels/cuda/input_kernels.cuh"
+#include "shardsim/kernels/cuda/kernels.cuh"
 #include "shardsim/kernels/cuda/route_passes.cuh"
 #include "shardsim/kernels/route_checks.h"
 

@@ -56,7 +56,7 @@ __global__ void find_pieces(Tables tables, Batch batch, Items items, Order order
     if (bag == kCutOff || (!items.firsts.empty() && items.firsts.load(item) != item)) continue;
     const auto [lookup, index, in_key] = item_at(tables, item);
     const IdHome home =
-        lookup.rule.home_of(items.ids.load(item), tables.held.data() + lookup.first_held);
+        lookup.rule.route(items.ids.load(item), tables.held.data() + lookup.first_held);
     if (home.row_shard < 0 || home.row_shard >= lookup.row_shard_count) {
       fault.report(kCount * item + kNoShard);
       continue;

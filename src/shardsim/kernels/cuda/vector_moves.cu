@@ -7,8 +7,8 @@
 #include <utility>
 
 #include "shardsim/kernels/cuda/lookup/quad.cuh"
-#include "shardsim/kernels/cuda/move_waves.h"
 #include "shardsim/kernels/cuda/vector_moves.cuh"
+#include "shardsim/kernels/move_waves.h"
 
 namespace shardsim::SHARDSIM_GPU::vector_moves {
 namespace {

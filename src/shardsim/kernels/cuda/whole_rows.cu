@@ -53,7 +53,7 @@ __device__ __forceinline__ void move_field(const RowTask& task, Span<Stored> fie
   }
 }
 
-// A warp per row. A row that a sparse store has not made still has its first value.
+// A warp per row. A row that a sparse store has not made still has its initial weights.
 template <RowAction kAction>
 __global__ void move_whole_rows(RowTask task) {
   for (const std::int64_t item : warp_items(task.rows.size())) {

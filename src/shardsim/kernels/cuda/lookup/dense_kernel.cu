@@ -3,10 +3,11 @@
 
 #include <algorithm>
 
-#include "shardsim/kernels/cuda/lookup/dense_optimizer.cuh"
-#include "shardsim/kernels/cuda/lookup/lookup_kernels.cuh"
+#include "shardsim/kernels/cuda/kernels.cuh"
+#include "shardsim/kernels/cuda/lookup/lookup_launch.cuh"
 #include "shardsim/kernels/cuda/lookup/occurrences.cuh"
 #include "shardsim/kernels/stochastic_rounding.h"
+#include "shardsim/kernels/unfused_optimizers.h"
 
 namespace shardsim::SHARDSIM_GPU::table_lookup {
 namespace {
@@ -50,7 +51,8 @@ __global__ void dense_products(DeviceBatch batch, std::int64_t id_count,
     if (!place.run->weighted) continue;
     const RowAccessor& store = in_place(batch.stores, place.run->store);
     const std::int64_t slot = store.slot_of(batch.rows.load(place.id));
-    result.store(place.id, dense_sum(slot == kNoRow ? 0 : store.width, [&](std::int64_t c) {
+    result.store(place.id,
+                 unfused::sum_in_lanes(slot == kNoRow ? 0 : store.width, [&](std::int64_t c) {
                    return dense_load(store, slot, c) * gradients.load(place.vector_offset + c);
                  }));
   }
@@ -108,15 +110,15 @@ __global__ void dense_step_rows(DenseLists in, Span<const StoreStep> steps, Span
     const GradientList list = in.lists.load(number);
     const std::int64_t place = in.place_of(i, number);
     const RowSlot row{list.rows.load(place), store.slot_of(list.rows.load(place))};
-    const DenseRow values{.g = list.vectors.part(place * store.width, store.width),
-                          .w = copies.part(thread * in.sorted.widest, store.width),
-                          .m = momentum1_of(store, row.slot),
-                          .v = exp_avg_sq_of(store, row.slot)};
+    const unfused::Row<Span<float>> values{.g = list.vectors.part(place * store.width, store.width),
+                                           .w = copies.part(thread * in.sorted.widest, store.width),
+                                           .m = momentum1_of(store, row.slot),
+                                           .v = exp_avg_sq_of(store, row.slot)};
     for (std::int64_t c = 0; c < store.width; ++c) {
       values.g.store(c, values.g.load(c) / step.gradient_divisor);
       values.w.store(c, dense_load(store, row.slot, c));
     }
-    dense_optimizer_step(step, values);
+    unfused::optimizer_step(step, values);
     for (std::int64_t c = 0; c < store.width; ++c) {
       dense_store(store, step, row, c, values.w.load(c));
     }

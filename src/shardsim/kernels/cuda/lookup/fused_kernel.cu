@@ -3,8 +3,8 @@
 // A lookup is bound by how many bytes are on their way from memory at once. So a team asks for
 // several rows before it adds the first, and goes on across the ends of its bags while it does.
 
+#include "shardsim/kernels/cuda/kernels.cuh"
 #include "shardsim/kernels/cuda/lookup/fused_backward.cuh"
-#include "shardsim/kernels/cuda/lookup/lookup_kernels.cuh"
 
 namespace shardsim::SHARDSIM_GPU::table_lookup {
 namespace {

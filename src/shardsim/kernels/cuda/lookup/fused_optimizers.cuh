@@ -155,9 +155,20 @@ __device__ __forceinline__ void lars(const OptimizerConfig& config, FusedRow& ro
 
 __device__ __forceinline__ void optimizer_step(const StoreStep& step, FusedRow& row) {
   const OptimizerType type = step.optimizer.type;
-  if (type == OptimizerType::RowwiseAdagrad) return rowwise_adagrad(step.optimizer, row);
-  if (type == OptimizerType::Adagrad) return adagrad(step.optimizer, row);
-  if (type == OptimizerType::Lars) return lars(step.optimizer, row);
+  switch (type) {
+    case OptimizerType::RowwiseAdagrad:
+      return rowwise_adagrad(step.optimizer, row);
+    case OptimizerType::Adagrad:
+      return adagrad(step.optimizer, row);
+    case OptimizerType::Lars:
+      return lars(step.optimizer, row);
+    case OptimizerType::Sgd:
+    case OptimizerType::Adam:
+    case OptimizerType::PartialRowwiseAdam:
+    case OptimizerType::Lamb:
+    case OptimizerType::PartialRowwiseLamb:
+      break;
+  }
 
   // The others all end in w − rate × direction.
   const bool is_partial_lamb = type == OptimizerType::PartialRowwiseLamb;

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "shardsim/kernels/cuda/lookup/lookup_launch.cuh"
-#include "shardsim/kernels/lookup_shapes.h"
 #include "shardsim/kernels/lookup_work.h"
 
 namespace shardsim::SHARDSIM_GPU::table_lookup {
@@ -132,16 +131,10 @@ class LaunchedBatch {
   DeviceBatch tensors_;
 };
 
-// On the host, since a GPU's pow may round differently.
 std::vector<StoreStep> with_corrections(const std::vector<UpdateStep>& steps) {
   std::vector<StoreStep> corrected;
   corrected.reserve(steps.size());
-  for (const UpdateStep& step : steps) {
-    const auto correction = [&](double beta) {
-      return static_cast<float>(1 - std::pow(beta, static_cast<double>(step.number)));
-    };
-    corrected.push_back({step, correction(step.optimizer.beta1), correction(step.optimizer.beta2)});
-  }
+  for (const UpdateStep& step : steps) corrected.push_back(with_bias_corrections(step));
   return corrected;
 }
 

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "shardsim/kernels/cuda/lookup/team.cuh"
-#include "shardsim/kernels/lookup_kernel.h"
+#include "shardsim/kernels/lookup_work.h"
 
 // What a GPU's two lookup kernels share: checking operands, making missing rows, and describing all
 // the tables to one launch. All arithmetic is in their own routines, so that comparing the two
@@ -70,11 +70,6 @@ struct CheckedBatch {
   std::vector<std::int64_t> id_counts;  ///< By store.
 
   [[nodiscard]] const RunPlace& totals() const { return runs.back(); }
-};
-
-struct StoreStep : UpdateStep {
-  float bias_correction1 = 1;
-  float bias_correction2 = 1;
 };
 
 /// RowGradients as kernels see them.

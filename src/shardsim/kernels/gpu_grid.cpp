@@ -1,3 +1,5 @@
+// Host code, which every build needs: the emulator checks its launches with it too.
+
 #include "shardsim/kernels/cuda/grid.h"
 
 #include <fmt/core.h>

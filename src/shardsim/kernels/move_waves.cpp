@@ -1,4 +1,4 @@
-#include "shardsim/kernels/cuda/move_waves.h"
+#include "shardsim/kernels/move_waves.h"
 
 #include <fmt/core.h>
 

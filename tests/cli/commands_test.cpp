@@ -219,10 +219,12 @@ TEST(CommandLine, lost_output_is_an_error) {
 }
 
 sim::RunResult passing_result(std::uint64_t seed) {
-  return {.schedule_seed = seed,
-          .schedule_fingerprint = seed % 3,
-          .verdict = {.checks = {{"happens-before", sim::CheckStatus::Pass, 1}}},
-          .ok = true};
+  return {
+      .schedule_seed = seed,
+      .schedule_fingerprint = seed % 3,
+      .verdict = {.checks = std::vector<sim::CheckResult>(
+                      sim::kCheckNames.size(), {.status = sim::CheckStatus::Pass, .compared = 1})},
+      .ok = true};
 }
 
 TEST(Schedules, stop_at_the_first_that_fails) {
@@ -250,8 +252,33 @@ TEST(Schedules, that_disagree_are_a_finding) {
   ASSERT_EQ(report.result.verdict.findings.size(), 1);
   EXPECT_THAT(report.result.verdict.findings[0].message,
               HasSubstr("seed 4 gives 000000000000000b"));
-  EXPECT_EQ(report.result.verdict.checks[0].status, sim::CheckStatus::Fail);
+  EXPECT_EQ(report.result.verdict.result_of(sim::checks::Check::HappensBefore).status,
+            sim::CheckStatus::Fail);
   EXPECT_THAT(report.replay, ElementsAre("--schedules", "5"));
+}
+
+// Adds a world of each size, of which those from `first_failing` on fail one check.
+std::vector<std::int32_t> sizes_that_keep_captures(std::int32_t last, std::int32_t first_failing) {
+  sim::RunReport report{.usual_world_size = 3};
+  for (std::int32_t size = 1; size <= last; ++size) {
+    sim::RunResult result = passing_result(0);
+    result.world_size = size;
+    result.captured.remark = "captured";
+    if (size >= first_failing) result.verdict.findings.push_back({.check = "happens-before"});
+    report.worlds.push_back({.result = result});
+    cli::drop_unshown_captures(report);
+  }
+  std::vector<std::int32_t> sizes;
+  for (const sim::WorldReport& world : report.worlds) {
+    if (!world.result.captured.remark.empty()) sizes.push_back(world.result.world_size);
+  }
+  return sizes;
+}
+
+TEST(Sweep, keeps_only_the_captures_that_the_page_shows) {
+  EXPECT_THAT(sizes_that_keep_captures(2, 99), ElementsAre(2));
+  EXPECT_THAT(sizes_that_keep_captures(9, 99), ElementsAre(3));
+  EXPECT_THAT(sizes_that_keep_captures(9, 5), ElementsAre(5));
 }
 
 TEST(Run, warnings_fail_only_on_request) {

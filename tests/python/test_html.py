@@ -1,5 +1,6 @@
 """The pages of --html, as Chromium draws them."""
 
+import json
 import random
 import re
 import shlex
@@ -290,6 +291,15 @@ class Files(CommandCase):
         self.assertEqual(self.result("run", UNEVEN, "--save", "drawn", "--html", "a.html"), plain)
         files = [sorted(p.name for p in (self.folder / d).iterdir()) for d in ("plain", "drawn")]
         self.assertEqual(*files)
+
+    def test_a_page_holds_the_json_document(self):
+        result = self.result("run", UNEVEN, "--world", "1,2", "--html", "page.html")
+        page = (self.folder / "page.html").read_text()
+        held = json.loads(page.split('id="data">')[1].split("</script>")[0])
+        del held["page"]
+        for run, drawn in zip(result["runs"], held["runs"], strict=True):
+            del run["tables"], run["activity"], drawn["drawing"]
+        self.assertEqual(held, result)
 
     def test_data_from_a_pipe_gives_a_page_without_a_timeline(self):
         words = [PROGRAM, "run", UNEVEN, "--data", "/dev/stdin", "--html", "page.html"]

@@ -3,8 +3,8 @@
 #include <sstream>
 
 #include "shardsim/core/text.h"
-#include "shardsim/report/run_report.h"
 #include "shardsim/report/shard_map.h"
+#include "shardsim/report/terminal.h"
 
 namespace shardsim::sim {
 namespace {
@@ -118,7 +118,7 @@ std::string sweep_text(std::int32_t last, bool (*fails)(std::int32_t)) {
     report.worlds.push_back({.result = result, .replay = {"run", "my s.toml"}});
   }
   Page page({});
-  add_run_report(page, report, "./shardsim");
+  add_run_report(page, document_of(report, /*lists_tables=*/false), "./shardsim");
   return page.text();
 }
 

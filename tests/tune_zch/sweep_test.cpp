@@ -13,8 +13,8 @@ namespace {
 using Steps = std::vector<std::vector<std::int64_t>>;
 
 IdStream stream_of(const Steps& steps) {
-  IdStream stream{"f", SpilledLists(std::make_shared<SpillFile>()), count_of(steps)};
-  for (const auto& ids : steps) stream.steps.append(ids);
+  IdStream stream("f", std::make_shared<Spool>());
+  for (const auto& ids : steps) stream.add_step(ids);
   return stream;
 }
 

@@ -11,8 +11,8 @@
 #include "shardsim/os/json_values.h"
 #include "shardsim/plan/arithmetic.h"
 #include "shardsim/report/data_summary.h"
-#include "shardsim/report/json.h"
-#include "shardsim/report/verdict_lines.h"
+#include "shardsim/report/document.h"
+#include "shardsim/report/terminal.h"
 #include "shardsim/scenario/batches/data_file.h"
 #include "shardsim/verify/unchecked.h"
 
@@ -157,7 +157,7 @@ void add_analysis_report(Page& page, const AnalysisReport& report, std::string_v
                    ? samples
                    : fmt::format("{}; {} on {}", samples, counted(report.world_size, "rank"),
                                  report.backend));
-  if (report.data) add_data_summary(page, *report.data);
+  if (report.data) add_data_summary(page, data_summary_json(*report.data));
   if (report.mode != "worker") {
     add_feature_profiles(page, report.profile);
     add_metric_profiles(page, report.profile);
@@ -179,12 +179,10 @@ void add_analysis_report(Page& page, const AnalysisReport& report, std::string_v
   page.paragraph({"wrote ", Tone::Good}, {written}, 0);
 }
 
-std::string analysis_json(const AnalysisReport& report) {
+Json analysis_json(const AnalysisReport& report) {
   const bool is_worker = report.mode == "worker";
   const bool has_ranks = !report.backend.empty();
-  Json json = {{"format", kJsonFormat},
-               {"ok", true},
-               {"file", report.files.front()},
+  Json json = {{"file", report.files.front()},
                {"files", report.files},
                {"data", report.data ? data_summary_json(*report.data) : Json()},
                {"out", report.directory},
@@ -211,7 +209,7 @@ std::string analysis_json(const AnalysisReport& report) {
                     {"unmeasured", measured_plan_json(plan->advice, plan->advice.before)},
                     {"measured", measured_plan_json(plan->advice, plan->advice.after)}};
   }
-  return json_line(json) + "\n";
+  return json_document(true, std::move(json));
 }
 
 void add_analysis_verdict(Page& page, const AnalysisVerdict& verdict) {
@@ -225,20 +223,16 @@ void add_analysis_verdict(Page& page, const AnalysisVerdict& verdict) {
                           with_commas(verdict.compared))}});
 }
 
-std::string analysis_verdict_json(const AnalysisVerdict& verdict) {
+Json analysis_verdict_json(const AnalysisVerdict& verdict) {
   Json findings = Json::array();
   for (const Finding& finding : verdict.findings) {
     findings.push_back(
         {{"check", finding.check}, {"message", finding.message}, {"ranks", finding.ranks}});
   }
-  return json_line({{"format", kJsonFormat},
-                    {"ok", verdict.judgement() == Judgement::Pass},
-                    {"verdict", name_of_judgement(verdict.judgement())},
-                    {"unchecked", notes_json(unchecked_in(verdict))},
-                    {"backend", "sim"},
-                    {"compared", verdict.compared},
-                    {"findings", std::move(findings)}}) +
-         "\n";
+  return json_document(verdict.judgement(), {{"unchecked", notes_json(unchecked_in(verdict))},
+                                             {"backend", "sim"},
+                                             {"compared", verdict.compared},
+                                             {"findings", std::move(findings)}});
 }
 
 }  // namespace shardsim::sim

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "shardsim/data/analyzer/plan_advice.h"
+#include "shardsim/os/json_values.h"
 #include "shardsim/readers/sample_reader.h"
 #include "shardsim/report/page.h"
 #include "tools/analyze/analysis_checks.h"
@@ -37,9 +38,9 @@ struct AnalysisReport {
 };
 
 void add_analysis_report(Page& page, const AnalysisReport& report, std::string_view program);
-[[nodiscard]] std::string analysis_json(const AnalysisReport& report);
+[[nodiscard]] Json analysis_json(const AnalysisReport& report);
 
 void add_analysis_verdict(Page& page, const AnalysisVerdict& verdict);
-[[nodiscard]] std::string analysis_verdict_json(const AnalysisVerdict& verdict);
+[[nodiscard]] Json analysis_verdict_json(const AnalysisVerdict& verdict);
 
 }  // namespace shardsim::sim

@@ -1,20 +1,22 @@
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <cctype>
 #include <limits>
-#include <ostream>
 
+#include "shardsim/backend/backend.h"
 #include "shardsim/backend/mpi_job.h"
-#include "shardsim/backend/rank_failure.h"
 #include "shardsim/core/text.h"
 #include "shardsim/scenario/batches/data_file.h"
 #include "shardsim/scenario/format/format.h"
+#include "shardsim/scenario/format/values.h"
 #include "shardsim/verify/memory_need.h"
 #include "tools/analyze/analysis_notes.h"
+#include "tools/analyze/analysis_report.h"
 #include "tools/analyze/analysis_run.h"
 #include "tools/analyze/analysis_samples.h"
-#include "tools/analyze/analyze_plan.h"
 #include "tools/cli/backend.h"
-#include "tools/cli/commands.h"
+#include "tools/cli/command.h"
 #include "tools/cli/data_flags.h"
 #include "tools/cli/memory_check.h"
 #include "tools/cli/output_guard.h"
@@ -38,9 +40,9 @@ ExitStatus verify_analysis(const Arguments& arguments, Console& console) {
   const sim::AnalysisVerdict verdict = sim::judge_analysis(
       scenario,
       sim::observe_analysis(scenario, arguments.text("--inject").value_or(""), seed.value_or(0)));
-  sim::Page page(console.out_style);
-  sim::add_analysis_verdict(page, verdict);
-  console.out << (arguments.has("--json") ? sim::analysis_verdict_json(verdict) : page.text());
+  print_result(
+      arguments, console, [&] { return sim::analysis_verdict_json(verdict); },
+      [&](sim::Page& page) { sim::add_analysis_verdict(page, verdict); });
   return exit_status_of(verdict.judgement());
 }
 
@@ -157,9 +159,10 @@ sim::AnalysisSamples open_own_samples(const sim::AnalysisInput& input, const ana
     open(report.backend.empty() ? report.worker : analysis::Worker{0, report.world_size});
   } else {
     // Each process opens a file of its own, so its error has to reach the others.
-    sim::throw_any_failure(processes->run(report.world_size, [&](Communicator& world) {
-      open({world.rank(), world.size()});
-    }));
+    sim::throw_any_failure(processes->run({{.world = {report.world_size, report.world_size}}},
+                                          [&](sim::RankContext& rank) {
+                                            open({rank.communicator().rank(), report.world_size});
+                                          }));
   }
   return samples;
 }
@@ -198,6 +201,57 @@ void analyze_files(const Arguments& arguments, const sim::AnalysisInput& input, 
   }
 }
 
+void add_table_overrides(const TableConfig& given, const TableConfig& advised, std::size_t index,
+                         std::vector<std::string>& overrides) {
+  const bool has_plain_name = std::ranges::all_of(
+      given.name, [](unsigned char c) { return std::isalnum(c) != 0 || c == '_'; });
+  const std::string table = "tables." + (has_plain_name ? given.name : std::to_string(index));
+  const auto set = [&](const char* key, const sim::Node& value) {
+    overrides.push_back(table + "." + key + "=" + sim::write_toml_value(value));
+  };
+  set("pooling_factor", sim::encode(advised.pooling_factor));
+  if (advised.sharding_types != given.sharding_types) {
+    set("sharding_types", sim::encode(advised.sharding_types));
+  }
+  if (advised.row_sizes != given.row_sizes) set("row_sizes", sim::encode(advised.row_sizes));
+}
+
+/// `overrides` are those that the scenario was loaded with. What could not be measured or planned
+/// goes among the report's warnings, because its files are written by then.
+void add_plan_advice(sim::AnalysisReport& report, const sim::Scenario& scenario,
+                     const std::vector<std::string>& overrides) {
+  const EmbeddingsConfig config = sim::embeddings_of(scenario);
+  sim::AdvisedPlan plan{.command = {"plan", scenario.path}};
+  try {
+    plan.advice = analysis::advise_plan(config, sim::world_of(scenario), report.profile);
+  } catch (const ConfigError& error) {
+    report.warnings.push_back("no plan fits the measured bag lengths: " + error.cause() + ". " +
+                              error.remedy());
+    return;
+  }
+  std::vector<std::string> unmeasured;
+  for (std::size_t index = 0; index < config.tables.size(); ++index) {
+    if (std::ranges::binary_search(plan.advice.measured_tables, index)) {
+      add_table_overrides(config.tables[index], plan.advice.config.tables[index], index,
+                          plan.overrides);
+    } else {
+      unmeasured.push_back(excerpt(config.tables[index].name));
+    }
+  }
+  if (!unmeasured.empty()) {
+    report.warnings.push_back(
+        "these tables read features that were not measured, and are planned "
+        "as before: " +
+        shardsim::joined(unmeasured, ", "));
+  }
+  if (plan.overrides.empty()) return;
+  for (const std::vector<std::string>& changes : {overrides, plan.overrides}) {
+    for (const std::string& change : changes)
+      plan.command.insert(plan.command.end(), {"--set", change});
+  }
+  report.plan = std::move(plan);
+}
+
 ExitStatus execute_analyze(const Arguments& arguments, Console& console) {
   if (arguments.has("--verify")) return verify_analysis(arguments, console);
   require_companions(arguments);
@@ -212,13 +266,9 @@ ExitStatus execute_analyze(const Arguments& arguments, Console& console) {
   analyze_files(arguments, input, job, console, report);
   if (console.job != nullptr && !console.job->is_first()) return ExitStatus::Held;
   if (scenario) add_plan_advice(report, *scenario, arguments.all("--set"));
-  if (arguments.has("--json")) {
-    console.out << sim::analysis_json(report);
-  } else {
-    sim::Page page(console.out_style);
-    sim::add_analysis_report(page, report, console.program);
-    console.out << page.text();
-  }
+  print_result(
+      arguments, console, [&] { return sim::analysis_json(report); },
+      [&](sim::Page& page) { sim::add_analysis_report(page, report, console.program); });
   return ExitStatus::Held;
 }
 
@@ -278,10 +328,24 @@ std::vector<Flag> analyze_flags() {
 }  // namespace
 
 Command analyze_command() {
-  return {.name = "analyze",
-          .summary = "Measure the samples and ids of data files, into DeepSpeed's indexed datasets",
-          .flags = analyze_flags(),
-          .execute = execute_analyze};
+  return {
+      .name = "analyze",
+      .summary = "Measure the samples and ids of data files, into DeepSpeed's indexed datasets",
+      .flags = analyze_flags(),
+      .examples =
+          {{"Measure the samples' lengths on four ranks",
+            "analyze ratings.csv --metric seqlen --out analysis --world 4"},
+           {"Plan a model with the measured bag lengths and skew",
+            "analyze ratings.csv --metric id_frequency --by-row --out analysis --plan model.toml"},
+           {"Share the work between machines: the first of two",
+            "analyze ratings.csv --metric seqlen --out shared --num-workers 2 --worker-id 0"},
+           {"The second",
+            "analyze ratings.csv --metric seqlen --out shared --num-workers 2 --worker-id 1"},
+           {"Join their parts", "analyze ratings.csv --metric seqlen --out shared --merge"}},
+      .memory_remedy =
+          "Memory follows the distinct ids and the ranks: choose fewer columns with --feature, "
+          "fold the ids with --num-embeddings, or use a smaller --world.",
+      .execute = execute_analyze};
 }
 
 }  // namespace shardsim::cli

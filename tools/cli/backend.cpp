@@ -16,10 +16,10 @@
 #include "shardsim/checkpoint/checkpoint_writer.h"
 #include "shardsim/comm/nccl_session.h"
 #include "shardsim/core/error.h"
-#include "shardsim/data/analyzer/staged_files.h"
 #include "shardsim/kernels/gpu_sum.h"
+#include "shardsim/os/atomic_file.h"
 #include "shardsim/os/interruption.h"
-#include "shardsim/os/spill.h"
+#include "shardsim/os/spool.h"
 #include "shardsim/readers/data_files.h"
 #include "tools/cli/scenario_flags.h"
 
@@ -87,14 +87,14 @@ int launch_and_clean_up(const Arguments& arguments, sim::MpiLaunch launch, int o
   const io::SaveDirectory saves(local_file_system(), arguments.text("--save").value_or(""));
   if (const auto directory = arguments.text("--save")) saves.files().make_directory(*directory);
   const std::int64_t first_save = arguments.has("--save") ? saves.next_generation() : 0;
-  const analysis::Workspace analysis{.directory = arguments.text("--out").value_or(""),
-                                     .owner = owner_of_temporary_files()};
+  const Workspace analysis{.directory = arguments.text("--out").value_or(""),
+                           .owner = owner_of_temporary_files()};
   launch.environment.push_back(fmt::format("{}={}", kOwnerVariable, analysis.owner));
 
   const SignalHold hold;
   const int status = sim::run_mpi_launch(launch, output_descriptor);
   if (arguments.has("--save")) saves.remove_leftovers(first_save);
-  if (arguments.has("--out")) analysis::remove_leftovers(analysis);
+  if (arguments.has("--out")) remove_leftovers(analysis);
   return status;
 }
 

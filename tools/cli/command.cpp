@@ -10,6 +10,11 @@
 
 namespace shardsim::cli {
 
+ExitStatus exit_status_of(sim::Judgement judgement) {
+  if (judgement == sim::Judgement::Pass) return ExitStatus::Held;
+  return judgement == sim::Judgement::Fail ? ExitStatus::CheckFailed : ExitStatus::Lacking;
+}
+
 Flag file_flag(FileRole role, Flag flag) {
   flag.role = role;
   if (role == FileRole::SavedCheckpoint) flag.replaces = {"manifest.json", "shardsim-save"};

@@ -8,6 +8,8 @@
 #include <string_view>
 #include <vector>
 
+#include "shardsim/checks/verdict.h"
+
 // A command describes its flags in a table and gets their values as text, so only parser.cpp has to
 // compile CLI11.
 namespace shardsim::cli {
@@ -15,6 +17,8 @@ namespace shardsim::cli {
 struct Console;
 
 enum class ExitStatus : std::uint8_t { Held = 0, CheckFailed = 1, BadInput = 2, Lacking = 3 };
+
+[[nodiscard]] ExitStatus exit_status_of(sim::Judgement judgement);
 
 enum class Occurs : std::uint8_t { Optional, Required, Repeated, AtLeastOnce };
 
@@ -72,13 +76,34 @@ class Arguments {
   std::map<std::string, std::vector<std::string>, std::less<>> values_;
 };
 
+/// A test runs the examples of all commands in order, in a folder that has only model.toml and
+/// ratings.csv.
+struct Example {
+  std::string purpose;
+  std::string line;  ///< What follows "shardsim", as a shell reads it.
+};
+
+inline constexpr const char* kUsualMemoryRemedy = "Free some memory, or use a larger machine.";
+
 struct Command {
   std::string name;
   std::string summary;
-  std::vector<Flag> flags;  ///< Every command also takes --json and --help.
+  std::vector<Flag> flags;        ///< Every command also takes --json and --help.
+  std::vector<Example> examples;  ///< At least one. The program's own help shows the first.
+  std::string memory_remedy = kUsualMemoryRemedy;  ///< What to change when it runs out of memory.
   /// Writes to `out` only once nothing more can throw, so that --json gives a single document.
   ExitStatus (*execute)(const Arguments& arguments, Console& console) = nullptr;
 };
+
+// Each is defined in the folder of its name, and listed in program/program.cpp.
+[[nodiscard]] Command run_command();
+[[nodiscard]] Command plan_command();
+[[nodiscard]] Command fuzz_command();
+[[nodiscard]] Command reshard_command();
+[[nodiscard]] Command repro_command();
+[[nodiscard]] Command train_command();
+[[nodiscard]] Command tune_zch_command();
+[[nodiscard]] Command analyze_command();
 
 /// Throws InputError, naming `flag`, unless `text` is a whole number from `least` to `most`.
 [[nodiscard]] std::uint64_t parse_number(std::string_view flag, std::string_view text,

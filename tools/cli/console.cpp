@@ -60,6 +60,18 @@ Console standard_console(std::string program) {
           .program = std::move(program)};
 }
 
+void print_result(const Arguments& arguments, Console& console,
+                  const std::function<Json()>& document,
+                  const std::function<void(sim::Page&)>& add_report) {
+  if (arguments.has("--json")) {
+    console.out << json_line(document()) + "\n";
+    return;
+  }
+  sim::Page page(console.out_style);
+  add_report(page);
+  console.out << page.text();
+}
+
 Progress::~Progress() {
   if (std::exchange(console_.progress.is_drawn, false)) console_.err << kEraseLine << std::flush;
 }

@@ -6,7 +6,9 @@
 #include <iosfwd>
 #include <string>
 
+#include "shardsim/os/json_values.h"
 #include "shardsim/report/page.h"
+#include "tools/cli/command.h"
 
 namespace shardsim::sim {
 class MpiJob;
@@ -39,12 +41,18 @@ struct Console {
   sim::Style err_style;
   ProgressLine progress;
   std::string program = "shardsim";  ///< As the user typed it, for commands that they may copy.
-  std::string command;               ///< The one that runs, once that is known.
-  sim::MpiJob* job = nullptr;        ///< The job that this process is part of, if any.
+  std::string memory_remedy = kUsualMemoryRemedy;  ///< That of the command that runs.
+  sim::MpiJob* job = nullptr;  ///< The job that this process is part of, if any.
 };
 
 /// The standard streams, with colour only on a terminal, and none with NO_COLOR.
 [[nodiscard]] Console standard_console(std::string program);
+
+/// Prints the document with --json, as one line of ASCII, and otherwise the report. Only the one
+/// that is printed is made.
+void print_result(const Arguments& arguments, Console& console,
+                  const std::function<Json()>& document,
+                  const std::function<void(sim::Page&)>& add_report);
 
 /// Tells on standard error how far long work has come.
 class Progress {

@@ -29,7 +29,4 @@ void require_memory_to_fuzz(const sim::Scenario* around, std::int32_t largest_wo
 /// Stops work that has taken nearly all that it can have, before the system kills it.
 void require_memory_to_go_on(const Console& console);
 
-/// What lowers the memory of the console's command.
-[[nodiscard]] std::string memory_remedy(const Console& console);
-
 }  // namespace shardsim::cli

@@ -5,7 +5,6 @@
 
 #include "shardsim/core/error.h"
 #include "shardsim/scenario/suggest.h"
-#include "tools/cli/examples.h"
 
 namespace shardsim::cli {
 namespace {
@@ -43,18 +42,15 @@ void declare_flag(CLI::App& parser, const Flag& flag) {
   for (const std::string& other : flag.excludes) option->excludes(other);
 }
 
-std::string example_line(const Example& example) {
-  return "  shardsim " + std::string(example.line) + "\n";
-}
+std::string example_line(const Example& example) { return "  shardsim " + example.line + "\n"; }
 
 void declare_command(CLI::App& program, const Command& command) {
   CLI::App& parser = *program.add_subcommand(command.name, command.summary)->group("Commands");
   for (const Flag& flag : command.flags) declare_flag(parser, flag);
   declare_flag(parser, {"--json", "", "Print one JSON document, for an error too"});
   std::string footer = "Examples:\n";
-  for (const Example& example : help_examples()) {
-    if (example.command() != command.name) continue;
-    footer += "  # " + std::string(example.purpose) + "\n" + example_line(example);
+  for (const Example& example : command.examples) {
+    footer += "  # " + example.purpose + "\n" + example_line(example);
   }
   parser.footer(footer + kExitStatusHelp);
 }
@@ -71,9 +67,8 @@ void declare_program(CLI::App& program, std::span<const Command> commands) {
   std::string footer = "Examples:\n";
   for (const Command& command : commands) {
     declare_command(program, command);
-    const auto first = std::ranges::find(help_examples(), command.name, &Example::command);
-    SHARDSIM_ASSERT(first != help_examples().end());
-    footer += example_line(*first);
+    SHARDSIM_ASSERT(!command.examples.empty());
+    footer += example_line(command.examples.front());
   }
   program.footer(footer +
                  "\n`shardsim COMMAND --help` lists a command's flags, with more examples.\n" +

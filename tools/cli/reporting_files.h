@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "shardsim/os/directory_lock.h"
+#include "shardsim/os/file_system.h"
 #include "tools/cli/console.h"
 
 namespace shardsim::cli {

@@ -105,6 +105,18 @@ sim::Scenario scenario_from(const Arguments& arguments, const Console& console) 
   return sim::with_world(scenario, console.job->size());
 }
 
+std::vector<std::string> import_notes_of(const sim::Scenario& scenario) {
+  std::vector<std::string> notes;
+  notes.reserve(scenario.assumed.size() + scenario.dropped.size());
+  for (const auto& [key, reason] : scenario.assumed) {
+    notes.push_back(fmt::format("assumed {}: {}", key, reason));
+  }
+  for (const auto& [key, reason] : scenario.dropped) {
+    notes.push_back(fmt::format("dropped {}: {}", key, reason));
+  }
+  return notes;
+}
+
 void make_data_rereadable(const sim::Scenario& scenario, const std::string& reader,
                           const Console& console) {
   keep_standard_input(scenario.data.paths, console);

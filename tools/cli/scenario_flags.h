@@ -24,6 +24,9 @@ namespace shardsim::cli {
 /// job and without --world, its world is the job.
 [[nodiscard]] sim::Scenario scenario_from(const Arguments& arguments, const Console& console);
 
+/// A sentence for each thing that the import of the model assumed or dropped.
+[[nodiscard]] std::vector<std::string> import_notes_of(const sim::Scenario& scenario);
+
 /// Keeps standard input if the data is that, and throws InputError for any other pipe. `reader`
 /// completes "... reads its data several times".
 void make_data_rereadable(const sim::Scenario& scenario, const std::string& reader,

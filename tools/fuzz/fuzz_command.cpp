@@ -6,21 +6,21 @@
 #include <limits>
 #include <ostream>
 
-#include "shardsim/os/control_groups.h"
+#include "shardsim/os/machine_limits.h"
+#include "shardsim/report/html/drawing.h"
 #include "shardsim/report/html/html_report.h"
-#include "shardsim/report/json.h"
-#include "shardsim/report/junit.h"
-#include "shardsim/report/verdict_lines.h"
 #include "shardsim/scenario/format/format.h"
 #include "shardsim/verify/unchecked.h"
-#include "tools/cli/commands.h"
+#include "tools/cli/command.h"
 #include "tools/cli/console.h"
 #include "tools/cli/memory_check.h"
 #include "tools/cli/output_file.h"
 #include "tools/cli/output_guard.h"
 #include "tools/cli/scenario_flags.h"
 #include "tools/cli/target_flags.h"
+#include "tools/fuzz/fuzz_report.h"
 #include "tools/fuzz/target_cases.h"
+#include "tools/plan/planning.h"
 #include "tools/repro/known_bugs.h"
 
 namespace shardsim::cli {
@@ -145,6 +145,60 @@ auto with_progress(sim::fuzz::CampaignOptions options, Console& console, Work wo
   return work(options);
 }
 
+Json draw_failure(const sim::fuzz::Failure& failure, const sim::SavedFailure& saved,
+                  const sim::fuzz::CampaignOptions& campaign, std::string_view program) {
+  const sim::fuzz::Case& given = failure.smallest;
+  if (failure.check == sim::fuzz::kCrash || failure.check == sim::fuzz::kHang) {
+    return {{"world_size", given.scenario.world_size},
+            {"drawing", sim::plan_drawing(sim::plan_scenario(given.scenario))}};
+  }
+  sim::RunOptions options{
+      .schedule_seed = given.schedule_seed, .inject = campaign.inject, .device = given.device};
+  options.capture = sim::Capture::Excerpt;
+  const sim::WorldReport world{.result = campaign.run(given.scenario, options),
+                               .replay = saved.replay};
+  const sim::Verdict& verdict = world.result.verdict;
+  Json drawing = sim::published_drawing(verdict, sim::plan_behind(verdict, given.scenario));
+  sim::html::add_capture(world.result, drawing);
+  return sim::html::drawn_run(sim::run_json(world, /*lists_tables=*/false), std::move(drawing),
+                              program);
+}
+
+/// A case that failed may also crash or hang, so it never runs in this process. Null if it did.
+Json drawn_in_worker(const std::function<Json()>& draw,
+                     const sim::fuzz::CampaignOptions& campaign) {
+  const auto proceeds = [&] { return campaign.proceed([] { return "drawing the failures"; }); };
+  if (!proceeds()) return {};
+  const auto worker = std::make_unique<sim::fuzz::Worker>(
+      [&](const sim::fuzz::Message& /*request*/) -> sim::fuzz::Message {
+        try {
+          return {json_line(draw())};
+        } catch (const std::exception&) {
+          return {"null"};
+        }
+      },
+      sim::fuzz::limits_of(campaign, 1));
+  worker->send({"draw"});
+  while (sim::fuzz::Worker::wait_for_any({&worker, 1}).empty()) {
+    if (!proceeds()) return {};
+  }
+  const sim::fuzz::Reply reply = worker->receive();
+  return reply.ending == sim::fuzz::Ending::Answered ? Json::parse(reply.message.front()) : Json();
+}
+
+std::vector<Json> draw_failures(const sim::FuzzReport& report,
+                                const sim::fuzz::CampaignOptions& campaign,
+                                std::string_view program) {
+  std::vector<Json> runs;
+  for (std::size_t i = 0; i < report.saved.size(); ++i) {
+    const auto draw = [&] {
+      return draw_failure(report.result.failures[i], report.saved[i], campaign, program);
+    };
+    runs.push_back(drawn_in_worker(draw, campaign));
+  }
+  return runs;
+}
+
 ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
   const std::optional<sim::targets::TargetOptions> target = target_from(arguments);
   sim::fuzz::CampaignOptions options = campaign_from(arguments);
@@ -162,7 +216,7 @@ ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
   report.device = device_from(arguments);
   if (const auto& model = options.space.around) {
     report.ignored_keys = sim::ignored_optimizer_keys(*model);
-    report.import_notes = sim::import_notes_of(*model);
+    report.import_notes = import_notes_of(*model);
     make_data_rereadable(*model, "fuzzing", console);
     report.data = sim::fuzz::read_data_of(options.space);
     if (const auto drawn =
@@ -190,12 +244,14 @@ ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
   junit.write(sim::fuzz_junit(report, console.program));
   if (html) {
     html.write(with_progress(options, console, [&](const sim::fuzz::CampaignOptions& watched) {
-      return sim::fuzz_html(report, watched, console.program);
+      return sim::fuzz_html(report, draw_failures(report, watched, console.program),
+                            console.program);
     }));
   }
-  sim::Page page(console.out_style);
-  sim::add_fuzz_report(page, report, console.program);
-  console.out << (arguments.has("--json") ? sim::fuzz_json(report) : page.text()) << std::flush;
+  print_result(
+      arguments, console, [&] { return sim::fuzz_json(report); },
+      [&](sim::Page& page) { sim::add_fuzz_report(page, report, console.program); });
+  console.out.flush();
   return exit_status_of(report.judgement());
 }
 
@@ -235,6 +291,14 @@ Command fuzz_command() {
                   junit_flag(),
                   html_flag(),
               },
+          .examples = {{"Search for a minute", "fuzz --seconds 60"},
+                       {"Keep your model, and vary its world, plan and data",
+                        "fuzz --around model.toml --world 1..8 --cases 20"},
+                       {"Watch a known bug being found and shrunk",
+                        "fuzz --inject mch-global-size-from-local --fail-fast --html fuzz.html"},
+                       {"Search TorchRec for faults that are not yet known",
+                        "fuzz --target torchrec --world 1..4 --avoid-known"}},
+          .memory_remedy = "Use fewer --jobs, or a smaller --world.",
           .execute = execute_fuzz};
 }
 

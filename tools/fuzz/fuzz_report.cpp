@@ -11,7 +11,9 @@
 #include "shardsim/kernels/lookup_kernel.h"
 #include "shardsim/os/atomic_file.h"
 #include "shardsim/report/data_summary.h"
-#include "shardsim/report/verdict_lines.h"
+#include "shardsim/report/html/html_report.h"
+#include "shardsim/report/junit.h"
+#include "shardsim/report/terminal.h"
 #include "shardsim/scenario/format/format.h"
 #include "shardsim/verify/unchecked.h"
 
@@ -32,9 +34,17 @@ std::string describe_devices(const FuzzReport& report) {
   return fmt::format("cpu (cuda-emu for {})", counted(emulated, "case"));
 }
 
+std::string describe_campaign(const FuzzReport& report) {
+  return (report.target.empty()
+              ? fmt::format("backend sim, device {}, SIMD {}", describe_devices(report),
+                            cpu_simd_target())
+              : fmt::format("target {}, device {}", report.target, report.target_device)) +
+         (report.injected.empty() ? "" : ", injected bug " + report.injected);
+}
+
 std::vector<std::string> replay_of_failure(const FuzzReport& report, const fuzz::Failure& failure,
                                            const std::string& path) {
-  std::vector<std::string> words = {"run", (path.starts_with('-') ? "./" : "") + path};
+  std::vector<std::string> words = {"run", path_argument(path)};
   if (!report.injected.empty()) words.insert(words.end(), {"--inject", report.injected});
   words.insert(words.end(), report.target_words.begin(), report.target_words.end());
   if (const ComputeDevice device = failure.smallest.device; device != ComputeDevice::Cpu) {
@@ -181,6 +191,42 @@ void add_fuzz_verdict(Page& page, const FuzzReport& report) {
               Tone::Quiet}});
 }
 
+Json tallies_json(const std::vector<fuzz::Tally>& tallies) {
+  Json json = Json::object();
+  for (const fuzz::Tally& tally : tallies) json[tally.name] = tally.cases;
+  return json;
+}
+
+Json coverage_json(const fuzz::CoverageSummary& coverage) {
+  return {{"features", tallies_json(coverage.features)},
+          {"pairs",
+           {{"possible", coverage.possible_pair_count()},
+            {"reached", coverage.reached_pair_count},
+            {"missed", array_of(coverage.missed_pairs,
+                                [](const auto& pair) {
+                                  return Json::array({pair[0], pair[1]});
+                                })}}},
+          {"edges", tallies_json(coverage.edges)},
+          {"checks", tallies_json(coverage.checks)}};
+}
+
+Json failure_json(const fuzz::Failure& failure, const SavedFailure& saved) {
+  return {{"check", failure.check},
+          {"kind", text_or_null(failure.kind)},
+          {"scenario", saved.path},
+          {"script", text_or_null(saved.script_path)},
+          {"message", failure.message},
+          {"replay", shell_command("shardsim", saved.replay)},
+          {"case", failure.case_number},
+          {"failed_cases", failure.case_count},
+          {"ranks", failure.size.ranks},
+          {"tables", failure.size.tables},
+          {"steps", failure.size.steps},
+          {"ids", failure.size.ids},
+          {"shrink_runs", failure.shrink_runs},
+          {"remark", text_or_null(failure.remark)}};
+}
+
 }  // namespace
 
 std::vector<Unchecked> FuzzReport::unchecked() const {
@@ -206,19 +252,11 @@ void save_failures(FuzzReport& report, const std::string& folder, std::string_vi
   }
 }
 
-std::string describe_implementation(const FuzzReport& report) {
-  return (report.target.empty()
-              ? fmt::format("backend sim, device {}, SIMD {}", describe_devices(report),
-                            cpu_simd_target())
-              : fmt::format("target {}, device {}", report.target, report.target_device)) +
-         (report.injected.empty() ? "" : ", injected bug " + report.injected);
-}
-
 void add_fuzz_report(Page& page, const FuzzReport& report, std::string_view program) {
   page.heading(report.around.empty() ? "Fuzzing" : "Fuzzing around " + report.around,
                fmt::format("seed {}", report.seed));
-  page.line({{describe_implementation(report)}});
-  if (report.data) add_data_summary(page, *report.data);
+  page.line({{describe_campaign(report)}});
+  if (report.data) add_data_summary(page, data_summary_json(*report.data));
   add_coverage(page, report.result.coverage);
   add_skipped(page, report.result);
   if (!report.saved.empty()) page.heading("Failures", "the first of each check");
@@ -228,6 +266,79 @@ void add_fuzz_report(Page& page, const FuzzReport& report, std::string_view prog
   add_unchecked(page, report.unchecked());
   add_not_covered(page, report.import_notes);
   add_fuzz_verdict(page, report);
+}
+
+Json fuzz_json(const FuzzReport& report) {
+  const fuzz::CampaignResult& result = report.result;
+  Json failures = Json::array();
+  for (std::size_t i = 0; i < result.failures.size(); ++i) {
+    failures.push_back(failure_json(result.failures[i], report.saved[i]));
+  }
+  return json_document(report.judgement(),
+                       {{"seed", report.seed},
+                        {"injected", text_or_null(report.injected)},
+                        {"target", text_or_null(report.target)},
+                        {"cases", result.case_count - result.skipped_count()},
+                        {"skipped_cases", result.skipped_count()},
+                        {"skipped", result.skipped},
+                        {"repeated_cases", result.rerun_count},
+                        {"emulated_cases", result.emulated_count},
+                        {"seconds", result.seconds},
+                        {"interrupted", result.was_interrupted},
+                        {"unchecked", notes_json(report.unchecked())},
+                        {"not_covered", report.import_notes},
+                        {"data", report.data ? data_summary_json(*report.data) : Json()},
+                        {"coverage", coverage_json(result.coverage)},
+                        {"failures", std::move(failures)}});
+}
+
+std::string fuzz_junit(const FuzzReport& report, std::string_view program) {
+  const fuzz::CampaignResult& result = report.result;
+  JunitSuite suite{"fuzz", result.seconds, {}, report.import_notes};
+  for (const fuzz::Tally& check : result.coverage.checks) {
+    suite.tests.push_back({check.name,
+                           check.cases > 0 ? CheckStatus::Pass : CheckStatus::Skipped,
+                           {"no case gave it anything to compare"}});
+  }
+  suite.tests.push_back({std::string(fuzz::kCrash)});
+  suite.tests.push_back({std::string(fuzz::kHang)});
+  suite.tests.push_back({std::string(fuzz::kDeterminism),
+                         result.rerun_count > 0 ? CheckStatus::Pass : CheckStatus::Skipped,
+                         {"no case was repeated"}});
+  for (std::size_t i = 0; i < result.failures.size(); ++i) {
+    const fuzz::Failure& failure = result.failures[i];
+    auto test = std::ranges::find(suite.tests, failure.check, &JunitTest::name);
+    if (test == suite.tests.end() || !failure.kind.empty())
+      test = suite.tests.emplace(suite.tests.end());
+    *test = {failure.check + (failure.kind.empty() ? "" : ": " + failure.kind),
+             CheckStatus::Fail,
+             {failure.message, "replay: " + shell_command(program, report.saved[i].replay)}};
+  }
+  add_unchecked_test(notes_json(report.unchecked()), suite.tests);
+  if (result.was_interrupted) {
+    suite.tests.push_back({"completion", CheckStatus::Fail, {"the campaign was interrupted"}});
+  }
+  return junit_document({suite});
+}
+
+std::string fuzz_html(const FuzzReport& report, std::vector<Json> runs, std::string_view program) {
+  Page plain(Style{});
+  add_fuzz_report(plain, report, program);
+  Json document = fuzz_json(report);
+  for (std::size_t i = 0; i < report.saved.size(); ++i) {
+    const fuzz::Failure& failure = report.result.failures[i];
+    const fuzz::CaseSize& size = failure.original_size;
+    document["failures"][i].update({{"replay", shell_command(program, report.saved[i].replay)},
+                                    {"original", {size.ranks, size.tables, size.steps, size.ids}},
+                                    {"toml", to_toml(failure.smallest.scenario)},
+                                    {"run", std::move(runs.at(i))}});
+  }
+  return html::page_of(std::move(document),
+                       {{"command", "fuzz"},
+                        {"subject", report.around},
+                        {"seed", std::to_string(report.seed)},
+                        {"implementation", describe_campaign(report)}},
+                       plain);
 }
 
 }  // namespace shardsim::sim

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "shardsim/fuzz/campaign.h"
+#include "shardsim/os/json_values.h"
 #include "shardsim/report/page.h"
 
 namespace shardsim::sim {
@@ -42,8 +43,12 @@ struct FuzzReport {
 /// has is skipped.
 void save_failures(FuzzReport& report, const std::string& folder, std::string_view program);
 
-[[nodiscard]] std::string describe_implementation(const FuzzReport& report);
-
 void add_fuzz_report(Page& page, const FuzzReport& report, std::string_view program);
+[[nodiscard]] Json fuzz_json(const FuzzReport& report);
+/// A test for each check, and for crashes, hangs and determinism.
+[[nodiscard]] std::string fuzz_junit(const FuzzReport& report, std::string_view program);
+/// `runs` has a drawn run for each failure, or null where there is none.
+[[nodiscard]] std::string fuzz_html(const FuzzReport& report, std::vector<Json> runs,
+                                    std::string_view program);
 
 }  // namespace shardsim::sim

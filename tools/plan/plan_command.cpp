@@ -1,17 +1,13 @@
-#include <ostream>
-
 #include "shardsim/core/text.h"
 #include "shardsim/readers/line_reader.h"
-#include "shardsim/report/html/html_report.h"
-#include "shardsim/report/json.h"
 #include "shardsim/scenario/format/format.h"
 #include "shardsim/scenario/limits.h"
-#include "tools/cli/commands.h"
+#include "tools/cli/command.h"
 #include "tools/cli/console.h"
 #include "tools/cli/output_file.h"
 #include "tools/cli/output_guard.h"
 #include "tools/cli/scenario_flags.h"
-#include "tools/plan/plan_report.h"
+#include "tools/plan/planning.h"
 #include "tools/torchrec/printed_plan_report.h"
 
 namespace shardsim::cli {
@@ -69,9 +65,9 @@ ExitStatus show_printed_plan(const PlanFile& file, const std::string& path,
   const sim::targets::PrintedPlan plan = make_printed_plan(file.rows, path, world_size);
   if (OutputFile html(arguments, "--html"); html)
     html.write(sim::printed_plan_html(plan, console.program));
-  sim::Page page(console.out_style);
-  sim::add_printed_plan_report(page, plan);
-  console.out << (arguments.has("--json") ? sim::printed_plan_json(plan) : page.text());
+  print_result(
+      arguments, console, [&] { return sim::printed_plan_json(plan); },
+      [&](sim::Page& page) { sim::add_printed_plan_report(page, plan); });
   return plan.findings.empty() ? ExitStatus::Held : ExitStatus::CheckFailed;
 }
 
@@ -88,15 +84,11 @@ ExitStatus execute_plan(const Arguments& arguments, Console& console) {
   const std::int32_t world_size = preflight_worlds(arguments, scenario).front();
   protect_data(arguments, scenario.data.paths);
   OutputFile html(arguments, "--html");
-  const sim::PlanReport report = sim::make_plan_report(sim::with_world(scenario, world_size));
+  const sim::PlanReport report = sim::plan_scenario(sim::with_world(scenario, world_size));
   if (html) html.write(sim::plan_html(report));
-  if (arguments.has("--json")) {
-    console.out << sim::plan_json(report);
-  } else {
-    sim::Page page(console.out_style);
-    sim::add_plan_report(page, report);
-    console.out << page.text();
-  }
+  print_result(
+      arguments, console, [&] { return sim::plan_json(report); },
+      [&](sim::Page& page) { sim::add_plan_report(page, report); });
   return ExitStatus::Held;
 }
 
@@ -112,6 +104,11 @@ Command plan_command() {
                 {"--world", "N", "The world size"},
                 set_flag(),
                 html_flag()},
+      .examples = {{"See where the shards go on 16 ranks", "plan model.toml --world 16"},
+                   {"Draw the plan as a page", "plan model.toml --world 16 --html plan.html"},
+                   {"Try another sharding, and get the plan as JSON",
+                    "plan model.toml --set 'tables.*.sharding_type=row_wise' --json"}},
+      .memory_remedy = "Use fewer ranks or fewer tables, or give a shorter log.",
       .execute = execute_plan};
 }
 

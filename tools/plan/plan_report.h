@@ -5,10 +5,10 @@
 #include <vector>
 
 #include "shardsim/checks/verdict.h"
+#include "shardsim/os/json_values.h"
 #include "shardsim/plan/estimate.h"
 #include "shardsim/plan/pool_plan.h"
 #include "shardsim/report/page.h"
-#include "shardsim/scenario/scenario.h"
 
 namespace shardsim::sim {
 
@@ -26,10 +26,14 @@ struct PlanReport {
   std::vector<PlannedPool> pools;
 };
 
-/// Plans a scenario that has passed preflight, and runs nothing.
-[[nodiscard]] PlanReport make_plan_report(const Scenario& scenario);
-
 /// The shard map, what the planner chose for each table, and each rank's load.
 void add_plan_report(Page& page, const PlanReport& report);
+[[nodiscard]] Json plan_json(const PlanReport& report);
+[[nodiscard]] std::string plan_html(const PlanReport& report);
+
+/// The planned shards and their estimates, for a page.
+[[nodiscard]] Json plan_drawing(const PlanReport& report);
+/// The same with the shards that a run's ranks published, and the places of its findings.
+[[nodiscard]] Json published_drawing(const Verdict& verdict, const PlanReport& plan);
 
 }  // namespace shardsim::sim

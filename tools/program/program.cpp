@@ -13,16 +13,35 @@
 #include "shardsim/backend/mpi_job.h"
 #include "shardsim/core/error.h"
 #include "shardsim/os/interruption.h"
-#include "shardsim/report/json.h"
+#include "shardsim/report/document.h"
 #include "tools/cli/backend.h"
-#include "tools/cli/commands.h"
-#include "tools/cli/memory_check.h"
 #include "tools/cli/output_guard.h"
 #include "tools/cli/parser.h"
-#include "tools/program/version.h"
 
 namespace shardsim::cli {
 namespace {
+
+/// Why a command gave no result.
+struct ErrorReport {
+  std::string kind;  ///< "input", "environment", "rank_lost" or "internal".
+  std::string cause;
+  std::string remedy;
+  SourceLocation location;
+
+  /// "file:line: cause".
+  [[nodiscard]] std::string message() const { return InputError(cause, "", location).what(); }
+};
+
+Json error_json(const ErrorReport& error) {
+  const SourceLocation& location = error.location;
+  return sim::json_document(false, {{"error",
+                                     {{"kind", error.kind},
+                                      {"message", error.message()},
+                                      {"file", text_or_null(location.file)},
+                                      {"line", location.line > 0 ? Json(location.line) : Json()},
+                                      {"cause", error.cause},
+                                      {"remedy", text_or_null(error.remedy)}}}});
+}
 
 // Judged from the words alone, because a command line that does not parse needs its document too.
 bool asks_for_json(const std::vector<std::string>& words) {
@@ -32,11 +51,13 @@ bool asks_for_json(const std::vector<std::string>& words) {
 
 ExitStatus dispatch(const std::vector<std::string>& words, Console& console,
                     std::unique_ptr<sim::MpiJob>& job) {
-  const std::vector<Command> commands = all_commands();
+  const std::vector<Command> commands = {run_command(),      plan_command(),   fuzz_command(),
+                                         repro_command(),    train_command(),  reshard_command(),
+                                         tune_zch_command(), analyze_command()};
   Invocation invocation = parse_command_line(commands, words);
   if (invocation.command != nullptr) {
     invocation.arguments.words = words;
-    console.command = invocation.command->name;
+    console.memory_remedy = invocation.command->memory_remedy;
     job = join_mpi_job(invocation.arguments, console);
     // After joining, so that the job's own handler stays in charge of SIGTERM.
     end_cleanly_on_signals();
@@ -48,26 +69,27 @@ ExitStatus dispatch(const std::vector<std::string>& words, Console& console,
       throw;
     }
   }
-  const bool json = asks_for_json(words);
-  if (invocation.wants_version) {
-    console.out << (json ? version_json() : version_text());
+  if (!asks_for_json(words)) {
+    console.out << (invocation.wants_version ? version_text() : invocation.help);
+  } else if (invocation.wants_version) {
+    console.out << json_line(version_json()) + "\n";
   } else {
-    console.out << (json ? sim::text_json("help", invocation.help) : invocation.help);
+    console.out << json_line(sim::json_document(true, {{"help", invocation.help}})) + "\n";
   }
   return ExitStatus::Held;
 }
 
-void report_error(const sim::ErrorReport& error, bool json, Console& console) {
+void report_error(const ErrorReport& error, bool json, Console& console) {
   sim::Page page(console.err_style);
   page.line({{"error: ", sim::Tone::Bad}, {error.message()}});
   std::istringstream remedy(error.remedy);
   for (std::string line; std::getline(remedy, line);) page.paragraph({}, {line}, 2);
   console.err << page.text();
-  if (json) console.out << sim::error_json(error);
+  if (json) console.out << json_line(error_json(error)) + "\n";
 }
 
 // Errors that are not about input put their remedy, or their details, on further lines.
-sim::ErrorReport split_at_first_line(const std::string& kind, const std::string& message) {
+ErrorReport split_at_first_line(const std::string& kind, const std::string& message) {
   const std::size_t end = std::min(message.find('\n'), message.size());
   const std::size_t rest = std::min(message.find_first_not_of("\n ", end), message.size());
   return {kind, message.substr(0, end), message.substr(rest)};
@@ -83,7 +105,7 @@ bool is_lack_of_memory(const std::exception& error) {
 
 ExitStatus dispatch_and_report(const std::vector<std::string>& words, Console& console,
                                std::unique_ptr<sim::MpiJob>& job) {
-  const auto fail = [&](ExitStatus status, const sim::ErrorReport& error) {
+  const auto fail = [&](ExitStatus status, const ErrorReport& error) {
     report_error(error, asks_for_json(words), console);
     return status;
   };
@@ -97,7 +119,7 @@ ExitStatus dispatch_and_report(const std::vector<std::string>& words, Console& c
     return fail(ExitStatus::CheckFailed, split_at_first_line("rank_lost", error.what()));
   } catch (const std::exception& error) {
     if (is_lack_of_memory(error)) {
-      return fail(ExitStatus::Lacking, {"environment", "out of memory", memory_remedy(console)});
+      return fail(ExitStatus::Lacking, {"environment", "out of memory", console.memory_remedy});
     }
     return fail(ExitStatus::CheckFailed,
                 {"internal", error.what(), "This is a bug in shardsim, not in your input."});

@@ -8,6 +8,11 @@
 
 namespace shardsim::cli {
 
+/// What --version prints: the release, and what of MPI, CUDA, NCCL, SIMD and Arrow can be used
+/// here.
+[[nodiscard]] std::string version_text();
+[[nodiscard]] Json version_json();
+
 /// Makes an allocation that fails in a destructor or a thread, where nothing can catch it, end the
 /// process with a message and a status instead of an abort.
 void report_uncaught_lack_of_memory();

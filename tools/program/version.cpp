@@ -1,5 +1,3 @@
-#include "tools/program/version.h"
-
 #include <arrow/config.h>
 #include <arrow/util/compression.h>
 #include <fmt/core.h>
@@ -10,7 +8,8 @@
 #include "shardsim/comm/nccl_session.h"
 #include "shardsim/core/text.h"
 #include "shardsim/kernels/lookup_kernel.h"
-#include "shardsim/report/json.h"
+#include "shardsim/report/document.h"
+#include "tools/program/program.h"
 
 namespace shardsim::cli {
 namespace {
@@ -71,14 +70,12 @@ std::string version_text() {
   return text;
 }
 
-std::string version_json() {
-  std::string text =
-      fmt::format(R"({{"format":{},"ok":true,"version":"{}")", sim::kJsonFormat, SHARDSIM_VERSION);
+Json version_json() {
+  Json json = {{"version", SHARDSIM_VERSION}};
   for (const Ability& ability : abilities()) {
-    text += fmt::format(R"(,"{}":{{"usable":{},"detail":{}}})", ability.key, ability.is_usable,
-                        sim::json_string(ability.detail));
+    json[ability.key] = {{"usable", ability.is_usable}, {"detail", ability.detail}};
   }
-  return text + "}\n";
+  return sim::json_document(true, std::move(json));
 }
 
 }  // namespace shardsim::cli

@@ -6,8 +6,8 @@
 #include <filesystem>
 
 #include "shardsim/bugs/substitutes.h"
-#include "shardsim/os/format_version.h"
-#include "shardsim/report/run_report.h"
+#include "shardsim/os/format_error.h"
+#include "shardsim/report/document.h"
 #include "shardsim/scenario/format/format.h"
 #include "shardsim/verify/run.h"
 #include "tools/analyze/analysis_bugs.h"
@@ -129,7 +129,8 @@ sim::Trial run_trial(sim::BugForm form, sim::ComputeDevice device, const std::st
     const sim::RunResult result = sim::run_scenario(scenario, {.inject = fault, .device = device});
     trial.ok = result.ok;
     trial.findings = result.verdict.findings;
-    trial.implementation = sim::describe_implementation(result);
+    trial.implementation =
+        sim::describe_implementation(sim::run_json({.result = result}, /*lists_tables=*/false));
     for (const sim::CheckResult& check : result.verdict.checks) trial.compared += check.compared;
   } catch (const InputError& error) {
     trial.findings.push_back({"preflight", error.cause() + "\n" + error.remedy()});

@@ -4,9 +4,7 @@
 #include <filesystem>
 #include <ostream>
 
-#include "shardsim/report/json.h"
-#include "shardsim/report/junit.h"
-#include "tools/cli/commands.h"
+#include "tools/cli/command.h"
 #include "tools/cli/console.h"
 #include "tools/cli/output_file.h"
 #include "tools/cli/output_guard.h"
@@ -52,7 +50,7 @@ ExitStatus execute_repro(const Arguments& arguments, Console& console) {
   sim::Page page(console.out_style);
   if (arguments.has("--list")) {
     sim::add_bug_list(page, bugs);
-    console.out << (json ? sim::bug_list_json(bugs) : page.text());
+    console.out << (json ? json_line(sim::bug_list_json(bugs)) + "\n" : page.text());
     return ExitStatus::Held;
   }
 
@@ -69,9 +67,8 @@ ExitStatus execute_repro(const Arguments& arguments, Console& console) {
     if (!is_survey || !reproduction.ok()) sim::add_story(page, reproduction, console.program);
   }
   sim::add_repro_verdict(page, reproductions);
-  console.out << (json ? sim::repro_json(reproductions) : page.text());
-  return std::ranges::all_of(reproductions, &sim::Reproduction::ok) ? ExitStatus::Held
-                                                                    : ExitStatus::CheckFailed;
+  console.out << (json ? json_line(sim::repro_json(reproductions)) + "\n" : page.text());
+  return exit_status_of(sim::judgement_of(reproductions));
 }
 
 }  // namespace
@@ -88,6 +85,9 @@ Command repro_command() {
                      "List the known bugs",
                      Occurs::Optional,
                      {"BUG", "--all", "--device", "--junit"}}},
+          .examples = {{"See a real bug caught, and the same run pass without it",
+                        "repro mch-global-size-from-local"},
+                       {"List the known bugs", "repro --list"}},
           .execute = execute_repro};
 }
 

@@ -6,6 +6,8 @@
 #include <map>
 
 #include "shardsim/core/text.h"
+#include "shardsim/report/junit.h"
+#include "shardsim/report/terminal.h"
 
 namespace shardsim::sim {
 namespace {
@@ -81,6 +83,48 @@ void add_repro_counts(Page& page, std::span<const Reproduction> reproductions) {
   }
   page.blank_line();
   page.table(rows);
+}
+
+Json bug_json(const KnownBug& bug) {
+  return {{"id", bug.id},
+          {"source", bug.source},
+          {"injectable", bug.form == BugForm::Substitute},
+          {"kind", name_of_kind(bug.kind)},
+          {"form", name_of_form(bug)},
+          {"title", bug.title}};
+}
+
+Json reproduction_json(const Reproduction& reproduction) {
+  Json json = bug_json(reproduction.bug);
+  json["ok"] = reproduction.ok();
+  json["caught_by"] = reproduction.caught_by();
+  json["clean_without_fault"] = reproduction.clean.ok;
+  json["near_miss_passes"] = reproduction.near_miss ? Json(reproduction.near_miss->ok) : Json();
+  json["findings"] = findings_json(reproduction.faulty.findings, reproduction.faulty.replay);
+  return json;
+}
+
+JunitTest test_of_bug(const Reproduction& reproduction, std::string_view program) {
+  JunitTest test{reproduction.bug.id};
+  const auto fail = [&](std::string reason, const Trial& trial) {
+    test.status = CheckStatus::Fail;
+    test.lines.push_back(std::move(reason));
+    for (const Finding& finding : trial.findings) {
+      test.lines.push_back(finding.check + ": " + finding.message);
+    }
+    test.lines.push_back("replay: " + shell_command(program, trial.replay));
+  };
+  if (reproduction.ok() && reproduction.bug.form == BugForm::Patch) {
+    return {reproduction.bug.id, CheckStatus::Skipped, {"its fault is left to ci/mutate"}};
+  }
+  if (reproduction.near_miss && !reproduction.near_miss->ok) {
+    fail("its near miss is not clean", *reproduction.near_miss);
+  }
+  if (reproduction.bug.has_faulty_run() && reproduction.expected_finding() == nullptr) {
+    fail("no finding of " + reproduction.bug.expected_check + " as expected", reproduction.faulty);
+  }
+  if (!reproduction.clean.ok) fail("not clean without the fault", reproduction.clean);
+  return test;
 }
 
 }  // namespace
@@ -175,9 +219,27 @@ void add_repro_verdict(Page& page, std::span<const Reproduction> reproductions) 
   if (run < count_of(reproductions)) {
     clauses.push_back(counted(count_of(reproductions) - run, "bug") + " run only without a fault");
   }
-  const bool ok = std::ranges::all_of(reproductions, &Reproduction::ok);
   page.blank_line();
-  page.line({ok ? Cell{"PASS ", Tone::Good} : Cell{"FAIL ", Tone::Bad}, {joined(clauses, "; ")}});
+  page.line({verdict_word(judgement_of(reproductions)), {joined(clauses, "; ")}});
+}
+
+Judgement judgement_of(std::span<const Reproduction> reproductions) {
+  return std::ranges::all_of(reproductions, &Reproduction::ok) ? Judgement::Pass : Judgement::Fail;
+}
+
+Json repro_json(std::span<const Reproduction> reproductions) {
+  return json_document(judgement_of(reproductions),
+                       {{"bugs", array_of(reproductions, reproduction_json)}});
+}
+
+Json bug_list_json(std::span<const KnownBug> bugs) {
+  return json_document(true, {{"bugs", array_of(bugs, bug_json)}});
+}
+
+std::string repro_junit(std::span<const Reproduction> reproductions, std::string_view program) {
+  JunitSuite suite{"repro"};
+  for (const Reproduction& each : reproductions) suite.tests.push_back(test_of_bug(each, program));
+  return junit_document({suite});
 }
 
 }  // namespace shardsim::sim

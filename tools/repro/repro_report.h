@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "shardsim/checks/verdict.h"
+#include "shardsim/os/json_values.h"
 #include "shardsim/report/page.h"
 
 namespace shardsim::sim {
@@ -85,5 +86,12 @@ void add_story(Page& page, const Reproduction& reproduction, std::string_view pr
 void add_repro_table(Page& page, std::span<const Reproduction> reproductions);
 /// The counts by kind and form, and whether all went as the fixtures say.
 void add_repro_verdict(Page& page, std::span<const Reproduction> reproductions);
+
+[[nodiscard]] Judgement judgement_of(std::span<const Reproduction> reproductions);
+[[nodiscard]] Json repro_json(std::span<const Reproduction> reproductions);
+[[nodiscard]] Json bug_list_json(std::span<const KnownBug> bugs);
+/// A test for each bug.
+[[nodiscard]] std::string repro_junit(std::span<const Reproduction> reproductions,
+                                      std::string_view program);
 
 }  // namespace shardsim::sim

@@ -1,10 +1,8 @@
 #include <fmt/core.h>
 
-#include <ostream>
-
 #include "shardsim/checkpoint/reshard.h"
 #include "shardsim/plan/planner.h"
-#include "tools/cli/commands.h"
+#include "tools/cli/command.h"
 #include "tools/cli/console.h"
 #include "tools/cli/reporting_files.h"
 #include "tools/cli/scenario_flags.h"
@@ -86,13 +84,9 @@ ExitStatus execute_reshard(const Arguments& arguments, Console& console) {
     require_loadable_by_torchrec(report);
     reshard_through_torch(source, report, console);
   }
-  if (arguments.has("--json")) {
-    console.out << sim::reshard_json(report);
-  } else {
-    sim::Page page(console.out_style);
-    sim::add_reshard_report(page, report);
-    console.out << page.text();
-  }
+  print_result(
+      arguments, console, [&] { return sim::reshard_json(report); },
+      [&](sim::Page& page) { sim::add_reshard_report(page, report); });
   return ExitStatus::Held;
 }
 
@@ -127,6 +121,11 @@ Command reshard_command() {
                       Occurs::Optional,
                       {"--world", "--out", "--dry-run"}}),
            {"--whole-gib", "N", "On one rank, write tables of up to N GiB whole (8)"}},
+      .examples = {{"Count what a move to six ranks would change",
+                    "reshard saved --to model.toml --world 6 --dry-run"},
+                   {"Write one unsharded file for serving",
+                    "reshard saved --to model.toml --world 1 --out serving"}},
+      .memory_remedy = "Memory follows the rows of one shard: use a larger --world.",
       .execute = execute_reshard};
 }
 

@@ -6,7 +6,7 @@
 
 #include "shardsim/core/names.h"
 #include "shardsim/core/text.h"
-#include "shardsim/report/json.h"
+#include "shardsim/report/document.h"
 
 namespace shardsim::sim {
 namespace {
@@ -30,20 +30,6 @@ std::vector<std::string> reshard_warnings(const ReshardReport& report) {
   return warnings;
 }
 
-std::string json_strings(std::vector<std::string> texts) {
-  for (std::string& text : texts) text = json_string(text);
-  return "[" + joined(texts, ",") + "]";
-}
-
-std::string output_members(const ReshardReport& report) {
-  if (report.output == ReshardOutput::Native) return R"("output":"shardsim")";
-  if (report.output == ReshardOutput::Torch) {
-    return fmt::format(R"("output":"torch","carried":{})", report.carried_count);
-  }
-  return fmt::format(R"("output":"serving","tensors":{},"left_out":{})", report.tensor_count,
-                     json_strings(report.left_out));
-}
-
 std::string outcome_of(const ReshardReport& report) {
   const auto& destination = report.options.destination;
   if (!destination) return "Dry run: nothing was written.";
@@ -62,25 +48,37 @@ std::string outcome_of(const ReshardReport& report) {
 
 }  // namespace
 
-std::string reshard_json(const ReshardReport& report) {
-  std::vector<std::string> tables;
-  for (std::size_t table = 0; table < report.result.tables.size(); ++table) {
-    const Conversion& counts = report.result.tables[table].conversion;
-    tables.push_back(fmt::format(
-        R"({{"name":{},"sharding_type":"{}","whole":{},"moved_residents":{},"dropped_residents":{},)"
-        R"("reset_rows":{},"moved_history_ids":{},"blended_states":{},"averaged_rows":{}}})",
-        json_string(report.table_name(table)), name_of(report.plan.tables[table].sharding_type),
-        report.result.tables[table].whole, counts.moved_residents, counts.dropped_residents,
-        counts.reset_rows, counts.moved_history_ids, counts.blended_states, counts.averaged_rows));
+Json reshard_json(const ReshardReport& report) {
+  const ReshardResult& result = report.result;
+  Json tables = Json::array();
+  for (std::size_t table = 0; table < result.tables.size(); ++table) {
+    const Conversion& counts = result.tables[table].conversion;
+    tables.push_back({{"name", report.table_name(table)},
+                      {"sharding_type", name_of(report.plan.tables[table].sharding_type)},
+                      {"whole", result.tables[table].whole},
+                      {"moved_residents", counts.moved_residents},
+                      {"dropped_residents", counts.dropped_residents},
+                      {"reset_rows", counts.reset_rows},
+                      {"moved_history_ids", counts.moved_history_ids},
+                      {"blended_states", counts.blended_states},
+                      {"averaged_rows", counts.averaged_rows}});
   }
-  return fmt::format(
-      R"({{"format":{},"ok":true,"dry_run":{},"saved_world_size":{},"world_size":{},"step":{},)"
-      R"("sample":{},"files":{},"tables":[{}],"warnings":{},{}}})"
-      "\n",
-      kJsonFormat, !report.options.destination, report.result.saved_world_size,
-      report.target.world_size, report.result.position.step, report.result.position.sample,
-      json_strings(report.result.files), joined(tables, ","),
-      json_strings(reshard_warnings(report)), output_members(report));
+  Json json = {{"dry_run", !report.options.destination},
+               {"saved_world_size", result.saved_world_size},
+               {"world_size", report.target.world_size},
+               {"step", result.position.step},
+               {"sample", result.position.sample},
+               {"files", result.files},
+               {"tables", std::move(tables)},
+               {"warnings", reshard_warnings(report)},
+               {"output", "shardsim"}};
+  if (report.output == ReshardOutput::Torch) {
+    json.update({{"output", "torch"}, {"carried", report.carried_count}});
+  } else if (report.output == ReshardOutput::Serving) {
+    json.update(
+        {{"output", "serving"}, {"tensors", report.tensor_count}, {"left_out", report.left_out}});
+  }
+  return json_document(true, std::move(json));
 }
 
 void add_reshard_report(Page& page, const ReshardReport& report) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "shardsim/checkpoint/reshard.h"
+#include "shardsim/os/json_values.h"
 #include "shardsim/report/page.h"
 #include "shardsim/scenario/scenario.h"
 
@@ -35,6 +36,6 @@ struct ReshardReport {
 };
 
 void add_reshard_report(Page& page, const ReshardReport& report);
-[[nodiscard]] std::string reshard_json(const ReshardReport& report);
+[[nodiscard]] Json reshard_json(const ReshardReport& report);
 
 }  // namespace shardsim::sim

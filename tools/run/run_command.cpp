@@ -6,23 +6,23 @@
 #include <chrono>
 #include <filesystem>
 #include <limits>
-#include <ostream>
 
 #include "shardsim/backend/mpi_job.h"
 #include "shardsim/core/text.h"
+#include "shardsim/report/html/drawing.h"
 #include "shardsim/report/html/html_report.h"
-#include "shardsim/report/json.h"
 #include "shardsim/report/junit.h"
 #include "shardsim/report/record_file.h"
+#include "shardsim/report/terminal.h"
 #include "shardsim/report/trace.h"
-#include "shardsim/report/verdict_lines.h"
 #include "tools/cli/backend.h"
-#include "tools/cli/commands.h"
+#include "tools/cli/command.h"
 #include "tools/cli/console.h"
 #include "tools/cli/output_file.h"
 #include "tools/cli/reporting_files.h"
 #include "tools/cli/scenario_flags.h"
 #include "tools/cli/target_flags.h"
+#include "tools/plan/planning.h"
 #include "tools/repro/known_bugs.h"
 #include "tools/run/world_run.h"
 #include "tools/torchrec/peer_rules.h"
@@ -31,6 +31,9 @@ namespace shardsim::cli {
 namespace {
 
 constexpr std::uint64_t kMostSchedules = 1'000'000'000;
+// These keep a page to a few megabytes, and its making to a fraction of the run.
+constexpr std::int64_t kMostWorldsDrawn = 32;
+constexpr std::int64_t kMostTableRanksDrawn = 150'000;
 
 Demands demands_from(const Arguments& arguments) {
   const auto seed = arguments.number("--schedule-seed", 0, std::numeric_limits<uint64_t>::max());
@@ -67,8 +70,7 @@ sim::RunOptions run_options_from(const Arguments& arguments, FileSystem& files) 
 
 // Everything that decides the outcome on one world, but for the schedule.
 std::vector<std::string> replay_of(const Arguments& arguments, const sim::Scenario& scenario) {
-  const std::string path = (scenario.path.starts_with('-') ? "./" : "") + scenario.path;
-  std::vector<std::string> words = {"run",     path,
+  std::vector<std::string> words = {"run",     sim::path_argument(scenario.path),
                                     "--world", std::to_string(scenario.world_size),
                                     "--seed",  std::to_string(scenario.seed)};
   for (const char* flag : {"--set", "--steps", "--data", "--load", "--backend", "--device",
@@ -99,6 +101,11 @@ void require_saveable(const Arguments& arguments, const std::string& directory,
   }
 }
 
+bool may_fail_after_passing(const Arguments& arguments) {
+  return arguments.has("--as") || arguments.has("--require") ||
+         arguments.has("--warnings-as-errors");
+}
+
 // Runs each world in turn, and keeps the record of the schedule that the report is about.
 class Sweep {
  public:
@@ -109,6 +116,8 @@ class Sweep {
         files_(console),
         options_(run_options_from(arguments, files_)) {
     options_.job = console.job;
+    if (arguments.has("--html")) options_.capture = sim::Capture::Excerpt;
+    if (arguments.has("--trace")) options_.capture = sim::Capture::Whole;
     if (const auto peer = arguments.text("--as")) {
       require_choice("library", *peer, sim::targets::peer_names());
     }
@@ -123,14 +132,17 @@ class Sweep {
     const auto start = std::chrono::steady_clock::now();
     Progress progress(console_);
     sim::RunReport report{scenario.path, options_.metadata_only, scenario.world_size};
-    report.import_notes = sim::import_notes_of(scenario);
+    report.import_notes = import_notes_of(scenario);
     for (const std::int32_t size : world_sizes) {
       const sim::Scenario resized = sim::with_world(scenario, size);
       const std::string place = fmt::format("world {} of {}: {}", report.worlds.size() + 1,
                                             world_sizes.size(), shardsim::counted(size, "rank"));
+      may_show_a_pass_ = may_fail_after_passing(arguments_) || size == scenario.world_size ||
+                         size == world_sizes.back();
       report.worlds.push_back(run_world(
           [&](std::uint64_t seed) { return run_schedule(resized, seed, place, progress); },
           demands_, replay_of(arguments_, resized)));
+      if (arguments_.has("--html")) drop_unshown_captures(report);
       if (options_.job != nullptr && options_.job->has_failed()) break;
     }
     report.seconds =
@@ -153,35 +165,15 @@ class Sweep {
     file.commit();
   }
 
-  /// The reported schedule again without the unfused reference, whose work would hide how the
-  /// model's overlaps.
-  [[nodiscard]] std::vector<sim::TimelineSpan> timeline(const sim::Scenario& scenario,
-                                                        const sim::RunResult& reported) const {
-    std::vector<sim::TimelineSpan> spans;
-    sim::RunOptions options = options_;
-    options.schedule_seed = reported.schedule_seed;
-    options.runs_unfused = false;
-    options.checkpoint.save = {};
-    options.timeline = &spans;
-    static_cast<void>(sim::run_scenario(sim::with_world(scenario, reported.world_size), options));
-    return spans;
-  }
-
-  [[nodiscard]] std::string html(const sim::Scenario& scenario,
-                                 const sim::RunReport& report) const {
-    Progress progress(console_);
-    sim::RunOptions options = options_;
-    options.on_step = [&](std::int64_t step) {
-      progress.update([&] { return fmt::format("drawing the page: step {}", step + 1); });
-    };
-    return sim::run_html(report, scenario, options, console_.program);
-  }
-
  private:
   sim::RunResult run_schedule(const sim::Scenario& scenario, std::uint64_t seed,
                               const std::string& place, Progress& progress) {
     sim::RunOptions options = options_;
     options.schedule_seed = seed;
+    // Of the schedules that pass, a page shows the first. A trace may be of one whose digest
+    // differs.
+    options.captures_a_pass =
+        arguments_.has("--trace") || (may_show_a_pass_ && seed == demands_.first_schedule_seed);
     record_ = {};
     if (arguments_.has("--record")) options.record = &record_;
     // After --load, steps are not numbered from 0.
@@ -198,7 +190,7 @@ class Sweep {
       ++loaded_count;
       progress.update(describe);
     };
-    progress.update(describe);  // A run of metadata only deals no step.
+    progress.update(describe);  // A run of metadata only takes no step.
     if (target_) return target_->run(scenario, options);
     sim::RunResult result = sim::run_scenario(scenario, options);
     if (const auto peer = arguments_.text("--as")) {
@@ -212,6 +204,8 @@ class Sweep {
   Demands demands_;
   ReportingFiles files_;
   sim::RunOptions options_;
+  bool may_show_a_pass_ =
+      true;  ///< The page may show the timeline of the current world if it passes.
   sim::Record record_;
   std::optional<sim::targets::Target> target_;
 };
@@ -220,6 +214,25 @@ bool reads_data_once(const Arguments& arguments, const sim::Scenario& scenario,
                      std::size_t world_count) {
   return world_count == 1 && !scenario.checkpoint && !arguments.has("--schedules") &&
          !arguments.has("--trace") && !arguments.has("--as") && !uses_processes(arguments);
+}
+
+std::vector<Json> drawings_of(const sim::RunReport& report, const sim::Scenario& scenario) {
+  const std::vector<const sim::WorldReport*> captured = worlds_with_captures(report);
+  std::vector<Json> drawings;
+  std::int64_t drawn_count = 0;
+  std::int64_t table_ranks = 0;
+  for (const sim::WorldReport& world : report.worlds) {
+    const sim::RunResult& result = world.result;
+    Json& drawing = drawings.emplace_back();
+    table_ranks += result.world_size * count_of(result.verdict.tables);
+    const bool has_capture = std::ranges::count(captured, &world) > 0;
+    if (has_capture || (++drawn_count < kMostWorldsDrawn && table_ranks <= kMostTableRanksDrawn)) {
+      const sim::Scenario resized = sim::with_world(scenario, result.world_size);
+      drawing = sim::published_drawing(result.verdict, sim::plan_behind(result.verdict, resized));
+    }
+    if (has_capture) sim::html::add_capture(result, drawing);
+  }
+  return drawings;
 }
 
 ExitStatus execute_run(const Arguments& arguments, Console& console) {
@@ -262,18 +275,16 @@ ExitStatus execute_run(const Arguments& arguments, Console& console) {
 
   const sim::RunReport report = sweep.run(scenario, world_sizes);
   if (record_file) sim::write_record(sweep.record(), *record_file);
-  if (trace_file) sim::write_trace(sweep.timeline(scenario, report.worlds[0].result), *trace_file);
+  if (trace_file) sim::write_trace(report.worlds[0].result.captured.timeline, *trace_file);
   if (script_file && !report.worlds[0].result.verdict.findings.empty())
     sweep.write_script(*script_file);
-  junit.write(sim::run_junit(report, console.program));
-  if (html) html.write(sweep.html(scenario, report));
-  if (arguments.has("--json")) {
-    console.out << sim::run_json(report);
-  } else {
-    sim::Page page(console.out_style);
-    sim::add_run_report(page, report, console.program);
-    console.out << page.text();
-  }
+  sim::RunDocument document = sim::document_of(report, /*lists_tables=*/arguments.has("--json"));
+  if (junit) junit.write(sim::run_junit(document, console.program));
+  if (html)
+    html.write(sim::html::run_page(document, drawings_of(report, scenario), console.program));
+  print_result(
+      arguments, console, [&] { return std::move(document.json); },
+      [&](sim::Page& page) { sim::add_run_report(page, document, console.program); });
   return exit_status_of(report.judgement());
 }
 
@@ -330,6 +341,19 @@ Command run_command() {
                         {"--trace", "FILE",
                          "Write a Chrome trace of ranks, streams and collectives, for Perfetto"}),
           },
+      .examples = {{"Verify a model on every world size from 1 to 8",
+                    "run model.toml --world 1..8"},
+                   {"Look for races in a pipeline",
+                    "run model.toml --set pipeline=prefetch --schedules 20"},
+                   {"Use your own samples, and get a page to look at",
+                    "run model.toml --data ratings.csv --html run.html"},
+                   {"Check only the layout of a world too large to run",
+                    "run model.toml --world 512 --metadata-only"},
+                   {"Run on real processes", "run model.toml --backend mpi --world 2"},
+                   {"Learn whether TorchRec is known to get this model wrong",
+                    "run model.toml --as torchrec"},
+                   {"Judge real TorchRec", "run model.toml --target torchrec"}},
+      .memory_remedy = "Use fewer ranks, fewer steps or a smaller batch_size, or --metadata-only.",
       .execute = execute_run};
 }
 

@@ -13,16 +13,14 @@ namespace {
 // A result that depends on the schedule has an unordered access behind it, whether or not the
 // vector clocks saw one.
 void fail_for_digest(sim::RunResult& result, const sim::RunResult& first) {
-  const std::string check = "happens-before";
   result.ok = false;
-  result.verdict.findings.push_back(
-      {check, fmt::format("the result depends on the schedule: schedule seed {} gives digest {}, "
-                          "schedule seed {} gives {}",
-                          first.schedule_seed, shardsim::as_digest(first.verdict.digest),
-                          result.schedule_seed, shardsim::as_digest(result.verdict.digest))});
-  for (sim::CheckResult& each : result.verdict.checks) {
-    if (each.name == check) each.status = sim::CheckStatus::Fail;
-  }
+  result.captured.remark = "No single timeline shows that two schedules disagree.";
+  result.verdict.fail(sim::checks::Check::HappensBefore,
+                      {.message = fmt::format(
+                           "the result depends on the schedule: schedule seed {} gives digest {}, "
+                           "schedule seed {} gives {}",
+                           first.schedule_seed, shardsim::as_digest(first.verdict.digest),
+                           result.schedule_seed, shardsim::as_digest(result.verdict.digest))});
 }
 
 std::vector<std::string> unmet_demands(const sim::RunResult& result, const Demands& demands) {
@@ -69,6 +67,26 @@ sim::WorldReport run_world(const ScheduleRunner& run, const Demands& demands,
   report.replay.push_back(digests_differ ? std::to_string(report.schedule_count)
                                          : std::to_string(report.result.schedule_seed));
   return report;
+}
+
+std::vector<const sim::WorldReport*> worlds_with_captures(const sim::RunReport& report) {
+  constexpr std::size_t kMostWorlds = 4;
+  std::vector<const sim::WorldReport*> worlds;
+  std::set<std::string_view> checks;
+  for (const sim::WorldReport& world : report.worlds) {
+    const std::size_t known_count = checks.size();
+    for (const sim::Finding& finding : world.result.verdict.findings) checks.insert(finding.check);
+    if (checks.size() > known_count && worlds.size() < kMostWorlds) worlds.push_back(&world);
+  }
+  if (worlds.empty()) worlds.push_back(&report.world_to_show());
+  return worlds;
+}
+
+void drop_unshown_captures(sim::RunReport& report) {
+  const std::vector<const sim::WorldReport*> shown = worlds_with_captures(report);
+  for (sim::WorldReport& world : report.worlds) {
+    if (std::ranges::count(shown, &world) == 0) world.result.captured = sim::RunCapture();
+  }
 }
 
 }  // namespace shardsim::cli

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "shardsim/report/run_report.h"
+#include "shardsim/report/document.h"
 
 // What `run` asks of one world size beyond the checks of a single run.
 namespace shardsim::cli {
@@ -24,5 +24,12 @@ using ScheduleRunner = std::function<sim::RunResult(std::uint64_t)>;
 /// holds the result to the demands. `replay` gets the flags that choose the schedule.
 [[nodiscard]] sim::WorldReport run_world(const ScheduleRunner& run, const Demands& demands,
                                          std::vector<std::string> replay);
+
+/// The worlds whose timelines a page shows: the first to fail each check, up to a few, or if none
+/// fails the one that the terminal maps. Adding a world never brings an earlier one back in.
+[[nodiscard]] std::vector<const sim::WorldReport*> worlds_with_captures(
+    const sim::RunReport& report);
+/// Frees the captures of the others, so that a sweep's memory does not grow with them.
+void drop_unshown_captures(sim::RunReport& report);
 
 }  // namespace shardsim::cli

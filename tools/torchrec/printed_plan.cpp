@@ -9,11 +9,33 @@
 
 #include "shardsim/core/error.h"
 #include "shardsim/core/text.h"
+#include "shardsim/report/cover_flaws.h"
 
 namespace shardsim::sim::targets {
 namespace {
 
 constexpr std::int64_t kMostBrokenLinesTold = 5;
+
+std::string harm_of(const Flaw& flaw, const PrintedTable& table) {
+  if (flaw.kind == Flaw::Kind::Gap) return "a gap: no shard holds them";
+  if (flaw.kind == Flaw::Kind::Beyond) return "beyond the size that the statistics give";
+  const PrintedShard& first = table.shards[flaw.shards[0]];
+  const PrintedShard& second = table.shards[flaw.shards[1]];
+  return fmt::format("an overlap: ranks {} and {} both hold them (lines {} and {})",
+                     first.tile.rank, second.tile.rank, first.name.line, second.name.line);
+}
+
+/// The gaps and overlaps among the shards, a few at most, as sentences.
+std::vector<std::string> gaps_and_overlaps(const PrintedTable& table) {
+  std::vector<std::string> sentences;
+  for (const Flaw& flaw : flaws_of(table.tiles(), table.global_size)) {
+    sentences.push_back(fmt::format("rows {} to {}, columns {} to {} are {}", flaw.rows.begin,
+                                    flaw.rows.end - 1, flaw.columns.begin, flaw.columns.end - 1,
+                                    harm_of(flaw, table)));
+  }
+  if (sentences.size() > kMostFlawsTold) sentences.back() = "it has more gaps or overlaps";
+  return sentences;
+}
 
 class PlanAssembly {
  public:
@@ -109,7 +131,9 @@ class PlanAssembly {
 
   void fail(const PrintedTable& table, const std::string& message) {
     plan_.findings.push_back(
-        {.check = "exact-cover", .message = about(table, message), .table = table.name.table});
+        {.check = std::string(checks::name_of_check(checks::Check::ExactCover)),
+         .message = about(table, message),
+         .table = table.name.table});
   }
 
   static std::string about(const PrintedTable& table, const std::string& message) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -19,6 +20,12 @@ struct PrintedTable {
   std::optional<std::vector<Rank>> ranks;
   std::optional<std::array<std::int64_t, 2>> global_size;
   std::vector<PrintedShard> shards;
+
+  [[nodiscard]] std::vector<Tile> tiles() const {
+    std::vector<Tile> all(shards.size());
+    std::ranges::transform(shards, all.begin(), &PrintedShard::tile);
+    return all;
+  }
 };
 
 /// Something that an import had to assume, or could not use.
@@ -42,9 +49,5 @@ struct PrintedPlan {
 /// than is given.
 [[nodiscard]] PrintedPlan make_printed_plan(const PrintedRows& rows, const std::string& path,
                                             std::optional<std::int32_t> world_size);
-
-/// The gaps and overlaps among the shards, a few at most, as sentences. Without a size, a gap
-/// counts only where a shard follows it.
-[[nodiscard]] std::vector<std::string> gaps_and_overlaps(const PrintedTable& table);
 
 }  // namespace shardsim::sim::targets

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "shardsim/os/json_values.h"
 #include "shardsim/report/page.h"
 #include "tools/torchrec/printed_plan.h"
 
@@ -7,5 +8,8 @@ namespace shardsim::sim {
 
 /// The tables, the shard map of those whose size is known, and all that was assumed or dropped.
 void add_printed_plan_report(Page& page, const targets::PrintedPlan& plan);
+[[nodiscard]] Json printed_plan_json(const targets::PrintedPlan& plan);
+[[nodiscard]] std::string printed_plan_html(const targets::PrintedPlan& plan,
+                                            std::string_view program);
 
 }  // namespace shardsim::sim

@@ -5,7 +5,7 @@
 #include "shardsim/core/text.h"
 #include "shardsim/verify/memory_need.h"
 #include "tools/cli/backend.h"
-#include "tools/cli/commands.h"
+#include "tools/cli/command.h"
 #include "tools/cli/console.h"
 #include "tools/cli/memory_check.h"
 #include "tools/cli/reporting_files.h"
@@ -99,8 +99,7 @@ sim::TrainingResult train_with_progress(const sim::TrainingJob& job, sim::Traini
   options.on_progress = [&](const sim::TrainingProgress& progress) {
     bar.update([&] { return sim::training_progress_line(job, progress); });
   };
-  if (console.job != nullptr) return sim::train_on_processes(*console.job, job, options);
-  return sim::train_simulated(job, options);
+  return sim::run_training(job, options, 0, sim::backend_of(console.job));
 }
 
 ExitStatus execute_train(const Arguments& arguments, Console& console) {
@@ -113,15 +112,13 @@ ExitStatus execute_train(const Arguments& arguments, Console& console) {
     return *status;
   }
   const sim::TrainingResult result = train_with_progress(job, options, console);
-  const sim::TrainingSite site{console.job != nullptr ? console.job->backend() : "sim",
+  const sim::TrainingSite site{sim::backend_of(console.job).name(),
                                sim::name_of_device(options.device)};
-  if (arguments.has("--json")) {
-    console.out << sim::training_json(job, site, result);
-    if (result.divergence) console.err << sim::divergence_message(*result.divergence) << "\n";
-  } else {
-    sim::Page page(console.out_style);
-    sim::add_training_report(page, job, site, result);
-    console.out << page.text();
+  print_result(
+      arguments, console, [&] { return sim::training_json(job, site, result); },
+      [&](sim::Page& page) { sim::add_training_report(page, job, site, result); });
+  if (arguments.has("--json") && result.divergence) {
+    console.err << sim::divergence_message(*result.divergence) << "\n";
   }
   return exit_status_of(sim::judgement_of(job, result));
 }
@@ -150,6 +147,13 @@ Command train_command() {
                     backend_flag(),
                     timeout_flag(),
                     device_flag()},
+          .examples = {{"Train for three epochs", "train model.toml --data ratings.csv --epochs 3"},
+                       {"Log for TensorBoard, and save after each epoch",
+                        "train model.toml --data ratings.csv --logdir runs/first --save saved"},
+                       {"Go on from there, on four ranks",
+                        "train model.toml --data ratings.csv --load saved --world 4"}},
+          .memory_remedy =
+              "Use fewer ranks, a smaller batch_size or model.shuffle_buffer, or smaller tables.",
           .execute = execute_train};
 }
 

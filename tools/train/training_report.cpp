@@ -7,9 +7,9 @@
 #include "shardsim/core/text.h"
 #include "shardsim/os/json_values.h"
 #include "shardsim/report/data_summary.h"
-#include "shardsim/report/json.h"
+#include "shardsim/report/document.h"
 #include "shardsim/report/remap_figures.h"
-#include "shardsim/report/verdict_lines.h"
+#include "shardsim/report/terminal.h"
 #include "shardsim/verify/unchecked.h"
 
 namespace shardsim::sim {
@@ -121,7 +121,7 @@ void add_training_report(Page& page, const TrainingJob& job, const TrainingSite&
   page.line({{fmt::format("samples: {} to train on, {} held out, {} a step",
                           with_commas(job.training_samples), with_commas(job.held_out_samples),
                           with_commas(job.global_batch_size))}});
-  add_data_summary(page, job.data);
+  add_data_summary(page, data_summary_json(job.data));
   if (!result.epochs.empty()) {
     std::vector<TextRow> rows = {title_row({"epoch", "samples", "train loss", "eval loss",
                                             "eval AUC", "eval NE", "unique ids per rank"},
@@ -146,13 +146,8 @@ void add_training_report(Page& page, const TrainingJob& job, const TrainingSite&
   }
 }
 
-std::string training_json(const TrainingJob& job, const TrainingSite& site,
-                          const TrainingResult& result) {
-  const Judgement judgement = judgement_of(job, result);
-  Json json = {{"format", kJsonFormat},
-               {"ok", judgement == Judgement::Pass},
-               {"verdict", name_of_judgement(judgement)},
-               {"scenario", job.scenario.path},
+Json training_json(const TrainingJob& job, const TrainingSite& site, const TrainingResult& result) {
+  Json json = {{"scenario", job.scenario.path},
                {"world_size", job.scenario.world_size},
                {"seed", job.scenario.seed},
                {"backend", site.backend},
@@ -171,7 +166,7 @@ std::string training_json(const TrainingJob& job, const TrainingSite& site,
                           {"message", divergence_message(*result.divergence)}};
   }
   for (const EpochResult& epoch : result.epochs) json["epochs"].push_back(epoch_json(job, epoch));
-  return json_line(json) + "\n";
+  return json_document(judgement_of(job, result), std::move(json));
 }
 
 std::string divergence_message(TrainingPosition position) {

@@ -4,6 +4,7 @@
 #include <string>
 
 #include "shardsim/checks/verdict.h"
+#include "shardsim/os/json_values.h"
 #include "shardsim/report/page.h"
 #include "tools/train/training.h"
 
@@ -22,8 +23,8 @@ void add_training_report(Page& page, const TrainingJob& job, const TrainingSite&
                          const TrainingResult& result);
 
 /// The document of `train --json`.
-[[nodiscard]] std::string training_json(const TrainingJob& job, const TrainingSite& site,
-                                        const TrainingResult& result);
+[[nodiscard]] Json training_json(const TrainingJob& job, const TrainingSite& site,
+                                 const TrainingResult& result);
 
 /// Says where training diverged, and what to try.
 [[nodiscard]] std::string divergence_message(TrainingPosition position);

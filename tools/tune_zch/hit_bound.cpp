@@ -7,7 +7,7 @@
 // cannot be found greedily. But any packing's worth is the number of its stays worth at least 1,
 // plus those worth at least 2, and so on. Packing each such layer on its own can only give more.
 
-#include "tools/tune_zch/hit_bound.h"
+#include "tools/tune_zch/trial.h"
 
 #include <algorithm>
 #include <map>

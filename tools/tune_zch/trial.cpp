@@ -69,8 +69,8 @@ void replay(const IdStream& stream, const Options& options, Trial& trial) {
   std::vector<std::int64_t> rows;
   const double start = thread_cpu_seconds();
   stream.for_each_step([&](std::int64_t step, const std::vector<std::int64_t>& ids) {
-    // Samples are dealt rank by rank, so the file's order is also that of the sources.
-    for (const std::int64_t id : ids) shards[router.home_of(id).row_shard].ids.push_back(id);
+    // Samples are split among the ranks in order, so the file's order is also that of the sources.
+    for (const std::int64_t id : ids) shards[router.row_shard_of(id)].ids.push_back(id);
     RemapCounts counts;
     for (std::size_t p = 0; p < shards.size(); ++p) {
       ReplayedShard& shard = shards[p];

@@ -1,9 +1,6 @@
-#include <ostream>
-
-#include "shardsim/report/html/html_report.h"
 #include "shardsim/scenario/scenario.h"
 #include "tools/cli/backend.h"
-#include "tools/cli/commands.h"
+#include "tools/cli/command.h"
 #include "tools/cli/console.h"
 #include "tools/cli/data_flags.h"
 #include "tools/cli/output_file.h"
@@ -43,13 +40,9 @@ ExitStatus execute_tune_zch(const Arguments& arguments, Console& console) {
   }();
   scenario.write(sim::tuning::scenario_toml(tuning));
   if (html) html.write(sim::tuning_html(tuning));
-  if (arguments.has("--json")) {
-    console.out << sim::tuning_json(tuning);
-  } else {
-    sim::Page page(console.out_style);
-    sim::add_tuning_report(page, tuning);
-    console.out << page.text();
-  }
+  print_result(
+      arguments, console, [&] { return sim::tuning_json(tuning); },
+      [&](sim::Page& page) { sim::add_tuning_report(page, tuning); });
   return ExitStatus::Held;
 }
 
@@ -71,6 +64,13 @@ Command tune_zch_command() {
                 file_flag(FileRole::Output,
                           {"--out", "FILE", "Write the recommended scenario there too"}),
                 html_flag()},
+      .examples =
+          {{"Choose a size and an eviction policy for each column of ids",
+            "tune-zch ratings.csv --html tuning.html"},
+           {"Choose for a given size and world, and write the scenario",
+            "tune-zch ratings.csv --feature movie --slots 1024 --world 8 --out tuned.toml"}},
+      .memory_remedy =
+          "Memory follows the distinct ids: give a part of the file, or fewer --slots.",
       .execute = execute_tune_zch};
   for (Flag& flag : column_flags()) command.flags.push_back(std::move(flag));
   return command;

@@ -3,11 +3,15 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <sstream>
 
+#include "shardsim/core/names.h"
 #include "shardsim/core/text.h"
 #include "shardsim/report/data_summary.h"
+#include "shardsim/report/document.h"
+#include "shardsim/report/html/html_report.h"
 #include "shardsim/report/remap_figures.h"
 #include "shardsim/scenario/batches/data_file.h"
 #include "tools/tune_zch/advice.h"
@@ -186,6 +190,90 @@ void add_cautions(Page& page, const tuning::Tuning& tuning) {
   }
 }
 
+Json rate_or_null(std::int64_t count, const RemapCounts& counts) {
+  return counts.ids > 0 ? Json(rate_of(count, counts)) : Json();
+}
+
+Json trial_json(const tuning::Trial& trial) {
+  const ManagedCollisionConfig& config = trial.config;
+  const bool is_mch = trial.is(CollisionKind::Mch);
+  const bool has_ttl = !is_mch && config.eviction_policy != EvictionPolicy::None;
+  Json json = {{"kind", name_of(config.kind)},
+               {"eviction_policy", name_of(config.eviction_policy)},
+               {"eviction_interval", is_mch ? Json(config.eviction_interval) : Json()},
+               {"single_ttl", has_ttl ? Json(config.single_ttl) : Json()},
+               {"num_embeddings", trial.slots},
+               {"zch_size", trial.slots - config.mch_size},
+               {"mch_size", config.mch_size}};
+  if (config.input_hash_size > 0) json["input_hash_size"] = config.input_hash_size;
+  for (const auto& [name, rate] : named_rates(trial.whole)) json[name] = rate;
+  for (const auto& [name, count] : named_counts(trial.whole)) json[name] = count;
+  json["best_possible_hit_rate"] = rate_of(trial.bound.whole, trial.whole);
+  json["earlier_hit_rate"] = rate_or_null(trial.earlier.hits, trial.earlier);
+  json["later_hit_rate"] = rate_or_null(trial.later.hits, trial.later);
+  json["memory_bytes"] = trial.memory_bytes;
+  json["remap_seconds"] = trial.cpu_seconds;
+  json["ids_per_rank"] = trial.ids_per_rank;
+  Json& curve = json["hit_rate_over_time"];
+  for (const RemapCounts& stretch : trial.over_time)
+    curve.push_back(rate_or_null(stretch.hits, stretch));
+  return json;
+}
+
+Json tuned_feature_json(const tuning::FeatureTuning& tuned, const tuning::Options& options) {
+  const tuning::Trial& chosen = tuned.recommended();
+  Json json = {{"feature", tuned.feature},
+               {"ids", tuned.profile.id_count},
+               {"distinct_ids", tuned.profile.distinct_count},
+               {"unlimited_hit_rate", rate_of(tuned.unlimited.whole, chosen.whole)},
+               {"recommended", trial_json(chosen)},
+               {"confirmed", value_or_null(tuned.is_confirmed())},
+               {"plain_hashing_is_as_good", chosen.is(CollisionKind::Hash)},
+               {"candidates", array_of(tuned.trials, trial_json)}};
+  for (const tuning::SizeBound& size : tuned.sizes) {
+    json["best_possible"].push_back(
+        {{"num_embeddings", size.slots},
+         {"hit_rate", rate_of(size.bound.whole, chosen.whole)},
+         {"earlier_hit_rate", rate_or_null(size.bound.earlier, chosen.earlier)},
+         {"later_hit_rate", rate_or_null(size.bound.later, chosen.later)}});
+  }
+  const tuning::TorchRecTrials& torchrec = tuned.torchrec;
+  json["torchrec"] = {{"python", tuning::torchrec_module_of(torchrec.recommended(), options)},
+                      {"recommended", trial_json(torchrec.recommended())},
+                      {"with_default_input_hash_size", trial_json(torchrec.default_routing)},
+                      {"candidates", array_of(torchrec.trials, trial_json)}};
+  return json;
+}
+
+/// Four places tell rates apart, and take a third of the room of seventeen.
+void shorten_rates(Json& data) {
+  if (data.is_number_float()) data = std::round(data.get<double>() * 1e4) / 1e4;
+  if (!data.is_structured()) return;
+  for (Json& member : data) shorten_rates(member);
+}
+
+/// Only what the page draws of a feature.
+Json feature_for_page(Json feature, const tuning::FeatureTuning& tuned) {
+  Json trials = Json::array();
+  for (const Json& candidate : feature["candidates"]) {
+    const tuning::Trial& trial = tuned.trials[trials.size()];
+    Json data = {{"settings", tuning::settings_of(trial)}};
+    for (const char* key : {"kind", "num_embeddings", "hit_rate", "earlier_hit_rate",
+                            "later_hit_rate", "collision_rate", "memory_bytes"}) {
+      data[key] = candidate.at(key);
+    }
+    if (trial.slots == tuned.recommended().slots)
+      data["over_time"] = candidate.at("hit_rate_over_time");
+    trials.push_back(std::move(data));
+  }
+  feature["candidates"] = std::move(trials);
+  feature["recommended"] = tuned.chosen;
+  feature["torchrec"] = Json{{"python", feature["torchrec"]["python"]},
+                             {"hit_rate", feature["torchrec"]["recommended"]["hit_rate"]}};
+  shorten_rates(feature);
+  return feature;
+}
+
 }  // namespace
 
 void add_tuning_report(Page& page, const tuning::Tuning& tuning) {
@@ -203,7 +291,7 @@ void add_tuning_report(Page& page, const tuning::Tuning& tuning) {
                    with_commas(tuning.options.batch_size), with_commas(data.earlier_step_count),
                    with_commas(data.step_count - data.earlier_step_count))},
       0);
-  add_data_summary(page, data.summary);
+  add_data_summary(page, data_summary_json(data.summary));
   if (tuning.features.size() > kMostDetailedFeatures) {
     add_choices(page, tuning);
   } else {
@@ -211,6 +299,49 @@ void add_tuning_report(Page& page, const tuning::Tuning& tuning) {
   }
   add_settings(page, tuning);
   add_cautions(page, tuning);
+}
+
+Json tuning_json(const tuning::Tuning& tuning) {
+  const tuning::Replayed& data = tuning.data;
+  Json features = Json::array();
+  for (const tuning::FeatureTuning& tuned : tuning.features)
+    features.push_back(tuned_feature_json(tuned, tuning.options));
+  const auto widest = std::ranges::max_element(
+      tuning.features, {},
+      [](const tuning::FeatureTuning& tuned) { return tuned.profile.distinct_count; });
+  const Json& foremost = features[widest - tuning.features.begin()];
+  Json json = {{"file", tuning.options.paths.front()},
+               {"data", data_summary_json(data.summary)},
+               {"world_size", tuning.options.world_size},
+               {"batch_size", tuning.options.batch_size},
+               {"samples", data.sample_count},
+               {"steps", data.step_count},
+               {"earlier_steps", data.earlier_step_count},
+               {"sorted_by", text_or_null(data.sorted_by)},
+               {"scenario", tuning::scenario_toml(tuning)},
+               {"warnings", Json::array()}};
+  for (const tuning::Caution& caution : tuning::cautions_of(tuning)) {
+    json["warnings"].push_back({{"kind", caution.kind},
+                                {"feature", text_or_null(caution.feature)},
+                                {"message", caution.message}});
+  }
+  for (const char* key : {"feature", "recommended", "candidates"}) json[key] = foremost[key];
+  json["features"] = std::move(features);
+  return json_document(true, std::move(json));
+}
+
+std::string tuning_html(const tuning::Tuning& tuning) {
+  Page plain(Style{});
+  add_tuning_report(plain, tuning);
+  Json document = tuning_json(tuning);
+  for (const char* repeated : {"feature", "recommended", "candidates"}) document.erase(repeated);
+  Json& features = document["features"];
+  for (std::size_t i = 0; i < features.size(); ++i) {
+    features[i] = feature_for_page(std::move(features[i]), tuning.features[i]);
+  }
+  return html::page_of(std::move(document),
+                       {{"command", "tune-zch"}, {"subject", name_of_data(tuning.options.paths)}},
+                       plain);
 }
 
 }  // namespace shardsim::sim

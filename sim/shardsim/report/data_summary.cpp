@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "shardsim/core/text.h"
-#include "shardsim/os/json_values.h"
+#include "shardsim/report/document.h"
 
 namespace shardsim::sim {
 namespace {
@@ -22,6 +22,18 @@ std::string some_columns(const std::vector<std::string>& names) {
   if (names.size() <= kMostColumnsNamed) return joined(names, ", ");
   return fmt::format("{}, ..., {} ({} in all)", joined(std::span(names).first(3), ", "),
                      names.back(), with_commas(count_of(names)));
+}
+
+FeatureSummary feature_in(const Json& json) {
+  FeatureSummary feature;
+  json.at("name").get_to(feature.name);
+  json.at("kind").get_to(feature.kind);
+  feature.weights = text_or_empty(json.at("weights"));
+  json.at("ids").get_to(feature.id_count);
+  json.at("shortest_bag").get_to(feature.shortest_bag);
+  json.at("longest_bag").get_to(feature.longest_bag);
+  json.at("wrapped_ids").get_to(feature.wrapped_count);
+  return feature;
 }
 
 /// Features that were read alike, which share a line.
@@ -83,29 +95,37 @@ std::string wrapped_text(std::vector<FeatureSummary> features) {
 
 }  // namespace
 
-void add_data_summary(Page& page, const DataSummary& summary) {
+void add_data_summary(Page& page, const Json& data) {
+  if (data.is_null()) return;
   const auto add = [&](const char* title, const std::string& text, Tone tone = Tone::Plain) {
     if (!text.empty()) page.paragraph({fmt::format("{:<10}", title), Tone::Quiet}, {text, tone}, 2);
   };
-  const char* layout = summary.format == FileFormat::Criteo      ? ", in Criteo's layout"
-                       : summary.format == FileFormat::MovieLens ? ", in MovieLens's layout"
-                                                                 : "";
-  page.heading("Data", fmt::format("{} {} read from {}: {}{}", with_commas(summary.row_count),
-                                   summary.row_count == 1 ? "row" : "rows",
-                                   counted(summary.file_count, "file"), summary.encoding, layout));
-  add("header", summary.header.empty() ? "none" : some_columns(summary.header));
-  const std::vector<FeatureGroup> groups = groups_of(summary.features);
-  std::int64_t left_count = count_of(summary.features);
+  const auto columns = [&](const char* key) {
+    return some_columns(data.at(key).get<std::vector<std::string>>());
+  };
+  const char* layout = data.at("layout") == "criteo"      ? ", in Criteo's layout"
+                       : data.at("layout") == "movielens" ? ", in MovieLens's layout"
+                                                          : "";
+  const auto rows = data.at("rows").get<std::int64_t>();
+  page.heading(
+      "Data", fmt::format("{} {} read from {}: {}{}", with_commas(rows), rows == 1 ? "row" : "rows",
+                          counted(data.at("files").get<std::int64_t>(), "file"),
+                          text_or_empty(data.at("encoding")), layout));
+  add("header", data.at("header").empty() ? "none" : columns("header"));
+  std::vector<FeatureSummary> features;
+  for (const Json& feature : data.at("features")) features.push_back(feature_in(feature));
+  const std::vector<FeatureGroup> groups = groups_of(features);
+  std::int64_t left_count = count_of(features);
   for (std::size_t i = 0; i < std::min(groups.size(), kMostFeatureGroups); ++i) {
     add(i == 0 ? "features" : "", group_text(groups[i]));
     left_count -= count_of(groups[i].names);
   }
   if (left_count > 0) add("", fmt::format("and {} more, which --json lists", left_count));
-  add("wrapped", wrapped_text(summary.features), Tone::Caution);
-  add("label", summary.label);
-  add("dense", some_columns(summary.dense) +
-                   (summary.dense_are_counts && !summary.dense.empty() ? ", as log(1 + x)" : ""));
-  add("not used", some_columns(summary.unused));
+  add("wrapped", wrapped_text(features), Tone::Caution);
+  add("label", text_or_empty(data.at("label")));
+  const bool are_counts = data.at("dense_are_counts") == true && !data.at("dense").empty();
+  add("dense", columns("dense") + (are_counts ? ", as log(1 + x)" : ""));
+  add("not used", columns("unused"));
 }
 
 Json data_summary_json(const DataSummary& summary) {

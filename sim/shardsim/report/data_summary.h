@@ -1,12 +1,15 @@
 #pragma once
 
+#include "shardsim/os/json_values.h"
 #include "shardsim/readers/sample_reader.h"
 #include "shardsim/report/page.h"
 
 namespace shardsim::sim {
 
-/// How the data was understood, in a few lines however many columns it has. json_values.h declares
-/// `data_summary_json`, which leaves nothing out.
-void add_data_summary(Page& page, const DataSummary& summary);
+/// What every document has under "data": how the files were understood.
+[[nodiscard]] Json data_summary_json(const DataSummary& summary);
+
+/// The same in a few lines, however many columns there are. It adds nothing for null.
+void add_data_summary(Page& page, const Json& data);
 
 }  // namespace shardsim::sim

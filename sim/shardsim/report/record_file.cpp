@@ -5,7 +5,7 @@
 #include <cmath>
 #include <span>
 
-#include "shardsim/report/json.h"
+#include "shardsim/report/document.h"
 
 namespace shardsim::sim {
 namespace {
@@ -66,7 +66,7 @@ class RecordWriter {
     }
   }
 
-  void put(const std::string& text) { pending_ += json_string(text); }
+  void put(const std::string& text) { pending_ += json_line(text); }
   void put(std::int64_t value) { pending_ += std::to_string(value); }
 
   void put(float value) {

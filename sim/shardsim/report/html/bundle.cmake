@@ -41,10 +41,12 @@ file(WRITE ${OUTPUT}.html "${page}")
 
 file(READ ${OUTPUT}.html bytes HEX)
 string(REGEX REPLACE "(..)" "0x\\1," bytes "${bytes}")
-file(WRITE ${OUTPUT}.cpp "#include \"shardsim/report/html/page_template.h\"
+file(WRITE ${OUTPUT}.cpp "#include <string_view>
 
-std::string_view shardsim::sim::html::page_template() {
+namespace shardsim::sim::html {
+std::string_view page_template() {
   static const unsigned char kBytes[] = {${bytes}};
   return {reinterpret_cast<const char*>(kBytes), sizeof(kBytes)};
+}
 }
 ")

@@ -2,34 +2,26 @@
 
 #include <string>
 #include <string_view>
+#include <vector>
 
-#include "shardsim/report/run_report.h"
-#include "tools/plan/plan_report.h"
+#include "shardsim/report/document.h"
+#include "shardsim/report/page.h"
 
-// The pages of --html. Each holds its data as JSON, which the scripts in assets/ draw, and the
-// terminal's report for a viewer that runs no script. Replay commands start with `program`.
-namespace shardsim::sim {
+// The pages of --html. Each holds its command's document, which the scripts in assets/ draw, and
+// the terminal's report for a viewer that runs no script. Replay commands start with `program`.
+namespace shardsim::sim::html {
 
-struct FuzzReport;
-namespace fuzz {
-struct CampaignOptions;
-}
-namespace targets {
-struct PrintedPlan;
-}
-namespace tuning {
-struct Tuning;
-}
+/// assets/page.html with its style and its script. bundle.cmake writes the definition.
+[[nodiscard]] std::string_view page_template();
 
-/// Runs a few of the worlds again for their timelines, with `options`, and saves nothing.
-[[nodiscard]] std::string run_html(const RunReport& report, const Scenario& scenario,
-                                   const RunOptions& options, std::string_view program);
-[[nodiscard]] std::string plan_html(const PlanReport& report);
-[[nodiscard]] std::string printed_plan_html(const targets::PrintedPlan& plan,
-                                            std::string_view program);
-/// Runs each shrunk failure again, in a worker.
-[[nodiscard]] std::string fuzz_html(const FuzzReport& report, const fuzz::CampaignOptions& options,
-                                    std::string_view program);
-[[nodiscard]] std::string tuning_html(const tuning::Tuning& tuning);
+/// `extras` is what only the page needs: its "command" and "subject" at least.
+[[nodiscard]] std::string page_of(Json document, Json extras, const Page& plain);
 
-}  // namespace shardsim::sim
+/// An element of "runs" with its drawing, and as many of its findings as a page has room for.
+[[nodiscard]] Json drawn_run(const Json& run, Json drawing, std::string_view program);
+
+/// `drawings` has one for each run, which may be null.
+[[nodiscard]] std::string run_page(const RunDocument& document, std::vector<Json> drawings,
+                                   std::string_view program);
+
+}  // namespace shardsim::sim::html

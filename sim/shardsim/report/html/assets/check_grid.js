@@ -2,9 +2,6 @@
 
 const CHECK_STATUSES = ['pass', 'fail', 'skipped'];
 
-const checksOf = (world) => world.checks.map(([name, status, compared, exact, bounded, inconclusive, reason]) =>
-  ({ name, status: CHECK_STATUSES[status], compared, exact, bounded, inconclusive, reason }));
-
 function checkCell(world, check, reveal) {
   const finding = world.findings.find((each) => each.check === check.name);
   const tip = () => [
@@ -24,7 +21,7 @@ function checkDetail(results) {
 }
 
 function checkGrid(worlds, reveal) {
-  const columns = worlds.map(checksOf);
+  const columns = worlds.map((world) => world.checks);
   const rows = columns[0].map(({ name }, i) => {
     const results = columns.map((checks) => checks[i]);
     const compared = sum(results.map((result) => result.compared));

@@ -5,8 +5,8 @@ const FINDINGS_PER_PAGE = 4;
 /** Gives each finding the number of its topic. A world with a timeline tells it best. */
 function topicsOf(worlds) {
   const topics = new Map();
-  const staged = worlds.filter((world) => 'remark' in world);
-  for (const world of distinct([...staged, ...worlds])) {
+  const captured = worlds.filter((world) => 'remark' in world);
+  for (const world of distinct([...captured, ...worlds])) {
     const unmet = (world.unmet ?? []).map((message) => ({
       check: 'unmet requirement', message, ranks: [], step: -1, table: '',
     }));

@@ -32,7 +32,7 @@ function shrinkFigures(failure) {
 
 function failureCard(failure, index) {
   const number = index + 1;
-  const world = { findings: [], ...failure.world, replay: failure.replay };
+  const world = { findings: [], ...(failure.run && worldOf(failure.run)), replay: failure.replay };
   for (const finding of world.findings) finding.number = number;
   const finding = world.findings.find(({ check }) => check === failure.check) ??
     { number, check: failure.check, message: failure.message, ranks: [], step: -1, table: '' };
@@ -44,12 +44,12 @@ function failureCard(failure, index) {
     shrinkFigures(failure), failure.remark && note(`! ${failure.remark}`),
     failure.script && note("The target's own script is ", el('code', failure.script), '.'),
     disclosure('details.more-of', ['The scenario, ', el('code', failure.scenario)], () => copyable('TOML', failure.toml)),
-    failure.world ? disclosure('details.more-of', 'Its checks, shards, memory and timeline', asRun)
+    failure.run ? disclosure('details.more-of', 'Its checks, shards, memory and timeline', asRun)
       : note('It is not drawn, as running it again gave no answer.'));
 }
 
 function tallyCard(title, tallies, total, hue) {
-  const entries = Object.entries(tallies).sort((a, b) => a[1] - b[1]);
+  const entries = Object.entries(tallies).sort((a, b) => a[1] - b[1] || (a[0] < b[0] ? -1 : 1));
   return el('div.card.tallies', el('h3', title, chip(reachedOf(tallies).join(' of '))),
     el('dl', entries.map(([name, cases]) => [
       el('dt', name), el('dd', cases === 0 ? el('b.never', '! never') : meter(cases, total, commas(cases), hue)),
@@ -72,7 +72,7 @@ function fuzzPage(report) {
     fuzzVerdict(report), uncheckedList(report.unchecked), notCoveredList(report.not_covered),
     report.failures.length > 0 && section({ id: 'findings', title: 'Failures', remark: 'The first of each check.' },
       el('div.stack', report.failures.map(failureCard))),
-    dataSection(report.data), coverageSection(report),
+    dataSection(report.data_summary), coverageSection(report),
     skipped.length > 0 && section({ id: 'skipped', title: 'Skipped', remark: 'These cases prove nothing.' },
       el('div.card', dataTable(['cases>', 'reason'], skipped, ([reason, count]) => [commas(count), reason]))),
   ];

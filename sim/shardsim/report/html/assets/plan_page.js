@@ -5,7 +5,7 @@ function planFigures(world) {
   return [[commas(world.size), 'ranks'], [commas(world.tables.length), 'tables'], [commas(shardCount), 'shards']];
 }
 
-function estimateVerdict({ subject, world }) {
+function estimateVerdict({ subject }, world) {
   const { loads } = world;
   const headline = loads
     ? `The embeddings alone take an estimated ${duration(greatest(loads.milliseconds) / 1e3)} a step, and at most ${bytes(greatest(loads.device_bytes))} on a device`
@@ -16,7 +16,7 @@ function estimateVerdict({ subject, world }) {
   });
 }
 
-function printedVerdict({ subject, world }, topics) {
+function printedVerdict({ subject }, world, topics) {
   const checked = world.tables.filter((table) => table.is_checked).length;
   const [status, word, headline] = topics.length > 0
     ? ['fail', 'FAIL', `exact-cover, in ${counted(topics.length, 'table')}`]
@@ -26,12 +26,12 @@ function printedVerdict({ subject, world }, topics) {
 }
 
 function planPage(report) {
-  const { world } = report;
-  if (!report.assumed) return [estimateVerdict(report), worldSections(world, { hasTimeline: false })];
+  const world = worldOf(report);
+  if (!report.assumed) return [estimateVerdict(report, world), worldSections(world, { hasTimeline: false })];
   const topics = topicsOf([world]);
   const notes = ['assumed', 'dropped'].flatMap((kind) => report[kind].map((each) => ({ kind, ...each })));
   return [
-    printedVerdict(report, topics), findingSection(topics, [world]), warningList(warningsOf([world])),
+    printedVerdict(report, world, topics), findingSection(topics, [world]), warningList(warningsOf([world])),
     worldSections(world, { hasTimeline: false }),
     notes.length > 0 && section({ id: 'notes', title: 'Assumed and dropped', remark: 'What the text does not settle, and what could not be used.' },
       el('div.card', dataTable(['', 'field', 'why'], notes, ({ kind, field, message }) => [kind, el('code', field), message]))),

@@ -2,12 +2,12 @@
 
 const CHECK_WORDS = { pass: 'passed', fail: 'failed', skipped: 'skipped' };
 
-function runVerdict(report, topics, unchecked, warnings) {
-  const { worlds, verdict: status } = report;
-  const withStatus = (wanted) => worlds.filter((world) => world.status === wanted);
+function runVerdict(report, worlds, topics, unchecked, warnings) {
+  const status = report.verdict;
+  const withStatus = (wanted) => worlds.filter((world) => world.verdict === wanted);
   const sizesOf = (some) => onWorlds(some.map(({ size }) => size));
   const checks = distinct(topics.map(({ findings }) => findings[0].check));
-  const results = worlds.map(checksOf);
+  const results = worlds.map((world) => world.checks);
   const overall = results[0].map((_, i) => ['fail', 'pass', 'skipped'].find((wanted) => results.some((each) => each[i].status === wanted)));
   const tally = (wanted) => {
     const count = overall.filter((each) => each === wanted).length;
@@ -37,21 +37,21 @@ function worldChooser(worlds, first) {
   const body = el('div');
   const show = (world) => fill(body, worldSections(world, { hasTimeline: true }));
   const choice = el('select', { id: 'world', onchange: () => show(worlds[choice.selectedIndex]) },
-    worlds.map(({ size, status }) => el('option', `${SIGNS[status]} ${counted(size, 'rank')}`)));
+    worlds.map(({ size, verdict }) => el('option', `${SIGNS[verdict]} ${counted(size, 'rank')}`)));
   choice.selectedIndex = worlds.indexOf(first);
   show(first);
   return [worlds.length > 1 && el('label.chooser', 'The sections below show', choice), body];
 }
 
 function runPage(report) {
-  const { worlds } = report;
+  const worlds = report.runs.map(worldOf);
   const topics = topicsOf(worlds);
   const warnings = warningsOf(worlds);
   const unchecked = warningsOf(worlds, 'unchecked');
   const findings = findingSection(topics, worlds);
   return [
-    runVerdict(report, topics, unchecked, warnings), findings, uncheckedList(unchecked),
-    notCoveredList(report.not_covered), warningList(warnings), dataSection(report.data),
+    runVerdict(report, worlds, topics, unchecked, warnings), findings, uncheckedList(unchecked),
+    notCoveredList(report.not_covered), warningList(warnings), dataSection(report.data_summary),
     section({ id: 'checks', title: 'Checks', remark: 'By world size.' }, checkGrid(worlds, findings?.reveal)),
     worldChooser(worlds, worlds.find((world) => 'remark' in world)),
   ];

@@ -103,7 +103,7 @@ function tuningPage(report) {
     features.length > 1 && section({ id: 'features', title: 'Features', remark: 'Choose one to see its curves.' },
       el('div.card', dataTable(['feature', 'recommended', 'rows>', 'distinct ids>', 'hits', 'plain hashing>', 'on the later steps'], features, row, 'feature'))),
     warningList(report.warnings.map((warning) => ({ ...warning, where: warning.feature }))),
-    dataSection(report.data),
+    dataSection(report.data_summary),
     section({ id: 'scenario', title: 'Scenario', remark: 'The recommended tables, for run and train.' }, copyable('TOML', report.scenario)),
   ];
 }

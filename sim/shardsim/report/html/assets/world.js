@@ -1,5 +1,11 @@
 // The sections about one world: its shards, its ranks and its timeline.
 
+/** A run of the document joined with its drawing, and each finding with its place. */
+function worldOf({ drawing: drawn, findings = [], ...run }) {
+  const placed = findings.map((finding, i) => ({ ...finding, step: finding.step ?? -1, ...drawn.places?.[i] }));
+  return { ...run, ...drawn, size: run.world_size, findings: placed };
+}
+
 function describeWorld({ size, local_size: localSize, groups }) {
   return [
     counted(size, 'rank'),

@@ -9,7 +9,7 @@
 #include "shardsim/core/index.h"
 #include "shardsim/core/observer.h"
 
-namespace shardsim::sim::targets {
+namespace shardsim::sim {
 
 inline constexpr std::size_t kMostFlawsTold = 8;
 
@@ -28,4 +28,4 @@ struct Flaw {
 [[nodiscard]] std::vector<Flaw> flaws_of(std::span<const Tile> shards,
                                          std::optional<std::array<std::int64_t, 2>> size);
 
-}  // namespace shardsim::sim::targets
+}  // namespace shardsim::sim

@@ -1,9 +1,9 @@
-#include "shardsim/report/html/timeline_excerpt.h"
-
 #include <algorithm>
 #include <cstdlib>
 #include <map>
 #include <set>
+
+#include "shardsim/report/html/drawing.h"
 
 namespace shardsim::sim::html {
 namespace {
@@ -13,6 +13,15 @@ constexpr std::size_t kMostSpansDrawn = 4000;
 constexpr std::size_t kMostStallsDrawn = 8;
 constexpr std::int64_t kStepsBeforeFinding = 2;
 
+/// A collective that the run ended in.
+struct Stall {
+  std::string label;
+  std::int64_t step = -1;
+  std::vector<Rank> waiting;
+  std::vector<Rank> absent;
+};
+
+/// Those that someone is absent from come first.
 std::vector<Stall> stalls_in(std::span<const TimelineSpan> timeline) {
   std::map<std::int64_t, Stall> by_collective;
   for (const TimelineSpan& span : timeline) {
@@ -86,33 +95,69 @@ void keep_around(const Finding& finding, std::vector<TimelineSpan>& spans) {
   keep_near(marked != spans.end() ? marked->begin_ns : start_ns_of(spans, finding.step), spans);
 }
 
+/// Each span is [kind, rank, lane, stream, label, step, begin, end, state, is blamed, received
+/// bytes, awaited lane], with the two names as positions in "names".
+Json spans_drawing(std::span<const TimelineSpan> spans) {
+  std::vector<std::string> names;
+  const auto number_of = [&](const std::string& name) {
+    const auto number = std::ranges::find(names, name) - names.begin();
+    if (number == count_of(names)) names.push_back(name);
+    return number;
+  };
+  const Json rows = array_of(spans, [&](const TimelineSpan& span) -> Json {
+    const int state = span.is_finished ? 0 : span.has_begun ? 1 : 2;
+    return {static_cast<int>(span.kind),
+            span.rank,
+            span.lane,
+            number_of(span.stream),
+            number_of(span.label),
+            span.step,
+            span.begin_ns,
+            span.end_ns,
+            state,
+            span.is_blamed ? 1 : 0,
+            span.received_bytes,
+            span.awaited_lane};
+  });
+  return {{"names", names}, {"spans", rows}};
+}
+
+Json stall_drawing(const Stall& stall) {
+  return {{"label", stall.label},
+          {"step", stall.step},
+          {"waiting", stall.waiting},
+          {"absent", stall.absent}};
+}
+
 }  // namespace
 
-TimelineExcerpt excerpt_of(std::span<const TimelineSpan> timeline,
-                           std::span<const Finding> findings) {
-  if (timeline.empty()) return {};
+Json timeline_drawing(std::span<const TimelineSpan> timeline, std::span<const Finding> findings) {
   const Rank world_size = std::ranges::max(timeline, {}, &TimelineSpan::rank).rank + 1;
-  TimelineExcerpt excerpt{.stalls = stalls_in(timeline),
-                          .sent_bytes = std::vector<std::int64_t>(world_size),
-                          .received_bytes = std::vector<std::int64_t>(world_size)};
-  const std::set<Rank> ranks = ranks_to_draw(findings, excerpt.stalls, world_size);
+  const std::vector<Stall> stalls = stalls_in(timeline);
+  const std::set<Rank> ranks = ranks_to_draw(findings, stalls, world_size);
+  std::vector<TimelineSpan> spans;
+  std::vector<std::int64_t> sent_bytes(world_size);
+  std::vector<std::int64_t> received_bytes(world_size);
   for (const TimelineSpan& span : timeline) {
-    if (ranks.contains(span.rank)) excerpt.spans.push_back(span);
+    if (ranks.contains(span.rank)) spans.push_back(span);
     if (span.kind != SpanKind::Collective || span.step < 0) continue;
-    excerpt.sent_bytes[span.rank] += span.sent_bytes;
-    excerpt.received_bytes[span.rank] += span.received_bytes;
+    sent_bytes[span.rank] += span.sent_bytes;
+    received_bytes[span.rank] += span.received_bytes;
   }
-  // The final state is observed, and a pipeline finds no more batches, as of the step after the
-  // last.
-  excerpt.step_count = std::ranges::max(timeline, {}, &TimelineSpan::step).step;
-  const std::int64_t span_count = count_of(excerpt.spans);
-  if (findings.empty() || excerpt.spans.empty()) {
-    keep_near(0, excerpt.spans);
+  const std::int64_t span_count = count_of(spans);
+  if (findings.empty() || spans.empty()) {
+    keep_near(0, spans);
   } else {
-    keep_around(findings.front(), excerpt.spans);
+    keep_around(findings.front(), spans);
   }
-  excerpt.dropped_count = span_count - count_of(excerpt.spans);
-  return excerpt;
+  Json drawing = spans_drawing(spans);
+  // The last spans, in which the final state is observed, carry the number after the last step's.
+  drawing.update({{"steps", std::ranges::max(timeline, {}, &TimelineSpan::step).step},
+                  {"dropped", span_count - count_of(spans)},
+                  {"stalls", array_of(stalls, stall_drawing)},
+                  {"sent_bytes", sent_bytes},
+                  {"received_bytes", received_bytes}});
+  return drawing;
 }
 
 }  // namespace shardsim::sim::html

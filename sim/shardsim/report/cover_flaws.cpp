@@ -1,12 +1,12 @@
 // The columns are cut at every shard's edges, and each such band is followed down the rows.
-#include "tools/torchrec/cover_flaws.h"
+#include "shardsim/report/cover_flaws.h"
 
 #include <algorithm>
 #include <set>
 
 #include "shardsim/plan/arithmetic.h"
 
-namespace shardsim::sim::targets {
+namespace shardsim::sim {
 namespace {
 
 Range span_of(const Tile* shard, int axis) {
@@ -89,4 +89,4 @@ std::vector<Flaw> flaws_of(std::span<const Tile> shards,
   return search.flaws();
 }
 
-}  // namespace shardsim::sim::targets
+}  // namespace shardsim::sim

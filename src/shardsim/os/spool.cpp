@@ -82,7 +82,7 @@ void spool_standard_input() {
 }
 
 Spool::Spool()
-    : Spool(Workspace{.files = nullptr, .directory = temporary_folder(), .batch_size = 1 << 14}) {}
+    : Spool(Workspace{.files = nullptr, .directory = temporary_folder(), .batch_size = 2048}) {}
 
 Spool::Spool(Workspace workspace) : workspace_(std::move(workspace)) {}
 

@@ -47,8 +47,6 @@ struct Outcome {
   [[nodiscard]] bool ok() const { return check.empty(); }
 };
 
-using RankProgram = std::function<void(RankContext&)>;
-
 /// Runs `program` on every rank, and checks for deadlocks, mismatched collectives, races and
 /// operands on the wrong device. The message leaves the replay to whoever chose the run.
 [[nodiscard]] Outcome check_ranks_once(const RankProgram& program, const TestRun& run);

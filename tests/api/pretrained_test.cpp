@@ -1,8 +1,9 @@
 #include "shardsim/checkpoint/pretrained.h"
+#include "shardsim/core/names.h"
 
 #include <limits>
 
-#include "shardsim/checkpoint/npy.h"
+#include "shardsim/checkpoint/matrix_header.h"
 #include "shardsim/os/format_error.h"
 #include "shardsim/runtime/memory_file_system.h"
 #include "tests/api/api_support.h"
@@ -35,7 +36,7 @@ TEST(Pretrained, reads_what_numpy_and_safetensors_wrote_under_every_plan) {
       {"several.safetensors", "f8"},
       {"bf16.safetensors", ""}};
   std::vector<TableConfig> configs;
-  for (int type = 0; type <= static_cast<int>(ShardingType::GridShard); ++type) {
+  for (int type = 0; type < count_of(names_of<ShardingType>()); ++type) {
     configs.push_back(seven_by_eight(static_cast<ShardingType>(type), std::to_string(type)));
     configs.back().data_type = type % 2 == 0 ? Precision::Fp32 : Precision::Fp16;
     configs.back().storage = type % 3 == 0 ? RowStorage::Flat : RowStorage::Sparse;

@@ -1,5 +1,6 @@
 #include <cmath>
 
+#include "shardsim/core/names.h"
 #include "tests/api/api_support.h"
 
 namespace shardsim::test {
@@ -33,7 +34,7 @@ TEST(LearningRate, holds_from_the_next_backward_for_one_table_or_all) {
 }
 
 TEST(Frozen, a_table_stays_as_it_is_beside_one_that_learns) {
-  for (int type = 0; type <= static_cast<int>(ShardingType::GridShard); ++type) {
+  for (int type = 0; type < count_of(names_of<ShardingType>()); ++type) {
     EmbeddingsConfig config{.tables = {seven_by_eight(static_cast<ShardingType>(type), "frozen"),
                                        seven_by_eight(static_cast<ShardingType>(type))}};
     config.tables[0].optimizer = {.type = OptimizerType::Adam, .weight_decay = 0.5};

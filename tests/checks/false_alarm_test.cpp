@@ -4,6 +4,7 @@
 
 #include <numeric>
 
+#include "shardsim/core/names.h"
 #include "shardsim/core/random.h"
 #include "shardsim/verify/run.h"
 #include "tests/checks/tape.h"
@@ -34,7 +35,7 @@ class Dice {
 };
 
 OptimizerConfig roll_optimizer(Dice& dice) {
-  OptimizerConfig optimizer{.type = dice.up_to(OptimizerType::Lars),
+  OptimizerConfig optimizer{.type = dice.up_to(values_of<OptimizerType>().back()),
                             .learning_rate = dice.among({0.5F, 0.75F, 0.01F}),
                             .eps = dice.among({1e-8F, 0.5F}),
                             .beta1 = dice.among({0.9F, 0.5F, 0.0F}),
@@ -90,7 +91,7 @@ TableConfig roll_table(Dice& dice, const std::string& name, bool may_collide) {
                     .optimizer = roll_optimizer(dice),
                     .bounds_check = dice.up_to(BoundsCheck::Modulo),
                     .compute_kernel = dice.up_to(ComputeKernel::Dense),
-                    .sharding_type = dice.up_to(ShardingType::GridShard)};
+                    .sharding_type = dice.up_to(values_of<ShardingType>().back())};
   if (table.sharding_type == ShardingType::ColumnWise ||
       table.sharding_type >= ShardingType::TableColumnWise) {
     table.min_partition = 4;

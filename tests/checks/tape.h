@@ -8,7 +8,7 @@
 
 #include "shardsim/checks/judge/judge.h"
 #include "shardsim/scenario/format/format.h"
-#include "shardsim/verify/simulated_ranks.h"
+#include "shardsim/verify/ranks.h"
 
 namespace shardsim::sim {
 
@@ -39,7 +39,7 @@ class Tape final : public ObservationSink {
   explicit Tape(const std::string& text, const std::vector<std::string>& overrides = {})
       : scenario(parse_scenario(text, "", overrides)) {
     preflight(scenario);
-    runtime = simulate_ranks(scenario, {}, *make_batch_loader(scenario), *this);
+    runtime = run_ranks(scenario, {}, *make_batch_loader(scenario), *this);
   }
 
   void expect(std::shared_ptr<const StepInputs> step) override { steps.push_back(*step); }

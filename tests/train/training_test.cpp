@@ -25,7 +25,7 @@ TrainingJob job_of(const std::string& path, const Overrides& overrides = {}) {
 }
 
 EpochResult first_epoch_of(const std::string& path, const Overrides& overrides = {}) {
-  return train_simulated(job_of(path, overrides)).epochs.at(0);
+  return run_training(job_of(path, overrides)).epochs.at(0);
 }
 
 double largest_gap(const std::vector<double>& a, const std::vector<double>& b) {
@@ -49,7 +49,7 @@ class Training : public testing::Test {
 
 TEST_F(Training, both_models_learn_an_interaction) {
   for (const char* type : {"model.type=dlrm", "model.type=dlrm_v2"}) {
-    const TrainingResult result = train_simulated(job_of(path_, {type}), {.epochs = 3});
+    const TrainingResult result = run_training(job_of(path_, {type}), {.epochs = 3});
     ASSERT_EQ(result.epochs.size(), 3);
     const EpochResult& last = result.epochs.back();
     EXPECT_EQ(last.samples + last.evaluation.samples, 1000);
@@ -59,16 +59,15 @@ TEST_F(Training, both_models_learn_an_interaction) {
 }
 
 TEST_F(Training, pipelines_and_schedules_do_not_change_a_bit) {
-  const TrainingResult plain = train_simulated(job_of(path_), {.epochs = 2});
+  const TrainingResult plain = run_training(job_of(path_), {.epochs = 2});
   std::uint64_t schedule_seed = 0;
   for (const std::string pipeline : {"base", "sparse_dist", "prefetch", "staged"}) {
     const TrainingResult result =
-        train_simulated(job_of(path_, {"pipeline=" + pipeline}), {.epochs = 2}, ++schedule_seed);
+        run_training(job_of(path_, {"pipeline=" + pipeline}), {.epochs = 2}, ++schedule_seed);
     EXPECT_EQ(result.epochs.at(1).step_losses, plain.epochs.at(1).step_losses) << pipeline;
     EXPECT_EQ(result.epochs.at(1).evaluation.loss, plain.epochs.at(1).evaluation.loss) << pipeline;
   }
-  const TrainingResult stale =
-      train_simulated(job_of(path_, {"pipeline=semi_sync"}), {.epochs = 3});
+  const TrainingResult stale = run_training(job_of(path_, {"pipeline=semi_sync"}), {.epochs = 3});
   EXPECT_NE(stale.epochs.at(1).step_losses, plain.epochs.at(1).step_losses);
   EXPECT_GT(stale.epochs.at(2).evaluation.auc.value(), 0.99);
 }
@@ -82,7 +81,7 @@ TEST_F(Training, uneven_and_empty_batches_give_the_curve_of_one_rank) {
 
 TEST_F(Training, ranks_that_read_the_file_themselves_all_return_the_same_result) {
   const TrainingJob job = job_of(path_, {"pipeline=sparse_dist"});
-  const EpochResult shared = train_simulated(job).epochs.at(0);
+  const EpochResult shared = run_training(job).epochs.at(0);
   const RuntimeReport report = simulate({.world = {3, 3}}, [&](RankContext& context) {
     const Rank rank = context.communicator().rank();
     TrainingFeed feed(job, {rank, rank + 1});
@@ -101,12 +100,12 @@ TEST_F(Training, streams_on_threads_give_the_simulators_result) {
   const auto device = make_cpu_device(CpuStreams::Threaded);
   const TrainingResult result =
       train_rank(job, {}, *make_single_rank_communicator(), *device, feed);
-  EXPECT_EQ(result.epochs.at(0).step_losses, train_simulated(job).epochs.at(0).step_losses);
+  EXPECT_EQ(result.epochs.at(0).step_losses, run_training(job).epochs.at(0).step_losses);
 }
 
 TEST_F(Training, each_rank_counts_the_distinct_ids_that_it_received) {
   // Each rank has four of the twelve users, and rank 0 all ten items too.
-  const TrainingResult result = train_simulated(job_of(path_), {.epochs = 2});
+  const TrainingResult result = run_training(job_of(path_), {.epochs = 2});
   EXPECT_THAT(result.epochs.at(1).unique_ids_per_rank, testing::ElementsAre(14, 4, 4));
   // Two column blocks on one rank get the same ids.
   const Overrides blocks = {"tables.item.sharding_type=column_wise", "tables.item.min_partition=4",
@@ -132,7 +131,7 @@ TEST_F(Training, hooks_can_move_the_start_and_overwrite_the_model) {
             EXPECT_GT(model.next.step, 100);
             next_epochs.push_back(model.next.epoch);
           }};
-  const TrainingResult result = train_simulated(job_of(path_, {"world_size=1"}), options);
+  const TrainingResult result = run_training(job_of(path_, {"world_size=1"}), options);
   EXPECT_EQ(result.epochs.at(0).epoch, 4);
   EXPECT_NEAR(result.epochs.at(0).step_losses.at(0), std::log(2.0), 1e-12);
   EXPECT_THAT(next_epochs, testing::ElementsAre(5, 6));

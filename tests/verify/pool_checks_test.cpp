@@ -2,7 +2,7 @@
 #include <gtest/gtest.h>
 
 #include "shardsim/scenario/format/format.h"
-#include "shardsim/verify/simulated_ranks.h"
+#include "shardsim/verify/ranks.h"
 #include "tests/checks/tape.h"
 
 namespace shardsim::sim {
@@ -32,8 +32,7 @@ std::string check_failed_by(void (*change)(Report&)) {
   const Scenario scenario = load_scenario("fixtures/scenarios/pools.toml");
   Judge judge(scenario, {});
   PoolTamperer<Report> sink(judge, change);
-  const Verdict verdict =
-      judge.finish(simulate_ranks(scenario, {}, *make_batch_loader(scenario), sink));
+  const Verdict verdict = judge.finish(run_ranks(scenario, {}, *make_batch_loader(scenario), sink));
   return verdict.findings.empty() ? "none" : verdict.findings.front().check;
 }
 

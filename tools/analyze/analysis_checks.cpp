@@ -22,7 +22,7 @@ bool check_share_ranges(const AnalysisScenario& scenario, const AnalysisObservat
     ++verdict.compared;
     if (0 <= share.begin && share.begin <= share.end && share.end <= scenario.samples) continue;
     verdict.findings.push_back(
-        {.check = "exact-cover",
+        {.check = std::string(name_of_check(checks::Check::ExactCover)),
          .message = fmt::format("rank {} takes samples [{}, {}) of {}, which {}", rank, share.begin,
                                 share.end, scenario.samples,
                                 share.end < share.begin ? "ends before it starts" : "lies outside"),
@@ -48,8 +48,9 @@ void check_each_sample_once(const AnalysisScenario& scenario, const AnalysisObse
   verdict.compared += scenario.samples;
   const auto odd = std::ranges::find_if(takers, [](std::int32_t count) { return count != 1; });
   if (odd == takers.end()) return;
-  verdict.findings.push_back({"exactly-once", fmt::format("sample {} is measured {} times{}",
-                                                          odd - takers.begin(), *odd, story)});
+  verdict.findings.push_back(
+      {std::string(name_of_check(checks::Check::ExactlyOnce)),
+       fmt::format("sample {} is measured {} times{}", odd - takers.begin(), *odd, story)});
 }
 
 bool only_reads(const FileAccess& access) {
@@ -71,7 +72,7 @@ void check_file_order(const AnalysisObservations& seen, AnalysisVerdict& verdict
     uses[access.path].push_back(&access);
     if (access.size == access.written) continue;
     return verdict.findings.push_back(
-        {.check = "happens-before",
+        {.check = std::string(name_of_check(checks::Check::HappensBefore)),
          .message = fmt::format("rank {} opens {} when it holds {} of the {} bytes written to it",
                                 access.rank, access.path, access.size, access.written),
          .ranks = {access.rank}});
@@ -85,7 +86,7 @@ void check_file_order(const AnalysisObservations& seen, AnalysisVerdict& verdict
           continue;
         }
         return verdict.findings.push_back(
-            {.check = "happens-before",
+            {.check = std::string(name_of_check(checks::Check::HappensBefore)),
              .message = fmt::format("rank {} {} {} and rank {} {} {}, with no barrier between them",
                                     other->rank, other->verb, other->path, change.rank, change.verb,
                                     change.path),
@@ -107,7 +108,8 @@ std::string difference_of(const std::string& actual, const std::string& expected
 void check_result_files(const AnalysisScenario& scenario, const AnalysisObservations& seen,
                         AnalysisVerdict& verdict) {
   const auto fail = [&](const std::string& path, const std::string& fault) {
-    verdict.findings.push_back({"reference-forward", path + " " + fault});
+    verdict.findings.push_back(
+        {std::string(name_of_check(checks::Check::ReferenceForward)), path + " " + fault});
   };
   const auto expected = oracle::expected_analysis_files(samples_of(scenario), scenario.metrics,
                                                         scenario.num_embeddings);

@@ -3,10 +3,8 @@
 #include <algorithm>
 #include <utility>
 
-#include "shardsim/backend/mpi_job.h"
-#include "shardsim/backend/rank_failure.h"
-#include "shardsim/checks/checks.h"
-#include "shardsim/device/cpu_device.h"
+#include "shardsim/backend/backend.h"
+#include "shardsim/checks/runtime_checks.h"
 #include "shardsim/runtime/memory_file_system.h"
 #include "tools/analyze/analysis_bugs.h"
 
@@ -32,7 +30,7 @@ void note_any_error(const std::string& who, AnalysisObservations& seen,
   try {
     action();
   } catch (const std::exception& error) {
-    seen.failures.push_back({"rank-error", who + ": " + error.what()});
+    seen.failures.push_back(checks::finding_of({.message = who + ": " + error.what()}));
   }
 }
 
@@ -89,20 +87,15 @@ void collect_results(MemoryFileSystem& files, AnalysisObservations& seen) {
 
 analysis::Profile analyze_on_ranks(const analysis::Job& job, const AnalysisRanks& ranks) {
   analysis::Profile profile;
-  const auto program = [&](Communicator& world, Device& device) {
-    const std::unique_ptr<Stream> stream = device.create_stream("analysis");
+  const Launch launch{
+      {.world = {ranks.world_size, ranks.world_size}, .schedule_seed = ranks.schedule_seed}};
+  throw_any_failure(backend_of(ranks.job).run(launch, [&](RankContext& rank) {
+    Communicator& world = rank.communicator();
+    const std::unique_ptr<Stream> stream = rank.device().create_stream("analysis");
     auto own = ranks.through_files ? analysis::analyze_through_files(job, *stream, world)
                                    : analysis::analyze(job, *stream, world);
     if (own) profile = std::move(*own);
-  };
-  const RuntimeReport report =
-      ranks.job != nullptr
-          ? ranks.job->run(ranks.world_size,
-                           [&](Communicator& world) { program(world, *make_cpu_device()); })
-          : simulate({.world = {ranks.world_size, ranks.world_size},
-                      .schedule_seed = ranks.schedule_seed},
-                     [&](RankContext& rank) { program(rank.communicator(), rank.device()); });
-  throw_any_failure(report);
+  }));
   return profile;
 }
 
@@ -122,17 +115,12 @@ AnalysisObservations observe_analysis(const AnalysisScenario& scenario, const st
   };
   parts_for(nullptr);  // An unknown bug is bad input, not a rank's failure.
 
-  const RuntimeReport report = simulate(
-      {.world = {scenario.world_size, scenario.world_size}, .schedule_seed = schedule_seed},
+  const RuntimeReport report = simulator().run(
+      {{.world = {scenario.world_size, scenario.world_size}, .schedule_seed = schedule_seed}},
       [&](RankContext& rank) {
         run_watched_rank(scenario, job, parts_for(&rank.communicator()), rank.device(), seen);
       });
-  if (const auto& failure = report.failure) {
-    seen.failures.push_back(
-        {.check = std::string(checks::name_of_check(checks::check_broken_by(*failure))),
-         .message = failure->message,
-         .ranks = failure->ranks});
-  }
+  if (report.failure) seen.failures.push_back(checks::finding_of(*report.failure));
   if (!scenario.worker_ranks.empty()) run_watched_merge(job, *parts_for(nullptr).files, seen);
   collect_results(*files, seen);
   return seen;

@@ -3,7 +3,7 @@
 #include <set>
 
 #include "shardsim/core/text.h"
-#include "shardsim/os/format_version.h"
+#include "shardsim/os/format_error.h"
 #include "shardsim/readers/line_reader.h"
 #include "shardsim/scenario/format/section.h"
 

@@ -214,13 +214,13 @@ class PeerJudge {
     return ", resumed on " + counted(job_->planned.scenario.world_size, "rank");
   }
 
-  void add_finding(const PeerRule& rule, const std::string& subject, std::string_view reason,
+  void add_finding(const PeerRule& rule, const std::string& about, std::string_view reason,
                    std::string_view remark, Finding finding) {
     if (!reported_.emplace(rule.id, finding.table).second) return;
     finding.check = kPeerCheck;
     finding.kind = rule.id;
     finding.message =
-        fmt::format("{}{}{}: {} {} ({}): {} Workaround: {}{}", subject, world_in_prose(),
+        fmt::format("{}{}{}: {} {} ({}): {} Workaround: {}{}", about, world_in_prose(),
                     finding.step < 0 ? "" : fmt::format(", step {}", finding.step), kTorchRecTitle,
                     rule.effect == Effect::Fails ? "fails on this" : "answers wrongly", rule.id,
                     reason, rule.advice, remark);

@@ -7,13 +7,11 @@
 #include <deque>
 #include <utility>
 
-#include "shardsim/backend/rank_failure.h"
 #include "shardsim/comm/tensor_collectives.h"
 #include "shardsim/report/remap_figures.h"
-#include "shardsim/runtime/simulation.h"
 #include "shardsim/train/dlrm.h"
 #include "shardsim/train/pipeline.h"
-#include "shardsim/verify/mpi_ranks.h"
+#include "shardsim/verify/ranks.h"
 #include "tools/train/training_feed.h"
 #include "tools/train/training_monitor.h"
 
@@ -232,32 +230,19 @@ TrainingResult train_rank(const TrainingJob& job, const TrainingOptions& options
   }
 }
 
-TrainingResult train_simulated(const TrainingJob& job, const TrainingOptions& options,
-                               std::uint64_t schedule_seed) {
-  TrainingFeed feed(job, {0, job.scenario.world_size});
+TrainingResult run_training(const TrainingJob& job, const TrainingOptions& options,
+                            std::uint64_t schedule_seed, Backend& backend) {
+  const Launch launch{{.world = world_of(job.scenario), .schedule_seed = schedule_seed},
+                      options.device,
+                      streams_for(job.scenario)};
+  std::optional<TrainingFeed> feed;
   TrainingResult result;
-  const RuntimeReport report =
-      simulate({.world = world_of(job.scenario),
-                .schedule_seed = schedule_seed,
-                .gpu = open_gpu(options.device, schedule_seed)},
-               [&](RankContext& rank) {
-                 result = train_rank(job, options, rank.communicator(), rank.device(), feed);
-               });
-  throw_any_failure(report);
-  return result;
-}
-
-TrainingResult train_on_processes(MpiJob& processes, const TrainingJob& job,
-                                  const TrainingOptions& options) {
-  TrainingOptions own = options;
-  own.on_error = [&](const std::exception& error) { processes.fail(error); };
-  TrainingResult result;
-  throw_any_failure(processes.run(job.scenario.world_size, [&](Communicator& world) {
-    TrainingFeed feed(job, {world.rank(), world.rank() + 1});
-    const auto device =
-        make_process_device(job.scenario, world.rank() % world_of(job.scenario).local_size,
-                            processes.gpu(options.device, 0));
-    result = train_rank(job, own, world, *device, feed);
+  throw_any_failure(backend.run(launch, [&](RankContext& rank) {
+    // A rank makes it, so that an error in opening the file reaches the other processes.
+    if (!feed) feed.emplace(job, backend.local_ranks(job.scenario.world_size));
+    TrainingOptions own = options;
+    own.on_error = [&](const std::exception& error) { rank.announce_error(error); };
+    result = train_rank(job, own, rank.communicator(), rank.device(), *feed);
   }));
   return result;
 }

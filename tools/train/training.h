@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "shardsim/backend/compute_device.h"
+#include "shardsim/backend/backend.h"
 #include "shardsim/comm/communicator.h"
 #include "shardsim/core/observer.h"
 #include "shardsim/train/metrics.h"
@@ -18,7 +18,6 @@ class ShardedEmbeddings;
 
 namespace shardsim::sim {
 
-class MpiJob;
 class TrainingFeed;
 
 /// Where training goes on from. Steps count training and evaluation batches alike.
@@ -96,14 +95,11 @@ struct TrainingResult {
 [[nodiscard]] TrainingResult train_rank(const TrainingJob& job, const TrainingOptions& options,
                                         Communicator& world, Device& device, TrainingFeed& feed);
 
-/// Trains on simulated ranks. A rank's error is rethrown, and a race, hang or mismatched collective
-/// is an InvariantError.
-[[nodiscard]] TrainingResult train_simulated(const TrainingJob& job,
-                                             const TrainingOptions& options = {},
-                                             std::uint64_t schedule_seed = 0);
-
-/// Trains on the job's processes, all of which make this call. A rank's error is thrown on each.
-[[nodiscard]] TrainingResult train_on_processes(MpiJob& processes, const TrainingJob& job,
-                                                const TrainingOptions& options = {});
+/// Trains on the backend's ranks. A rank's error is thrown in every process, and a race, hang or
+/// mismatched collective is an InvariantError.
+[[nodiscard]] TrainingResult run_training(const TrainingJob& job,
+                                          const TrainingOptions& options = {},
+                                          std::uint64_t schedule_seed = 0,
+                                          Backend& backend = simulator());
 
 }  // namespace shardsim::sim

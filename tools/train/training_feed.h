@@ -19,8 +19,8 @@ struct DataPass {
   friend bool operator==(DataPass, DataPass) = default;
 };
 
-/// Deals a pass's samples consecutively, rank by rank and step by step. Their order does not depend
-/// on the world.
+/// Splits a pass's samples consecutively, rank by rank and step by step. Their order does not
+/// depend on the world.
 class TrainingFeed {
  public:
   /// Keeps the batches of the `served` ranks: all of them where they share a thread, or else the

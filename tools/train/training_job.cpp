@@ -5,11 +5,13 @@
 #include <algorithm>
 #include <utility>
 
+#include "shardsim/core/lookup.h"
 #include "shardsim/core/random.h"
 #include "shardsim/core/text.h"
 #include "shardsim/scenario/batches/batch_source.h"
 #include "shardsim/scenario/batches/data_file.h"
 #include "shardsim/train/dlrm.h"
+#include "shardsim/train/dlrm_network.h"
 
 namespace shardsim::sim {
 namespace {
@@ -132,6 +134,33 @@ TrainingJob make_training_job(Scenario scenario,
   job.warnings = reader->warnings();
   warn_of_unused_keys(job);
   return job;
+}
+
+MemoryNeed memory_to_train(const TrainingJob& job) {
+  const auto float_bytes = [](std::int64_t count) {
+    return static_cast<double>(count) * sizeof(float);
+  };
+  const auto samples = static_cast<double>(
+      std::min(job.global_batch_size, std::max(job.training_samples, job.held_out_samples)));
+  double step_bytes = 0;
+  for (const TableConfig& table : job.embeddings.tables) {
+    step_bytes += 2 * samples * float_bytes(count_of(features_of(table)) * table.embedding_dim);
+  }
+  for (const std::int64_t width : job.model.over_arch_layer_sizes) {
+    step_bytes += samples * float_bytes(width);
+  }
+  MemoryNeed need = memory_of_model(job.embeddings, world_of(job.scenario));
+  const dense::DlrmNetwork network(job.model, job.embeddings.tables, job.dense_count);
+  // Gradients are summed in double precision.
+  const double floats_per_parameter =
+      1 + (job.trains() ? 2 : 0) + (job.model.optimizer == DenseOptimizerType::Adagrad ? 1 : 0);
+  need.parts.push_back(
+      {step_bytes, "one step's vectors", "Use fewer ranks, or a smaller batch_size."});
+  need.parts.push_back({float_bytes(network.parameters().value_count()) * floats_per_parameter *
+                            job.scenario.world_size,
+                        "every rank's copy of the dense layers",
+                        "Use fewer ranks, or narrower layers in [model]."});
+  return need;
 }
 
 }  // namespace shardsim::sim

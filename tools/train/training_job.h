@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "shardsim/scenario/scenario.h"
+#include "shardsim/verify/memory_need.h"
 
 namespace shardsim::sim {
 
@@ -31,5 +32,8 @@ struct TrainingJob {
 /// first sample is counted, and often after.
 [[nodiscard]] TrainingJob make_training_job(
     Scenario scenario, const std::function<void(const TrainingJob&)>& on_reading = {});
+
+/// Batches count only as far as the job's samples have been counted.
+[[nodiscard]] MemoryNeed memory_to_train(const TrainingJob& job);
 
 }  // namespace shardsim::sim

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "shardsim/embedding/cuda_parts.h"
+#include "shardsim/embedding/parts.h"
 #include "shardsim/runtime/simt/emulated_gpu.h"
 
 namespace shardsim::sim {

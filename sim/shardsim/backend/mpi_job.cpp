@@ -1,12 +1,14 @@
 #include "shardsim/backend/mpi_job.h"
 
+#include <map>
 #include <numeric>
 #include <string_view>
+#include <utility>
 
-#include "shardsim/backend/rank_failure.h"
 #include "shardsim/comm/nccl_session.h"
 #include "shardsim/comm/tensor_collectives.h"
-#include "shardsim/device/cpu_device.h"
+#include "shardsim/core/names.h"
+#include "shardsim/device/gpu.h"
 #include "shardsim/kernels/gpu_sum.h"
 
 namespace shardsim::sim {
@@ -57,6 +59,45 @@ NcclOptions nccl_options_for(ComputeDevice device) {
           .open_gpu = [device](std::int32_t index) { return open_gpu(device, index); }};
 }
 
+// Every rank throws it at the same point of the program, so all that is enqueued can still finish.
+struct RunStopped {};
+
+class ProcessRank final : public RankContext {
+ public:
+  ProcessRank(MpiJob& job, const Launch& launch, Communicator& world, std::shared_ptr<Gpu> gpu)
+      : job_(job), launch_(launch), world_(world), gpu_(std::move(gpu)) {}
+
+  Communicator& communicator() override { return world_; }
+
+  Device& device() override {
+    return device({gpu_ ? DeviceKind::Cuda : DeviceKind::Cpu,
+                   world_.rank() % launch_.ranks.world.local_size});
+  }
+
+  Device& device(DeviceId id) override {
+    if (!gpu_ && id.kind != DeviceKind::Cpu) {
+      throw EnvironmentError("real processes have no " + to_string(id) +
+                             " without --device cuda; --backend sim simulates one");
+    }
+    std::unique_ptr<Device>& known = devices_[{id.kind, id.index}];
+    if (!known) {
+      known = gpu_ ? make_gpu_device(gpu_, id, launch_.streams)
+                   : make_cpu_device(launch_.streams, id.index);
+    }
+    return *known;
+  }
+
+  void stop_simulation() override { throw RunStopped(); }
+  void announce_error(const std::exception& error) override { job_.fail(error); }
+
+ private:
+  MpiJob& job_;
+  const Launch& launch_;
+  Communicator& world_;
+  std::shared_ptr<Gpu> gpu_;
+  std::map<std::pair<DeviceKind, std::int32_t>, std::unique_ptr<Device>> devices_;
+};
+
 }  // namespace
 
 MpiJob::MpiJob(const MpiOptions& options) : session_(start_mpi(options)) {}
@@ -66,15 +107,15 @@ MpiJob::~MpiJob() {
 }
 
 void MpiJob::use_nccl(ComputeDevice device) {
-  const RuntimeReport report = run(size(), [&](Communicator& /*world*/) {
+  throw_any_failure(run({{.world = {size(), size()}}}, [&](RankContext& /*rank*/) {
     nccl_ = start_nccl(*session_, nccl_options_for(device));
-    backend_ = require_nccl().is_stand_in ? "nccl-stand-in" : "nccl";
-  });
-  throw_any_failure(report);
+    name_ = require_nccl().is_stand_in ? "nccl-stand-in" : "nccl";
+  }));
 }
 
-std::shared_ptr<Gpu> MpiJob::gpu(ComputeDevice device, std::uint64_t schedule_seed) const {
-  return nccl_ ? nccl_->gpu() : open_gpu(device, schedule_seed, session_->world().rank());
+std::shared_ptr<Gpu> MpiJob::gpu_for(const Launch& launch) const {
+  if (nccl_ && launch.device != ComputeDevice::Cpu) return nccl_->gpu();
+  return open_gpu(launch.device, launch.ranks.schedule_seed, session_->world().rank());
 }
 
 std::unique_ptr<Communicator> MpiJob::host_group(std::int32_t rank_count, const std::string& name) {
@@ -89,14 +130,22 @@ void MpiJob::fail(const std::exception& error) {
   session_->fail(std::string(kind) + error.what());
 }
 
-RuntimeReport MpiJob::run(std::int32_t rank_count,
-                          const std::function<void(Communicator&)>& program) {
+RuntimeReport MpiJob::run(const Launch& launch, const RankProgram& program) {
+  const std::int32_t rank_count = launch.ranks.world.size;
   SHARDSIM_ASSERT(!has_failed_ && rank_count <= size());
   Communicator& job = nccl_ ? nccl_->world() : session_->world();
   const std::int64_t matched_before = session_->matched_collectives();
   RuntimeReport report;
   try {
-    if (job.rank() < rank_count) program(*first_ranks(job, rank_count, "world"));
+    if (job.rank() < rank_count) {
+      const std::unique_ptr<Communicator> world = first_ranks(job, rank_count, "world");
+      ProcessRank rank(*this, launch, *world, gpu_for(launch));
+      try {
+        program(rank);
+      } catch (const RunStopped&) {
+        report.stopped = true;
+      }
+    }
     report.matched_collectives =
         sum_over_job({session_->matched_collectives() - matched_before})[0];
     report.finished_ranks = rank_count;
@@ -105,10 +154,6 @@ RuntimeReport MpiJob::run(std::int32_t rank_count,
     report.failure = failure_of(error, job.rank());
   }
   return report;
-}
-
-std::vector<std::int64_t> MpiJob::share(const std::vector<std::int64_t>& values) {
-  return sum_over_job(is_first() ? values : std::vector<std::int64_t>(values.size()));
 }
 
 std::vector<std::int64_t> MpiJob::sum_over_job(const std::vector<std::int64_t>& values) {

@@ -7,9 +7,8 @@
 #include <string>
 #include <vector>
 
-#include "shardsim/backend/compute_device.h"
+#include "shardsim/backend/backend.h"
 #include "shardsim/comm/mpi_session.h"
-#include "shardsim/runtime/simulation.h"
 
 namespace shardsim {
 class NcclSession;
@@ -17,30 +16,26 @@ class NcclSession;
 
 namespace shardsim::sim {
 
-/// This process as one of a job's, all of which make the same calls. The first is the one that
-/// judges and speaks.
-class MpiJob {
+/// This process as one of a job's. A world smaller than the job runs on its first processes, while
+/// the rest wait. On every rank, bad input is still an InputError.
+class MpiJob final : public Backend {
  public:
   explicit MpiJob(const MpiOptions& options);
   /// Requires that the first process has reported any failure that it met.
-  ~MpiJob();
+  ~MpiJob() override;
 
-  /// Collective. From now on NCCL moves the payloads of `run`, which must be on `gpu`.
+  /// Collective. From now on NCCL moves the payloads of `run`, which must be on a GPU.
   void use_nccl(ComputeDevice device);
-  /// As results name it.
-  [[nodiscard]] const std::string& backend() const { return backend_; }
-  /// This process's. Null for the CPU.
-  [[nodiscard]] std::shared_ptr<Gpu> gpu(ComputeDevice device, std::uint64_t schedule_seed) const;
-
-  [[nodiscard]] bool is_first() const { return session_->world().rank() == 0; }
   [[nodiscard]] std::int32_t size() const { return session_->world().size(); }
-  /// After a failure no further collective can run.
-  [[nodiscard]] bool has_failed() const { return has_failed_; }
 
-  /// Runs `program` on the first `rank_count` processes, while the rest wait. One rank's error ends
-  /// them all; on every rank, bad input is still an InputError.
-  [[nodiscard]] RuntimeReport run(std::int32_t rank_count,
-                                  const std::function<void(Communicator&)>& program);
+  [[nodiscard]] RuntimeReport run(const Launch& launch, const RankProgram& program) override;
+  [[nodiscard]] std::string name() const override { return name_; }
+  [[nodiscard]] Range local_ranks(std::int32_t /*world_size*/) const override {
+    return {session_->world().rank(), session_->world().rank() + 1};
+  }
+  [[nodiscard]] bool has_failed() const override { return has_failed_; }
+  [[nodiscard]] std::vector<std::int64_t> sum_over_job(
+      const std::vector<std::int64_t>& values) override;
 
   /// Within `run`: a group of the same ranks, for host memory whatever the backend.
   [[nodiscard]] std::unique_ptr<Communicator> host_group(std::int32_t rank_count,
@@ -50,14 +45,13 @@ class MpiJob {
   /// for collectives that can no longer end.
   void fail(const std::exception& error);
 
-  /// The first process's values.
-  [[nodiscard]] std::vector<std::int64_t> share(const std::vector<std::int64_t>& values);
-  [[nodiscard]] std::vector<std::int64_t> sum_over_job(const std::vector<std::int64_t>& values);
-
  private:
+  /// This process's. Null for the CPU.
+  [[nodiscard]] std::shared_ptr<Gpu> gpu_for(const Launch& launch) const;
+
   std::unique_ptr<MpiSession> session_;
   std::unique_ptr<NcclSession> nccl_;
-  std::string backend_ = "mpi";
+  std::string name_ = "mpi";
   bool has_failed_ = false;
 };
 

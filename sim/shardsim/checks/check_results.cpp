@@ -7,40 +7,23 @@
 namespace shardsim::sim::checks {
 namespace {
 
-std::string_view reason_to_skip(Check check) {
-  switch (check) {
-    case Check::IdRouting:
-      return "no batch had any ids";
-    case Check::LosslessIntegers:
-      return "no id was above 2^24, so none could lose bits";
-    case Check::ReferenceForward:
-      return "no batch had any outputs";
-    case Check::ReferenceUpdate:
-      return "no update was large enough to tell from none";
-    case Check::FusedKernelParity:
-      return "no twin with the other kernel had anything to compare";
-    case Check::ReplicaAgreement:
-      return "nothing was replicated across ranks";
-    case Check::CollectiveMatch:
-      return "no collective was matched";
-    case Check::HappensBefore:
-      return "no two streams used one buffer";
-    case Check::DevicePlacement:
-      return "no operand was tracked";
-    case Check::EvictionReset:
-      return "no trained row was evicted";
-    case Check::ReadOnly:
-      return "no step evaluated";
-    case Check::CheckpointRoundtrip:
-      return "no checkpoint was saved or loaded";
-    default:
-      return "the ranks reported nothing to compare";
+/// Empty if the check could have failed.
+std::string_view reason_to_skip(const CheckInfo& info, const Tally& tally) {
+  const CheckResult& result = tally.verdict.result_of(info.check);
+  const bool lacks_event =
+      info.awaits_event && !tally.events.test(static_cast<std::size_t>(info.check));
+  const bool is_blind = info.check == Check::ReadOnly && result.compared > 0 && tally.hides_updates;
+  if (result.compared > result.inconclusive && !lacks_event && !is_blind) return {};
+  if (info.needs_simulator && tally.is_on_processes) return "only the simulator tracks buffers";
+  if (tally.target && result.compared == 0 && !info.target_reason.empty() &&
+      (info.target_capability == nullptr || !((*tally.target).*info.target_capability))) {
+    return info.target_reason;
   }
-}
-
-bool awaits_event(Check check) {
-  return check == Check::LosslessIntegers || check == Check::ReferenceUpdate ||
-         check == Check::HappensBefore || check == Check::EvictionReset;
+  if (!tally.cut_short.empty() && info.check != Check::CheckpointRoundtrip) return tally.cut_short;
+  if (is_blind) return "an update would have changed nothing";
+  if (result.compared > 0 && !lacks_event) return "every comparison was inconclusive";
+  SHARDSIM_ASSERT(!info.skip_reason.empty());
+  return info.skip_reason;
 }
 
 }  // namespace
@@ -74,47 +57,21 @@ void CheckResults::fail(Check check, const Site& site, std::string_view message,
   fail(check, std::move(finding));
 }
 
-void CheckResults::fail(Check check, Finding finding) {
-  result_of(check).status = CheckStatus::Fail;
-  finding.check = name_of_check(check);
-  findings_.push_back(std::move(finding));
+void Tally::warn(Warning warning) {
+  if (std::ranges::count(verdict.warnings, warning.message, &Warning::message) > 0) return;
+  verdict.warnings.push_back(std::move(warning));
 }
 
-// Every optimizer but SGD has a state that an update changes, and so has a remapper.
-bool CheckResults::hides_updates() const {
-  const bool moved_nothing =
-      results_[static_cast<std::size_t>(Check::ReferenceUpdate)].compared > 0 &&
-      !has_seen_event(Check::ReferenceUpdate);
-  return std::ranges::all_of(tested_.config.tables, [&](const TableConfig& table) {
-    return table.optimizer.type == OptimizerType::Sgd && !table.managed_collision &&
-           !table.feature_processor && (moved_nothing || table.optimizer.learning_rate == 0);
-  });
-}
-
-void CheckResults::close(std::string_view cut_short, Verdict& verdict) const {
-  verdict.checks.assign(results_.begin(), results_.end());
-  for (std::size_t index = 0; index < results_.size(); ++index) {
-    const auto check = static_cast<Check>(index);
-    CheckResult& result = verdict.checks[index];
-    result.name = kCheckNames[index];
+Verdict Tally::closed() const {
+  Verdict whole = verdict;
+  for (const CheckInfo& info : kChecks) {
+    CheckResult& result = whole.result_of(info.check);
+    result.name = info.name;
     if (result.status == CheckStatus::Fail) continue;
-    const bool lacks_event = awaits_event(check) && !has_seen_event(check);
-    const bool is_blind = check == Check::ReadOnly && result.compared > 0 && hides_updates();
-    const bool could_have_failed =
-        result.compared > result.inconclusive && !lacks_event && !is_blind;
-    result.status = could_have_failed ? CheckStatus::Pass : CheckStatus::Skipped;
-    if (could_have_failed) continue;
-    if (!cut_short.empty() && check != Check::CheckpointRoundtrip) {
-      result.reason = cut_short;
-    } else if (is_blind) {
-      result.reason = "an update would have changed nothing";
-    } else if (result.compared > 0 && !lacks_event) {
-      result.reason = "every comparison was inconclusive";
-    } else {
-      result.reason = reason_to_skip(check);
-    }
+    result.reason = reason_to_skip(info, *this);
+    result.status = result.reason.empty() ? CheckStatus::Pass : CheckStatus::Skipped;
   }
-  verdict.findings = findings_;
+  return whole;
 }
 
 }  // namespace shardsim::sim::checks

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <array>
 #include <bit>
 #include <bitset>
 #include <cstdint>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -15,33 +15,6 @@
 #include "shardsim/oracle/interval.h"
 
 namespace shardsim::sim::checks {
-
-/// In the order of kCheckNames.
-enum class Check : std::uint8_t {
-  Preflight,
-  GlobalSizeAgreement,
-  ExactCover,
-  ShapeInvariants,
-  IdRouting,
-  LosslessIntegers,
-  ReferenceForward,
-  ReferenceUpdate,
-  FusedKernelParity,
-  ReplicaAgreement,
-  CollectiveMatch,
-  NoDeadlock,
-  RankError,
-  HappensBefore,
-  DevicePlacement,
-  EvictionReset,
-  ReadOnly,
-  ExactlyOnce,
-  CheckpointRoundtrip,
-};
-
-[[nodiscard]] constexpr std::string_view name_of_check(Check check) {
-  return kCheckNames[static_cast<std::size_t>(check)];
-}
 
 /// Where something was compared; -1 for what does not apply.
 struct Site {
@@ -59,11 +32,29 @@ struct Site {
 /// "exactly 0.5", or "between 0.49 and 0.51".
 [[nodiscard]] std::string describe(oracle::Interval expected);
 
-/// Counts comparisons, and keeps the first finding of each check and table.
+/// What the launches of one run have added up to so far.
+struct Tally {
+  Tally() { verdict.checks.resize(kCheckCount); }
+
+  /// A warning that an earlier launch has given is not repeated.
+  void warn(Warning warning);
+  /// The verdict, in which each check that could not have failed is skipped, with the reason.
+  [[nodiscard]] Verdict closed() const;
+
+  Verdict verdict;  ///< Its checks have only their counts, and the status of those that failed.
+  std::bitset<kCheckCount> events;
+  std::string_view cut_short;  ///< Why the run left out steps, if it did.
+  bool hides_updates = false;  ///< An update during an evaluation would have changed nothing.
+  bool is_on_processes = false;
+  std::optional<Capabilities> target;
+};
+
+/// Counts one launch's comparisons into a tally, and keeps the first finding of each check and
+/// table.
 class CheckResults {
  public:
-  explicit CheckResults(const ModelUnderTest& tested)
-      : tested_(tested), changed_weights_(tested.table_count()) {}
+  CheckResults(const ModelUnderTest& tested, Tally& tally)
+      : tested_(tested), tally_(tally), changed_weights_(tested.table_count()) {}
 
   void count(Check check, std::int64_t compared) { result_of(check).compared += compared; }
 
@@ -84,11 +75,10 @@ class CheckResults {
     return expected.contains(observed) && std::isfinite(observed);
   }
 
-  /// Some checks also compare what lies still, which shows nothing about the event that they are
-  /// for. They pass only once it has occurred.
-  void note_event(Check check) { events_.set(static_cast<std::size_t>(check)); }
+  /// See `CheckInfo::awaits_event`.
+  void note_event(Check check) { tally_.events.set(static_cast<std::size_t>(check)); }
   [[nodiscard]] bool has_seen_event(Check check) const {
-    return events_.test(static_cast<std::size_t>(check));
+    return tally_.events.test(static_cast<std::size_t>(check));
   }
 
   /// Weights that would have failed reference-update had they stayed as they were.
@@ -104,26 +94,22 @@ class CheckResults {
   void fail(Check check, const Site& site, std::string_view message,
             std::optional<Element> element = std::nullopt);
   /// For a finding that already reads on its own.
-  void fail(Check check, Finding finding);
+  void fail(Check check, Finding finding) { tally_.verdict.fail(check, std::move(finding)); }
 
-  [[nodiscard]] bool has_findings() const { return !findings_.empty(); }
+  [[nodiscard]] bool has_findings() const { return !tally_.verdict.findings.empty(); }
   [[nodiscard]] bool has_failed(Check check) const {
-    return results_[static_cast<std::size_t>(check)].status == CheckStatus::Fail;
+    return result_of(check).status == CheckStatus::Fail;
   }
-
-  /// Fills in the checks and the findings. One that could not have failed is skipped, for the
-  /// reason that is its own or else for `cut_short`, if that is not empty.
-  void close(std::string_view cut_short, Verdict& verdict) const;
+  [[nodiscard]] std::int64_t compared(Check check) const { return result_of(check).compared; }
 
  private:
-  [[nodiscard]] bool hides_updates() const;
-  CheckResult& result_of(Check check) { return results_[static_cast<std::size_t>(check)]; }
+  [[nodiscard]] CheckResult& result_of(Check check) const {
+    return tally_.verdict.result_of(check);
+  }
 
   const ModelUnderTest& tested_;
-  std::array<CheckResult, kCheckNames.size()> results_;
-  std::bitset<kCheckNames.size()> events_;
+  Tally& tally_;
   std::vector<std::int64_t> changed_weights_;  ///< By table.
-  std::vector<Finding> findings_;
   std::set<std::pair<Check, std::int32_t>> reported_;
 };
 

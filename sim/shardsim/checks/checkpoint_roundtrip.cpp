@@ -85,12 +85,4 @@ void check_checkpoint_roundtrip(ModelUnderTest& tested, const CheckpointLink& li
   }
 }
 
-void record_loaded_rows(const Record& loaded, Record& record) {
-  for (std::size_t table = 0; table < loaded.tables.size(); ++table) {
-    for (const auto& [row, values] : loaded.tables[table].rows) {
-      record.tables[table].rows[row].initial = values.final;
-    }
-  }
-}
-
 }  // namespace shardsim::sim::checks

@@ -5,7 +5,6 @@
 
 #include "shardsim/checks/check_results.h"
 #include "shardsim/checks/judge/inbox.h"
-#include "shardsim/checks/judge/record.h"
 #include "shardsim/oracle/checkpoint.h"
 
 namespace shardsim::sim::checks {
@@ -14,7 +13,7 @@ namespace shardsim::sim::checks {
 struct CheckpointLink {
   /// What the checkpoint that the ranks load must hold; null if they load none.
   const oracle::SavedState* loaded = nullptr;
-  /// By table, the residents that the ranks told the user they dropped. Set before their first
+  /// By table, the residents that the ranks told the user they dropped. Set before their initial
   /// state is reported.
   std::vector<std::int64_t> admitted_drops;
   /// Gets the verified last state, unless it is null.
@@ -23,11 +22,8 @@ struct CheckpointLink {
   bool is_continued = false;
 };
 
-/// Puts the oracle into the loaded state, and holds the ranks' first state against it.
+/// Puts the oracle into the loaded state, and holds the ranks' initial state against it.
 void check_checkpoint_roundtrip(ModelUnderTest& tested, const CheckpointLink& link,
                                 const StateReports& reports, CheckResults& results);
-
-/// Makes the final values of `loaded` the initial ones of `record`.
-void record_loaded_rows(const Record& loaded, Record& record);
 
 }  // namespace shardsim::sim::checks

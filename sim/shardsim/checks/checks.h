@@ -11,15 +11,15 @@
 #include "shardsim/checks/model_under_test.h"
 #include "shardsim/checks/row_comparison.h"
 #include "shardsim/core/observer.h"
-#include "shardsim/runtime/simulation.h"
 
-// The checks, under the name of the file that holds each. Those of shape-invariants come first in
-// every phase, and the others index only observations that they have passed.
+// The parts of checks that the phases and other checks call by name, under the file that holds
+// each. Those of shape-invariants come first in every phase, and the others index only observations
+// that they have passed.
 namespace shardsim::sim::checks {
 
 /// One rank's part of one step.
 struct RankStep {
-  const ModelUnderTest& tested;
+  ModelUnderTest& tested;
   const ModelledStep& step;
   Rank rank;
 
@@ -39,10 +39,8 @@ struct Malformed {
   std::int32_t lookup = -1;
 };
 
-// global_size_agreement, exact_cover. Both skip a rank that has not published.
-void check_global_size_agreement(const ModelUnderTest& tested, const Layouts& layouts,
-                                 CheckResults& results);
-void check_exact_cover(const ModelUnderTest& tested, const Layouts& layouts, CheckResults& results);
+// preflight. Says whether the batch is legal.
+[[nodiscard]] bool check_preflight(const RankStep& at, bool was_accepted, CheckResults& results);
 
 // shape_invariants. Each says whether the observation is safe to index.
 [[nodiscard]] bool check_batch_shape(const RankStep& at, const BatchReceived& received,
@@ -72,26 +70,27 @@ void check_wide_routing(const ModelUnderTest& tested, const Site& site, CheckRes
 void check_replaced_ids(const RankStep& at, const BatchReceived& received, CheckResults& results);
 void check_id_routing(const RankStep& at, std::span<const Arrivals> exchanges,
                       CheckResults& results);
-/// For a subject that shows only the global rows that a rank's own ids were given.
+/// For a target that shows only the global rows that a rank's own ids were given.
 void check_remapped_ids(const RankStep& at, std::int32_t lookup, std::span<const std::int64_t> rows,
                         CheckResults& results);
 
-// reference_forward
-void check_reference_forward(const Site& site, const oracle::RoutedFeature& routed,
-                             oracle::TableModel& model, const Vectors& output,
-                             CheckResults& results);
-
-// reference_update. The first two give the model what they have verified.
-void verify_changed_rows(const Site& site, const oracle::ShardPrediction& prediction,
-                         const RowValues& observed, bool fp16, oracle::ShardModel& shard,
-                         CheckResults& results);
+// reference_update. Both give the oracle what they have verified.
+/// Returns the first difference in a row that should not have changed, which it has reported.
+[[nodiscard]] std::optional<RowDifference> check_updated_rows(
+    const Site& site, const oracle::TableModel& model, const oracle::ShardPrediction& prediction,
+    const ShardState& state, oracle::ShardModel& shard, CheckResults& results);
 void verify_position_weights(const Site& site, std::span<const oracle::Interval> expected,
                              const std::vector<float>& observed, std::vector<float>& weights,
                              CheckResults& results);
-void report_stray_update(const Site& site, const RowDifference& difference, CheckResults& results);
 
-// read_only
+// read_only, on the state after an evaluation step.
+/// Returns the first difference, which it has reported. Only a shard's first copy is counted.
+std::optional<RowDifference> check_rows_unchanged(const Site& site, const oracle::ShardModel& shard,
+                                                  const ShardState& state, bool is_first_copy,
+                                                  CheckResults& results);
 void report_evaluation_write(const Site& site, std::string_view change, CheckResults& results);
+/// Whether a step that should only have evaluated could have trained without changing anything.
+[[nodiscard]] bool hides_updates(const ModelUnderTest& tested, const CheckResults& results);
 
 // eviction_reset
 void check_evictions(const RankStep& at, std::span<const Eviction> evictions,
@@ -110,15 +109,6 @@ void check_replicated_positions(const Site& site, const std::vector<float>& firs
                                 const std::vector<float>& observed, CheckResults& results);
 
 // fused_kernel_parity
-void check_output_parity(const RankStep& at, const OutputProduced& output,
-                         const OutputProduced& unfused, CheckResults& results);
 [[nodiscard]] bool are_identical(const StateReported& state, const StateReported& unfused);
-/// The model holds what `state` reported. A null twin is an identical one.
-void check_state_parity(const ModelUnderTest& tested, const Site& site, const StateReported& state,
-                        const StateReported* unfused, CheckResults& results);
-
-// runtime_checks
-[[nodiscard]] Check check_broken_by(const RuntimeFailure& failure);
-void check_runtime(const RuntimeReport& runtime, CheckResults& results);
 
 }  // namespace shardsim::sim::checks

@@ -1,5 +1,5 @@
-// Proves that each rank consumed, in each step, the very batch and gradients that it was dealt. The
-// judge adds that every phase of every dealt step was reported once, and nothing else was.
+// Proves that each rank consumed, in each step, the very batch and gradients that it was given. The
+// judge adds that every phase of every loaded step was reported once, and nothing else was.
 //
 // It leaves out whether the batch loader read its file rightly. The same ids in other bags are a
 // finding of shape-invariants, and narrowed ids of lossless-integers.

@@ -59,16 +59,17 @@ void compare_unfused_shard(const Site& site, const oracle::ShardModel& shard,
 }  // namespace
 
 void check_output_parity(const RankStep& at, const OutputProduced& output,
-                         const OutputProduced& unfused, CheckResults& results) {
-  if (unfused.outputs.size() != output.outputs.size()) {
+                         const OutputProduced* unfused, CheckResults& results) {
+  if (!at.tested.has_unfused || unfused == nullptr) return;
+  if (unfused->outputs.size() != output.outputs.size()) {
     return fail_parity(
         at.site(),
-        fmt::format("has {} outputs instead of {}", unfused.outputs.size(), output.outputs.size()),
+        fmt::format("has {} outputs instead of {}", unfused->outputs.size(), output.outputs.size()),
         results);
   }
   for (std::int32_t lookup = 0; lookup < count_of(output.outputs); ++lookup) {
     const Vectors& own = output.outputs[lookup];
-    const Vectors& other = unfused.outputs[lookup];
+    const Vectors& other = unfused->outputs[lookup];
     results.count_exact(Check::FusedKernelParity, count_of(own.values));
     if (other.count != own.count || other.width != own.width ||
         other.values.size() != own.values.size()) {
@@ -92,6 +93,7 @@ bool are_identical(const StateReported& state, const StateReported& unfused) {
 
 void check_state_parity(const ModelUnderTest& tested, const Site& site, const StateReported& state,
                         const StateReported* unfused, CheckResults& results) {
+  if (!tested.has_unfused) return;
   for (const ShardState& shard : state.shards) {
     results.count_exact(Check::FusedKernelParity, value_count(shard.values));
   }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "shardsim/checks/registry.h"
 #include "shardsim/core/config.h"
 #include "shardsim/core/lookup.h"
 #include "shardsim/oracle/table_model.h"
@@ -18,7 +19,7 @@ struct Holding {
   oracle::ShardKey key;
 };
 
-/// The model under test.
+/// The model that the ranks run, and the oracle's copy of its tables.
 struct ModelUnderTest {
   EmbeddingsConfig config;
   std::vector<Lookup> lookups;
@@ -31,7 +32,8 @@ struct ModelUnderTest {
   bool is_outside = false;
   bool has_own_plan = false;  ///< The config does not say how its tables are cut or placed.
   const oracle::OwnFormula* own_formula = nullptr;
-  bool reports_residents = true;
+  Capabilities capabilities{true, true, true, true};
+  bool has_unfused = false;  ///< The judge waits for an unfused reference, and compares with it.
   std::vector<oracle::Differences> differences;  ///< By table.
 
   // Empty until the layouts have passed.

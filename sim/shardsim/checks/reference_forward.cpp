@@ -7,10 +7,10 @@
 #include "shardsim/checks/checks.h"
 
 namespace shardsim::sim::checks {
+namespace {
 
-void check_reference_forward(const Site& site, const oracle::RoutedFeature& routed,
-                             oracle::TableModel& model, const Vectors& output,
-                             CheckResults& results) {
+void compare_output(const Site& site, const oracle::RoutedFeature& routed,
+                    oracle::TableModel& model, const Vectors& output, CheckResults& results) {
   const std::vector<oracle::Interval> vectors = model.predict_vectors(routed, site.rank);
   for (std::int64_t index = 0; index < output.count; ++index) {
     for (std::int64_t column = 0; column < output.width; ++column) {
@@ -24,6 +24,17 @@ void check_reference_forward(const Site& site, const oracle::RoutedFeature& rout
                       describe(expected)),
           Element{"output", index, column, expected.low, expected.high});
     }
+  }
+}
+
+}  // namespace
+
+void check_reference_forward(const RankStep& at, const OutputProduced& output,
+                             const OutputProduced* /*unfused*/, CheckResults& results) {
+  for (std::int32_t lookup = 0; lookup < at.tested.lookup_count(); ++lookup) {
+    compare_output(at.site(lookup), at.feature(lookup),
+                   at.tested.models[at.tested.lookups[lookup].table], output.outputs[lookup],
+                   results);
   }
 }
 

@@ -11,6 +11,7 @@
 #include "shardsim/checks/checks.h"
 
 namespace shardsim::sim::checks {
+namespace {
 
 void verify_changed_rows(const Site& site, const oracle::ShardPrediction& prediction,
                          const RowValues& observed, bool fp16, oracle::ShardModel& shard,
@@ -45,6 +46,29 @@ void verify_changed_rows(const Site& site, const oracle::ShardPrediction& predic
   results.count_changed_weights(site.table, changed_count);
 }
 
+}  // namespace
+
+std::optional<RowDifference> check_updated_rows(const Site& site, const oracle::TableModel& model,
+                                                const oracle::ShardPrediction& prediction,
+                                                const ShardState& state, oracle::ShardModel& shard,
+                                                CheckResults& results) {
+  verify_changed_rows(site, prediction, state.values, model.config().data_type == Precision::Fp16,
+                      shard, results);
+  // The other rows count only once there has been an update that had to leave them alone.
+  if (model.training_steps() > 0) {
+    const std::int64_t changed_count = count_of(prediction.rows) * shard.shape().size();
+    results.count_exact(Check::ReferenceUpdate,
+                        std::max<std::int64_t>(value_count(state.values) - changed_count, 0));
+  }
+  auto difference = first_difference(shard, state.values, state.complete, prediction.rows);
+  if (!difference) return difference;
+  std::string message = fmt::format("rank {} {}", site.rank, difference->observation());
+  if (difference->observed)
+    message += fmt::format(", which should still be {}", difference->expected);
+  results.fail(Check::ReferenceUpdate, site, message, difference->place);
+  return difference;
+}
+
 void verify_position_weights(const Site& site, std::span<const oracle::Interval> expected,
                              const std::vector<float>& observed, std::vector<float>& weights,
                              CheckResults& results) {
@@ -59,13 +83,6 @@ void verify_position_weights(const Site& site, std::span<const oracle::Interval>
     break;
   }
   weights = observed;
-}
-
-void report_stray_update(const Site& site, const RowDifference& difference, CheckResults& results) {
-  std::string message = fmt::format("rank {} {}", site.rank, difference.observation());
-  if (difference.observed)
-    message += fmt::format(", which should still be {}", difference.expected);
-  results.fail(Check::ReferenceUpdate, site, message, difference.place);
 }
 
 }  // namespace shardsim::sim::checks

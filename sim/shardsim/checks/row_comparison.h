@@ -17,7 +17,7 @@ struct RowDifference {
   std::string element;            ///< Such as "weight of row 7, column 3".
   std::optional<float> observed;  ///< Nothing if the report lacks a row that it must have.
   float expected = 0;
-  bool looks_reset = false;  ///< The whole row has its first values.
+  bool looks_reset = false;  ///< The whole row has its initial values.
   std::optional<Element> place;
 
   /// "reports 0.5 as the weight of row 7, column 3", or that it reports none.
@@ -38,7 +38,7 @@ void gather_row(const RowValues& values, std::int64_t index, oracle::RowShape sh
                                        std::int64_t index);
 
 /// Compares every reported row. The report must have `required_rows` (ascending), and a complete
-/// one must have every row that has left its first values.
+/// one must have every row that has left its initial values.
 [[nodiscard]] std::optional<RowDifference> first_difference(
     const oracle::ShardModel& shard, const RowValues& values, bool complete,
     std::span<const std::int64_t> required_rows);

@@ -4,7 +4,9 @@
 //
 // They leave out the schedules that did not run, except that happens-before sees an unordered
 // access even where this schedule was lucky.
-#include "shardsim/checks/checks.h"
+#include "shardsim/checks/runtime_checks.h"
+
+#include "shardsim/checks/check_results.h"
 #include "shardsim/core/error.h"
 #include "shardsim/runtime/simt/emulated_gpu.h"
 
@@ -25,9 +27,7 @@ Check check_broken_by_error(const std::exception_ptr& error) {
   }
 }
 
-}  // namespace
-
-Check check_broken_by(const RuntimeFailure& failure) {
+Check check_broken_by(const RuntimeFailure& failure, RankCode code) {
   switch (failure.kind) {
     case FailureKind::Deadlock:
       return Check::NoDeadlock;
@@ -37,9 +37,17 @@ Check check_broken_by(const RuntimeFailure& failure) {
       return Check::HappensBefore;
     case FailureKind::Misplacement:
       return Check::DevicePlacement;
-    default:
-      return check_broken_by_error(failure.error);
+    case FailureKind::RankError:
+      break;
   }
+  return code == RankCode::User ? Check::RankError : check_broken_by_error(failure.error);
+}
+
+}  // namespace
+
+Finding finding_of(const RuntimeFailure& failure, RankCode code) {
+  return {std::string(name_of_check(check_broken_by(failure, code))), failure.message, failure.step,
+          failure.ranks, failure.table};
 }
 
 void check_runtime(const RuntimeReport& runtime, CheckResults& results) {
@@ -52,11 +60,7 @@ void check_runtime(const RuntimeReport& runtime, CheckResults& results) {
   if (runtime.could_race) results.note_event(Check::HappensBefore);
   results.count(Check::DevicePlacement, runtime.placed_operands);
   if (!runtime.failure) return;
-  const RuntimeFailure& failure = *runtime.failure;
-  results.fail(check_broken_by(failure), Finding{.message = failure.message,
-                                                 .step = failure.step,
-                                                 .ranks = failure.ranks,
-                                                 .table = failure.table});
+  results.fail(check_broken_by(*runtime.failure, RankCode::Library), finding_of(*runtime.failure));
 }
 
 }  // namespace shardsim::sim::checks

@@ -4,21 +4,14 @@
 #include <cstdint>
 #include <optional>
 #include <string>
-#include <string_view>
+#include <utility>
 #include <vector>
 
+#include "shardsim/checks/registry.h"
 #include "shardsim/core/index.h"
 #include "shardsim/core/observer.h"
 
 namespace shardsim::sim {
-
-/// Every check, in the order of reports.
-inline constexpr std::array<std::string_view, 19> kCheckNames = {
-    "preflight",           "global-size-agreement", "exact-cover",         "shape-invariants",
-    "id-routing",          "lossless-integers",     "reference-forward",   "reference-update",
-    "fused-kernel-parity", "replica-agreement",     "collective-match",    "no-deadlock",
-    "rank-error",          "happens-before",        "device-placement",    "eviction-reset",
-    "read-only",           "exactly-once",          "checkpoint-roundtrip"};
 
 /// What a command concludes. `Unchecked`: nothing failed, but the question has no answer.
 enum class Judgement : std::uint8_t { Pass, Unchecked, Fail };
@@ -114,6 +107,20 @@ struct Verdict {
   std::uint64_t digest = 0;
   std::string target;       ///< The name and version of the outside program that ran, if one did.
   std::string unsupported;  ///< Why that program could not run the scenario, if so.
+
+  [[nodiscard]] CheckResult& result_of(checks::Check check) {
+    return checks[static_cast<std::size_t>(check)];
+  }
+  [[nodiscard]] const CheckResult& result_of(checks::Check check) const {
+    return checks[static_cast<std::size_t>(check)];
+  }
+
+  /// Fails the check, and adds the finding under its name.
+  void fail(checks::Check check, Finding finding) {
+    result_of(check).status = CheckStatus::Fail;
+    finding.check = checks::name_of_check(check);
+    findings.push_back(std::move(finding));
+  }
 };
 
 }  // namespace shardsim::sim

@@ -7,59 +7,53 @@
 #include "shardsim/runtime/stream_queue.h"
 
 namespace shardsim::sim::runtime {
-namespace {
 
-/// Unwinds a rank when the run ends. A program's handlers for errors must not catch it.
-struct RankCancelled {};
+RunState::RunState(const SimulationOptions& run_options)
+    : options(run_options),
+      scheduler(options.schedule_seed, options.world.size,
+                options.slow_rank ? options.slow_rank->rank : -1) {
+  report.operation_counts.resize(options.world.size);
+}
 
-constexpr std::int64_t kOperationNs = 1000;
+void RunState::fail(RuntimeFailure failure) {
+  if (!is_ending()) report.failure = std::move(failure);
+}
 
-}  // namespace
-
-Host::Host(RunState& run, Rank rank, std::function<void()> program)
-    : Actor(rank, kHostLane), run_(run), program_(std::move(program)) {}
-
-Host::~Host() = default;
-
-// The stack is taken late and returned early, so ranks that never wait for each other share a few.
-void Host::step() {
-  if (!fiber_) fiber_.emplace([this] { run_program(); });
-  fiber_->resume();
-  if (fiber_->has_ended()) fiber_.reset();
+RuntimeFailure failure_of(const std::exception_ptr& error, const std::string& source, Rank rank,
+                          std::int64_t step) {
+  RuntimeFailure failure{.ranks = {rank}, .step = step, .error = error};
+  try {
+    std::rethrow_exception(error);
+  } catch (const CollectiveMismatchError& mismatch) {
+    return {.kind = FailureKind::CollectiveMismatch,
+            .message = mismatch.what(),
+            .ranks = mismatch.ranks(),
+            .step = mismatch.step(),
+            .table = mismatch.table()};
+  } catch (const std::exception& known) {
+    failure.message = source + ": " + known.what();
+  } catch (...) {
+    failure.message = source + ": an exception that is not a std::exception";
+  }
+  return failure;
 }
 
 void Host::end() {
   run_.moving = this;
-  if (fiber_) step();
+  cancel();
   run_.moving = nullptr;
   for (const auto& stream : streams_) stream->detach();
 }
 
-void Host::run_program() {
-  try {
-    program_();
-    for (const auto& stream : streams_) await(*stream, stream->end_position());
-    leave_if_ending();
-    status_ = Status::Finished;
-    ++run_.report.finished_ranks;
-  } catch (const RankCancelled&) {
-    return;
-  } catch (...) {
-    // A rank that throws may block in a destructor on a collective that its peers never reach. The
-    // hang is then the error's consequence.
-    std::optional<RuntimeFailure>& failure = run_.report.failure;
-    if (was_unwinding_ && failure && failure->kind == FailureKind::Deadlock) failure.reset();
-    run_.fail(
-        failure_of(std::current_exception(), fmt::format("rank {}", rank()), rank(), latest_step));
-  }
-}
-
-void Host::suspend() {
-  was_unwinding_ = std::uncaught_exceptions() > 0;
-  fiber_->suspend();
+void Host::finish() {
+  for (const auto& stream : streams_) await(*stream, stream->end_position());
+  if (run_.is_ending()) return;
+  status_ = Status::Finished;
+  ++run_.report.finished_ranks;
 }
 
 bool Host::begin_operation() {
+  constexpr std::int64_t kOperationNs = 1000;
   if (!is_moving()) {
     throw InvariantError(
         fmt::format("a stream of rank {} was used by another rank, or from inside work", rank()));
@@ -72,23 +66,25 @@ bool Host::begin_operation() {
     } else {
       ++operation_count;
       time_ns_ += kOperationNs * slowdown();
-      run_.scheduler.make_ready(*this);
     }
-    suspend();
+    give_way();
   }
   leave_if_ending();
-  return !run_.is_ending();
+  return !run_.is_ending() && status_ == Status::Running;
 }
 
-void Host::leave_if_ending() const {
-  if (run_.is_ending() && std::uncaught_exceptions() == 0) throw RankCancelled{};
+bool Host::sleep_until(StreamQueue& queue, std::int64_t position) {
+  if (run_.is_ending() || queue.has_passed(position)) return false;
+  queue.wake_at(position, *this);
+  return true;
+}
+
+void Host::block() {
+  throw InvariantError("a host that cannot block has waited for a stream that was still busy");
 }
 
 void Host::await(StreamQueue& queue, std::int64_t position) {
-  if (!run_.is_ending() && !queue.has_passed(position)) {
-    queue.wake_at(position, *this);
-    suspend();
-  }
+  if (sleep_until(queue, position)) block();
   if (run_.is_ending() || !run_.options.record_timeline) return;
   const std::int64_t passed_ns = queue.time_at(position);
   if (passed_ns <= time_ns_) return;

@@ -1,22 +1,45 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <memory>
-#include <optional>
 #include <string>
 #include <vector>
 
-#include "shardsim/runtime/fiber.h"
 #include "shardsim/runtime/happens_before.h"
-#include "shardsim/runtime/run_state.h"
+#include "shardsim/runtime/scheduler.h"
+#include "shardsim/runtime/simulation.h"
 
 namespace shardsim::sim::runtime {
 
+class Group;
 class StreamQueue;
 
-/// The thread of one rank: it runs the program, and blocks on the rank's streams.
-class Host final : public Actor {
+/// What all parts of one simulation share.
+struct RunState {
+  explicit RunState(const SimulationOptions& run_options);
+
+  [[nodiscard]] bool is_ending() const { return report.failure || report.stopped; }
+  /// Ends the run, unless it is ending already.
+  void fail(RuntimeFailure failure);
+
+  const SimulationOptions& options;
+  Scheduler scheduler;
+  RuntimeReport report;
+  const Actor* moving = nullptr;
+  std::int64_t collective_count = 0;
+};
+
+/// The failure for an exception. `source` says who threw, such as "rank 3".
+[[nodiscard]] RuntimeFailure failure_of(const std::exception_ptr& error, const std::string& source,
+                                        Rank rank, std::int64_t step);
+
+/// What runs one rank's program and gives its streams their work. Each `step` takes the program
+/// some way further. A fiber can give way in the middle of any call. A host without a stack of its
+/// own, such as one that speaks for another process, calls `sleep_until` in place of a call that
+/// would block, and returns from its step.
+class Host : public Actor {
  public:
   enum class Status : std::uint8_t { Running, Finished, Dead };
   struct IssuedCollective {
@@ -26,23 +49,21 @@ class Host final : public Actor {
     const std::string* group = nullptr;  ///< Null if there has been none.
   };
 
-  Host(RunState& run, Rank rank, std::function<void()> program);
-  ~Host() override;
+  Host(RunState& run, Rank rank) : Actor(rank, kHostLane), run_(run) {}
 
-  void step() override;
-  /// Runs what is left of the rank, once the run is ending, and lets go of its streams.
+  /// Ends what is left of the program, once the run is ending, and lets go of its streams.
   void end();
 
   /// Starts an `enqueue` or a `synchronize`, where others may move first and the rank may die.
-  /// Returns false if the run is ending and the rank is unwinding already.
+  /// Returns false if the operation must not happen, as the rank is dead or the run is ending.
   [[nodiscard]] bool begin_operation();
-  /// Unwinds the rank if the run is ending, unless it is unwinding already.
-  void leave_if_ending() const;
+  /// Unwinds the program if the run is ending, where that is how the host stops it.
+  virtual void leave_if_ending() const {}
   /// Blocks until the stream has passed `position` or the run is ending.
   void await(StreamQueue& queue, std::int64_t position);
 
   [[nodiscard]] std::shared_ptr<StreamQueue> add_stream(std::string name);
-  [[nodiscard]] const StreamQueue& stream(std::int32_t lane) const { return *streams_[lane - 1]; }
+  [[nodiscard]] StreamQueue& stream(std::int32_t lane) const { return *streams_[lane - 1]; }
   /// Such as: "lookup" of step 3 on stream "compute".
   [[nodiscard]] std::string describe(const WorkStamp& work) const;
 
@@ -58,18 +79,32 @@ class Host final : public Actor {
   std::int64_t latest_step = -1;
   IssuedCollective last_collective;
 
+ protected:
+  /// False if there is nothing to wait for. Otherwise the host's next step comes once the stream
+  /// has passed `position`.
+  [[nodiscard]] bool sleep_until(StreamQueue& queue, std::int64_t position);
+  /// The program has returned. Awaits its streams.
+  void finish();
+
  private:
-  void run_program();
-  void suspend();
+  /// Lets others move before an operation, if the host can stop there.
+  virtual void give_way() {}
+  /// Returns in the host's next step. A host that cannot do that throws InvariantError.
+  virtual void block();
+  /// Stops the program of a run that is ending.
+  virtual void cancel() {}
 
   RunState& run_;
-  std::function<void()> program_;
-  std::optional<Fiber> fiber_;
   std::vector<std::shared_ptr<StreamQueue>> streams_;
   VectorClock clock_;
   std::int64_t time_ns_ = 0;
   Status status_ = Status::Running;
-  bool was_unwinding_ = false;  ///< When it last gave way.
 };
+
+using HostFactory = std::function<std::unique_ptr<Host>(RunState&, Group& world, Rank)>;
+
+/// As `simulate`, for hosts of any form.
+[[nodiscard]] RuntimeReport simulate_hosts(const SimulationOptions& options,
+                                           const HostFactory& make_host);
 
 }  // namespace shardsim::sim::runtime

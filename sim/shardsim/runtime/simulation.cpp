@@ -12,50 +12,14 @@
 #include "shardsim/runtime/group.h"
 #include "shardsim/runtime/hang.h"
 #include "shardsim/runtime/host.h"
-#include "shardsim/runtime/simulated_device.h"
 
-namespace shardsim::sim {
-namespace runtime {
+namespace shardsim::sim::runtime {
 namespace {
-
-using Program = std::function<void(RankContext&)>;
 
 // A further rank starts only while fewer actors than this can move. Ranks that never wait for each
 // other then run a few at a time, and a huge world needs only the memory of those few.
 constexpr std::size_t kReadyBeforeStart = 4;
 constexpr std::int64_t kMovesPerHeartbeat = 64;
-
-class SimulatedRank final : public RankContext {
- public:
-  SimulatedRank(RunState& run, Group& world, Rank rank, const Program& program)
-      : host_(run, rank, [this, &program] { program(*this); }),
-        communicator_(make_simulated_communicator(host_, world, rank)) {}
-
-  Host& host() { return host_; }
-
-  Communicator& communicator() override { return *communicator_; }
-
-  Device& device() override {
-    const SimulationOptions& options = host_.run().options;
-    return device({options.gpu ? DeviceKind::Cuda : DeviceKind::Cpu,
-                   host_.rank() % options.world.local_size});
-  }
-
-  Device& device(DeviceId id) override {
-    if (id.kind == DeviceKind::Host) throw InvariantError("the host is not a device with streams");
-    return devices_.try_emplace({id.kind, id.index}, host_, id).first->second;
-  }
-
-  void stop_simulation() override {
-    RunState& run = host_.run();
-    if (!run.is_ending()) run.report.stopped = true;
-  }
-
- private:
-  Host host_;
-  std::unique_ptr<Communicator> communicator_;
-  std::map<std::pair<DeviceKind, std::int32_t>, SimulatedDevice> devices_;
-};
 
 std::vector<Rank> all_ranks(std::int32_t size) {
   std::vector<Rank> ranks(size);
@@ -76,17 +40,15 @@ void put_in_canonical_order(std::vector<TimelineSpan>& timeline) {
 
 class Simulation {
  public:
-  Simulation(const SimulationOptions& options, const Program& program)
+  Simulation(const SimulationOptions& options, const HostFactory& make_host)
       : run_(options), world_(run_, "world", all_ranks(options.world.size)) {
-    for (const Rank rank : world_.world_ranks()) {
-      ranks_.push_back(std::make_unique<SimulatedRank>(run_, world_, rank, program));
-    }
+    for (const Rank rank : world_.world_ranks()) hosts_.push_back(make_host(run_, world_, rank));
   }
 
   RuntimeReport run() {
     try {
       move_until_still();
-      if (!run_.is_ending() && run_.report.finished_ranks < count_of(ranks_)) fail_as_hung();
+      if (!run_.is_ending() && run_.report.finished_ranks < count_of(hosts_)) fail_as_hung();
     } catch (...) {
       const Rank rank = run_.moving == nullptr ? 0 : run_.moving->rank();
       run_.fail(failure_of(std::current_exception(), fmt::format("rank {}", rank), rank, -1));
@@ -94,9 +56,9 @@ class Simulation {
     for (const Group* group : open_groups()) group->record_unfinished();
     const std::optional<RuntimeFailure>& failure = run_.report.failure;
     if (run_.options.record_timeline && failure && !failure->blamed.empty()) {
-      mark_blamed_work(ranks_[failure->ranks.front()]->host(), failure->blamed);
+      mark_blamed_work(*hosts_[failure->ranks.front()], failure->blamed);
     }
-    for (const auto& rank : ranks_) rank->host().end();
+    for (const auto& host : hosts_) host->end();
     put_in_canonical_order(run_.report.timeline);
     run_.report.schedule_fingerprint = run_.scheduler.fingerprint();
     return std::move(run_.report);
@@ -110,7 +72,7 @@ class Simulation {
       if (move % kMovesPerHeartbeat == 0 && run_.options.heartbeat) run_.options.heartbeat();
       while (!unstarted.empty() && scheduler.ready_count() < kReadyBeforeStart) {
         std::swap(unstarted[scheduler.draw(count_of(unstarted))], unstarted.back());
-        scheduler.make_ready(ranks_[unstarted.back()]->host());
+        scheduler.make_ready(*hosts_[unstarted.back()]);
         unstarted.pop_back();
       }
       if (scheduler.ready_count() == 0) return;
@@ -130,14 +92,14 @@ class Simulation {
     const std::vector<const Group*> open = open_groups();
     for (const Group* group : open) require_agreement(group->name(), group->arrivals());
     std::vector<const Host*> hosts;
-    hosts.reserve(ranks_.size());
-    for (const auto& rank : ranks_) hosts.push_back(&rank->host());
+    hosts.reserve(hosts_.size());
+    for (const auto& host : hosts_) hosts.push_back(host.get());
     run_.fail(explain_hang(open, hosts));
   }
 
   RunState run_;
   Group world_;
-  std::vector<std::unique_ptr<SimulatedRank>> ranks_;
+  std::vector<std::unique_ptr<Host>> hosts_;
 };
 
 void require_rank_in_world(const char* key, Rank rank, const World& world) {
@@ -168,12 +130,10 @@ void validate_options(const SimulationOptions& options) {
 }
 
 }  // namespace
-}  // namespace runtime
 
-RuntimeReport simulate(const SimulationOptions& options,
-                       const std::function<void(RankContext&)>& program) {
-  runtime::validate_options(options);
-  return runtime::Simulation(options, program).run();
+RuntimeReport simulate_hosts(const SimulationOptions& options, const HostFactory& make_host) {
+  validate_options(options);
+  return Simulation(options, make_host).run();
 }
 
-}  // namespace shardsim::sim
+}  // namespace shardsim::sim::runtime

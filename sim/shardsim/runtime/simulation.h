@@ -19,7 +19,7 @@ class Gpu;
 
 namespace shardsim::sim {
 
-/// What one simulated rank has.
+/// What a backend gives one rank.
 class RankContext {
  public:
   virtual ~RankContext() = default;
@@ -29,9 +29,15 @@ class RankContext {
   [[nodiscard]] virtual Device& device() = 0;
   /// Any device of the rank's host, CUDA ones too. Without a GPU, all are in host memory.
   [[nodiscard]] virtual Device& device(DeviceId id) = 0;
-  /// Ends the run early, without a failure. It returns; no work runs after it.
+  /// Ends the run early, without a failure. In the simulator it returns, and no work runs after it.
+  /// Real processes must all call it at the same point, and it unwinds them.
   virtual void stop_simulation() = 0;
+  /// Tells the other ranks of an error before this one unwinds through streams that may wait for
+  /// them. The simulator needs no telling.
+  virtual void announce_error(const std::exception& /*error*/) {}
 };
+
+using RankProgram = std::function<void(RankContext&)>;
 
 /// The rank and its streams move only when no other can.
 struct SlowRank {
@@ -105,7 +111,6 @@ struct RuntimeReport {
 /// A rank is ended by an exception, not derived from std::exception, out of its next `enqueue` or
 /// `synchronize`, so a destructor that calls either needs `catch (...)`. Threads may run separate
 /// simulations at once. Throws ConfigError for an illegal world or a fault on a rank outside it.
-[[nodiscard]] RuntimeReport simulate(const SimulationOptions& options,
-                                     const std::function<void(RankContext&)>& program);
+[[nodiscard]] RuntimeReport simulate(const SimulationOptions& options, const RankProgram& program);
 
 }  // namespace shardsim::sim

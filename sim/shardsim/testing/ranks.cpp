@@ -1,6 +1,7 @@
 #include <numeric>
 
-#include "shardsim/checks/checks.h"
+#include "shardsim/backend/backend.h"
+#include "shardsim/checks/runtime_checks.h"
 #include "shardsim/testing.h"
 #include "shardsim/testing/sweep.h"
 
@@ -11,12 +12,10 @@ Outcome checked_run(const RankProgram& program, const TestRun& run,
                     const std::function<void(Outcome&)>& after_run) {
   const World world{run.world_size, std::gcd(run.local_world_size, run.world_size)};
   const RuntimeReport report =
-      simulate({.world = world, .schedule_seed = run.schedule_seed}, program);
+      simulator().run({{.world = world, .schedule_seed = run.schedule_seed}}, program);
   Outcome outcome{.run = run, .run_count = 1};
   if (const auto& failure = report.failure) {
-    outcome.check = failure->kind == FailureKind::RankError
-                        ? "rank-error"  // A user's own ShapeError too.
-                        : checks::name_of_check(checks::check_broken_by(*failure));
+    outcome.check = checks::finding_of(*failure, checks::RankCode::User).check;
     outcome.message = failure->message;
     outcome.error = failure->error;
   }

@@ -134,8 +134,8 @@ class PartsBench {
     options.own_formula = &formula_;
     const Verdict verdict = run_scenario(scenario, options).verdict;
 
+    outputs_compared_ += verdict.result_of(checks::Check::ReferenceForward).compared;
     for (const CheckResult& check : verdict.checks) {
-      if (check.name == "reference-forward") outputs_compared_ += check.compared;
       inconclusive_ += check.inconclusive;
       compared_ += check.compared;
     }

@@ -8,7 +8,6 @@
 #include "shardsim/plan/planner.h"
 #include "shardsim/plan/replication.h"
 #include "shardsim/scenario/batches/batch_source.h"
-#include "shardsim/train/dlrm_network.h"
 
 namespace shardsim::sim {
 namespace {
@@ -40,7 +39,9 @@ struct TableFootprint {
     const TablePlan& layout = plan.tables[index];
     const bool is_everywhere = layout.sharding_type == ShardingType::DataParallel;
     const double replicas =
-        is_everywhere ? 1 : real(count_of(replica_group_of(config.replication, plan.world, 0)));
+        is_everywhere
+            ? 1
+            : real(count_of(replica_group_of(config.replication, plan.world, WorldRank{0})));
     for (const Shard& shard : layout.shards) {
       const double row_bytes = stored_bytes_per_row(table, shard.columns.size());
       const double bytes = real(shard.rows.size()) * row_bytes;
@@ -162,7 +163,7 @@ MemoryNeed memory_to_run(const Scenario& scenario, RunManner manner) {
   RunBytes bytes;
   for (const TableFootprint& table : tables) {
     // Without steps, one rank may have ended before the next begins. With them there are the model,
-    // its twin and a report of their first state.
+    // its unfused reference and a report of their initial state.
     bytes.flat += table.flat_bytes * (manner.metadata_only ? 1.0 / scenario.world_size : 3);
   }
   const bool takes_steps = !manner.metadata_only && scenario.steps > 0;
@@ -186,33 +187,14 @@ MemoryNeed memory_to_run(const Scenario& scenario, RunManner manner) {
         "Use fewer steps, or leave out --record."}}};
 }
 
-MemoryNeed memory_to_train(const TrainingJob& job) {
-  const Scenario& scenario = job.scenario;
-  const ShardingPlan plan = make_plan(job.embeddings, world_of(scenario));
-  const double samples =
-      real(std::min(job.global_batch_size, std::max(job.training_samples, job.held_out_samples)));
+MemoryNeed memory_of_model(const EmbeddingsConfig& config, const World& world) {
   double flat_bytes = 0;
-  double step_bytes = 0;
-  for (const TableFootprint& each : footprints_of(job.embeddings, plan)) {
-    flat_bytes += each.flat_bytes;
-    step_bytes += samples * real(count_of(features_of(each.table)) * each.table.embedding_dim) *
-                  kBytesPerFloat * 2;
+  for (const TableFootprint& table : footprints_of(config, make_plan(config, world))) {
+    flat_bytes += table.flat_bytes;
   }
-  for (const std::int64_t width : job.model.over_arch_layer_sizes) {
-    step_bytes += samples * real(width) * kBytesPerFloat;
-  }
-  const dense::DlrmNetwork network(job.model, job.embeddings.tables, job.dense_count);
-  // Gradients are summed in double precision.
-  const double floats_per_parameter =
-      1 + (job.trains() ? 2 : 0) + (job.model.optimizer == DenseOptimizerType::Adagrad ? 1 : 0);
-  const double dense_bytes = real(network.parameters().value_count()) * floats_per_parameter *
-                             kBytesPerFloat * scenario.world_size;
   return {{flat_part(flat_bytes),
-           {bytes_of_ranks(scenario.world_size, true), "what each rank keeps about the others",
-            "Use fewer ranks."},
-           {step_bytes, "one step's vectors", "Use fewer ranks, or a smaller batch_size."},
-           {dense_bytes, "every rank's copy of the dense layers",
-            "Use fewer ranks, or narrower layers in [model]."}}};
+           {bytes_of_ranks(world.size, true), "what each rank keeps about the others",
+            "Use fewer ranks."}}};
 }
 
 }  // namespace shardsim::sim

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "tools/train/training_job.h"
+#include "shardsim/scenario/scenario.h"
 
 // The least memory that work will take, over all its ranks. Only what is certain is counted, so
 // that work which fits is never refused; the ids of a file, for one, are not known beforehand.
@@ -30,7 +30,7 @@ struct RunManner {
 /// Requires a scenario that passes `preflight`.
 [[nodiscard]] MemoryNeed memory_to_run(const Scenario& scenario, RunManner manner);
 
-/// Batches count only as far as the job's samples have been counted.
-[[nodiscard]] MemoryNeed memory_to_train(const TrainingJob& job);
+/// What one copy of the model takes before any step: the shards that are held whole, and the ranks.
+[[nodiscard]] MemoryNeed memory_of_model(const EmbeddingsConfig& config, const World& world);
 
 }  // namespace shardsim::sim

@@ -1,20 +1,20 @@
 #include "shardsim/verify/rank_program.h"
 
-#include <deque>
-#include <utility>
+#include <variant>
 
 #include "shardsim/bugs/rank_parts.h"
 #include "shardsim/bugs/substitutes.h"
 #include "shardsim/checkpoint/checkpoint.h"
 #include "shardsim/comm/tensor_collectives.h"
+#include "shardsim/embedding/sharded/pools.h"
+#include "shardsim/scenario/batches/pool_traffic.h"
 #include "shardsim/train/pipeline.h"
 #include "shardsim/verify/pipeline_watch.h"
-#include "shardsim/verify/pool_run.h"
 
 namespace shardsim::sim {
 namespace {
 
-// Stands where a real model would, and answers each output with the gradient that was dealt.
+// Stands where a real model would, and answers each output with the gradient from the inputs.
 class InputGradients final : public DenseModel {
  public:
   InputGradients(StepFeed& feed, Rank rank) : feed_(&feed), rank_(rank) {}
@@ -63,10 +63,10 @@ class ModelRun {
   ModelRun(const RankEnvironment& environment, RankParts parts, PipelineOptions pipeline,
            const CheckpointTask& checkpoint)
       : world_(parts.world),
-        main_(environment.device->create_stream(pipeline.stream_prefix + "main")),
+        main_(environment.context.device().create_stream(pipeline.stream_prefix + "main")),
         embeddings_(std::move(parts.config), *world_, *main_, std::move(parts.sharding)),
-        model_(*environment.feed, world_->rank()),
-        watch_(*environment.device, pipeline),
+        model_(environment.feed, world_->rank()),
+        watch_(environment.context.device(), pipeline),
         batches_([this] { return watch_.note_load(model_.next_batch()); }) {
     if (checkpoint.load) load(checkpoint);
     pipeline.first_step = position_.step;
@@ -123,6 +123,49 @@ class ModelRun {
   std::map<std::string, SavedTensor> carried_tensors_;
 };
 
+// One rank's part in a scenario's pools.
+class PoolRun {
+ public:
+  PoolRun(const Scenario& scenario, Communicator& world, Device& device, const PoolOptions& options)
+      : scenario_(&scenario), rank_(world.rank()) {
+    if (scenario.pools.empty()) return;
+    stream_ = device.create_stream("pools");
+    for (const PoolConfig& pool : scenario.pools) {
+      if (pool.dim > 0) {
+        pools_.emplace_back(TensorPool(pool, world, *stream_, options));
+      } else {
+        pools_.emplace_back(KeyedJaggedTensorPool(pool, world, *stream_, options));
+      }
+    }
+  }
+
+  /// Updates each pool, unless the step evaluates, and then looks it up.
+  void step(const StepInfo& step) {
+    for (std::size_t index = 0; index < pools_.size(); ++index) {
+      const PoolTraffic traffic = draw_pool_traffic(*scenario_, index, step.step, rank_);
+      if (auto* tensors = std::get_if<TensorPool>(&pools_[index])) {
+        if (step.training)
+          tensors->update(traffic.updated_ids, upload(*stream_, traffic.values, "pool update"));
+        static_cast<void>(tensors->lookup(traffic.looked_up_ids));
+      } else {
+        auto& bags = std::get<KeyedJaggedTensorPool>(pools_[index]);
+        if (step.training) bags.update(traffic.updated_ids, traffic.bags);
+        static_cast<void>(bags.lookup(traffic.looked_up_ids));
+      }
+    }
+  }
+
+  void finish() {
+    if (stream_) stream_->synchronize();
+  }
+
+ private:
+  const Scenario* scenario_;
+  Rank rank_;
+  std::unique_ptr<Stream> stream_;
+  std::vector<std::variant<TensorPool, KeyedJaggedTensorPool>> pools_;
+};
+
 EmbeddingsConfig with_kernels_swapped(EmbeddingsConfig config) {
   for (TableConfig& table : config.tables) {
     table.compute_kernel =
@@ -140,34 +183,51 @@ RankParts with_fault(const RunOptions& options, RankParts parts) {
 
 }  // namespace
 
+std::shared_ptr<const StepInputs> StepFeed::take(std::int64_t index) {
+  SHARDSIM_ASSERT(index >= first_kept_);
+  while (index - first_kept_ >= count_of(kept_)) {
+    std::optional<StepInputs> inputs = ended_ ? std::nullopt : loader_->next();
+    ended_ = !inputs;
+    if (!inputs) return nullptr;
+    kept_.push_back({std::make_shared<const StepInputs>(std::move(*inputs)), reader_count_});
+    on_loaded_(kept_.back().step);
+  }
+  Kept& kept = kept_[index - first_kept_];
+  std::shared_ptr<const StepInputs> step = kept.step;
+  --kept.readers_left;
+  for (; !kept_.empty() && kept_.front().readers_left == 0; ++first_kept_) kept_.pop_front();
+  return step;
+}
+
 void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const RunOptions& options,
               const RankEnvironment& environment) {
-  Communicator& world = *environment.world;
+  RankContext& context = environment.context;
+  Communicator& world = context.communicator();
   RankParts parts{.config = config,
                   .sharding = {.local_world_size = world_of(scenario).local_size,
-                               .observer = environment.observer},
+                               .observer = &environment.observer},
                   .pipeline = scenario.pipeline,
                   .world = {std::shared_ptr<void>(), &world},  // The backend owns it.
-                  .device = environment.device,
-                  .find_device = environment.find_device};
+                  .device = &context.device(),
+                  .find_device = [&](DeviceId id) -> Device& { return context.device(id); }};
   parts.sharding.parts = parts_of(options.device);
   RankParts used = with_fault(options, parts);
   if (options.replace_parts) options.replace_parts(used.sharding.parts);
   PipelineOptions pipeline{.type = scenario.pipeline, .start_batch = scenario.start_batch};
   const CheckpointTask checkpoint = options.metadata_only ? CheckpointTask() : options.checkpoint;
   ModelRun model(environment, used, pipeline, checkpoint);
-  PoolRun pools(scenario, *used.world, *environment.device,
+  PoolRun pools(scenario, *used.world, context.device(),
                 {.local_world_size = used.sharding.local_world_size,
                  .find_device = used.find_device,
                  .split_rule = used.sharding.parts.split_rule,
                  .kernel = used.sharding.parts.pool_kernel,
-                 .observer = environment.observer});
+                 .observer = &environment.observer});
   if (options.metadata_only) return;
 
   std::optional<ModelRun> unfused;
   if (options.runs_unfused) {
     parts.config = with_kernels_swapped(config);
-    parts.sharding.observer = environment.unfused_observer;
+    parts.sharding.observer = &environment.unfused_observer;
     parts.sharding.plan = model.plan();
     parts.world = duplicate(world, "twin");
     if (pipeline.type != PipelineType::SemiSync) pipeline.type = PipelineType::None;
@@ -193,7 +253,7 @@ void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const Ru
     environment.between_steps();
     model.save(checkpoint.save);
   } catch (const std::exception& error) {
-    environment.on_error(error);
+    context.announce_error(error);
     throw;
   }
 }

@@ -1,35 +1,58 @@
 #pragma once
 
+#include <cstdint>
+#include <deque>
 #include <functional>
+#include <memory>
+#include <utility>
 
-#include "shardsim/comm/communicator.h"
 #include "shardsim/core/observer.h"
+#include "shardsim/runtime/simulation.h"
+#include "shardsim/scenario/batches/batch_loader.h"
 #include "shardsim/verify/run.h"
-#include "shardsim/verify/step_feed.h"
 
 namespace shardsim::sim {
 
-/// What a backend gives one rank.
-struct RankEnvironment {
-  Communicator* world = nullptr;
-  Device* device = nullptr;
-  std::function<Device&(DeviceId)> find_device;  ///< For a pool's device map.
-  StepFeed* feed = nullptr;                      ///< See `feed_readers_per_rank`.
-  Observer* observer = nullptr;
-  Observer* unfused_observer = nullptr;
-  /// Called on the rank's own thread before the first step, and after each has been enqueued.
-  std::function<void()> between_steps;
-  /// Hears of an error before the rank unwinds through streams that may wait for other ranks.
-  std::function<void(const std::exception&)> on_error = [](const std::exception&) {};
+/// Shares one loader among readers that each take every step once, in order. A step is kept only
+/// until the last of them has had it.
+class StepFeed {
+ public:
+  using Listener = std::function<void(const std::shared_ptr<const StepInputs>&)>;
+
+  /// `on_loaded` hears of each step before any reader does.
+  StepFeed(BatchLoader& loader, std::int64_t reader_count, Listener on_loaded)
+      : loader_(&loader), reader_count_(reader_count), on_loaded_(std::move(on_loaded)) {}
+
+  /// The `index`-th step of this run, or null past the last.
+  [[nodiscard]] std::shared_ptr<const StepInputs> take(std::int64_t index);
+
+ private:
+  struct Kept {
+    std::shared_ptr<const StepInputs> step;
+    std::int64_t readers_left = 0;
+  };
+
+  BatchLoader* loader_;
+  std::int64_t reader_count_;
+  Listener on_loaded_;
+  std::deque<Kept> kept_;
+  std::int64_t first_kept_ = 0;
+  bool ended_ = false;
 };
 
-[[nodiscard]] inline std::int64_t feed_readers_per_rank(const RunOptions& options) {
-  return options.runs_unfused ? 2 : 1;
-}
+/// Where one rank's inputs come from and its observations go.
+struct RankEnvironment {
+  RankContext& context;
+  StepFeed& feed;  ///< The model is one reader, and its unfused reference another.
+  Observer& observer;
+  Observer& unfused_observer;
+  /// Called on the rank's own thread before the first step, and after each has been enqueued.
+  std::function<void()> between_steps;
+};
 
 /// What every rank of `shardsim run` does, on every backend: it takes the scenario's batches
-/// through the library with gradients from the seed. A twin does the same with the fused and the
-/// dense kernel swapped, and without any pipeline that should make no difference.
+/// through the library with gradients from the seed. The unfused reference does the same with the
+/// fused and the dense kernel swapped, and without any pipeline that should make no difference.
 void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const RunOptions& options,
               const RankEnvironment& environment);
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <optional>
@@ -7,10 +8,12 @@
 #include <vector>
 
 #include "shardsim/backend/compute_device.h"
+#include "shardsim/checkpoint/checkpoint_types.h"
 #include "shardsim/checks/judge/record.h"
 #include "shardsim/checks/verdict.h"
+#include "shardsim/os/file_system.h"
+#include "shardsim/runtime/timeline.h"
 #include "shardsim/scenario/scenario.h"
-#include "shardsim/verify/checkpoint_task.h"
 
 namespace shardsim {
 struct Parts;
@@ -22,7 +25,29 @@ namespace oracle {
 class OwnFormula;
 }
 class MpiJob;
-struct TimelineSpan;
+
+struct CheckpointPlace {
+  FileSystem* files = nullptr;  ///< Null: there is no such checkpoint.
+  std::string directory;
+
+  explicit operator bool() const { return files != nullptr; }
+};
+
+/// What every rank of a run does with checkpoints.
+struct CheckpointTask {
+  CheckpointPlace load;  ///< Before the first step.
+  CheckpointPlace save;  ///< After the last, unless there has been a finding.
+  /// Called on every rank after the load, before it reports its initial state.
+  std::function<void(const DataPosition&, const std::vector<Conversion>&)> on_loaded;
+};
+
+/// How much of the timeline and the layouts a result carries.
+enum class Capture : std::uint8_t {
+  Nothing,
+  /// The first steps of a run that passes, or those up to its first finding. Memory is bounded.
+  Excerpt,
+  Whole,  ///< Every step, without the unfused reference's work.
+};
 
 struct RunOptions {
   std::uint64_t schedule_seed = 0;
@@ -31,13 +56,14 @@ struct RunOptions {
   std::function<void()> note_fault_run = [] {};  ///< Called, from any thread, as that part runs.
   std::vector<std::string> dropped_waits;
   Record* record = nullptr;
-  /// Called as each step is dealt, with its number.
+  /// Called as each step is loaded, with its number.
   std::function<void(std::int64_t)> on_step;
   std::function<void()> heartbeat;  ///< The simulator's, which also comes within a long step.
   CheckpointTask checkpoint;        ///< Ignored if only the metadata is asked for.
   /// Without the unfused reference, `fused-kernel-parity` is skipped.
   bool runs_unfused = true;
-  std::vector<TimelineSpan>* timeline = nullptr;  ///< Filled in by the simulator, if given.
+  Capture capture = Capture::Nothing;
+  bool captures_a_pass = true;  ///< False for a run that is shown only if it does not pass.
   /// If given, the ranks are its processes, all of which make this call. Only the first gets more
   /// of the result than `ok` and the digest.
   MpiJob* job = nullptr;
@@ -47,6 +73,27 @@ struct RunOptions {
   bool has_own_split_rule = false;  ///< Shards need only tile a table, however they are cut.
   const oracle::OwnFormula* own_formula = nullptr;
 };
+
+/// One tensor of a table, as one rank published it.
+struct TensorView {
+  Rank rank = 0;
+  TensorLayout layout;
+  std::array<std::int64_t, 2> configured_size{};
+};
+
+/// What reports show of a run beyond its verdict.
+struct RunCapture {
+  std::vector<TimelineSpan> timeline;
+  std::string remark;  ///< Why there is no timeline, or what it lacks.
+  /// For each of the first findings: if it is about layouts, those of its table on its ranks.
+  std::vector<std::vector<TensorView>> views;
+};
+
+inline constexpr const char* kOnlySimulatorHasTimeline =
+    "Only the simulator keeps a timeline, and this run was on other processes.";
+
+/// Whether the finding's check judges the layouts that ranks publish.
+[[nodiscard]] bool is_about_layouts(const Finding& finding);
 
 struct RunResult {
   std::int32_t world_size = 0;
@@ -62,6 +109,7 @@ struct RunResult {
   Verdict verdict;
   std::optional<DataSummary> data;               ///< If the samples came from files.
   std::vector<std::string> weightless_features;  ///< To which those gave no weight but 0.
+  RunCapture captured;
 
   /// No finding, and something beyond preflight and the layouts was compared (unless only the
   /// layouts were asked for). A pass also takes an empty `verdict.unchecked`.

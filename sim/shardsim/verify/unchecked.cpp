@@ -4,9 +4,9 @@
 
 #include <algorithm>
 
-#include "shardsim/checks/check_results.h"
 #include "shardsim/core/lookup.h"
 #include "shardsim/core/text.h"
+#include "shardsim/core/traits.h"
 #include "shardsim/scenario/batches/batch_source.h"
 #include "shardsim/scenario/batches/data_file.h"
 
@@ -51,9 +51,7 @@ class Audit {
   Audit(const Scenario& scenario, Verdict& verdict)
       : scenario_(scenario), tables_(scenario.embeddings.tables), verdict_(verdict) {}
 
-  void note_nothing_compared(bool metadata_only) {
-    const CheckResult& check =
-        result_of(metadata_only ? checks::Check::ExactCover : checks::Check::ReferenceForward);
+  void note_nothing_compared(const CheckResult& check, bool metadata_only) {
     verdict_.unchecked.push_back(
         {"nothing-compared",
          metadata_only
@@ -138,13 +136,13 @@ class Audit {
   void note_uncovered_tables() {
     leave_open("no-ids", "no id was looked up",
                [&](std::size_t i) { return activity_of(i).ids == 0; });
-    if (result_of(checks::Check::ReferenceUpdate).status == CheckStatus::Pass) {
-      leave_open("reference-update", "no update was large enough to tell from none",
-                 [&](std::size_t i) {
+    if (verdict_.result_of(checks::Check::ReferenceUpdate).status == CheckStatus::Pass) {
+      leave_open(name_of_check(checks::Check::ReferenceUpdate),
+                 "no update was large enough to tell from none", [&](std::size_t i) {
                    return activity_of(i).ids > 0 && activity_of(i).changed_weights == 0;
                  });
     }
-    leave_open("eviction-reset",
+    leave_open(name_of_check(checks::Check::EvictionReset),
                "no trained row was evicted; that takes more distinct ids than slots, and an "
                "eviction after them",
                [&](std::size_t i) {
@@ -199,7 +197,7 @@ class Audit {
       return t.optimizer.max_gradient > 0 && activity_of(i).clamped_gradients == 0;
     });
     idle("max_norm", "no row reached it", [&](Table t, auto i) {
-      return t.optimizer.max_norm > 0 && t.optimizer.type == OptimizerType::RowwiseAdagrad &&
+      return t.optimizer.max_norm > 0 && traits_of(t.optimizer.type).uses.max_norm &&
              activity_of(i).limited_norms == 0;
     });
     idle("truncate", "no bag was longer than max_length", [&](Table t, auto i) {
@@ -214,9 +212,7 @@ class Audit {
              t.compute_kernel != ComputeKernel::FusedUvmCaching;
     });
     idle("min_partition", "the table's sharding_type cuts no columns", [](Table t, auto) {
-      using enum ShardingType;
-      return t.min_partition > 0 && t.sharding_type && t.sharding_type != ColumnWise &&
-             t.sharding_type != TableColumnWise && t.sharding_type != GridShard;
+      return t.min_partition > 0 && t.sharding_type && !splits_columns(*t.sharding_type);
     });
     const auto idle_remapper = [&](const char* key, std::string_view why, const auto& holds) {
       idle(key, why,
@@ -295,15 +291,12 @@ class Audit {
   }
 
  private:
-  [[nodiscard]] const CheckResult& result_of(checks::Check check) const {
-    return verdict_.checks[static_cast<std::size_t>(check)];
-  }
   [[nodiscard]] const TableActivity& activity_of(std::size_t table) const {
     return verdict_.tables[table].activity;
   }
   template <typename Test>
-  void leave_open(const char* kind, std::string_view message, const Test& holds) {
-    note_tables(scenario_, holds, kind, message, verdict_.not_covered);
+  void leave_open(std::string_view kind, std::string_view message, const Test& holds) {
+    note_tables(scenario_, holds, std::string(kind), message, verdict_.not_covered);
   }
 
   const Scenario& scenario_;
@@ -323,31 +316,28 @@ std::vector<Unchecked> ignored_optimizer_keys(const Scenario& scenario) {
   };
   note("weight_decay", "sgd and adagrad have none. Remove it, or choose another optimizer.",
        [](const OptimizerConfig& each, std::size_t /*table*/) {
-         return each.weight_decay != 0 &&
-                (each.type == OptimizerType::Sgd || each.type == OptimizerType::Adagrad);
+         return each.weight_decay != 0 && !traits_of(each.type).uses.weight_decay;
        });
   note("weight_decay", "rowwise_adagrad ignores it until weight_decay_mode is set.",
        [](const OptimizerConfig& each, std::size_t /*table*/) {
-         return each.weight_decay != 0 && each.type == OptimizerType::RowwiseAdagrad &&
+         return each.weight_decay != 0 && traits_of(each.type).uses.weight_decay_mode &&
                 each.weight_decay_mode == WeightDecayMode::None;
        });
   note("weight_decay_mode", "only rowwise_adagrad has it. Remove it, or choose that optimizer.",
        [](const OptimizerConfig& each, std::size_t /*table*/) {
-         const bool has_own_decay = each.type != OptimizerType::Sgd &&
-                                    each.type != OptimizerType::Adagrad &&
-                                    each.type != OptimizerType::RowwiseAdagrad;
-         return has_own_decay && each.weight_decay != 0 &&
+         const auto& uses = traits_of(each.type).uses;
+         return uses.weight_decay && !uses.weight_decay_mode && each.weight_decay != 0 &&
                 each.weight_decay_mode != WeightDecayMode::None;
        });
   // Its default is not 0, so only the text tells whether it was asked for.
   note("momentum", "only lars has it. Remove it, or choose that optimizer.",
        [&](const OptimizerConfig& each, std::size_t table) {
-         return each.type != OptimizerType::Lars && each.momentum != 0 &&
+         return !traits_of(each.type).uses.momentum && each.momentum != 0 &&
                 is_given(scenario, table, "optimizer.momentum");
        });
   note("max_norm", "only rowwise_adagrad has it. Remove it, or choose that optimizer.",
        [](const OptimizerConfig& each, std::size_t /*table*/) {
-         return each.max_norm > 0 && each.type != OptimizerType::RowwiseAdagrad;
+         return each.max_norm > 0 && !traits_of(each.type).uses.max_norm;
        });
   return ignored;
 }
@@ -374,15 +364,19 @@ Unchecked unreached_fault(const std::string& bug) {
                                 bug)};
 }
 
-void note_what_never_happened(const Scenario& scenario, const RunOptions& options,
-                              RunResult& result) {
+void close_result(const Scenario& scenario, const RunOptions& options, RunResult& result,
+                  const std::optional<Unchecked>& stopped_for) {
   Verdict& verdict = result.verdict;
+  const CheckResult& main_check = verdict.result_of(
+      options.metadata_only ? checks::Check::ExactCover : checks::Check::ReferenceForward);
+  result.ok = verdict.findings.empty() && main_check.compared > 0;
   if (!verdict.findings.empty()) return;
+  if (stopped_for) return verdict.unchecked.push_back(*stopped_for);
   if (!options.inject.empty() && !result.has_run_fault) {
     verdict.unchecked.push_back(unreached_fault(options.inject));
   }
   Audit audit(scenario, verdict);
-  if (!result.ok) return audit.note_nothing_compared(options.metadata_only);
+  if (!result.ok) return audit.note_nothing_compared(main_check, options.metadata_only);
   if (options.metadata_only) return audit.note_what_needs_steps();
   // A user's own optimizer may read any key.
   if (!options.replace_parts) {

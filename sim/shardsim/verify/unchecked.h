@@ -20,8 +20,9 @@ namespace shardsim::sim {
 [[nodiscard]] Unchecked unreached_start_batch(const Scenario& scenario);
 [[nodiscard]] Unchecked unreached_fault(const std::string& bug);
 
-/// Adds to `unchecked` and `not_covered`, unless a finding has cut the run short.
-void note_what_never_happened(const Scenario& scenario, const RunOptions& options,
-                              RunResult& result);
+/// Decides `ok`, and adds to `unchecked` and `not_covered` unless there is a finding. Every run
+/// ends here. `stopped_for` says why a run without a finding left out steps, if it did.
+void close_result(const Scenario& scenario, const RunOptions& options, RunResult& result,
+                  const std::optional<Unchecked>& stopped_for = std::nullopt);
 
 }  // namespace shardsim::sim

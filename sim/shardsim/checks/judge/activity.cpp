@@ -77,14 +77,25 @@ void ActivityLog::add(const ModelledStep& step) {
   }
 }
 
-TableActivity ActivityLog::of(std::int32_t table) const {
-  TableActivity totals = tables_[table].totals;
-  totals.changed_weights = results_.changed_weights(table);
-  // There are no models unless the layouts were judged here, and were right.
-  if (tested_.models.empty()) return totals;
-  totals.clamped_gradients = tested_.models[table].clamped_gradient_count;
-  totals.limited_norms = tested_.models[table].limited_norm_count;
-  return totals;
+void ActivityLog::add_to(std::vector<TableSummary>& tables) const {
+  for (std::int32_t table = 0; table < count_of(tables); ++table) {
+    TableActivity& sum = tables[table].activity;
+    for (const auto count :
+         {&TableActivity::ids, &TableActivity::replaced_ids, &TableActivity::hits,
+          &TableActivity::misses, &TableActivity::evictions, &TableActivity::trained_evictions,
+          &TableActivity::truncated_bags}) {
+      sum.*count += tables_[table].totals.*count;
+    }
+    sum.changed_weights += results_.changed_weights(table);
+    // There are no models unless the layouts were judged here, and were right.
+    if (tested_.models.empty()) continue;
+    sum.clamped_gradients += tested_.models[table].clamped_gradient_count;
+    sum.limited_norms += tested_.models[table].limited_norm_count;
+  }
+}
+
+bool ActivityLog::has_seen_ids() const {
+  return std::ranges::any_of(tables_, [](const TableLog& log) { return log.totals.ids > 0; });
 }
 
 std::string ActivityLog::skew_of(std::int32_t table) const {

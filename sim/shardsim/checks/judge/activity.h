@@ -19,7 +19,9 @@ class ActivityLog {
       : tested_(tested), results_(results), tables_(tested.table_count()) {}
 
   void add(const ModelledStep& step);
-  [[nodiscard]] TableActivity of(std::int32_t table) const;
+  /// Adds to what earlier launches have counted.
+  void add_to(std::vector<TableSummary>& tables) const;
+  [[nodiscard]] bool has_seen_ids() const;
   [[nodiscard]] std::vector<Warning> warnings() const;
 
  private:

@@ -58,8 +58,8 @@ class Reports {
   std::vector<Slot> slots_;
 };
 
-/// The state of the model and of its twin at one moment. A twin's report that is identical to the
-/// model's is let go at once.
+/// The state of the model and of its unfused reference at one moment. A report of the reference
+/// that is identical to the model's is let go at once.
 struct StateReports {
   explicit StateReports(std::int32_t world_size) : model(world_size), unfused(world_size) {}
 
@@ -67,10 +67,14 @@ struct StateReports {
   Reports<StateReported> unfused;
 };
 
+/// By lookup, the global rows that a rank's own ids were given, where a target shows them.
+using RemappedIds = std::vector<std::optional<std::vector<std::int64_t>>>;
+
 struct StepInbox {
   explicit StepInbox(std::int32_t world_size)
       : batches(world_size),
         lookups(world_size),
+        remapped(world_size),
         outputs(world_size),
         unfused_outputs(world_size),
         gradients(world_size),
@@ -82,6 +86,7 @@ struct StepInbox {
   bool syncs = false;
   Reports<BatchReceived> batches;
   Reports<LookupDone> lookups;
+  Reports<RemappedIds> remapped;
   Reports<OutputProduced> outputs;
   Reports<OutputProduced> unfused_outputs;
   Reports<GradientReceived> gradients;

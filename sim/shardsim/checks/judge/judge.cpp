@@ -11,8 +11,8 @@
 #include "shardsim/checks/judge/activity.h"
 #include "shardsim/checks/judge/digest.h"
 #include "shardsim/checks/judge/phases.h"
-#include "shardsim/checks/judge/recording.h"
 #include "shardsim/checks/pools.h"
+#include "shardsim/checks/runtime_checks.h"
 
 // Phases are judged in one fixed order, each once all of its reports are in, and none after the
 // first that has a finding. That is why the order of arrival cannot change the verdict.
@@ -59,10 +59,10 @@ class Judge::Impl {
  public:
   Impl(const Scenario& scenario, JudgeOptions options)
       : options_(options),
-        judges_unfused_(options.has_unfused),
+        tally_(options.tally != nullptr ? *options.tally : own_tally_),
         stale_from_(scenario.pipeline == PipelineType::SemiSync ? scenario.start_batch : INT64_MAX),
         tested_(checks::model_under_test(scenario)),
-        results_(tested_),
+        results_(tested_, tally_),
         layouts_(scenario.world_size),
         activity_(tested_, results_),
         pools_(scenario, results_),
@@ -70,6 +70,10 @@ class Judge::Impl {
         final_(scenario.world_size) {
     tested_.has_own_plan = options.has_own_split_rule;
     tested_.own_formula = options.own_formula;
+    tested_.has_unfused = options.has_unfused;
+    tested_.is_outside = options.target.has_value();
+    if (options.target) tested_.capabilities = *options.target;
+    tally_.target = options.target;
     results_.count(Check::Preflight, tested_.table_count());
     if (options_.record != nullptr) *options_.record = {.world_size = scenario.world_size};
     if (loads()) loaded_training_steps_ = options_.link->loaded->front().training_steps;
@@ -87,8 +91,8 @@ class Judge::Impl {
     StepInbox& inbox = steps_.try_emplace(step->info.step, tested_.world_size()).first->second;
     if (step->info.training) {
       const std::int64_t interval = tested_.config.replication.sync_interval;
-      inbox.syncs = tested_.replication.replica_count() > 1 && interval > 0 &&
-                    loaded_training_steps_ % interval == 0;
+      inbox.syncs = !tested_.is_outside && tested_.replication.replica_count() > 1 &&
+                    interval > 0 && loaded_training_steps_ % interval == 0;
       ++loaded_training_steps_;
     }
     inbox.inputs = std::move(step);
@@ -106,37 +110,50 @@ class Judge::Impl {
     advance();
   }
 
-  Verdict finish(const RuntimeReport& runtime) {
-    if (!has_findings()) judge_what_is_left(runtime.failure || runtime.stopped);
+  Verdict finish(const RuntimeReport& runtime, const std::vector<std::string>& data_warnings) {
+    // A target answers for all ranks at once, so nothing of it is ever left over.
+    if (!has_findings() && !tested_.is_outside)
+      judge_what_is_left(runtime.failure || runtime.stopped);
     checks::check_runtime(runtime, results_);
-    Verdict verdict;
-    results_.close(has_findings()           ? "the run stopped at its first finding"
-                   : options_.metadata_only ? "only the metadata was asked for"
-                                            : "",
-                   verdict);
-    verdict.warnings = activity_.warnings();
-    verdict.tables = checks::summarize_tables(layouts_, tested_);
-    for (std::int32_t table = 0; table < tested_.table_count(); ++table) {
-      verdict.tables[table].activity = activity_.of(table);
+    tally_.cut_short = has_findings()           ? "the run stopped at its first finding"
+                       : options_.metadata_only ? "only the metadata was asked for"
+                                                : "";
+    tally_.hides_updates = checks::hides_updates(tested_, results_);
+    for (Warning& warning : activity_.warnings()) tally_.warn(std::move(warning));
+    for (const std::string& message : data_warnings) tally_.warn({"data", message});
+    if (verified_steps_ > 0 && tested_.table_count() > 0 && !activity_.has_seen_ids()) {
+      tally_.warn({"no-ids", "every bag was empty, so no row was looked up"});
     }
-    verdict.verified_steps = verified_steps_;
-    verdict.next_step = first_step_.value_or(0) + verified_steps_;
-    verdict.stale_steps = stale_steps_;
-    verdict.digest = output_digest_ + pools_.digest();
-    const checks::CheckpointLink link = options_.link ? *options_.link : checks::CheckpointLink();
-    if (!link.is_continued) verdict.digest += checks::digest_state(tested_);
-    for (std::size_t table = 0; link.saved != nullptr && table < tested_.models.size(); ++table) {
-      link.saved->push_back(oracle::saved_table_of(tested_.models[table]));
+
+    Verdict& verdict = tally_.verdict;
+    // A run is reported under the world of its first launch.
+    if (verdict.tables.empty() && (!tested_.is_outside || layouts_.is_complete())) {
+      verdict.tables = checks::summarize_tables(layouts_, tested_);
     }
-    if (options_.record != nullptr) {
-      checks::record_rows(tested_, *options_.record);
-      checks::record_loaded_rows(loaded_rows_, *options_.record);
-    }
-    return verdict;
+    activity_.add_to(verdict.tables);
+    verdict.verified_steps += verified_steps_;
+    verdict.next_step = std::max(verdict.next_step, first_step_.value_or(0) + verified_steps_);
+    verdict.digest += pools_.digest();
+    if (tested_.capabilities.state) hand_over_state();
+    return tally_.closed();
   }
 
  private:
+  friend Judge;
+
   enum class Stage : std::uint8_t { Layouts, InitialState, Steps };
+
+  /// Gives the verified final state to the digest, the next launch and the record.
+  void hand_over_state() {
+    const checks::CheckpointLink link = options_.link ? *options_.link : checks::CheckpointLink();
+    if (!link.is_continued) tally_.verdict.digest += checks::digest_state(tested_);
+    for (std::size_t table = 0; link.saved != nullptr && table < tested_.models.size(); ++table) {
+      link.saved->push_back(oracle::saved_table_of(tested_.models[table]));
+    }
+    if (options_.record == nullptr) return;
+    checks::record_rows(tested_, *options_.record);
+    checks::record_loaded_rows(loaded_rows_, *options_.record);
+  }
 
   void refuse(std::int64_t step, Rank rank, std::string_view report) {
     results_.fail(Check::ExactlyOnce, {.step = step, .rank = rank},
@@ -200,8 +217,10 @@ class Judge::Impl {
   }
 
   // Pools share nothing with the tables, so they are judged in an order of their own.
-  void file(Rank rank, PoolPublished report, bool /*twin*/) { pools_.add(rank, std::move(report)); }
-  void file(Rank rank, PoolCalled report, bool /*twin*/) { pools_.add(rank, std::move(report)); }
+  void file(Rank rank, PoolPublished report, bool /*unfused*/) {
+    pools_.add(rank, std::move(report));
+  }
+  void file(Rank rank, PoolCalled report, bool /*unfused*/) { pools_.add(rank, std::move(report)); }
 
   StateReports* state_reports_of(StateMoment moment, std::int64_t step) {
     if (moment == StateMoment::Initial) return &initial_;
@@ -214,11 +233,11 @@ class Judge::Impl {
   }
 
   [[nodiscard]] bool is_complete(const StateReports& reports) const {
-    return reports.model.is_complete() && (!judges_unfused_ || reports.unfused.is_complete());
+    return reports.model.is_complete() && (!tested_.has_unfused || reports.unfused.is_complete());
   }
 
-  /// Null unless the step has been dealt.
-  StepInbox* dealt_step(std::int64_t step) {
+  /// Null unless the step is expected.
+  StepInbox* expected_step(std::int64_t step) {
     const auto found = steps_.find(step);
     return found != steps_.end() && found->second.inputs ? &found->second : nullptr;
   }
@@ -238,48 +257,54 @@ class Judge::Impl {
     if (stage_ == Stage::Layouts) {
       if (!layouts_.is_complete()) return false;
       judge_layouts();
-      if (!has_findings() && !options_.metadata_only) checks::adopt_layouts(layouts_, tested_);
-      stage_ = Stage::InitialState;
+      if (!has_findings() && (!options_.metadata_only || tested_.is_outside)) {
+        checks::adopt_layouts(layouts_, tested_);
+      }
+      // A target is given its initial rows, and does not report them.
+      stage_ = tested_.is_outside ? Stage::Steps : Stage::InitialState;
       return true;
     }
     if (stage_ == Stage::InitialState) {
       if (options_.metadata_only || !is_complete(initial_)) return false;
-      judge_first_state();
+      judge_initial_state();
       initial_.model.release();
       initial_.unfused.release();
       stage_ = Stage::Steps;
       return true;
     }
-    StepInbox* next = dealt_step(next_forward_);
+    StepInbox* next = expected_step(next_forward_);
     if (next != nullptr && is_looked_up_next(next_forward_)) return try_forward(*next);
-    return next_end_ < next_forward_ && try_end(*dealt_step(next_end_));
+    return next_end_ < next_forward_ && try_end(*expected_step(next_end_));
   }
 
   [[nodiscard]] bool loads() const { return options_.link && options_.link->loaded; }
 
-  void judge_first_state() {
+  void judge_initial_state() {
     if (loads()) {
       checks::check_checkpoint_roundtrip(tested_, *options_.link, initial_, results_);
       if (options_.record != nullptr) checks::record_rows(tested_, loaded_rows_);
     }
-    if (!has_findings())
-      checks::judge_resting_state(tested_, judges_unfused_, -1, initial_, results_);
+    if (!has_findings()) checks::judge_resting_state(tested_, -1, initial_, results_);
   }
 
   void judge_layouts() {
-    checks::check_global_size_agreement(tested_, layouts_, results_);
-    checks::check_exact_cover(tested_, layouts_, results_);
+    if (!tested_.capabilities.layouts) return;
+    for (const checks::CheckInfo& check : checks::kChecks) {
+      if (check.on_layouts) check.on_layouts(tested_, layouts_, results_);
+    }
   }
 
   bool try_forward(StepInbox& inbox) {
-    if (!inbox.batches.is_complete() || !inbox.lookups.is_complete() ||
-        !inbox.outputs.is_complete() || (judges_unfused_ && !inbox.unfused_outputs.is_complete())) {
+    const bool has_ids =
+        tested_.is_outside || (inbox.batches.is_complete() && inbox.lookups.is_complete());
+    if (!has_ids || !inbox.outputs.is_complete() ||
+        (tested_.has_unfused && !inbox.unfused_outputs.is_complete())) {
       return false;
     }
-    checks::judge_forward(tested_, judges_unfused_, inbox, results_);
+    checks::judge_forward(tested_, inbox, results_);
     if (next_end_ < next_forward_) {
-      if (dealt_step(next_end_)->inputs->info.training) ++stale_steps_;
-      std::vector<oracle::TableStep>& open = dealt_step(next_end_)->modelled.tables;
+      if (expected_step(next_end_)->inputs->info.training) ++tally_.verdict.stale_steps;
+      std::vector<oracle::TableStep>& open = expected_step(next_end_)->modelled.tables;
       for (std::size_t table = 0; table < open.size(); ++table) {
         open[table].drop_rows_reset_by(inbox.modelled.tables[table]);
       }
@@ -303,27 +328,34 @@ class Judge::Impl {
   void note_forward(const StepInbox& inbox) {
     activity_.add(inbox.modelled);
     for (Rank rank = 0; rank < tested_.world_size(); ++rank) {
-      output_digest_ +=
+      tally_.verdict.digest +=
           checks::digest_outputs(tested_, inbox.modelled, rank, inbox.outputs.of(rank)->outputs);
     }
     if (options_.record != nullptr) checks::record_forward(tested_, inbox, *options_.record);
   }
 
   bool try_end(StepInbox& inbox) {
+    const bool sees_state = tested_.capabilities.state;
     if (!inbox.inputs->info.training) {
-      if (!is_complete(inbox.evaluated)) return false;
-      checks::judge_resting_state(tested_, judges_unfused_, next_end_, inbox.evaluated, results_);
+      if (sees_state && !is_complete(inbox.evaluated)) return false;
+      if (sees_state) checks::judge_resting_state(tested_, next_end_, inbox.evaluated, results_);
     } else if (!awaits_sync_) {
-      if (!inbox.gradients.is_complete() || !is_complete(inbox.updated)) return false;
-      checks::judge_update(tested_, judges_unfused_, inbox, results_);
-      if (options_.record != nullptr && ids_are_verified()) {
+      if (!inbox.gradients.is_complete() || (sees_state && !is_complete(inbox.updated)))
+        return false;
+      if (sees_state) {
+        checks::judge_update(tested_, inbox, results_);
+      } else {
+        has_lost_state_ = !checks::assume_update(tested_, inbox);
+      }
+      // A target's gradients are the inputs themselves, so they are always well formed.
+      if (options_.record != nullptr && (tested_.is_outside || ids_are_verified())) {
         checks::record_gradients(inbox, options_.record->steps[next_end_ - *first_step_]);
       }
       awaits_sync_ = inbox.syncs;
       if (awaits_sync_) return true;
     } else {
       if (!is_complete(inbox.synced)) return false;
-      checks::judge_sync(tested_, judges_unfused_, inbox, results_);
+      checks::judge_sync(tested_, inbox, results_);
       awaits_sync_ = false;
     }
     if (!has_findings()) refuse_undue_reports(next_end_, inbox);
@@ -354,20 +386,20 @@ class Judge::Impl {
   }
 
   /// A run that was cut short is not blamed for what it never reported. What did arrive often holds
-  /// the cause, so nothing waits any longer for the unfused reference, the first state or a slower
-  /// rank.
+  /// the cause, so nothing waits any longer for the unfused reference, the initial state or a
+  /// slower rank.
   void judge_unfinished_phases() {
     if (stage_ == Stage::Layouts) return judge_layouts();
     if (options_.metadata_only) return;
-    judges_unfused_ = false;
+    tested_.has_unfused = false;
     advance();
-    // Without the first state, the oracle has not taken on what was loaded.
+    // Without the initial state, the oracle has not taken on what was loaded.
     if (loads() && stage_ != Stage::Steps) return;
     stage_ = Stage::Steps;
     advance();
-    StepInbox* next = dealt_step(next_forward_);
+    StepInbox* next = expected_step(next_forward_);
     if (!has_findings() && next != nullptr && is_looked_up_next(next_forward_)) {
-      checks::judge_forward(tested_, judges_unfused_, *next, results_);
+      checks::judge_forward(tested_, *next, results_);
     }
   }
 
@@ -375,7 +407,7 @@ class Judge::Impl {
     if (cut_short) return judge_unfinished_phases();
     require_everything();
     if (has_findings() || options_.metadata_only) return;
-    checks::judge_resting_state(tested_, judges_unfused_, -1, final_, results_);
+    checks::judge_resting_state(tested_, -1, final_, results_);
   }
 
   void require_everything() {
@@ -398,7 +430,8 @@ class Judge::Impl {
   }
 
   JudgeOptions options_;
-  bool judges_unfused_;
+  checks::Tally own_tally_;
+  checks::Tally& tally_;
   std::int64_t stale_from_;
   checks::ModelUnderTest tested_;
   checks::CheckResults results_;
@@ -417,8 +450,7 @@ class Judge::Impl {
   bool awaits_sync_ = false;
   std::int64_t loaded_training_steps_ = 0;
   std::int64_t verified_steps_ = 0;
-  std::int64_t stale_steps_ = 0;
-  std::uint64_t output_digest_ = 0;
+  bool has_lost_state_ = false;
 };
 
 Judge::Judge(const Scenario& scenario, JudgeOptions options)
@@ -446,9 +478,25 @@ bool Judge::has_findings() const {
   return impl_->has_findings();
 }
 
-Verdict Judge::finish(const RuntimeReport& runtime) {
+Verdict Judge::finish(const RuntimeReport& runtime, const std::vector<std::string>& data_warnings) {
   const std::scoped_lock lock(impl_->mutex);
-  return impl_->finish(runtime);
+  return impl_->finish(runtime, data_warnings);
+}
+
+checks::ModelUnderTest& Judge::tested() { return impl_->tested_; }
+checks::CheckResults& Judge::results() { return impl_->results_; }
+const checks::Layouts& Judge::layouts() const { return impl_->layouts_; }
+bool Judge::has_lost_state() const { return impl_->has_lost_state_; }
+
+const checks::ModelledStep& Judge::look_up(std::int64_t step) {
+  StepInbox* inbox = impl_->expected_step(step);
+  SHARDSIM_ASSERT(inbox != nullptr && step == impl_->next_end_);
+  checks::model_step(tested(), *inbox);
+  return inbox->modelled;
+}
+
+void Judge::observe_remapped(Rank rank, std::int64_t step, checks::RemappedIds remapped) {
+  impl_->file_in(&StepInbox::remapped, kLookupReport, step, rank, std::move(remapped));
 }
 
 }  // namespace shardsim::sim

@@ -1,9 +1,13 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <string>
+#include <vector>
 
+#include "shardsim/checks/check_results.h"
+#include "shardsim/checks/judge/inbox.h"
 #include "shardsim/checks/judge/record.h"
-#include "shardsim/checks/verdict.h"
 #include "shardsim/core/observer.h"
 #include "shardsim/runtime/simulation.h"
 #include "shardsim/scenario/batches/batch_loader.h"
@@ -13,9 +17,6 @@ namespace shardsim::sim {
 
 namespace checks {
 struct CheckpointLink;
-}
-namespace oracle {
-class OwnFormula;
 }
 
 struct JudgeOptions {
@@ -28,6 +29,10 @@ struct JudgeOptions {
   const checks::CheckpointLink* link = nullptr;  ///< For a run that loads or saves.
   bool has_own_split_rule = false;
   const oracle::OwnFormula* own_formula = nullptr;
+  /// What the run's earlier launches have added up to, which this one goes on with.
+  checks::Tally* tally = nullptr;
+  /// The ranks are an outside program's, which reports its outputs and what it declares here.
+  std::optional<Capabilities> target;
 };
 
 /// Where a run's inputs and observations go.
@@ -57,9 +62,22 @@ class Judge final : public ObservationSink {
   void observe_unfused(Rank rank, Observation observation) override;
   [[nodiscard]] bool has_findings() const override;
 
-  /// Adds what the runtime saw, and what never arrived. A rank's ShapeError is a finding of
-  /// shape-invariants, and any other error of rank-error.
-  [[nodiscard]] Verdict finish(const RuntimeReport& runtime);
+  /// Adds what the runtime saw, what never arrived and the loader's warnings to the tally, and
+  /// returns the verdict so far.
+  Verdict finish(const RuntimeReport& runtime, const std::vector<std::string>& data_warnings = {});
+
+  // The rest is for a caller that has the judge to itself, such as the adapter of a target.
+
+  [[nodiscard]] checks::ModelUnderTest& tested();
+  [[nodiscard]] checks::CheckResults& results();
+  [[nodiscard]] const checks::Layouts& layouts() const;
+  /// Looks a step up in the oracle before the ranks do. Requires that it is expected, and that all
+  /// before it has been judged.
+  [[nodiscard]] const checks::ModelledStep& look_up(std::int64_t step);
+  /// Must come before the last rank's outputs.
+  void observe_remapped(Rank rank, std::int64_t step, checks::RemappedIds remapped);
+  /// An update depended on rounding, and the ranks do not report their state.
+  [[nodiscard]] bool has_lost_state() const;
 
  private:
   class Impl;

@@ -44,4 +44,18 @@ struct Record {
   std::vector<RecordedTable> tables;
 };
 
+namespace checks {
+
+struct ModelUnderTest;
+struct StepInbox;
+
+/// Appends a step whose batches, routing and shapes have passed, so that the oracle's ids and rows
+/// are the ones that the ranks had.
+void record_forward(const ModelUnderTest& tested, const StepInbox& inbox, Record& record);
+void record_gradients(const StepInbox& inbox, RecordedStep& step);
+void record_rows(const ModelUnderTest& tested, Record& record);
+/// Makes the final values of `loaded` the initial ones of `record`.
+void record_loaded_rows(const Record& loaded, Record& record);
+
+}  // namespace checks
 }  // namespace shardsim::sim

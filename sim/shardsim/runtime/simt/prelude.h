@@ -1,7 +1,7 @@
 #pragma once
 
 // CUDA's language, for a plain C++ compiler. Included before a .cu or .cuh file, it puts that
-// file's kernels in shardsim::on_emulator; kernels/cuda/prelude.cuh is its twin for nvcc.
+// file's kernels in shardsim::on_emulator; kernels/cuda/prelude.cuh is its counterpart for nvcc.
 
 #include <algorithm>
 #include <bit>

@@ -8,7 +8,6 @@
 
 #include "shardsim/checks/layouts.h"
 #include "shardsim/core/text.h"
-#include "shardsim/verify/closing.h"
 #include "shardsim/verify/targets/messages.h"
 #include "shardsim/verify/unchecked.h"
 
@@ -107,6 +106,14 @@ std::size_t answer_bytes_for(const PlannedCase& planned, const StepInputs& step,
   return kSpareAnswerBytes + kAnswerBytesPerElement * elements;
 }
 
+Unchecked unknown_state_after(std::int64_t step) {
+  return {"unknown-state",
+          fmt::format("nothing was judged after step {}: its update is not exact in fp32, and the "
+                      "target does not report how it rounded. Have it report its state, or use "
+                      "exact arithmetic and SGD.",
+                      step)};
+}
+
 class Conversation {
  public:
   Conversation(const Ask& ask, Declaration declaration, const Scenario& scenario,
@@ -116,7 +123,9 @@ class Conversation {
         options_(options),
         planned_(scenario),
         rows_(planned_.config),
-        judge_(scenario, declaration_.capabilities, options.record) {}
+        judge_(scenario, {.metadata_only = options.metadata_only,
+                          .record = options.record,
+                          .target = declaration_.capabilities}) {}
 
   RunResult conclude() {
     unsupported_ = unmet_need(declaration_.support, planned_).value_or("");
@@ -130,29 +139,23 @@ class Conversation {
       take_step(step, !next);
     }
     RunResult result = skipped_result(planned_.scenario, unsupported_);
-    if (unsupported_.empty()) {
-      result.verdict =
-          judge_.finish(options_.metadata_only ? "only the metadata was asked for" : "");
-      close_result(*loader, options_.metadata_only, result);
-      if (next && result.verdict.findings.empty()) {
-        result.verdict.unchecked.push_back(
-            {"unknown-state",
-             fmt::format("nothing was judged after step {}: its update is not exact in fp32, and "
-                         "the target does not report how it rounded. Have it report its state, or "
-                         "use exact arithmetic and SGD.",
-                         next->info.step - 1)});
-      } else {
-        note_what_never_happened(planned_.scenario, options_, result);
-      }
-    }
     result.data = loader->summary();
+    if (unsupported_.empty()) {
+      result.verdict = judge_.finish({}, loader->warnings());
+      result.weightless_features = loader->weightless_features();
+      close_result(planned_.scenario, options_, result,
+                   next ? std::optional(unknown_state_after(next->info.step - 1)) : std::nullopt);
+    }
+    if (options_.capture != Capture::Nothing) result.captured.remark = kOnlySimulatorHasTimeline;
     result.device = declaration_.device;
     result.verdict.target = declaration_.title();
     return result;
   }
 
  private:
-  [[nodiscard]] bool goes_on() const { return unsupported_.empty() && judge_.can_go_on(); }
+  [[nodiscard]] bool goes_on() const {
+    return unsupported_.empty() && !judge_.has_findings() && !judge_.has_lost_state();
+  }
 
   void set_up(const StepInputs* first_step) {
     std::string request = case_request(planned_, needs_of(planned_, first_step),
@@ -167,7 +170,7 @@ class Conversation {
     for (std::size_t table = 0; table < setup->differences.size(); ++table) {
       refuse_if_too_large(setup->differences[table], setup->layouts.front(), table);
     }
-    judge_.judge_setup(std::move(*setup));
+    report_setup(judge_, std::move(*setup));
   }
 
   void refuse_if_too_large(oracle::Differences differences, const LayoutPublished& layout,
@@ -188,14 +191,14 @@ class Conversation {
     unsupported_ = unmet_need(declaration_.support, *step).value_or("");
     if (!goes_on()) return;
     if (options_.on_step) options_.on_step(step->info.step);
-    RowTraffic rows = rows_.add(judge_.begin_step(step), is_last || !step->info.training);
+    RowTraffic rows = rows_.add(begin_step(judge_, step), is_last || !step->info.training);
     if (!declaration_.capabilities.state) rows.watch.assign(rows.watch.size(), {});
     auto ranks = ask<std::vector<RankAnswer>>(
         step_request(planned_, *step, rows), answer_bytes_for(planned_, *step, rows),
         step->info.step, [&](std::string_view line) {
           return read_observed(line, declaration_.capabilities, planned_, rows);
         });
-    if (ranks) judge_.judge_step(std::move(*ranks), rows.complete);
+    if (ranks) report_step(judge_, *step, std::move(*ranks), rows.complete);
   }
 
   /// Nothing if the target refused or failed, which ends the run.
@@ -226,7 +229,8 @@ class Conversation {
     finding.message = fmt::format(
         "{}: the target {}", step < 0 ? "building the model" : fmt::format("step {}", step), what);
     const bool is_hang = finding.kind == kTargetHang;
-    judge_.note_failure(std::move(finding), is_hang);
+    judge_.results().fail(is_hang ? checks::Check::NoDeadlock : checks::Check::RankError,
+                          std::move(finding));
   }
 
   const Ask& ask_;
@@ -234,7 +238,7 @@ class Conversation {
   const RunOptions& options_;
   PlannedCase planned_;
   LoadedRows rows_;
-  TargetJudge judge_;
+  Judge judge_;
   std::string unsupported_;
 };
 

@@ -2,8 +2,9 @@
 
 #include <string>
 
-#include "shardsim/checks/judge/target_judge.h"
+#include "shardsim/checks/registry.h"
 #include "shardsim/core/error.h"
+#include "shardsim/oracle/differences.h"
 #include "shardsim/verify/targets/support.h"
 
 namespace shardsim::sim::targets {

@@ -8,7 +8,7 @@
 #include <variant>
 #include <vector>
 
-#include "shardsim/checks/judge/target_judge.h"
+#include "shardsim/verify/targets/adapter.h"
 #include "shardsim/verify/targets/declaration.h"
 
 // The lines of docs/target-protocol.md: requests.cpp writes them, and answers.cpp reads them.

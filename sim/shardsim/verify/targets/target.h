@@ -29,7 +29,8 @@ class Target {
   ~Target();
 
   [[nodiscard]] const Declaration& declaration();
-  /// As `run_scenario`. Of the options it heeds `metadata_only`, `record` and `on_step`.
+  /// As `run_scenario`. Of the options it heeds `metadata_only`, `record`, `on_step` and
+  /// `capture`.
   [[nodiscard]] RunResult run(const Scenario& scenario, const RunOptions& options = {});
   /// For the first finding of the last run, which must have had one. Throws InputError if the
   /// target does not give one.

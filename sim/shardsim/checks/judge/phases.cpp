@@ -1,14 +1,36 @@
+#include "shardsim/checks/judge/phases.h"
+
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <functional>
 
 #include "shardsim/checks/checks.h"
-#include "shardsim/checks/judge/phases.h"
 #include "shardsim/oracle/table_update.h"
 
 namespace shardsim::sim::checks {
 namespace {
+
+void judge_batch(const RankStep& at, const BatchReceived& received, CheckResults& results) {
+  if (!check_batch_shape(at, received, results)) return;
+  check_batch_identity(at, received, results);
+  check_replaced_ids(at, received, results);
+}
+
+void judge_lookup(const RankStep& at, const LookupDone& done, CheckResults& results) {
+  bool well_formed = true;
+  for (const Arrivals& arrivals : done.exchanges) {
+    well_formed = check_arrival_shape(at, arrivals, results) && well_formed;
+  }
+  if (well_formed) check_id_routing(at, done.exchanges, results);
+  check_evictions(at, done.evictions, results);
+}
+
+void judge_remapped(const RankStep& at, const RemappedIds& remapped, CheckResults& results) {
+  for (std::int32_t lookup = 0; lookup < count_of(remapped); ++lookup) {
+    if (remapped[lookup]) check_remapped_ids(at, lookup, *remapped[lookup], results);
+  }
+}
 
 /// Every rank's state at one moment. A shard's first copy is held against the oracle, which then
 /// takes its values; any other copy, and the unfused reference, must have the same bits.
@@ -74,10 +96,12 @@ class StatePhase {
     judge_positions(table, nullptr);
   }
 
-  void judge_unfused() {
-    for (Rank rank = 0; rank < tested_.world_size(); ++rank) {
-      check_state_parity(tested_, {.step = step_, .rank = rank}, *reports_.model.of(rank),
-                         reports_.unfused.of(rank), results_);
+  void run_hooks() {
+    for (const CheckInfo& check : kChecks) {
+      for (Rank rank = 0; check.on_state && rank < tested_.world_size(); ++rank) {
+        check.on_state(tested_, {.step = step_, .rank = rank}, *reports_.model.of(rank),
+                       reports_.unfused.of(rank), results_);
+      }
     }
   }
 
@@ -112,17 +136,10 @@ class StatePhase {
     const Site site = site_of(holding);
     oracle::TableModel& model = tested_.models[holding.table];
     oracle::ShardModel& shard = model.shard(holding.key);
-    verify_changed_rows(site, prediction, state.values, model.config().data_type == Precision::Fp16,
-                        shard, results_);
-    const std::int64_t changed_count = count_of(prediction.rows) * shard.shape().size();
-    // Rows are not compared for reference-update until there has been an update to spare them.
-    if (evaluates() || model.training_steps() > 0) {
-      results_.count_exact(evaluates() ? Check::ReadOnly : Check::ReferenceUpdate,
-                           std::max<std::int64_t>(value_count(state.values) - changed_count, 0));
-    }
-    if (const auto difference =
-            first_difference(shard, state.values, state.complete, prediction.rows)) {
-      report_difference(site, *difference);
+    const auto difference =
+        evaluates() ? check_rows_unchanged(site, shard, state, true, results_)
+                    : check_updated_rows(site, model, prediction, state, shard, results_);
+    if (difference) {
       if (model.config().managed_collision) check_stray_reset(site, *difference, results_);
       adopt_report(state, shard);
     }
@@ -133,18 +150,8 @@ class StatePhase {
                         std::span<const std::int64_t> changed_rows) {
     const oracle::ShardModel& shard = tested_.shard(holding);
     check_replica(site_of(holding, peer), shard, state, changed_rows, results_);
-    if (evaluates()) {
-      const auto difference = first_difference(shard, state.values, state.complete, {});
-      if (difference) report_difference(site_of(holding), *difference);
-    }
+    if (evaluates()) check_rows_unchanged(site_of(holding), shard, state, false, results_);
     check_counters(holding, state);
-  }
-
-  void report_difference(const Site& site, const RowDifference& difference) {
-    if (!evaluates()) return report_stray_update(site, difference, results_);
-    report_evaluation_write(
-        site, fmt::format("{} instead of {}", difference.observation(), difference.expected),
-        results_);
   }
 
   void check_counters(const Holding& holding, const ShardState& state) {
@@ -160,7 +167,7 @@ class StatePhase {
                        model.training_steps()));
     }
     const oracle::CollisionModel* collision = model.collision(holding.key.row_shard);
-    if (collision == nullptr || !tested_.reports_residents) return;
+    if (collision == nullptr || !tested_.capabilities.residents) return;
     if (has_counters && state.collision_steps != collision->step_count()) {
       return fail(Check::EvictionReset, site,
                   fmt::format("has its eviction clock at {} after {} training steps",
@@ -202,7 +209,7 @@ class StatePhase {
   std::vector<std::vector<std::pair<const Holding*, const ShardState*>>> held_;
 };
 
-bool judge_gradients(const ModelUnderTest& tested, const StepInbox& inbox, CheckResults& results) {
+bool judge_gradients(ModelUnderTest& tested, const StepInbox& inbox, CheckResults& results) {
   bool well_formed = true;
   for (Rank rank = 0; rank < tested.world_size(); ++rank) {
     const RankStep at{tested, inbox.modelled, rank};
@@ -253,6 +260,43 @@ bool assume_table_update(oracle::TableModel& model, const oracle::TableUpdate& u
 
 }  // namespace
 
+void model_step(ModelUnderTest& tested, StepInbox& inbox) {
+  ModelledStep& step = inbox.modelled;
+  step.inputs = inbox.inputs.get();
+  for (oracle::TableModel& model : tested.models)
+    step.tables.push_back(model.look_up(*step.inputs));
+}
+
+void judge_forward(ModelUnderTest& tested, StepInbox& inbox, CheckResults& results) {
+  const ModelledStep& step = inbox.modelled;
+  if (step.inputs == nullptr) model_step(tested, inbox);
+  bool legal = true;
+  for (Rank rank = 0; rank < tested.world_size(); ++rank) {
+    const bool was_accepted = inbox.lookups.of(rank) != nullptr;
+    legal = check_preflight({tested, step, rank}, was_accepted, results) && legal;
+  }
+  if (!legal) return;
+  for (Rank rank = 0; rank < tested.world_size(); ++rank) {
+    if (const auto* batch = inbox.batches.of(rank))
+      judge_batch({tested, step, rank}, *batch, results);
+  }
+  for (Rank rank = 0; rank < tested.world_size(); ++rank) {
+    if (const auto* done = inbox.lookups.of(rank))
+      judge_lookup({tested, step, rank}, *done, results);
+    if (const auto* remapped = inbox.remapped.of(rank))
+      judge_remapped({tested, step, rank}, *remapped, results);
+  }
+  for (Rank rank = 0; rank < tested.world_size(); ++rank) {
+    const RankStep at{tested, step, rank};
+    const OutputProduced* output = inbox.outputs.of(rank);
+    if (output == nullptr || !check_vector_shapes(at, output->outputs, "outputs", results))
+      continue;
+    for (const CheckInfo& check : kChecks) {
+      if (check.on_outputs) check.on_outputs(at, *output, inbox.unfused_outputs.of(rank), results);
+    }
+  }
+}
+
 bool assume_update(ModelUnderTest& tested, const StepInbox& inbox) {
   for (std::int32_t table = 0; table < tested.table_count(); ++table) {
     if (!assume_table_update(tested.models[table], update_of(tested, inbox, table))) return false;
@@ -260,31 +304,29 @@ bool assume_update(ModelUnderTest& tested, const StepInbox& inbox) {
   return true;
 }
 
-void judge_update(ModelUnderTest& tested, bool has_unfused, const StepInbox& inbox,
-                  CheckResults& results) {
+void judge_update(ModelUnderTest& tested, const StepInbox& inbox, CheckResults& results) {
   StatePhase phase(tested, inbox.modelled.number(), inbox.updated, results);
   if (!tested.is_outside && !judge_gradients(tested, inbox, results)) return;
   if (!phase.check_shapes()) return;
   for (std::int32_t table = 0; table < tested.table_count(); ++table) {
     phase.judge_trained(table, update_of(tested, inbox, table));
   }
-  if (has_unfused) phase.judge_unfused();
+  phase.run_hooks();
 }
 
-void judge_sync(ModelUnderTest& tested, bool has_unfused, const StepInbox& inbox,
-                CheckResults& results) {
+void judge_sync(ModelUnderTest& tested, const StepInbox& inbox, CheckResults& results) {
   StatePhase phase(tested, inbox.modelled.number(), inbox.synced, results);
   if (!phase.check_shapes()) return;
   for (std::int32_t table = 0; table < tested.table_count(); ++table) phase.judge_averaged(table);
-  if (has_unfused) phase.judge_unfused();
+  phase.run_hooks();
 }
 
-void judge_resting_state(ModelUnderTest& tested, bool has_unfused, std::int64_t step,
-                         const StateReports& reports, CheckResults& results) {
+void judge_resting_state(ModelUnderTest& tested, std::int64_t step, const StateReports& reports,
+                         CheckResults& results) {
   StatePhase phase(tested, step, reports, results);
   if (!phase.check_shapes()) return;
   for (std::int32_t table = 0; table < tested.table_count(); ++table) phase.judge_resting(table);
-  if (has_unfused) phase.judge_unfused();
+  phase.run_hooks();
 }
 
 }  // namespace shardsim::sim::checks

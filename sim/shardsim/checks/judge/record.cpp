@@ -1,6 +1,8 @@
-#include "shardsim/checks/judge/recording.h"
+#include "shardsim/checks/judge/record.h"
 
 #include <algorithm>
+
+#include "shardsim/checks/judge/inbox.h"
 
 namespace shardsim::sim::checks {
 namespace {
@@ -38,11 +40,11 @@ RecordedLookup record_lookup(const oracle::TableModel& model, const Lookup& look
 
 void record_shard(const oracle::ShardModel& shard, RecordedTable& table) {
   const std::int64_t width = shard.columns().size();
-  std::vector<float> first_values;
+  std::vector<float> initial_values;
   for (const auto& [row, known] : shard.touched()) {
     RecordedRow& recorded = table.rows[shard.rows().begin + row];
-    shard.fill_initial_values(row, first_values);
-    std::copy_n(first_values.begin(), width, std::back_inserter(recorded.initial));
+    shard.fill_initial_values(row, initial_values);
+    std::copy_n(initial_values.begin(), width, std::back_inserter(recorded.initial));
     std::copy_n(known.values.begin(), width, std::back_inserter(recorded.final));
   }
 }
@@ -80,6 +82,14 @@ void record_rows(const ModelUnderTest& tested, Record& record) {
       for (std::int32_t row_shard = 0; row_shard < model.row_shard_count(); ++row_shard) {
         record_shard(model.shard({0, block, row_shard}), table);
       }
+    }
+  }
+}
+
+void record_loaded_rows(const Record& loaded, Record& record) {
+  for (std::size_t table = 0; table < loaded.tables.size(); ++table) {
+    for (const auto& [row, values] : loaded.tables[table].rows) {
+      record.tables[table].rows[row].initial = values.final;
     }
   }
 }

@@ -26,6 +26,8 @@ SEEN_BY_ORACLES = (
     "src/shardsim/os/file_system.h",
     "sim/shardsim/scenario/batches/step_inputs.h",
 )
+# It does not see the library's own account of each sharding type and optimizer.
+TRAITS = "src/shardsim/core/traits.h"
 # Nothing else, and so nothing that judges or that searches, knows which bug is injected.
 BUGS = ("sim/shardsim/bugs/", "tools/analyze/analysis_bugs.")
 KNOW_THE_BUGS = (*BUGS, "sim/shardsim/verify/", "tools/analyze/analysis_run.", "tools/repro/")
@@ -74,7 +76,7 @@ def objection(source: str, header: str) -> str | None:
         return "the library must not know the simulator"
     if source.startswith("sim/") and header.startswith("tools/"):
         return "the simulator must not know the tools"
-    if source.startswith(ORACLES) and not header.startswith(SEEN_BY_ORACLES):
+    if source.startswith(ORACLES) and (header == TRAITS or not header.startswith(SEEN_BY_ORACLES)):
         return "the oracle must stay independent of it"
     if header.startswith(BUGS) and (not source.startswith(KNOW_THE_BUGS) or "/targets/" in source):
         return "only the code that injects the bugs may know them"

@@ -25,7 +25,7 @@ install(TARGETS shardsim shardsim_simulator shardsim_sim EXPORT shardsim-targets
         INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY src/shardsim sim/shardsim DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}
         COMPONENT library FILES_MATCHING PATTERN *.h PATTERN *.cuh
-        REGEX "/shardsim/report/html/assets$" EXCLUDE)
+        REGEX "/shardsim/report$" EXCLUDE)
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/shardsim)
 install(EXPORT shardsim-targets NAMESPACE shardsim:: DESTINATION ${package_folder}

@@ -6,7 +6,7 @@ shardsim_add_sources(shardsim_text_formats FOLDERS
   shardsim/scenario/format shardsim/verify/targets shardsim/report)
 include(${PROJECT_SOURCE_DIR}/cmake/HtmlPage.cmake)
 shardsim_optimize_lightly(shardsim_text_formats)
-target_include_directories(shardsim_text_formats PRIVATE . ..)
+target_include_directories(shardsim_text_formats PRIVATE .)
 target_link_libraries(shardsim_text_formats PRIVATE shardsim ${outside})
 shardsim_precompile(shardsim_text_formats)
 
@@ -16,8 +16,7 @@ shardsim_add_sources(shardsim_simulator EXCEPT "/(format|targets)/" FOLDERS
   shardsim/readers shardsim/scenario shardsim/oracle shardsim/bugs shardsim/checks shardsim/verify
   shardsim/fuzz)
 shardsim_add_emulated_kernels(shardsim_simulator)
-target_include_directories(shardsim_simulator PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>
-                                              PRIVATE ..)
+target_include_directories(shardsim_simulator PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
 target_link_libraries(shardsim_simulator PUBLIC shardsim PRIVATE ${outside})
 shardsim_precompile(shardsim_simulator)
 

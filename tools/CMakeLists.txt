@@ -1,7 +1,7 @@
 set(outside shardsim::arrow CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json
             tomlplusplus::tomlplusplus)
 set(commands "_command\\.cpp$")
-set(reports "_(report|json|log|checks|model|scenario|plan|bugs|run)\\.cpp$")
+set(reports "_(report|log|checks|model|scenario|bugs|run)\\.cpp$")
 
 # What loops over a user's samples is fully optimised.
 add_library(shardsim_data_tools OBJECT)

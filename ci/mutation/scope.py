@@ -1,6 +1,6 @@
 """Which lines may be mutated: all but those that no run of a legal scenario can judge.
 
-docs/mutation.md gives the reason for each rule, and the tests that cover what it leaves out.
+CONTRIBUTING.md gives the reason for each rule, and the tests that cover what it leaves out.
 """
 
 import re
@@ -23,7 +23,7 @@ _PATTERNS = (
     "kernels/cpu/*-inl.h",
 )
 
-_REFUSING_FILES = {"validation", "constraints", "config_section", "lookup_shapes"}
+_REFUSING_FILES = {"validation", "constraints", "config_section"}
 _REFUSING_FUNCTION = re.compile(
     r"require_|validate|check$|bad_state|.*shortfall|remedy_|describe_b"
 )
@@ -31,8 +31,11 @@ _REFUSING_STATEMENT = re.compile(
     r"\b(throw|SHARDSIM_ASSERT|static_assert|require_\w+|validate\w*)\b"
 )
 
-_PREFERRING_FILES = {"cost_model", "estimate", "search"}
-_PREFERRING_FUNCTIONS = {"plainest_type", "enumerate_options"}
+_PREFERRING_FILES = {"estimate"}
+_PREFERRING_FUNCTION = re.compile(
+    r"plainest_type|enumerate_options|stand_in_distance|run$|propose|exhaustive_limit"
+    r"|combination_count|biggest_first|improve"
+)
 # All else in partition.cpp rates places. These decide which places are legal.
 _PLACING_FUNCTIONS = {"place", "spread", "lane_count_of"}
 _RATING_STATEMENT = re.compile(r"\b(penalty|least|total|effort|Penalty)\b")
@@ -68,7 +71,7 @@ def _is_left_out(path: str, statement: Statement) -> bool:
     ):
         return True
     return bool(
-        function in _PREFERRING_FUNCTIONS
+        (path.endswith("plan/planner.cpp") and _PREFERRING_FUNCTION.match(function))
         or _REFUSING_FUNCTION.match(function)
         or _REFUSING_STATEMENT.search(code)
         or _HINTING_STATEMENT.search(code)

@@ -69,6 +69,7 @@ class CheckIncludesTest(unittest.TestCase):
         for layer in "os plan device comm kernels collision embedding checkpoint data".split():
             self.assert_refused("independent", "sim/oracle/a.cpp", f"src/{layer}/b.h")
         self.assert_refused("independent", "sim/oracle/a.h", STEP_INPUTS, "src/plan/b.h")
+        self.assert_refused("independent", "sim/oracle/a.cpp", "src/core/traits.h")
         self.assert_refused("independent", "tools/analyze/analysis_model.cpp", "src/data/b.h")
 
     def test_nothing_that_judges_or_searches_knows_the_bugs(self):

@@ -1,4 +1,4 @@
-"""Each limit of docs/limits.md, at it and just past it."""
+"""Each limit of docs/commands.md, at it and just past it."""
 
 import json
 from pathlib import Path

@@ -369,7 +369,7 @@ class Reports(VerdictCase):
         page = (self.folder / "page.html").read_text()
         data = json.loads(page.split('id="data">')[1].split("</script>")[0])
         self.assertEqual(data["verdict"], "unchecked")
-        self.assertIn(reason, data["worlds"][0]["unchecked"][0]["message"])
+        self.assertIn(reason, data["runs"][0]["unchecked"][0]["message"])
 
     def test_every_report_shows_what_an_import_assumed(self):
         self.write("model.toml", MODEL + self.NOTES)

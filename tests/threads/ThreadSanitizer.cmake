@@ -2,7 +2,7 @@
 # as its ranks are fibers, so only the files that these tests need are taken from it.
 add_executable(threads_tests)
 shardsim_add_sources(threads_tests FOLDERS threads device tune_zch EXCEPT tensor_test)
-shardsim_add_sources(threads_tests FOLDERS ../tools/tune_zch EXCEPT "_(command|report|json)\\.cpp$")
+shardsim_add_sources(threads_tests FOLDERS ../tools/tune_zch EXCEPT "_(command|report)\\.cpp$")
 target_sources(threads_tests PRIVATE ${PROJECT_SOURCE_DIR}/sim/shardsim/backend/mpi_launch.cpp)
 
 # So is every file of tests/kernels with a suite whose name has "Thread" in it.

@@ -6,7 +6,7 @@
 #include "shardsim/scenario/scenario.h"
 
 // How many things a scenario may have. The limits of single values stand with their keys, and
-// docs/limits.md has them all.
+// docs/commands.md has them all.
 namespace shardsim::sim {
 
 inline constexpr std::size_t kMaxScenarioBytes = std::size_t{16} << 20U;

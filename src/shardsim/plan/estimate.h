@@ -49,7 +49,7 @@ struct PlanEstimate {
 
 /// What a shard of one table costs its rank in a step. Times are bytes moved over bandwidth, with
 /// ids spread evenly over the rows. The fused and dense kernels are rated alike, so that swapping
-/// them never changes a plan. docs/planner.md lists the terms.
+/// them never changes a plan. docs/sharding.md lists the terms.
 class CostModel {
  public:
   CostModel(const EmbeddingsConfig& config, const TableConfig& table, World world, World group);

@@ -1,4 +1,4 @@
-// The optimizers on one row, built once for each SIMD target. docs/optimizers.md names the
+// The optimizers on one row, built once for each SIMD target. docs/sharding.md names the
 // variables and gives the order of every operation, which the dense kernel must match bit for bit.
 
 #if defined(SHARDSIM_FUSED_OPTIMIZERS_INL_H) == defined(HWY_TARGET_TOGGLE)

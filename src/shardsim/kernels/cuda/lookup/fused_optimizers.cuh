@@ -5,7 +5,7 @@
 
 #include "shardsim/kernels/cuda/lookup/lookup_launch.cuh"
 
-// The optimizers on one row, by one team. docs/optimizers.md names the variables and gives the
+// The optimizers on one row, by one team. docs/sharding.md names the variables and gives the
 // order of every operation, which every other kernel must match bit for bit.
 namespace shardsim::SHARDSIM_GPU::table_lookup {
 

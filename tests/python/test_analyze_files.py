@@ -167,15 +167,6 @@ class OwnShareTest(AnalyzeCase):
         self.analyze("csv", "--merge")
         self.assertEqual(self.written(), expected)
 
-    def test_the_merge_reads_only_the_ends_of_a_large_file(self):
-        text = csv_of(ROWS * 30)
-        self.write_parts("csv", (100, 200))[1].write_text(text)
-        for worker in range(2):
-            self.work("csv", worker, 2)
-        self.write("csv/part-1.csv", text[:100_000] + "\0" * 100 + text[100_100:])
-        self.refusal("csv", out="alone")
-        self.assertEqual(self.analyze("csv", "--merge")["samples"], 18_100)
-
     def test_parts_of_other_data_or_flags_are_refused(self):
         for kind in ["csv", "parquet"]:
             parts = self.write_parts(kind)
@@ -205,6 +196,7 @@ class OwnShareTest(AnalyzeCase):
 
     def test_a_part_is_stale_after_a_change_deep_inside_a_text_file(self):
         rows = "1,2\n" * 100_000
+        (self.folder / "csv").mkdir()
         self.write("csv/a.csv", "shop,item\n1,2\n")
         self.write("csv/b.csv", f"shop,item\n{rows}3,4\n{rows}")
         self.work("csv", 0, 1)

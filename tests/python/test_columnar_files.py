@@ -117,6 +117,36 @@ class ArrowTypes(ColumnarCase):
         self.assertEqual(self.bags("t"), [[3], [1], [2]])
         self.assertEqual(self.bags("t", "shop"), [[5], [7], []])
 
+    def test_na_is_a_value_among_a_hive_folders_words(self):
+        columns = pa.table({"a": [1, 2, 3], "region": ["EU", "NA", "SA"]})
+        pyarrow.parquet.write_to_dataset(columns, self.folder / "t", partition_cols=["region"])
+        expected = self.bags(self.write("d.csv", "a,b\nEU,1\nNA,1\nSA,1\n"))
+        self.assertEqual(self.bags("t", "region"), expected)
+
+    def test_truth_values_and_times_are_the_ids_that_they_are_in_csv(self):
+        for value in [True, datetime.datetime(2024, 1, 31, 12)]:
+            expected = self.bags(self.write("d.csv", "a,b\n" + f"{value},1\n" * 3))
+            for name in self.each_format(pa.array([value] * 3)):
+                self.assertEqual(self.bags(name), expected)
+
+    def test_files_that_were_joined_are_refused(self):
+        table = pa.table({"a": [1, 2]})
+        with pa.ipc.new_stream(self.folder / "d.arrows", table.schema) as stream:
+            stream.write_table(table)
+        for name in ["d.arrows", *self.each_format(table["a"])]:
+            (self.folder / name).write_bytes((self.folder / name).read_bytes() * 3)
+            self.assertIn("several files joined", self.refusal(name)["cause"])
+
+    def test_a_float32_label_reaches_a_threshold_of_its_own_value(self):
+        def loss(labels, *flags):
+            columns = pa.table({"a": range(30), "label": labels})
+            pyarrow.parquet.write_table(columns, self.folder / "d.parquet")
+            result = self.result("train", self.scenario(["a"], 3), "--data", "d.parquet", *flags)
+            return result["epochs"][0]["train_loss"]
+
+        ratios = pa.array([0, 0.7] * 15, pa.float32())
+        self.assertEqual(loss(ratios, "--set", "data.label_threshold=0.7"), loss([0, 1] * 15))
+
 
 class NumpyArrays(ColumnarCase):
     def setUp(self):

@@ -78,9 +78,9 @@ class HelpTest(SmallModelCase):
         self.assertIn("device cuda-emu,", story)
         self.assertIn("--device cuda-emu", story)
 
-    def test_a_column_of_fractions_is_warned_of(self):
+    def test_a_column_of_fractions_is_refused(self):
         self.write("data.csv", "item,price\n1,0.25\n2,1.5\n3,2\n")
         line = "analyze data.csv --metric seqlen --out out".split()
-        (warning,) = self.result(*line)["warnings"]
-        self.assertRegex(str(warning), r":2: column 2 .*price.* may not hold ids")
+        error = self.result(*line, status=2)["error"]
+        self.assertRegex(error["message"], r":2: column 2 .*price.* no id")
         self.assertEqual(self.result(*line, "--feature", "item")["warnings"], [])

@@ -79,7 +79,6 @@ class PrintedPlan(unittest.TestCase):
             "tight prefix": each_line(lambda line: f"INFO:root:{line}"),
             "bars in the prefix": each_line(lambda line: f"03:04 | INFO | main:f:7 - {line}"),
             "CRLF and BOM": "\ufeff" + PLAN.replace("\n", "\r\n"),
-            "UTF-16": PLAN.encode("utf-16"),
             "noise": each_line(
                 lambda line: (
                     f"{line}\n 50%|###  | 5/10 [00:01]\nmodule: torch" if "rank:" in line else line

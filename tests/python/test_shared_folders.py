@@ -85,10 +85,12 @@ class SharedFolderTest(SmallModelCase):
     def test_a_hundred_rounds_of_simultaneous_saves_leave_a_checkpoint_that_loads(self):
         writers = [
             f"{TRAIN} --epochs 3 --save saved",
-            f"{RUN} --save saved",
+            f"{RUN} --load saved --save saved --world 2",
             f"{RUN} --load saved --save ./saved/",
             f"{RESHARD} --world 2 --out saved",
         ]
+        # From here on the checkpoint has dense layers, which every writer must keep.
+        self.line(writers[0])
         for number in range(100):
             survivor = self.start(writers[number % len(writers)])
             if number % 3 == 0:

@@ -218,6 +218,65 @@ TEST_F(DataFile, na_is_no_id_among_numbers_and_an_id_among_words) {
   EXPECT_THAT(warnings, testing::IsEmpty());
 }
 
+TEST_F(DataFile, na_is_not_lost_where_the_first_rows_are_empty) {
+  std::string start = "a,b\n";
+  for (int i = 0; i < 1200; ++i) start += "1,\n";
+  EXPECT_EQ(read(start + "1,US\n1,NA\n").back(), "_ 1 " + hashed("NA"));
+  EXPECT_THAT(refusal(start + "1,NA\n1,US\n"), HasSubstr("data:1203"));
+  EXPECT_EQ(read(start + "1,NA\n1,5\n1,NA\n").back(), "_ 1 _");
+}
+
+TEST_F(DataFile, stray_quotes_do_not_swallow_rows) {
+  EXPECT_THAT(refusal("u\tq\ti\n1\t\"best\t5\n3\t27\"\t7\n4\that\t8\n"),
+              HasSubstr("data:2: a quote opens here"));
+  EXPECT_THAT(refusal("u,q,i\n1,\"best,5\n2,a,6\n2,b,6\n3,27\",7\n4,hat,8\n"),
+              HasSubstr("one row of 4 lines"));
+  EXPECT_THAT(read("u\tq\ti\n1\t\"a\nb\"\t5\n2\tc\t6\n", {"i"}), ElementsAre("_ 5", "_ 6"));
+  EXPECT_THAT(read("u,q,i\n1,\"a, b\nc, d\",5\n2,e,6\n", {"i"}), ElementsAre("_ 5", "_ 6"));
+}
+
+TEST_F(DataFile, a_map_or_a_list_of_pairs_is_no_bag) {
+  for (const std::string cell : {"{10: 0.5, 20: 0.3}", "{10:1}", "{10 -> 0.5}", "Map(10 -> 0.5)",
+                                 "{a=0.5}", "[(10, 0.5), (20, 0.3)]"}) {
+    EXPECT_THAT(refusal("a,b\n1,\"" + cell + "\"\n"), HasSubstr("data:2: column 2")) << cell;
+  }
+}
+
+TEST_F(DataFile, a_sample_of_words_and_a_label_is_no_header) {
+  EXPECT_THAT(refusal("u1,i1,1\nu2,i2,0\n"), HasSubstr("no header"));
+  EXPECT_THAT(refusal("ann,i1,1\nann,i2,0\n"), HasSubstr("no header"));
+  EXPECT_THAT(read("user,item,0\n1,2,0\n"), ElementsAre("_ 1 2 0"));
+}
+
+TEST_F(DataFile, truth_values_and_escapes_are_one_id_however_they_are_spelled) {
+  EXPECT_EQ(read("a,b\n1,True\n1,TRUE\n1,true\n"), Lines(3, "_ 1 " + hashed("true")));
+  EXPECT_THAT(read(R"(a;b
+1;['K\xf6ln', 'K\u00f6ln', '\ud83d\ude00', 'a\\n']
+)"),
+              ElementsAre(fmt::format("_ 1 {0}+{0}+{1}+{2}", hashed("K\xC3\xB6ln"),
+                                      hashed("\xF0\x9F\x98\x80"), hashed("a\\n"))));
+}
+
+TEST_F(DataFile, leading_zeros_tell_ids_apart_in_a_text_column) {
+  options = {.text_columns = {"b"}};
+  EXPECT_THAT(read("a,b\n1,007\n2,7\n"), ElementsAre("_ 1 " + hashed("007"), "_ 2 7"));
+}
+
+TEST_F(DataFile, weights_that_only_a_later_file_has_are_refused) {
+  SampleReader reader(list_data_files(
+      {folder.write("a", "u,h\n1,2\n"), folder.write("b", "u,h,h_weights\n1,2,0.5\n")}));
+  reader.select({{"h", reader.weights_of("h")}});
+  EXPECT_THAT([&] { all_samples(reader); },
+              testing::ThrowsMessage<InputError>(HasSubstr("h_weights")));
+}
+
+TEST_F(DataFile, a_missing_dense_value_is_zero_in_a_list_too) {
+  options = {.dense = {"x"}};
+  read("{\"a\": 1, \"label\": 0}\n{\"a\": 1, \"label\": 0, \"x\": [null, 2, 3]}\n");
+  EXPECT_THAT(samples.at(0).dense, ElementsAre(0, 0, 0));
+  EXPECT_THAT(samples.at(1).dense, ElementsAre(0, 2, 3));
+}
+
 TEST_F(DataFile, one_word_is_one_id_however_unicode_spells_it) {
   EXPECT_THAT(read("a,b\n1,New\xC2\xA0York\n", {"b"}), ElementsAre("_ " + hashed("New York")));
   EXPECT_EQ(read("a,b\n1,Zu\xCC\x88rich\n2,Z\xC3\xBCrich\n", {"b"}),
@@ -588,7 +647,9 @@ TEST_F(DataFile, a_column_can_be_had_as_text) {
   EXPECT_EQ(reader.name_of_column("at"), "At");
   EXPECT_FALSE(reader.name_of_column("time"));
   reader.select_text("at");
-  EXPECT_EQ(all_samples(reader).at(0).text, "2024-01-02");
+  Sample sample;
+  ASSERT_TRUE(reader.next(sample));
+  EXPECT_EQ(sample.text, "2024-01-02");
   EXPECT_EQ(reader.location().line, 2);
 }
 

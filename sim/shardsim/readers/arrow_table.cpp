@@ -19,6 +19,22 @@ namespace {
 
 using Batch = std::shared_ptr<arrow::RecordBatch>;
 
+[[noreturn]] void refuse_joined_files(const SourceLocation& location) {
+  throw InputError("this is several files joined into one, which their format does not allow",
+                   "Give the files themselves, or their folder.", {location.file});
+}
+
+/// Joined files of one size would read as the first alone, since the last one's footer fits it.
+void require_one_file(arrow::io::RandomAccessFile& file, const std::string& magic,
+                      const SourceLocation& location) {
+  const std::int64_t size = checked(file.GetSize());
+  for (std::int64_t count = 2; count <= 1024 && size / count >= count_of(magic); ++count) {
+    if (size % count != 0) continue;
+    const auto seam = checked(file.ReadAt(size / count - count_of(magic), 2 * count_of(magic)));
+    if (seam->ToString() == magic + magic) refuse_joined_files(location);
+  }
+}
+
 /// Each field of a struct is a column, as in JSON.
 class ArrowTable : public Table {
  public:
@@ -81,7 +97,9 @@ class ParquetTable final : public ArrowTable {
     batches.set_pre_buffer(false);
     batches.set_batch_size(kBlockRows);
     parquet::arrow::FileReaderBuilder builder;
-    check(builder.Open(file.whole_file(), pages));
+    const auto bytes = file.whole_file();
+    require_one_file(*bytes, "PAR1", file.location());
+    check(builder.Open(bytes, pages));
     reader_ = checked(builder.memory_pool(pool())->properties(batches)->Build());
     std::shared_ptr<arrow::Schema> schema;
     check(reader_->GetSchema(&schema));
@@ -121,6 +139,7 @@ class IpcTable final : public ArrowTable {
   explicit IpcTable(LineReader& file)
       : is_stream_(!file.start().starts_with("ARROW1")), file_(file.whole_file()) {
     encoding = "Arrow IPC";
+    if (!is_stream_) require_one_file(*file_, "ARROW1", file.location());
     // Arrow takes the end of the bytes for the end of a stream.
     const std::string end_of_stream("\xFF\xFF\xFF\xFF\0\0\0\0", 8);
     if (is_stream_ &&
@@ -153,7 +172,12 @@ class IpcTable final : public ArrowTable {
       check(file_->Seek(0));
       const auto reader = checked(arrow::ipc::RecordBatchStreamReader::Open(file_, options));
       if (!schema_) schema_ = reader->schema();
-      return [reader] { return checked(reader->Next()); };
+      return [reader, this] {
+        Batch batch = checked(reader->Next());
+        if (!batch && checked(file_->Tell()) < checked(file_->GetSize()))
+          refuse_joined_files(location);
+        return batch;
+      };
     }
     const auto reader = checked(arrow::ipc::RecordBatchFileReader::Open(file_, options));
     if (!schema_) schema_ = reader->schema();

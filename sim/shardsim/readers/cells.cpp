@@ -66,6 +66,31 @@ std::optional<SampleTime> parse_date(const std::string& cell) {
                        : std::nullopt;
 }
 
+/// Appends the first character of a string as JSON or Python spells it, and returns its length
+/// there.
+std::size_t append_unescaped(std::string_view text, std::string& out) {
+  const auto code_at = [&](std::size_t at, std::string_view mark, std::size_t digits) {
+    const bool is_there = text.size() >= at + 2 + digits && text.substr(at, 2) == mark;
+    return is_there ? parse_hex_cell(text.substr(at + 2, digits)) : std::nullopt;
+  };
+  const bool is_escape = text.size() > 1 && text[0] == '\\';
+  const std::size_t named = is_escape ? std::string_view("nt\\'\"").find(text[1]) : text.npos;
+  std::size_t size = code_at(0, "\\x", 2) ? 4 : 6;
+  std::optional<std::int64_t> code = size == 4 ? code_at(0, "\\x", 2) : code_at(0, "\\u", 4);
+  if (!code) {
+    out += named == text.npos ? text[0] : "\n\t\\'\""[named];
+    return named == text.npos ? 1 : 2;
+  }
+  if (const auto low = code_at(6, "\\u", 4); *code >> 10 == 0x36 && low && *low >> 10 == 0x37) {
+    code = 0x10000 + ((*code - 0xD800) << 10) + (*low - 0xDC00);
+    size = 12;
+  }
+  std::array<utf8proc_uint8_t, 4> bytes{};
+  out.append(bytes.data(),
+             bytes.data() + utf8proc_encode_char(static_cast<std::int32_t>(*code), bytes.data()));
+  return size;
+}
+
 }  // namespace
 
 bool has_letter(std::string_view text) {
@@ -238,11 +263,8 @@ std::optional<std::vector<std::string>> split_items(std::string_view text,
     std::string quoted;
     std::size_t end = 1;
     const bool opens_quote = text[0] == '"' || text[0] == '\'';
-    for (; opens_quote && end < text.size() && text[end] != text[0]; ++end) {
-      const bool is_escape = text[end] == '\\' && end + 1 < text.size() &&
-                             (text[end + 1] == text[0] || text[end + 1] == '\\');
-      quoted += text[is_escape ? ++end : end];
-    }
+    while (opens_quote && end < text.size() && text[end] != text[0])
+      end += append_unescaped(text.substr(end), quoted);
     if (opens_quote && end < text.size()) {
       items.emplace_back(trim_blanks(quoted));
       text.remove_prefix(end + 1);
@@ -254,8 +276,10 @@ std::optional<std::vector<std::string>> split_items(std::string_view text,
                    text.size());
     std::string_view item = trim_blanks(text.substr(0, end));
     text.remove_prefix(end);
-    if (item.starts_with('[') || item.starts_with('{') || item.starts_with("..."))
+    if (item.starts_with('[') || item.starts_with('{') || item.starts_with("...") ||
+        (item.starts_with('(') && item.find(')') == item.npos)) {
       return std::nullopt;
+    }
     if (item.starts_with("np.") && item.ends_with(')'))
       item = bare_cell(item.substr(0, item.size() - 1).substr(item.find('(') + 1));
     if (item.ends_with('.') && is_number_cell(item)) item.remove_suffix(1);

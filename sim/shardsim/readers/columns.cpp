@@ -78,7 +78,13 @@ void visit_value(const arrow::Array& array, std::int64_t i, const auto& take) {
     refuse_cell("of the type " + excerpt(array.type()->ToString()),
                 "Give ids, weights and numbers in columns of their own.");
   }
-  take(std::string_view(checked(array.GetScalar(i))->ToString()));
+  std::string text = checked(array.GetScalar(i))->ToString();
+  // Arrow pads a time with zeros to its column's unit.
+  if (const std::size_t end = text.find_last_not_of('0');
+      array.type_id() == Type::TIMESTAMP && text[end] == '.') {
+    text.resize(end);
+  }
+  take(std::string_view(text));
 }
 
 template <typename... Forms>
@@ -138,6 +144,14 @@ bool may_be_bag(std::string_view text) {
     return marks + 1 >= count_of(words) && count_of(words) > (text.find(' ') == text.npos ? 1 : 2);
   return text.find_first_of("/:") == text.npos &&
          std::ranges::all_of(words, [](auto word) { return std::ranges::any_of(word, is_digit); });
+}
+
+/// As Python, Spark and Presto print one.
+bool is_map(std::string_view cell) {
+  if (cell.find(" -> ") != cell.npos) return std::string_view("])}").find(cell.back()) != cell.npos;
+  const std::size_t mark = cell.starts_with('{') ? cell.find_first_of(":=\"'") : cell.npos;
+  return mark != cell.npos && cell.ends_with('}') &&
+         (cell[mark] == ':' || (cell[mark] == '=' && is_digit(cell[mark + 1])));
 }
 
 }  // namespace
@@ -200,7 +214,10 @@ Numbers read_numbers(const Column& column, bool points_group_digits, const BagCo
 }
 
 BagReader::BagReader(const Cells& preview, std::string separator, bool is_text)
-    : separator_(std::move(separator)), is_text_(is_text), holds_words_(holds_words(preview)) {
+    : separator_(std::move(separator)),
+      is_text_(is_text),
+      holds_words_(holds_words(preview)),
+      is_undecided_(std::ranges::all_of(preview, is_missing_cell)) {
   for (const char* mark : {"\x02", "|", "^"}) {
     // In a few cells of many, it may be part of a title.
     const auto count =
@@ -307,6 +324,17 @@ void BagReader::add_cell(std::string_view cell) {
     return holds_words_ ? add_text(cell) : add_null();
   }
   const auto inside = inside_of_list(cell);
+  if (is_map(cell)) {
+    refuse_cell("which is a map, and no bag", "Give the ids and their weights in two columns.");
+  }
+  if (std::exchange(is_undecided_, false) && !has_integers_ && holds_words({std::string(cell)})) {
+    if (has_missing_words_) {
+      refuse_cell("a word, after cells such as NA that were taken for nulls",
+                  "If those are ids, name the column in data.text_columns (--text-column). If not, "
+                  "leave them empty.");
+    }
+    holds_words_ = true;
+  }
   if (!separator_.empty() && !inside && cell.find(separator_) != cell.npos) joined_by_ = separator_;
   if (!inside && joined_by_.empty() && !holds_words_) joined_by_ = mark_between_numbers(cell);
   const bool is_joined = !joined_by_.empty() && cell.find(joined_by_) != cell.npos;
@@ -325,7 +353,11 @@ void BagReader::add_cell(std::string_view cell) {
 void BagReader::add_text(std::string_view text) {
   if (text.empty() || (base && is_missing_cell(text))) return add_null();
   std::optional<std::int64_t> id = base == 16 ? parse_hex_cell(text) : parse_id(text);
+  if (id && is_text_ && text.size() > 1 && (text[0] == '0' || text[0] == '+')) id.reset();
   if (!id && !is_text_) {
+    // Python writes True, spreadsheets TRUE, and JSON and Arrow true.
+    if (text == "True" || text == "TRUE") text = "true";
+    if (text == "False" || text == "FALSE") text = "false";
     if (has_lost_digits(text))
       refuse_cell("a number that has lost digits", "Export the file again, with the ids as text.");
     if (has_grouped_digits(text, points_group_digits)) {

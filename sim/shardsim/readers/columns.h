@@ -52,6 +52,7 @@ class BagReader {
   std::string separator_;
   bool is_text_;
   bool holds_words_;
+  bool is_undecided_;  // The first rows had no value, so they could not tell whether it does.
   bool has_missing_words_ = false;
   bool has_integers_ = false;
   bool has_text_ = false;

@@ -77,7 +77,7 @@ class JsonTable final : public TextTable {
     cut_out_object(row.line);
     std::vector<std::set<std::string>> keys;
     const auto watch = [&](int depth, Object::parse_event_t event, const Object& value) {
-      if (depth > 512)
+      if (depth > 513)
         throw InputError("objects are nested too deep", kJsonLinesRemedy, at(row.line));
       keys.resize(depth + 1);
       if (event != Object::parse_event_t::key ||
@@ -111,7 +111,7 @@ class JsonTable final : public TextTable {
         continue;
       if (!column && (!learns_keys || header.size() == 4096)) {
         throw InputError("the key " + excerpt(key) +
-                             (learns_keys ? " is one more than the 4096 that a file may have"
+                             (learns_keys ? " makes more than 4096 different keys"
                                           : " first appears here, after the features were chosen "
                                             "from the first objects"),
                          "Name the features to read with --feature. Ids must be values, not keys.",

@@ -69,7 +69,16 @@ std::optional<std::size_t> Parts::place_of(std::size_t column) const {
 
 Cells Parts::preview(std::size_t column, bool numbers_too) const {
   const auto place = place_of(column);
-  if (!place || !(numbers_too || current->holds_text(*place))) return {};
+  if (!place) {
+    Cells values;
+    for (const DataFile& file : files) {
+      for (const auto& [name, value] : file.partitions) {
+        if (name == layout.columns[column].header) values.push_back(value);
+      }
+    }
+    return values;
+  }
+  if (!(numbers_too || current->holds_text(*place))) return {};
   return guarded(current->location, current->encoding, [&] { return current->preview(*place); });
 }
 
@@ -83,16 +92,21 @@ void Parts::open_next_file() {
     if (!current->has_header) current->header = first->header;
   }
   current->refuses_new_columns = refuses_new_columns;
-  if (!refuses_new_columns || current == first.get()) return;
+  if (current == first.get()) return;
   std::vector<bool> is_known(current->header.size());
   for (std::size_t column = 0; column < layout.columns.size(); ++column) {
     if (const auto place = place_of(column)) is_known[*place] = true;
   }
   for (std::size_t i = 0; i < is_known.size(); ++i) {
-    if (is_known[i] || is_row_number(current->header[i])) continue;
+    const bool is_wanted =
+        refuses_new_columns ||
+        std::ranges::count(absent_columns, folded_header(current->header[i])) > 0;
+    if (!is_wanted || is_known[i] || is_row_number(current->header[i])) continue;
     throw InputError(
         "the file has a column " + excerpt(current->header[i]) + ", which the first file lacks",
-        "Give all files the same columns, or name those to read with --feature.",
+        refuses_new_columns
+            ? "Give all files the same columns, or name those to read with --feature."
+            : "Give all files the same columns.",
         current->location);
   }
 }

@@ -45,9 +45,14 @@ class SampleReader::Impl : public readers::Parts {
     };
     for (const std::size_t column : layout.dense) {
       const Cells cells = preview(column, true);
-      const auto inside = cells.empty() ? std::nullopt : readers::inside_of_list(cells[0]);
-      dense_count +=
-          dense_widths.emplace_back(inside ? count_of(readers::split_at(*inside, ", \n")) : 1);
+      std::int64_t width = 1;
+      for (const std::string& cell : cells) {
+        const std::string_view inside = readers::inside_of_list(cell).value_or("");
+        const std::int64_t commas = std::ranges::count(inside, ',');
+        width =
+            std::max(width, commas > 0 ? commas + 1 : count_of(readers::split_at(inside, " \n")));
+      }
+      dense_count += dense_widths.emplace_back(width);
       if (std::ranges::any_of(cells, is_fraction)) layout.has_counts = false;
     }
     const auto is_star = [](const std::string& cell) {
@@ -93,6 +98,9 @@ class SampleReader::Impl : public readers::Parts {
 
   void read_labels(const readers::Column& cells, std::vector<float>& labels) const {
     const auto [offsets, values] = readers::read_numbers(cells, false);
+    double least = options.label_threshold.value_or(has_stars ? 4 : 1);
+    // 0.7 in float32 is less than 0.7.
+    if (cells->type_id() == arrow::Type::FLOAT) least = static_cast<float>(least);
     for (std::int64_t row = 0; row < size(); ++row) {
       const double value = offsets[row + 1] == row + 1 ? values[row] : NAN;
       const bool is_usual =
@@ -103,7 +111,7 @@ class SampleReader::Impl : public readers::Parts {
             "Correct the row, or give the least positive value in data.label_threshold "
             "(--label-threshold)."};
       }
-      labels.push_back(value >= options.label_threshold.value_or(has_stars ? 4 : 1) ? 1 : 0);
+      labels.push_back(value >= least ? 1 : 0);
     }
   }
 
@@ -115,9 +123,10 @@ class SampleReader::Impl : public readers::Parts {
       const auto is_huge = [](double value) {
         return std::abs(value) > std::numeric_limits<float>::max();
       };
-      if (count_of(own) != places.size() || std::ranges::any_of(own, is_huge)) {
+      const bool is_missing = own.empty() || (own.size() == 1 && std::isnan(own[0]));
+      if ((count_of(own) != places.size() && !is_missing) || std::ranges::any_of(own, is_huge)) {
         throw CellError{row, "which does not fit among the dense values",
-                        "Give every row as many as the first, all finite."};
+                        "Give every row as many as the others, all finite."};
       }
       std::ranges::transform(
           own, dense.begin() + row * dense_count + places.begin, [&](double value) {
@@ -158,7 +167,7 @@ class SampleReader::Impl : public readers::Parts {
     block.labels.clear();
     if (reads_labels && layout.label)
       convert(*layout.label, [&](auto& cells) { read_labels(cells, block.labels); });
-    block.dense.resize(size() * dense_count);
+    block.dense.assign(size() * dense_count, 0);
     Range places;
     for (std::size_t i = 0; i < dense_widths.size(); ++i) {
       places = {places.end, places.end + dense_widths[i]};
@@ -211,6 +220,7 @@ std::string SampleReader::weights_of(const std::string& feature) {
   readers::Layout& layout = impl_->layout;
   auto column = layout.weights_of(layout.require(feature, "feature"));
   if (!column) column = layout.find(feature + "_weights");
+  if (!column) impl_->absent_columns.push_back(readers::folded_header(feature + "_weights"));
   return column ? layout.columns[*column].shown() : "";
 }
 

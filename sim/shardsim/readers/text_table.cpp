@@ -127,6 +127,16 @@ class DelimitedTable final : public TextTable {
     return best.second;
   }
 
+  /// A row such as "u1,i1,1" has a number, and no word that could only be a column's name.
+  [[nodiscard]] bool starts_with_sample() {
+    const Cells& cells = ahead_[0].cells;
+    if (std::ranges::none_of(cells, is_number_cell) || numbers_its_columns(cells)) return false;
+    return std::ranges::all_of(cells, [&](const std::string& cell) {
+      return std::ranges::any_of(cell, is_digit) ||
+             std::ranges::count(preview(&cell - cells.data()), cell) > 1;
+    });
+  }
+
   void find_header() {
     const std::size_t width = usual_width();
     if (width == 0)
@@ -159,7 +169,7 @@ class DelimitedTable final : public TextTable {
       ahead_.pop_front();
     }
     location.line = ahead_[0].line;
-    has_header = looks_like_header(ahead_[0].cells);
+    has_header = looks_like_header(ahead_[0].cells) && !starts_with_sample();
     header = has_header ? ahead_[0].cells : Cells();
     header.resize(has_header ? filled_width(header) : width);
     if (has_header) ahead_.pop_front();
@@ -257,6 +267,7 @@ class DelimitedTable final : public TextTable {
       const std::string_view rest = std::string_view(line_).substr(position);
       return separator.empty() ? rest : rest.substr(0, rest.find(separator));
     };
+    separators_by_line_ = {separators_in_line()};
     for (std::size_t position = 0; position <= line_.size();
          position += text_from(position).size() + std::max<std::size_t>(separator.size(), 1)) {
       std::string cell(trim_blanks(text_from(position)));
@@ -270,7 +281,22 @@ class DelimitedTable final : public TextTable {
       }
       row.cells.emplace_back(bare_cell(cell));
     }
+    // Two stray quotes in a file without quoting would make one cell of all the rows between them.
+    // Prose has commas, so with those a few lines may look like rows by chance.
+    const std::int64_t lines = count_of(separators_by_line_);
+    if (row.cells.size() > 1 && lines >= (separator_ == "," || separator_ == ";" ? 4 : 2) &&
+        std::ranges::count(separators_by_line_, count_of(row.cells) - 1) == lines) {
+      throw InputError(
+          fmt::format("a quote opens here, and may or may not make one row of {} lines", lines),
+          "If each line is a row, delete the quotes, as tr -d '\"' does. If not, save the data as "
+          "Parquet or JSON Lines.",
+          at(row.line));
+    }
     return row;
+  }
+
+  [[nodiscard]] std::int64_t separators_in_line() const {
+    return separator_.empty() ? 0 : std::ranges::count(line_, separator_[0]) / count_of(separator_);
   }
 
   /// Reads the cell that opens at `position` of the current line, and returns where it ends.
@@ -283,6 +309,7 @@ class DelimitedTable final : public TextTable {
         throw InputError("a quote opens here and is never closed",
                          "Close it, and double each quote inside a cell.", at(first_line));
       }
+      if (quote == line_.npos) separators_by_line_.push_back(separators_in_line());
       cell += quote == line_.npos ? '\n' : '"';
       position = quote == line_.npos ? 0 : quote + 2;
     }
@@ -290,6 +317,7 @@ class DelimitedTable final : public TextTable {
 
   std::string separator_;  // Empty for a file of one column.
   std::string line_;
+  std::vector<std::int64_t> separators_by_line_;  // Of the current row, in quotes or not.
   std::vector<std::size_t> number_columns_;
 };
 

@@ -116,8 +116,9 @@ class CheckpointRun {
     const CheckpointPlace& destination = options_.checkpoint.save;
     if (source_) read_source(scenario);
     if (destination && (options_.job == nullptr || options_.job->is_first())) {
+      // A run that loads carries any dense layers over, and the save itself checks again.
       prepare_checkpoint_directory(*destination.files, destination.directory,
-                                   embeddings_of(scenario), false);
+                                   embeddings_of(scenario), static_cast<bool>(source_));
     }
 
     const Scenario last = scenario.checkpoint ? resumed_scenario(scenario) : scenario;

@@ -11,7 +11,7 @@
 #include "shardsim/checks/judge/activity.h"
 #include "shardsim/checks/judge/digest.h"
 #include "shardsim/checks/judge/phases.h"
-#include "shardsim/checks/pools.h"
+#include "shardsim/checks/judge/pools.h"
 #include "shardsim/checks/runtime_checks.h"
 
 // Phases are judged in one fixed order, each once all of its reports are in, and none after the

@@ -1,4 +1,4 @@
-#include "shardsim/checks/pools.h"
+#include "shardsim/checks/judge/pools.h"
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>

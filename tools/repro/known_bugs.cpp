@@ -133,7 +133,8 @@ sim::Trial run_trial(sim::BugForm form, sim::ComputeDevice device, const std::st
         sim::describe_implementation(sim::run_json({.result = result}, /*lists_tables=*/false));
     for (const sim::CheckResult& check : result.verdict.checks) trial.compared += check.compared;
   } catch (const InputError& error) {
-    trial.findings.push_back({"preflight", error.cause() + "\n" + error.remedy()});
+    trial.findings.push_back({std::string(name_of_check(sim::checks::Check::Preflight)),
+                              error.cause() + "\n" + error.remedy()});
   }
   return trial;
 }

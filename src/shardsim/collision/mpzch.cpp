@@ -1,5 +1,5 @@
-// MPZCH: an open-addressing table whose slots are the rows. An id takes a slot of its window on
-// sight, and keeps it until it has expired and another id needs it.
+// MPZCH: an open-addressing table whose slots are the rows. An id takes a slot of its window when
+// it is first seen, and keeps it until it has expired and another id needs it.
 
 #include <fmt/core.h>
 

@@ -226,7 +226,7 @@ std::string as_ranges(std::vector<std::int32_t> values, std::string_view comma) 
 std::string with_commas(std::int64_t count) {
   std::string digits = std::to_string(count);
   const std::int64_t first_digit = count < 0 ? 1 : 0;
-  for (std::int64_t at = count_of(digits) - 3; at > first_digit; at -= 3) digits.insert(at, ",");
+  for (std::int64_t at = count_of(digits) - 3; at > first_digit; at -= 3) digits.insert(at, 1, ',');
   return digits;
 }
 

@@ -17,7 +17,6 @@
 #include "shardsim/plan/replication.h"
 
 namespace shardsim {
-namespace {
 
 /// Input distribution runs ahead on a stream of its own, so it has communicators of its own.
 struct Channels {
@@ -34,6 +33,8 @@ struct Channels {
   }
   [[nodiscard]] VectorChannels vectors() const { return {group_output.get(), host.get()}; }
 };
+
+namespace {
 
 /// Collective. `host` and `replicas` stay null where the model has no use for them.
 Channels open_channels(Communicator& world, const RankModel& model,

@@ -26,6 +26,7 @@ set_target_properties(shardsim_program PROPERTIES OUTPUT_NAME shardsim RUNTIME_O
 target_link_libraries(shardsim_program library)
 """,
     "cmake/empty": "",
+    "sim/empty": "",
     "pyproject.toml": "",
     LIBRARY: """int sum(int a, int b, const char* text) {
   if (a > 100) a = b;

@@ -125,6 +125,11 @@ class SafeOutputsTest(SmallModelCase):
             self.assertIn("this save has none", self.line(f"{line} trained", status=2).stderr)
         self.assertEqual((self.folder / "trained/manifest.json").read_bytes(), manifest)
 
+    def test_no_run_with_an_injected_bug_replaces_a_checkpoint(self):
+        line = "run model.toml --set optimizer.type=adam --save good"
+        self.line(line)
+        self.assert_refused(f"{line} --inject ckpt-optimizer-step-count-not-saved", "injected bug")
+
     def test_no_save_goes_into_a_checkpoint_of_pytorchs(self):
         (self.folder / "torch").mkdir()
         self.write("torch/__0_0.distcp", "weights")

@@ -177,6 +177,12 @@ class ChecksAwaitTheirEvent(VerdictCase):
 
 
 class WhatNeverHappened(VerdictCase):
+    def test_semi_sync_whose_only_overlap_a_save_drains(self):
+        stale = sets("pipeline=semi_sync")
+        self.assertNotIn("stale", str(self.run_of(*stale)["not_covered"]))
+        drained = self.run_of(*stale, *sets("checkpoint.after_step=0"))
+        self.assertIn("stale lookups", str(drained["not_covered"]))
+
     def test_what_takes_steps_when_only_the_layouts_are_checked(self):
         self.assert_unchecked("dead_rank", "--metadata-only", *sets("faults.dead_rank=1"))
         self.assert_unchecked("checkpoint", "--metadata-only", *sets("checkpoint.after_step=0"))
@@ -213,7 +219,9 @@ class WhatNeverHappened(VerdictCase):
         self.run_of(*sets("checkpoint.after_step=0", "eval_steps=[1]"))
         self.assert_unchecked("eval_steps", *sets("checkpoint.after_step=0", "eval_steps=[2]"))
         self.run_of("--save", "saved")
-        self.run_of("--load", "saved", *sets("eval_steps=[1, 3]"))
+        resumed = self.run_of("--load", "saved", *sets("eval_steps=[1, 3]"))
+        self.assertIn("eval_steps 1 never happened", str(resumed["not_covered"]))
+        self.assert_unchecked("eval_steps", "--load", "saved", *sets("eval_steps=[0, 1]"))
         self.assert_unchecked("eval_steps", "--load", "saved", *sets("eval_steps=[4]"))
 
     def test_a_dead_rank_dies_or_is_unchecked(self):

@@ -8,6 +8,7 @@
 #include <limits>
 
 #include "shardsim/backend/mpi_job.h"
+#include "shardsim/checkpoint/manifest.h"
 #include "shardsim/core/text.h"
 #include "shardsim/report/html/drawing.h"
 #include "shardsim/report/html/html_report.h"
@@ -98,6 +99,11 @@ void require_saveable(const Arguments& arguments, const std::string& directory,
       std::filesystem::equivalent(directory, arguments.text("--load").value_or(""), absent)) {
     throw InputError("each schedule would load what the one before it saved",
                      "Give --save another directory than --load.");
+  }
+  if (arguments.has("--inject") &&
+      std::filesystem::exists(std::filesystem::path(directory) / io::kManifestName, absent)) {
+    throw InputError("an injected bug could replace this checkpoint with a wrong one",
+                     "Give --save a new directory.");
   }
 }
 

@@ -63,9 +63,20 @@ class Audit {
   }
 
   void note_unreached_events() {
+    const std::int64_t first_step = verdict_.next_step - verdict_.verified_steps;
+    std::vector<std::string> early;
     std::vector<std::string> late;
     for (const std::int64_t step : scenario_.eval_steps) {
+      if (step < first_step) early.push_back(std::to_string(step));
       if (step >= verdict_.next_step) late.push_back(std::to_string(step));
+    }
+    if (!early.empty()) {
+      // A scenario that is run in parts has some of its evaluations in each.
+      (early.size() == scenario_.eval_steps.size() ? verdict_.unchecked : verdict_.not_covered)
+          .push_back({"eval_steps",
+                      fmt::format("the evaluation at eval_steps {} never happened: the run resumed "
+                                  "at step {}, and steps keep their numbers across a load",
+                                  abridged(early), first_step)});
     }
     if (!late.empty()) {
       verdict_.unchecked.push_back(
@@ -166,6 +177,10 @@ class Audit {
     if (scenario_.pipeline != PipelineType::None && verdict_.verified_steps < 2) {
       notes.push_back(
           {"pipeline", "the pipeline never overlapped two batches: there was one step"});
+    } else if (scenario_.pipeline == PipelineType::SemiSync && verdict_.stale_steps == 0 &&
+               scenario_.start_batch == 0) {
+      notes.push_back(
+          {"pipeline", "stale lookups: no training step overlapped the next, under semi_sync"});
     }
     if (scenario_.model)
       notes.push_back({"model", "the dense layers of [model], which only train runs"});

@@ -40,9 +40,10 @@ def hash_of_file(path: str) -> str:
     return hashlib.sha256(contents.encode(errors="surrogateescape")).hexdigest()
 
 
-def without_precompiled_header(unit: Unit) -> Unit:
-    """clang cannot read g++'s, and without it a missing include shows."""
-    return {**unit, "command": re.sub(r" -Winvalid-pch -include \S+", "", unit["command"])}
+def without_shortcuts(unit: Unit) -> Unit:
+    """Drops g++'s precompiled header, which hides missing includes, and keeps every SIMD target."""
+    shortcuts = r" -Winvalid-pch -include \S+| -DHWY_DISABLED_TARGETS=\S+"
+    return {**unit, "command": re.sub(shortcuts, "", unit["command"])}
 
 
 def files_read_by(unit: Unit) -> list[str] | None:
@@ -91,7 +92,7 @@ def main() -> int:
 
     units = json.loads((Path(arguments.build) / "compile_commands.json").read_text())
     units = [
-        without_precompiled_header(unit)
+        without_shortcuts(unit)
         for unit in units
         if not unit["file"].endswith((".cu", "cmake_pch.hxx.cxx"))
         and arguments.only in unit["file"]

@@ -63,7 +63,7 @@ class ArrowTable : public Table {
   }
 
   /// `next` gives null after the last batch.
-  Blocks blocks_of(std::function<Batch()> next, const std::vector<std::size_t>& columns,
+  Blocks blocks_of(const std::function<Batch()>& next, const std::vector<std::size_t>& columns,
                    Range rows) const {
     return [=, this, row = rows.begin]() mutable -> std::optional<Block> {
       const Batch batch = next();

@@ -47,7 +47,7 @@ class BagReader {
   void add_text(std::string_view text);
   void add_real(double value, double exact_limit);
   void add_null();
-  void add_weights(const Column& weights);
+  void add_weights(const Column& column);
 
   std::string separator_;
   bool is_text_;

@@ -73,9 +73,10 @@ class NumpyArray {
   /// The next rows, end to end.
   Column next(std::int64_t rows) {
     const auto bytes = arrow::Buffer::FromString(take(rows * width * type_->byte_width()));
+    left_ -= rows;
     // Closing an archive's member compares its checksum.
     if (char extra = 0;
-        (left_ -= rows) == 0 &&
+        left_ == 0 &&
         (read_(&extra, 1) != 0 || (archive_ && unzCloseCurrentFile(archive_.get()) != UNZ_OK))) {
       fail("its length or checksum is wrong");
     }

@@ -19,6 +19,8 @@ class SimulatedStream final : public Stream {
         device_(device),
         heap_(std::make_shared<SimulatedHeap>(queue_->host()->run().options.gpu.get())) {}
 
+  // Only a host that cannot block throws here, and leaving a stream busy is a bug in that host.
+  // NOLINTNEXTLINE(bugprone-exception-escape)
   ~SimulatedStream() override {
     Host* const host = queue_->host();
     if (host != nullptr && host->is_moving()) {

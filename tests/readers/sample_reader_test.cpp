@@ -203,8 +203,7 @@ TEST_F(DataFile, a_list_is_a_bag_however_it_was_printed) {
                            "1 20",
                            "1, 20",
                            "1|20|",
-                           "1\x02"
-                           "20"}) {
+                           "1\00220"}) {
     EXPECT_THAT(read("a,b\n5,\""s + list + "\"\n6,[]\n"), ElementsAre("_ 5 1+20", "_ 6 _")) << list;
   }
   EXPECT_THAT(

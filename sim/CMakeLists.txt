@@ -11,7 +11,9 @@ target_link_libraries(shardsim_text_formats PRIVATE shardsim ${outside})
 shardsim_precompile(shardsim_text_formats)
 
 add_library(shardsim_simulator STATIC $<TARGET_OBJECTS:shardsim_text_formats>)
-shardsim_add_sources(shardsim_simulator FOLDERS shardsim/runtime shardsim/backend GROUP runtime)
+shardsim_add_sources(shardsim_simulator FOLDERS shardsim/runtime shardsim/backend GROUP runtime
+                     EXCEPT "/process/")
+shardsim_add_sources(shardsim_simulator FOLDERS shardsim/runtime/process)
 shardsim_add_sources(shardsim_simulator EXCEPT "/(format|targets)/" FOLDERS
   shardsim/readers shardsim/scenario shardsim/oracle shardsim/bugs shardsim/checks shardsim/verify
   shardsim/fuzz)

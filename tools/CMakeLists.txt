@@ -11,7 +11,7 @@ shardsim_add_sources(shardsim_data_tools FOLDERS train tune_zch analyze GROUP da
 # The commands are a library so that tests can call them in-process.
 add_library(shardsim_tools STATIC $<TARGET_OBJECTS:shardsim_data_tools>)
 shardsim_add_sources(shardsim_tools FOLDERS cli program GROUP cli EXCEPT "/main\\.cpp$")
-shardsim_add_sources(shardsim_tools FOLDERS torchrec)
+shardsim_add_sources(shardsim_tools FOLDERS torchrec launch)
 shardsim_add_sources(shardsim_tools FOLDERS run plan fuzz repro reshard GROUP commands)
 shardsim_add_sources(shardsim_tools FOLDERS train tune_zch analyze GROUP data_commands
                      ONLY "${commands}|${reports}")

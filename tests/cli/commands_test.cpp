@@ -3,7 +3,7 @@
 #include "tests/cli/harness.h"
 #include "tests/support/scratch_folder.h"
 #include "tools/cli/scenario_flags.h"
-#include "tools/run/world_run.h"
+#include "tools/cli/world_run.h"
 
 namespace shardsim::test {
 namespace {

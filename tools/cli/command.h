@@ -91,11 +91,14 @@ struct Command {
   std::vector<Flag> flags;        ///< Every command also takes --json and --help.
   std::vector<Example> examples;  ///< At least one. The program's own help shows the first.
   std::string memory_remedy = kUsualMemoryRemedy;  ///< What to change when it runs out of memory.
+  /// The words after its positional argument are that program's, and are given as "ARGS".
+  bool runs_a_program = false;
   /// Writes to `out` only once nothing more can throw, so that --json gives a single document.
   ExitStatus (*execute)(const Arguments& arguments, Console& console) = nullptr;
 };
 
 // Each is defined in the folder of its name, and listed in program/program.cpp.
+[[nodiscard]] Command launch_command();
 [[nodiscard]] Command run_command();
 [[nodiscard]] Command plan_command();
 [[nodiscard]] Command fuzz_command();

@@ -2,6 +2,7 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <filesystem>
 
 #include "shardsim/core/error.h"
 #include "shardsim/scenario/suggest.h"
@@ -17,6 +18,8 @@ constexpr const char* kExitStatusHelp =
 constexpr const char* kEnvironmentHelp =
     "NO_COLOR=1 turns colour off. SHARDSIM_MEMORY_MIB=N says how much memory may be used.";
 constexpr std::size_t kHelpColumn = 28;
+
+bool is_flag_word(const std::string& word) { return word.size() > 1 && word[0] == '-'; }
 
 bool is_switch(const Flag& flag) { return flag.name.starts_with('-') && flag.value_name.empty(); }
 
@@ -111,8 +114,7 @@ const Command* chosen_command(const CLI::App& program, std::span<const Command> 
 // else is the scenario, the last of them is, as in `run --data a.csv model.toml`.
 std::vector<std::string> with_data_flag_repeated(std::vector<std::string> words,
                                                  std::span<const Command> commands) {
-  const auto is_flag = [](const std::string& word) { return word.size() > 1 && word[0] == '-'; };
-  const auto name = std::ranges::find_if_not(words, is_flag);
+  const auto name = std::ranges::find_if_not(words, is_flag_word);
   if (name == words.end()) return words;
   const auto command = std::ranges::find(commands, *name, &Command::name);
   if (command == commands.end()) return words;
@@ -124,7 +126,7 @@ std::vector<std::string> with_data_flag_repeated(std::vector<std::string> words,
       has_positional = has_positional || word + 1 < words.end();
       break;
     }
-    if (is_flag(*word)) {
+    if (is_flag_word(*word)) {
       const auto flag = std::ranges::find(command->flags, *word, &Flag::name);
       last = flag == command->flags.end() ? nullptr : &*flag;
       if (last != nullptr && !is_switch(*last) && word + 1 < words.end()) ++word;
@@ -157,8 +159,24 @@ Arguments given_arguments(const CLI::App& program, const Command& command) {
 
 }  // namespace
 
+std::span<const std::string> own_words(std::span<const Command> commands,
+                                       std::span<const std::string> words) {
+  const auto name = std::ranges::find_if_not(words, is_flag_word);
+  const auto command =
+      name == words.end() ? commands.end() : std::ranges::find(commands, *name, &Command::name);
+  if (command == commands.end() || !command->runs_a_program) return words;
+  for (auto word = name + 1; word < words.end(); ++word) {
+    if (!is_flag_word(*word)) return {words.begin(), word + 1};
+    const auto flag = std::ranges::find(command->flags, *word, &Flag::name);
+    if (flag != command->flags.end() && !is_switch(*flag) && word + 1 < words.end()) ++word;
+  }
+  return words;
+}
+
 Invocation parse_command_line(std::span<const Command> commands,
-                              const std::vector<std::string>& words) {
+                              const std::vector<std::string>& all_words) {
+  const std::span<const std::string> own = own_words(commands, all_words);
+  const std::vector<std::string> words(own.begin(), own.end());
   CLI::App program(kProgramSummary, "shardsim");
   declare_program(program, commands);
   try {
@@ -176,7 +194,15 @@ Invocation parse_command_line(std::span<const Command> commands,
     if (word != "--") refuse_word(word, command, commands);
   }
   if (command == nullptr) throw InputError("no command was given", help_hint(nullptr));
-  return {.command = command, .arguments = given_arguments(program, *command)};
+  Arguments arguments = given_arguments(program, *command);
+  for (const std::string& word : std::span(all_words).subspan(own.size())) {
+    arguments.add("ARGS", word);
+    const std::string value = word.substr(is_flag_word(word) ? word.find('=') + 1 : 0);
+    if (std::error_code absent; std::filesystem::is_regular_file(value, absent)) {
+      arguments.files.push_back({"ARGS", value, FileRole::Input});
+    }
+  }
+  return {.command = command, .arguments = std::move(arguments)};
 }
 
 }  // namespace shardsim::cli

@@ -16,6 +16,10 @@ struct Invocation {
   Arguments arguments;
 };
 
+/// The words without the arguments of a program that the command runs.
+[[nodiscard]] std::span<const std::string> own_words(std::span<const Command> commands,
+                                                     std::span<const std::string> words);
+
 /// `words` follow the program's name. Throws InputError if they are no valid command line.
 [[nodiscard]] Invocation parse_command_line(std::span<const Command> commands,
                                             const std::vector<std::string>& words);

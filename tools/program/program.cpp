@@ -43,17 +43,22 @@ Json error_json(const ErrorReport& error) {
                                       {"remedy", text_or_null(error.remedy)}}}});
 }
 
+std::vector<Command> all_commands() {
+  return {launch_command(),  run_command(),      plan_command(),
+          fuzz_command(),    repro_command(),    train_command(),
+          reshard_command(), tune_zch_command(), analyze_command()};
+}
+
 // Judged from the words alone, because a command line that does not parse needs its document too.
-bool asks_for_json(const std::vector<std::string>& words) {
+bool asks_for_json(const std::vector<std::string>& all_words) {
+  const std::span<const std::string> words = own_words(all_commands(), all_words);
   const auto end_of_flags = std::ranges::find(words, "--");
   return std::find(words.begin(), end_of_flags, "--json") != end_of_flags;
 }
 
 ExitStatus dispatch(const std::vector<std::string>& words, Console& console,
                     std::unique_ptr<sim::MpiJob>& job) {
-  const std::vector<Command> commands = {run_command(),      plan_command(),   fuzz_command(),
-                                         repro_command(),    train_command(),  reshard_command(),
-                                         tune_zch_command(), analyze_command()};
+  const std::vector<Command> commands = all_commands();
   Invocation invocation = parse_command_line(commands, words);
   if (invocation.command != nullptr) {
     invocation.arguments.words = words;

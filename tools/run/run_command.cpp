@@ -23,35 +23,24 @@
 #include "tools/cli/reporting_files.h"
 #include "tools/cli/scenario_flags.h"
 #include "tools/cli/target_flags.h"
+#include "tools/cli/world_run.h"
 #include "tools/plan/planning.h"
 #include "tools/repro/known_bugs.h"
-#include "tools/run/world_run.h"
 #include "tools/torchrec/peer_rules.h"
 
 namespace shardsim::cli {
 namespace {
 
-constexpr std::uint64_t kMostSchedules = 1'000'000'000;
 // These keep a page to a few megabytes, and its making to a fraction of the run.
 constexpr std::int64_t kMostWorldsDrawn = 32;
 constexpr std::int64_t kMostTableRanksDrawn = 150'000;
 
-Demands demands_from(const Arguments& arguments) {
-  const auto seed = arguments.number("--schedule-seed", 0, std::numeric_limits<uint64_t>::max());
-  const auto count = arguments.number("--schedules", 1, kMostSchedules);
-  Demands demands{.first_schedule_seed = seed.value_or(0),
-                  .schedule_count = static_cast<std::int64_t>(count.value_or(1)),
-                  .warnings_as_errors = arguments.has("--warnings-as-errors")};
+Demands scenario_demands(const Arguments& arguments) {
   std::vector<std::string> checks(sim::kCheckNames.begin(), sim::kCheckNames.end());
-  checks.emplace_back(sim::targets::kPeerCheck);
-  for (const std::string& list : arguments.all("--require")) {
-    for (std::string& name : comma_separated(list)) {
-      require_choice("check", name, checks);
-      if (name == sim::targets::kPeerCheck && !arguments.has("--as")) {
-        throw InputError(name + " is required, but only --as runs it", "Add --as torchrec.");
-      }
-      demands.required_checks.push_back(std::move(name));
-    }
+  const std::string& peer_check = checks.emplace_back(sim::targets::kPeerCheck);
+  Demands demands = demands_from(arguments, checks);
+  if (std::ranges::count(demands.required_checks, peer_check) > 0 && !arguments.has("--as")) {
+    throw InputError(peer_check + " is required, but only --as runs it", "Add --as torchrec.");
   }
   return demands;
 }
@@ -74,28 +63,20 @@ std::vector<std::string> replay_of(const Arguments& arguments, const sim::Scenar
   std::vector<std::string> words = {"run",     sim::path_argument(scenario.path),
                                     "--world", std::to_string(scenario.world_size),
                                     "--seed",  std::to_string(scenario.seed)};
-  for (const char* flag : {"--set", "--steps", "--data", "--load", "--backend", "--device",
-                           "--inject", "--as", "--require"}) {
-    for (const std::string& value : arguments.all(flag)) words.insert(words.end(), {flag, value});
-  }
-  for (const char* flag : {"--metadata-only", "--warnings-as-errors"}) {
-    if (arguments.has(flag)) words.emplace_back(flag);
-  }
+  std::ranges::copy(repeated_flags(arguments,
+                                   {"--set", "--steps", "--data", "--load", "--backend", "--device",
+                                    "--inject", "--as", "--require"},
+                                   {"--metadata-only", "--warnings-as-errors"}),
+                    std::back_inserter(words));
   std::ranges::copy(target_words(arguments), std::back_inserter(words));
   return words;
-}
-
-void require_one_world(const Arguments& arguments, const std::string& flag,
-                       std::size_t world_count) {
-  if (!arguments.has(flag) || world_count == 1) return;
-  throw InputError(flag + " takes a single world size", "Choose one, as in --world 4.");
 }
 
 void require_saveable(const Arguments& arguments, const std::string& directory,
                       std::size_t world_count) {
   require_one_world(arguments, "--save", world_count);
   std::error_code absent;
-  if (arguments.number("--schedules", 1, kMostSchedules).value_or(1) > 1 &&
+  if (scenario_demands(arguments).schedule_count > 1 &&
       std::filesystem::equivalent(directory, arguments.text("--load").value_or(""), absent)) {
     throw InputError("each schedule would load what the one before it saved",
                      "Give --save another directory than --load.");
@@ -118,7 +99,7 @@ class Sweep {
   Sweep(const Arguments& arguments, Console& console)
       : arguments_(arguments),
         console_(console),
-        demands_(demands_from(arguments)),
+        demands_(scenario_demands(arguments)),
         files_(console),
         options_(run_options_from(arguments, files_)) {
     options_.job = console.job;

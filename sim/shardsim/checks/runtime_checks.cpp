@@ -6,8 +6,11 @@
 // access even where this schedule was lucky.
 #include "shardsim/checks/runtime_checks.h"
 
+#include <algorithm>
+
 #include "shardsim/checks/check_results.h"
 #include "shardsim/core/error.h"
+#include "shardsim/runtime/process/job.h"
 #include "shardsim/runtime/simt/emulated_gpu.h"
 
 namespace shardsim::sim::checks {
@@ -37,17 +40,49 @@ Check check_broken_by(const RuntimeFailure& failure, RankCode code) {
       return Check::HappensBefore;
     case FailureKind::Misplacement:
       return Check::DevicePlacement;
+    case FailureKind::IllegalBuffer:
+      return Check::ShapeInvariants;
     case FailureKind::RankError:
       break;
   }
   return code == RankCode::User ? Check::RankError : check_broken_by_error(failure.error);
 }
 
+struct JobCheck {
+  Check check;
+  std::string_view skip_reason;
+};
+
+constexpr std::array<JobCheck, 5> kJobChecks = {{
+    {Check::ShapeInvariants, "no call had a buffer"},
+    {Check::CollectiveMatch, "no call joined two ranks"},
+    {Check::NoDeadlock, "no rank ran"},
+    {Check::RankError, "no rank ran"},
+    {Check::HappensBefore, "no call was asynchronous"},
+}};
+
+void add_job_gaps(const runtime::JobReport& job, Verdict& verdict) {
+  if (job.unanswered) {
+    verdict.unchecked.push_back({job.unanswered->kind, job.unanswered->message});
+  } else if (job.group_count == 0 && !job.runtime.failure) {
+    verdict.unchecked.push_back(
+        {"init_process_group",
+         "no process that launch could see called init_process_group, so there was nothing to "
+         "check. The script may have ended early, or have started its ranks as other programs."});
+  }
+  verdict.not_covered.push_back(
+      {"values", "whether the values are right: launch checks how the ranks communicate"});
+  for (const std::string& note : job.not_covered) verdict.not_covered.push_back({"script", note});
+}
+
 }  // namespace
 
 Finding finding_of(const RuntimeFailure& failure, RankCode code) {
-  return {std::string(name_of_check(check_broken_by(failure, code))), failure.message, failure.step,
-          failure.ranks, failure.table};
+  Finding finding{std::string(name_of_check(check_broken_by(failure, code))), failure.message,
+                  failure.step, failure.ranks, failure.table};
+  std::ranges::copy_if(failure.where, std::back_inserter(finding.where),
+                       [](const SourcePlace& place) { return place.line > 0; });
+  return finding;
 }
 
 void check_runtime(const RuntimeReport& runtime, CheckResults& results) {
@@ -61,6 +96,44 @@ void check_runtime(const RuntimeReport& runtime, CheckResults& results) {
   results.count(Check::DevicePlacement, runtime.placed_operands);
   if (!runtime.failure) return;
   results.fail(check_broken_by(*runtime.failure, RankCode::Library), finding_of(*runtime.failure));
+}
+
+std::vector<std::string> names_of_job_checks() {
+  std::vector<std::string> names;
+  names.reserve(kJobChecks.size());
+  for (const JobCheck& each : kJobChecks) names.emplace_back(name_of_check(each.check));
+  return names;
+}
+
+Verdict judge_job(const runtime::JobReport& job) {
+  const RuntimeReport& runtime = job.runtime;
+  const bool is_whole = !runtime.failure && !job.unanswered;
+  const auto count = [&](const char* name) {
+    return job.counts.contains(name) ? job.counts.at(name) : 0;
+  };
+  Verdict verdict{.digest = job.digest};
+  for (const CheckInfo& info : kChecks) verdict.checks.push_back({std::string(info.name)});
+  verdict.result_of(Check::ShapeInvariants).compared = count("checked_buffers");
+  verdict.result_of(Check::CollectiveMatch).compared = runtime.matched_collectives;
+  verdict.result_of(Check::NoDeadlock).compared = runtime.finished_ranks;
+  verdict.result_of(Check::RankError).compared = runtime.finished_ranks;
+  verdict.result_of(Check::HappensBefore).compared = count("watched_buffers");
+  for (const auto& [check, skip_reason] : kJobChecks) {
+    CheckResult& result = verdict.result_of(check);
+    if (is_whole && result.compared > 0) {
+      result.status = CheckStatus::Pass;
+    } else {
+      result.reason = is_whole ? skip_reason : "the run ended early";
+    }
+  }
+  if (runtime.failure) {
+    verdict.fail(check_broken_by(*runtime.failure, RankCode::User),
+                 finding_of(*runtime.failure, RankCode::User));
+  }
+  for (const runtime::JobNote& note : job.warnings)
+    verdict.warnings.push_back({note.kind, note.message});
+  add_job_gaps(job, verdict);
+  return verdict;
 }
 
 }  // namespace shardsim::sim::checks

@@ -1,9 +1,15 @@
 #pragma once
 
 #include <cstdint>
+#include <string>
+#include <vector>
 
 #include "shardsim/checks/verdict.h"
 #include "shardsim/runtime/simulation.h"
+
+namespace shardsim::sim::runtime {
+struct JobReport;
+}
 
 namespace shardsim::sim::checks {
 
@@ -15,5 +21,10 @@ enum class RankCode : std::uint8_t { Library, User };
 [[nodiscard]] Finding finding_of(const RuntimeFailure& failure, RankCode code = RankCode::Library);
 
 void check_runtime(const RuntimeReport& runtime, CheckResults& results);
+
+/// The checks that apply to a user's script.
+[[nodiscard]] std::vector<std::string> names_of_job_checks();
+/// The verdict on a user's script, in which all other checks are skipped.
+[[nodiscard]] Verdict judge_job(const runtime::JobReport& job);
 
 }  // namespace shardsim::sim::checks

@@ -10,6 +10,7 @@
 #include "shardsim/checks/registry.h"
 #include "shardsim/core/index.h"
 #include "shardsim/core/observer.h"
+#include "shardsim/runtime/source_place.h"
 
 namespace shardsim::sim {
 
@@ -50,6 +51,7 @@ struct Finding {
   std::string feature;
   std::string kind;  ///< Tells apart the errors of a target, and the rules of `--as`.
   std::optional<Element> element;
+  std::vector<SourcePlace> where;  ///< In a user's script.
 };
 
 /// Something legal that was probably not meant.

@@ -46,6 +46,17 @@ Json check_json(const CheckResult& check) {
   return json;
 }
 
+Json place_json(const SourcePlace& place) {
+  return {{"rank", place.rank < 0 ? Json() : Json(place.rank)},
+          {"file", place.file},
+          {"line", place.line},
+          {"function", place.function}};
+}
+
+Json output_json(const RankOutput& output) {
+  return {{"stdout", output.out}, {"stderr", output.err}};
+}
+
 /// Of the world that read the most rows, if the samples came from files.
 Json data_read_by(const RunReport& report) {
   const auto rows_read = [](const WorldReport& world) {
@@ -135,6 +146,7 @@ Json findings_json(const std::vector<Finding>& findings, const std::vector<std::
             {"table", text_or_null(finding.table)},
             {"feature", text_or_null(finding.feature)},
             {"kind", text_or_null(finding.kind)},
+            {"where", array_of(finding.where, place_json)},
             {"replay", command}};
   });
 }
@@ -163,30 +175,35 @@ const WorldReport& RunReport::world_to_show() const {
 Json run_json(const WorldReport& world, bool lists_tables) {
   const RunResult& result = world.result;
   const Verdict& verdict = result.verdict;
-  return {{"world_size", result.world_size},
-          {"seed", result.seed},
-          {"backend", result.backend},
-          {"device", result.device},
-          {"simd", text_or_null(result.simd)},
-          {"target", text_or_null(verdict.target)},
-          {"skipped", text_or_null(verdict.unsupported)},
-          {"injected", text_or_null(result.injected)},
-          {"ok", world.judgement() == Judgement::Pass},
-          {"verdict", name_of_judgement(world.judgement())},
-          {"digest", as_digest(verdict.digest)},
-          {"verified_steps", verdict.verified_steps},
-          {"schedule_seed", result.schedule_seed},
-          {"schedules", world.schedule_count},
-          {"distinct_schedules", world.interleaving_count},
-          {"tables", lists_tables ? array_of(verdict.tables, table_json) : Json()},
-          {"activity", lists_tables ? array_of(verdict.tables, activity_json) : Json()},
-          {"checks", array_of(verdict.checks, check_json)},
-          {"warnings", notes_json(verdict.warnings)},
-          {"findings", findings_json(verdict.findings, world.replay)},
-          {"unmet", world.unmet},
-          {"unchecked", notes_json(verdict.unchecked)},
-          {"not_covered", notes_json(verdict.not_covered)},
-          {"replay", shell_command(kProgramName, world.replay)}};
+  Json json = {{"world_size", result.world_size},
+               {"seed", result.seed},
+               {"backend", result.backend},
+               {"device", result.device},
+               {"simd", text_or_null(result.simd)},
+               {"target", text_or_null(verdict.target)},
+               {"skipped", text_or_null(verdict.unsupported)},
+               {"injected", text_or_null(result.injected)},
+               {"ok", world.judgement() == Judgement::Pass},
+               {"verdict", name_of_judgement(world.judgement())},
+               {"digest", as_digest(verdict.digest)},
+               {"verified_steps", verdict.verified_steps},
+               {"schedule_seed", result.schedule_seed},
+               {"schedules", world.schedule_count},
+               {"distinct_schedules", world.interleaving_count},
+               {"tables", lists_tables ? array_of(verdict.tables, table_json) : Json()},
+               {"activity", lists_tables ? array_of(verdict.tables, activity_json) : Json()},
+               {"checks", array_of(verdict.checks, check_json)},
+               {"warnings", notes_json(verdict.warnings)},
+               {"findings", findings_json(verdict.findings, world.replay)},
+               {"unmet", world.unmet},
+               {"unchecked", notes_json(verdict.unchecked)},
+               {"not_covered", notes_json(verdict.not_covered)},
+               {"replay", shell_command(kProgramName, world.replay)}};
+  if (!result.outputs.empty()) {
+    json["output"] = result.outputs.front().out;
+    json["outputs"] = array_of(result.outputs, output_json);
+  }
+  return json;
 }
 
 RunDocument document_of(const RunReport& report, bool lists_tables) {
@@ -214,6 +231,7 @@ std::string replay_command(const Json& run, std::string_view program) {
 
 std::string describe_implementation(const Json& run) {
   const auto text = [&](const char* key) { return text_or_empty(run.at(key)); };
+  if (run.contains("output")) return text("backend") + ", with ranks that compute on the CPU";
   if (!text("target").empty()) {
     return fmt::format("target {}, device {}", text("target"), text("device"));
   }

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <sstream>
 
 #include "shardsim/core/text.h"
 #include "shardsim/report/data_summary.h"
@@ -16,6 +17,8 @@ constexpr std::int64_t kMostMessagesPerTopic = 3;
 // What a row of the check grid needs beside its marks: a name, and the counts or a short reason.
 constexpr std::int64_t kWidthBesideMarks = 74;
 constexpr std::size_t kLongestColumnTitle = 8;
+constexpr std::size_t kMostOutputLines = 8;
+constexpr std::size_t kMostOutputColumns = 300;
 
 std::int32_t world_size_of(const Json& run) { return run.at("world_size").get<std::int32_t>(); }
 
@@ -97,7 +100,10 @@ void add_check_grid(Page& page, const Json& runs) {
 
   std::vector<std::string> titles = {"ranks"};
   for (const GridColumn& column : columns) titles.push_back(column.title);
-  titles.insert(titles.end(), {"compared", "exact", "bounded", "inconclusive"});
+  titles.emplace_back("compared");
+  if (!runs.front().contains("output")) {
+    titles.insert(titles.end(), {"exact", "bounded", "inconclusive"});
+  }
   std::vector<TextRow> rows = {title_row(titles, 0)};
   for (std::size_t index = 0; index < columns.front().statuses.size(); ++index) {
     rows.push_back(grid_row(runs, index, columns));
@@ -194,6 +200,23 @@ void add_topics(Page& page, const std::string& title, const std::vector<Topic>& 
   }
 }
 
+// The end of what rank 0 printed, on the world that the verdict is about.
+void add_output(Page& page, const RunDocument& document) {
+  for (const Json& run : document.json.at("runs")) {
+    if (world_size_of(run) != document.shown_world_size) continue;
+    std::vector<std::string> lines;
+    std::istringstream output(run.value("output", ""));
+    for (std::string line; std::getline(output, line);) lines.push_back(line);
+    if (lines.empty()) return;
+    page.heading("Output of rank 0 " + on_ranks({document.shown_world_size}),
+                 "the last lines; --json has every rank's");
+    for (const std::string& line :
+         std::span(lines).last(std::min(lines.size(), kMostOutputLines))) {
+      page.line({{line.substr(0, kMostOutputColumns)}}, 2);
+    }
+  }
+}
+
 std::string describe_success(const Json& runs, bool metadata_only) {
   std::vector<std::int32_t> sizes;
   std::int64_t compared = 0;
@@ -249,6 +272,7 @@ void add_run_report(Page& page, const RunDocument& document, std::string_view pr
                  runs.size() > 1 ? "`plan --world N` shows any other size" : "");
     add_shard_map(page, document.shown_tables, document.shown_world_size);
   }
+  add_output(page, document);
   page.heading("Checks", "✓ pass  ✗ fail  - skipped");
   add_check_grid(page, runs);
   add_topics(page, "Warnings", warnings);

@@ -8,9 +8,6 @@
 namespace shardsim::sim::runtime {
 namespace {
 
-constexpr std::int64_t kCollectiveNs = 10'000;
-constexpr std::int64_t kLinkBytesPerNs = 25;
-
 /// One member's place in its group, which its work keeps after the communicator has gone.
 struct Membership {
   Host& host;
@@ -124,8 +121,7 @@ void Group::step() {
     const auto size_bytes = static_cast<std::int64_t>(
         std::max(collective.send.size_bytes, collective.receive.size_bytes));
     run_.report.moved_bytes += static_cast<std::int64_t>(collective.receive.size_bytes);
-    end_ns = std::max(end_ns,
-                      queues_[member]->begin_ns() + kCollectiveNs + size_bytes / kLinkBytesPerNs);
+    end_ns = std::max(end_ns, queues_[member]->begin_ns() + collective_ns(size_bytes));
   }
   arrival_count_ = 0;
   run_.report.matched_collectives += count_of(arrivals_);
@@ -155,7 +151,7 @@ void Group::record_unfinished() const {
   for (std::size_t member = 0; member < arrivals_.size(); ++member) {
     if (arrivals_[member] == nullptr) continue;
     queues_[member]->record_span({.kind = SpanKind::Collective,
-                                  .end_ns = queues_[member]->begin_ns() + kCollectiveNs,
+                                  .end_ns = queues_[member]->begin_ns() + collective_ns(0),
                                   .collective = collective,
                                   .is_finished = false,
                                   .absent = std::exchange(absent, {})});

@@ -13,23 +13,13 @@ namespace {
 
 constexpr std::size_t kMostStalls = 4;
 
-/// A collective that some members wait in.
-struct Stall {
-  std::string collective;
-  std::int64_t step = -1;
-  std::vector<Rank> waiting;
-  std::vector<Rank> missing;
-  bool misses_ended_rank = false;  ///< Then it is a cause of the hang, not a consequence.
-};
-
-Stall stall_of(const Group& group, std::span<const Host* const> hosts) {
+Stall stall_of(const Group& group) {
   Stall stall;
   for (std::size_t member = 0; member < group.arrivals().size(); ++member) {
     const Rank rank = group.world_ranks()[member];
     const Contribution* arrival = group.arrivals()[member];
     if (arrival == nullptr) {
       stall.missing.push_back(rank);
-      stall.misses_ended_rank |= hosts[rank]->status() != Host::Status::Running;
       continue;
     }
     if (stall.waiting.empty()) {
@@ -51,28 +41,29 @@ std::string last_collective_of(const Host& host) {
 
 // What a rank does in place of joining. One that is still running is blocked on a stream that,
 // perhaps through waits, stands behind another collective.
-std::string excuse_of(const Host& host, const std::vector<Stall>& stalls) {
-  if (host.status() == Host::Status::Finished) return "finished " + last_collective_of(host);
-  if (host.status() == Host::Status::Dead) return "died " + last_collective_of(host);
-  std::string excuse;
+std::string excuse_of(Rank rank, const std::vector<Stall>& stalls, const EndingOf& ending_of) {
+  std::string excuse = ending_of(rank);
+  if (!excuse.empty()) return excuse;
   for (const Stall& stall : stalls) {
-    if (!std::ranges::binary_search(stall.waiting, host.rank())) continue;
+    if (!std::ranges::binary_search(stall.waiting, rank)) continue;
     excuse += (excuse.empty() ? "waiting in " : " and in ") + stall.collective;
+    if (excuse.ends_with(',')) excuse.pop_back();
   }
   return excuse;
 }
 
 std::string describe_stall(const Stall& stall, const std::vector<Stall>& stalls,
-                           std::span<const Host* const> hosts) {
+                           const EndingOf& ending_of) {
   std::map<std::string, std::vector<Rank>> by_excuse;
-  for (const Rank rank : stall.missing) by_excuse[excuse_of(*hosts[rank], stalls)].push_back(rank);
+  for (const Rank rank : stall.missing)
+    by_excuse[excuse_of(rank, stalls, ending_of)].push_back(rank);
   return describe_waiting(stall.waiting, stall.collective, stall.missing, by_excuse);
 }
 
-std::string describe_stalls(const std::vector<Stall>& stalls, std::span<const Host* const> hosts) {
+std::string describe_stalls(const std::vector<Stall>& stalls, const EndingOf& ending_of) {
   std::string text;
   for (std::size_t i = 0; i < std::min(stalls.size(), kMostStalls); ++i) {
-    text += (i == 0 ? "" : "\n") + describe_stall(stalls[i], stalls, hosts);
+    text += (i == 0 ? "" : "\n") + describe_stall(stalls[i], stalls, ending_of);
   }
   if (stalls.size() > kMostStalls) {
     text += fmt::format("\nand ranks wait in {} more collectives", stalls.size() - kMostStalls);
@@ -95,26 +86,36 @@ RuntimeFailure death_of(const Host& host, const std::string& stalls) {
 
 }  // namespace
 
-RuntimeFailure explain_hang(std::span<const Group* const> open,
-                            std::span<const Host* const> hosts) {
-  std::vector<Stall> stalls;
-  stalls.reserve(open.size());
-  for (const Group* group : open) stalls.push_back(stall_of(*group, hosts));
-  std::ranges::stable_sort(stalls, {}, [](const Stall& stall) {
-    return std::tuple(!stall.misses_ended_rank, stall.step, stall.waiting.front());
-  });
-  std::string message = describe_stalls(stalls, hosts);
-
-  const auto dead = std::ranges::find(hosts, Host::Status::Dead, &Host::status);
-  if (dead != hosts.end()) return death_of(**dead, message);
+RuntimeFailure explain_stalls(std::vector<Stall> stalls, const EndingOf& ending_of) {
   SHARDSIM_ASSERT(!stalls.empty());
+  // A stall that misses an ended rank is a cause of the hang, and not a consequence.
+  const auto has_ended = [&](Rank rank) { return !ending_of(rank).empty(); };
+  std::ranges::stable_sort(stalls, {}, [&](const Stall& stall) {
+    return std::tuple(std::ranges::none_of(stall.missing, has_ended), stall.step,
+                      stall.waiting.front());
+  });
   std::vector<Rank> ranks = stalls[0].waiting;
   ranks.insert(ranks.end(), stalls[0].missing.begin(), stalls[0].missing.end());
   std::ranges::sort(ranks);
   return {.kind = FailureKind::Deadlock,
-          .message = std::move(message),
+          .message = describe_stalls(stalls, ending_of),
           .ranks = std::move(ranks),
           .step = stalls[0].step};
+}
+
+RuntimeFailure explain_hang(std::span<const Group* const> open,
+                            std::span<const Host* const> hosts) {
+  std::vector<Stall> stalls;
+  stalls.reserve(open.size());
+  for (const Group* group : open) stalls.push_back(stall_of(*group));
+  const auto ending_of = [&](Rank rank) -> std::string {
+    const Host& host = *hosts[rank];
+    if (host.status() == Host::Status::Running) return {};
+    return (host.status() == Host::Status::Dead ? "died " : "finished ") + last_collective_of(host);
+  };
+  const auto dead = std::ranges::find(hosts, Host::Status::Dead, &Host::status);
+  if (dead == hosts.end()) return explain_stalls(std::move(stalls), ending_of);
+  return death_of(**dead, stalls.empty() ? "" : explain_stalls(stalls, ending_of).message);
 }
 
 }  // namespace shardsim::sim::runtime

@@ -103,8 +103,10 @@ class Host : public Actor {
 
 using HostFactory = std::function<std::unique_ptr<Host>(RunState&, Group& world, Rank)>;
 
-/// As `simulate`, for hosts of any form.
+/// As `simulate`, for hosts of any form. Hosts that meet outside the world's Group give
+/// `on_standstill`, which is called when nobody is ready, and makes someone so or ends the run.
 [[nodiscard]] RuntimeReport simulate_hosts(const SimulationOptions& options,
-                                           const HostFactory& make_host);
+                                           const HostFactory& make_host,
+                                           const std::function<void()>& on_standstill = {});
 
 }  // namespace shardsim::sim::runtime

@@ -45,9 +45,9 @@ class Simulation {
     for (const Rank rank : world_.world_ranks()) hosts_.push_back(make_host(run_, world_, rank));
   }
 
-  RuntimeReport run() {
+  RuntimeReport run(const std::function<void()>& on_standstill) {
     try {
-      move_until_still();
+      move_until_still(on_standstill);
       if (!run_.is_ending() && run_.report.finished_ranks < count_of(hosts_)) fail_as_hung();
     } catch (...) {
       const Rank rank = run_.moving == nullptr ? 0 : run_.moving->rank();
@@ -65,7 +65,7 @@ class Simulation {
   }
 
  private:
-  void move_until_still() {
+  void move_until_still(const std::function<void()>& on_standstill) {
     Scheduler& scheduler = run_.scheduler;
     std::vector<Rank> unstarted = world_.world_ranks();
     for (std::int64_t move = 1; !run_.is_ending(); ++move) {
@@ -75,7 +75,8 @@ class Simulation {
         scheduler.make_ready(*hosts_[unstarted.back()]);
         unstarted.pop_back();
       }
-      if (scheduler.ready_count() == 0) return;
+      if (scheduler.ready_count() == 0 && on_standstill) on_standstill();
+      if (scheduler.ready_count() == 0 || run_.is_ending()) return;
       Actor& actor = scheduler.pick();
       run_.moving = &actor;
       actor.step();
@@ -131,9 +132,10 @@ void validate_options(const SimulationOptions& options) {
 
 }  // namespace
 
-RuntimeReport simulate_hosts(const SimulationOptions& options, const HostFactory& make_host) {
+RuntimeReport simulate_hosts(const SimulationOptions& options, const HostFactory& make_host,
+                             const std::function<void()>& on_standstill) {
   validate_options(options);
-  return Simulation(options, make_host).run();
+  return Simulation(options, make_host).run(on_standstill);
 }
 
 }  // namespace shardsim::sim::runtime

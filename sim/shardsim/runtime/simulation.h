@@ -11,6 +11,7 @@
 #include "shardsim/comm/communicator.h"
 #include "shardsim/core/index.h"
 #include "shardsim/device/device.h"
+#include "shardsim/runtime/source_place.h"
 #include "shardsim/runtime/timeline.h"
 
 namespace shardsim {
@@ -71,7 +72,8 @@ enum class FailureKind : std::uint8_t {
   CollectiveMismatch,
   Race,
   Misplacement,
-  RankError,  ///< A rank, or work on one of its streams, threw.
+  IllegalBuffer,  ///< A real backend would refuse or misread it.
+  RankError,      ///< A rank, or work on one of its streams, threw.
 };
 
 struct WorkPlace {
@@ -86,8 +88,9 @@ struct RuntimeFailure {
   std::vector<Rank> ranks;
   std::int64_t step = -1;
   std::string table;
-  std::exception_ptr error;       ///< For RankError, and for a hang of real processes.
-  std::vector<WorkPlace> blamed;  ///< The work that it is about, all of the first of `ranks`.
+  std::exception_ptr error;        ///< For RankError, and for a hang of real processes.
+  std::vector<WorkPlace> blamed;   ///< The work that it is about, all of the first of `ranks`.
+  std::vector<SourcePlace> where;  ///< For ranks that run a user's script.
 };
 
 struct RuntimeReport {

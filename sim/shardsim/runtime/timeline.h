@@ -10,6 +10,13 @@ namespace shardsim::sim {
 
 enum class SpanKind : std::uint8_t { Work, Collective, Wait };
 
+/// How long a collective takes on the timeline, once all its members have come.
+[[nodiscard]] constexpr std::int64_t collective_ns(std::int64_t size_bytes) {
+  constexpr std::int64_t kLatencyNs = 10'000;
+  constexpr std::int64_t kLinkBytesPerNs = 25;
+  return kLatencyNs + size_bytes / kLinkBytesPerNs;
+}
+
 /// One stretch of a stream or of a rank's host. Time is virtual: it follows from the order that the
 /// program imposes and from the bytes that each work declares, so no schedule changes it.
 struct TimelineSpan {

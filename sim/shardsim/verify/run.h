@@ -95,6 +95,12 @@ inline constexpr const char* kOnlySimulatorHasTimeline =
 /// Whether the finding's check judges the layouts that ranks publish.
 [[nodiscard]] bool is_about_layouts(const Finding& finding);
 
+/// What one rank of a user's script printed.
+struct RankOutput {
+  std::string out;
+  std::string err;
+};
+
 struct RunResult {
   std::int32_t world_size = 0;
   std::uint64_t seed = 0;
@@ -110,6 +116,7 @@ struct RunResult {
   std::optional<DataSummary> data;               ///< If the samples came from files.
   std::vector<std::string> weightless_features;  ///< To which those gave no weight but 0.
   RunCapture captured;
+  std::vector<RankOutput> outputs;  ///< By rank. Empty for a scenario.
 
   /// No finding, and something beyond preflight and the layouts was compared (unless only the
   /// layouts were asked for). A pass also takes an empty `verdict.unchecked`.

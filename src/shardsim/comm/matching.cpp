@@ -200,9 +200,9 @@ std::string describe_waiting(std::span<const Rank> waiting, std::string_view col
                              std::span<const Rank> missing,
                              const std::map<std::string, std::vector<Rank>>& by_whereabouts) {
   constexpr int kMostLines = 4;
-  std::string text =
-      fmt::format("{} {} in {} for {}", describe_ranks(waiting),
-                  waiting.size() == 1 ? "waits" : "wait", collective, describe_ranks(missing));
+  std::string text = fmt::format("{} {} in {} for {}", describe_ranks(waiting),
+                                 waiting.size() == 1 ? "waits" : "wait", collective,
+                                 missing.empty() ? "no one" : describe_ranks(missing));
   int lines = 0;
   for (const auto& [whereabouts, ranks] : by_whereabouts) {
     if (lines++ == kMostLines) return text + "\n  and others elsewhere";

@@ -14,6 +14,7 @@
 
 #include "shardsim/core/error.h"
 #include "shardsim/core/text.h"
+#include "shardsim/os/interruption.h"
 
 namespace shardsim::sim::targets {
 namespace {
@@ -75,6 +76,7 @@ Exchange LineProcess::ask(std::string request, std::size_t most_bytes,
                                     pollfd{process_->end_descriptor(), POLLIN}};
     const auto start = std::chrono::steady_clock::now();
     ::poll(events.data(), events.size(), kLongestPoll.count());
+    refuse_if_interrupted();
     if (events[0].revents != 0) {
       const ssize_t count = ::write(input_.get(), unsent.data(), unsent.size());
       unsent.remove_prefix(std::max<ssize_t>(count, 0));

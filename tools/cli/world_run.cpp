@@ -1,10 +1,12 @@
-#include "tools/run/world_run.h"
+#include "tools/cli/world_run.h"
 
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <limits>
 #include <set>
 
+#include "shardsim/core/error.h"
 #include "shardsim/core/text.h"
 
 namespace shardsim::cli {
@@ -12,15 +14,11 @@ namespace {
 
 // A result that depends on the schedule has an unordered access behind it, whether or not the
 // vector clocks saw one.
-void fail_for_digest(sim::RunResult& result, const sim::RunResult& first) {
+void fail_for_difference(sim::RunResult& result, const std::string& difference) {
   result.ok = false;
   result.captured.remark = "No single timeline shows that two schedules disagree.";
   result.verdict.fail(sim::checks::Check::HappensBefore,
-                      {.message = fmt::format(
-                           "the result depends on the schedule: schedule seed {} gives digest {}, "
-                           "schedule seed {} gives {}",
-                           first.schedule_seed, shardsim::as_digest(first.verdict.digest),
-                           result.schedule_seed, shardsim::as_digest(result.verdict.digest))});
+                      {.message = "the result depends on the schedule: " + difference});
 }
 
 std::vector<std::string> unmet_demands(const sim::RunResult& result, const Demands& demands) {
@@ -45,17 +43,59 @@ std::vector<std::string> unmet_demands(const sim::RunResult& result, const Deman
 
 }  // namespace
 
+Demands demands_from(const Arguments& arguments, const std::vector<std::string>& checks) {
+  constexpr std::uint64_t kMostSchedules = 1'000'000'000;
+  const auto seed = arguments.number("--schedule-seed", 0, std::numeric_limits<uint64_t>::max());
+  const auto count = arguments.number("--schedules", 1, kMostSchedules);
+  Demands demands{.first_schedule_seed = seed.value_or(0),
+                  .schedule_count = static_cast<std::int64_t>(count.value_or(1)),
+                  .warnings_as_errors = arguments.has("--warnings-as-errors")};
+  for (const std::string& list : arguments.all("--require")) {
+    for (std::string& name : comma_separated(list)) {
+      require_choice("check", name, checks);
+      demands.required_checks.push_back(std::move(name));
+    }
+  }
+  return demands;
+}
+
+void require_one_world(const Arguments& arguments, const std::string& flag,
+                       std::size_t world_count) {
+  if (!arguments.has(flag) || world_count == 1) return;
+  throw InputError(flag + " takes a single world size", "Choose one, as in --world 4.");
+}
+
+std::vector<std::string> repeated_flags(const Arguments& arguments,
+                                        const std::vector<std::string>& with_values,
+                                        const std::vector<std::string>& switches) {
+  std::vector<std::string> words;
+  for (const std::string& flag : with_values) {
+    for (const std::string& value : arguments.all(flag)) words.insert(words.end(), {flag, value});
+  }
+  std::ranges::copy_if(switches, std::back_inserter(words),
+                       [&](const std::string& flag) { return arguments.has(flag); });
+  return words;
+}
+
+std::string digest_difference(const sim::RunResult& first, const sim::RunResult& next) {
+  if (first.verdict.digest == next.verdict.digest) return {};
+  return fmt::format("schedule seed {} gives digest {}, schedule seed {} gives {}",
+                     first.schedule_seed, shardsim::as_digest(first.verdict.digest),
+                     next.schedule_seed, shardsim::as_digest(next.verdict.digest));
+}
+
 sim::WorldReport run_world(const ScheduleRunner& run, const Demands& demands,
-                           std::vector<std::string> replay) {
+                           std::vector<std::string> replay, const Difference& difference) {
   sim::WorldReport report{.result = run(demands.first_schedule_seed), .replay = std::move(replay)};
   std::set<std::uint64_t> interleavings = {report.result.schedule_fingerprint};
-  bool digests_differ = false;
+  bool results_differ = false;
   for (; report.result.ok && report.schedule_count < demands.schedule_count;
        ++report.schedule_count) {
     sim::RunResult next = run(demands.first_schedule_seed + report.schedule_count);
     interleavings.insert(next.schedule_fingerprint);
-    digests_differ = next.ok && next.verdict.digest != report.result.verdict.digest;
-    if (digests_differ) fail_for_digest(next, report.result);
+    const std::string how = next.ok ? difference(report.result, next) : "";
+    results_differ = !how.empty();
+    if (results_differ) fail_for_difference(next, how);
     if (!next.ok) report.result = std::move(next);
   }
   report.interleaving_count = count_of(interleavings);
@@ -63,8 +103,8 @@ sim::WorldReport run_world(const ScheduleRunner& run, const Demands& demands,
 
   if (!report.result.verdict.target.empty()) return report;
   // One schedule alone cannot show that two disagree.
-  report.replay.emplace_back(digests_differ ? "--schedules" : "--schedule-seed");
-  report.replay.push_back(digests_differ ? std::to_string(report.schedule_count)
+  report.replay.emplace_back(results_differ ? "--schedules" : "--schedule-seed");
+  report.replay.push_back(results_differ ? std::to_string(report.schedule_count)
                                          : std::to_string(report.result.schedule_seed));
   return report;
 }

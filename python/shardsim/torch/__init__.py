@@ -1,0 +1,1 @@
+"""The Python side of `shardsim launch`: it forks the ranks, and reports their calls."""

@@ -1,0 +1,3 @@
+from shardsim.torch.server import serve
+
+serve()

@@ -1,0 +1,167 @@
+"""Redirects torch.distributed, whatever backend a script names, to the simulator."""
+
+import inspect
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType
+from typing import Any
+
+import torch.distributed as dist
+from torch.distributed import distributed_c10d as c10d
+
+from shardsim.protocol import Json
+from shardsim.torch import cuda, frames, link, rank, store
+from shardsim.torch.group import Group
+from shardsim.torch.patches import around, replace, when_imported
+
+Original = Callable[..., Any]
+
+_BACKEND = "shardsim"
+_BOTH = "cpu:gloo,cuda:nccl"
+# These would open real connections, or need NCCL's own communicators.
+_UNSUPPORTED = {
+    "torch.distributed": ["split_group", "shrink_group"],
+    "torch.distributed.rpc": ["init_rpc"],
+    "torch.distributed._symmetric_memory": ["rendezvous", "empty"],
+}
+_REAL_BACKENDS = ["ProcessGroupGloo", "ProcessGroupNCCL", "ProcessGroupMPI"]
+
+_init_count = 0
+_next_group: Json = {}
+_named: dict[Group, str] = {}  # It also keeps alive the Python half of what C++ holds.
+
+
+def _backends_in(name: str) -> list[str]:
+    names = [each.rpartition(":")[2] for each in name.replace("undefined", _BOTH).split(",")]
+    for each in names:
+        if each not in ("gloo", "nccl"):
+            link.unsupported(f'the backend "{each}"')
+    return sorted(set(names))
+
+
+def _address_of(used: Any) -> str:
+    while isinstance(used, dist.PrefixStore):
+        used = used.underlying_store
+    return str(getattr(used, "address", ""))
+
+
+def _create_group(options: Any, backend_options: object) -> Group:
+    return Group(options.group_rank, store=options.store, **_next_group)
+
+
+def _make_group(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """Stands around the function through which PyTorch makes every group."""
+    global _init_count
+    call = inspect.signature(original).bind(*args, **kwargs)
+    given = call.arguments
+    name, members = str(given["backend"]), list(given["global_ranks_in_group"])
+    backends, is_default = _backends_in(name), not members
+    if "nccl" in name and (is_default or len(backends) == 1):
+        cuda.note_request()
+    if is_default:
+        rank.join(given["group_rank"], given["group_size"])
+        _init_count += link.process.role == "rank"
+        members = list(range(given["group_size"]))
+    key = f"{_init_count} {given['group_name']} {members}"
+    identity = {"key": key, "members": members, "is_default": is_default}
+    identity["has_nccl"] = "nccl" in backends
+    _next_group.update(identity=identity, backends=backends)
+    given |= {"backend": c10d.Backend(_BACKEND), "device_id": None}
+    group, group_store = original(*call.args, **call.kwargs)
+    if isinstance(group, Group) and group not in _named:
+        _named[group] = name
+        # Libraries choose devices by the backend, so they are told of one that runs on the CPU.
+        c10d._world.pg_map[group] = (c10d.Backend("gloo"), group_store)
+        c10d._world.pg_backend_config[group] = "cpu:gloo"
+        setting = [" and ".join(backends), is_default and _address_of(given["store"])]
+        call_name = "init_process_group" if is_default else "new_group"
+        group.meet(call_name, ", ".join(filter(None, setting)))
+    return group, group_store
+
+
+def _is_called_by_a_library() -> bool:
+    files = (file for file, _, _ in frames.stack_of(sys._getframe()))
+    return not frames.is_users(next(f for f in files if "c10d" not in f and not frames.is_own(f)))
+
+
+def _new_group(original: Original, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    given, default = call.arguments, c10d._get_default_group()
+    if not given.get("backend"):
+        given["backend"] = _named[default]
+    elif given["backend"] == "gloo" and "nccl" in default.backends and _is_called_by_a_library():
+        given["backend"] = _BOTH  # It may be passing on what get_backend told it.
+    given["device_id"] = None
+    if not given.get("use_local_synchronization"):
+        ranks = given.get("ranks")
+        members = [int(each) for each in (range(default.size()) if ranks is None else ranks)]
+        link.ask("group", {"members": sorted(members)})
+    return original(*call.args, **call.kwargs)
+
+
+def _init_process_group(original: Original, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    given = call.arguments
+    if (device := given.pop("device_id", None)) is not None and cuda.stand_in_for(device):
+        given["backend"] = given.get("backend") or "nccl"
+    if link.process.role == "helper":
+        rank.refuse_child()
+    return original(*call.args, **call.kwargs)
+
+
+def _destroy_process_group(original: Original, *args: Any, **kwargs: Any) -> None:
+    original(*args, **kwargs)
+    if link.process.role == "spawned" and not dist.is_initialized():
+        rank.leave(frames.here())
+
+
+def _get_backend(original: Original, group: Any = None) -> Any:
+    told = original(group)
+    return _named[group or c10d._get_default_group()] if frames.caller_is_users() else told
+
+
+def _barrier(original: Original, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    call.arguments.pop("device_ids", None)
+    return original(*call.args, **call.kwargs)
+
+
+def _batch_isend_irecv(original: Original, p2p_op_list: Sequence[Any]) -> list[Any]:
+    c10d._check_p2p_op_list(p2p_op_list)
+    group = p2p_op_list[0].group or c10d._get_default_group()
+    group._start_coalescing()
+    try:
+        for each in p2p_op_list:
+            each.op(each.tensor, each.peer, each.group, each.tag)
+    finally:
+        works: list[Any] = group.end_batch()
+    return works
+
+
+def _refuse(name: str) -> Original:
+    return lambda *args, **kwargs: link.unsupported(name)
+
+
+def _refuse_unsupported(module: ModuleType) -> None:
+    for name in _UNSUPPORTED[module.__name__]:
+        if hasattr(module, name):
+            around(module, name, _refuse(f"{module.__name__}.{name}"))
+
+
+def install() -> None:
+    dist.Backend.register_backend(_BACKEND, _create_group, extended_api=True, devices=["cpu"])
+    around(c10d, "_new_process_group_helper", _make_group)
+    around(c10d, "_new_group_with_tag", _new_group)
+    around(c10d, "init_process_group", _init_process_group)
+    around(c10d, "destroy_process_group", _destroy_process_group)
+    around(c10d, "get_backend", _get_backend)
+    around(c10d, "barrier", _barrier)
+    around(c10d, "batch_isend_irecv", _batch_isend_irecv)
+    around(c10d, "is_nccl_available", lambda original: frames.caller_is_users() or original())
+    replace(dist, "TCPStore", store.TCPStore)
+    replace(dist, "FileStore", store.FileStore)
+    for name in _REAL_BACKENDS:
+        if hasattr(dist, name):
+            getattr(dist, name).__init__ = _refuse(f"{name} directly")
+    for name in _UNSUPPORTED:
+        when_imported(name, _refuse_unsupported)

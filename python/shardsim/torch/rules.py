@@ -1,0 +1,194 @@
+"""shape-invariants: the buffers, types and operators that gloo and NCCL take.
+
+A simulated collective would give the right answer for any of them, and so hide what the real one
+does. Gloo's rules were read off torch 2.14, and tests/peers/test_launch_gloo.py holds them to it.
+NCCL's follow PyTorch's source and NCCL's manual.
+"""
+
+from collections.abc import Sequence
+from enum import Enum, auto
+from typing import Any, NoReturn
+
+import torch
+
+from shardsim.torch import buffers, link
+from shardsim.torch.buffers import Tensor
+
+
+class Layout(Enum):
+    ANY = auto()  # The backend copies it.
+    CLONED = auto()  # Copied, but a dense one keeps its order in memory.
+    DENSE = auto()  # Its memory is sent as it lies. Gloo does not check that it has no gaps.
+    PACKED = auto()  # Taken for contiguous, unchecked.
+    CHECKED = auto()  # An error unless it is contiguous or, for NCCL, channels-last.
+
+
+_ANY, _CLONED, _DENSE, _PACKED, _CHECKED = Layout
+# Of the inputs and of the outputs.
+_LAYOUTS = {
+    "gloo": {
+        "all_reduce": (_DENSE, _DENSE),
+        "reduce": (_DENSE, _DENSE),
+        "broadcast": (_DENSE, _DENSE),
+        "scatter": (_DENSE, _DENSE),
+        "reduce_scatter": (_CLONED, _DENSE),
+        "all_to_all_single": (_CHECKED, _PACKED),
+        "send": (_CHECKED, _CHECKED),
+        "recv": (_CHECKED, _CHECKED),
+        "": (_ANY, _ANY),
+    },
+    "nccl": {
+        "all_gather": (_CHECKED, _ANY),
+        "reduce_scatter": (_ANY, _CHECKED),
+        "all_to_all": (_DENSE, _DENSE),
+        "gather": (_DENSE, _DENSE),
+        "scatter": (_DENSE, _DENSE),
+        "send": (_DENSE, _DENSE),
+        "recv": (_DENSE, _DENSE),
+        "": (_CHECKED, _CHECKED),
+    },
+}
+_DTYPES = frozenset("bool uint8 int8 int32 int64 float16 bfloat16 float32 float64".split())
+_BITWISE = ("BAND", "BOR", "BXOR")
+
+
+class Rules:
+    """Those of one backend, for one call."""
+
+    def __init__(self, backend: str, call: str, group_size: int) -> None:
+        self.backend, self._call, self._group_size = backend, call, group_size
+        self._layouts = _LAYOUTS[backend].get(call, _LAYOUTS[backend][""])
+
+    def refuse(self, cause: str) -> NoReturn:
+        error = RuntimeError(f"{self._call} on {self.backend} {cause}")
+        raise link.failing("shape-invariants", error)
+
+    def require(self, holds: bool, cause: str) -> None:
+        if not holds:
+            self.refuse(cause)
+
+    def _misreads(self, cause: str) -> None:
+        """The backend would go on, with wrong values. One rank alone moves nothing."""
+        if self._group_size > 1:
+            link.fail("shape-invariants", f"gave {self._call} on {self.backend} {cause}")
+
+    def as_sent(self, tensor: Tensor, is_output: bool) -> Tensor:
+        """A view whose indexes are in the order in which the backend moves the elements."""
+        self._require_dtype(tensor.dtype)
+        link.process.counts["checked_buffers"] += 1
+        layout = self._layouts[is_output]
+        if tensor.is_contiguous() or layout is _ANY:
+            return tensor.detach()
+        is_dense = buffers.is_dense(tensor)
+        is_channels_last = any(
+            tensor.is_contiguous(memory_format=each)
+            for each in (torch.channels_last, torch.channels_last_3d)
+        )
+        view = f"{buffers.describe(tensor)} with strides {tensor.stride()}"
+        remedy = "Pass a contiguous() copy, and copy any result back"
+        if self.backend == "nccl":
+            is_legal = is_channels_last if layout is _CHECKED else is_dense
+            self.require(is_legal, f"needs a contiguous tensor, and got {view}. {remedy}.")
+        elif layout is _CHECKED:
+            self.refuse(f"needs a contiguous tensor, and got {view}. {remedy}.")
+        elif layout is _PACKED or (layout is _DENSE and not is_dense):
+            self._misreads(
+                f"a strided view, {view}. Gloo takes it for contiguous memory, and moves other "
+                f"elements than the view's. {remedy}."
+            )
+        return (
+            tensor.detach().permute(buffers.memory_order(tensor)) if is_dense else tensor.detach()
+        )
+
+    def _require_dtype(self, dtype: Any) -> None:
+        name = buffers.name_of(dtype)
+        if self.backend == "gloo":
+            is_legal = name in _DTYPES or self._call in ("send", "recv")
+        else:
+            # NCCL moves anything as bytes where PyTorch sends pair by pair.
+            is_legal = name in _DTYPES or name.startswith(("float8", "float4"))
+            is_legal |= self._call in ("send", "recv") and name.startswith("complex")
+        self.require(is_legal, f"does not take {name}. Convert it, or view it as uint8.")
+
+    def require_operator(self, operator: str, dtype: Any) -> None:
+        is_float = dtype.is_floating_point
+        if self.backend == "nccl":
+            is_legal = operator not in _BITWISE and (operator != "PREMUL_SUM" or is_float)
+            is_legal &= not (operator == "AVG" and dtype == torch.bool)
+        else:
+            is_legal = operator != "PREMUL_SUM" and operator not in (
+                _BITWISE if is_float else ("AVG",)
+            )
+        self.require(is_legal, f"has no {operator} of {buffers.name_of(dtype)}")
+
+    def require_list(self, tensors: Sequence[Tensor], role: str) -> None:
+        self.require(
+            len(tensors) == self._group_size,
+            f"needs {self._group_size} {role} tensors, one for each member, and got {len(tensors)}",
+        )
+
+    def require_one_dtype(self, tensors: Sequence[Tensor]) -> None:
+        names = sorted({buffers.name_of(each.dtype) for each in tensors})
+        self.require(len(names) <= 1, f"needs tensors of one dtype, and got {' and '.join(names)}")
+
+    def require_one_shape(self, tensors: Sequence[Tensor]) -> None:
+        shapes = list(dict.fromkeys(str(list(each.shape)) for each in tensors))
+        self.require(
+            len(shapes) <= 1, f"needs tensors of one shape, and got {' and '.join(shapes[:2])}"
+        )
+
+    def require_multiple(self, whole: Tensor, share: Tensor, role: str) -> None:
+        """`whole` has one `share` for each member."""
+        size = self._group_size
+        sizes = f"{buffers.describe(whole)} for {size} of {buffers.describe(share)}"
+        self.require(whole.numel() == size * share.numel(), f"got an {role} of {sizes}")
+        if self.backend == "gloo" and whole.numel() > 0:
+            self.require(
+                share.dim() > 0 and whole.shape == (size * share.shape[0], *share.shape[1:]),
+                f"needs the {role} to be the members' shares joined along dimension 0, and got "
+                + sizes,
+            )
+
+    def split(self, tensor: Tensor, sizes: Sequence[int], role: str) -> Sequence[Tensor]:
+        self.require(tensor.dim() > 0, f"cannot split a scalar {role}")
+        rows, members = tensor.shape[0], self._group_size
+        if not sizes:
+            self.require(
+                rows % members == 0,
+                f"cannot split the {role}'s {rows} rows evenly among {members} members",
+            )
+            sizes = [rows // members] * members
+        sizes = [int(each) for each in sizes]
+        self.require(
+            len(sizes) == members and min(sizes) >= 0 and sum(sizes) == rows,
+            f"got {role} split sizes {sizes} for {members} members and an {role} of {rows} rows",
+        )
+        pieces: Sequence[Tensor] = tensor.split(sizes)
+        return pieces
+
+    def require_apart(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], own: Sequence[Tensor] = ()
+    ) -> None:
+        """Outputs overlap nothing, but that `own`, an input and an output, may be one buffer."""
+        written = [buffers.extent_of(each) for each in outputs]
+        written.sort(key=lambda extent: extent[:2])
+        for index, extent in enumerate(written):
+            for other in written[index + 1 :]:
+                if other.storage != extent.storage or other.begin >= extent.end:
+                    break
+                if extent.overlaps(other):
+                    self._misreads(
+                        "outputs that share memory, as a list made with `[tensor] * n` does, so "
+                        "one member's values replace another's. Make a tensor for each."
+                    )
+        in_place = {buffers.extent_of(each)[:3] for each in own}
+        storages = {extent.storage for extent in written}
+        for tensor in inputs:
+            if tensor.untyped_storage()._cdata not in storages:
+                continue
+            extent = buffers.extent_of(tensor)
+            if in_place != {extent[:3]} and any(map(extent.overlaps, written)):
+                self._misreads(
+                    f"an input, {buffers.describe(tensor)}, that overlaps its output, so elements "
+                    "may be overwritten before they are sent. Give the output memory of its own."
+                )

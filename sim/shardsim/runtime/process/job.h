@@ -1,0 +1,54 @@
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <set>
+#include <string>
+#include <vector>
+
+#include "shardsim/runtime/process/channel.h"
+#include "shardsim/runtime/simulation.h"
+
+// Ranks that are processes, under the scheduler that fibers use. One runs at a time, from one of
+// its requests to the next, so a seed is a run. A rank gives way early only if it blocks on
+// something that the simulator does not see, such as a pipe, a lock or another of its threads.
+namespace shardsim::sim::runtime {
+
+struct JobOptions {
+  /// The ranks, or else one script that starts its own, perhaps several worlds in turn.
+  std::vector<pid_t> pids;
+  bool spawns = false;
+  std::uint64_t schedule_seed = 0;
+  bool record_timeline = false;
+  double timeout_seconds = 0;  ///< For which no rank may make progress.
+  /// Asks the processes' parent about one of them; see python/shardsim/torch/server.py.
+  std::function<Json(const Json&)> ask_parent;
+  /// Called a few times a second with the processes so far. What it throws ends the job.
+  std::function<void(const std::vector<pid_t>&)> heartbeat;
+};
+
+struct JobNote {
+  std::string kind;
+  std::string message;
+};
+
+struct JobReport {
+  RuntimeReport runtime;  ///< The timeline is that of the last world.
+  std::int32_t world_size = 0;
+  std::vector<std::vector<pid_t>> pids;  ///< By rank, over all worlds.
+  std::int64_t group_count = 0;          ///< Calls of init_process_group.
+  std::optional<JobNote> unanswered;     ///< Why a rank could not go on, if that is no failure.
+  std::vector<JobNote> warnings;
+  std::set<std::string> not_covered;
+  std::map<std::string, std::int64_t> counts;  ///< What the ranks counted themselves.
+  std::uint64_t digest = 0;                    ///< Of the tensors that each rank sent.
+};
+
+/// Runs the processes, which connect to `listener`, until all have ended or none can move. It
+/// leaves them to the caller to end.
+[[nodiscard]] JobReport run_job(Listener& listener, const JobOptions& options);
+
+}  // namespace shardsim::sim::runtime

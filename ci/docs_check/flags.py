@@ -44,6 +44,8 @@ class Usage:
         if flags is None:
             raise PageError(f"shardsim has no command {command}")
         for word in words:
+            if command == "launch" and word.endswith(".py"):
+                break  # The rest are the script's.
             if (flag := _FLAG.match(word)) and flag[0] not in flags | _LAUNCHER_FLAGS:
                 raise PageError(f"{command or 'shardsim'} has no flag {flag[0]}")
 

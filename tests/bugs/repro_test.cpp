@@ -27,6 +27,7 @@ TEST(Repro, every_bug_is_caught_and_clean_without_its_fault) {
   std::vector<std::string> injectable;
   for (const json& bug : bugs) {
     SCOPED_TRACE(bug["id"].get<std::string>());
+    if (bug["form"] == "program") continue;  // They need torch, and tests/peers runs them.
     EXPECT_EQ(!bug["caught_by"].empty(), bug["form"] == "substitute" || bug["form"] == "analyzer" ||
                                              bug["form"] == "scenario");
     EXPECT_EQ(bug["clean_without_fault"], true);

@@ -5,6 +5,7 @@ arguments, folder, environment and standard streams, and the server forks a chil
 module with them. The child ends when the command does, and the command when the child does.
 """
 
+import atexit
 import contextlib
 import fcntl
 import gc
@@ -18,6 +19,7 @@ import socket
 import sys
 import tempfile
 import traceback
+import weakref
 from pathlib import Path
 
 _MAX_REQUEST_BYTES = 1 << 20
@@ -44,6 +46,7 @@ def fork(function, *arguments):
 @contextlib.contextmanager
 def serving():
     """Sets SHARDSIM_PYTHON for the block. Enter it before torch computes, and so starts threads."""
+    os.environ["OMP_NUM_THREADS"] = "1"  # As launch and torchrun set it.
     import torchrec  # noqa: F401
 
     # Gloo's threads wake at every message, and with this policy do not preempt a working rank.
@@ -81,6 +84,9 @@ def _serve(listener, parent):
 
 def _run_module(listener, connection):
     listener.close()
+    atexit._clear()  # A new interpreter would have none, and one of these removes the socket.
+    weakref.finalize._registry.clear()
+    weakref.finalize._registered_with_atexit = False
     request, streams, _, _ = socket.recv_fds(connection, _MAX_REQUEST_BYTES, 3)
     # Nothing more is sent, so SIGIO, which ends a process, now means that the command has ended.
     fcntl.fcntl(connection, fcntl.F_SETOWN, os.getpid())

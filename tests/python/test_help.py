@@ -27,6 +27,11 @@ class HelpTest(SmallModelCase):
 
     def run_example(self, example):
         line = example.replace("--seconds 60", "--seconds 1")
+        if line.startswith("launch"):
+            # Without torch, the line gets only as far as importing it.
+            (self.folder / "train.py").touch()
+            self.assertIn("launch needs PyTorch", self.line(line, status=3).stderr)
+            return
         if "--target torchrec" not in line:
             self.line(line, status=1 if "--inject" in line else 0)
             return

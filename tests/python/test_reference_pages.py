@@ -36,6 +36,8 @@ class ReferencePages(CommandCase):
         )
 
     def test_bugs_lists_each_known_bug_with_its_source(self):
-        listed = {row[0] for row in rows_of("fuzzing.md") if row[0].startswith("[")}
+        rows = rows_of("fuzzing.md") + rows_of("launch.md")
+        listed = {row[0] for row in rows if re.match(r"\[|[a-z]+-[a-z-]+$", row[0])}
         known = self.result("repro", "--list")["bugs"]
-        self.assertEqual(listed, {f"[{bug['id']}]({bug['source']})" for bug in known})
+        names = {f"[{b['id']}]({b['source']})" if b["source"] else b["id"] for b in known}
+        self.assertEqual(listed, names)

@@ -292,8 +292,10 @@ class InjectedBugs(VerdictCase):
     def test_a_fault_that_runs_and_gives_right_values_passes(self):
         bypassed = set()
         for bug in self.result("repro", "--list")["bugs"]:
+            if not bug["injectable"]:
+                continue
             near_miss = tomllib.loads((BUGS / bug["id"] / "bug.toml").read_text()).get("near_miss")
-            if not bug["injectable"] or near_miss is None:
+            if near_miss is None:
                 continue
             scenario = BUGS / bug["id"] / "scenario.toml"
             result = shardsim.run(scenario, inject=bug["id"], flags=sets(*near_miss["set"]))

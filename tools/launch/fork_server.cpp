@@ -51,9 +51,10 @@ std::vector<std::string> server_command(std::uint64_t seed) {
   std::vector<std::string> command = python_command("shardsim.torch");
   constexpr std::uint64_t kHashSeedCount = std::uint64_t{1} << 32U;
   // A fork can use neither its parent's GPU nor its threads, and compiling would take each minutes.
-  command.insert(command.begin() + 1,
-                 {"CUDA_VISIBLE_DEVICES=", "OMP_NUM_THREADS=1", "TORCHDYNAMO_DISABLE=1",
-                  "PYTHONUNBUFFERED=1", fmt::format("PYTHONHASHSEED={}", seed % kHashSeedCount)});
+  command.insert(
+      command.begin() + 1,
+      {"CUDA_VISIBLE_DEVICES=", "OMP_NUM_THREADS=1", "MKL_NUM_THREADS=1", "TORCHDYNAMO_DISABLE=1",
+       "PYTHONUNBUFFERED=1", fmt::format("PYTHONHASHSEED={}", seed % kHashSeedCount)});
   return command;
 }
 
@@ -116,7 +117,7 @@ sim::RunResult ForkServer::run(std::int32_t world_size, std::uint64_t schedule_s
       .spawns = program_.spawns,
       .schedule_seed = schedule_seed,
       .record_timeline = records_timeline,
-      .timeout_seconds = program_.timeout_seconds,
+      .timeout_seconds = static_cast<double>(program_.timeout_seconds),
       .ask_parent = [&](const Json& request) { return ask(request); },
       .heartbeat =
           [&](const std::vector<pid_t>& pids) {

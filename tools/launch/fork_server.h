@@ -21,7 +21,7 @@ struct UserProgram {
   std::optional<std::int32_t> ranks_per_host;
   std::string plan_for;  ///< Empty: for the device that the script asks for.
   std::uint64_t seed = 0;
-  double timeout_seconds = 0;
+  std::uint64_t timeout_seconds = 120;
 };
 
 /// One interpreter that has imported torch and the script's packages, and forks the ranks of each

@@ -20,7 +20,6 @@ namespace shardsim::cli {
 namespace {
 
 constexpr std::int32_t kMostProcessRanks = 1024;
-constexpr std::uint64_t kUsualTimeoutSeconds = 120;
 constexpr std::uint64_t kMostTimeoutSeconds = 1'000'000;
 
 UserProgram program_from(const Arguments& arguments) {
@@ -30,9 +29,9 @@ UserProgram program_from(const Arguments& arguments) {
       .arguments = arguments.all("ARGS"),
       .spawns = arguments.has("--spawns"),
       .plan_for = arguments.text("--plan-for").value_or(""),
-      .seed = arguments.number("--seed", 0, std::numeric_limits<std::uint64_t>::max()).value_or(0),
-      .timeout_seconds = static_cast<double>(
-          arguments.number("--timeout", 1, kMostTimeoutSeconds).value_or(kUsualTimeoutSeconds))};
+      .seed = arguments.number("--seed", 0, std::numeric_limits<std::uint64_t>::max()).value_or(0)};
+  program.timeout_seconds =
+      arguments.number("--timeout", 1, kMostTimeoutSeconds).value_or(program.timeout_seconds);
   if (const auto count = arguments.number("--ranks-per-host", 1, kMostProcessRanks)) {
     program.ranks_per_host = static_cast<std::int32_t>(*count);
   }
@@ -139,7 +138,7 @@ Command launch_command() {
               {"--seed", "N", "The seed of whatever the script leaves unseeded"},
               {"--schedules", "N", "Run N interleavings of each world; all must give one result"},
               {"--schedule-seed", "N", "Run this interleaving", Occurs::Optional, {"--schedules"}},
-              {"--timeout", "SECONDS", "Report a rank that is stuck outside any collective; 120"},
+              {"--timeout", "SECONDS", "Report a rank that is stuck outside any collective"},
               {"--require", "CHECK,...", "Fail unless these checks could have failed",
                Occurs::Repeated},
               {"--warnings-as-errors", "", "Fail on a warning"},

@@ -6,13 +6,16 @@
 #include <filesystem>
 
 #include "shardsim/bugs/substitutes.h"
+#include "shardsim/core/text.h"
 #include "shardsim/os/format_error.h"
+#include "shardsim/os/interruption.h"
 #include "shardsim/report/document.h"
 #include "shardsim/scenario/format/format.h"
 #include "shardsim/verify/run.h"
 #include "tools/analyze/analysis_bugs.h"
 #include "tools/analyze/analysis_run.h"
 #include "tools/cli/command.h"
+#include "tools/launch/launch.h"
 
 namespace shardsim::cli {
 namespace {
@@ -39,12 +42,13 @@ void refuse_unknown_keys(const toml::table& table) {
   for (const auto& entry : table) {
     require_choice("key", std::string(entry.first.str()),
                    {"format", "source", "kind", "title", "mistake", "right", "note", "absent",
-                    "finding", "near_miss"});
+                    "finding", "near_miss", "launch"});
   }
 }
 
 sim::BugForm form_of(const toml::table& table, const fs::path& folder, bool is_usage) {
   if (table.contains("absent")) return sim::BugForm::Absent;
+  if (table.contains("launch")) return sim::BugForm::Program;
   if (std::ranges::binary_search(sim::injectable_bugs(), folder.filename().string())) {
     return sim::BugForm::Substitute;
   }
@@ -75,12 +79,21 @@ sim::KnownBug read_bug(const toml::table& table, const fs::path& folder) {
     require_choice("check", bug.expected_check, {sim::kCheckNames.begin(), sim::kCheckNames.end()});
     bug.expected_words = required_texts(table, "finding.words");
   }
-  bug.source = required_text(table, "source");
+  const bool is_program = bug.form == sim::BugForm::Program;
+  if (!is_program || table.contains("source")) bug.source = required_text(table, "source");
   bug.title = required_text(table, "title");
   bug.mistake = required_text(table, "mistake");
   bug.right = required_text(table, "right");
   bug.faulty_scenario =
       folder / (bug.form == sim::BugForm::Analyzer ? "analysis.toml" : "scenario.toml");
+  if (is_program) {
+    bug.faulty_scenario = folder / "program.py";
+    bug.launch = {.spawns = table.at_path("launch.spawns").value_or(false),
+                  .prints = required_texts(table, "launch.prints")};
+    if (const toml::array* sizes = table.at_path("launch.fails_on").as_array()) {
+      for (const toml::node& size : *sizes) bug.launch.fails_on.push_back(size.value_or(0));
+    }
+  }
   bug.clean_scenario = bug.faulty_scenario;
   if (bug.form == sim::BugForm::Scenario) bug.clean_scenario = folder / "mended.toml";
   if (table.contains("near_miss")) {
@@ -139,8 +152,32 @@ sim::Trial run_trial(sim::BugForm form, sim::ComputeDevice device, const std::st
   return trial;
 }
 
+sim::RunReport launch_form(const sim::KnownBug& bug, const std::string& form, Console& console) {
+  return launch(
+      {.program = {.script = bug.faulty_scenario, .arguments = {form}, .spawns = bug.launch.spawns},
+       .world_sizes = bug.launch.spawns ? std::vector{1} : std::vector{1, 2, 3, 4},
+       .replayed_flags = std::vector<std::string>(bug.launch.spawns ? 1 : 0, "--spawns")},
+      console);
+}
+
+sim::Trial trial_of(const sim::RunReport& report) {
+  const sim::WorldReport& shown = report.world_to_show();
+  sim::Trial trial{.ok = report.judgement() == sim::Judgement::Pass,
+                   .findings = shown.result.verdict.findings,
+                   .implementation = sim::describe_implementation(sim::run_json(shown, false)),
+                   .replay = shown.replay};
+  for (const sim::WorldReport& world : report.worlds) {
+    for (const sim::CheckResult& check : world.result.verdict.checks)
+      trial.compared += check.compared;
+  }
+  return trial;
+}
+
 InputError refusal_to_inject(const sim::KnownBug& bug) {
   const std::string cannot = "bug \"" + bug.id + "\" cannot be injected: ";
+  if (bug.form == sim::BugForm::Program) {
+    return {cannot + "it is a mistake in a PyTorch script", "Run `shardsim repro " + bug.id + "`."};
+  }
   if (bug.form == sim::BugForm::Patch) {
     return {cannot + "its fault is a patch to the library",
             "Run `ci/mutate --patches`, or apply its fault.patch with `git apply` and rebuild."};
@@ -159,10 +196,10 @@ InputError refusal_to_inject(const sim::KnownBug& bug) {
 
 }  // namespace
 
-std::string bug_fixtures_folder() {
+std::string fixtures_folder(const std::string& name) {
   std::error_code error;
   const fs::path prefix = fs::read_symlink("/proc/self/exe", error).parent_path().parent_path();
-  const fs::path expected = prefix / "share/shardsim/fixtures/bugs";
+  const fs::path expected = prefix / "share/shardsim/fixtures" / name;
   const fs::path folder = fs::canonical(expected, error);
   if (error) throw EnvironmentError("the bug fixtures are missing from " + expected.string());
   // A short path makes a replay command easier to read.
@@ -180,10 +217,16 @@ std::vector<sim::KnownBug> load_known_bugs(const std::string& folder) {
   return bugs;
 }
 
+std::vector<sim::KnownBug> all_known_bugs() {
+  std::vector<sim::KnownBug> bugs = load_known_bugs(fixtures_folder("bugs"));
+  std::ranges::move(load_known_bugs(fixtures_folder("programs")), std::back_inserter(bugs));
+  return bugs;
+}
+
 void require_injectable(const std::string& id) {
   const std::vector<std::string> injectable = sim::injectable_bugs();
   if (std::ranges::binary_search(injectable, id)) return;
-  for (const sim::KnownBug& bug : load_known_bugs(bug_fixtures_folder())) {
+  for (const sim::KnownBug& bug : all_known_bugs()) {
     if (bug.id == id) throw refusal_to_inject(bug);
   }
   require_choice("injectable bug", id, injectable);
@@ -198,6 +241,41 @@ sim::Reproduction reproduce(const sim::KnownBug& bug, sim::ComputeDevice device)
   if (bug.near_miss) {
     reproduction.near_miss =
         run_trial(bug.form, device, bug.faulty_scenario, fault, bug.near_miss->overrides);
+  }
+  return reproduction;
+}
+
+sim::Reproduction reproduce_program(const sim::KnownBug& bug, Console& console) {
+  sim::RunReport fixed;
+  try {
+    fixed = launch_form(bug, "fixed", console);
+  } catch (const EnvironmentError& error) {
+    refuse_if_interrupted();
+    return {.bug = bug, .skipped = error.what()};
+  }
+  sim::Reproduction reproduction{.bug = bug, .clean = trial_of(fixed)};
+  for (const sim::Finding& finding : reproduction.clean.findings) {
+    if (finding.message.find("No module named") == std::string::npos) continue;
+    return {.bug = bug, .skipped = finding.message.substr(0, finding.message.find('\n'))};
+  }
+  const std::vector<std::string>& prints = bug.launch.prints;
+  for (std::size_t i = 0; i < fixed.worlds.size() && reproduction.clean.ok; ++i) {
+    const std::string& line = prints[std::min(i, prints.size() - 1)];
+    const std::string& output = fixed.worlds[i].result.outputs.at(0).out;
+    reproduction.clean.ok = output.ends_with(line + "\n");
+    if (reproduction.clean.ok) continue;
+    reproduction.clean.findings.push_back(
+        {"output", "it prints " + excerpt(output) + ", and not " + excerpt(line)});
+  }
+  const sim::RunReport faulty = launch_form(bug, "faulty", console);
+  reproduction.faulty = trial_of(faulty);
+  std::vector<std::int32_t> failed;
+  for (const sim::WorldReport& world : faulty.worlds) {
+    if (world.judgement() != sim::Judgement::Pass) failed.push_back(world.result.world_size);
+  }
+  if (failed != bug.launch.fails_on) {
+    reproduction.faulty.findings = {{"worlds", "it fails on the world sizes [" + as_ranges(failed) +
+                                                   "], and not " + as_ranges(bug.launch.fails_on)}};
   }
   return reproduction;
 }

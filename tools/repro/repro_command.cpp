@@ -15,7 +15,7 @@ namespace shardsim::cli {
 namespace {
 
 std::vector<sim::KnownBug> chosen_bugs(const Arguments& arguments) {
-  std::vector<sim::KnownBug> known = load_known_bugs(bug_fixtures_folder());
+  std::vector<sim::KnownBug> known = all_known_bugs();
   if (arguments.has("--all") || arguments.has("--list")) return known;
   if (!arguments.has("BUG")) {
     throw InputError("no bug was named", "Name some, or give --all; --list shows them.");
@@ -39,7 +39,8 @@ std::vector<sim::Reproduction> reproduce_each(const std::vector<sim::KnownBug>& 
     progress.update([&] {
       return fmt::format("bug {} of {}: {}", reproductions.size() + 1, bugs.size(), bug.id);
     });
-    reproductions.push_back(reproduce(bug, device));
+    reproductions.push_back(bug.form == sim::BugForm::Program ? reproduce_program(bug, console)
+                                                              : reproduce(bug, device));
   }
   return reproductions;
 }
@@ -54,8 +55,11 @@ ExitStatus execute_repro(const Arguments& arguments, Console& console) {
     return ExitStatus::Held;
   }
 
-  for (const auto& fixture : std::filesystem::recursive_directory_iterator(bug_fixtures_folder())) {
-    protect_data(arguments, {fixture.path()});
+  for (const char* folder : {"bugs", "programs"}) {
+    for (const auto& fixture :
+         std::filesystem::recursive_directory_iterator(fixtures_folder(folder))) {
+      protect_data(arguments, {fixture.path()});
+    }
   }
   OutputFile junit(arguments, "--junit");
   const std::vector<sim::Reproduction> reproductions =
@@ -64,11 +68,13 @@ ExitStatus execute_repro(const Arguments& arguments, Console& console) {
   const bool is_survey = arguments.has("--all");
   if (is_survey) sim::add_repro_table(page, reproductions);
   for (const sim::Reproduction& reproduction : reproductions) {
-    if (!is_survey || !reproduction.ok()) sim::add_story(page, reproduction, console.program);
+    if (!is_survey || (!reproduction.ok() && reproduction.skipped.empty()))
+      sim::add_story(page, reproduction, console.program);
   }
-  sim::add_repro_verdict(page, reproductions);
-  console.out << (json ? json_line(sim::repro_json(reproductions)) + "\n" : page.text());
-  return exit_status_of(sim::judgement_of(reproductions));
+  const sim::Judgement judgement = sim::judgement_of(reproductions, !is_survey);
+  sim::add_repro_verdict(page, reproductions, judgement);
+  console.out << (json ? json_line(sim::repro_json(reproductions, judgement)) + "\n" : page.text());
+  return exit_status_of(judgement);
 }
 
 }  // namespace

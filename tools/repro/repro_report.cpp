@@ -58,6 +58,7 @@ void add_clean_trial(Page& page, const std::string& heading, const std::string& 
 }
 
 Cell faulty_outcome(const Reproduction& reproduction) {
+  if (!reproduction.skipped.empty()) return {"skipped", Tone::Caution};
   if (reproduction.bug.form == BugForm::Patch) return {"left to ci/mutate", Tone::Quiet};
   if (reproduction.bug.form == BugForm::Absent) return {"nothing to catch", Tone::Quiet};
   if (const Finding* finding = reproduction.expected_finding()) return {finding->check, Tone::Good};
@@ -87,7 +88,7 @@ void add_repro_counts(Page& page, std::span<const Reproduction> reproductions) {
 
 Json bug_json(const KnownBug& bug) {
   return {{"id", bug.id},
-          {"source", bug.source},
+          {"source", text_or_null(bug.source)},
           {"injectable", bug.form == BugForm::Substitute},
           {"kind", name_of_kind(bug.kind)},
           {"form", name_of_form(bug)},
@@ -98,7 +99,8 @@ Json reproduction_json(const Reproduction& reproduction) {
   Json json = bug_json(reproduction.bug);
   json["ok"] = reproduction.ok();
   json["caught_by"] = reproduction.caught_by();
-  json["clean_without_fault"] = reproduction.clean.ok;
+  json["skipped"] = text_or_null(reproduction.skipped);
+  json["clean_without_fault"] = reproduction.skipped.empty() ? Json(reproduction.clean.ok) : Json();
   json["near_miss_passes"] = reproduction.near_miss ? Json(reproduction.near_miss->ok) : Json();
   json["findings"] = findings_json(reproduction.faulty.findings, reproduction.faulty.replay);
   return json;
@@ -114,6 +116,9 @@ JunitTest test_of_bug(const Reproduction& reproduction, std::string_view program
     }
     test.lines.push_back("replay: " + shell_command(program, trial.replay));
   };
+  if (!reproduction.skipped.empty()) {
+    return {reproduction.bug.id, CheckStatus::Skipped, {reproduction.skipped}};
+  }
   if (reproduction.ok() && reproduction.bug.form == BugForm::Patch) {
     return {reproduction.bug.id, CheckStatus::Skipped, {"its fault is left to ci/mutate"}};
   }
@@ -156,6 +161,7 @@ std::string name_of_form(const KnownBug& bug) {
   if (bug.form == BugForm::Substitute) return "substitute";
   if (bug.form == BugForm::Analyzer) return "analyzer";
   if (bug.form == BugForm::Scenario) return "scenario";
+  if (bug.form == BugForm::Program) return "program";
   if (bug.form == BugForm::Patch) return "patch";
   return bug.kind == BugKind::Usage ? "harmless" : "impossible";
 }
@@ -182,6 +188,10 @@ void add_story(Page& page, const Reproduction& reproduction, std::string_view pr
     page.heading("In shardsim");
     page.paragraph({}, {bug.note}, 2);
   }
+  if (!reproduction.skipped.empty()) {
+    page.heading("Skipped");
+    return page.paragraph({}, {reproduction.skipped}, 2);
+  }
   if (bug.form == BugForm::Patch) add_patch_advice(page, bug);
   if (bug.has_faulty_run()) {
     add_faulty_trial(page, reproduction);
@@ -197,18 +207,22 @@ void add_story(Page& page, const Reproduction& reproduction, std::string_view pr
 void add_repro_table(Page& page, std::span<const Reproduction> reproductions) {
   std::vector<TextRow> rows = {title_row({"bug", "caught by", "without", "near miss"}, 4)};
   for (const Reproduction& one : reproductions) {
-    rows.push_back({{{one.bug.id}, faulty_outcome(one), clean_outcome(one.clean)}});
+    rows.push_back({{{one.bug.id}, faulty_outcome(one)}});
+    if (one.skipped.empty()) rows.back().cells.push_back(clean_outcome(one.clean));
     if (one.near_miss) rows.back().cells.push_back(clean_outcome(*one.near_miss));
   }
   page.table(rows);
 }
 
-void add_repro_verdict(Page& page, std::span<const Reproduction> reproductions) {
+void add_repro_verdict(Page& page, std::span<const Reproduction> reproductions,
+                       Judgement judgement) {
   if (reproductions.size() > 1) add_repro_counts(page, reproductions);
   std::int64_t run = 0;
   std::int64_t reproduced = 0;
+  std::vector<std::string> reasons;
   for (const Reproduction& one : reproductions) {
-    run += one.bug.has_faulty_run() ? 1 : 0;
+    if (!one.skipped.empty()) reasons.push_back(one.skipped);
+    run += one.bug.has_faulty_run() && one.skipped.empty() ? 1 : 0;
     reproduced += one.bug.has_faulty_run() && one.ok() ? 1 : 0;
   }
   std::vector<std::string> clauses;
@@ -216,20 +230,28 @@ void add_repro_verdict(Page& page, std::span<const Reproduction> reproductions) 
     clauses.push_back(fmt::format("{} of {} caught with the fault and clean without", reproduced,
                                   counted(run, "bug")));
   }
-  if (run < count_of(reproductions)) {
-    clauses.push_back(counted(count_of(reproductions) - run, "bug") + " run only without a fault");
+  if (const std::int64_t rest = count_of(reproductions) - run - count_of(reasons); rest > 0) {
+    clauses.push_back(counted(rest, "bug") + " run only without a fault");
+  }
+  if (!reasons.empty()) {
+    clauses.push_back(counted(count_of(reasons), "bug") + " skipped");
+    if (reproductions.size() > 1) add_not_covered(page, std::span(reasons).first(1));
   }
   page.blank_line();
-  page.line({verdict_word(judgement_of(reproductions)), {joined(clauses, "; ")}});
+  page.line({verdict_word(judgement), {joined(clauses, "; ")}});
 }
 
-Judgement judgement_of(std::span<const Reproduction> reproductions) {
-  return std::ranges::all_of(reproductions, &Reproduction::ok) ? Judgement::Pass : Judgement::Fail;
+Judgement judgement_of(std::span<const Reproduction> reproductions, bool are_named) {
+  Judgement worst = Judgement::Pass;
+  for (const Reproduction& one : reproductions) {
+    if (one.skipped.empty() && !one.ok()) return Judgement::Fail;
+    if (!one.skipped.empty() && are_named) worst = Judgement::Unchecked;
+  }
+  return worst;
 }
 
-Json repro_json(std::span<const Reproduction> reproductions) {
-  return json_document(judgement_of(reproductions),
-                       {{"bugs", array_of(reproductions, reproduction_json)}});
+Json repro_json(std::span<const Reproduction> reproductions, Judgement judgement) {
+  return json_document(judgement, {{"bugs", array_of(reproductions, reproduction_json)}});
 }
 
 Json bug_list_json(std::span<const KnownBug> bugs) {

@@ -21,6 +21,7 @@ enum class BugForm : std::uint8_t {
   Substitute,  ///< By a faulty part, which is injected.
   Analyzer,    ///< By a faulty part of the data analyzer, in a scenario of its own kind.
   Scenario,    ///< By the scenario itself.
+  Program,     ///< By a PyTorch script, whose argument is "faulty" or "fixed".
   Patch,       ///< By a change to the library's source, which this program cannot run.
   Absent,      ///< Not at all, since this design has no such way to go wrong.
 };
@@ -31,10 +32,18 @@ struct NearMiss {
   std::vector<std::string> overrides;
 };
 
-/// A publicly reported bug, as its folder under fixtures/bugs/ tells it.
+/// How a program is launched, on 1 to 4 ranks unless it spawns its own.
+struct LaunchFacts {
+  bool spawns = false;
+  std::vector<std::int32_t> fails_on;  ///< The world sizes on which the faulty form goes wrong.
+  /// The last line that the fixed form prints: one for all world sizes, or one for each.
+  std::vector<std::string> prints;
+};
+
+/// A bug, as its folder under fixtures/bugs/ or fixtures/programs/ tells it.
 struct KnownBug {
   std::string id;
-  std::string source;
+  std::string source;  ///< Its public report. A program may have none.
   BugKind kind = BugKind::Library;
   BugForm form = BugForm::Substitute;
   std::string title;
@@ -46,6 +55,7 @@ struct KnownBug {
   std::string faulty_scenario;              ///< A path.
   std::string clean_scenario;               ///< The same path, unless the scenario is the mistake.
   std::optional<NearMiss> near_miss;
+  LaunchFacts launch;
 
   [[nodiscard]] bool has_faulty_run() const {
     return form != BugForm::Patch && form != BugForm::Absent;
@@ -66,6 +76,7 @@ struct Reproduction {
   Trial faulty;
   Trial clean;
   std::optional<Trial> near_miss;
+  std::string skipped;  ///< Why it could not be run here, if so.
 
   /// The finding that the bug's folder expects, or null.
   [[nodiscard]] const Finding* expected_finding() const;
@@ -75,8 +86,8 @@ struct Reproduction {
 };
 
 [[nodiscard]] std::string name_of_kind(BugKind kind);
-/// "substitute", "analyzer", "scenario" or "patch"; an absent bug is "harmless" usage or an
-/// "impossible" fault.
+/// "substitute", "analyzer", "scenario", "program" or "patch"; an absent bug is "harmless" usage or
+/// an "impossible" fault.
 [[nodiscard]] std::string name_of_form(const KnownBug& bug);
 
 void add_bug_list(Page& page, std::span<const KnownBug> bugs);
@@ -85,10 +96,12 @@ void add_story(Page& page, const Reproduction& reproduction, std::string_view pr
 /// A row per bug.
 void add_repro_table(Page& page, std::span<const Reproduction> reproductions);
 /// The counts by kind and form, and whether all went as the fixtures say.
-void add_repro_verdict(Page& page, std::span<const Reproduction> reproductions);
+void add_repro_verdict(Page& page, std::span<const Reproduction> reproductions,
+                       Judgement judgement);
 
-[[nodiscard]] Judgement judgement_of(std::span<const Reproduction> reproductions);
-[[nodiscard]] Json repro_json(std::span<const Reproduction> reproductions);
+/// A bug that was skipped leaves the question open only if it was asked for by name.
+[[nodiscard]] Judgement judgement_of(std::span<const Reproduction> reproductions, bool are_named);
+[[nodiscard]] Json repro_json(std::span<const Reproduction> reproductions, Judgement judgement);
 [[nodiscard]] Json bug_list_json(std::span<const KnownBug> bugs);
 /// A test for each bug.
 [[nodiscard]] std::string repro_junit(std::span<const Reproduction> reproductions,

@@ -22,7 +22,9 @@ _CHANGES_IMPORTS = re.compile(r"\benviron\[[^\]]*\] =|environ\.(setdefault|updat
 _NEEDS_DYNAMO = re.compile(
     r"optim|parallel|fsdp|checkpoint|compile|distributed\.\w*tensor|_functional"
 )
-_READS_A_CLOCK = {"time", "datetime", "timeit", "tqdm"}
+_READS_A_CLOCK = re.compile(
+    r"\b(time|now|today|ctime|strftime|monotonic|perf_counter|elapsed_time)(_ns)?\(|tqdm|timeit"
+)
 
 
 def file_of_module(name: str) -> str | None:
@@ -65,12 +67,13 @@ class Imports:
             is_import = isinstance(statement, ast.Import | ast.ImportFrom | ast.Try)
             for name in _names_in(statement, package):
                 self.add(name, is_import)
-        if _NEEDS_DYNAMO.search(ast.unparse(tree)):
+        source = ast.unparse(tree)
+        self.reads_a_clock |= bool(_READS_A_CLOCK.search(source))
+        if _NEEDS_DYNAMO.search(source):
             self.installed.append("torch._dynamo")
 
     def add(self, name: str, is_sure: bool) -> None:
         top = name.partition(".")[0]
-        self.reads_a_clock |= top in _READS_A_CLOCK
         home = file_of_module(top)
         if home and not frames.is_users(home):
             if (is_sure and self._is_safe) or top in ("torch", "torchrec"):

@@ -132,6 +132,13 @@ def _run_checked(operator: Any, args: Sequence[Any], kwargs: Json) -> Any:
     return result
 
 
+@functools.cache
+def _wraps_tensors(kind: Any) -> bool:
+    """As DTensor does."""
+    is_plain = kind.__torch_dispatch__ is torch._C._disabled_torch_dispatch_impl
+    return not is_plain and kind.__name__ != "FakeTensor"
+
+
 class Watcher(TorchDispatchMode):
     """It stays on all the time, since autograd undoes changes to the stack of modes."""
 
@@ -144,13 +151,11 @@ class Watcher(TorchDispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: Sequence[type], args: Any = (), kwargs: Json | None = None
     ) -> Any:
-        if types and not any(kind.__name__ in ("FakeTensor", "Tensor") for kind in types):
-            return NotImplemented  # DTensor and its like come back with their plain tensors.
+        if types and any(map(_wraps_tensors, types)):
+            return NotImplemented  # It comes back with its plain tensors.
         if _watches:
             return _run_checked(operator, args, kwargs or {})
-        return (
-            operator._op(*args, **(kwargs or {})) if hasattr(operator, "_op") else operator(*args)
-        )
+        return getattr(operator, "_op", operator)(*args, **(kwargs or {}))
 
 
 def _checking(name: str) -> Callable[..., Any]:

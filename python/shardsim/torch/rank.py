@@ -18,6 +18,7 @@ import threading
 import time
 import traceback
 import types
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -173,6 +174,9 @@ def run(rank: int, world_size: int) -> NoReturn:
     process.world_size, process.thread = world_size, threading.get_ident()
     process.settings["script_pid"] = os.getpid()
     _keep_own_files()
+    # What was made before the fork, such as a package's temporary folder, is all ranks'.
+    for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
+        finalizer.atexit = False
     _reseed(rank)
     link.ask("join", {"world_size": world_size})
     ending, pid = None, os.getpid()
@@ -238,6 +242,8 @@ def _spawn(original: Original, path: str, words: Sequence[str], descriptors: Any
         return pid
     status = 1
     try:
+        # Replaces a pool of threads that the fork lost, before two threads can race to.
+        torch.set_num_threads(torch.get_num_threads())
         _reseed(_spawn_count + (1 << 20))
         for name, module in list(sys.modules.items()):
             if frames.is_users(vars(module).get("__file__") or "<") and name != "__main__":

@@ -4,6 +4,7 @@ It answers each line of JSON on its standard input with one on its standard outp
 tools/launch/fork_server.cpp is the other side.
 """
 
+import atexit
 import contextlib
 import ctypes
 import fcntl
@@ -141,8 +142,6 @@ class Server:
             torch = _import_torch()
             from shardsim.torch import cuda, distributed, link, races, rank, work
 
-            # A fork cannot use its parent's pool of threads.
-            torch.set_num_threads(1)
             for module in (cuda, distributed, races, rank, work):
                 module.install()
             imports = _find_imports(request["script"], request["is_module"])
@@ -308,4 +307,5 @@ def serve() -> None:
             answers.flush()
     finally:
         server.clean_up()
+    atexit._run_exitfuncs()
     os._exit(0)  # Tearing down torch takes most of a second.

@@ -10,6 +10,7 @@ namespace {
 constexpr std::size_t kMostFindingsWithCapture = 500;
 constexpr std::size_t kMostFindingsWithShards = 15;
 constexpr std::size_t kMostFindingsUndrawn = 4;
+constexpr std::size_t kMostOutputBytes = 8192;
 
 Json first_of(const Json& list, std::size_t most) {
   if (list.size() <= most) return list;
@@ -45,9 +46,12 @@ Json drawn_run(const Json& run, Json drawing, std::string_view program) {
   Json shown;
   for (const auto& [key, value] : run.items()) {
     // The drawing has the tables in a smaller form.
-    if (key == "tables" || key == "activity") continue;
+    if (key == "tables" || key == "activity" || key == "outputs") continue;
     const bool is_cut = key == "findings" || key == "warnings" || key == "unchecked";
     shown[key] = is_cut ? first_of(value, most) : value;
+  }
+  if (const std::string output = run.value("output", ""); output.size() > kMostOutputBytes) {
+    shown["output"] = output.substr(output.size() - kMostOutputBytes);
   }
   if (drawing.contains("places")) drawing["places"] = first_of(drawing["places"], most);
   drawing["finding_count"] = run.at("findings").size();

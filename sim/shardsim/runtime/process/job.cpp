@@ -373,7 +373,7 @@ class Job {
     if (is_member) note_request(connection);
     carry_out(connection, message->payload);
     if (is_member && ++request_count_ % kRequestsPerWakeUp == 0) wake_first_sleeper();
-    if (!connection.asks("join") || connection.is_script) offer_answer(connection);
+    if (!connection.asks("join")) offer_answer(connection);
   }
 
   void on_hang_up(Connection& connection) {

@@ -20,10 +20,12 @@ const inStep = (step) => (step >= 0 ? ` of step ${step}` : '');
 /** Any failure leaves collectives open, so only those count that a finding about collectives names. */
 function stallsOf(world) {
   const finding = world.findings.find(({ check }) => COLLECTIVE_CHECKS.includes(check));
+  // The ranks of a script that raises are left in calls that have nothing to do with it.
+  if (finding?.check === 'rank-error' && 'output' in world) return [];
   if (!finding || !world.timeline || blamedSpans(world).length > 0) return [];
-  const isNamed = (label) => finding.message.includes(`"${label}"`);
+  const isNamed = (label) => finding.where.length > 0 || finding.message.includes(`"${label}"`);
   return world.timeline.stalls.filter(({ label }) => isNamed(label)).map((stall) => ({
-    ...stall, covers: (label) => label === stall.label || (finding.check === 'collective-match' && isNamed(label)),
+    ...stall, covers: (label) => label === stall.label || ((finding.check === 'collective-match' || finding.where.length > 0) && isNamed(label)),
   }));
 }
 

@@ -168,7 +168,7 @@ for kind in ["TrainPipelineBase", "TrainPipelineSparseDist"]:
     train(build(["row_wise", "data_parallel"]), getattr(train_pipeline, kind))
 train(build(["column_wise", "table_wise"]))
 """
-        self.passes(TORCHREC + body, "--schedules", 3)
+        self.passes(TORCHREC + body, "--schedules", 3, backend="nccl")
         body = "train(build(['table_row_wise', 'table_column_wise']))"
         self.passes(TORCHREC + body, "--ranks-per-host", 2, world=4, backend="nccl")
 

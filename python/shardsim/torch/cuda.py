@@ -35,7 +35,12 @@ _current = SimpleNamespace(index=0, is_asked_for=False)
 
 
 def note_request() -> None:
+    if _current.is_asked_for:
+        return
     _current.is_asked_for = True
+    frames.expect_a_gpu()
+    # DTensor can shard attention's CUDA kernels and its plain form, but not the CPU's fused one.
+    torch.backends.cuda.enable_flash_sdp(False)
     link.process.notes.add(
         "the script asked for CUDA, and ran on the CPU: CUDA's kernels, memory and streams, and "
         "which device each tensor is on"

@@ -120,6 +120,10 @@ def _get_backend(original: Original, group: Any = None) -> Any:
     return _named[group or c10d._get_default_group()] if frames.caller_is_users() else told
 
 
+def _default_backend(original: Original, device: object) -> Any:
+    return "nccl" if frames.caller_is_users() and cuda.stand_in_for(device) else original(device)
+
+
 def _barrier(original: Original, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     call.arguments.pop("device_ids", None)
@@ -155,6 +159,7 @@ def install() -> None:
     around(c10d, "init_process_group", _init_process_group)
     around(c10d, "destroy_process_group", _destroy_process_group)
     around(c10d, "get_backend", _get_backend)
+    around(c10d, "get_default_backend_for_device", _default_backend)
     around(c10d, "barrier", _barrier)
     around(c10d, "batch_isend_irecv", _batch_isend_irecv)
     around(c10d, "is_nccl_available", lambda original: frames.caller_is_users() or original())

@@ -27,10 +27,10 @@ _WRAPPERS = re.compile(
     r"/torch/(nn/modules/module|overrides|_ops|_compile|_tensor|autograd/(graph|function)"
     r"|_dynamo/.*|utils/_contextlib|distributed/(c10d_)?logger)\.py$|/torchrec/.*logg\w+\.py$"
 )
-_NEEDS_A_GPU = re.compile(r"cuda|nvidia|cudnn|cublas|triton|\bgpus?\b|\baccelerator", re.I)
 _MOST_CALLERS = 2
 _MOST_MESSAGE_CHARACTERS = 1500
 
+_gpu_words = ["cuda", "nvidia", "cudnn", "cublas", "triton", r"\bgpus?\b", r"\baccelerator"]
 _program_folders: list[str] = []
 _first_folder = os.getcwd()
 
@@ -39,6 +39,11 @@ def count_as_users(folder: str) -> None:
     """For a module that is run with -m, which may itself be installed."""
     _program_folders.append(folder)
     is_users.cache_clear()
+
+
+def expect_a_gpu() -> None:
+    """From now on, what the CPU lacks is no fault of the script's either."""
+    _gpu_words.extend(["_for_cpu", "'CPU' backend", "not implemented for '", r"on (the )?CPU"])
 
 
 @functools.cache
@@ -141,9 +146,8 @@ def stop_for(error: BaseException) -> Json:
         message = f"made a call that launch does not simulate ({summary})"
         return stop | {"unchecked": "unsupported-call", "message": message}
     asserted = place["text"].partition(": ")[2] if isinstance(error, AssertionError) else ""
-    if not isinstance(error, OSError | LookupError | NameError) and _NEEDS_A_GPU.search(
-        f"{summary} {asserted.splitlines()[:1]}"
-    ):
+    is_about_a_gpu = re.search("|".join(_gpu_words), f"{summary} {asserted.splitlines()[:1]}", re.I)
+    if is_about_a_gpu and not isinstance(error, OSError | LookupError | NameError):
         message = f"needed a GPU, and ranks compute on the CPU ({summary})"
         return stop | {"unchecked": "needs-gpu", "message": message}
     return stop

@@ -7,6 +7,7 @@ from shardsim.bridge.model_import import ImportedScenario, from_torchrec
 from shardsim.bridge.plan_export import to_torchrec_plan
 from shardsim.commands import fuzz, run
 from shardsim.errors import BridgeError, InputError, ShardsimError, UnavailableError
+from shardsim.launching import launch, record
 from shardsim.program import fixtures, version
 from shardsim.results import (
     Check,
@@ -40,6 +41,8 @@ __all__ = [
     "fixtures",
     "from_torchrec",
     "fuzz",
+    "launch",
+    "record",
     "run",
     "to_torchrec_plan",
     "version",

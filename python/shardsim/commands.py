@@ -44,8 +44,8 @@ def run(
     `overrides` is `--set`, and `flags` are any other words of the command line. A scenario given as
     a dict is written to a temporary file, which stays for the replay command if the run fails.
     """
-    words = _options(
-        world=_listed(world),
+    words = options(
+        world=listed(world),
         seed=seed,
         steps=steps,
         schedules=schedules,
@@ -53,7 +53,7 @@ def run(
         device=device,
         inject=inject,
         target=target,
-        require=_listed(require) if require else None,
+        require=listed(require) if require else None,
         warnings_as_errors=warnings_as_errors,
         junit=junit,
     )
@@ -61,15 +61,15 @@ def run(
         paths = [data] if isinstance(data, str | os.PathLike) else list(data)
         if not paths:
             raise InputError("`data` is an empty list", "Name a data file.")
-        words += [word for path in paths for word in _options(data=path)]
+        words += [word for path in paths for word in options(data=path)]
     if not isinstance(overrides, Mapping | None):
         raise InputError(
             f"`overrides` is a {type(overrides).__name__}", 'Give a dict, such as {"steps": 3}.'
         )
     for key, value in (overrides or {}).items():
-        words += _options(set=f"{key}={_override_value(value)}")
+        words += options(set=f"{key}={_override_value(value)}")
     with _ScenarioFile(scenario) as file:
-        result = read_run_result(call("run", [file.path, *words, *_words(flags)]))
+        result = read_run_result(call("run", [file.path, *words, *words_of(flags)]))
         file.is_kept = not result.ok
     return result
 
@@ -91,11 +91,11 @@ def fuzz(
     flags: Iterable[FilePath] = (),
 ) -> FuzzResult:
     """Runs generated scenarios, or variations of one, and shrinks failures to files in `out`."""
-    words = _options(
+    words = options(
         cases=cases,
         seconds=seconds,
         seed=seed,
-        world=_listed(world),
+        world=listed(world),
         device=device,
         inject=inject,
         target=target,
@@ -103,14 +103,14 @@ def fuzz(
         jobs=jobs,
         fail_fast=fail_fast,
         junit=junit,
-    ) + _words(flags)
+    ) + words_of(flags)
     if around is None:
         return read_fuzz_result(call("fuzz", words))
     with _ScenarioFile(around) as file:
         return read_fuzz_result(call("fuzz", ["--around", file.path, *words]))
 
 
-def _listed(items: object) -> str | None:
+def listed(items: object) -> str | None:
     if items is None or isinstance(items, str):
         return items
     if isinstance(items, range) and items.step == 1 and items:
@@ -118,15 +118,15 @@ def _listed(items: object) -> str | None:
     return ",".join(map(str, items)) if isinstance(items, Iterable) else str(items)
 
 
-def _words(flags: Iterable[FilePath]) -> list[str]:
+def words_of(flags: Iterable[FilePath]) -> list[str]:
     if isinstance(flags, str):
         raise InputError("`flags` is one string", 'Give a list, such as ["--as", "torchrec"].')
     return [os.fspath(word) for word in flags]
 
 
-def _options(**options: object) -> list[str]:
+def options(**given: object) -> list[str]:
     words = []
-    for name, value in options.items():
+    for name, value in given.items():
         flag = "--" + name.replace("_", "-")
         text = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
         if value is True:

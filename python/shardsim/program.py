@@ -41,18 +41,20 @@ def version() -> str:
     return str(call("--version", [])["version"])
 
 
-def _environment() -> dict[str, str]:
+def _environment(python: str | None = None) -> dict[str, str]:
     # `--target torchrec` should judge the TorchRec that is installed beside this package.
-    return dict(os.environ, SHARDSIM_PYTHON=os.environ.get("SHARDSIM_PYTHON") or sys.executable)
+    return dict(
+        os.environ, SHARDSIM_PYTHON=python or os.environ.get("SHARDSIM_PYTHON") or sys.executable
+    )
 
 
-def _complete(command: list[str]) -> tuple[int, bytes, str]:
+def _complete(command: list[str], python: str | None) -> tuple[int, bytes, str]:
     pipe = subprocess.PIPE
     # Unless it is the data, the caller's input is left for the caller.
     source = None if "--data=-" in command else subprocess.DEVNULL
     try:
         process = subprocess.Popen(
-            command, stdin=source, stdout=pipe, stderr=pipe, env=_environment()
+            command, stdin=source, stdout=pipe, stderr=pipe, env=_environment(python)
         )
     except OSError as error:
         raise UnavailableError(f"{command[0]} cannot be started: {error.strerror}") from None
@@ -67,10 +69,10 @@ def _complete(command: list[str]) -> tuple[int, bytes, str]:
     return process.returncode, output, log.decode(errors="replace")
 
 
-def call(command: str, words: list[str]) -> Json:
+def call(command: str, words: list[str], python: str | None = None) -> Json:
     """The JSON result of a command that came to a verdict, good or bad."""
     program = os.environ.get("SHARDSIM") or _own_program()
-    status, output, log = _complete([program, command, "--json", *words])
+    status, output, log = _complete([program, command, "--json", *words], python)
     try:
         document: Json = json.loads(output)
     except ValueError:

@@ -19,6 +19,8 @@ class Finding:
     table: str | None
     feature: str | None
     replay: str
+    where: tuple[Json, ...] = ()
+    """Under `launch`, the `rank`, `file`, `line` and `function` of each rank involved."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,10 @@ class WorldResult:
     verdict: Verdict
     unchecked: tuple[str, ...]
     """What was asked for and never happened, or cannot be answered."""
+    output: str = ""
+    """Under `launch`, rank 0's standard output."""
+    values: tuple[object, ...] = ()
+    """What a launched function returned, by rank, if the run passed."""
 
 
 @dataclass(frozen=True)
@@ -136,6 +142,7 @@ def _finding(item: Json) -> Finding:
         table=item["table"],
         feature=item["feature"],
         replay=item["replay"],
+        where=tuple(item.get("where", ())),
     )
 
 
@@ -159,6 +166,7 @@ def _world_result(run: Json) -> WorldResult:
         replay=run["replay"],
         verdict=run["verdict"],
         unchecked=_messages(run["unchecked"]),
+        output=run.get("output", ""),
     )
 
 

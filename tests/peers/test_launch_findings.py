@@ -120,6 +120,15 @@ class Hangs(LaunchCase):
         pairs = "[dist.P2POp(dist.isend, x, 1 - rank), dist.P2POp(dist.irecv, y, 1 - rank)]"
         self.passes(start + f"works = dist.batch_isend_irecv({pairs})" + end, backend="nccl")
 
+    def test_a_pairs_handle_on_gloo_is_good_for_one_wait(self):
+        start = "x = torch.ones(1)\nwork = (dist.irecv if rank else dist.isend)(x, 1 - rank)\n"
+        self.fails("no-deadlock", "waited twice", start + "work.wait()\nwork.wait()  # here")
+        self.fails("happens-before", "dropped the handle", start + "del work\ndist.barrier()")
+        self.fails("rank-error", "has no future", start + "work.get_future()  # here")
+        poll = start + "while not work.is_completed(): pass\nwork.wait()"
+        self.fails("no-deadlock", "made no progress", poll, "--timeout", 2)
+        self.passes(poll, backend="nccl")
+
     def test_a_call_that_no_one_joins_is_a_hang_even_if_nothing_waits_for_it(self):
         body = "if rank: dist.all_reduce(torch.ones(1), async_op=True)  # here"
         self.fails("no-deadlock", "rank 1 waits in all_reduce", body)
@@ -236,6 +245,7 @@ work = dist.all_gather_into_tensor(out, x, async_op=True)  # here
             ("bool", "read, in tolist,", "out.tolist()"),
             ("uint8", "read, in __repr__,", "print(out)"),
             ("float32", "read, in numpy,", "out.numpy()"),
+            ("float32", "read, in tensor,", "torch.tensor([out[0], out[1]])"),
             ("float32", "read, in cat,", "torch.cat([x, out])"),
             ("float32", "wrote, in mul_, the input", "x.mul_(1)"),
             ("float32", "wrote, in add, the input", "torch.add(x, 0, out=x)"),
@@ -254,7 +264,7 @@ work = dist.all_gather_into_tensor(out, x, async_op=True)  # here
         views = out.view(2, -1).t().chunk(2), torch.zeros_like(out), out.new_ones(1), out.detach()
         while not column.is_completed(): pass
         assert grid[:, 0].sum() == 4
-        assert work.get_future().then(lambda done: done.value()[0].sum()).wait() == 8
+        assert work.get_future().then(lambda done: sum(done.value()).sum()).wait() == 8
         work = dist.all_reduce(x, async_op=True)
         dist.barrier()
         assert x[0] == 2
@@ -308,7 +318,15 @@ work = dist.all_gather_into_tensor(out, x, async_op=True)  # here
         open(name).close()
         """
         self.fails("rank-error", "FileNotFoundError", body.format(""), "--schedules", 12)
-        self.passes(body.format("dist.barrier()"), "--schedules", 12)
+        self.assertEqual(
+            self.passes(body.format("dist.barrier()"), "--schedules", 12)["warnings"], []
+        )
+
+    def test_it_is_a_warning_where_an_old_file_hides_it(self):
+        body = "if rank == 0: torch.save(1, 'm.pt')\n{}\ntorch.load('m.pt')"
+        self.assertEqual(self.passes(body.format("dist.barrier()"))["warnings"], [])
+        (warning,) = self.passes(body.format(""))["warnings"]
+        self.assertIn("m.pt and rank 1 reads it", warning["message"])
 
 
 class Buffers(LaunchCase):

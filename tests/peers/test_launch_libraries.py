@@ -27,7 +27,8 @@ MESH = "mesh = dist.init_device_mesh(device, {})\n"
 TORCHREC = """
 from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
 from torchrec.datasets.random import RandomRecDataset
-from torchrec.distributed import DistributedModelParallel, train_pipeline
+from torchrec.distributed import DistributedModelParallel
+from torchrec.distributed.train_pipeline import train_pipelines as train_pipeline
 from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterConstraints, Topology
 from torchrec.distributed.model_parallel import get_default_sharders
 from torchrec.models.dlrm import DLRM, DLRMTrain
@@ -79,12 +80,37 @@ model.register_comm_hook(None, hook)
                 model(batch).sum().backward()  # here
         print(next(model.parameters()).grad.to_dense().any(-1).tolist())
         """
-        self.passes(body.format(1, "model.join()", "2 + rank"))
+        self.assertEqual(self.passes(body.format(1, "model.join()", "2 + rank"))["warnings"], [])
         self.fails(
             "no-deadlock", "rank 1 waits", body.format(1, "contextlib.nullcontext()", "2 + rank")
         )
         run = self.passes(body.format(0, "contextlib.nullcontext()", "1"))
         self.assertEqual(run["output"], "[True, True, False, False, False]\n")
+
+    def test_sync_batch_norm_is_batch_norm_on_the_whole_batch(self):
+        wrap = """
+model.insert(1, torch.nn.SyncBatchNorm(12).to(device))
+whole.insert(1, torch.nn.BatchNorm1d(12).to(device))
+for each in (model, whole): each[0].bias.requires_grad_(False)
+"""
+        body = TRAINING.format(wrap=wrap + DDP.format(""))
+        body += "torch.testing.assert_close(model.module[1].running_var, whole[1].running_var)"
+        self.passes(
+            body.replace("return model(data)", "return model.eval()(data)"), world=3, backend="nccl"
+        )
+
+    def test_fsdp1_and_zero(self):
+        wrap = "from torch.distributed.fsdp import FullyShardedDataParallel as FSDP\n"
+        wrap += "model = FSDP(model, device_id=rank, sync_module_states=True)"
+        self.passes(TRAINING.format(wrap=wrap), world=3, backend="nccl")
+        body = """
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+        model(torch.rand(2)).sum().backward()
+        optimizer.step()
+        """
+        self.passes(body, "--require", "replica-agreement")
 
     def test_fsdp2(self):
         start = "from torch.distributed.fsdp import fully_shard\n"
@@ -164,11 +190,13 @@ share = data
 
     def test_torchrec_pipelines_and_sharding_types(self):
         body = """
-for kind in ["TrainPipelineBase", "TrainPipelineSparseDist"]:
-    train(build(["row_wise", "data_parallel"]), getattr(train_pipeline, kind))
+for kind in ["Base", "SparseDist", "SemiSync", "FusedSparseDist"]:
+    train(build(["row_wise", "data_parallel"]), getattr(train_pipeline, "TrainPipeline" + kind))
 train(build(["column_wise", "table_wise"]))
 """
-        self.passes(TORCHREC + body, "--schedules", 3, backend="nccl")
+        self.passes(
+            TORCHREC + body, "--schedules", 2, "--require", "unsharded-parity", backend="nccl"
+        )
         body = "train(build(['table_row_wise', 'table_column_wise']))"
         self.passes(TORCHREC + body, "--ranks-per-host", 2, world=4, backend="nccl")
 
@@ -218,6 +246,10 @@ class Cuda(LaunchCase):
             out = model(moved[0])
         assert out.dtype == torch.bfloat16
         scaler.scale(out.sum()).backward()
+        assert scaler.is_enabled() and torch.cuda.memory_stats()["allocated_bytes.all.peak"] == 0
+        with torch.random.fork_rng(): out.record_stream(stream)
+        accelerator = torch.accelerator.current_accelerator()
+        assert dist.get_default_backend_for_device(accelerator) == "nccl"
         torch.save(model.state_dict(), f"{rank}.pt")
         model.load_state_dict(torch.load(f"{rank}.pt", map_location=f"cuda:{local}"))
         """

@@ -188,7 +188,7 @@ class Reports(LaunchCase):
         self.write(self.HANG)
         done = self.command("--world", "1..4", "--junit", "j.xml", "--html", "p.html", "train.py")
         self.assertEqual(done.returncode, 1)
-        self.assertLess(len(done.stdout.splitlines()), 40)
+        self.assertLess(len(done.stdout.splitlines()), 50)
         self.assertNotIn("\x1b", done.stdout)
         self.assertRegex(done.stdout, r"no-deadlock +✓ +✓ +✗ +✗")
         self.assertIn("rank 2 at train.py:9: if rank == 2: dist.barrier()", done.stdout)

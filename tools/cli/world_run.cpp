@@ -17,8 +17,8 @@ namespace {
 void fail_for_difference(sim::RunResult& result, const std::string& difference) {
   result.ok = false;
   result.captured.remark = "No single timeline shows that two schedules disagree.";
-  result.verdict.fail(sim::checks::Check::HappensBefore,
-                      {.message = "the result depends on the schedule: " + difference});
+  result.verdict.fail({std::string(name_of_check(sim::checks::Check::HappensBefore)),
+                       "the result depends on the schedule: " + difference});
 }
 
 std::vector<std::string> unmet_demands(const sim::RunResult& result, const Demands& demands) {

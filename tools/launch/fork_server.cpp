@@ -100,8 +100,8 @@ Json ForkServer::ask(const Json& request) {
   throw EnvironmentError(cause + "\n" + remedy);
 }
 
-sim::RunResult ForkServer::run(std::int32_t world_size, std::uint64_t schedule_seed,
-                               bool records_timeline, const std::function<void()>& heartbeat) {
+LaunchedRun ForkServer::run(std::int32_t world_size, std::uint64_t schedule_seed,
+                            bool records_timeline, const std::function<void()>& heartbeat) {
   if (program_.spawns) world_size = 0;
   const std::int32_t per_host =
       program_.ranks_per_host.value_or(program_.spawns ? kDevicesOfSpawner : world_size);
@@ -152,7 +152,7 @@ sim::RunResult ForkServer::run(std::int32_t world_size, std::uint64_t schedule_s
   }
   result.captured.timeline = std::move(job.runtime.timeline);
   result.ok = result.verdict.findings.empty() && result.verdict.unchecked.empty();
-  return result;
+  return {std::move(result), std::move(job.records)};
 }
 
 void require_memory_for_processes(std::int32_t world_size) {

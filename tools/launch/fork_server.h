@@ -9,6 +9,7 @@
 #include "shardsim/os/json_values.h"
 #include "shardsim/verify/run.h"
 #include "shardsim/verify/targets/process.h"
+#include "tools/launch/world_parity.h"
 
 namespace shardsim::cli {
 
@@ -24,6 +25,11 @@ struct UserProgram {
   std::uint64_t timeout_seconds = 120;
 };
 
+struct LaunchedRun {
+  sim::RunResult result;
+  Records records;
+};
+
 /// One interpreter that has imported torch and the script's packages, and forks the ranks of each
 /// run. It is python/shardsim/torch/server.py.
 class ForkServer {
@@ -37,8 +43,8 @@ class ForkServer {
 
   /// Runs the script, judges it, and ends all its processes. A script that spawns its own ranks
   /// ignores `world_size`. `heartbeat` is called a few times a second.
-  [[nodiscard]] sim::RunResult run(std::int32_t world_size, std::uint64_t schedule_seed,
-                                   bool records_timeline, const std::function<void()>& heartbeat);
+  [[nodiscard]] LaunchedRun run(std::int32_t world_size, std::uint64_t schedule_seed,
+                                bool records_timeline, const std::function<void()>& heartbeat);
 
  private:
   Json ask(const Json& request);

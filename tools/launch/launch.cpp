@@ -6,7 +6,6 @@
 #include <chrono>
 #include <sstream>
 
-#include "shardsim/checks/runtime_checks.h"
 #include "shardsim/core/text.h"
 
 namespace shardsim::cli {
@@ -81,17 +80,20 @@ sim::RunReport launch(const LaunchOptions& options, Console& console) {
   const UserProgram& program = options.program;
   require_memory_for_processes(std::ranges::max(options.world_sizes));
   ForkServer server(program);
-  const std::vector<std::string> checks = sim::checks::names_of_job_checks();
+  std::vector<Records> records;
   Progress progress(console);
   sim::RunReport report{.scenario = program.script};
   for (const std::int32_t size : options.world_sizes) {
+    records.emplace_back();
     const ScheduleRunner run = [&](std::uint64_t seed) {
-      return server.run(size, seed, options.records_timeline, [&] {
+      LaunchedRun launched = server.run(size, seed, options.records_timeline, [&] {
         progress.update([&] {
           return fmt::format("world {} of {}, schedule seed {}, {:.0f} s", report.worlds.size() + 1,
                              options.world_sizes.size(), seed, seconds());
         });
       });
+      if (seed == options.demands.first_schedule_seed) records.back() = std::move(launched.records);
+      return std::move(launched.result);
     };
     std::vector<std::string> replay = {"launch"};
     if (!program.spawns) replay.insert(replay.end(), {"--world", std::to_string(size)});
@@ -99,15 +101,13 @@ sim::RunReport launch(const LaunchOptions& options, Console& console) {
     ScheduleComparison comparison(run, server.reads_a_clock());
     sim::WorldReport& world = report.worlds.emplace_back(
         run_world(run, options.demands, std::move(replay), std::ref(comparison)));
-    std::erase_if(world.result.verdict.checks, [&](const sim::CheckResult& check) {
-      return std::ranges::count(checks, check.name) == 0;
-    });
     if (world.schedule_count > 1) comparison.add_gaps(world.result.verdict);
     if (program.is_module) world.replay.emplace_back("-m");
     world.replay.push_back(sim::path_argument(program.script));
     world.replay.insert(world.replay.end(), program.arguments.begin(), program.arguments.end());
     drop_unshown_captures(report);
   }
+  if (options.checks_parity) check_world_parity(report.worlds, records);
   report.seconds = seconds();
   return report;
 }

@@ -15,6 +15,7 @@ struct LaunchOptions {
   UserProgram program;
   std::vector<std::int32_t> world_sizes;  ///< Any one, for a script that spawns its own ranks.
   Demands demands;
+  bool checks_parity = false;
   bool records_timeline = false;
   std::vector<std::string> replayed_flags;  ///< Those that decide the outcome, but for the world.
 };

@@ -47,16 +47,21 @@ UserProgram program_from(const Arguments& arguments) {
 
 std::vector<std::int32_t> launched_worlds(const Arguments& arguments, const UserProgram& program) {
   if (program.spawns) return {1};
-  std::string sizes = "1..4";
+  std::vector<std::int32_t> worlds = {1, 2, 3, 4};
   for (const char* flag : {"--world", "--nproc-per-node", "--nproc_per_node"}) {
-    sizes = arguments.text(flag).value_or(sizes);
-  }
-  std::vector<std::int32_t> worlds = parse_world_sizes(sizes);
-  for (const std::int32_t size : worlds) {
-    if (size > kMostProcessRanks) {
-      throw InputError(fmt::format("launch cannot start {} ranks, as each is a process", size),
-                       fmt::format("Use at most {}.", kMostProcessRanks));
+    const std::optional<std::string> sizes = arguments.text(flag);
+    if (!sizes) continue;
+    try {
+      worlds = parse_world_sizes(*sizes);
+    } catch (const InputError&) {
+      worlds.clear();
     }
+    if (!worlds.empty() && std::ranges::max(worlds) <= kMostProcessRanks) continue;
+    throw InputError(
+        fmt::format("{} cannot be {:?}", flag, *sizes),
+        fmt::format("Give sizes from 1 to {}, as in 4, 1..8 or 2,3,16.", kMostProcessRanks));
+  }
+  for (const std::int32_t size : worlds) {
     const std::int32_t per_host = program.ranks_per_host.value_or(size);
     if (size > per_host && size % per_host != 0) {
       throw InputError(
@@ -89,7 +94,10 @@ std::vector<Json> timelines_of(const sim::RunReport& report) {
 ExitStatus execute_launch(const Arguments& arguments, Console& console) {
   LaunchOptions options{.program = program_from(arguments),
                         .demands = demands_from(arguments, sim::checks::names_of_job_checks()),
+                        .checks_parity = arguments.has("--parity"),
                         .records_timeline = arguments.has("--html") || arguments.has("--trace")};
+  // With --parity, having nothing to compare is UNCHECKED already.
+  if (options.checks_parity) std::erase(options.demands.required_checks, sim::checks::kWorldParity);
   options.world_sizes = launched_worlds(arguments, options.program);
   require_one_world(arguments, "--trace", options.world_sizes.size());
   options.replayed_flags = repeated_flags(
@@ -135,6 +143,11 @@ Command launch_command() {
               {"--ranks-per-host", "N", "Split each world into hosts of N ranks and N GPUs"},
               {"--plan-for", "DEVICE",
                "Have TorchRec plan for cpu or cuda, whatever the script asks"},
+              {"--parity",
+               "",
+               "Require the same results on every world size",
+               Occurs::Optional,
+               {"--spawns"}},
               {"--seed", "N", "The seed of whatever the script leaves unseeded"},
               {"--schedules", "N", "Run N interleavings of each world; all must give one result"},
               {"--schedule-seed", "N", "Run this interleaving", Occurs::Optional, {"--schedules"}},

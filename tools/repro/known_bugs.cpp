@@ -6,6 +6,7 @@
 #include <filesystem>
 
 #include "shardsim/bugs/substitutes.h"
+#include "shardsim/checks/runtime_checks.h"
 #include "shardsim/core/text.h"
 #include "shardsim/os/format_error.h"
 #include "shardsim/os/interruption.h"
@@ -76,7 +77,9 @@ sim::KnownBug read_bug(const toml::table& table, const fs::path& folder) {
   } else {
     bug.note = table["note"].value_or(std::string());
     bug.expected_check = required_text(table, "finding.check");
-    require_choice("check", bug.expected_check, {sim::kCheckNames.begin(), sim::kCheckNames.end()});
+    std::vector<std::string> checks(sim::kCheckNames.begin(), sim::kCheckNames.end());
+    if (bug.form == sim::BugForm::Program) checks = sim::checks::names_of_job_checks();
+    require_choice("check", bug.expected_check, checks);
     bug.expected_words = required_texts(table, "finding.words");
   }
   const bool is_program = bug.form == sim::BugForm::Program;
@@ -89,6 +92,7 @@ sim::KnownBug read_bug(const toml::table& table, const fs::path& folder) {
   if (is_program) {
     bug.faulty_scenario = folder / "program.py";
     bug.launch = {.spawns = table.at_path("launch.spawns").value_or(false),
+                  .checks_parity = table.at_path("launch.parity").value_or(false),
                   .prints = required_texts(table, "launch.prints")};
     if (const toml::array* sizes = table.at_path("launch.fails_on").as_array()) {
       for (const toml::node& size : *sizes) bug.launch.fails_on.push_back(size.value_or(0));
@@ -156,6 +160,7 @@ sim::RunReport launch_form(const sim::KnownBug& bug, const std::string& form, Co
   return launch(
       {.program = {.script = bug.faulty_scenario, .arguments = {form}, .spawns = bug.launch.spawns},
        .world_sizes = bug.launch.spawns ? std::vector{1} : std::vector{1, 2, 3, 4},
+       .checks_parity = bug.launch.checks_parity,
        .replayed_flags = std::vector<std::string>(bug.launch.spawns ? 1 : 0, "--spawns")},
       console);
 }

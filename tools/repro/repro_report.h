@@ -35,6 +35,7 @@ struct NearMiss {
 /// How a program is launched, on 1 to 4 ranks unless it spawns its own.
 struct LaunchFacts {
   bool spawns = false;
+  bool checks_parity = false;
   std::vector<std::int32_t> fails_on;  ///< The world sizes on which the faulty form goes wrong.
   /// The last line that the fixed form prints: one for all world sizes, or one for each.
   std::vector<std::string> prints;

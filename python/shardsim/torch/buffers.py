@@ -1,6 +1,7 @@
 """A tensor as a stretch of memory that a call reads or writes."""
 
 import ctypes
+import functools
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,13 @@ def tensors_in(value: object) -> Iterator[Tensor]:
     elif isinstance(value, list | tuple):
         for each in value:
             yield from tensors_in(each)
+
+
+@functools.cache
+def wraps_tensors(kind: Any) -> bool:
+    """As DTensor does."""
+    is_plain = kind.__torch_dispatch__ is torch._C._disabled_torch_dispatch_impl
+    return not is_plain and kind.__name__ != "FakeTensor"
 
 
 def memory_order(tensor: Tensor) -> list[int]:

@@ -5,6 +5,7 @@ production. Libraries are told the truth, or they would call CUDA. A CUDA device
 a CPU device that is known by its identity.
 """
 
+import collections
 import contextlib
 import ctypes
 import gc
@@ -20,7 +21,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from shardsim.protocol import Json
-from shardsim.torch import frames, link, work
+from shardsim.torch import frames, gpu_modules, link, races, work
 from shardsim.torch.buffers import Tensor
 from shardsim.torch.patches import around, when_imported
 
@@ -71,7 +72,7 @@ def stand_in_for(device: object) -> Any:
             return _stand_in(_real_index.__get__(device))
         return device if id(device) in _indexes else None
     if isinstance(device, str) and (name := _NAME.fullmatch(device)):
-        return _stand_in(name[1] and int(name[1]))
+        return _stand_in(int(name[1]) if name[1] else None)
     return _stand_in(device) if type(device) is int else None
 
 
@@ -149,7 +150,6 @@ _HANDLERS: dict[Any, Original] = {
     torch.Tensor.cpu: lambda func, tensor, **kwargs: _move(tensor, func(tensor, **kwargs), False),
     torch.Tensor.type: _type,
     torch.Tensor.pin_memory: lambda func, tensor, *args, **kwargs: tensor,
-    torch.Tensor.record_stream: lambda *args, **kwargs: None,
     torch.Tensor.is_cuda.__get__: _if_on_device(lambda: True),
     torch.Tensor.device.__get__: _if_on_device(lambda: _stand_in(_current.index)),
     torch.Tensor.get_device: _if_on_device(lambda: _current.index),
@@ -162,6 +162,7 @@ class Mapper(TorchFunctionMode):
     def __torch_function__(
         self, func: Original, types: object, args: Any = (), kwargs: Json | None = None
     ) -> Any:
+        races.check_function(func, args)
         if handler := _HANDLERS.get(func):
             return handler(func, *args, **(kwargs or {}))
         if not kwargs:
@@ -196,6 +197,7 @@ class _Event:
 
 class _Stream(contextlib.nullcontext[Any]):
     cuda_stream = 0
+    device: Any
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(self)
@@ -245,6 +247,7 @@ def _answers() -> Json:
         ("mem_get_info", _giving((_MEMORY_BYTES, _MEMORY_BYTES))),
         ("memory_allocated max_memory_allocated memory_reserved max_memory_reserved", _giving(0)),
         ("memory_summary", _giving("")),
+        ("memory_stats", lambda device=None: collections.defaultdict(int)),
         ("init set_stream empty_cache reset_peak_memory_stats ipc_collect", _giving(None)),
         ("reset_max_memory_allocated set_per_process_memory_fraction", _giving(None)),
         ("manual_seed manual_seed_all", lambda seed: None),
@@ -288,10 +291,11 @@ def _disguise_stand_ins() -> None:
 
 
 def _changing(**changes: Original) -> Original:
-    """A wrapper that changes those of the named arguments that were given."""
+    """A wrapper that changes the named arguments."""
 
     def wrapper(original: Original, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(original).bind(*args, **kwargs)
+        call.apply_defaults()
         for name in changes.keys() & call.arguments.keys():
             call.arguments[name] = changes[name](call.arguments[name])
         return original(*call.args, **call.kwargs)
@@ -330,6 +334,11 @@ def install() -> None:
     around(torch.autograd, "_engine_run_backward", _backward)
     around(torch.autocast, "__init__", _changing(device_type=_on_cpu))
     around(torch.serialization, "default_restore_location", _changing(location=_on_cpu))
+    around(torch.amp.GradScaler, "__init__", _changing(device=_on_cpu))
+    around(torch.random, "fork_rng", _changing(devices=_giving([]), device_type=_giving("cuda")))
+    torch.Tensor.record_stream = _giving(None)
+    torch.cpu.Stream.device = _Stream.device = torch.device("cpu")
+    gpu_modules.install(lambda: _current.is_asked_for)
     around(torch.cuda.nvtx, "range_push", _giving(0))
     around(torch.cuda.nvtx, "range_pop", _giving(0))
     around(torch.distributed.DeviceMesh, "__init__", _changing(device_type=_on_cpu))

@@ -1,7 +1,6 @@
 """Redirects torch.distributed, whatever backend a script names, to the simulator."""
 
 import inspect
-import sys
 from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any
@@ -73,15 +72,10 @@ def _make_group(original: Original, *args: Any, **kwargs: Any) -> Any:
         # Libraries choose devices by the backend, so they are told of one that runs on the CPU.
         c10d._world.pg_map[group] = (c10d.Backend("gloo"), group_store)
         c10d._world.pg_backend_config[group] = "cpu:gloo"
-        setting = [" and ".join(backends), is_default and _address_of(given["store"])]
+        setting = [" and ".join(backends), _address_of(given["store"]) if is_default else ""]
         call_name = "init_process_group" if is_default else "new_group"
         group.meet(call_name, ", ".join(filter(None, setting)))
     return group, group_store
-
-
-def _is_called_by_a_library() -> bool:
-    files = (file for file, _, _ in frames.stack_of(sys._getframe()))
-    return not frames.is_users(next(f for f in files if "c10d" not in f and not frames.is_own(f)))
 
 
 def _new_group(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -89,7 +83,11 @@ def _new_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     given, default = call.arguments, c10d._get_default_group()
     if not given.get("backend"):
         given["backend"] = _named[default]
-    elif given["backend"] == "gloo" and "nccl" in default.backends and _is_called_by_a_library():
+    elif (
+        given["backend"] == "gloo"
+        and "nccl" in default.backends
+        and not frames.caller_is_users(through=("c10d",))
+    ):
         given["backend"] = _BOTH  # It may be passing on what get_backend told it.
     given["device_id"] = None
     if not given.get("use_local_synchronization"):

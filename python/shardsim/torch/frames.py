@@ -2,6 +2,7 @@
 
 import ast
 import functools
+import itertools
 import linecache
 import os
 import re
@@ -17,6 +18,7 @@ from shardsim.protocol import Json
 Frame = tuple[str, int, str]  # The file, the line and the qualified name.
 
 _OWN = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_SERVER = os.path.join(os.path.dirname(__file__), "server.py")
 _STANDARD = sysconfig.get_path("stdlib") + os.sep
 _SITES = tuple(
     os.path.join(folder, "") for folder in (*site.getsitepackages(), site.getusersitepackages())
@@ -32,7 +34,12 @@ _MOST_MESSAGE_CHARACTERS = 1500
 
 _gpu_words = ["cuda", "nvidia", "cudnn", "cublas", "triton", r"\bgpus?\b", r"\baccelerator"]
 _program_folders: list[str] = []
-_first_folder = os.getcwd()
+_first_folder = ""
+
+
+def name_files_from(folder: str) -> None:
+    global _first_folder
+    _first_folder = folder
 
 
 def count_as_users(folder: str) -> None:
@@ -53,20 +60,22 @@ def is_users(file: str) -> bool:
     return not (file.startswith(("<", _OWN, _STANDARD, *_SITES)) or _SITE_NAME.search(file))
 
 
-def is_own(file: str) -> bool:
-    return file.startswith(_OWN)
-
-
 def is_standard(file: str) -> bool:
     return file.startswith(("<", _STANDARD)) and not _SITE_NAME.search(file)
 
 
-def caller_is_users() -> bool:
-    """Whether the nearest caller outside this package is the user's code."""
+def caller_is_users(through: tuple[str, ...] = (), or_in: str | None = None) -> bool:
+    """Whether the nearest caller outside this package is the user's code.
+
+    Files whose paths have one of `through` are skipped too, and one that ends in `or_in` counts.
+    """
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_filename.startswith(_OWN):
+    while frame is not None:
+        file = frame.f_code.co_filename
+        if not file.startswith(_OWN) and not any(part in file for part in through):
+            return is_users(file) or (or_in is not None and file.endswith(or_in))
         frame = frame.f_back
-    return frame is not None and is_users(frame.f_code.co_filename)
+    return False
 
 
 def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
@@ -98,6 +107,8 @@ def _library_calls(frames: Iterable[Frame]) -> list[str]:
 @functools.lru_cache(maxsize=4096)
 def place_of(stack: tuple[Frame, ...]) -> Json:
     """The innermost frame of the user's, with its callers and the library calls beneath it."""
+    # What lies beneath the fork is not the script's.
+    stack = tuple(itertools.takewhile(lambda frame: frame[0] != _SERVER, stack))
     users = [index for index, frame in enumerate(stack) if is_users(frame[0])]
     # A library's own thread has no frame of the user's.
     users = users or [i for i, frame in enumerate(stack) if _library_calls([frame])][-1:]
@@ -187,13 +198,13 @@ def error_in_flight() -> Json | None:
 
 def place_in_dump(dump: str) -> Json:
     """From what faulthandler wrote. The main thread comes last, unless another one crashed."""
-    threads = dump.split("\n\n")
+    threads = dump.split("\n\n")[::-1]
     stacks = [
         tuple(
             (file, int(line), name)
             for file, line, name in re.findall(r'File "(.*)", line (\d+) in (.*)', _unescaped(text))
         )
-        for text in sorted(threads[::-1], key=lambda text: "Current thread" not in text)
+        for text in sorted(threads, key=lambda text: "Current thread" not in text)
     ]
     stacks.sort(key=lambda stack: not any(is_users(frame[0]) for frame in stack))
     place = dict(place_of(stacks[0]))

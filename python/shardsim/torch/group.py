@@ -103,6 +103,8 @@ class _Description:
         self.require_apart(sent, received)
         self.add(Part(share.dtype, sent, received, _shape_of(share, one[0])), not gathers)
         self.call.result = [*self.call.result, whole if gathers else share]
+        if gathers and self.is_gloo:
+            self.call.result = [*self.call.result[:-1], *whole.chunk(self.size)]
 
     def sparse_sum(self, tensor: Tensor) -> None:
         """Gloo's all_reduce of a sparse tensor, as DDP uses for sparse gradients."""
@@ -204,7 +206,13 @@ class Group(dist.ProcessGroup):
 
     def issue(self, calls: Sequence[Call], lane: str, blocks: bool, used: Used) -> Work:
         """Calls on one lane of a group run in order."""
+        if "peer" in calls[0].details:
+            link.process.counts["pairwise_calls"] += 1
+        else:
+            link.process.positions[self.identity["key"]] += 1
         issued = Work(calls, lane, blocks, used)
+        if "peer" in calls[0].details and self.backends == ["gloo"]:
+            issued = work.GlooPairWork(issued, calls[0].name)
         if self._batch is not None:
             self._batched_works.append(issued)
         return issued
@@ -227,6 +235,10 @@ class Group(dist.ProcessGroup):
 
     @_collective("reduce", 1)
     def reduce(call: Any, tensors: Tensors) -> None:
+        if call.is_gloo and call.size > 1:
+            link.process.notes.add(
+                "later uses of a reduce's input, which gloo overwrites on every rank"
+            )
         call.in_place(_only(tensors), sends=True, receives=call.root() == call.member, reduces=True)
 
     @_collective("broadcast", 1)

@@ -14,7 +14,7 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NoReturn
 
@@ -37,6 +37,12 @@ class Process:
     thread: int = 0  # The one whose turns the scheduler decides.
     counts: Counter[str] = field(default_factory=Counter)
     notes: set[str] = field(default_factory=set)  # What the verdict does not cover.
+    positions: Counter[str] = field(default_factory=Counter)  # By group: its collectives so far.
+    claims: list[Json] = field(default_factory=list)  # They go with the next request.
+    records: list[Json] = field(default_factory=list)
+    file_accesses: list[Json] = field(default_factory=list)
+    at_end: list[Callable[[], None]] = field(default_factory=list)
+    pending_stop: Json | None = None  # Found in a destructor, which may run in mid-request.
 
 
 process = Process()
@@ -82,7 +88,11 @@ def _has_busy_threads() -> bool:
 
 
 def ask(kind: str, request: Json, payload: Sequence[bytes] = ()) -> tuple[Json, memoryview]:
+    if process.pending_stop and kind != "stop":
+        stop(process.pending_stop)
     header = {"type": kind, "rank": process.rank} | request
+    if process.claims:
+        header["claims"], process.claims = process.claims, []
     header["is_main"] = threading.get_ident() == process.thread
     if "place" not in header:
         header["place"] = frames.here()
@@ -121,6 +131,11 @@ def stop(reason: Json) -> NoReturn:
 def fail(check: str, message: str, **details: object) -> NoReturn:
     """`message` follows the rank's name, in the past tense."""
     stop({"check": check, "message": message, **details})
+
+
+def find(check: str, problem: str, **details: object) -> None:
+    """A finding about values, after which the rank can go on."""
+    process.claims.append({"check": check, "problem": problem, "place": frames.here(), **details})
 
 
 def unsupported(name: str) -> NoReturn:

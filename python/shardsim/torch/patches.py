@@ -3,10 +3,26 @@
 import functools
 import importlib.abc
 import importlib.util
+import pkgutil
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
+
+
+class _BuiltIn:
+    """Like the function that it replaces, it is no method when a class holds it, and it pickles."""
+
+    def __init__(self, wrapper: Callable[..., Any], module: Any, name: str) -> None:
+        self._wrapper, self._original = wrapper, getattr(module, name)
+        self._path = f"{module.__name__}:{name}"
+        functools.update_wrapper(self, self._original)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._wrapper(self._original, *args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self._path,)
 
 
 def around(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
@@ -20,7 +36,8 @@ def around(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     def replacement(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 
-    replace(owner, name, replacement)
+    is_built_in = isinstance(original, BuiltinFunctionType) and isinstance(owner, ModuleType)
+    replace(owner, name, _BuiltIn(wrapper, owner, name) if is_built_in else replacement)
 
 
 def replace(owner: object, name: str, replacement: object) -> None:

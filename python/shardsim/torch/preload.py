@@ -40,7 +40,7 @@ def file_of_module(name: str) -> str | None:
         if spec is None:
             return None
         path = list(spec.submodule_search_locations or ())
-    return spec and (spec.origin if spec.has_location else (path or ["<built in>"])[0])
+    return spec.origin if spec and spec.has_location else (path or ["<built in>"])[0]
 
 
 class Imports:

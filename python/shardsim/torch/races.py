@@ -28,6 +28,17 @@ _BLIND = frozenset(
 )
 _BLIND_TO_OTHER = frozenset("type_as expand_as view_as reshape_as resize_as_ to".split())
 
+_READING_FUNCTIONS = frozenset(
+    [
+        torch.tensor,
+        torch.as_tensor,
+        torch.asarray,
+        torch.Tensor.new_tensor,
+        torch.tensor_split,
+        torch.Tensor.tensor_split,
+    ]
+)
+
 
 @dataclass(eq=False)
 class Watch:
@@ -48,7 +59,7 @@ def watch(tensor: Tensor, is_output: bool, call: str, place: Json) -> Watch:
     extent, storage = buffers.extent_of(tensor), StorageWeakRef(tensor.untyped_storage())
     new = Watch(call, place, is_output, buffers.describe(tensor), extent, storage)
     _watches.setdefault(extent.storage, []).append(new)
-    link.process.counts["watched_buffers"] += 1
+    link.process.counts["happens-before"] += 1
     return new
 
 
@@ -132,11 +143,13 @@ def _run_checked(operator: Any, args: Sequence[Any], kwargs: Json) -> Any:
     return result
 
 
-@functools.cache
-def _wraps_tensors(kind: Any) -> bool:
-    """As DTensor does."""
-    is_plain = kind.__torch_dispatch__ is torch._C._disabled_torch_dispatch_impl
-    return not is_plain and kind.__name__ != "FakeTensor"
+def check_function(function: Any, args: Sequence[Any]) -> None:
+    """Some functions read the tensors in a list, or of sizes, without calling an operator."""
+    if _watches and function in _READING_FUNCTIONS:
+        for tensor in buffers.tensors_in(
+            [a for i, a in enumerate(args) if i or isinstance(a, list | tuple)]
+        ):
+            require_free(tensor, False, function.__name__)
 
 
 class Watcher(TorchDispatchMode):
@@ -151,7 +164,7 @@ class Watcher(TorchDispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: Sequence[type], args: Any = (), kwargs: Json | None = None
     ) -> Any:
-        if types and any(map(_wraps_tensors, types)):
+        if types and any(map(buffers.wraps_tensors, types)):
             return NotImplemented  # It comes back with its plain tensors.
         if _watches:
             return _run_checked(operator, args, kwargs or {})

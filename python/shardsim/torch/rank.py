@@ -110,10 +110,16 @@ def join(rank: int, world_size: int) -> None:
 def leave(place: Json | None) -> None:
     """The rank will make no more calls."""
     link.flush_output()
-    summary = {"counts": process.counts, "notes": sorted(process.notes)}
-    link.ask("end", summary | {"unwaited": work.unwaited_calls(), "place": place})
+    while process.at_end:
+        process.at_end.pop(0)()
+    # Sends, receives and stores order ranks too, in ways that the positions do not show.
+    accesses = [] if process.counts["pairwise_calls"] else process.file_accesses
+    summary = {"counts": process.counts, "notes": sorted(process.notes), "records": process.records}
+    summary |= {"unwaited": work.unwaited_calls(), "file_accesses": accesses}
+    link.ask("end", summary | {"place": place})
     process.rank, process.thread = -1, 0
-    process.counts.clear()
+    for each in (process.counts, process.positions, process.records, process.file_accesses):
+        each.clear()
     work.forget_all()
 
 
@@ -192,7 +198,7 @@ def run(rank: int, world_size: int) -> NoReturn:
         threading._shutdown()  # type: ignore[attr-defined]
         atexit._run_exitfuncs()
     _flush_open_files()
-    leave(ending and frames.place_of_error(ending))
+    leave(None if ending is None else frames.place_of_error(ending))
     link.exit_at_once(0)
 
 
@@ -200,6 +206,7 @@ def _after_fork() -> None:
     if process.role == "helper":
         return
     link.forget_sockets()
+    process.claims, process.pending_stop = [], None
     work.forget_all()
     is_scripts = process.settings["spawns"] and os.getppid() == process.settings["script_pid"]
     process.role = "spawned" if is_scripts else "helper"
@@ -210,7 +217,7 @@ def _after_fork() -> None:
         faulthandler.disable()
 
 
-def _bootstrap(original: Original, child: Any, *args: Any, **kwargs: Any) -> int:
+def _bootstrap(original: Original, child: Any, /, *args: Any, **kwargs: Any) -> int:
     """The body of a multiprocessing.Process."""
     if process.role != "spawned":
         return int(original(child, *args, **kwargs))

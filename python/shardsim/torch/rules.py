@@ -75,7 +75,7 @@ class Rules:
     def as_sent(self, tensor: Tensor, is_output: bool) -> Tensor:
         """A view whose indexes are in the order in which the backend moves the elements."""
         self._require_dtype(tensor.dtype)
-        link.process.counts["checked_buffers"] += 1
+        link.process.counts["shape-invariants"] += 1
         layout = self._layouts[is_output]
         if tensor.is_contiguous() or layout is _ANY:
             return tensor.detach()

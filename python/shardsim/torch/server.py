@@ -25,7 +25,7 @@ from typing import Any
 
 from shardsim import libraries
 from shardsim.protocol import Declined, Json
-from shardsim.torch import frames, preload
+from shardsim.torch import frames, link, preload
 
 _PR_SET_CHILD_SUBREAPER = 36
 # They remove the shared memory of processes that were killed, and then end by themselves.
@@ -140,10 +140,20 @@ class Server:
     def load(self, request: Json) -> Json:
         with self._ending_with_the_simulator():
             torch = _import_torch()
-            from shardsim.torch import cuda, distributed, link, races, rank, work
+            from shardsim.torch import (
+                cuda,
+                distributed,
+                embeddings,
+                files,
+                races,
+                rank,
+                replicas,
+                work,
+            )
 
-            for module in (cuda, distributed, races, rank, work):
+            for module in (cuda, distributed, embeddings, files, races, rank, replicas, work):
                 module.install()
+            frames.name_files_from(os.getcwd())
             imports = _find_imports(request["script"], request["is_module"])
             names = ["numpy.random", *imports.installed]
             if name := preload.import_installed(names, request["left_out"]):
@@ -175,7 +185,7 @@ class Server:
             except BaseException:
                 traceback.print_exc()
             finally:
-                rank.link.exit_at_once(70)
+                link.exit_at_once(70)
         return {"pids": self._pids}
 
     def _file(self, pid: int, kind: str) -> Path:

@@ -30,6 +30,7 @@ class Store(dist.Store):
         _kept.append(self)
 
     def _ask(self, kind: str, **request: object) -> Any:
+        link.process.counts["pairwise_calls"] += 1
         return link.ask(kind, {"store": self.address, **request})[0]
 
     def _read(self, keys: Sequence[str], **how: bool) -> list[bytes | None]:

@@ -16,6 +16,7 @@ from shardsim.torch import buffers, frames, link, races
 from shardsim.torch.buffers import Tensor
 
 _ids = itertools.count()
+_turn_count = 0
 _undelivered: dict[int, "Work"] = {}
 # By id: the name, the place and the group of each call that has not been waited for.
 _unwaited: dict[int, tuple[str, Json, Json, list[races.Watch]]] = {}
@@ -105,6 +106,12 @@ class Work(dist.Work):
         self._watched: list[tuple[races.Watch, Tensor]] = []
         stack = frames.stack_of(sys._getframe())
         name, place = calls[0].name, frames.place_of(stack)
+        # Under Join, a rank that has run out of data makes the others' calls from its own line.
+        is_shadow = any(file.endswith("/algorithms/join.py") for file, _, _ in stack)
+        # The user can do nothing about a call that PyTorch itself never waits for.
+        is_torchs = is_shadow or any(
+            n.endswith("_requires_backward_grad_sync") for _, _, n in stack
+        )
         with buffers.unobserved():
             for tensor, is_output in used:
                 races.require_free(tensor, is_output, name)
@@ -114,7 +121,7 @@ class Work(dist.Work):
                     for tensor, is_output in used
                 ]
                 watches = [watch for watch, _ in self._watched]
-                _unwaited[self._id] = (name, place, calls[0].group, watches)
+                _unwaited[self._id] = ("" if is_torchs else name, place, calls[0].group, watches)
             self._checksums = self._current_checksums()
             payload = [piece for call in calls for piece in call.payload()]
             request = {"id": self._id, "lane": lane, "calls": [call.describe() for call in calls]}
@@ -123,6 +130,7 @@ class Work(dist.Work):
             function.endswith(("_object", "_object_list")) and file.endswith("_c10d.py")
             for file, _, function in stack
         )
+        request["is_shadow"] = is_shadow
         _undelivered[self._id] = self
         _ask("call", request | {"place": place, "ids": [self._id] * blocks}, payload)
 
@@ -189,6 +197,47 @@ class Work(dist.Work):
 Used = Sequence[tuple[Tensor, bool]]  # A call's buffers, each with whether it is an output.
 
 
+class GlooPairWork(dist.Work):
+    """The handle of a send or a receive on gloo, which only its first wait() completes."""
+
+    def __init__(self, work: Work, name: str) -> None:
+        super().__init__()
+        self._work, self._name, self._place = work, name, frames.here()
+        self._turn, self._is_waited = _turn_count, False
+        self.source_rank = self._source_rank = work._source_rank
+
+    def wait(self, timeout: object = None) -> bool:
+        if self._is_waited:
+            link.fail("no-deadlock", f"waited twice for one {self._name}, which hangs on gloo")
+        self._is_waited = True
+        return self._work.wait()
+
+    def is_completed(self) -> bool:
+        if not self._is_waited:
+            pause(0)
+        return self._is_waited
+
+    def get_future(self) -> Any:
+        error = RuntimeError(f"a {self._name} on gloo has no future. Call wait() on its handle.")
+        raise link.failing("rank-error", error)
+
+    def __del__(self) -> None:
+        # Only a later call can have made sure that it has ended.
+        has_ended = self._work._is_delivered.is_set() and self._turn != _turn_count
+        if (
+            not self._is_waited
+            and not has_ended
+            and link.process.rank >= 0
+            and not sys.exc_info()[1]
+        ):
+            message = (
+                f"dropped the handle of a {self._name} without waiting for it. Gloo then abandons "
+                "the call, and its peer may hang."
+            )
+            stop = {"check": "happens-before", "message": message, "place": self._place}
+            link.process.pending_stop = stop
+
+
 class Works(dist.Work):
     """Several under one handle."""
 
@@ -235,6 +284,8 @@ class _Future(torch.futures.Future):
 
 
 def _ask(kind: str, request: Json, payload: Sequence[bytes] = ()) -> None:
+    global _turn_count
+    _turn_count += 1
     reply, data = link.ask(kind, request, payload)
     for number, source in reply["results"]:
         data = _undelivered.pop(number).deliver(data, source)
@@ -257,7 +308,7 @@ def pause(seconds: float) -> None:
 
 def unwaited_calls() -> list[Json]:
     by_place = {place["text"]: (name, place) for name, place, _, _ in _unwaited.values()}
-    return [{"name": name, "place": place} for name, place in by_place.values()]
+    return [{"name": name, "place": place} for name, place in by_place.values() if name]
 
 
 def forget_all() -> None:

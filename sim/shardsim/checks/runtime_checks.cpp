@@ -49,16 +49,22 @@ Check check_broken_by(const RuntimeFailure& failure, RankCode code) {
 }
 
 struct JobCheck {
-  Check check;
+  std::string_view name;
   std::string_view skip_reason;
 };
 
-constexpr std::array<JobCheck, 5> kJobChecks = {{
-    {Check::ShapeInvariants, "no call had a buffer"},
-    {Check::CollectiveMatch, "no call joined two ranks"},
-    {Check::NoDeadlock, "no rank ran"},
-    {Check::RankError, "no rank ran"},
-    {Check::HappensBefore, "no call was asynchronous"},
+constexpr std::array<JobCheck, 11> kJobChecks = {{
+    {name_of_check(Check::CollectiveMatch), "no call joined two ranks"},
+    {name_of_check(Check::NoDeadlock), "no rank ran"},
+    {name_of_check(Check::RankError), "no rank ran"},
+    {name_of_check(Check::HappensBefore), "no call was asynchronous"},
+    {name_of_check(Check::ShapeInvariants), "no call had a buffer"},
+    {name_of_check(Check::GlobalSizeAgreement), "no sharded tensor was compared across ranks"},
+    {name_of_check(Check::ExactCover), "no sharded tensor was seen"},
+    {name_of_check(Check::ReplicaAgreement), "no replicas were compared"},
+    {name_of_check(Check::ReferenceUpdate), "launch finds only a table that never trains"},
+    {"unsharded-parity", "no sharded lookup was compared"},
+    {kWorldParity, "it needs --parity"},
 }};
 
 void add_job_gaps(const runtime::JobReport& job, Verdict& verdict) {
@@ -71,7 +77,7 @@ void add_job_gaps(const runtime::JobReport& job, Verdict& verdict) {
          "check. The script may have ended early, or have started its ranks as other programs."});
   }
   verdict.not_covered.push_back(
-      {"values", "whether the values are right: launch checks how the ranks communicate"});
+      {"values", "whether the script's own arithmetic and its gradients are right"});
   for (const std::string& note : job.not_covered) verdict.not_covered.push_back({"script", note});
 }
 
@@ -101,34 +107,33 @@ void check_runtime(const RuntimeReport& runtime, CheckResults& results) {
 std::vector<std::string> names_of_job_checks() {
   std::vector<std::string> names;
   names.reserve(kJobChecks.size());
-  for (const JobCheck& each : kJobChecks) names.emplace_back(name_of_check(each.check));
+  for (const JobCheck& each : kJobChecks) names.emplace_back(each.name);
   return names;
 }
 
 Verdict judge_job(const runtime::JobReport& job) {
   const RuntimeReport& runtime = job.runtime;
   const bool is_whole = !runtime.failure && !job.unanswered;
-  const auto count = [&](const char* name) {
-    return job.counts.contains(name) ? job.counts.at(name) : 0;
-  };
+  std::map<std::string, std::int64_t> counts = job.counts;
+  counts[std::string(name_of_check(Check::CollectiveMatch))] = runtime.matched_collectives;
+  counts[std::string(name_of_check(Check::NoDeadlock))] = runtime.finished_ranks;
+  counts[std::string(name_of_check(Check::RankError))] = runtime.finished_ranks;
   Verdict verdict{.digest = job.digest};
-  for (const CheckInfo& info : kChecks) verdict.checks.push_back({std::string(info.name)});
-  verdict.result_of(Check::ShapeInvariants).compared = count("checked_buffers");
-  verdict.result_of(Check::CollectiveMatch).compared = runtime.matched_collectives;
-  verdict.result_of(Check::NoDeadlock).compared = runtime.finished_ranks;
-  verdict.result_of(Check::RankError).compared = runtime.finished_ranks;
-  verdict.result_of(Check::HappensBefore).compared = count("watched_buffers");
-  for (const auto& [check, skip_reason] : kJobChecks) {
-    CheckResult& result = verdict.result_of(check);
+  for (const auto& [name, skip_reason] : kJobChecks) {
+    CheckResult& result = verdict.checks.emplace_back(CheckResult{std::string(name)});
+    result.compared = counts[result.name];
     if (is_whole && result.compared > 0) {
       result.status = CheckStatus::Pass;
     } else {
       result.reason = is_whole ? skip_reason : "the run ended early";
     }
   }
-  if (runtime.failure) {
-    verdict.fail(check_broken_by(*runtime.failure, RankCode::User),
-                 finding_of(*runtime.failure, RankCode::User));
+  if (runtime.failure) verdict.fail(finding_of(*runtime.failure, RankCode::User));
+  for (const runtime::JobFinding& each : job.findings) {
+    Finding finding{.check = each.check, .message = each.message, .where = each.where};
+    for (const SourcePlace& place : each.where) finding.ranks.push_back(place.rank);
+    std::ranges::sort(finding.ranks);
+    verdict.fail(std::move(finding));
   }
   for (const runtime::JobNote& note : job.warnings)
     verdict.warnings.push_back({note.kind, note.message});

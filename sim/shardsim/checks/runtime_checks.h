@@ -22,9 +22,11 @@ enum class RankCode : std::uint8_t { Library, User };
 
 void check_runtime(const RuntimeReport& runtime, CheckResults& results);
 
+inline constexpr std::string_view kWorldParity = "world-parity";
+
 /// The checks that apply to a user's script.
 [[nodiscard]] std::vector<std::string> names_of_job_checks();
-/// The verdict on a user's script, in which all other checks are skipped.
+/// The verdict on a user's script, with those checks. world-parity is left to the sweep.
 [[nodiscard]] Verdict judge_job(const runtime::JobReport& job);
 
 }  // namespace shardsim::sim::checks

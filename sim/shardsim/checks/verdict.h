@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <optional>
@@ -96,7 +97,7 @@ struct TableSummary {
 };
 
 struct Verdict {
-  std::vector<CheckResult> checks;  ///< One for each of kCheckNames.
+  std::vector<CheckResult> checks;  ///< For a scenario, one for each of kCheckNames.
   std::vector<Finding> findings;
   std::vector<Unchecked> unchecked;    ///< What was asked for. Any of it keeps a run from passing.
   std::vector<Unchecked> not_covered;  ///< What nobody asked for, and a pass leaves open.
@@ -115,6 +116,17 @@ struct Verdict {
   }
   [[nodiscard]] const CheckResult& result_of(checks::Check check) const {
     return checks[static_cast<std::size_t>(check)];
+  }
+
+  /// Requires that the verdict is closed, and has a check of this name.
+  [[nodiscard]] CheckResult& result_of(std::string_view name) {
+    return *std::ranges::find(checks, name, &CheckResult::name);
+  }
+
+  /// Likewise.
+  void fail(Finding finding) {
+    result_of(finding.check).status = CheckStatus::Fail;
+    findings.push_back(std::move(finding));
   }
 
   /// Fails the check, and adds the finding under its name.

@@ -187,6 +187,7 @@ std::vector<Call> read_calls(const Json& request,
                                 .tag = json.value("tag", std::int64_t{0}),
                                 .place = read_place(request.at("place"), request.at("rank")),
                                 .payload = payload});
+    call.is_shadow = request.at("is_shadow");
     call.group_name = name_of_group(group, call.members);
     if (const Rank root = json.value("root", -1); root >= 0) call.root = call.members.at(root);
     if (const Rank peer = json.value("peer", -1); peer >= 0) call.peer = call.members.at(peer);

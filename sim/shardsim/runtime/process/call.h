@@ -45,6 +45,7 @@ struct Call {
   Rank peer = -1;             ///< In the world. -1 also for a receive from anyone.
   std::int64_t tag = 0;
   std::vector<CallPart> parts;
+  bool is_shadow = false;  ///< Made for a rank that has run out of data, by PyTorch's Join.
   SourcePlace place;
   std::shared_ptr<const std::string> payload;  ///< It holds the bytes of the pieces.
 

@@ -151,6 +151,7 @@ void CallBoard::note_places(const Meeting& meeting) {
   if (first.root >= 0 || meeting.number == 0) return;
   std::vector<SourcePlace> places;
   for (const Call* side : meeting.sides()) {
+    if (side->is_shadow) return;
     places.push_back(side->place);
     if (!side->parts.empty()) visited_places_.emplace(side->rank(), side->place.text);
   }

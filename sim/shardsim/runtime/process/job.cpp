@@ -11,6 +11,7 @@
 
 #include "shardsim/core/hash.h"
 #include "shardsim/core/text.h"
+#include "shardsim/runtime/process/claims.h"
 #include "shardsim/runtime/process/diagnosis.h"
 #include "shardsim/runtime/process/key_store.h"
 
@@ -98,6 +99,7 @@ class Job {
 
   JobReport run() {
     while (!report_.runtime.failure && !report_.unanswered && assemble()) simulate_world();
+    claims_.close(report_);
     return std::move(report_);
   }
 
@@ -143,6 +145,7 @@ class Job {
       }
       const Rank size =
           joined.empty() ? -1 : joined.begin()->second->request.at("world_size").get<Rank>();
+      if (size > 0) report_.world_size = size;
       if (count_of(joined) == size && joined.rbegin()->first == size - 1) {
         joined_ = std::move(joined);
         return true;
@@ -206,7 +209,6 @@ class Job {
 
   void simulate_world() {
     const auto size = static_cast<Rank>(joined_.size());
-    report_.world_size = size;
     report_.pids.resize(std::max(report_.pids.size(), joined_.size()));
     const auto make_host = [&](RunState& run, Group& /*world*/, Rank rank) {
       run_ = &run;
@@ -371,6 +373,8 @@ class Job {
     connection.host = is_member ? hosts_[rank] : nullptr;
     if (!is_idle(connection)) last_progress_ = seconds_;
     if (is_member) note_request(connection);
+    for (const Json& claim : connection.request.value("claims", Json::array()))
+      claims_.add(claim, rank);
     carry_out(connection, message->payload);
     if (is_member && ++request_count_ % kRequestsPerWakeUp == 0) wake_first_sleeper();
     if (!connection.asks("join")) offer_answer(connection);
@@ -473,6 +477,12 @@ class Job {
   }
 
   void take_summary(const Json& request) {
+    const Rank rank = request.at("rank");
+    claims_.add_file_accesses(request.at("file_accesses"), rank);
+    for (const Json& value : request.at("records")) {
+      report_.records.push_back({value.at("name"), value.at("numbers"), value.at("tolerance"),
+                                 read_place(value.at("place"), rank)});
+    }
     for (const auto& [name, count] : request.at("counts").items()) {
       report_.counts[name] += count.get<std::int64_t>();
     }
@@ -568,6 +578,7 @@ class Job {
   std::vector<pid_t> pids_;
   std::list<Connection> connections_;
   KeyStore store_;
+  Claims claims_;
   std::vector<Stop> stops_;
   bool has_script_ended_ = false;
 

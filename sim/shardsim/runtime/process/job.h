@@ -35,15 +35,32 @@ struct JobNote {
   std::string message;
 };
 
+/// One about values, which did not end the run.
+struct JobFinding {
+  std::string check;
+  std::string message;
+  std::vector<SourcePlace> where;
+};
+
+/// What a rank gave to `shardsim.record`.
+struct RecordedValue {
+  std::string name;
+  std::vector<std::string> numbers;  ///< As text, which holds integers of any size.
+  double tolerance = 0;
+  SourcePlace place;
+};
+
 struct JobReport {
   RuntimeReport runtime;  ///< The timeline is that of the last world.
   std::int32_t world_size = 0;
   std::vector<std::vector<pid_t>> pids;  ///< By rank, over all worlds.
   std::int64_t group_count = 0;          ///< Calls of init_process_group.
   std::optional<JobNote> unanswered;     ///< Why a rank could not go on, if that is no failure.
+  std::vector<JobFinding> findings;
   std::vector<JobNote> warnings;
+  std::vector<RecordedValue> records;
   std::set<std::string> not_covered;
-  std::map<std::string, std::int64_t> counts;  ///< What the ranks counted themselves.
+  std::map<std::string, std::int64_t> counts;  ///< By check: what it compared.
   std::uint64_t digest = 0;                    ///< Of the tensors that each rank sent.
 };
 

@@ -1,0 +1,176 @@
+"""The checks on sizes, replicas and values under launch, and its Python API."""
+
+import os
+import unittest.mock
+
+import torch
+import torch.distributed as dist
+from launch_case import LaunchCase
+
+import shardsim
+
+MESH = """
+import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import DTensor, Replicate, Shard
+mesh, whole = dist.init_device_mesh("cpu", (world,)), torch.arange(10.0)
+"""
+DDP = """
+model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(2, 2), {}))
+optimizer, batch = torch.optim.SGD(model.parameters(), 0.1), torch.rand(4, 2)
+"""
+TABLES = """
+import torchrec
+from torchrec.distributed import DistributedModelParallel, sharding_plan as plans
+from torchrec.distributed.types import ShardingPlan
+def check(is_pooled, places, weighted=False, pooling="SUM", top=37):
+    common = [dict(name=name, num_embeddings=37, embedding_dim=16, feature_names=[name, "both"])
+              for name in places]
+    meta = torch.device("meta")
+    if is_pooled:
+        kind = torchrec.PoolingType[pooling]
+        configs = [torchrec.EmbeddingBagConfig(**each, pooling=kind) for each in common]
+        tables = torchrec.EmbeddingBagCollection(configs, weighted, meta)
+    else:
+        tables = torchrec.EmbeddingCollection([torchrec.EmbeddingConfig(**c) for c in common], meta)
+    plan = plans.construct_module_sharding_plan(tables, places, None, world, world, "cpu")
+    model = DistributedModelParallel(tables, plan=ShardingPlan({"": plan}))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    keys = ["both", *places]
+    for step in range(3):
+        lengths = torch.randint(0, 40, (len(keys) * 5,))
+        ids = torch.randint(0, top, (int(lengths.sum()),))
+        weights = torch.randn(len(ids)) if weighted else None
+        out = model(torchrec.KeyedJaggedTensor(keys, ids, weights, lengths)).wait()  # here
+        sum(each.values().sum() for each in ([out] if is_pooled else out.values())).backward()
+        optimizer.step()
+fused = plans.row_wise(compute_kernel="fused")
+places = dict(a=fused, b=plans.table_wise(world - 1), c=plans.data_parallel())
+"""
+
+
+class Sizes(LaunchCase):
+    def test_a_shard_must_be_the_one_that_its_placement_gives(self):
+        body = MESH + "DTensor.from_local(whole.{}(4)[rank], mesh, [Shard(0)], {})  # here"
+        size = "shape=(10,), stride=(1,)"
+        self.passes(body.format("chunk", size), "--require", "exact-cover", world=4)
+        words = ["rank 2 held [2]", "give that rank [3]"]
+        self.fails("exact-cover", words, body.format("tensor_split", size), world=4)
+        words = ["rank 3: the global size [4]", "ranks 0-2: the global size [12]"]
+        self.fails("global-size-agreement", words, body.format("chunk", ""), world=4)
+
+    def test_sharded_tensors_must_agree_in_a_checkpoint(self):
+        body = """
+from torch.distributed._shard import sharded_tensor as s
+shards = [s.ShardMetadata([0], [2], "rank:0/cpu"), s.ShardMetadata([2], [2 + {0}], "rank:1/cpu")]
+layout = s.ShardedTensorMetadata(shards, torch.Size([4 + {0}]), s.TensorProperties())
+own = [s.Shard(torch.ones(shards[rank].shard_sizes), shards[rank])]
+table = s.ShardedTensor._init_from_local_shards_and_global_metadata(own, layout)
+own[0].tensor = own[0].tensor[{1}:]
+dcp.save(dict(table=table), checkpoint_id="saved")
+"""
+        self.passes(MESH + body.format(0, 0), "--require", "global-size-agreement,exact-cover")
+        for check, changes in [("global-size-agreement", ("rank", 0)), ("exact-cover", (0, 1))]:
+            findings = self.launch(MESH + body.format(*changes))["runs"][0]["findings"]
+            self.assertIn(check, [each["check"] for each in findings])
+
+
+class Replicas(LaunchCase):
+    def test_ddp_must_agree_after_a_step(self):
+        body = DDP.format("") + "{}.sum().backward()\noptimizer.step()  # here"
+        self.passes(body.format("model(batch)"), "--require", "replica-agreement")
+        self.fails("replica-agreement", '"0.weight" in Dist', body.format("model.module(batch)"))
+
+    def test_buffers_that_differ_are_a_warning(self):
+        body = DDP.format("torch.nn.BatchNorm1d(2)") + "model(batch).sum().backward()\n"
+        for end in ["optimizer.step()", "dcp.save(model.state_dict(), checkpoint_id='saved')"]:
+            (warning,) = self.passes(MESH + body + end)["warnings"]
+            self.assertIn("running_mean", warning["message"])
+
+    def test_a_replicated_dtensor_must_agree(self):
+        body = MESH + "DTensor.from_local(whole + {}, mesh, [Replicate()])  # here"
+        self.passes(body.format(0), "--require", "replica-agreement")
+        self.fails("replica-agreement", ["rank 2:", "sum 55"], body.format("rank // 2"), world=3)
+
+
+class Lookups(LaunchCase):
+    def test_right_lookups_pass_under_each_sharding_type(self):
+        body = """
+check(True, places | dict(d=plans.column_wise([0, world - 1])))
+check(True, places, weighted=True)
+check(True, dict(a=fused), pooling="MEAN")
+check(True, dict(b=places["b"], c=places["c"]), pooling="MEAN")
+check(False, places)
+"""
+        run = self.passes(
+            TABLES + body, "--require", "unsharded-parity", world="1,3", backend="nccl"
+        )
+        self.assertIn("its gradients and updates", str(run["not_covered"]))
+
+    def test_a_wrong_row_fails_however_small_the_error(self):
+        body = """
+from torchrec.distributed import embedding_lookup as lookups
+for kind in (lookups.GroupedPooledEmbeddingsLookup, lookups.GroupedEmbeddingsLookup):
+    kind.forward = lambda *args, real=kind.forward: real(*args) * (1 + 1e-4 * rank)
+check({}, places)
+"""
+        for is_pooled in (True, False):
+            self.fails(
+                "unsharded-parity",
+                "unsharded module gives",
+                TABLES + body.format(is_pooled),
+                backend="nccl",
+            )
+
+    def test_an_id_beyond_its_table_fails(self):
+        body = TABLES + "check(True, dict(a=fused), top=39)"
+        self.fails("unsharded-parity", "which has 37 rows", body)
+
+
+def mean_of_shares(rank, world, count):
+    total = torch.arange(float(count)).square()[rank::world].mean()
+    dist.all_reduce(total)
+    return total.item() / world
+
+
+class Parity(LaunchCase):
+    def verdicts(self, body):
+        return [run["verdict"] for run in self.launch(body, "--parity", world="1..3")["runs"]]
+
+    def test_printed_numbers_may_differ_by_a_unit_of_the_last_digit(self):
+        for values, verdict in [
+            ("0.5003, 0.5004", "pass"),
+            ("0.5003, 0.5005", "fail"),
+            ("0.5, 0.5002", "fail"),
+            ("100, 101", "fail"),
+            ("0.6703000068664551, 0.6703001260757446", "pass"),
+            ("1.0, float('nan')", "fail"),
+            ("'1', '1 2'", "fail"),
+        ]:
+            verdicts = self.verdicts(f"print('loss', [{values}][world == 2])")
+            self.assertEqual(verdicts, ["pass", verdict, "pass"], values)
+        self.assertEqual(self.verdicts("print('done')"), ["unchecked"] * 3)
+
+    def test_recorded_values_replace_printed_ones(self):
+        body = "import shardsim\nprint(world)\nshardsim.record('w', {})"
+        for value, verdicts in [
+            ("torch.ones(3) + 1e-6 * world", ["pass"] * 3),
+            ("dict(a=[1.0, 1 + 1e-4 * (world == 3)])", ["pass", "pass", "fail"]),
+            ("2**62 + (rank == 1)", ["pass", "fail", "fail"]),
+        ]:
+            self.assertEqual(self.verdicts(body.format(value)), verdicts, value)
+
+    def test_a_function_runs_in_a_warm_interpreter_and_gives_its_values(self):
+        self.enterContext(unittest.mock.patch.dict(os.environ, SHARDSIM_PYTHON=""))
+        self.enterContext(unittest.mock.patch("tempfile.tempdir", str(self.folder)))
+        result = shardsim.launch(mean_of_shares, world=[1, 2], args=[4], parity=True)
+        shardsim.assert_ok(result)
+        self.assertEqual([run.values for run in result.runs], [(3.5,), (3.5, 3.5)])
+        result = shardsim.launch(mean_of_shares, world=[1, 2, 3], args=[4], parity=True)
+        self.assertEqual([run.ok for run in result.runs], [True, True, False])
+        self.assertIn("is 3.1666666666666665 here, and 3.5 on 1 rank", result.findings[0].message)
+        result = shardsim.launch(lambda rank: rank and dist.barrier(), world=2)
+        self.assertEqual(result.findings[0].check, "no-deadlock")
+        self.assertEqual(result.findings[0].where[0]["file"], __file__)
+        self.write("print(sys.argv[1:])")
+        result = shardsim.launch(self.folder / "train.py", world=1, args=["--steps", 3])
+        self.assertEqual(result.runs[0].output, "['--steps', '3']\n")

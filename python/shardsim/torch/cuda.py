@@ -331,6 +331,8 @@ def install() -> None:
     for module in (torch.cuda, torch.accelerator):
         _answer_by_caller(module, _answers())
     _disguise_stand_ins()
+    # Under a function mode, each rank would spend 20 ms on the table behind this.
+    torch.overrides.is_tensor_method_or_property(torch.Tensor.add)
     around(torch.autograd, "_engine_run_backward", _backward)
     around(torch.autocast, "__init__", _changing(device_type=_on_cpu))
     around(torch.serialization, "default_restore_location", _changing(location=_on_cpu))

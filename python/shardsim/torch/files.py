@@ -1,6 +1,6 @@
-"""Notes the files that a rank opens, so that a read that no collective orders can be warned of.
+"""Has ranks use files in the schedule's order, and notes the opens that no collective orders.
 
-An earlier run may have left the file behind, so the race need not show under any schedule.
+An earlier run may have left a file behind, so a race need not show under any schedule.
 """
 
 import builtins
@@ -15,6 +15,21 @@ from shardsim.torch import frames, link
 from shardsim.torch.patches import around
 
 _MOST_ACCESSES = 4000
+_FILE_FUNCTIONS = (
+    "open stat lstat access listdir scandir mkdir rmdir rename replace remove unlink system".split()
+)
+
+
+def _await_turn(file: object) -> None:
+    if link.process.may_be_ahead:
+        path = os.fsdecode(file) if isinstance(file, str | os.PathLike) else ""
+        if not path.endswith(".py") and not path.startswith(link.process.settings["folder"]):
+            link.await_turn()
+
+
+def _in_turn(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    _await_turn(args[0] if args else None)
+    return original(*args, **kwargs)
 
 
 def _note(file: object, writes: bool) -> None:
@@ -30,6 +45,7 @@ def _note(file: object, writes: bool) -> None:
 def _open(
     original: Callable[..., Any], file: Any, mode: str = "r", *args: Any, **kwargs: Any
 ) -> Any:
+    _await_turn(file)
     opened = original(file, mode, *args, **kwargs)
     # Libraries that share files between ranks, such as caches, have locks of their own.
     if "a" not in mode and frames.caller_is_users(
@@ -40,12 +56,19 @@ def _open(
 
 
 def _save(original: Callable[..., Any], obj: object, f: Any, *args: Any, **kwargs: Any) -> None:
+    _await_turn(f)
     original(obj, f, *args, **kwargs)
     if frames.caller_is_users():
         _note(f, writes=True)
 
 
 def install() -> None:
+    for name in _FILE_FUNCTIONS:
+        original = getattr(os, name)
+        around(os, name, _in_turn)
+        # shutil asks these sets which functions take a folder's descriptor.
+        for able in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+            able.update([getattr(os, name)] if original in able else [])
     around(builtins, "open", _open)
     around(io, "open", _open)
     around(torch, "save", _save)

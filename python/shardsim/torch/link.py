@@ -42,6 +42,7 @@ class Process:
     records: list[Json] = field(default_factory=list)
     file_accesses: list[Json] = field(default_factory=list)
     at_end: list[Callable[[], None]] = field(default_factory=list)
+    may_be_ahead: bool = False  # Of its turn, on a spare core.
     pending_stop: Json | None = None  # Found in a destructor, which may run in mid-request.
 
 
@@ -88,12 +89,14 @@ def _has_busy_threads() -> bool:
 
 
 def ask(kind: str, request: Json, payload: Sequence[bytes] = ()) -> tuple[Json, memoryview]:
-    if process.pending_stop and kind != "stop":
+    if process.pending_stop and kind not in ("stop", "turn"):
         stop(process.pending_stop)
     header = {"type": kind, "rank": process.rank} | request
-    if process.claims:
+    if process.claims and kind != "turn":
         header["claims"], process.claims = process.claims, []
     header["is_main"] = threading.get_ident() == process.thread
+    if header["is_main"]:
+        process.may_be_ahead = False  # Finding the place reads source files, which no rank writes.
     if "place" not in header:
         header["place"] = frames.here()
     if unwinding := kind != "stop" and frames.error_in_flight():
@@ -109,9 +112,17 @@ def ask(kind: str, request: Json, payload: Sequence[bytes] = ()) -> tuple[Json, 
             connection.sendall(piece)
         text_size, payload_size = _SIZES.unpack(_receive(connection, _SIZES.size))
         reply: Json = json.loads(bytes(_receive(connection, text_size)))
-        return reply, _receive(connection, payload_size)
+        data = _receive(connection, payload_size)
+        process.may_be_ahead |= header["is_main"] and kind != "turn"
+        return reply, data
     except ConnectionError:
         exit_at_once(1)  # The simulator has gone.
+
+
+def await_turn() -> None:
+    """For what other ranks could see, which must happen in the schedule's order."""
+    if process.may_be_ahead and process.rank >= 0 and threading.get_ident() == process.thread:
+        ask("turn", {"place": None})
 
 
 def flush_output() -> None:

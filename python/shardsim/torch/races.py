@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from shardsim.protocol import Json
 from shardsim.torch import buffers, link
 from shardsim.torch.buffers import Extent, Tensor
+from shardsim.torch.patches import around
 
 # These look at a tensor's shape and type, and not at its elements.
 _BLIND = frozenset(
@@ -184,7 +185,15 @@ def _checking(name: str) -> Callable[..., Any]:
     return method
 
 
+def _unobserved(original: Callable[..., Any], *args: Any) -> Any:
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():
+        return original(*args)
+
+
 def install() -> None:
-    """These methods read a tensor without calling an operator."""
+    # The profiler's marks touch no tensor, and TorchRec makes more of them than of real operators.
+    for name in ("__enter__", "__exit__"):
+        around(torch.autograd.profiler.record_function, name, _unobserved)
+    # These methods read a tensor without calling an operator.
     for name in ("tolist", "numpy", "__repr__", "__reduce_ex__", "__deepcopy__", "__dlpack__"):
         setattr(torch.Tensor, name, _checking(name))

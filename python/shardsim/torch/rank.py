@@ -206,7 +206,7 @@ def _after_fork() -> None:
     if process.role == "helper":
         return
     link.forget_sockets()
-    process.claims, process.pending_stop = [], None
+    process.claims, process.pending_stop, process.may_be_ahead = [], None, False
     work.forget_all()
     is_scripts = process.settings["spawns"] and os.getppid() == process.settings["script_pid"]
     process.role = "spawned" if is_scripts else "helper"

@@ -139,6 +139,7 @@ class Server:
 
     def load(self, request: Json) -> Json:
         with self._ending_with_the_simulator():
+            gc.disable()  # Imports make little garbage, and looking for it takes a tenth longer.
             torch = _import_torch()
             from shardsim.torch import (
                 cuda,
@@ -160,6 +161,7 @@ class Server:
                 return {"type": "restart", "left_out": name}
         self._settings = link.process.settings = request
         gc.freeze()  # A collection in a rank would otherwise copy every shared page.
+        gc.enable()
         return {
             "torch": torch.__version__.partition("+")[0],
             "reads_a_clock": imports.reads_a_clock,

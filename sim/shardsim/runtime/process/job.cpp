@@ -11,6 +11,7 @@
 
 #include "shardsim/core/hash.h"
 #include "shardsim/core/text.h"
+#include "shardsim/os/machine_limits.h"
 #include "shardsim/runtime/process/claims.h"
 #include "shardsim/runtime/process/diagnosis.h"
 #include "shardsim/runtime/process/key_store.h"
@@ -50,6 +51,12 @@ bool is_asleep(pid_t pid) {
 class Job;
 class ProcessHost;
 
+struct Answer {
+  Json header;
+  std::vector<std::string_view> payload;
+  std::vector<std::shared_ptr<Operation>> owners;
+};
+
 /// One thread of one process.
 struct Connection {
   std::unique_ptr<Channel> channel;
@@ -83,6 +90,10 @@ class ProcessHost final : public Host {
   RankStatus known;
   std::map<std::int64_t, Issued> undelivered;
   bool is_scheduled = true;
+  std::optional<Answer>
+      unsent;               ///< Made as it became ready, so that sending it early changes nothing.
+  bool is_ahead = false;    ///< It has its answer, and its turn has yet to come.
+  bool has_spoken = false;  ///< While ahead, it has come to its next request.
   bool has_stopped = false;
   bool has_busy_threads = false;
   bool is_away = false;             ///< It gave way without a request, and runs on by itself.
@@ -104,23 +115,22 @@ class Job {
   }
 
   void take_turn(ProcessHost& host) {
-    host.is_scheduled = false;
-    if (!host.main.request.is_null()) {
-      if (!can_answer(host.main)) return;
-      const bool is_last = host.main.asks("end");
+    host.is_scheduled = host.is_ahead = host.has_spoken = false;
+    if (host.unsent) send_unsent(host);
+    if (host.main.asks("end") && can_answer(host.main)) {
       answer(host.main);
-      if (is_last) return end_rank(host);
+      return end_rank(host);
     }
+    const auto is_in_turn = [&] { return host.main.request.is_null() && !host.is_scheduled; };
     const double start = seconds_;
     double last_awake = start;
-    while (host.is_running() && host.main.request.is_null() && !run_->is_ending()) {
+    while (host.is_running() && is_in_turn() && !run_->is_ending()) {
       has_side_request_ = false;
       if (!listen() && !is_asleep(host.main.channel->pid())) last_awake = seconds_;
       const bool is_blocked = seconds_ - last_awake > patience_seconds_;
       const bool is_long =
           seconds_ - start > std::min(kMostTurnSeconds, options_.timeout_seconds / 4);
-      if (host.main.request.is_null() &&
-          (host.is_away || has_side_request_ || is_blocked || is_long)) {
+      if (is_in_turn() && (host.is_away || has_side_request_ || is_blocked || is_long)) {
         if (is_blocked) patience_seconds_ = kLaterPatienceSeconds;
         host.is_away = true;
         host.wake_time = virtual_seconds_ + kPollMilliseconds * 1e-3;
@@ -219,6 +229,7 @@ class Job {
       const pid_t pid = connection.channel->pid();
       if (std::ranges::count(report_.pids[rank], pid) == 0) report_.pids[rank].push_back(pid);
       if (std::ranges::count(pids_, pid) == 0) pids_.push_back(pid);
+      host->unsent = answer_to(connection);
       return host;
     };
     RuntimeReport world = simulate_hosts({.world = {size, size},
@@ -315,7 +326,7 @@ class Job {
   void fail_as_timed_out() {
     std::vector<SourcePlace> stuck;
     for (const ProcessHost* host : hosts_) {
-      if (!host->is_running()) continue;
+      if (!host->is_running() || host->unsent || host->has_spoken) continue;
       if (host->main.request.is_null()) {
         stuck.push_back(place_now(host->main.channel->pid(), host->rank()));
       } else if (is_idle(host->main)) {
@@ -327,15 +338,43 @@ class Job {
     run_->fail(explain_timeout(options_.timeout_seconds, std::move(stuck), &*board_));
   }
 
+  void fill_spare_cores() {
+    std::int64_t spare =
+        core_count_ - 1 - std::ranges::count_if(hosts_, [](const ProcessHost* host) {
+          return host->is_ahead && !host->has_spoken;
+        });
+    for (ProcessHost* host : hosts_) {
+      if (!host->unsent || spare-- <= 0) continue;
+      send_unsent(*host);
+      host->is_ahead = true;
+    }
+  }
+
+  static void send_unsent(ProcessHost& host) {
+    if (const std::optional<Answer> made = std::exchange(host.unsent, std::nullopt)) {
+      host.main.channel->send(made->header, made->payload);
+    }
+  }
+
   /// Takes the requests that come within a moment, and keeps the time. False if none came.
   bool listen() {
+    fill_spare_cores();
     std::vector<pollfd> events = {{listener_.descriptor(), POLLIN, 0}};
-    for (const Connection& each : connections_)
-      events.push_back({each.channel->descriptor(), POLLIN, 0});
+    const auto is_ahead = [](const Connection& each) {
+      return each.host != nullptr && each.host->is_ahead && &each.host->main == &each;
+    };
+    for (const Connection& each : connections_) {
+      const bool is_known = is_ahead(each) && each.host->has_spoken;
+      events.push_back({is_known ? -1 : each.channel->descriptor(), POLLIN, 0});
+    }
     const bool has_events = ::poll(events.data(), events.size(), kPollMilliseconds) > 0;
     auto connection = connections_.begin();
     for (const pollfd& event : std::span(events).subspan(1)) {
-      if (event.revents != 0) receive(*connection);
+      if (event.revents != 0 && is_ahead(*connection)) {
+        connection->host->has_spoken = true;
+      } else if (event.revents != 0) {
+        receive(*connection);
+      }
       ++connection;
     }
     if (events[0].revents != 0) {
@@ -367,6 +406,8 @@ class Job {
   void receive(Connection& connection) {
     std::optional<Message> message = connection.channel->receive();
     if (!message) return on_hang_up(connection);
+    // A rank asks this before it uses a file. That it has been read is the answer.
+    if (message->header.at("type") == "turn") return connection.channel->send(Json::object());
     connection.request = std::move(message->header);
     const Rank rank = connection.request.at("rank");
     const bool is_member = rank >= 0 && rank < count_of(hosts_) && !connection.asks("join");
@@ -409,6 +450,7 @@ class Job {
 
   static void stop_rank(ProcessHost& host) {
     host.has_stopped = true;
+    host.unsent.reset();
     host.wake_time.reset();
   }
 
@@ -517,7 +559,7 @@ class Job {
     if (!can_answer(connection)) return;
     ProcessHost* host = connection.host;
     if (host == nullptr || &host->main != &connection) return answer(connection);
-    if (host->wake_time || host->is_scheduled) return;
+    if (host->wake_time) return;
     if (is_idle(connection) && host->known.awaited_keys.empty()) {
       host->wake_time =
           virtual_seconds_ + std::max(connection.request.value("seconds", 0.0), kPollSeconds);
@@ -528,6 +570,7 @@ class Job {
 
   void schedule(ProcessHost& host) {
     host.wake_time.reset();
+    if (!host.main.asks("end") && can_answer(host.main)) host.unsent = answer_to(host.main);
     if (!std::exchange(host.is_scheduled, true)) run_->scheduler.make_ready(host);
   }
 
@@ -538,8 +581,13 @@ class Job {
     }
   }
 
-  /// Any answer brings the results of the thread's calls that have ended by then.
   void answer(Connection& connection) {
+    const Answer made = answer_to(connection);
+    connection.channel->send(made.header, made.payload);
+  }
+
+  /// Any answer brings the results of the thread's calls that have ended by then.
+  Answer answer_to(Connection& connection) {
     const Json request = std::exchange(connection.request, nullptr);
     const std::string& type = request.at("type").get_ref<const std::string&>();
     Json reply = type == "read" ? store_.read(request) : Json::object();
@@ -564,7 +612,7 @@ class Job {
         return true;
       });
     }
-    connection.channel->send(reply, payload);
+    return {std::move(reply), std::move(payload), std::move(delivered)};
   }
 
   static void end_rank(ProcessHost& host) {
@@ -574,6 +622,7 @@ class Job {
 
   Listener& listener_;
   const JobOptions& options_;
+  const std::int32_t core_count_ = usable_core_count();
   JobReport report_;
   std::vector<pid_t> pids_;
   std::list<Connection> connections_;

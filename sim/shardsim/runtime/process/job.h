@@ -12,9 +12,11 @@
 #include "shardsim/runtime/process/channel.h"
 #include "shardsim/runtime/simulation.h"
 
-// Ranks that are processes, under the scheduler that fibers use. One runs at a time, from one of
-// its requests to the next, so a seed is a run. A rank gives way early only if it blocks on
-// something that the simulator does not see, such as a pipe, a lock or another of its threads.
+// Ranks that are processes, under the scheduler that fibers use. A rank's turn lasts from an answer
+// to its next request, and requests are read only in that turn, so a seed is a run. On spare cores,
+// ranks that are ready compute ahead of their turns, up to a request or their first use of a file.
+// A rank gives way early only if it blocks on something that the simulator does not see, such as a
+// pipe, a lock or another of its threads.
 namespace shardsim::sim::runtime {
 
 struct JobOptions {

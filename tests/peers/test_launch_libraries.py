@@ -256,6 +256,19 @@ class Cuda(LaunchCase):
         run = self.passes(body, "--ranks-per-host", 2, world=4, backend="nccl")
         self.assertIn("asked for CUDA", str(run["not_covered"]))
 
+    def test_attention_can_be_sharded_by_head(self):
+        body = """
+        from torch.distributed.tensor import Shard, distribute_tensor
+        from torch.nn.functional import scaled_dot_product_attention as attend
+        torch.manual_seed(0)
+        whole = torch.randn(2, 4, 3, 8, device="cuda")
+        heads = distribute_tensor(whole, dist.init_device_mesh("cuda", (world,)), [Shard(1)])
+        out = attend(*[heads.requires_grad_()] * 3, is_causal=True).full_tensor()
+        out.sum().backward()
+        torch.testing.assert_close(out, attend(whole, whole, whole, is_causal=True))
+        """
+        self.passes(body, backend="nccl")
+
     def test_a_global_rank_is_no_device_on_a_second_host(self):
         body = "torch.cuda.set_device(rank)  # here"
         self.passes(body, world=4, backend="nccl")

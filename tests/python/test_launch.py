@@ -3,10 +3,10 @@
 import sys
 import unittest.mock
 
-from command_case import CommandCase
+from small_model import SmallModelCase
 
 
-class WithoutTorch(CommandCase):
+class WithoutTorch(SmallModelCase):
     def setUp(self):
         super().setUp()
         self.write("train.py", "print('mine')")

@@ -40,8 +40,6 @@ def note_request() -> None:
         return
     _current.is_asked_for = True
     frames.expect_a_gpu()
-    # DTensor can shard attention's CUDA kernels and its plain form, but not the CPU's fused one.
-    torch.backends.cuda.enable_flash_sdp(False)
     link.process.notes.add(
         "the script asked for CUDA, and ran on the CPU: CUDA's kernels, memory and streams, and "
         "which device each tensor is on"
@@ -144,6 +142,19 @@ def _type(func: Original, tensor: Tensor, dtype: Any = None, *args: Any, **kwarg
     return func(tensor, dtype.replace(".cuda", "") if isinstance(dtype, str) else dtype, *args)
 
 
+def _attend(func: Original, *args: Any, **kwargs: Any) -> Any:
+    """DTensor can shard attention's plain form and CUDA's kernels, but not the CPU's kernel."""
+    if not _current.is_asked_for or not any(
+        hasattr(x, "placements") for x in (*args, *kwargs.values())
+    ):
+        return func(*args, **kwargs)
+    from torch.distributed.tensor.experimental import implicit_replication
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    with sdpa_kernel(SDPBackend.MATH), implicit_replication():
+        return func(*args, **kwargs)
+
+
 _HANDLERS: dict[Any, Original] = {
     torch.Tensor.to: _to,
     torch.Tensor.cuda: _cuda,
@@ -154,6 +165,7 @@ _HANDLERS: dict[Any, Original] = {
     torch.Tensor.device.__get__: _if_on_device(lambda: _stand_in(_current.index)),
     torch.Tensor.get_device: _if_on_device(lambda: _current.index),
     torch.device: _device,
+    torch.nn.functional.scaled_dot_product_attention: _attend,
     torch._C._nn._parse_to: _parse_to,
 }
 

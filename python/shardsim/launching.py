@@ -23,6 +23,7 @@ from shardsim.results import RunResult, read_run_result
 from shardsim.torch import frames, link
 
 _MOST_RECORDED_NUMBERS = 1 << 20
+_MOST_SEPARATE_ITEMS = 256
 # How far a value may move, as a share of its largest number: 256 roundings of fp32, or 4 of fewer
 # bits. A Python float usually comes from an fp32 tensor, and so has no more precision than that.
 _TOLERANCES = {"float16": 2.0**-9, "bfloat16": 2.0**-6}
@@ -36,6 +37,9 @@ def record(name: str, value: Any, *, atol: float = 0.0) -> None:
     """
     if link.process.rank < 0:
         return
+    # A short list, such as [tokens, loss], holds numbers of unlike sizes.
+    if isinstance(value, list | tuple) and len(value) <= _MOST_SEPARATE_ITEMS:
+        value = dict(enumerate(value))
     if isinstance(value, dict):
         for key, each in value.items():
             record(f"{name}[{key!r}]", each, atol=atol)
@@ -78,6 +82,7 @@ def launch(
     plan_for: str | None = None,
     seed: int | None = None,
     schedules: int | None = None,
+    schedule_seed: int | None = None,
     timeout: int | None = None,
     require: str | Iterable[str] | None = None,
     warnings_as_errors: bool = False,
@@ -97,6 +102,7 @@ def launch(
         plan_for=plan_for,
         seed=seed,
         schedules=schedules,
+        schedule_seed=schedule_seed,
         timeout=timeout,
         require=listed(require) if require else None,
         warnings_as_errors=warnings_as_errors,

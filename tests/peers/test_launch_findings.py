@@ -327,6 +327,9 @@ work = dist.all_gather_into_tensor(out, x, async_op=True)  # here
         self.assertEqual(self.passes(body.format("dist.barrier()"))["warnings"], [])
         (warning,) = self.passes(body.format(""))["warnings"]
         self.assertIn("m.pt and rank 1 reads it", warning["message"])
+        for move in ["os.replace", "__import__('shutil').copy"]:
+            moved = body.replace("1, 'm.pt')", f"1, 'new'); {move}('new', 'm.pt')")
+            self.assertEqual(self.passes(moved.format(""))["warnings"][0]["kind"], "file-race")
 
 
 class Buffers(LaunchCase):

@@ -43,6 +43,8 @@ def check(is_pooled, places, weighted=False, pooling="SUM", top=37):
         out = model(torchrec.KeyedJaggedTensor(keys, ids, weights, lengths)).wait()  # here
         sum(each.values().sum() for each in ([out] if is_pooled else out.values())).backward()
         optimizer.step()
+    with torch.inference_mode():
+        model(torchrec.KeyedJaggedTensor(keys, ids + 0, weights, lengths)).wait()
 fused = plans.row_wise(compute_kernel="fused")
 places = dict(a=fused, b=plans.table_wise(world - 1), c=plans.data_parallel())
 """
@@ -79,6 +81,14 @@ class Replicas(LaunchCase):
         body = DDP.format("") + "{}.sum().backward()\noptimizer.step()  # here"
         self.passes(body.format("model(batch)"), "--require", "replica-agreement")
         self.fails("replica-agreement", '"0.weight" in Dist', body.format("model.module(batch)"))
+
+    def test_ddp_must_agree_at_the_end_but_for_what_follows_training(self):
+        start = DDP.format("") + "model(batch).sum().backward()\n"
+        self.fails("replica-agreement", "when training ends", start + "if rank: optimizer.step()")
+        by_hand = "for p in model.parameters(): p.data -= p.grad * (1 + {})"
+        self.fails("replica-agreement", "when training ends", start + by_hand.format("rank"))
+        self.passes(start + by_hand.format(0), "--require", "replica-agreement")
+        self.passes(start + "optimizer.step()\nif rank: model.module[0].weight.data.zero_()")
 
     def test_buffers_that_differ_are_a_warning(self):
         body = DDP.format("torch.nn.BatchNorm1d(2)") + "model(batch).sum().backward()\n"
@@ -123,7 +133,7 @@ check({}, places)
 
     def test_an_id_beyond_its_table_fails(self):
         body = TABLES + "check(True, dict(a=fused), top=39)"
-        self.fails("unsharded-parity", "which has 37 rows", body)
+        self.fails("unsharded-parity", "which has 37 rows", body, backend="nccl")
 
 
 def mean_of_shares(rank, world, count):
@@ -154,7 +164,7 @@ class Parity(LaunchCase):
         body = "import shardsim\nprint(world)\nshardsim.record('w', {})"
         for value, verdicts in [
             ("torch.ones(3) + 1e-6 * world", ["pass"] * 3),
-            ("dict(a=[1.0, 1 + 1e-4 * (world == 3)])", ["pass", "pass", "fail"]),
+            ("dict(a=[1e6, 1 + 1e-4 * (world == 3)])", ["pass", "pass", "fail"]),
             ("2**62 + (rank == 1)", ["pass", "fail", "fail"]),
         ]:
             self.assertEqual(self.verdicts(body.format(value)), verdicts, value)

@@ -160,6 +160,7 @@ void check_world_parity(std::span<sim::WorldReport> worlds, std::span<const Reco
       finding->message += fmt::format(
           "\nEither side may be the wrong one.{}",
           agreeing.size() > 1 ? " The values agree " + sim::on_ranks(agreeing) + "." : "");
+      if (!has_records) finding->message += " To compare only some, give them to shardsim.record.";
       result.verdict.fail(std::move(*finding));
       result.ok = false;
       // One world alone cannot show it.

@@ -21,7 +21,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from shardsim.protocol import Json
-from shardsim.torch import frames, gpu_modules, link, races, work
+from shardsim.torch import buffers, frames, gpu_modules, link, races, work
 from shardsim.torch.buffers import Tensor
 from shardsim.torch.patches import around, when_imported
 
@@ -143,16 +143,22 @@ def _type(func: Original, tensor: Tensor, dtype: Any = None, *args: Any, **kwarg
 
 
 def _attend(func: Original, *args: Any, **kwargs: Any) -> Any:
-    """DTensor can shard attention's plain form and CUDA's kernels, but not the CPU's kernel."""
-    if not _current.is_asked_for or not any(
-        hasattr(x, "placements") for x in (*args, *kwargs.values())
+    """DTensor can shard CUDA's attention by sample and by head, but has no rule for the CPU's."""
+    layouts = {
+        getattr(each, "placements", None) for each in buffers.tensors_in([*args, *kwargs.values()])
+    }
+    layout = layouts.pop() if len(layouts) == 1 and len(args) >= 3 else None
+    if (
+        not _current.is_asked_for
+        or layout is None
+        or not all(each.is_replicate() or each.is_shard(0) or each.is_shard(1) for each in layout)
     ):
         return func(*args, **kwargs)
-    from torch.distributed.tensor.experimental import implicit_replication
-    from torch.nn.attention import SDPBackend, sdpa_kernel
-
-    with sdpa_kernel(SDPBackend.MATH), implicit_replication():
-        return func(*args, **kwargs)
+    local = func(*(each.to_local() for each in args[:3]), *args[3:], **kwargs).contiguous()
+    whole = torch.empty(*args[0].shape[:-1], local.shape[-1], device="meta")
+    return type(args[0]).from_local(
+        local, args[0].device_mesh, layout, shape=whole.shape, stride=whole.stride()
+    )
 
 
 _HANDLERS: dict[Any, Original] = {

@@ -29,7 +29,11 @@ def _await_turn(file: object) -> None:
 
 def _in_turn(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     _await_turn(args[0] if args else None)
-    return original(*args, **kwargs)
+    result = original(*args, **kwargs)
+    is_move = original.__name__ in ("rename", "replace") and len(args) > 1
+    if is_move and frames.caller_is_users(through=("/pathlib", "/shutil")):
+        _note(args[1], writes=True)
+    return result
 
 
 def _note(file: object, writes: bool) -> None:
@@ -49,7 +53,7 @@ def _open(
     opened = original(file, mode, *args, **kwargs)
     # Libraries that share files between ranks, such as caches, have locks of their own.
     if "a" not in mode and frames.caller_is_users(
-        through=("/pathlib", "/numpy/", "/serialization")
+        through=("/pathlib", "/numpy/", "/serialization", "/shutil")
     ):
         _note(file, writes="r" not in mode)
     return opened

@@ -159,7 +159,7 @@ def stop_for(error: BaseException) -> Json:
     asserted = place["text"].partition(": ")[2] if isinstance(error, AssertionError) else ""
     is_about_a_gpu = re.search("|".join(_gpu_words), f"{summary} {asserted.splitlines()[:1]}", re.I)
     if is_about_a_gpu and not isinstance(error, OSError | LookupError | NameError):
-        message = f"needed a GPU, and ranks compute on the CPU ({summary})"
+        message = f"needed a GPU, and ranks compute on the CPU ({summary.partition('. ')[0]})"
         return stop | {"unchecked": "needs-gpu", "message": message}
     return stop
 

@@ -34,6 +34,6 @@ def run(folder: str) -> None:
     ]
     value = function(*(rank, world)[: max(len(required) - len(arguments), 0)], *arguments)
     if rank == 0 and not link.process.records:
-        with contextlib.suppress(TypeError):
+        with contextlib.suppress(TypeError):  # It need not be made of numbers.
             shardsim.record("rank 0's return value", value)
     Path(folder, f"value-{world}-{rank}.pickle").write_bytes(cloudpickle.dumps(value))

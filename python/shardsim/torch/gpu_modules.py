@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
 
 from shardsim.torch.buffers import Tensor
 from shardsim.torch.patches import around, when_imported
@@ -76,10 +77,19 @@ def install(is_cuda_script: Callable[[], bool]) -> None:
             return _look_up_sequences(tables, indices, offsets)
         return original(tables, indices, offsets, *args, **kwargs)
 
-    when_imported(
-        "fbgemm_gpu.split_table_batched_embeddings_ops_training",
-        lambda fbgemm: around(fbgemm.DenseTableBatchedEmbeddingBagsCodegen, "forward", look_up),
-    )
+    def infer(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Tensor:
+        """FBGEMM's fused kernel has no CPU form under inference_mode, but has under no_grad."""
+        if not (torch.is_inference_mode_enabled() and is_cuda_script()):
+            return original(*args, **kwargs)
+        with torch.inference_mode(False), torch.no_grad():
+            args, kwargs = tree_map_only(torch.Tensor, torch.clone, (args, kwargs))
+            return original(*args, **kwargs)
+
+    def patch_tables(fbgemm: Any) -> None:
+        around(fbgemm.DenseTableBatchedEmbeddingBagsCodegen, "forward", look_up)
+        around(fbgemm.SplitTableBatchedEmbeddingBagsCodegen, "forward", infer)
+
+    when_imported("fbgemm_gpu.split_table_batched_embeddings_ops_training", patch_tables)
     around(torch.nn.SyncBatchNorm, "forward", forward)
     around(
         torch.nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle", check_device

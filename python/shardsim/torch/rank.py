@@ -33,6 +33,7 @@ from shardsim.torch.patches import around
 Original = Callable[..., Any]
 
 DUMP_SIGNAL = signal.SIGRTMIN + 7
+_WATCHER = races.Watcher()  # torch 2.10 frees a popped mode too early if nothing else holds it.
 _spawn_count = 0
 
 
@@ -155,7 +156,7 @@ def _flush_open_files() -> None:
 @contextlib.contextmanager
 def _observed() -> Iterator[None]:
     # Pushed directly, the watcher sets none of the flags by which PyTorch tells that it is traced.
-    torch._C._push_on_torch_dispatch_stack(races.Watcher())
+    torch._C._push_on_torch_dispatch_stack(_WATCHER)
     try:
         with cuda.Mapper():
             yield

@@ -24,8 +24,13 @@ from shardsim.torch.patches import around, when_imported
 
 Original = Callable[..., Any]
 
+_DDP_REMEDY = (
+    "The ranks' updates differ, as after no_sync, a call of the inner module, a skipped step, or a "
+    "rate or a clip that depends on the rank."
+)
+
 _occasions: Counter[str] = Counter()
-_wrappers: weakref.WeakSet[Any] = weakref.WeakSet()
+_replicas: weakref.WeakKeyDictionary[Any, "_Replica"] = weakref.WeakKeyDictionary()
 _modules_with_buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _steps_under_way: list[Any] = []
 
@@ -37,7 +42,7 @@ def _claim(
     if len(members) > 1 and values and link.process.rank >= 0:
         key = f"{check} {words.get('warning', '')} {occasion} {sorted(members)}"
         claim = {"check": check, "key": key, "size": len(members), "values": values}
-        link.process.claims.append(claim | words | {"place": frames.here()})
+        link.process.claims.append(claim | {"place": frames.here()} | words)
 
 
 def _next(occasion: str) -> str:
@@ -189,9 +194,67 @@ def _save(original: Original, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
+class _Replica:
+    """A module in DistributedDataParallel. It must not keep the wrapper, whose hooks would stay."""
+
+    def __init__(self, wrapper: Any) -> None:
+        self._module, self._group = wrapper.module, wrapper.process_group
+        self._ignored, self._place = wrapper.parameters_to_ignore, frames.here()
+        self._name = _next(f"replica {self._group.identity['key']}")
+        self._stepped: Json = {}  # As of the steps since the latest training batch.
+        self._is_compared_at_end = False
+        self.may_differ = False
+        link.process.at_end.append(self._claim_at_end)
+
+    def _summaries(self, named: Iterable[tuple[str, Tensor]]) -> Json:
+        return {
+            f'"{name}" in DistributedDataParallel': _summary(tensor)
+            for name, tensor in named
+            if name not in self._ignored and _has_values(tensor)
+        }
+
+    def _claim(self, occasion: str, when: str, values: Json, **words: object) -> None:
+        named = {f"{name}, {when}": text for name, text in values.items() if not self.may_differ}
+        _claim("replica-agreement", occasion, self._group.identity["members"], named, **words)
+
+    def note_batch(self, wrapper: Any) -> None:
+        hooks = getattr(wrapper, "_comm_hooks", ())
+        self.may_differ |= any("post_localSGD" in str(hook) for hook, _ in hooks)
+        # Join copies the last rank's model to the others, which took fewer steps.
+        self._stepped, self._is_compared_at_end = {}, not wrapper._join_config.enable
+
+    def note_step(self, stepped: set[int], is_local: bool) -> None:
+        named = self._module.named_parameters()
+        values = self._summaries(each for each in named if storages_of(each[1:]) & stepped)
+        if not values:
+            return
+        self.may_differ |= is_local
+        self._stepped |= values
+        occasion = _next_in(self._group, f"step {next(iter(values))}")
+        self._claim(occasion, "after a step", values, remedy=_DDP_REMEDY)
+        remedy = "Each rank updates its own buffers, and a checkpoint keeps one rank's."
+        values = self._summaries(self._module.named_buffers())
+        self._claim(occasion, "after a step", values, remedy=remedy, warning="buffers-differ")
+
+    def _claim_at_end(self) -> None:
+        """For a step that a rank skipped or made by hand. What follows a step is the rank's own."""
+        if self._is_compared_at_end:
+            values = self._stepped or self._summaries(self._module.named_parameters())
+            self._claim(
+                self._name, "when training ends", values, remedy=_DDP_REMEDY, place=self._place
+            )
+
+
 def _wrap_in_ddp(original: Original, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
     original(wrapper, *args, **kwargs)
-    _wrappers.add(wrapper)
+    if hasattr(wrapper.process_group, "identity"):
+        _replicas[wrapper] = _Replica(wrapper)
+
+
+def _before_batch(original: Original, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if torch.is_grad_enabled() and wrapper.training and wrapper in _replicas:
+        _replicas[wrapper].note_batch(wrapper)
+    return original(wrapper, *args, **kwargs)
 
 
 def _before_step(optimizer: Any, args: object, kwargs: object) -> None:
@@ -201,12 +264,12 @@ def _before_step(optimizer: Any, args: object, kwargs: object) -> None:
 def _after_step(optimizer: Any, args: object, kwargs: object) -> None:
     # One that wraps another, as ZeRO's does, makes the replicas agree only as its own step ends.
     del _steps_under_way[_steps_under_way.index(optimizer) :]
-    if _steps_under_way or link.process.rank < 0 or "LocalSGD" in type(optimizer).__name__:
+    if _steps_under_way or link.process.rank < 0:
         return
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
     stepped = storages_of(parameters)
-    for wrapper in list(_wrappers):
-        _claim_ddp(wrapper, stepped)
+    for replica in list(_replicas.values()):
+        replica.note_step(stepped, is_local="LocalSGD" in type(optimizer).__name__)
     replicated = {
         f"parameter {number} of {type(optimizer).__name__}, after its step": each
         for number, each in enumerate(parameters)
@@ -214,31 +277,6 @@ def _after_step(optimizer: Any, args: object, kwargs: object) -> None:
     }
     if replicated:
         _claim_dtensors(_next(f"step {frames.here()['text']}"), replicated, checks_replicas=True)
-
-
-def _claim_ddp(wrapper: Any, stepped: set[int]) -> None:
-    def summaries(named: Iterable[tuple[str, Tensor]], wanted: Callable[[Tensor], object]) -> Json:
-        return {
-            f'"{name}" in DistributedDataParallel, after a step': _summary(tensor)
-            for name, tensor in named
-            if name not in wrapper.parameters_to_ignore and _has_values(tensor) and wanted(tensor)
-        }
-
-    if any("post_localSGD" in hook.__name__ for hook, _ in getattr(wrapper, "_comm_hooks", ())):
-        return
-    values = summaries(wrapper.module.named_parameters(), lambda p: storages_of([p]) & stepped)
-    if not values:
-        return
-    remedy = (
-        "The ranks' gradients or optimizers differ, as after no_sync, a call of the inner module, "
-        "or a rate or a clip that depends on the rank."
-    )
-    occasion = _next_in(wrapper.process_group, f"step {next(iter(values))}")
-    members = wrapper.process_group.identity["members"]
-    _claim("replica-agreement", occasion, members, values, remedy=remedy)
-    values = summaries(wrapper.module.named_buffers(), lambda buffer: True)
-    remedy = "Each rank updates its own buffers, and a checkpoint keeps one rank's."
-    _claim("replica-agreement", occasion, members, values, remedy=remedy, warning="buffers-differ")
 
 
 def _note_buffer(module: Any, name: str, buffer: Tensor) -> None:
@@ -252,6 +290,7 @@ def _watch_dtensors(module: ModuleType) -> None:
 
 def install() -> None:
     around(torch.nn.parallel.DistributedDataParallel, "__init__", _wrap_in_ddp)
+    around(torch.nn.parallel.DistributedDataParallel, "_pre_forward", _before_batch)
     optimizers.register_optimizer_step_pre_hook(_before_step)
     optimizers.register_optimizer_step_post_hook(_after_step)
     torch.nn.modules.module.register_module_buffer_registration_hook(_note_buffer)

@@ -210,7 +210,7 @@ class Server:
             return {"unchecked": "unsupported-call", "message": message}
         message = f"exited with status {code}"
         if code < 0:
-            message = f"was ended by signal {-code} ({signal.strsignal(-code)})"
+            message = f"died of signal {-code} ({signal.strsignal(-code)})"
         dump = _read(self._file(pid, "stack")).decode().rpartition("Fatal Python error")[2]
         return {
             "check": "rank-error",

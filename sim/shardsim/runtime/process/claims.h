@@ -19,7 +19,7 @@ class Claims {
   void add_file_accesses(const Json& accesses, Rank rank);
 
   /// Compares what is left, and adds the first finding of each check and warning of each kind.
-  void close(JobReport& report);
+  void close(JobReport& job);
 
  private:
   struct Claim {

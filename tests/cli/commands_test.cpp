@@ -219,12 +219,12 @@ TEST(CommandLine, lost_output_is_an_error) {
 }
 
 sim::RunResult passing_result(std::uint64_t seed) {
-  return {
-      .schedule_seed = seed,
-      .schedule_fingerprint = seed % 3,
-      .verdict = {.checks = std::vector<sim::CheckResult>(
-                      sim::kCheckNames.size(), {.status = sim::CheckStatus::Pass, .compared = 1})},
-      .ok = true};
+  sim::RunResult result{.schedule_seed = seed, .schedule_fingerprint = seed % 3, .ok = true};
+  for (const std::string_view name : sim::kCheckNames) {
+    result.verdict.checks.push_back(
+        {.name = std::string(name), .status = sim::CheckStatus::Pass, .compared = 1});
+  }
+  return result;
 }
 
 TEST(Schedules, stop_at_the_first_that_fails) {

@@ -1,11 +1,13 @@
 """The checks on sizes, replicas and values under launch, and its Python API."""
 
 import os
+import subprocess
+import sys
 import unittest.mock
 
 import torch
 import torch.distributed as dist
-from launch_case import LaunchCase
+from launch_case import ROOT, LaunchCase
 
 import shardsim
 
@@ -111,10 +113,9 @@ check(True, dict(a=fused), pooling="MEAN")
 check(True, dict(b=places["b"], c=places["c"]), pooling="MEAN")
 check(False, places)
 """
-        run = self.passes(
-            TABLES + body, "--require", "unsharded-parity", world="1,3", backend="nccl"
-        )
-        self.assertIn("its gradients and updates", str(run["not_covered"]))
+        checks = "unsharded-parity,reference-update"
+        run = self.passes(TABLES + body, "--require", checks, world="1,3", backend="nccl")
+        self.assertIn('not fused, such as "b"', str(run["not_covered"]))
 
     def test_a_wrong_row_fails_however_small_the_error(self):
         body = """
@@ -130,6 +131,10 @@ check({}, places)
                 TABLES + body.format(is_pooled),
                 backend="nccl",
             )
+
+    def test_weights_that_only_the_sharded_module_applies_fail(self):
+        body = TABLES.replace("if weighted else None", "") + "check(True, dict(a=fused))"
+        self.fails("unsharded-parity", "is_weighted=False", body, backend="nccl")
 
     def test_an_id_beyond_its_table_fails(self):
         body = TABLES + "check(True, dict(a=fused), top=39)"
@@ -184,3 +189,16 @@ class Parity(LaunchCase):
         self.write("print(sys.argv[1:])")
         result = shardsim.launch(self.folder / "train.py", world=1, args=["--steps", 3])
         self.assertEqual(result.runs[0].output, "['--steps', '3']\n")
+
+    def test_the_property_tests_of_the_example_pass_and_shrink(self):
+        words = [sys.executable, "-B", "-m", "pytest", "-p", "no:cacheprovider", "--runxfail"]
+        done = subprocess.run(
+            [*words, ROOT / "examples/test_rank_counts.py"],
+            cwd=self.folder,
+            env=os.environ | {"CASES": "10", "SHARDSIM_PYTHON": "", "TMPDIR": str(self.folder)},
+            capture_output=True,
+            text=True,
+            check=False,
+        )
+        for part in ["1 failed, 1 passed", "global-size-agreement", "world=2,"]:
+            self.assertIn(part, done.stdout)

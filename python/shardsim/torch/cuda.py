@@ -35,6 +35,10 @@ _indexes: dict[int, int | None] = {}  # By the stand-in's id.
 _current = SimpleNamespace(index=0, is_asked_for=False)
 
 
+def is_asked_for() -> bool:
+    return bool(_current.is_asked_for)
+
+
 def note_request() -> None:
     if _current.is_asked_for:
         return
@@ -358,7 +362,7 @@ def install() -> None:
     around(torch.random, "fork_rng", _changing(devices=_giving([]), device_type=_giving("cuda")))
     torch.Tensor.record_stream = _giving(None)
     torch.cpu.Stream.device = _Stream.device = torch.device("cpu")
-    gpu_modules.install(lambda: _current.is_asked_for)
+    gpu_modules.install(is_asked_for)
     around(torch.cuda.nvtx, "range_push", _giving(0))
     around(torch.cuda.nvtx, "range_pop", _giving(0))
     around(torch.distributed.DeviceMesh, "__init__", _changing(device_type=_on_cpu))

@@ -1,34 +1,34 @@
 """unsharded-parity for TorchRec's collections: a lookup gives what the whole tables would.
 
 The reference reads the rows that the state dict shows just before the lookup, and pools them in
-double precision. Ranks pass ids and rows through files in the run's folder. TorchRec's own
-all-to-alls order each write before its reads, so watching adds no collective. Gradients and fused
-updates are not compared, except that a replicated table must have an optimizer.
+double precision. updates.py compares a fused table's training; a replicated table must only have
+an optimizer.
 """
 
 import inspect
-import pickle
+import itertools
 import sys
 import zlib
 from collections import Counter
 from collections.abc import Callable
-from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from shardsim.protocol import Json
-from shardsim.torch import buffers, frames, link, replicas
+from shardsim.torch import buffers, frames, link, replicas, updates
 from shardsim.torch.buffers import Tensor
+from shardsim.torch.lookups import MEAN_EPSILON, ROUNDING, SMALLEST, Bags, Lookup, NotComparable
 from shardsim.torch.patches import around, when_imported
 
 Original = Callable[..., Any]
 
-_ROUNDING = 2.0**-24
-_SMALLEST = 2.0**-126
-_MEAN_EPSILON = 1e-6  # TorchRec adds it to the length by which it divides a row-wise mean.
 _EARLY_LOOKUPS = 8  # Later ones are compared if their number is a power of two.
+_STRAY_WEIGHTS = (
+    " The batch has weights, which a sharded module applies even with is_weighted=False."
+)
+_FUSED_KERNELS = ("fused", "fused_uvm", "fused_uvm_caching")
 _WATCHED = {
     "ShardedEmbeddingBagCollection": "embedding_bags",
     "ShardedEmbeddingCollection": "embeddings",
@@ -37,19 +37,6 @@ _WATCHED = {
 _watches: dict[int, "Watch"] = {}  # By the module's id. A watch keeps its module alive.
 _module_counts: Counter[str] = Counter()
 _optimized_storages: set[int] = set()
-
-
-class NotComparable(Exception):
-    """Its text completes "its outputs were not compared, as"."""
-
-
-def _wrapped(value: Any) -> Any:
-    """Arrays pickle many times as fast as tensors."""
-    if isinstance(value, dict):
-        return {key: _wrapped(each) for key, each in value.items()}
-    if isinstance(value, list | tuple):
-        return [_wrapped(each) for each in value]
-    return value.numpy() if isinstance(value, torch.Tensor) else value
 
 
 class Watch:
@@ -63,31 +50,21 @@ class Watch:
         self.title += " and more" * (len(self.configs) > 3)
         self.place, self.fused_params = frames.here(), given.get("fused_params") or {}
         self.lookup_count = self.compared_count = 0
-        self.gap, self._lookup_place = "", self.place
+        self.gap, self._lookup_place, self._has_stray_weights = "", self.place, False
         self.untrained: dict[str, int | None] = {}  # The checksums of replicated tables.
         key = self.group.identity["key"]
         _module_counts[key] += 1
         self._name = f"lookup-{zlib.crc32(key.encode())}-{_module_counts[key]}"
+        tables = getattr(given["module"], _WATCHED[type(module).__name__])
+        self._kernels = {n: plan.compute_kernel for n, plan in module.module_sharding_plan.items()}
+        fused = {n: tables[n].weight for n, kind in self._kernels.items() if kind in _FUSED_KERNELS}
+        self.updates = updates.Updates(self.configs, fused, self.fused_params)
 
     def _tables(self) -> Json:
         state, prefix = self.module.state_dict(), _WATCHED[type(self.module).__name__]
         return {config.name: state[f"{prefix}.{config.name}.weight"] for config in self.configs}
 
-    def _path(self, number: int, kind: str, member: int) -> Path:
-        return Path(link.process.settings["folder"], f"{self._name}-{number}-{kind}-{member}")
-
-    def _publish(self, number: int, kind: str, value: object) -> None:
-        self._path(number, kind, self.group.rank()).write_bytes(pickle.dumps(_wrapped(value)))
-
-    def _gather(self, number: int, kind: str) -> list[Any]:
-        try:
-            paths = [self._path(number, kind, member) for member in range(self.group.size())]
-            return [pickle.loads(path.read_bytes()) for path in paths]
-        except FileNotFoundError:
-            raise NotComparable("the ranks did not all take part in a lookup") from None
-
-    def start(self, features: Any) -> Json:
-        """A rank's bags: the lengths, the ids and the weights, by feature."""
+    def start(self, features: Any) -> Lookup:
         if type(features).__name__ != "KeyedJaggedTensor" or features.variable_stride_per_key():
             raise NotComparable("its input has variable batches, or is no KeyedJaggedTensor")
         lengths = features.lengths().long().view(len(features.keys()), features.stride())
@@ -96,6 +73,7 @@ class Watch:
         if self.is_pooled and self.module._is_weighted and weights is not None:
             weights = weights.detach().double()
         else:
+            self._has_stray_weights = self.is_pooled and weights is not None
             weights = torch.ones(len(ids), dtype=torch.float64)
         if (
             sum(counts) != len(ids)
@@ -107,48 +85,62 @@ class Watch:
         bags = dict(zip(features.keys(), parts, strict=True))
         if any(name not in bags for config in self.configs for name in config.feature_names):
             raise NotComparable("its input lacks a feature")
-        wanted = {c.name: torch.cat([bags[f][1] for f in c.feature_names]) for c in self.configs}
-        self._publish(self.lookup_count, "ids", wanted)
-        return {"number": self.lookup_count, "bags": bags, "wanted": wanted}
+        uses = Counter(name for config in self.configs for name in config.feature_names)
+        by_table = {
+            c.name: {f if uses[f] == 1 else f"{f}@{c.name}": bags[f] for f in c.feature_names}
+            for c in self.configs
+        }
+        lookup = Lookup(self._name, self.lookup_count, self.group, self.is_pooled, by_table)
+        lookup.publish("ids", {name: lookup.ids_of(name) for name in by_table})
+        return lookup
 
-    def read_rows(self, lookup: Json) -> None:
+    def read_rows(self, lookup: Lookup) -> None:
         """Of each shard here: the ids that any rank wants, its first column, and their rows."""
-        tables = self._tables()
-        sharded = {name: table for name, table in tables.items() if hasattr(table, "local_shards")}
-        wanted = self._gather(lookup["number"], "ids") if sharded else []
         # An output is lazy, and may be compared at a line that only uses it.
-        lookup["replicated"], lookup["place"], blocks = {}, frames.here(), []
+        lookup.place, tables, blocks = frames.here(), self._tables(), []
+        sharded = {name: table for name, table in tables.items() if hasattr(table, "local_shards")}
+        wanted = lookup.gather("ids") if sharded else []
         for name, table in tables.items():
             if name not in sharded:
-                ids = lookup["wanted"][name].unique()
+                ids = lookup.ids_of(name).unique()
                 ids = ids[(ids >= 0) & (ids < len(table))]
-                lookup["replicated"][name] = (ids, 0, table[ids].float())
+                lookup.replicated[name] = (ids, 0, table[ids].float())
                 continue
             for shard in table.local_shards():
                 (first, column), rows = shard.metadata.shard_offsets, shard.tensor
-                ids = torch.cat([torch.from_numpy(each[name]) for each in wanted]).unique()
+                ids = torch.cat([each[name] for each in wanted]).unique()
                 ids = ids[(ids >= first) & (ids < first + len(rows))]
                 blocks.append((name, ids, column, rows[ids - first].float()))
-        lookup["has_shards"] = bool(sharded)
-        self._publish(lookup["number"], "rows", blocks)
+        lookup.publish("rows", blocks)
+        lookup.has_rows = True
 
-    def compare(self, lookup: Json, output: Any) -> None:
-        blocks: dict[str, list[Any]] = {name: [each] for name, each in lookup["replicated"].items()}
-        for member in self._gather(lookup["number"], "rows") if lookup["has_shards"] else []:
-            for name, ids, column, rows in member:
-                block = (torch.from_numpy(ids), column, torch.from_numpy(rows))
+    def compare(self, lookup: Lookup, output: Any) -> None:
+        blocks: dict[str, list[Any]] = {name: [each] for name, each in lookup.replicated.items()}
+        for member in lookup.gather("rows") if len(blocks) < len(self.configs) else []:
+            for name, *block in member:
                 blocks.setdefault(name, []).append(block)
-        self._lookup_place = lookup["place"]
-        uses = Counter(name for config in self.configs for name in config.feature_names)
+        self._lookup_place = lookup.place
         for config in self.configs:
-            for feature in config.feature_names:
-                key = feature if uses[feature] == 1 else f"{feature}@{config.name}"
+            for key, bags in lookup.bags[config.name].items():
                 own = output[key] if self.is_pooled else output[key].values()
-                subject = f'table "{config.name}", feature "{feature}", lookup {lookup["number"]}'
-                self._compare(subject, config, lookup["bags"][feature], blocks[config.name], own)
+                feature = key.removesuffix(f"@{config.name}")
+                subject = f'table "{config.name}", feature "{feature}", lookup {lookup.number}'
+                self._compare(subject, config, bags, blocks[config.name], own)
         self.compared_count += 1
 
-    def _compare(self, subject: str, config: Any, bags: Any, blocks: Any, output: Tensor) -> None:
+    def watch_gradients(self, lookup: Lookup, output: Any) -> None:
+        if self.is_pooled:
+            ends = itertools.pairwise(itertools.accumulate(output.length_per_key(), initial=0))
+            columns = dict(zip(output.keys(), itertools.starmap(slice, ends), strict=True))
+            tensors = [(output.values(), columns)]
+        else:
+            tensors = [(each.values(), {key: slice(None)}) for key, each in output.items()]
+        for values, columns in tensors:
+            if values.grad_fn is not None:
+                values.register_hook(self.note_gradient)
+                self.updates.watch_gradient(lookup, values, columns)
+
+    def _compare(self, subject: str, config: Any, bags: Bags, blocks: Any, output: Tensor) -> None:
         lengths, ids, weights = bags
         if output.dtype != torch.float32:
             raise NotComparable(f"they are {buffers.name_of(output.dtype)}")
@@ -171,9 +163,9 @@ class Watch:
             expected = zeros.index_add(0, bag, terms) / divisor
             # In any order, n terms take n - 1 roundings, and a weight and a mean up to three more.
             error = zeros.index_add(0, bag, terms.abs()) / divisor * (lengths[:, None] + 3)
-            error = error * _ROUNDING + _SMALLEST * (lengths[:, None] > 0)
+            error = error * ROUNDING + SMALLEST * (lengths[:, None] > 0)
             if config.pooling.name == "MEAN":
-                error += expected.abs() * _MEAN_EPSILON / divisor
+                error += expected.abs() * MEAN_EPSILON / divisor
         if output.shape != expected.shape:
             shapes = (
                 f"{list(output.shape)}, where the unsharded module gives {list(expected.shape)}"
@@ -191,7 +183,7 @@ class Watch:
             self._find(
                 f"got {output[at]:.9g} for {subject}, {'sample' if self.is_pooled else 'id'} "
                 f"{row}, column {column}, where the unsharded module gives {expected[at]:.9g}. "
-                f"The plan has {plan}.",
+                f"The plan has {plan}." + _STRAY_WEIGHTS * self._has_stray_weights,
             )
 
     def _find(self, problem: str) -> None:
@@ -218,14 +210,17 @@ class Watch:
         }
 
     def finish(self) -> None:
-        covered = "its gradients and updates, and its later lookups but for a few"
-        if self.lookup_count <= _EARLY_LOOKUPS:
-            covered = "its gradients and updates"
+        gaps = []
         if self.gap or not self.compared_count:
-            covered += f"; its outputs, as {self.gap or 'it looked nothing up'}"
-        else:
-            covered += " (its outputs were compared)"
-        link.process.notes.add(f"of {self.title}: {covered}")
+            gaps.append(f"its outputs, as {self.gap or 'it looked nothing up'}")
+        if reason := self.updates.gap or self.gap:
+            gaps.append(f"its updates, as {reason}")
+        if others := [name for name, kind in self._kernels.items() if kind not in _FUSED_KERNELS]:
+            gaps.append(f'the updates of tables that are not fused, such as "{others[0]}"')
+        if self.lookup_count > _EARLY_LOOKUPS:
+            gaps.append(f"most lookups after the first {_EARLY_LOOKUPS}")
+        gaps.append("the updates of rows beyond a sample")
+        link.process.notes.add(f"of {self.title}: {'; '.join(gaps)}")
         with buffers.unobserved():
             now = self._replicated_checksums() if self.untrained else {}
         for name in (name for name in now if now[name] == self.untrained.get(name)):
@@ -291,15 +286,14 @@ def _look_up(original: Original, module: Any, /, ctx: Any, *args: Any, **kwargs:
     _attempt(watch, watch.read_rows, lookup)
 
     def on_output(output: Any) -> Any:
-        if "has_shards" in lookup:
+        if lookup.has_rows:
+            lookup.has_rows = False
             _attempt(watch, watch.compare, lookup, output)
-            del lookup["has_shards"]
-        for each in [output] if watch.is_pooled else output.values():
-            if each.values().requires_grad:
-                each.values().register_hook(watch.note_gradient)
+        watch.watch_gradients(lookup, output)
         return output
 
-    awaitable = original(module, ctx, *args, **kwargs)
+    with watch.updates.watching_kernels(lookup):
+        awaitable = original(module, ctx, *args, **kwargs)
     awaitable.callbacks.append(on_output)
     return awaitable
 
@@ -332,6 +326,7 @@ def _watch_collections(module: ModuleType) -> None:
 
 
 def install() -> None:
+    updates.install()
     around(torch.optim.Optimizer, "add_param_group", _add_param_group)
     when_imported("torchrec.distributed.embeddingbag", _watch_collections)
     when_imported("torchrec.distributed.embedding", _watch_collections)

@@ -94,8 +94,8 @@ def ask(kind: str, request: Json, payload: Sequence[bytes] = ()) -> tuple[Json, 
     header = {"type": kind, "rank": process.rank} | request
     if process.claims and kind != "turn":
         header["claims"], process.claims = process.claims, []
-    header["is_main"] = threading.get_ident() == process.thread
-    if header["is_main"]:
+    is_main = header["is_main"] = threading.get_ident() == process.thread
+    if is_main:
         process.may_be_ahead = False  # Finding the place reads source files, which no rank writes.
     if "place" not in header:
         header["place"] = frames.here()
@@ -113,7 +113,7 @@ def ask(kind: str, request: Json, payload: Sequence[bytes] = ()) -> tuple[Json, 
         text_size, payload_size = _SIZES.unpack(_receive(connection, _SIZES.size))
         reply: Json = json.loads(bytes(_receive(connection, text_size)))
         data = _receive(connection, payload_size)
-        process.may_be_ahead |= header["is_main"] and kind != "turn"
+        process.may_be_ahead |= is_main and kind != "turn"
         return reply, data
     except ConnectionError:
         exit_at_once(1)  # The simulator has gone.

@@ -7,8 +7,12 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <stdexcept>
 
 #include "shardsim/checks/checks.h"
+#include "shardsim/core/names.h"
+#include "shardsim/os/file_system.h"
+#include "shardsim/runtime/process/call.h"
 
 namespace shardsim::sim::checks {
 namespace {
@@ -46,7 +50,75 @@ void verify_changed_rows(const Site& site, const oracle::ShardPrediction& predic
   results.count_changed_weights(site.table, changed_count);
 }
 
+OptimizerConfig read_optimizer(const Json& json) {
+  const auto type = parse_name<OptimizerType>(json.at("type").get<std::string>());
+  const auto mode = parse_name<WeightDecayMode>(json.at("weight_decay_mode").get<std::string>());
+  if (!type || !mode) throw std::logic_error("a rank reported an unknown optimizer");
+  return {.type = *type,
+          .learning_rate = json.at("learning_rate"),
+          .eps = json.at("eps"),
+          .weight_decay = json.at("weight_decay"),
+          .weight_decay_mode = *mode,
+          .max_norm = json.at("max_norm")};
+}
+
+/// Empty unless the file has exactly this many.
+std::vector<double> read_numbers(const std::string& path, std::int64_t count) {
+  std::vector<double> numbers(count);
+  const std::span bytes(reinterpret_cast<char*>(numbers.data()), count * sizeof(double));
+  const auto file = local_file_system().open(path);
+  if (!file || file->size() != count_of(bytes) || !file->read(0, bytes)) numbers.clear();
+  return numbers;
+}
+
 }  // namespace
+
+std::optional<runtime::JobFinding> check_reported_update(const runtime::ReportedUpdate& update,
+                                                         std::int64_t& count) {
+  const Json& json = update.description;
+  const OptimizerConfig config = read_optimizer(json.at("optimizer"));
+  const std::int64_t width = json.at("width");
+  const std::int64_t size = oracle::row_shape(config.type, width).size();
+  const std::vector<std::int64_t> rows = json.at("rows");
+  const auto finding = [&](const std::string& problem) {
+    const std::string remedy = json.at("remedy");
+    return runtime::JobFinding{
+        std::string(name_of_check(Check::ReferenceUpdate)),
+        fmt::format("{}: rank {} {}{}{}{}", json.at("subject").get<std::string>(),
+                    update.place.rank, problem, remedy.empty() ? "" : "\n", remedy,
+                    runtime::describe_places({&update.place, 1})),
+        {update.place}};
+  };
+  // A row has its gradient's lower and upper bounds, then its values before and after the step.
+  const std::int64_t stride = 2 * (width + size);
+  const std::vector<double> numbers = read_numbers(json.at("path"), count_of(rows) * stride);
+  if (numbers.empty()) return finding("keeps another state than that of the configured optimizer");
+  const oracle::OptimizerStep step(config, 1);
+  std::vector<oracle::Interval> gradient(width);
+  std::vector<oracle::Interval> expected(size);
+  for (std::int64_t place = 0; place < count_of(rows); ++place) {
+    const double* bounds = &numbers[place * stride];
+    const double* before = bounds + 2 * width;
+    const double* after = before + size;
+    if (!std::all_of(bounds, after, [](double x) { return oracle::Interval(x, x).is_finite(); }))
+      continue;
+    for (std::int64_t i = 0; i < width; ++i) gradient[i] = {bounds[i], bounds[width + i]};
+    for (std::int64_t i = 0; i < size; ++i) expected[i] = {before[i], before[i]};
+    step.apply(gradient, expected);
+    for (std::int64_t i = 0; i < size; ++i) {
+      if (!expected[i].is_finite()) continue;
+      if (i < width && !expected[i].contains(before[i])) ++count;
+      if (expected[i].contains(after[i])) continue;
+      return finding(fmt::format(
+          "takes the {} of row {}, column {} from {} to {}, but {} at a rate of {} gives {}",
+          i < width ? "weight" : "optimizer's state", rows[place],
+          json.at("first_column").get<std::int64_t>() + i % width, static_cast<float>(before[i]),
+          static_cast<float>(after[i]), name_of(config.type), config.learning_rate,
+          describe(expected[i])));
+    }
+  }
+  return std::nullopt;
+}
 
 std::optional<RowDifference> check_updated_rows(const Site& site, const oracle::TableModel& model,
                                                 const oracle::ShardPrediction& prediction,

@@ -9,6 +9,7 @@
 #include <algorithm>
 
 #include "shardsim/checks/check_results.h"
+#include "shardsim/checks/checks.h"
 #include "shardsim/core/error.h"
 #include "shardsim/runtime/process/job.h"
 #include "shardsim/runtime/simt/emulated_gpu.h"
@@ -48,6 +49,8 @@ Check check_broken_by(const RuntimeFailure& failure, RankCode code) {
   return code == RankCode::User ? Check::RankError : check_broken_by_error(failure.error);
 }
 
+constexpr std::string_view kUnshardedParity = "unsharded-parity";
+
 struct JobCheck {
   std::string_view name;
   std::string_view skip_reason;
@@ -62,8 +65,8 @@ constexpr std::array<JobCheck, 11> kJobChecks = {{
     {name_of_check(Check::GlobalSizeAgreement), "no sharded tensor was compared across ranks"},
     {name_of_check(Check::ExactCover), "no sharded tensor was seen"},
     {name_of_check(Check::ReplicaAgreement), "no replicas were compared"},
-    {name_of_check(Check::ReferenceUpdate), "launch finds only a table that never trains"},
-    {"unsharded-parity", "no sharded lookup was compared"},
+    {name_of_check(Check::ReferenceUpdate), "no fused update that changes a weight was compared"},
+    {kUnshardedParity, "no sharded lookup was compared"},
     {kWorldParity, "it needs --parity"},
 }};
 
@@ -77,7 +80,7 @@ void add_job_gaps(const runtime::JobReport& job, Verdict& verdict) {
          "check. The script may have ended early, or have started its ranks as other programs."});
   }
   verdict.not_covered.push_back(
-      {"values", "whether the script's own arithmetic and its gradients are right"});
+      {"values", "whether the script's own arithmetic and its dense gradients are right"});
   for (const std::string& note : job.not_covered) verdict.not_covered.push_back({"script", note});
 }
 
@@ -118,6 +121,17 @@ Verdict judge_job(const runtime::JobReport& job) {
   counts[std::string(name_of_check(Check::CollectiveMatch))] = runtime.matched_collectives;
   counts[std::string(name_of_check(Check::NoDeadlock))] = runtime.finished_ranks;
   counts[std::string(name_of_check(Check::RankError))] = runtime.finished_ranks;
+  std::vector<runtime::JobFinding> findings = job.findings;
+  const std::string update_check(name_of_check(Check::ReferenceUpdate));
+  // What follows a wrong lookup or a wrong update is most likely its echo.
+  const auto is_cause = [&](const runtime::JobFinding& each) {
+    return each.check == update_check || each.check == kUnshardedParity;
+  };
+  for (const runtime::ReportedUpdate& update : job.updates) {
+    if (std::ranges::any_of(findings, is_cause)) break;
+    if (auto finding = check_reported_update(update, counts[update_check]))
+      findings.push_back(std::move(*finding));
+  }
   Verdict verdict{.digest = job.digest};
   for (const auto& [name, skip_reason] : kJobChecks) {
     CheckResult& result = verdict.checks.emplace_back(CheckResult{std::string(name)});
@@ -129,7 +143,7 @@ Verdict judge_job(const runtime::JobReport& job) {
     }
   }
   if (runtime.failure) verdict.fail(finding_of(*runtime.failure, RankCode::User));
-  for (const runtime::JobFinding& each : job.findings) {
+  for (const runtime::JobFinding& each : findings) {
     Finding finding{.check = each.check, .message = each.message, .where = each.where};
     for (const SourcePlace& place : each.where) finding.ranks.push_back(place.rank);
     std::ranges::sort(finding.ranks);

@@ -25,6 +25,8 @@ bool are_unordered(const Json& one, const Json& other) {
 }  // namespace
 
 void Claims::add(const Json& claim, Rank rank) {
+  if (claim.contains("update"))
+    return updates_.push_back({claim.at("update"), read_place(claim.at("place"), rank)});
   if (claim.contains("problem")) {
     std::vector<Claim>& known = problems_[claim.value("check", "") + claim.value("warning", "")];
     if (std::ranges::count(known, rank, &Claim::rank) == 0) known.push_back({claim, rank});
@@ -128,6 +130,7 @@ void Claims::close(JobReport& job) {
     report(first, std::move(finding));
   }
   find_file_race();
+  job.updates = std::move(updates_);
   for (const auto& [check, count] : counts_) job.counts[check] += count;
   for (auto& [check, finding] : findings_) job.findings.push_back(std::move(finding));
   for (auto& [kind, message] : warnings_) job.warnings.push_back({kind, std::move(message)});

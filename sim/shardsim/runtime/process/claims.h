@@ -14,7 +14,7 @@ namespace shardsim::sim::runtime {
 class Claims {
  public:
   /// A claim has a text for each of some names, and is compared with the other claims of its key.
-  /// One with a "problem" is a rank's own finding.
+  /// One with a "problem" is a rank's own finding, and an "update" is left to the oracle.
   void add(const Json& claim, Rank rank);
   void add_file_accesses(const Json& accesses, Rank rank);
 
@@ -34,6 +34,7 @@ class Claims {
   std::map<std::string, std::vector<Claim>> open_;
   std::map<std::string, std::vector<Claim>> problems_;  ///< By check: each rank's first.
   std::map<std::string, std::vector<Claim>> accesses_;  ///< By path.
+  std::vector<ReportedUpdate> updates_;
   std::map<std::string, std::int64_t> counts_;
   std::map<std::string, JobFinding> findings_;
   std::map<std::string, std::string> warnings_;

@@ -52,6 +52,12 @@ struct RecordedValue {
   SourcePlace place;
 };
 
+/// One step of a fused optimizer on a shard; see python/shardsim/torch/updates.py.
+struct ReportedUpdate {
+  Json description;
+  SourcePlace place;
+};
+
 struct JobReport {
   RuntimeReport runtime;  ///< The timeline is that of the last world.
   std::int32_t world_size = 0;
@@ -61,6 +67,7 @@ struct JobReport {
   std::vector<JobFinding> findings;
   std::vector<JobNote> warnings;
   std::vector<RecordedValue> records;
+  std::vector<ReportedUpdate> updates;
   std::set<std::string> not_covered;
   std::map<std::string, std::int64_t> counts;  ///< By check: what it compared.
   std::uint64_t digest = 0;                    ///< Of the tensors that each rank sent.

@@ -1,0 +1,302 @@
+"""reference-update for TorchRec's fused tables, under the optimizer that the script configured.
+
+Each rank publishes the gradient of its outputs, before TorchRec's all-to-all sends it on. A shard's
+holder adds up each row's gradient in double precision, and reads the row on both sides of the
+kernel's backward pass. The oracle judges them in sim/shardsim/checks/reference_update.cpp.
+"""
+
+import contextlib
+import hashlib
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from shardsim.protocol import Json
+from shardsim.torch import buffers, cuda, link
+from shardsim.torch.buffers import Tensor
+from shardsim.torch.lookups import MEAN_EPSILON, ROUNDING, SMALLEST, Lookup, NotComparable
+from shardsim.torch.patches import around, when_imported
+from shardsim.traits import OPTIMIZERS
+
+Original = Callable[..., Any]
+
+_MOST_WEIGHTS = 1 << 14  # That are compared in one update of one shard.
+_KERNELS = ("BatchedFusedEmbeddingBag", "BatchedFusedEmbedding")
+_MODELLED = {each.fused_type: name for name, each in OPTIMIZERS.items() if not each.needs_cuda}
+_UNMODELLED_SETTINGS = (
+    "gradient_clipping ar_alpha ensemble_mode emainplace_mode counter_based_regularization "
+    "cowclip_regularization global_weight_decay optimizer_state_dtypes"
+).split()
+
+# By FBGEMM's module: what the script has set on it, past TorchRec's optimizer.
+_direct_settings: weakref.WeakKeyDictionary[Any, Json] = weakref.WeakKeyDictionary()
+_running: list[tuple["Updates", Lookup]] = []
+
+
+def _evenly_spaced(count: int, most: int) -> Tensor:
+    """Places in a list, with its first and its last."""
+    return torch.linspace(0, count - 1, min(count, most), dtype=torch.float64).round().long()
+
+
+def _gradient_name(key: str) -> str:
+    return "gradient-" + hashlib.sha256(key.encode()).hexdigest()[:16]
+
+
+def _keeps_graph() -> bool:
+    """One lookup may then go backward several times, which its files cannot tell apart."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+class Updates:
+    """Those of one collection."""
+
+    def __init__(self, configs: list[Any], parameters: Json, fused_params: Json) -> None:
+        """`parameters` has the unsharded weight of each fused table."""
+        self.gap = ""
+        self._fused = {config.name: config for config in configs if config.name in parameters}
+        self._frozen = {name for name, each in parameters.items() if not each.requires_grad}
+        # TorchRec has by now put the optimizer's class and its `lr` into FBGEMM's terms.
+        own = {name: getattr(p, "_optimizer_kwargs", [{}])[0] for name, p in parameters.items()}
+        self._settings = {name: fused_params | each for name, each in own.items()}
+        # A sharder's other settings may be meant only for the tables that use its optimizer.
+        self._meant = {name: dict(each or fused_params) for name, each in own.items()}
+
+    @contextlib.contextmanager
+    def watching_kernels(self, lookup: Lookup) -> Iterator[None]:
+        _running.append((self, lookup))
+        try:
+            yield
+        finally:
+            _running.pop()
+
+    @contextlib.contextmanager
+    def _attempt(self) -> Iterator[None]:
+        try:
+            with buffers.unobserved():
+                yield
+        except NotComparable as reason:
+            self.gap = str(reason)
+
+    def watch_gradient(self, lookup: Lookup, values: Tensor, columns: dict[str, slice]) -> None:
+        """`columns` has each key's part of `values`. A node's hook runs after the script's own."""
+        alias, version, is_view = values.detach(), values._version, values._is_view()
+        number = values.output_nr
+
+        def publish(gradients: tuple[Tensor | None, ...]) -> None:
+            # Writing into a view leads the later part of its gradient round this node.
+            is_whole = not (_keeps_graph() or (is_view and alias._version != version))
+            with buffers.unobserved():
+                given = gradients[number]
+                gradient = (torch.zeros_like(alias) if given is None else given).detach().float()
+                for table, bags in lookup.bags.items():
+                    for key in bags.keys() & columns.keys() if table in self._fused else ():
+                        value = (*bags[key], gradient[:, columns[key]]) if is_whole else ()
+                        lookup.publish(_gradient_name(key), value)
+
+        values.grad_fn.register_prehook(publish)
+
+    def watch_kernel(self, lookup: Lookup, kernel: Any, node: Any) -> None:
+        first_rate = self._rate(kernel)
+        reports: list[Callable[[], None]] = []
+
+        def before(gradients: object) -> None:
+            with self._attempt():
+                if _keeps_graph():
+                    raise NotComparable("a backward pass retained its graph")
+                if self._rate(kernel) != first_rate:
+                    raise NotComparable("the rate changed between a lookup and its backward pass")
+                for index in range(len(kernel.config.embedding_tables)):
+                    with self._attempt():
+                        reports.append(self._read_shard(lookup, kernel, index))
+
+        def after(*gradients: object) -> None:
+            while reports:
+                with self._attempt():
+                    reports.pop(0)()
+
+        node.register_prehook(before)
+        node.register_hook(after)
+
+    def _rate(self, kernel: Any) -> float:
+        configured = kernel.fused_optimizer.param_groups[0]["lr"]
+        return float(_direct_settings.get(kernel.emb_module, {}).get("lr", configured))
+
+    def _optimizer(self, kernel: Any, name: str) -> Json:
+        """As the script configured it, with FBGEMM's defaults."""
+        settings = self._settings[name] | _direct_settings.get(kernel.emb_module, {})
+        kind = getattr(settings.get("optimizer"), "name", "EXACT_SGD")
+        mode = getattr(settings.get("weight_decay_mode"), "name", "NONE").lower()
+        if kind not in _MODELLED or mode not in ("none", "l2", "decouple"):
+            raise NotComparable("its optimizer is not modelled")
+        if keys := [key for key in _UNMODELLED_SETTINGS if settings.get(key)]:
+            raise NotComparable(f"{keys[0]} is not modelled")
+        traits = OPTIMIZERS[_MODELLED[kind]]
+        decays = traits.has_decay_mode and mode != "none"
+        decay = float(settings.get("weight_decay", 0)) if decays else 0.0
+        max_norm = float(settings.get("max_norm", 0)) if traits.has_max_norm else 0.0
+        has_empty_shard = any(each.local_rows == 0 for each in kernel.config.embedding_tables)
+        if cuda.is_asked_for() and (decay or max_norm or has_empty_shard):
+            raise NotComparable("only a GPU's kernel takes weight decay, max_norm or empty shards")
+        taken = {
+            "weight_decay": decays,
+            "max_norm": traits.has_max_norm,
+            "momentum": bool(traits.state),  # It is a setting of torch's SGD, and of no Adagrad.
+        }
+        return {
+            "type": _MODELLED[kind],
+            "learning_rate": self._rate(kernel),
+            "eps": float(settings.get("eps", 1e-8)),
+            "weight_decay": decay,
+            "weight_decay_mode": mode,
+            "max_norm": max_norm,
+            "dropped": [key for key in taken if self._meant[name].get(key) and not taken[key]],
+        }
+
+    def _gradient(self, lookup: Lookup, name: str, rows: Tensor, columns: slice) -> list[Tensor]:
+        """The least and the greatest sum that fp32 can give, for each of these global rows."""
+        config, width = self._fused[name], columns.stop - columns.start
+        total, size, slack = torch.zeros(3, len(rows), width, dtype=torch.float64)
+        counts = torch.zeros(len(rows), dtype=torch.int64)
+        for key in lookup.bags[name]:
+            # Each sequence has a tensor of its own, which gets no gradient if nothing uses it.
+            parts = lookup.gather(_gradient_name(key), is_optional=not lookup.is_pooled)
+            if not all(parts):
+                raise NotComparable("an output was changed in place, or its graph was retained")
+            for lengths, ids, weights, gradient in parts:
+                is_held = torch.isin(ids, rows)
+                at = torch.searchsorted(rows, ids[is_held])
+                vectors = torch.repeat_interleave(lengths) if lookup.is_pooled else None
+                chosen = is_held if vectors is None else vectors[is_held]
+                terms = gradient[:, columns][chosen].double() * weights[is_held, None]
+                if lookup.is_pooled and config.pooling.name == "MEAN":
+                    terms /= lengths[chosen, None]
+                    slack.index_add_(0, at, terms.abs() * MEAN_EPSILON / lengths[chosen, None])
+                total.index_add_(0, at, terms)
+                size.index_add_(0, at, terms.abs())
+                counts += torch.bincount(at, minlength=len(rows))
+        divides = sys.modules["torchrec.distributed.comm_ops"].get_gradient_division()
+        divisor = lookup.group.size() if divides else 1
+        # A term is rounded once for its weight, twice for a mean, and four times for the divisor.
+        roundings = counts[:, None] + 7
+        error = (size * roundings * ROUNDING + slack) / divisor + SMALLEST * roundings * (size > 0)
+        return [total / divisor - error, total / divisor + error]
+
+    def _read_shard(self, lookup: Lookup, kernel: Any, index: int) -> Callable[[], None]:
+        """Returns what reports the update, once the kernel has made it."""
+        table, fbgemm = kernel.config.embedding_tables[index], kernel.emb_module
+        name, weights = table.name, fbgemm.split_embedding_weights()[index]
+        if weights.dtype != torch.float32:
+            raise NotComparable(f"a table is {buffers.name_of(weights.dtype)}")
+        optimizer, states = self._optimizer(kernel, name), fbgemm.split_optimizer_states()
+        state = list(states[index]) if states else []
+        (first, column), (height, width) = table.local_metadata.shard_offsets, weights.shape
+        touched = torch.cat([each[name] for each in lookup.gather("ids")]).unique()
+        if ((touched < 0) | (touched >= table.num_embeddings)).any():
+            raise NotComparable("an id is beyond its table")
+        touched = touched[(touched >= first) & (touched < first + height)] - first
+        most = max(_MOST_WEIGHTS // width, 2)
+        rows, others = touched[_evenly_spaced(len(touched), most)], _evenly_spaced(height, most)
+        others = others[~torch.isin(others, touched)]
+
+        def read(places: Tensor) -> Tensor:
+            parts = [each[places] for each in [weights, *state]]
+            return torch.column_stack(parts).double()
+
+        def changed(places: Tensor, old: Tensor) -> list[int]:
+            differs = (read(places).view(torch.int64) != old.view(torch.int64)).any(1)
+            return list((places[differs] + first).tolist())
+
+        old_rows, old_others = read(rows), read(others)
+        subject = f'table "{name}" after lookup {lookup.number}'
+
+        def find(problem: str) -> None:
+            link.find("reference-update", problem, place=lookup.place)
+
+        def report() -> None:
+            if stray := changed(others, old_others):
+                find(f"changed row {stray[0]} of {subject}, though no rank looked it up.")
+            if name in self._frozen:
+                if changed(rows, old_rows):
+                    find(
+                        f'trained the frozen table "{name}". A fused kernel ignores requires_grad; '
+                        "give the table an optimizer in backward with a rate of 0."
+                    )
+            elif len(rows) and optimizer["dropped"]:
+                key = optimizer["dropped"][0]
+                find(
+                    f'trained table "{name}" without its {key} of {self._meant[name][key]}. The '
+                    f"fused {optimizer['type']} ignores that setting, on GPUs too. Only row-wise "
+                    "Adagrad has max_norm and, with a weight_decay_mode, weight_decay."
+                )
+            elif len(rows):
+                # On one rank, the gradient may be published only after the rows were read.
+                bounds = self._gradient(lookup, name, rows + first, slice(column, column + width))
+                path = lookup.path(f"update-{id(kernel)}-{index}", lookup.group.rank())
+                path.write_bytes(torch.cat([*bounds, old_rows, read(rows)], 1).numpy().data)
+                update = {
+                    "subject": subject,
+                    "optimizer": optimizer,
+                    "rows": (rows + first).tolist(),
+                    "first_column": column,
+                    "width": width,
+                    "path": str(path),
+                    "remedy": _remedy(optimizer, fbgemm),
+                }
+                link.process.claims.append({"update": update, "place": lookup.place})
+
+        return report
+
+
+def _remedy(optimizer: Json, fbgemm: Any) -> str:
+    rate = float(torch.tensor(optimizer["learning_rate"], dtype=torch.float32))
+    if (held := fbgemm.get_learning_rate()) != rate:
+        return (
+            f"The kernel's rate is {held:.7g}, and its optimizer's is {rate:.7g}. A new rate "
+            "reaches the kernel only in that optimizer's step() or zero_grad(), so call one of "
+            "them before the lookup."
+        )
+    if optimizer["weight_decay"] or optimizer["max_norm"]:
+        return (
+            "On the CPU, FBGEMM ignores max_norm, and the weight decay of a table with one feature."
+        )
+    return ""
+
+
+def _forward(original: Original, kernel: Any, /, *args: Any, **kwargs: Any) -> Tensor:
+    output = original(kernel, *args, **kwargs)
+    if _running and type(kernel).__name__ in _KERNELS:
+        updates, lookup = _running[-1]
+        node = output.grad_fn
+        while node is not None and "Lookup" not in node.name():
+            node = node.next_functions[0][0] if node.next_functions else None
+        if node is not None:
+            updates.watch_kernel(lookup, kernel, node)
+    return output
+
+
+def _set_learning_rate(original: Original, fbgemm: Any, /, lr: float) -> None:
+    original(fbgemm, lr)
+    settings = _direct_settings.setdefault(fbgemm, {})
+    settings["lr"] = lr
+    if sys._getframe(2).f_globals.get("__name__", "").startswith("torchrec."):
+        del settings["lr"]
+
+
+def _update_hyper_parameters(original: Original, fbgemm: Any, /, params_dict: Json) -> None:
+    original(fbgemm, params_dict)
+    _direct_settings.setdefault(fbgemm, {}).update(params_dict)
+
+
+def _watch_kernels(module: Any) -> None:
+    around(module.BaseBatchedEmbeddingBag, "forward", _forward)
+    around(module.BaseBatchedEmbedding, "forward", _forward)
+    fbgemm = module.SplitTableBatchedEmbeddingBagsCodegen
+    around(fbgemm, "set_learning_rate", _set_learning_rate)
+    around(fbgemm, "update_hyper_parameters", _update_hyper_parameters)
+
+
+def install() -> None:
+    when_imported("torchrec.distributed.batched_embedding_kernel", _watch_kernels)

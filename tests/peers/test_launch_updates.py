@@ -136,6 +136,7 @@ train(model)
             ("without its momentum of 0.9", "momentum=0.9"),
             ("without its weight_decay of 0.01", "optimizer=RowWiseAdagrad, weight_decay=0.01"),
             ("without its weight_decay", "optimizer=None, fused_params=dict(weight_decay=0.1)"),
+            ("without its max_gradient", "optimizer=None, fused_params=dict(max_gradient=0.1)"),
             ('trained the frozen table "a"', "optimizer=None, frozen=True"),
         ]:
             self.errs(words, f"train(build(dict(a=ROWS), {settings}))", backend="nccl")
@@ -160,9 +161,32 @@ for step in range(3):
     optimizer.step()
 """
         self.trains(body.format("optimizer.zero_grad()"))
-        self.errs(["lookup 2", "rate is 0.1, and its optimizer's is 0.05"], body.format("pass"))
+        self.errs(["lookup 2", "rate was 0.1 and its optimizer's 0.05"], body.format("pass"))
         direct = "[m.set_learning_rate(0.7) for l in model.module._lookups for m in l.modules()"
         self.trains(body.format(direct + " if hasattr(m, 'set_learning_rate')]"))
+
+    def test_an_evaluation_first_hides_nothing(self):
+        body = (
+            "model = build(momentum=0.9)\nwith torch.no_grad(): [look_up(model) for _ in range(9)]"
+        )
+        self.errs("without its momentum", body + "\ntrain(model)")
+
+    def test_what_the_script_may_not_have_meant_is_a_warning(self):
+        scaled = (
+            "torch.amp.GradScaler('cpu', enabled={}).scale(loss_of(look_up(build()))).backward()"
+        )
+        dense = "dict(a=plans.table_wise(0, compute_kernel='dense'))"
+        for kinds, body in [
+            (["loss-scaled"], scaled.format(True)),
+            ([], scaled.format(False)),
+            (["default-rate"], "train(build(optimizer=None))"),
+            ([], "train(build(lr=0.01))"),
+            (["never-trained"], f"train(build({dense}, None))"),
+            ([], f"model = build({dense}, None)\nSGD(model.parameters())\ntrain(model)"),
+        ]:
+            warnings = self.passes(TRAINING + body, world=1)["warnings"]
+            self.assertEqual([each["kind"] for each in warnings], kinds, body)
+        self.is_left_out("GradScaler", scaled.format(True))
 
     def test_what_is_not_modelled_is_named(self):
         body = "train(build(fused_params=dict(gradient_clipping=True)))"

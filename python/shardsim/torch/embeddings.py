@@ -1,8 +1,8 @@
 """unsharded-parity for TorchRec's collections: a lookup gives what the whole tables would.
 
 The reference reads the rows that the state dict shows just before the lookup, and pools them in
-double precision. updates.py compares a fused table's training; a replicated table must only have
-an optimizer.
+double precision. updates.py compares a fused table's training; any other table must only have an
+optimizer.
 """
 
 import inspect
@@ -50,8 +50,9 @@ class Watch:
         self.title += " and more" * (len(self.configs) > 3)
         self.place, self.fused_params = frames.here(), given.get("fused_params") or {}
         self.lookup_count = self.compared_count = 0
+        self.counts_by_mode: Counter[tuple[bool, bool]] = Counter()
         self.gap, self._lookup_place, self._has_stray_weights = "", self.place, False
-        self.untrained: dict[str, int | None] = {}  # The checksums of replicated tables.
+        self.untrained: dict[str, int | None] = {}  # The checksums of tables with no optimizer.
         key = self.group.identity["key"]
         _module_counts[key] += 1
         self._name = f"lookup-{zlib.crc32(key.encode())}-{_module_counts[key]}"
@@ -192,9 +193,9 @@ class Watch:
     def note_gradient(self, gradient: Tensor) -> None:
         if not self.untrained:
             with buffers.unobserved():
-                self.untrained = {"": None} | self._replicated_checksums()
+                self.untrained = {"": None} | self._unheld_checksums()
 
-    def _replicated_checksums(self) -> dict[str, int | None]:
+    def _unheld_checksums(self) -> dict[str, int | None]:
         parameters = {
             name.split(".")[-2]: each
             for name, each in self.module.named_parameters()
@@ -202,8 +203,8 @@ class Watch:
         }
         return {
             name: buffers.checksum(parameters[name])
-            for name, plan in self.module.module_sharding_plan.items()
-            if plan.sharding_type == "data_parallel"
+            for name, kernel in self._kernels.items()
+            if kernel == "dense"
             and name in parameters
             and parameters[name].requires_grad
             and parameters[name].untyped_storage()._cdata not in _optimized_storages
@@ -217,16 +218,20 @@ class Watch:
             gaps.append(f"its updates, as {reason}")
         if others := [name for name, kind in self._kernels.items() if kind not in _FUSED_KERNELS]:
             gaps.append(f'the updates of tables that are not fused, such as "{others[0]}"')
-        if self.lookup_count > _EARLY_LOOKUPS:
+        if max(self.counts_by_mode.values(), default=0) > _EARLY_LOOKUPS:
             gaps.append(f"most lookups after the first {_EARLY_LOOKUPS}")
-        gaps.append("the updates of rows beyond a sample")
-        link.process.notes.add(f"of {self.title}: {'; '.join(gaps)}")
+        if self.updates.is_sampled:
+            gaps.append("the updates of rows beyond a sample")
+        if gaps:
+            link.process.notes.add(f"of {self.title}: {'; '.join(gaps)}")
         with buffers.unobserved():
-            now = self._replicated_checksums() if self.untrained else {}
+            now = self._unheld_checksums() if self.untrained else {}
         for name in (name for name in now if now[name] == self.untrained.get(name)):
-            message = f'never trained the data-parallel table "{name}", which got gradients. '
+            is_replicated = self.module.module_sharding_plan[name].sharding_type == "data_parallel"
+            kind = "data-parallel" if is_replicated else "unfused"
+            message = f'never trained the {kind} table "{name}", which got gradients. '
             remedy = "Give its weight to a torch optimizer, or use apply_optimizer_in_backward."
-            if self.fused_params.keys() & {"optimizer", "learning_rate"}:
+            if is_replicated and self.fused_params.keys() & {"optimizer", "learning_rate"}:
                 message += f"TorchRec ignores a sharder's fused_params for such a table. {remedy}"
                 link.find("reference-update", message, place=self.place)
             else:
@@ -273,7 +278,10 @@ def _attempt(watch: Watch, step: Original, *args: Any) -> Any:
 
 def _input_dist(original: Original, module: Any, /, ctx: Any, features: Any) -> Any:
     if watch := _watches.get(id(module)):
-        number = watch.lookup_count = watch.lookup_count + 1
+        # An evaluation before training must not use up the lookups that are compared.
+        mode = (module.training, torch.is_grad_enabled())
+        watch.lookup_count += 1
+        number = watch.counts_by_mode[mode] = watch.counts_by_mode[mode] + 1
         is_chosen = number <= _EARLY_LOOKUPS or number.bit_count() == 1
         ctx.shardsim_lookup = _attempt(watch, watch.start, features) if is_chosen else None
     return original(module, ctx, features)

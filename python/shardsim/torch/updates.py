@@ -30,10 +30,18 @@ _UNMODELLED_SETTINGS = (
     "gradient_clipping ar_alpha ensemble_mode emainplace_mode counter_based_regularization "
     "cowclip_regularization global_weight_decay optimizer_state_dtypes"
 ).split()
+_DEFAULT_RATE = 0.01
+_IGNORED = {
+    "weight_decay": "Only row-wise Adagrad applies it, and only with a weight_decay_mode.",
+    "max_norm": "Only row-wise Adagrad applies it.",
+    "max_gradient": "It needs gradient_clipping=True.",
+    "momentum": "The fused SGD has none.",
+}
 
 # By FBGEMM's module: what the script has set on it, past TorchRec's optimizer.
 _direct_settings: weakref.WeakKeyDictionary[Any, Json] = weakref.WeakKeyDictionary()
 _running: list[tuple["Updates", Lookup]] = []
+_scaled_passes: set[int] = set()  # The backward passes that began at a GradScaler's loss.
 
 
 def _evenly_spaced(count: int, most: int) -> Tensor:
@@ -55,7 +63,7 @@ class Updates:
 
     def __init__(self, configs: list[Any], parameters: Json, fused_params: Json) -> None:
         """`parameters` has the unsharded weight of each fused table."""
-        self.gap = ""
+        self.gap, self.is_sampled = "", False
         self._fused = {config.name: config for config in configs if config.name in parameters}
         self._frozen = {name for name, each in parameters.items() if not each.requires_grad}
         # TorchRec has by now put the optimizer's class and its `lr` into FBGEMM's terms.
@@ -99,18 +107,26 @@ class Updates:
         values.grad_fn.register_prehook(publish)
 
     def watch_kernel(self, lookup: Lookup, kernel: Any, node: Any) -> None:
-        first_rate = self._rate(kernel)
+        first_rate, held_rate = self._rate(kernel), kernel.emb_module.get_learning_rate()
         reports: list[Callable[[], None]] = []
 
         def before(gradients: object) -> None:
             with self._attempt():
                 if _keeps_graph():
                     raise NotComparable("a backward pass retained its graph")
+                if torch._C._current_graph_task_id() in _scaled_passes:
+                    # The script may divide the gradient again at any point on its way here.
+                    problem = (
+                        "trained a fused table from a GradScaler's loss. unscale_() never reaches "
+                        "it, so the step is too large by the scale, unless a hook divides by that."
+                    )
+                    link.find("", problem, place=lookup.place, warning="loss-scaled")
+                    raise NotComparable("a GradScaler scaled the loss")
                 if self._rate(kernel) != first_rate:
                     raise NotComparable("the rate changed between a lookup and its backward pass")
                 for index in range(len(kernel.config.embedding_tables)):
                     with self._attempt():
-                        reports.append(self._read_shard(lookup, kernel, index))
+                        reports.append(self._read_shard(lookup, kernel, index, held_rate))
 
         def after(*gradients: object) -> None:
             while reports:
@@ -143,6 +159,7 @@ class Updates:
         taken = {
             "weight_decay": decays,
             "max_norm": traits.has_max_norm,
+            "max_gradient": False,
             "momentum": bool(traits.state),  # It is a setting of torch's SGD, and of no Adagrad.
         }
         return {
@@ -184,7 +201,9 @@ class Updates:
         error = (size * roundings * ROUNDING + slack) / divisor + SMALLEST * roundings * (size > 0)
         return [total / divisor - error, total / divisor + error]
 
-    def _read_shard(self, lookup: Lookup, kernel: Any, index: int) -> Callable[[], None]:
+    def _read_shard(
+        self, lookup: Lookup, kernel: Any, index: int, held_rate: float
+    ) -> Callable[[], None]:
         """Returns what reports the update, once the kernel has made it."""
         table, fbgemm = kernel.config.embedding_tables[index], kernel.emb_module
         name, weights = table.name, fbgemm.split_embedding_weights()[index]
@@ -198,6 +217,7 @@ class Updates:
             raise NotComparable("an id is beyond its table")
         touched = touched[(touched >= first) & (touched < first + height)] - first
         most = max(_MOST_WEIGHTS // width, 2)
+        self.is_sampled |= height > most
         rows, others = touched[_evenly_spaced(len(touched), most)], _evenly_spaced(height, most)
         others = others[~torch.isin(others, touched)]
 
@@ -215,6 +235,14 @@ class Updates:
         def find(problem: str) -> None:
             link.find("reference-update", problem, place=lookup.place)
 
+        is_default = _as_float32(optimizer["learning_rate"]) == _as_float32(_DEFAULT_RATE)
+        if is_default and "learning_rate" not in self._settings[name] and name not in self._frozen:
+            problem = (
+                f'trained the fused table "{name}" at FBGEMM\'s default rate of {_DEFAULT_RATE}. A '
+                "torch optimizer does not train it; set a rate with apply_optimizer_in_backward."
+            )
+            link.find("", problem, place=lookup.place, warning="default-rate")
+
         def report() -> None:
             if stray := changed(others, old_others):
                 find(f"changed row {stray[0]} of {subject}, though no rank looked it up.")
@@ -227,9 +255,8 @@ class Updates:
             elif len(rows) and optimizer["dropped"]:
                 key = optimizer["dropped"][0]
                 find(
-                    f'trained table "{name}" without its {key} of {self._meant[name][key]}. The '
-                    f"fused {optimizer['type']} ignores that setting, on GPUs too. Only row-wise "
-                    "Adagrad has max_norm and, with a weight_decay_mode, weight_decay."
+                    f'trained table "{name}" without its {key} of {self._meant[name][key]}, as it '
+                    f"would on GPUs too. {_IGNORED[key]}"
                 )
             elif len(rows):
                 # On one rank, the gradient may be published only after the rows were read.
@@ -243,20 +270,23 @@ class Updates:
                     "first_column": column,
                     "width": width,
                     "path": str(path),
-                    "remedy": _remedy(optimizer, fbgemm),
+                    "remedy": _remedy(optimizer, held_rate),
                 }
                 link.process.claims.append({"update": update, "place": lookup.place})
 
         return report
 
 
-def _remedy(optimizer: Json, fbgemm: Any) -> str:
-    rate = float(torch.tensor(optimizer["learning_rate"], dtype=torch.float32))
-    if (held := fbgemm.get_learning_rate()) != rate:
+def _as_float32(number: float) -> float:
+    return float(torch.tensor(number, dtype=torch.float32))
+
+
+def _remedy(optimizer: Json, held_rate: float) -> str:
+    if held_rate != _as_float32(rate := optimizer["learning_rate"]):
         return (
-            f"The kernel's rate is {held:.7g}, and its optimizer's is {rate:.7g}. A new rate "
-            "reaches the kernel only in that optimizer's step() or zero_grad(), so call one of "
-            "them before the lookup."
+            f"At the lookup, the kernel's rate was {held_rate:.7g} and its optimizer's {rate:.7g}. "
+            "A new rate reaches the kernel only in that optimizer's step() or zero_grad(), so call "
+            "model.fused_optimizer.zero_grad() right after the scheduler's step."
         )
     if optimizer["weight_decay"] or optimizer["max_norm"]:
         return (
@@ -290,7 +320,16 @@ def _update_hyper_parameters(original: Original, fbgemm: Any, /, params_dict: Js
     _direct_settings.setdefault(fbgemm, {}).update(params_dict)
 
 
+def _scale(original: Original, scaler: Any, /, outputs: Any) -> Any:
+    scaled = original(scaler, outputs)
+    for loss in buffers.tensors_in(scaled) if scaler.is_enabled() else ():
+        if loss.requires_grad and scaler.get_scale() != 1:
+            loss.register_hook(lambda _: _scaled_passes.add(torch._C._current_graph_task_id()))
+    return scaled
+
+
 def _watch_kernels(module: Any) -> None:
+    around(torch.amp.GradScaler, "scale", _scale)
     around(module.BaseBatchedEmbeddingBag, "forward", _forward)
     around(module.BaseBatchedEmbedding, "forward", _forward)
     fbgemm = module.SplitTableBatchedEmbeddingBagsCodegen

@@ -1,8 +1,8 @@
-"""Times a DLRM on 1 to 6 ranks under launch and under torchrun, and weighs 64 ranks of it.
+"""Times launch against torchrun, times the report of a hang, and weighs 64 ranks of a DLRM.
 
-    "$(ci/peers setup)" bench/launch.py build/release/bin/shardsim
+    PYTHONPATH=python "$(ci/peers setup)" bench/launch.py build/release/bin/shardsim
 
-It exits 1 unless both sides print the same losses.
+It exits 1 unless both sides print the same results.
 """
 
 import contextlib
@@ -14,12 +14,24 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
-FIXTURES = Path(__file__).resolve().parent.parent / "fixtures"
-SCRIPT = [str(FIXTURES / "programs/torchrec-dlrm-one-batch-more/program.py"), "fixed"]
-WORLDS, LARGE_WORLD, ROUNDS = range(1, 7), 64, 3
+import torchrec  # noqa: F401 - has the warm interpreter import it too
+
+import shardsim
+
+PROGRAMS = Path(__file__).resolve().parent.parent / "fixtures/programs"
+DLRM = [str(PROGRAMS / "torchrec-dlrm-one-batch-more/program.py"), "fixed"]
+SMALL_MODEL = [str(PROGRAMS / "torchrec-mean-beside-sum/program.py"), "fixed"]
+WORLDS, SMALL_WORLD, LARGE_WORLD, ROUNDS = range(1, 7), 4, 64, 3
 ENVIRONMENT = os.environ | {"SHARDSIM_PYTHON": sys.executable, "GLOO_SOCKET_IFNAME": "lo"}
+HANG = """import time, torch.distributed as dist
+dist.init_process_group("gloo")
+print(time.monotonic(), flush=True)
+if dist.get_rank() > 0:
+    dist.barrier()
+"""
 
 
 def output_of(*words: str) -> str:
@@ -28,13 +40,45 @@ def output_of(*words: str) -> str:
 
 def launched(program: str) -> list[str]:
     worlds = ",".join(map(str, WORLDS))
-    document = json.loads(output_of(program, "launch", "--json", "--world", worlds, *SCRIPT))
+    document = json.loads(output_of(program, "launch", "--json", "--world", worlds, *DLRM))
     return [run["output"] for run in document["runs"]]
 
 
-def under_torchrun() -> list[str]:
+def launched_warm() -> list[str]:
+    result = shardsim.launch(SMALL_MODEL[0], world=SMALL_WORLD, args=SMALL_MODEL[1:])
+    shardsim.assert_ok(result)
+    return [run.output for run in result.runs]
+
+
+def under_torchrun(script: list[str], worlds: Iterable[int]) -> list[str]:
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--master-addr", "127.0.0.1"]
-    return [output_of(*torchrun, f"--nproc-per-node={size}", *SCRIPT) for size in WORLDS]
+    return [output_of(*torchrun, f"--nproc-per-node={size}", *script) for size in worlds]
+
+
+def race(name: str, ours: Callable[[], list[str]], theirs: Callable[[], list[str]]) -> None:
+    ratios = []
+    for _ in range(ROUNDS):
+        start = time.monotonic()
+        printed = [each.splitlines()[-1] for each in ours()]
+        middle = time.monotonic()
+        expected = [each.splitlines()[-1] for each in theirs()]
+        ratios.append((time.monotonic() - middle) / (middle - start))
+        print(f"{name}: launch {middle - start:.2f} s, torchrun {time.monotonic() - middle:.1f} s")
+        if printed != expected:
+            sys.exit(f"the results differ: {printed} against {expected}")
+    print(f"{name}: launch is {statistics.median(ratios):.1f} times as fast")
+
+
+def time_hang(program: str, world: int) -> None:
+    """From the last rank's last line to the program's exit."""
+    with tempfile.NamedTemporaryFile("w", suffix=".py") as script:
+        print(HANG, file=script, flush=True)
+        words = [program, "launch", "--json", "--world", str(world), script.name]
+        done = subprocess.run(words, env=ENVIRONMENT, capture_output=True, check=False)
+        end = time.monotonic()
+    (run,) = json.loads(done.stdout)["runs"]
+    seconds = end - max(float(each["stdout"]) for each in run["outputs"])
+    print(f"{world} ranks: {run['findings'][0]['check']} after {seconds:.2f} s")
 
 
 def tree_bytes(pid: int) -> int:
@@ -47,7 +91,7 @@ def tree_bytes(pid: int) -> int:
 
 
 def weigh(program: str) -> None:
-    words = [program, "launch", "--world", str(LARGE_WORLD), *SCRIPT]
+    words = [program, "launch", "--world", str(LARGE_WORLD), *DLRM]
     start, peak = time.monotonic(), 0
     with (
         tempfile.TemporaryFile() as log,
@@ -62,22 +106,15 @@ def weigh(program: str) -> None:
     )
 
 
-def main(program: str) -> int:
-    ratios = []
-    for _ in range(ROUNDS):
-        start = time.monotonic()
-        ours = launched(program)
-        middle = time.monotonic()
-        theirs = under_torchrun()
-        ratios.append((time.monotonic() - middle) / (middle - start))
-        print(f"launch {middle - start:.1f} s, torchrun {time.monotonic() - middle:.1f} s")
-        if [each.splitlines()[-1] for each in ours] != [each.splitlines()[-1] for each in theirs]:
-            print(f"the losses differ: {ours} against {theirs}")
-            return 1
-    print(f"launch is {statistics.median(ratios):.1f} times as fast")
+def main(program: str) -> None:
+    os.environ.update(SHARDSIM=os.path.abspath(program), SHARDSIM_PYTHON="")
+    for world in (SMALL_WORLD, LARGE_WORLD):
+        time_hang(program, world)
+    launched_warm()
+    race("warm case", launched_warm, lambda: under_torchrun(SMALL_MODEL, [SMALL_WORLD]))
+    race("sweep", lambda: launched(program), lambda: under_torchrun(DLRM, WORLDS))
     weigh(program)
-    return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1]))
+    main(sys.argv[1])

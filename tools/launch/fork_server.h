@@ -37,7 +37,6 @@ class ForkServer {
   /// Throws EnvironmentError if there is no such Python or no torch in it.
   explicit ForkServer(UserProgram program);
 
-  [[nodiscard]] const std::string& torch_version() const { return torch_version_; }
   /// Then what it prints may differ between any two runs.
   [[nodiscard]] bool reads_a_clock() const { return reads_a_clock_; }
 

@@ -23,9 +23,7 @@ from torch.overrides import TorchFunctionMode
 from shardsim.protocol import Json
 from shardsim.torch import buffers, frames, gpu_modules, link, races, work
 from shardsim.torch.buffers import Tensor
-from shardsim.torch.patches import around, when_imported
-
-Original = Callable[..., Any]
+from shardsim.torch.patches import Original, around, when_imported
 
 _NAME = re.compile(r"cuda(?::(\d+))?")
 _MEMORY_BYTES = 80 << 30

@@ -1,7 +1,7 @@
 """Redirects torch.distributed, whatever backend a script names, to the simulator."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
@@ -11,9 +11,7 @@ from torch.distributed import distributed_c10d as c10d
 from shardsim.protocol import Json
 from shardsim.torch import cuda, frames, link, rank, store
 from shardsim.torch.group import Group
-from shardsim.torch.patches import around, replace, when_imported
-
-Original = Callable[..., Any]
+from shardsim.torch.patches import Original, around, replace, when_imported
 
 _BACKEND = "shardsim"
 _BOTH = "cpu:gloo,cuda:nccl"

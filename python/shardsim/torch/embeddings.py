@@ -10,7 +10,6 @@ import itertools
 import sys
 import zlib
 from collections import Counter
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -19,10 +18,16 @@ import torch
 from shardsim.protocol import Json
 from shardsim.torch import buffers, frames, link, replicas, updates
 from shardsim.torch.buffers import Tensor
-from shardsim.torch.lookups import MEAN_EPSILON, ROUNDING, SMALLEST, Bags, Lookup, NotComparable
-from shardsim.torch.patches import around, when_imported
-
-Original = Callable[..., Any]
+from shardsim.torch.lookups import (
+    MEAN_EPSILON,
+    ROUNDING,
+    SMALLEST,
+    Bags,
+    Gap,
+    Lookup,
+    NotComparable,
+)
+from shardsim.torch.patches import Original, around, when_imported
 
 _EARLY_LOOKUPS = 8  # Later ones are compared if their number is a power of two.
 _STRAY_WEIGHTS = (
@@ -49,10 +54,11 @@ class Watch:
         )
         self.title += " and more" * (len(self.configs) > 3)
         self.place, self.fused_params = frames.here(), given.get("fused_params") or {}
-        self.lookup_count = self.compared_count = 0
+        self.compared_count = 0
         self.counts_by_mode: Counter[tuple[bool, bool]] = Counter()
-        self.gap, self._lookup_place, self._has_stray_weights = "", self.place, False
-        self.untrained: dict[str, int | None] = {}  # The checksums of tables with no optimizer.
+        self.gap, self._has_stray_weights = Gap(), False
+        # The checksums of tables with no optimizer, as of the first gradient.
+        self.untrained: dict[str, int | None] | None = None
         key = self.group.identity["key"]
         _module_counts[key] += 1
         self._name = f"lookup-{zlib.crc32(key.encode())}-{_module_counts[key]}"
@@ -91,7 +97,8 @@ class Watch:
             c.name: {f if uses[f] == 1 else f"{f}@{c.name}": bags[f] for f in c.feature_names}
             for c in self.configs
         }
-        lookup = Lookup(self._name, self.lookup_count, self.group, self.is_pooled, by_table)
+        number = self.counts_by_mode.total()
+        lookup = Lookup(self._name, number, self.group, self.is_pooled, by_table)
         lookup.publish("ids", {name: lookup.ids_of(name) for name in by_table})
         return lookup
 
@@ -99,18 +106,16 @@ class Watch:
         """Of each shard here: the ids that any rank wants, its first column, and their rows."""
         # An output is lazy, and may be compared at a line that only uses it.
         lookup.place, tables, blocks = frames.here(), self._tables(), []
-        sharded = {name: table for name, table in tables.items() if hasattr(table, "local_shards")}
-        wanted = lookup.gather("ids") if sharded else []
         for name, table in tables.items():
-            if name not in sharded:
+            if not hasattr(table, "local_shards"):
                 ids = lookup.ids_of(name).unique()
                 ids = ids[(ids >= 0) & (ids < len(table))]
                 lookup.replicated[name] = (ids, 0, table[ids].float())
                 continue
+            wanted = lookup.all_ids[name]
             for shard in table.local_shards():
                 (first, column), rows = shard.metadata.shard_offsets, shard.tensor
-                ids = torch.cat([each[name] for each in wanted]).unique()
-                ids = ids[(ids >= first) & (ids < first + len(rows))]
+                ids = wanted[(wanted >= first) & (wanted < first + len(rows))]
                 blocks.append((name, ids, column, rows[ids - first].float()))
         lookup.publish("rows", blocks)
         lookup.has_rows = True
@@ -120,13 +125,13 @@ class Watch:
         for member in lookup.gather("rows") if len(blocks) < len(self.configs) else []:
             for name, *block in member:
                 blocks.setdefault(name, []).append(block)
-        self._lookup_place = lookup.place
         for config in self.configs:
             for key, bags in lookup.bags[config.name].items():
                 own = output[key] if self.is_pooled else output[key].values()
                 feature = key.removesuffix(f"@{config.name}")
                 subject = f'table "{config.name}", feature "{feature}", lookup {lookup.number}'
-                self._compare(subject, config, bags, blocks[config.name], own)
+                if problem := self._problem(subject, config, bags, blocks[config.name], own):
+                    link.find("unsharded-parity", problem, place=lookup.place)
         self.compared_count += 1
 
     def watch_gradients(self, lookup: Lookup, output: Any) -> None:
@@ -141,16 +146,15 @@ class Watch:
                 values.register_hook(self.note_gradient)
                 self.updates.watch_gradient(lookup, values, columns)
 
-    def _compare(self, subject: str, config: Any, bags: Bags, blocks: Any, output: Tensor) -> None:
+    def _problem(self, subject: str, config: Any, bags: Bags, blocks: Any, output: Tensor) -> str:
         lengths, ids, weights = bags
         if output.dtype != torch.float32:
             raise NotComparable(f"they are {buffers.name_of(output.dtype)}")
         if len(outside := ids[(ids < 0) | (ids >= config.num_embeddings)]):
-            self._find(
+            return (
                 f"looked up id {outside[0]} in {subject}, which has {config.num_embeddings} rows. "
-                "The unsharded module raises, and the sharded one reads another row.",
+                "The unsharded module raises, and the sharded one reads another row."
             )
-            return
         expected = torch.full((len(ids), config.embedding_dim), torch.inf, dtype=torch.float64)
         for held, column, rows in blocks:
             is_held = torch.isin(ids, held)
@@ -171,8 +175,7 @@ class Watch:
             shapes = (
                 f"{list(output.shape)}, where the unsharded module gives {list(expected.shape)}"
             )
-            self._find(f"got, for {subject}, an output of {shapes}")
-            return
+            return f"got, for {subject}, an output of {shapes}"
         is_known = expected.abs() < torch.finfo(torch.float32).max
         link.process.counts["unsharded-parity"] += int((is_known & (expected != 0)).sum())
         if len(wrong := (is_known & ~((output.double() - expected).abs() <= error)).nonzero()):
@@ -181,19 +184,17 @@ class Watch:
                 f'"{name}" {each.sharding_type}'
                 for name, each in list(self.module.module_sharding_plan.items())[:6]
             )
-            self._find(
+            return (
                 f"got {output[at]:.9g} for {subject}, {'sample' if self.is_pooled else 'id'} "
                 f"{row}, column {column}, where the unsharded module gives {expected[at]:.9g}. "
-                f"The plan has {plan}." + _STRAY_WEIGHTS * self._has_stray_weights,
+                f"The plan has {plan}." + _STRAY_WEIGHTS * self._has_stray_weights
             )
-
-    def _find(self, problem: str) -> None:
-        link.find("unsharded-parity", problem, place=self._lookup_place)
+        return ""
 
     def note_gradient(self, gradient: Tensor) -> None:
-        if not self.untrained:
+        if self.untrained is None:
             with buffers.unobserved():
-                self.untrained = {"": None} | self._unheld_checksums()
+                self.untrained = self._unheld_checksums()
 
     def _unheld_checksums(self) -> dict[str, int | None]:
         parameters = {
@@ -212,9 +213,9 @@ class Watch:
 
     def finish(self) -> None:
         gaps = []
-        if self.gap or not self.compared_count:
-            gaps.append(f"its outputs, as {self.gap or 'it looked nothing up'}")
-        if reason := self.updates.gap or self.gap:
+        if self.gap.reason or not self.compared_count:
+            gaps.append(f"its outputs, as {self.gap.reason or 'it looked nothing up'}")
+        if reason := self.updates.gap.reason or self.gap.reason:
             gaps.append(f"its updates, as {reason}")
         if others := [name for name, kind in self._kernels.items() if kind not in _FUSED_KERNELS]:
             gaps.append(f'the updates of tables that are not fused, such as "{others[0]}"')
@@ -224,8 +225,10 @@ class Watch:
             gaps.append("the updates of rows beyond a sample")
         if gaps:
             link.process.notes.add(f"of {self.title}: {'; '.join(gaps)}")
+        if not self.untrained:
+            return
         with buffers.unobserved():
-            now = self._unheld_checksums() if self.untrained else {}
+            now = self._unheld_checksums()
         for name in (name for name in now if now[name] == self.untrained.get(name)):
             is_replicated = self.module.module_sharding_plan[name].sharding_type == "data_parallel"
             kind = "data-parallel" if is_replicated else "unfused"
@@ -267,23 +270,16 @@ def _shard(original: Original, module: Any, /, *args: Any, **kwargs: Any) -> Non
         link.process.at_end.append(watch.finish)
 
 
-def _attempt(watch: Watch, step: Original, *args: Any) -> Any:
-    try:
-        with buffers.unobserved():
-            return step(*args)
-    except NotComparable as reason:
-        watch.gap = str(reason)
-        return None
-
-
 def _input_dist(original: Original, module: Any, /, ctx: Any, features: Any) -> Any:
     if watch := _watches.get(id(module)):
         # An evaluation before training must not use up the lookups that are compared.
         mode = (module.training, torch.is_grad_enabled())
-        watch.lookup_count += 1
         number = watch.counts_by_mode[mode] = watch.counts_by_mode[mode] + 1
         is_chosen = number <= _EARLY_LOOKUPS or number.bit_count() == 1
-        ctx.shardsim_lookup = _attempt(watch, watch.start, features) if is_chosen else None
+        ctx.shardsim_lookup = None
+        if is_chosen:
+            with watch.gap.attempt():
+                ctx.shardsim_lookup = watch.start(features)
     return original(module, ctx, features)
 
 
@@ -291,12 +287,14 @@ def _look_up(original: Original, module: Any, /, ctx: Any, *args: Any, **kwargs:
     watch, lookup = _watches.get(id(module)), vars(ctx).pop("shardsim_lookup", None)
     if watch is None or lookup is None:
         return original(module, ctx, *args, **kwargs)
-    _attempt(watch, watch.read_rows, lookup)
+    with watch.gap.attempt():
+        watch.read_rows(lookup)
 
     def on_output(output: Any) -> Any:
         if lookup.has_rows:
             lookup.has_rows = False
-            _attempt(watch, watch.compare, lookup, output)
+            with watch.gap.attempt():
+                watch.compare(lookup, output)
         watch.watch_gradients(lookup, output)
         return output
 

@@ -16,6 +16,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal, NoReturn
 
 from shardsim.protocol import Json
@@ -49,6 +50,11 @@ class Process:
 process = Process()
 _local = threading.local()
 _sockets: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+def file_of(pid: int, kind: str) -> Path:
+    """A process's "out", "err", "stack" or "status"."""
+    return Path(process.settings["folder"], f"{pid}.{kind}")
 
 
 def forget_sockets() -> None:

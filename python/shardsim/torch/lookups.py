@@ -3,7 +3,10 @@
 TorchRec's own all-to-alls order each write before its reads, so watching adds no collective.
 """
 
+import contextlib
+import functools
 import pickle
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,7 +15,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from shardsim.protocol import Json
-from shardsim.torch import link
+from shardsim.torch import buffers, link
 from shardsim.torch.buffers import Tensor
 
 ROUNDING = 2.0**-24
@@ -24,6 +27,21 @@ Bags = tuple[Tensor, Tensor, Tensor]  # The lengths, the ids and the weights.
 
 class NotComparable(Exception):
     """Its text completes "they were not compared, as"."""
+
+
+@dataclass
+class Gap:
+    """Why something was not compared, if it was not."""
+
+    reason: str = ""
+
+    @contextlib.contextmanager
+    def attempt(self) -> Iterator[None]:
+        try:
+            with buffers.unobserved():
+                yield
+        except NotComparable as error:
+            self.reason = str(error)
 
 
 @dataclass
@@ -39,6 +57,12 @@ class Lookup:
 
     def ids_of(self, table: str) -> Tensor:
         return torch.cat([ids for _, ids, _ in self.bags[table].values()])
+
+    @functools.cached_property
+    def all_ids(self) -> dict[str, Tensor]:
+        """By table: the distinct ids of every rank, in order."""
+        published = self.gather("ids")
+        return {name: torch.cat([each[name] for each in published]).unique() for name in self.bags}
 
     def path(self, kind: str, member: int) -> Path:
         name = f"{self.module_name}-{self.number}-{kind}-{member}"

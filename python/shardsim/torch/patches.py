@@ -9,6 +9,8 @@ from collections.abc import Callable
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
+Original = Callable[..., Any]
+
 
 class _BuiltIn:
     """Like the function that it replaces, it is no method when a class holds it, and it pickles."""

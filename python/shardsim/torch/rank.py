@@ -19,7 +19,7 @@ import time
 import traceback
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -27,19 +27,12 @@ import torch
 
 from shardsim.protocol import Json
 from shardsim.torch import cuda, frames, link, races, work
-from shardsim.torch.link import process
-from shardsim.torch.patches import around
-
-Original = Callable[..., Any]
+from shardsim.torch.link import file_of, process
+from shardsim.torch.patches import Original, around
 
 DUMP_SIGNAL = signal.SIGRTMIN + 7
 _WATCHER = races.Watcher()  # torch 2.10 frees a popped mode too early if nothing else holds it.
 _spawn_count = 0
-
-
-def file_of(pid: int, kind: str) -> Path:
-    """A process's "out", "err", "stack" or "status"."""
-    return Path(process.settings["folder"], f"{pid}.{kind}")
 
 
 def tail_of(path: Path, most_bytes: int) -> str:

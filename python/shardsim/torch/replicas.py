@@ -9,7 +9,7 @@ import math
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -20,9 +20,7 @@ from torch.optim import optimizer as optimizers
 from shardsim.protocol import Json
 from shardsim.torch import buffers, frames, link
 from shardsim.torch.buffers import Tensor
-from shardsim.torch.patches import around, when_imported
-
-Original = Callable[..., Any]
+from shardsim.torch.patches import Original, around, when_imported
 
 _DDP_REMEDY = (
     "The ranks' updates differ, as after no_sync, a call of the inner module, a skipped step, or a "

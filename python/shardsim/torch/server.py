@@ -190,9 +190,6 @@ class Server:
                 link.exit_at_once(70)
         return {"pids": self._pids}
 
-    def _file(self, pid: int, kind: str) -> Path:
-        return Path(self._settings["folder"], f"{pid}.{kind}")
-
     def death(self, request: Json) -> Json:
         """Of a process that has hung up without a word."""
         from shardsim.torch import rank
@@ -201,7 +198,7 @@ class Server:
 
         def wait_status() -> bytes:
             fields = _status_of(pid)
-            return fields[-1] if fields[:1] == [b"Z"] else _read(self._file(pid, "status"))
+            return fields[-1] if fields[:1] == [b"Z"] else _read(link.file_of(pid, "status"))
 
         status = _soon(wait_status)
         code = os.waitstatus_to_exitcode(int(status)) if status else None
@@ -211,7 +208,7 @@ class Server:
         message = f"exited with status {code}"
         if code < 0:
             message = f"died of signal {-code} ({signal.strsignal(-code)})"
-        dump = _read(self._file(pid, "stack")).decode().rpartition("Fatal Python error")[2]
+        dump = _read(link.file_of(pid, "stack")).decode().rpartition("Fatal Python error")[2]
         return {
             "check": "rank-error",
             "message": message + rank.last_errors_of(pid),
@@ -222,7 +219,7 @@ class Server:
     def _dump(self, pid: int) -> str:
         from shardsim.torch import rank
 
-        path = self._file(pid, "stack")
+        path = link.file_of(pid, "stack")
         with contextlib.suppress(OSError):
             os.truncate(path, 0)
             os.kill(pid, rank.DUMP_SIGNAL)
@@ -257,7 +254,7 @@ class Server:
         _end_descendants()
 
         def output(pids: list[int], kind: str, most_bytes: int) -> str:
-            return "".join(rank.tail_of(self._file(pid, kind), most_bytes) for pid in pids)
+            return "".join(rank.tail_of(link.file_of(pid, kind), most_bytes) for pid in pids)
 
         outputs = [
             {

@@ -17,11 +17,9 @@ import torch
 from shardsim.protocol import Json
 from shardsim.torch import buffers, cuda, link
 from shardsim.torch.buffers import Tensor
-from shardsim.torch.lookups import MEAN_EPSILON, ROUNDING, SMALLEST, Lookup, NotComparable
-from shardsim.torch.patches import around, when_imported
+from shardsim.torch.lookups import MEAN_EPSILON, ROUNDING, SMALLEST, Gap, Lookup, NotComparable
+from shardsim.torch.patches import Original, around, when_imported
 from shardsim.traits import OPTIMIZERS
-
-Original = Callable[..., Any]
 
 _MOST_WEIGHTS = 1 << 14  # That are compared in one update of one shard.
 _KERNELS = ("BatchedFusedEmbeddingBag", "BatchedFusedEmbedding")
@@ -63,7 +61,7 @@ class Updates:
 
     def __init__(self, configs: list[Any], parameters: Json, fused_params: Json) -> None:
         """`parameters` has the unsharded weight of each fused table."""
-        self.gap, self.is_sampled = "", False
+        self.gap, self.is_sampled = Gap(), False
         self._fused = {config.name: config for config in configs if config.name in parameters}
         self._frozen = {name for name, each in parameters.items() if not each.requires_grad}
         # TorchRec has by now put the optimizer's class and its `lr` into FBGEMM's terms.
@@ -79,14 +77,6 @@ class Updates:
             yield
         finally:
             _running.pop()
-
-    @contextlib.contextmanager
-    def _attempt(self) -> Iterator[None]:
-        try:
-            with buffers.unobserved():
-                yield
-        except NotComparable as reason:
-            self.gap = str(reason)
 
     def watch_gradient(self, lookup: Lookup, values: Tensor, columns: dict[str, slice]) -> None:
         """`columns` has each key's part of `values`. A node's hook runs after the script's own."""
@@ -111,7 +101,7 @@ class Updates:
         reports: list[Callable[[], None]] = []
 
         def before(gradients: object) -> None:
-            with self._attempt():
+            with self.gap.attempt():
                 if _keeps_graph():
                     raise NotComparable("a backward pass retained its graph")
                 if torch._C._current_graph_task_id() in _scaled_passes:
@@ -124,13 +114,16 @@ class Updates:
                     raise NotComparable("a GradScaler scaled the loss")
                 if self._rate(kernel) != first_rate:
                     raise NotComparable("the rate changed between a lookup and its backward pass")
-                for index in range(len(kernel.config.embedding_tables)):
-                    with self._attempt():
-                        reports.append(self._read_shard(lookup, kernel, index, held_rate))
+                weights = kernel.emb_module.split_embedding_weights()
+                states = kernel.emb_module.split_optimizer_states() or [()] * len(weights)
+                for index, state in enumerate(states):
+                    with self.gap.attempt():
+                        tensors = [weights[index], *state]
+                        reports.append(self._read_shard(lookup, kernel, index, tensors, held_rate))
 
         def after(*gradients: object) -> None:
             while reports:
-                with self._attempt():
+                with self.gap.attempt():
                     reports.pop(0)()
 
         node.register_prehook(before)
@@ -202,17 +195,16 @@ class Updates:
         return [total / divisor - error, total / divisor + error]
 
     def _read_shard(
-        self, lookup: Lookup, kernel: Any, index: int, held_rate: float
+        self, lookup: Lookup, kernel: Any, index: int, tensors: list[Tensor], held_rate: float
     ) -> Callable[[], None]:
-        """Returns what reports the update, once the kernel has made it."""
-        table, fbgemm = kernel.config.embedding_tables[index], kernel.emb_module
-        name, weights = table.name, fbgemm.split_embedding_weights()[index]
+        """Returns what reports the update, once it is made. `tensors` are weights and state."""
+        table = kernel.config.embedding_tables[index]
+        name, weights = table.name, tensors[0]
         if weights.dtype != torch.float32:
             raise NotComparable(f"a table is {buffers.name_of(weights.dtype)}")
-        optimizer, states = self._optimizer(kernel, name), fbgemm.split_optimizer_states()
-        state = list(states[index]) if states else []
+        optimizer = self._optimizer(kernel, name)
         (first, column), (height, width) = table.local_metadata.shard_offsets, weights.shape
-        touched = torch.cat([each[name] for each in lookup.gather("ids")]).unique()
+        touched = lookup.all_ids[name]
         if ((touched < 0) | (touched >= table.num_embeddings)).any():
             raise NotComparable("an id is beyond its table")
         touched = touched[(touched >= first) & (touched < first + height)] - first
@@ -222,8 +214,7 @@ class Updates:
         others = others[~torch.isin(others, touched)]
 
         def read(places: Tensor) -> Tensor:
-            parts = [each[places] for each in [weights, *state]]
-            return torch.column_stack(parts).double()
+            return torch.column_stack([each[places] for each in tensors]).double()
 
         def changed(places: Tensor, old: Tensor) -> list[int]:
             differs = (read(places).view(torch.int64) != old.view(torch.int64)).any(1)

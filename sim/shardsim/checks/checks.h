@@ -11,7 +11,6 @@
 #include "shardsim/checks/model_under_test.h"
 #include "shardsim/checks/row_comparison.h"
 #include "shardsim/core/observer.h"
-#include "shardsim/runtime/process/job.h"
 
 // The parts of checks that the phases and other checks call by name, under the file that holds
 // each. Those of shape-invariants come first in every phase, and the others index only observations
@@ -83,9 +82,6 @@ void check_remapped_ids(const RankStep& at, std::int32_t lookup, std::span<const
 void verify_position_weights(const Site& site, std::span<const oracle::Interval> expected,
                              const std::vector<float>& observed, std::vector<float>& weights,
                              CheckResults& results);
-/// For a user's script. Adds the weights that had to change to `count`.
-[[nodiscard]] std::optional<runtime::JobFinding> check_reported_update(
-    const runtime::ReportedUpdate& update, std::int64_t& count);
 
 // read_only, on the state after an evaluation step.
 /// Returns the first difference, which it has reported. Only a shard's first copy is counted.

@@ -10,9 +10,11 @@
 #include <stdexcept>
 
 #include "shardsim/checks/checks.h"
+#include "shardsim/checks/runtime_checks.h"
 #include "shardsim/core/names.h"
 #include "shardsim/os/file_system.h"
 #include "shardsim/runtime/process/call.h"
+#include "shardsim/runtime/process/job.h"
 
 namespace shardsim::sim::checks {
 namespace {

@@ -9,7 +9,6 @@
 #include <algorithm>
 
 #include "shardsim/checks/check_results.h"
-#include "shardsim/checks/checks.h"
 #include "shardsim/core/error.h"
 #include "shardsim/runtime/process/job.h"
 #include "shardsim/runtime/simt/emulated_gpu.h"

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -8,8 +9,10 @@
 #include "shardsim/runtime/simulation.h"
 
 namespace shardsim::sim::runtime {
+struct JobFinding;
 struct JobReport;
-}
+struct ReportedUpdate;
+}  // namespace shardsim::sim::runtime
 
 namespace shardsim::sim::checks {
 
@@ -26,6 +29,9 @@ inline constexpr std::string_view kWorldParity = "world-parity";
 
 /// The checks that apply to a user's script.
 [[nodiscard]] std::vector<std::string> names_of_job_checks();
+/// In reference_update.cpp. Adds the weights that had to change to `count`.
+[[nodiscard]] std::optional<runtime::JobFinding> check_reported_update(
+    const runtime::ReportedUpdate& update, std::int64_t& count);
 /// The verdict on a user's script, with those checks. world-parity is left to the sweep.
 [[nodiscard]] Verdict judge_job(const runtime::JobReport& job);
 

@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <set>
 
 #include "shardsim/comm/matching.h"
 #include "shardsim/runtime/process/call.h"
@@ -39,8 +38,25 @@ void Claims::add(const Json& claim, Rank rank) {
   open_.erase(entry);
 }
 
-void Claims::add_file_accesses(const Json& accesses, Rank rank) {
-  for (const Json& access : accesses) accesses_[access.at("path")].push_back({access, rank});
+void Claims::add_summary(const Json& request, JobReport& job) {
+  const Rank rank = request.at("rank");
+  for (const Json& access : request.at("file_accesses"))
+    accesses_[access.at("path")].push_back({access, rank});
+  for (const Json& value : request.at("records")) {
+    job.records.push_back({value.at("name"), value.at("numbers"), value.at("tolerance"),
+                           read_place(value.at("place"), rank)});
+  }
+  for (const auto& [name, count] : request.at("counts").items()) {
+    job.counts[name] += count.get<std::int64_t>();
+  }
+  for (const Json& note : request.at("notes")) job.not_covered.insert(note.get<std::string>());
+  for (const Json& call : request.at("unwaited")) {
+    std::string message =
+        fmt::format("nothing waits for the {} at {}", call.at("name").get<std::string>(),
+                    read_place(call.at("place"), -1).text);
+    if (std::ranges::count(job.warnings, message, &JobNote::message) > 0) continue;
+    job.warnings.push_back({"never-waited", std::move(message)});
+  }
 }
 
 void Claims::compare(std::vector<Claim> claims) {

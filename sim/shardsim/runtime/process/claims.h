@@ -16,7 +16,8 @@ class Claims {
   /// A claim has a text for each of some names, and is compared with the other claims of its key.
   /// One with a "problem" is a rank's own finding, and an "update" is left to the oracle.
   void add(const Json& claim, Rank rank);
-  void add_file_accesses(const Json& accesses, Rank rank);
+  /// What a rank says as it ends: its counts, notes, records, files and unwaited calls.
+  void add_summary(const Json& request, JobReport& job);
 
   /// Compares what is left, and adds the first finding of each check and warning of each kind.
   void close(JobReport& job);

@@ -76,6 +76,33 @@ Stop::Stop(const Json& json, Rank rank)
   if (json.contains("earlier")) earlier = read_place(json.at("earlier"), rank);
 }
 
+RuntimeFailure explain_rival_joins(const Json& a, const Json& b) {
+  RuntimeFailure failure{.kind = FailureKind::CollectiveMismatch,
+                         .message = "two processes called init_process_group"};
+  for (const Json* request : {&a, &b}) {
+    const Rank rank = request->at("rank");
+    failure.message += fmt::format(" {}as rank {} of {}", request == &a ? "" : "and ", rank,
+                                   request->at("world_size").get<Rank>());
+    failure.where.push_back(read_place(request->at("place"), rank));
+    if (std::ranges::count(failure.ranks, rank) == 0) failure.ranks.push_back(rank);
+  }
+  failure.message += describe_places(failure.where);
+  return failure;
+}
+
+RuntimeFailure explain_missing_ranks(std::vector<SourcePlace> joined, Rank size) {
+  Stall stall{.collective = fmt::format("init_process_group, with a world of {},", size)};
+  for (const SourcePlace& place : joined) stall.waiting.push_back(place.rank);
+  for (Rank rank = 0; rank < size; ++rank) {
+    if (!std::ranges::binary_search(stall.waiting, rank)) stall.missing.push_back(rank);
+  }
+  RuntimeFailure failure =
+      explain_stalls({stall}, [](Rank) { return "no process took this rank"; });
+  failure.message += describe_places(joined);
+  failure.where = std::move(joined);
+  return failure;
+}
+
 RuntimeFailure explain_stops(std::span<const Stop> stops) {
   const Stop& first = stops.front();
   std::vector<Stop> alike;

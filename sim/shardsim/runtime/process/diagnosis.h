@@ -31,6 +31,11 @@ struct RankStatus {
   std::optional<Stop> unwinding;  ///< An error that would end it, if its request were answered.
 };
 
+/// Two requests to join a world name one rank, or different world sizes.
+[[nodiscard]] RuntimeFailure explain_rival_joins(const Json& a, const Json& b);
+/// No process will take the ranks that `joined`, which is in rank order, lacks.
+[[nodiscard]] RuntimeFailure explain_missing_ranks(std::vector<SourcePlace> joined, Rank size);
+
 /// The first stop, with those of other ranks at the same line. The rest may be its echoes.
 [[nodiscard]] RuntimeFailure explain_stops(std::span<const Stop> stops);
 

@@ -90,8 +90,8 @@ class ProcessHost final : public Host {
   RankStatus known;
   std::map<std::int64_t, Issued> undelivered;
   bool is_scheduled = true;
-  std::optional<Answer>
-      unsent;               ///< Made as it became ready, so that sending it early changes nothing.
+  /// Made as it became ready, so that sending it early changes nothing.
+  std::optional<Answer> unsent;
   bool is_ahead = false;    ///< It has its answer, and its turn has yet to come.
   bool has_spoken = false;  ///< While ahead, it has come to its next request.
   bool has_stopped = false;
@@ -179,17 +179,7 @@ class Job {
 
   bool require_one_world(const Connection& a, const Connection& b, bool share_a_rank) {
     if (!share_a_rank && a.request.at("world_size") == b.request.at("world_size")) return true;
-    RuntimeFailure failure{.kind = FailureKind::CollectiveMismatch,
-                           .message = "two processes called init_process_group"};
-    for (const Connection* each : {&a, &b}) {
-      const Rank rank = each->request.at("rank");
-      failure.message += fmt::format(" {}as rank {} of {}", each == &a ? "" : "and ", rank,
-                                     each->request.at("world_size").get<Rank>());
-      failure.where.push_back(read_place(each->request.at("place"), rank));
-      if (std::ranges::count(failure.ranks, rank) == 0) failure.ranks.push_back(rank);
-    }
-    failure.message += describe_places(failure.where);
-    report_.runtime.failure = std::move(failure);
+    report_.runtime.failure = explain_rival_joins(a.request, b.request);
     return false;
   }
 
@@ -200,20 +190,11 @@ class Job {
   }
 
   bool fail_to_assemble(const std::map<Rank, Connection*>& joined, Rank size) {
-    Stall stall{.collective = fmt::format("init_process_group, with a world of {},", size)};
     std::vector<SourcePlace> places;
-    for (const auto& [rank, connection] : joined) {
-      stall.waiting.push_back(rank);
+    places.reserve(joined.size());
+    for (const auto& [rank, connection] : joined)
       places.push_back(read_place(connection->request.at("place"), rank));
-    }
-    for (Rank rank = 0; rank < size; ++rank) {
-      if (!joined.contains(rank)) stall.missing.push_back(rank);
-    }
-    RuntimeFailure failure =
-        explain_stalls({stall}, [](Rank) { return "no process took this rank"; });
-    failure.message += describe_places(places);
-    failure.where = std::move(places);
-    report_.runtime.failure = std::move(failure);
+    report_.runtime.failure = explain_missing_ranks(std::move(places), size);
     return false;
   }
 
@@ -490,7 +471,7 @@ class Job {
       if (host != nullptr) stop_rank(*host);
     } else if (connection.asks("end")) {
       has_script_ended_ |= connection.is_script && host == nullptr;
-      take_summary(request);
+      claims_.add_summary(request, report_);
     } else if (connection.asks("write")) {
       request["is_written"] = store_.write(request);
       for (Connection& other : connections_) {
@@ -516,27 +497,6 @@ class Job {
     const Random call = Random(request.at("is_pickled") ? 0 : hash_text(*payload));
     report_.digest +=
         call.at(host.rank()).at(hash_text(operation->queue.name())).at(operation->position).bits();
-  }
-
-  void take_summary(const Json& request) {
-    const Rank rank = request.at("rank");
-    claims_.add_file_accesses(request.at("file_accesses"), rank);
-    for (const Json& value : request.at("records")) {
-      report_.records.push_back({value.at("name"), value.at("numbers"), value.at("tolerance"),
-                                 read_place(value.at("place"), rank)});
-    }
-    for (const auto& [name, count] : request.at("counts").items()) {
-      report_.counts[name] += count.get<std::int64_t>();
-    }
-    for (const Json& note : request.at("notes"))
-      report_.not_covered.insert(note.get<std::string>());
-    for (const Json& call : request.at("unwaited")) {
-      std::string message =
-          fmt::format("nothing waits for the {} at {}", call.at("name").get<std::string>(),
-                      read_place(call.at("place"), -1).text);
-      if (std::ranges::count(report_.warnings, message, &JobNote::message) > 0) continue;
-      report_.warnings.push_back({"never-waited", std::move(message)});
-    }
   }
 
   bool can_answer(const Connection& connection) {

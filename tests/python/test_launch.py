@@ -5,6 +5,27 @@ import unittest.mock
 
 from small_model import SmallModelCase
 
+from shardsim.torch import server
+
+
+class Spawner(unittest.TestCase):
+    def has_started_all(self, children_before, children_after):
+        """The script is in a join when its stack is dumped, and process 2 has joined the world."""
+        patch, forker = unittest.mock.patch.object, server.Server(None, None)
+        forker._pids = [1]
+        with (
+            patch(server, "_children_of", side_effect=[children_before, children_after]),
+            patch(server, "_read", return_value=b""),
+            patch(
+                forker, "_dump", return_value='File "multiprocessing/process.py", line 1 in join'
+            ),
+        ):
+            return forker.has_started_all({"pids": [2]})["has"]
+
+    def test_a_rank_that_starts_just_before_the_join_is_not_missing(self):
+        self.assertTrue(self.has_started_all([2], [2]))
+        self.assertFalse(self.has_started_all([2], [2, 3]))
+
 
 class WithoutTorch(SmallModelCase):
     def setUp(self):

@@ -234,10 +234,15 @@ class Server:
     def has_started_all(self, request: Json) -> Json:
         """Whether the script only waits for its children, all of which are among these."""
         (script,) = self._pids
-        children = [pid for pid in _children_of(script) if _status_of(pid)[:1] != [b"Z"]]
-        are_known = all(pid in request["pids"] or _is_cleaner(pid) for pid in children)
-        dump = self._dump(script).splitlines() if are_known else []
-        return {"has": any("multiprocessing" in x and x.endswith(" in join") for x in dump)}
+
+        def are_all_known() -> bool:
+            children = [pid for pid in _children_of(script) if _status_of(pid)[:1] != [b"Z"]]
+            return all(pid in request["pids"] or _is_cleaner(pid) for pid in children)
+
+        dump = self._dump(script).splitlines() if are_all_known() else []
+        is_joining = any("multiprocessing" in x and x.endswith(" in join") for x in dump)
+        # It may have started another on its way to that join.
+        return {"has": is_joining and are_all_known()}
 
     def usage(self, request: Json) -> Json:
         shared = _own_bytes(os.getpid())

@@ -165,6 +165,11 @@ class Parity(LaunchCase):
             self.assertEqual(verdicts, ["pass", verdict, "pass"], values)
         self.assertEqual(self.verdicts("print('done')"), ["unchecked"] * 3)
 
+    def test_nan_on_every_world_is_no_agreement(self):
+        self.assertEqual(self.verdicts("print('loss', float('nan'))"), ["unchecked"] * 3)
+        run = self.passes("print('step', 1, 'loss', float('nan'))", "--parity", world="1,2")
+        self.assertIn("NaN in each world", str(run["not_covered"]))
+
     def test_recorded_values_replace_printed_ones(self):
         body = "import shardsim\nprint(world)\nshardsim.record('w', {})"
         for value, verdicts in [

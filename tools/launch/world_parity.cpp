@@ -65,6 +65,11 @@ bool are_close(const std::string& a, const std::string& b, double tolerance) {
                         tolerance * kSlackForDecimals);
 }
 
+std::int64_t nan_count(const RecordedValue& value) {
+  return std::ranges::count_if(value.numbers,
+                               [](const std::string& text) { return text.ends_with("nan"); });
+}
+
 /// By name and rank, in the order in which they were recorded.
 using Series = std::map<std::string, std::map<Rank, std::vector<const RecordedValue*>>>;
 
@@ -110,7 +115,8 @@ std::optional<sim::Finding> first_departure(const Records& records, const Record
     const std::vector<const RecordedValue*>& expected = first.at(name).begin()->second;
     for (const auto& [rank, values] : by_rank) {
       for (std::size_t i = 0; i < std::min(values.size(), expected.size()); ++i) {
-        compared += count_of(values[i]->numbers);
+        // Two runs that both end in NaN have not been shown to agree.
+        compared += count_of(values[i]->numbers) - nan_count(*values[i]);
         const std::string how = departure_of(*values[i], *expected[i], there);
         if (how.empty()) continue;
         if (name == kPrinted)
@@ -169,8 +175,10 @@ void check_world_parity(std::span<sim::WorldReport> worlds, std::span<const Reco
       whole[i]->replay.insert(whole[i]->replay.begin() + 1, "--parity");
     } else if (check.compared > 0) {
       check.status = sim::CheckStatus::Pass;
+      if (std::ranges::any_of(values[i], nan_count))
+        result.verdict.not_covered.push_back({"--parity", "the values that are NaN in each world"});
     } else {
-      check.reason = whole.size() > 1 ? "the script recorded and printed no number"
+      check.reason = whole.size() > 1 ? "the script recorded and printed no number, or only NaN"
                                       : "no other world size ran to its end";
       result.verdict.unchecked.push_back(
           {"--parity",

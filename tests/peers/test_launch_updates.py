@@ -165,6 +165,19 @@ for step in range(3):
         direct = "[m.set_learning_rate(0.7) for l in model.module._lookups for m in l.modules()"
         self.trains(body.format(direct + " if hasattr(m, 'set_learning_rate')]"))
 
+    def test_a_second_spawned_world_is_not_compared_with_the_first(self):
+        script = f"""
+import torch, torch.distributed as dist, torch.multiprocessing as mp
+def main(rank, seed):
+    dist.init_process_group("gloo", "tcp://127.0.0.1:29500", rank=rank, world_size=2)
+    torch.manual_seed(2 * seed + rank)
+    exec({TRAINING!r} + "train(build())", globals() | dict(world=2))
+if __name__ == "__main__":
+    for seed in range(2):
+        mp.start_processes(main, (seed,), 2, start_method="fork")
+"""
+        self.passes(script, "--spawns", "--require", "reference-update", backend=None)
+
     def test_an_evaluation_first_hides_nothing(self):
         body = (
             "model = build(momentum=0.9)\nwith torch.no_grad(): [look_up(model) for _ in range(9)]"
@@ -193,3 +206,4 @@ for step in range(3):
         self.is_left_out("gradient_clipping", body)
         body = "loss = loss_of(look_up(build()))\nloss.backward(retain_graph=True)"
         self.is_left_out("retained its graph", body)
+        self.is_left_out("no lookup that was compared got a gradient", "look_up(build())")

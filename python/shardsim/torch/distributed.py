@@ -23,7 +23,7 @@ _UNSUPPORTED = {
 }
 _REAL_BACKENDS = ["ProcessGroupGloo", "ProcessGroupNCCL", "ProcessGroupMPI"]
 
-_init_count = 0
+_world_number = 0
 _next_group: Json = {}
 _named: dict[Group, str] = {}  # It also keeps alive the Python half of what C++ holds.
 
@@ -48,7 +48,7 @@ def _create_group(options: Any, backend_options: object) -> Group:
 
 def _make_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     """Stands around the function through which PyTorch makes every group."""
-    global _init_count
+    global _world_number
     call = inspect.signature(original).bind(*args, **kwargs)
     given = call.arguments
     name, members = str(given["backend"]), list(given["global_ranks_in_group"])
@@ -56,10 +56,9 @@ def _make_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     if "nccl" in name and (is_default or len(backends) == 1):
         cuda.note_request()
     if is_default:
-        rank.join(given["group_rank"], given["group_size"])
-        _init_count += link.process.role == "rank"
+        _world_number = rank.join(given["group_rank"], given["group_size"])
         members = list(range(given["group_size"]))
-    key = f"{_init_count} {given['group_name']} {members}"
+    key = f"{_world_number} {given['group_name']} {members}"
     identity = {"key": key, "members": members, "is_default": is_default}
     identity["has_nccl"] = "nccl" in backends
     _next_group.update(identity=identity, backends=backends)

@@ -217,6 +217,8 @@ class Watch:
             gaps.append(f"its outputs, as {self.gap.reason or 'it looked nothing up'}")
         if reason := self.updates.gap.reason or self.gap.reason:
             gaps.append(f"its updates, as {reason}")
+        elif self.untrained is None:
+            gaps.append("its updates, as no lookup that was compared got a gradient")
         if others := [name for name, kind in self._kernels.items() if kind not in _FUSED_KERNELS]:
             gaps.append(f'the updates of tables that are not fused, such as "{others[0]}"')
         if max(self.counts_by_mode.values(), default=0) > _EARLY_LOOKUPS:

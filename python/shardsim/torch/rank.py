@@ -32,7 +32,7 @@ from shardsim.torch.patches import Original, around
 
 DUMP_SIGNAL = signal.SIGRTMIN + 7
 _WATCHER = races.Watcher()  # torch 2.10 frees a popped mode too early if nothing else holds it.
-_spawn_count = 0
+_spawn_count = _join_count = 0
 
 
 def tail_of(path: Path, most_bytes: int) -> str:
@@ -78,8 +78,9 @@ def refuse_child() -> NoReturn:
     link.stop({"unchecked": "--spawns", "message": message})
 
 
-def join(rank: int, world_size: int) -> None:
-    """The script has called init_process_group."""
+def join(rank: int, world_size: int) -> int:
+    """The script has called init_process_group. Returns a number that no earlier world has had."""
+    global _join_count
     if process.role == "rank":
         claim = f"called init_process_group as rank {rank} of {world_size}"
         if world_size != process.world_size:
@@ -87,7 +88,8 @@ def join(rank: int, world_size: int) -> None:
             link.stop({"unchecked": "--world", "message": message})
         if rank != process.rank:
             link.fail("collective-match", f"{claim}, which is another process's rank")
-        return
+        _join_count += 1
+        return _join_count
     if rank == 0 and process.role == "spawned":
         # What the script prints after its ranks have ended belongs with rank 0's.
         link.flush_output()
@@ -98,7 +100,7 @@ def join(rank: int, world_size: int) -> None:
             os.truncate(file_of(os.getpid(), kind), 0)
     process.role, process.rank, process.world_size = "spawned", rank, world_size
     process.thread = threading.get_ident()
-    link.ask("join", {"world_size": world_size})
+    return int(link.ask("join", {"world_size": world_size})[0]["world"])
 
 
 def leave(place: Json | None) -> None:

@@ -295,6 +295,8 @@ def _forward(original: Original, kernel: Any, /, *args: Any, **kwargs: Any) -> T
             node = node.next_functions[0][0] if node.next_functions else None
         if node is not None:
             updates.watch_kernel(lookup, kernel, node)
+        elif output.requires_grad:
+            updates.gap.reason = "this FBGEMM's backward pass was not recognised"
     return output
 
 

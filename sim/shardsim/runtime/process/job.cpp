@@ -201,6 +201,7 @@ class Job {
   void simulate_world() {
     const auto size = static_cast<Rank>(joined_.size());
     report_.pids.resize(std::max(report_.pids.size(), joined_.size()));
+    ++world_count_;
     const auto make_host = [&](RunState& run, Group& /*world*/, Rank rank) {
       run_ = &run;
       if (!board_) board_.emplace(run, [this](Rank each) { wake(hosts_[each]); });
@@ -552,6 +553,7 @@ class Job {
     const std::string& type = request.at("type").get_ref<const std::string&>();
     Json reply = type == "read" ? store_.read(request) : Json::object();
     reply["is_written"] = request.value("is_written", false);
+    if (type == "join") reply["world"] = world_count_;
     reply["results"] = Json::array();
     std::vector<std::string_view> payload;
     std::vector<std::shared_ptr<Operation>> delivered;
@@ -590,6 +592,7 @@ class Job {
   Claims claims_;
   std::vector<Stop> stops_;
   bool has_script_ended_ = false;
+  std::int64_t world_count_ = 0;
 
   // Of the world that is running.
   std::map<Rank, Connection*> joined_;

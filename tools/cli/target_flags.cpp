@@ -13,13 +13,18 @@ std::string variable_or(const char* name, const std::string& fallback) {
   return value != nullptr && *value != '\0' ? value : fallback;
 }
 
+std::filesystem::path own_program() {
+  std::error_code absent;
+  return std::filesystem::read_symlink("/proc/self/exe", absent);
+}
+
 }  // namespace
 
 std::vector<std::string> python_command(const std::string& module,
                                         const std::vector<std::string>& arguments) {
   namespace fs = std::filesystem;
   std::error_code absent;
-  const fs::path prefix = fs::read_symlink("/proc/self/exe", absent).parent_path().parent_path();
+  const fs::path prefix = own_program().parent_path().parent_path();
   // Without that folder, the interpreter may still have the package installed.
   std::string path = fs::canonical(prefix / "share/shardsim/python", absent);
   const std::string inherited = variable_or("PYTHONPATH", "");
@@ -70,7 +75,7 @@ std::optional<sim::targets::TargetOptions> target_from(const Arguments& argument
       .log_path = arguments.text("--target-log").value_or(""),
       .remedy = "--target takes torchrec, or a command that speaks docs/target-protocol.md."};
   if (*command == "torchrec") {
-    options.command = python_command("shardsim.torchrec_target");
+    options.command = python_command("shardsim.torchrec_target", {own_program()});
     options.remedy =
         "Set SHARDSIM_PYTHON to a Python that has torch, torchrec and fbgemm-gpu (or "
         "fbgemm-gpu-cpu). The extra shardsim[torchrec] installs them, and so does `ci/peers setup` "

@@ -202,6 +202,7 @@ Json run_json(const WorldReport& world, bool lists_tables) {
   if (!result.outputs.empty()) {
     json["output"] = result.outputs.front().out;
     json["outputs"] = array_of(result.outputs, output_json);
+    json["verified"] = result.verified;
   }
   return json;
 }

@@ -1,5 +1,11 @@
-"""unsharded-parity under launch: a sharded model against its unsharded self."""
+"""unsharded-parity under launch: a sharded model against its unsharded self.
 
+LAUNCH_SEED and LAUNCH_PROGRAMS choose other and more programs.
+"""
+
+import os
+
+import random_models
 from launch_case import LaunchCase
 from launch_models import MODELS
 
@@ -152,6 +158,30 @@ with torch.inference_mode():
 """
         run = self.holds(body, self.NET, world=3, backend="nccl")
         self.assertNotIn("modules: outputs, as", str(run["not_covered"]))
+
+    def test_random_programs_pass(self):
+        first, count = (
+            int(os.environ.get("LAUNCH_SEED", 1)),
+            int(os.environ.get("LAUNCH_PROGRAMS", 12)),
+        )
+        for seed in range(first, first + count // 6):
+            with self.subTest(seed=seed):
+                script = random_models.script(seed, 6)
+                run = self.passes(script, "--require", "unsharded-parity", world=2 + seed % 2)
+                self.assertNotRegex(str(run["not_covered"]), "reference raised|not repeat")
+
+    def test_dense_layers_that_nothing_averages_fail(self):
+        body = """
+torch.manual_seed(0)
+sparse = fuse(bags())
+plan = types.ShardingPlan(dict(sparse=plan_of(sparse, SHUFFLED)))
+model = DistributedModelParallel(Net(sparse), plan=plan, init_data_parallel=False)
+torch.manual_seed(rank)
+{}
+train(model)
+"""
+        self.fails("replica-agreement", "init_data_parallel", self.start + body.format(""))
+        self.holds(body.format("model.init_data_parallel()"), self.NET)
 
     def test_big_tables_pass_and_still_show_a_wrong_order(self):
         self.holds("train(net(rows=300_000))", self.NET)

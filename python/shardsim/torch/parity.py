@@ -244,6 +244,8 @@ class Model:
         ):
             return run()
         _finish_pending()
+        if not self.wrapper._ddp_wrapped and torch.is_grad_enabled():
+            self._claim_replicas(number)
         _pending.append(_Pass(self, number, args, kwargs))
         handles = _pending[-1].hooks()
         try:
@@ -251,6 +253,23 @@ class Model:
         finally:
             for each in handles:
                 each.remove()
+
+    def _claim_replicas(self, number: int) -> None:
+        """Without DDP, the script itself must keep the dense parameters alike, or shard them."""
+        root = self.wrapper.module
+        if any(
+            "FullySharded" in type(each).__name__
+            for each in self.wrapper._dmp_wrapped_module.modules()
+        ):
+            return
+        sharded = tuple(f"{path}." for path in self.parts)
+        named = {
+            f'"{name}" before forward pass {number}': each
+            for name, each in root.named_parameters()
+            if buffers.has_values(each) and not name.startswith(sharded)
+        }
+        remedy = "With init_data_parallel=False nothing averages its gradient. Call that method."
+        replicas.claim_replicas(f"{self.name} {number}", named, self.group, remedy)
 
     def finish_custom_calls(self) -> None:
         for each in self._customs.values():

@@ -80,8 +80,7 @@ void add_job_gaps(const runtime::JobReport& job, Verdict& verdict) {
          "no process that launch could see called init_process_group, so there was nothing to "
          "check. The script may have ended early, or have started its ranks as other programs."});
   }
-  verdict.not_covered.push_back(
-      {"values", "whether the script's own arithmetic is right"});
+  verdict.not_covered.push_back({"values", "whether the script's own arithmetic is right"});
   for (const std::string& note : job.not_covered) verdict.not_covered.push_back({"script", note});
   for (const auto& [module, note] : job.idle) {
     if (!job.verified.contains(module)) verdict.not_covered.push_back({"script", note});

@@ -134,6 +134,27 @@ Lookup.forward = lambda *args: (lambda x: 2 * x - x.detach())(real(*args))
         self.errs("reference-update", "takes the weight", body + "half()")
         self.errs("reference-update", "a gradient of", body + "dense()")
 
+    def test_collectives_of_16_bits_are_allowed_their_rounding_and_no_more(self):
+        body = """
+from torchrec.distributed import fbgemm_qcomm_codec as q
+def trained(forward, backward, scale=None):
+    config = q.QCommsConfig(q.CommType[forward], q.CommType[backward], scale, scale)
+    codecs = q.get_qcomm_codecs_registry(config)
+    sharder = EmbeddingBagCollectionSharder(qcomm_codecs_registry=codecs)
+    sparse = fuse(bags(), torch.optim.Adagrad)
+    train(shard(Net(sparse), [sharder], sparse=plan_of(sparse, SHUFFLED)), 2)
+"""
+        right = "trained('FP16', 'BF16')\ntrained('BF16', 'FP16')\ntrained('FP16', 'FP16', 128.0)"
+        self.verifies("fused updates, outputs", body + right, world=3, backend="nccl")
+        body += """
+from torchrec.distributed.embedding_lookup import GroupedPooledEmbeddingsLookup as Lookup
+real = Lookup.forward
+Lookup.forward = lambda *args: (lambda x: {})(real(*args))
+trained("FP16", "FP16")
+"""
+        self.errs("reference-forward", "unsharded module gives", body.format("1.01 * x"))
+        self.errs("reference-update", "takes the", body.format("1.01 * x - 0.01 * x.detach()"))
+
     def test_an_optimizer_in_backward_that_a_replicated_table_loses_fails(self):
         body = """
 sparse = fuse(bags())

@@ -209,6 +209,13 @@ print(len(calls))
         head = "nn.Sequential(nn.SyncBatchNorm(24), nn.Linear(24, 1))"
         self.is_left_out("would take a collective", f"train(net({head}))", backend="nccl")
 
+    def test_an_order_of_keys_that_leaves_the_model_is_named(self):
+        bare = "sparse = bags()\nshard(sparse, **{'': plan_of(sparse, SHUFFLED)})(batch()).wait()"
+        self.is_left_out("order of its keys", bare)
+        self.is_left_out(
+            "order of its keys", "net(nn.Identity(), lambda net, x: x)(batch()).wait()"
+        )
+
     def test_a_pipeline_is_watched(self):
         body = """
 import dataclasses

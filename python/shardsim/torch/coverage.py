@@ -12,6 +12,7 @@ from shardsim.protocol import Json
 from shardsim.torch import buffers, frames, link
 
 _EARLY_CALLS = 8
+KEY_ORDER = "whether later code depends on the order of its keys, which the plan has changed"
 
 
 class NotComparable(Exception):

@@ -24,6 +24,7 @@ from shardsim.torch.lookups import (
     Lookup,
     bags_by_table,
     expected_output,
+    wire_of,
 )
 from shardsim.torch.patches import Original, around, when_imported
 from shardsim.traits import LATE_MEAN_TYPES, ROW_SPLIT_TYPES
@@ -45,6 +46,8 @@ class Watch:
         self.is_pooled = hasattr(module, "embedding_bags")
         self.processors: Any = None  # Those of a position-weighted collection.
         self.collisions: collisions.Collisions | None = None
+        # Each rank's part of a sum is rounded, and so is each partial sum and each scaling.
+        self._wire = wire_of(module, "forward", self.group.size() + 2)
         self.updates = updates.Updates(self.coverage, module, given)
         self._types = {n: plan.sharding_type for n, plan in module.module_sharding_plan.items()}
         self._name = exchange.next_name(self.group)
@@ -111,6 +114,8 @@ class Watch:
         epsilon = MEAN_EPSILON + ROUNDING if any(map(self._divides_late, self.configs)) else 0.0
         errors = torch.full_like(lengths, epsilon)
         if self._divides_late(config) and self.processors is None and self.module._is_weighted:
+            if self.module._qcomm_codecs_registry:
+                raise NotComparable("it has quantised collectives under a weighted mean")
             # By TorchRec's design, row shards divide a weighted mean by the sum of its weights.
             divisors, sizes = bags.sums(bags.weights), bags.sums(bags.weights.abs())
             errors += lengths * ROUNDING * sizes
@@ -134,6 +139,9 @@ class Watch:
     def compare(self, lookup: Lookup, output: Any) -> None:
         if self.collisions:
             self.collisions.remap(lookup)
+        order = [key for each in lookup.bags.values() for key in each]
+        if not self.coverage.path and order != [*output.keys()]:
+            self.coverage.gaps[coverage.KEY_ORDER] = ""
         blocks = {name: [each] for name, each in lookup.replicated.items()}
         for member in lookup.gather("rows") if len(blocks) < len(self.configs) else []:
             for name, *block in member:
@@ -155,7 +163,9 @@ class Watch:
             ) + faults.note("ids-beyond-table")
         if not (self.is_pooled or lookup.is_variable or own.lengths().long().equal(bags.lengths)):
             return f"got, for {subject}, other lengths than it asked for."
-        expected, error = expected_output(bags, rows, config.embedding_dim, self.is_pooled)
+        expected, error = expected_output(
+            bags, rows, config.embedding_dim, self.is_pooled, self._wire
+        )
         if output.shape != expected.shape:
             return (
                 f"got, for {subject}, an output of {list(output.shape)}, where the unsharded "
@@ -236,8 +246,6 @@ def _reason_not_to_watch(module: Any, env: Any) -> str:
         return "it is 2D parallel, or its state is of DTensors"
     if not hasattr(env.process_group, "identity"):
         return "it has no process group"
-    if module._qcomm_codecs_registry:
-        return "its collectives are quantised"
     for config in module._table_name_to_config.values():
         if getattr(config, "use_virtual_table", False) or config.num_embeddings_post_pruning:
             return "a table is virtual or pruned"

@@ -46,8 +46,9 @@ class Fork:
         self._connection, theirs = socket.socketpair()
         for each in (self._connection, theirs):
             each.settimeout(None)
-        state = random.getstate()
-        with warnings.catch_warnings(action="ignore"):
+        state, self._pid = random.getstate(), -1
+        # Without the memory for a fork, nothing answers, and the run goes on.
+        with warnings.catch_warnings(action="ignore"), contextlib.suppress(OSError):
             self._pid = os.fork()
         if self._pid == 0:
             random.setstate(state)  # Python reseeds it in a fork.
@@ -69,7 +70,7 @@ class Fork:
     def close(self) -> None:
         self._connection.close()
         with contextlib.suppress(ChildProcessError):  # The script may have waited for it.
-            if os.waitpid(self._pid, os.WNOHANG)[0] == 0:
+            if self._pid > 0 and os.waitpid(self._pid, os.WNOHANG)[0] == 0:
                 os.kill(self._pid, signal.SIGKILL)
                 os.waitpid(self._pid, 0)
 

@@ -19,6 +19,27 @@ MEAN_EPSILON = 1e-6  # TorchRec adds it to whatever it divides a row-wise mean b
 Block = tuple[Tensor, int, Tensor]  # Ids in order, a shard's first column, and their rows in it.
 
 
+class Wire(NamedTuple):
+    """How far a quantised collective may move a number: by a share of it, and by an amount."""
+
+    share: float = 0.0
+    amount: float = 0.0
+
+
+_ROUNDINGS = {"FP32": Wire(), "FP16": Wire(2.0**-11, 2.0**-24), "BF16": Wire(2.0**-8, SMALLEST)}
+
+
+def wire_of(module: Any, way: str, rounding_count: int) -> Wire:
+    """`way` is "forward" or "backward". The coarsest of the module's codecs counts."""
+    codecs = [getattr(each, way) for each in module._qcomm_codecs_registry.values()]
+    wires = [Wire()]
+    for codec in (each for each in codecs if type(each).__name__ != "NoOpQuantizedCommCodec"):
+        if (name := getattr(codec._comm_precision, "name", "")) not in _ROUNDINGS:
+            raise NotComparable(f"its collectives are quantised to {name}")
+        wires.append(_ROUNDINGS[name])
+    return Wire(*(max(each) * rounding_count for each in zip(*wires, strict=True)))
+
+
 class Bags(NamedTuple):
     """A rank's bags of one feature. All but `lengths` have an element for each id."""
 
@@ -75,7 +96,7 @@ def bags_by_table(features: Any, configs: list[Any], is_weighted: bool) -> dict[
 
 
 def expected_output(
-    bags: Bags, blocks: list[Block], width: int, is_pooled: bool
+    bags: Bags, blocks: list[Block], width: int, is_pooled: bool, wire: Wire
 ) -> tuple[Tensor, Tensor]:
     """In double precision, with the most by which fp32 may differ. An unknown row is infinite."""
     vectors = torch.full((len(bags.ids), width), torch.inf, dtype=torch.float64)
@@ -84,11 +105,12 @@ def expected_output(
         found = rows[torch.searchsorted(held, bags.ids[is_held])].double()
         vectors[is_held, column : column + rows.shape[1]] = found
     if not is_pooled:
-        return vectors, torch.zeros_like(vectors)
+        return vectors, vectors.abs() * wire.share + wire.amount
     terms = vectors * bags.weights[:, None]
     # In any order, n terms take n - 1 roundings, and a weight and a mean up to four more.
     shares = (bags.lengths + 3).repeat_interleave(bags.lengths) * ROUNDING + bags.slack
-    return bags.sums(terms), bags.sums(terms.abs() * shares[:, None] + SMALLEST)
+    errors = terms.abs() * (shares[:, None] + wire.share) + SMALLEST + wire.amount
+    return bags.sums(terms), bags.sums(errors)
 
 
 @dataclass

@@ -151,6 +151,11 @@ def has_variable_batch(value: Any) -> bool:
     return any(each.variable_stride_per_key() for each in batches)
 
 
+def is_reordered(value: Any, orders: Iterable[list[str]]) -> bool:
+    own = orders_in(value)
+    return any(set(order) == set(each) and order != each for order in orders for each in own)
+
+
 def orders_in(value: Any) -> list[list[str]]:
     parts = (part for _, part in _parts(value))
     return [

@@ -179,10 +179,8 @@ class _Pass:
                 title, text = f'module "{name}" ({kind})', first
                 break
         is_reordered = any(
-            set(order) == set(own) and order != own
-            for path, known in self._orders.items()
-            for order in known
-            for own in nests.orders_in([output for output, _ in self._calls[path]])
+            nests.is_reordered([output for output, _ in self._calls[path]], orders)
+            for path, orders in self._orders.items()
         )
         problem = f"got another result from {title} in forward pass {self._number}: {text}."
         return problem + _ORDER_REMEDY * is_reordered
@@ -200,6 +198,8 @@ class _Pass:
             if count:
                 link.process.counts["unsharded-parity"] += count
                 self._model.coverage.verified.add("outputs")
+            if any(nests.is_reordered(self._output, each) for each in orders.values()):
+                self._model.coverage.gaps[coverage.KEY_ORDER] = ""
             if gaps:
                 raise NotComparable(f"no tensor was found in its output{gaps[0]}")
 

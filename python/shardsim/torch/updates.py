@@ -19,7 +19,7 @@ from shardsim.protocol import Json
 from shardsim.torch import buffers, cuda, faults, frames, gradients, link, untrained
 from shardsim.torch.buffers import Tensor
 from shardsim.torch.coverage import Coverage, NotComparable
-from shardsim.torch.lookups import ROUNDING, SMALLEST, Lookup
+from shardsim.torch.lookups import ROUNDING, SMALLEST, Lookup, wire_of
 from shardsim.torch.patches import Original, around, when_imported
 from shardsim.traits import LATE_MEAN_TYPES, OPTIMIZERS
 
@@ -65,6 +65,8 @@ class Updates:
     def __init__(self, coverage: Coverage, module: Any, given: Json) -> None:
         """`given` has the arguments with which the sharded `module` was made."""
         self._coverage, self._module, self._place = coverage, module, frames.here()
+        # A gradient is rounded as it is sent, and as it is divided or scaled.
+        self._wire = wire_of(module, "backward", 4)
         self._plans, self._fused_params = (
             module.module_sharding_plan,
             given.get("fused_params") or {},
@@ -251,7 +253,9 @@ class Updates:
                 terms = gradient[:, columns][chosen].double() * bags.weights[is_held, None]
                 total.index_add_(0, at, terms)
                 size.index_add_(0, at, terms.abs())
-                slack.index_add_(0, at, terms.abs() * bags.slack[is_held, None])
+                shares = bags.slack[is_held, None] + self._wire.share
+                amounts = bags.weights[is_held, None].abs().clamp(min=1) * self._wire.amount
+                slack.index_add_(0, at, terms.abs() * shares + amounts * lookup.group.size())
                 counts += torch.bincount(at, minlength=len(rows))
         divisor = 1 if is_replicated else divisor_of_gradients(lookup.group)
         # A term is rounded once for its weight, twice for a mean, and four times for the divisor.

@@ -1,19 +1,11 @@
 #include "tools/cli/target_flags.h"
 
-#include <cstdlib>
 #include <filesystem>
 
 #include "shardsim/core/text.h"
+#include "shardsim/os/file_system.h"
 
 namespace shardsim::cli {
-namespace {
-
-std::string variable_or(const char* name, const std::string& fallback) {
-  const char* value = std::getenv(name);
-  return value != nullptr && *value != '\0' ? value : fallback;
-}
-
-}  // namespace
 
 std::vector<std::string> python_command(const std::string& module,
                                         const std::vector<std::string>& arguments) {
@@ -22,12 +14,12 @@ std::vector<std::string> python_command(const std::string& module,
   const fs::path prefix = fs::read_symlink("/proc/self/exe", absent).parent_path().parent_path();
   // Without that folder, the interpreter may still have the package installed.
   std::string path = fs::canonical(prefix / "share/shardsim/python", absent);
-  const std::string inherited = variable_or("PYTHONPATH", "");
+  const std::string inherited = environment_value("PYTHONPATH");
   path += (path.empty() || inherited.empty() ? "" : ":") + inherited;
   // A shell stands between, as env would take an interpreter with "=" for a variable.
   std::vector<std::string> words = {
       "env", "PYTHONPATH=" + path,   "/bin/sh",
-      "-c",  R"(exec "$0" -m "$@")", variable_or("SHARDSIM_PYTHON", "python3"),
+      "-c",  R"(exec "$0" -m "$@")", environment_value("SHARDSIM_PYTHON", "python3"),
       module};
   words.insert(words.end(), arguments.begin(), arguments.end());
   return words;

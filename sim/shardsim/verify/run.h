@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "shardsim/backend/compute_device.h"
+#include "shardsim/backend/backend.h"
 #include "shardsim/checkpoint/checkpoint_types.h"
 #include "shardsim/checks/judge/record.h"
 #include "shardsim/checks/verdict.h"

@@ -1,4 +1,4 @@
-#include "shardsim/kernels/exchange_work.h"
+#include "shardsim/kernels/exchange_kernel.h"
 
 namespace shardsim {
 namespace {

@@ -1,4 +1,3 @@
-#include "shardsim/bugs/wrappers.h"
 
 #include <utility>
 

@@ -1,4 +1,4 @@
-#include "shardsim/kernels/route_checks.h"
+#include "shardsim/kernels/route_kernel.h"
 
 #include <fmt/core.h>
 

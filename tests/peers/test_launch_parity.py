@@ -216,6 +216,37 @@ print(len(calls))
             "order of its keys", "net(nn.Identity(), lambda net, x: x)(batch()).wait()"
         )
 
+    def test_a_use_outside_forward_is_named(self):
+        self.is_left_out("outside Dist", "model = net()\nmodel.module.sparse(batch()).wait()")
+
+    def test_a_sharder_that_rebuilds_the_tables_is_held_to_the_scripts(self):
+        body = """
+class Forgetful(EmbeddingBagCollectionSharder):
+    def shard(self, module, *more):
+        return super().shard(fuse(bags({})), *more)
+mean = torchrec.PoolingType.MEAN
+sparse = bags(pooling=mean)
+train(shard(Net(sparse), [Forgetful()], sparse=plan_of(sparse, dict.fromkeys(KEYS, on(0)))))
+"""
+        checks = ["reference-forward", "unsharded-parity"]
+        self.fails(checks, "unsharded module gives", self.start + body.format(""))
+        self.holds(body.format("pooling=mean"), "fused updates, outputs")
+
+    def test_a_model_with_a_pool_is_compared(self):
+        body = """
+from torchrec.distributed.tensor_pool import TensorPool, TensorPoolSharder
+class Cache(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.pool, self.head = TensorPool(8, 4, torch.float32), nn.Linear(4, 1)
+    def forward(self, ids):
+        self.pool.update(ids, torch.randn(len(ids), 4))
+        return self.head(self.pool.lookup(ids).wait())
+plan = types.ObjectPoolShardingPlan(types.ObjectPoolShardingType.ROW_WISE)
+train(shard(Cache(), [TensorPoolSharder()], pool=plan), make=lambda: torch.randint(8, (3,)))
+"""
+        self.holds(body, "outputs, updates\nCache, around its sharded modules: outputs")
+
     def test_a_pipeline_is_watched(self):
         body = """
 import dataclasses
@@ -268,6 +299,7 @@ train(scaled(device=torch.device("cpu")))
         for words, vectors in [
             ("tables.embedding_bags.a.weight", "(1.001 * x - 0.001 * x.detach()) * module.scale"),
             ('gradient of "scale"', "x * module.scale.detach()"),
+            ("gradient of", "(y := x * module.scale, y.register_hook(lambda g: 2 * g))[0]"),
             ("takes no gradient", "(x * module.scale).detach()"),
         ]:
             self.departs(words, f"finish = lambda module, x: {vectors}\ntrain(scaled(), 1)")

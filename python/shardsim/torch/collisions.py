@@ -53,6 +53,7 @@ class Collisions:
         for name, remapper in self._remappers.items():
             ids = torch.cat([arrived[key] for key in self._configs[name].feature_names])
             ids, slots = ids.long().unique(), remapper._mch_sorted_raw_ids
+            self._require_own_range(lookup, name, ids)
             is_wanted = torch.isin(slots, lookup.all_ids[name]) & (slots != NO_ID)
             residents, homes = slots[is_wanted], remapper._mch_remapped_ids_mapping[is_wanted]
             rows = torch.full_like(ids, remapper._output_global_offset + len(slots) - 1)
@@ -61,6 +62,21 @@ class Collisions:
             published[name] = (ids, rows, residents[has_come], residents[~has_come])
         lookup.publish("remapped", published)
         return {name: each[1].unique() for name, each in published.items()}
+
+    def _require_own_range(self, lookup: Lookup, name: str, ids: Tensor) -> None:
+        """Shards take equal ranges of [0, input_hash_size). Other ids may go anywhere."""
+        size, group = self._remappers[name]._input_hash_size, lookup.group
+        ids = ids[(ids >= 0) & (ids < min(size, NO_ID))]
+        if len(ids) and len(stray := ids[ids // -(-size // group.size()) != group.rank()]):
+            is_shared = any(
+                key not in self._configs[name].feature_names for key in lookup.bags[name]
+            )
+            self._find(
+                lookup,
+                f'was sent id {stray[0]} of table "{name}", though an input_hash_size of {size} '
+                "gives it to another shard."
+                + faults.note("managed-collision-shared-range" * is_shared),
+            )
 
     def remap(self, lookup: Lookup) -> None:
         """Puts rows in the place of the lookup's ids, once."""

@@ -129,7 +129,7 @@ class Call(Exchange):
 
         if tensor.grad_fn is not None:
             self._graph.add_output(tensor)
-            gradients.on_output_gradient(tensor, note)
+            gradients.on_gradient_from_outside(tensor, note)
         elif tensor.is_floating_point() and not tensor.requires_grad:
             self._detached.add(path)
 

@@ -4,6 +4,7 @@ The reference reads the rows that the state dict shows just before the lookup, a
 double precision. collisions.py finds the rows of raw ids, and updates.py judges the training.
 """
 
+import copy
 import inspect
 import itertools
 from collections.abc import Callable
@@ -44,6 +45,7 @@ class Watch:
         self.coverage.is_watched = True
         self.configs = list(module._table_name_to_config.values())
         self.is_pooled = hasattr(module, "embedding_bags")
+        self.is_weighted = self.is_pooled and module._is_weighted
         self.processors: Any = None  # Those of a position-weighted collection.
         self.collisions: collisions.Collisions | None = None
         # Each rank's part of a sum is rounded, and so is each partial sum and each scaling.
@@ -58,7 +60,7 @@ class Watch:
         return {config.name: state[f"{prefix}.{config.name}.weight"] for config in self.configs}
 
     def start(self, number: int, features: Any) -> Lookup:
-        is_weighted = self.is_pooled and self.module._is_weighted and self.processors is None
+        is_weighted = self.is_weighted and self.processors is None
         bags = bags_by_table(features, self.configs, is_weighted)
         traits = features.variable_stride_per_key(), features.weights_or_none() is not None
         lookup = Lookup(self._name, number, self.group, self.is_pooled, bags, *traits)
@@ -113,7 +115,7 @@ class Watch:
         # A collection that divides one table late divides them all, if only by 1 + epsilon.
         epsilon = MEAN_EPSILON + ROUNDING if any(map(self._divides_late, self.configs)) else 0.0
         errors = torch.full_like(lengths, epsilon)
-        if self._divides_late(config) and self.processors is None and self.module._is_weighted:
+        if self._divides_late(config) and self.processors is None and self.is_weighted:
             if self.module._qcomm_codecs_registry:
                 raise NotComparable("it has quantised collectives under a weighted mean")
             # By TorchRec's design, row shards divide a weighted mean by the sum of its weights.
@@ -180,7 +182,7 @@ class Watch:
             return ""
         at = row, column = tuple(wrong[0].tolist())
         plan = ", ".join(f'"{name}" {kind}' for name, kind in list(self._types.items())[:6])
-        is_stray = self.is_pooled and lookup.has_weights and not self.module._is_weighted
+        is_stray = self.is_pooled and lookup.has_weights and not self.is_weighted
         cause = _STRAY_WEIGHTS if is_stray else faults.note(self._fault(lookup, config, key))
         return (
             f"got {output[at]:.9g} for {subject}, {'sample' if self.is_pooled else 'id'} {row}, "
@@ -193,7 +195,7 @@ class Watch:
         kind = self._types[config.name]
         if self.collisions and (lookup.raw_ids[key] == collisions.NO_ID).any():
             return "managed-collision-largest-id"
-        if self.collisions and self.is_pooled and self.module._is_weighted:
+        if self.collisions and self.is_weighted:
             return "managed-collision-drops-weights"
         if kind in ROW_SPLIT_TYPES and not self.collisions:
             shards = self._tables()[config.name].metadata().shards_metadata
@@ -287,6 +289,23 @@ def _shard_managed(original: Original, module: Any, /, *args: Any, **kwargs: Any
                 raise NotComparable("its class has its own way to look up")
             watch.collisions = collisions.Collisions(watch.coverage, module, watch.configs)
             _watches[id(module)] = watch
+
+
+def declared_tables(module: Any) -> Json:
+    """By name, before a sharder can change them: each table's config, and if it is weighted."""
+    return {
+        config.name: (copy.copy(config), getattr(each, "_is_weighted", False))
+        for each in module.modules()
+        for config in getattr(each, "_embedding_bag_configs", ())
+    }
+
+
+def hold_to(declared: Json, sharded: Any) -> None:
+    """The reference is the module that the script made, and not one that its sharder rebuilt."""
+    for watch in filter(None, (_watches.get(id(each)) for each in sharded.modules())):
+        if all(config.name in declared for config in watch.configs):
+            watch.is_weighted = declared[watch.configs[0].name][1]
+            watch.configs = [declared[config.name][0] for config in watch.configs]
 
 
 def _lookups_in(ctx: Any) -> dict[int, Lookup]:

@@ -32,6 +32,23 @@ def on_output_gradient(output: Tensor, callback: Callable[[Tensor | None], None]
     output.grad_fn.register_prehook(hook)
 
 
+def on_gradient_from_outside(output: Tensor, callback: Callable[[Tensor | None], None]) -> None:
+    """As `on_output_gradient`, but before the hooks that the output's maker has put on it."""
+    own, first = dict(output._backward_hooks or {}), []
+    if not own:
+        return on_output_gradient(output, callback)
+    hooks = output._backward_hooks
+    hooks.clear()
+    output.register_hook(first.append)
+    hooks.update(own)
+
+    def hook(gradient: Tensor | None) -> None:
+        is_known = gradient is not None and len(hooks) == len(own) + 1
+        callback(first[-1] if is_known and first else None)
+
+    on_output_gradient(output, hook)
+
+
 class Graph:
     """The nodes that one call made. Uses of a parameter elsewhere, as in a penalty, are outside."""
 

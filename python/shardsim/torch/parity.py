@@ -14,7 +14,17 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardsim.protocol import Json
-from shardsim.torch import buffers, coverage, custom, exchange, frames, link, nests, replicas
+from shardsim.torch import (
+    buffers,
+    coverage,
+    custom,
+    embeddings,
+    exchange,
+    frames,
+    link,
+    nests,
+    replicas,
+)
 from shardsim.torch.coverage import NotComparable
 from shardsim.torch.exchange import Exchange
 from shardsim.torch.forks import Fork
@@ -30,6 +40,7 @@ _ORDER_REMEDY = (
 )
 
 _models: dict[int, "Model"] = {}  # By the id of the DistributedModelParallel.
+_forwards: list[Any] = []  # The wrappers whose forward is running.
 _pending: list["_Pass"] = []
 _being_sharded: list[dict[str, Unsharded]] = []
 
@@ -121,6 +132,8 @@ class _Pass:
             for name, hooks in vars(part.sharded).items():
                 if name.startswith("_forward_") and "hooks" in name:
                     vars(module)[name].update(hooks)
+            if hasattr(module, "pool_size"):
+                module.lookup, module.update = module.__call__, lambda *args, **kwargs: None
             calls = itertools.count()
             module.forward = lambda *a, path=path, calls=calls, **k: replay(
                 path, next(calls), *a, **k
@@ -228,6 +241,8 @@ class Model:
         if "" not in parts:
             self.coverage.kind = f"{type(wrapper.module).__name__}, around its sharded modules"
             self.coverage.is_watched = True
+            for part in parts.values():
+                part.sharded.register_forward_pre_hook(_note_call)
         link.process.at_end += [_finish_pending, self.finish_custom_calls]
 
     def orders(self) -> dict[str, list[list[str]]]:
@@ -276,6 +291,14 @@ class Model:
             each.finish()
 
 
+def _note_call(module: Any, args: Any) -> None:
+    """Activation checkpoints call a module again as they go backward."""
+    if not _forwards and not link.process.is_fork and torch._C._current_graph_task_id() == -1:
+        gap = "what uses its outputs outside DistributedModelParallel's forward"
+        if covered := coverage.by_module.get(id(module)):
+            covered.gaps[gap] = ""
+
+
 def _finish_pending() -> None:
     """As late as can be, since a pass's outputs may be lazy. But only one fork is kept."""
     while _pending:
@@ -291,13 +314,15 @@ def _shard(
         or id(module) in coverage.by_module
     ):
         return original(wrapper, module, path, *args, **kwargs)
-    parts, part = _being_sharded[-1], None
+    parts, part, declared = _being_sharded[-1], None, embeddings.declared_tables(module)
     with coverage.if_possible():
         part = Unsharded(module)
     sharded = original(wrapper, module, path, *args, **kwargs)
     covered = coverage.of(sharded)
     if covered.path is None:  # A module may be in the model twice.
         covered.path = path
+        if all(type(each).__module__.startswith("torchrec.") for each in (module, sharded)):
+            embeddings.hold_to(declared, sharded)
         if part:
             part.pair_with(sharded)
             parts[path] = part
@@ -326,7 +351,11 @@ def _wrap(original: Original, wrapper: Any, /, *args: Any, **kwargs: Any) -> Non
 def _forward(original: Original, wrapper: Any, /, *args: Any, **kwargs: Any) -> Any:
     run = functools.partial(original, wrapper, *args, **kwargs)
     model = _models.get(id(wrapper))
-    return model.forward(run, args, kwargs) if model and link.process.rank >= 0 else run()
+    _forwards.append(wrapper)
+    try:
+        return model.forward(run, args, kwargs) if model and link.process.rank >= 0 else run()
+    finally:
+        _forwards.pop()
 
 
 def install() -> None:
@@ -337,3 +366,8 @@ def install() -> None:
 
     custom.install()
     when_imported("torchrec.distributed.model_parallel", watch)
+    # A pool's lookup calls its forward directly, which goes round the hooks.
+    when_imported(
+        "torchrec.distributed.object_pool",
+        lambda module: around(module.ShardedObjectPool, "lookup", lambda _, pool, ids: pool(ids)),
+    )

@@ -24,7 +24,8 @@ from shardsim.torch.patches import Original, around, when_imported
 
 _DDP_REMEDY = (
     "The ranks' updates differ, as after no_sync, a call of the inner module, a skipped step, or a "
-    "rate or a clip that depends on the rank."
+    "rate or a clip that depends on the rank. Under static_graph, which DistributedModelParallel "
+    "sets, they also differ if forward returns its tensors in a dataclass."
 )
 
 _occasions: Counter[str] = Counter()

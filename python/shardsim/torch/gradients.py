@@ -34,7 +34,8 @@ def on_output_gradient(output: Tensor, callback: Callable[[Tensor | None], None]
 
 def on_gradient_from_outside(output: Tensor, callback: Callable[[Tensor | None], None]) -> None:
     """As `on_output_gradient`, but before the hooks that the output's maker has put on it."""
-    own, first = dict(output._backward_hooks or {}), []
+    own = dict(output._backward_hooks or {})
+    first: list[Tensor] = []
     if not own:
         return on_output_gradient(output, callback)
     hooks = output._backward_hooks

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <utility>
 
 #include "shardsim/core/error.h"
 #include "shardsim/core/text.h"
@@ -12,40 +13,79 @@
 namespace shardsim::analysis {
 namespace {
 
-/// Adds blocks of samples to tallies.
+/// Comes before a column's numbers in `Measurements::indexed_bags`: those of a dictionary, of the
+/// bags' ends and of their ids, in 32 bits each or, if `is_narrow`, the last in 16.
+struct StoredColumn {
+  std::int64_t sample_count = 0;
+  std::int64_t dictionary_size = 0;  ///< The indices of a new dictionary's ids.
+  std::int64_t id_count = 0;
+  std::int16_t is_coded = 0;  ///< The ids are places in the last dictionary, and else indices.
+  std::int16_t is_narrow = 0;
+  std::int32_t has_ends = 0;  ///< Most columns have one id in every bag, and need none.
+};
+
+template <typename T>
+void store(std::span<const T> values, Spool& spool) {
+  spool.append_bytes({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
+}
+
+template <typename T>
+std::span<const T> load(Spool::Reader& spool, std::int64_t count, std::vector<T>& values) {
+  // It never shrinks, since growing again would fill it with zeros.
+  if (count_of(values) < count) values.resize(count);
+  spool.read_bytes({reinterpret_cast<char*>(values.data()), count * sizeof(T)});
+  return std::span(values).first(count);
+}
+
+/// Adds blocks of samples to tallies, which are whole after `finish`.
 class BlockCounter {
  public:
   /// `indexed_bags` may be null.
   BlockCounter(const Job& job, std::vector<FeatureTally>& tallies, Spool* indexed_bags)
-      : job_(job), tallies_(tallies), indexed_bags_(indexed_bags) {}
+      : job_(job), tallies_(tallies), dictionaries_(tallies.size()), indexed_bags_(indexed_bags) {}
 
   /// Returns each sample's number of ids.
   std::span<const std::int64_t> add(std::int64_t size, const std::vector<Column>& columns) {
     require_size("columns of a block", count_of(columns), count_of(tallies_));
-    lengths_.assign(size, 0);
+    lengths_.assign(size, std::ranges::count(columns, true, &Column::has_one_id_each));
     for (std::size_t feature = 0; feature < columns.size(); ++feature) {
       const Column& column = columns[feature];
       const std::int64_t longest = add_lengths(column);
       FeatureTally& tally = tallies_[feature];
-      tally.id_count += count_of(column.ids);
+      tally.id_count += column.offsets.back();
       tally.longest_bag = std::max(tally.longest_bag, longest);
       if (!job_.wants(Metric::IdFrequency) && !job_.wants(Metric::IdRarity)) continue;
-      tally.frequencies.count(counted_ids(column.ids), indices_);
-      if (indexed_bags_ == nullptr) continue;
-      // Most columns have one id in every bag, and need no offsets.
-      const bool is_scalar = longest == 1 && count_of(column.ids) == size;
-      indexed_bags_->append(column.offsets.first(is_scalar ? 0 : size + 1));
-      indexed_bags_->append(indices_);
+      bool is_new = false;
+      if (column.dictionary) {
+        is_new = count_codes(column, feature);
+      } else {
+        tally.frequencies.count(counted_ids(column.ids), indices_);
+      }
+      if (indexed_bags_ != nullptr) store_bags(column, feature, longest, is_new);
     }
     return lengths_;
   }
 
+  void finish() {
+    for (std::size_t feature = 0; feature < tallies_.size(); ++feature) add_code_counts(feature);
+  }
+
  private:
+  /// A feature's latest dictionary. Its indices and counts are by code.
+  struct Dictionary {
+    std::shared_ptr<const std::vector<std::int64_t>> ids;
+    std::vector<std::uint32_t> indices;
+    std::vector<std::uint32_t> counts;
+    std::int64_t total = 0;
+  };
+
   /// Returns the longest.
   std::int64_t add_lengths(const Column& column) {
     require_size("offsets of a column", count_of(column.offsets), count_of(lengths_) + 1);
     require_size("ids before a column's first bag", column.offsets.front(), 0);
-    require_size("ids of a column", count_of(column.ids), column.offsets.back());
+    require_size("ids of a column", count_of(column.ids) + count_of(column.codes),
+                 column.offsets.back());
+    if (column.has_one_id_each) return 1;
     std::int64_t longest = 0;
     for (std::size_t i = 0; i < lengths_.size(); ++i) {
       const std::int64_t length = column.offsets[i + 1] - column.offsets[i];
@@ -63,12 +103,60 @@ class BlockCounter {
     return rows_;
   }
 
+  /// Returns whether the dictionary is new.
+  bool count_codes(const Column& column, std::size_t feature) {
+    Dictionary& own = dictionaries_[feature];
+    const bool is_new = own.ids != column.dictionary;
+    if (is_new || own.total + count_of(column.codes) > UINT32_MAX) add_code_counts(feature);
+    if (is_new) {
+      own.ids = column.dictionary;
+      tallies_[feature].frequencies.index(counted_ids(*own.ids), own.indices);
+      own.counts.resize(own.indices.size());
+    }
+    own.total += count_of(column.codes);
+    for (const std::uint32_t code : column.codes) ++own.counts[code];
+    return is_new;
+  }
+
+  void add_code_counts(std::size_t feature) {
+    Dictionary& own = dictionaries_[feature];
+    tallies_[feature].frequencies.add(own.indices, own.counts);
+    std::ranges::fill(own.counts, 0);
+    own.total = 0;
+  }
+
+  void store_bags(const Column& column, std::size_t feature, std::int64_t longest, bool is_new) {
+    const std::span<const std::uint32_t> ids = column.dictionary ? column.codes : indices_;
+    const std::span<const std::uint32_t> dictionary = dictionaries_[feature].indices;
+    const std::int64_t bound =
+        column.dictionary ? count_of(dictionary) : tallies_[feature].frequencies.size();
+    const StoredColumn stored{.sample_count = count_of(lengths_),
+                              .dictionary_size = is_new ? bound : 0,
+                              .id_count = count_of(ids),
+                              .is_coded = column.dictionary != nullptr,
+                              .is_narrow = bound <= UINT16_MAX,
+                              .has_ends = longest != 1 || ids.size() != lengths_.size()};
+    SHARDSIM_ASSERT(stored.id_count <= UINT32_MAX);
+    store(std::span(&stored, 1), *indexed_bags_);
+    store(dictionary.first(stored.dictionary_size), *indexed_bags_);
+    if (stored.has_ends != 0) {
+      ends_.assign(column.offsets.begin() + 1, column.offsets.end());
+      store<std::uint32_t>(ends_, *indexed_bags_);
+    }
+    if (stored.is_narrow == 0) return store(ids, *indexed_bags_);
+    narrow_ids_.assign(ids.begin(), ids.end());
+    store<std::uint16_t>(narrow_ids_, *indexed_bags_);
+  }
+
   const Job& job_;
   std::vector<FeatureTally>& tallies_;
+  std::vector<Dictionary> dictionaries_;
   Spool* indexed_bags_;
   std::vector<std::int64_t> lengths_;
   std::vector<std::int64_t> rows_;
-  std::vector<std::int64_t> indices_;
+  std::vector<std::uint32_t> indices_;
+  std::vector<std::uint32_t> ends_;
+  std::vector<std::uint16_t> narrow_ids_;
 };
 
 // Each id is rounded on its own, so that the order of a bag cannot change the sum. None exceeds
@@ -77,11 +165,60 @@ std::vector<std::int16_t> rarities_of(const FeatureTally& tally) {
   std::vector<std::int16_t> rarities;
   rarities.reserve(tally.frequencies.size());
   for (const IdCount& entry : tally.frequencies.by_index()) {
-    const double ratio = static_cast<double>(tally.id_count) / static_cast<double>(entry.count);
+    // A dictionary may list an id that no sample has.
+    const double ratio = static_cast<double>(std::max<std::int64_t>(tally.id_count, 1)) /
+                         static_cast<double>(std::max<std::int64_t>(entry.count, 1));
     rarities.push_back(static_cast<std::int16_t>(std::llround(100 * std::log2(ratio))));
   }
   return rarities;
 }
+
+/// Reads one feature's columns back from `Measurements::indexed_bags`.
+class RarityAdder {
+ public:
+  /// What the features take turns to use.
+  struct Buffers {
+    std::vector<StoredColumn> stored;
+    std::vector<std::uint32_t> ends;
+    std::vector<std::uint32_t> ids;
+    std::vector<std::uint16_t> narrow_ids;
+    std::vector<std::int64_t> running;
+  };
+
+  explicit RarityAdder(const FeatureTally& whole) : by_index_(rarities_of(whole)) {}
+
+  void add_next(Spool::Reader& bags, Buffers& buffers, std::vector<std::int64_t>& sums) {
+    const StoredColumn stored = load(bags, 1, buffers.stored).front();
+    sums.resize(stored.sample_count);
+    if (stored.dictionary_size > 0) by_code_.clear();
+    for (const std::uint32_t index : load(bags, stored.dictionary_size, buffers.ids))
+      by_code_.push_back(by_index_[index]);
+    const std::span<const std::int16_t> rarities = stored.is_coded != 0 ? by_code_ : by_index_;
+    const auto ends = load(bags, stored.has_ends != 0 ? stored.sample_count : 0, buffers.ends);
+    const auto add = [&](const auto ids) {
+      if (ends.empty()) {
+        for (std::size_t i = 0; i < ids.size(); ++i) sums[i] += rarities[ids[i]];
+        return;
+      }
+      // Differences of a running sum, because a loop for each bag would mispredict its end.
+      std::vector<std::int64_t>& running = buffers.running;
+      running.resize(std::max(running.size(), ids.size() + 1));
+      std::int64_t sum = 0;
+      for (std::size_t i = 0; i < ids.size(); ++i) running[i + 1] = sum += rarities[ids[i]];
+      std::int64_t before = 0;
+      for (std::size_t i = 0; i < ends.size(); ++i) {
+        const std::int64_t after = running[ends[i]];
+        sums[i] += after - std::exchange(before, after);
+      }
+    };
+    stored.is_narrow != 0 ? add(load(bags, stored.id_count, buffers.narrow_ids))
+                          : add(load(bags, stored.id_count, buffers.ids));
+  }
+
+ private:
+  std::vector<std::int16_t> by_index_;
+  std::vector<std::int16_t> by_code_;
+};
 
 }  // namespace
 
@@ -104,10 +241,13 @@ bool Job::wants(Metric metric) const { return std::ranges::find(metrics, metric)
 
 void MetricValues::add(std::span<const std::int64_t> more) {
   values.append(more);
+  // Copies, because the members could be among `more` for all that the compiler knows.
+  auto [low, high] = std::pair(least, most);
   for (const std::int64_t value : more) {
-    least = std::min(least, value);
-    most = std::max(most, value);
+    low = std::min(low, value);
+    high = std::max(high, value);
   }
+  std::tie(least, most) = std::pair(low, high);
 }
 
 Measurements::Measurements(const Job& job)
@@ -171,6 +311,7 @@ Measurements measure_share(const Job& job, Range share) {
     own.sample_count += size;
     if (job.on_progress) job.on_progress("reading", own.sample_count);
   });
+  counter.finish();
   if (!job.samples->is_split_by_file()) {
     require_size("samples read of a share", own.sample_count, share.size());
   }
@@ -187,33 +328,16 @@ void tally_share(const Job& job, Range share, std::vector<FeatureTally>& tallies
     reached += size;
     if (job.on_progress) job.on_progress("counting ids", reached);
   });
+  counter.finish();
 }
 
 void measure_rarity(const Job& job, const std::vector<FeatureTally>& whole, Measurements& own) {
-  std::vector<std::vector<std::int16_t>> by_feature(whole.size());
-  std::ranges::transform(whole, by_feature.begin(), rarities_of);
+  std::vector<RarityAdder> features(whole.begin(), whole.end());
+  RarityAdder::Buffers buffers;
   std::vector<std::int64_t> sums;
-  std::vector<std::int64_t> offsets;
-  std::vector<std::int64_t> running;
   std::int64_t reached = 0;
   for (Spool::Reader bags = own.indexed_bags.read(); !bags.at_end(); sums.clear()) {
-    for (const std::vector<std::int16_t>& rarities : by_feature) {
-      const std::span<const std::int64_t> stored_offsets = bags.next_block();
-      offsets.assign(stored_offsets.begin(), stored_offsets.end());
-      const std::span<const std::int64_t> ids = bags.next_block();
-      sums.resize(offsets.empty() ? ids.size() : offsets.size() - 1);
-      if (offsets.empty()) {
-        for (std::size_t i = 0; i < ids.size(); ++i) sums[i] += rarities[ids[i]];
-        continue;
-      }
-      // Differences of a running sum, because a loop for each bag would mispredict its end.
-      running.resize(ids.size() + 1);
-      std::int64_t sum = 0;
-      for (std::size_t i = 0; i < ids.size(); ++i) running[i + 1] = sum += rarities[ids[i]];
-      for (std::size_t i = 0; i < sums.size(); ++i) {
-        sums[i] += running[offsets[i + 1]] - running[offsets[i]];
-      }
-    }
+    for (RarityAdder& feature : features) feature.add_next(bags, buffers, sums);
     own.metrics.back().add(sums);
     reached += count_of(sums);
     if (job.on_progress) job.on_progress("measuring", reached);

@@ -151,7 +151,7 @@ class SampleReader::Impl : public readers::Parts {
     FeatureSummary& summary = feature.summary;
     std::int64_t shortest = row_count == 0 ? INT64_MAX : summary.shortest_bag;
     std::int64_t longest = summary.longest_bag;
-    for (std::size_t i = 1; i < (bags.has_one_id_each ? 2 : bags.offsets.size()); ++i) {
+    for (std::int64_t i = bags.has_one_id_each ? 1 : size(); i > 0; --i) {
       shortest = std::min(shortest, bags.offsets[i] - bags.offsets[i - 1]);
       longest = std::max(longest, bags.offsets[i] - bags.offsets[i - 1]);
     }

@@ -29,6 +29,20 @@ void store(std::span<const T> values, Spool& spool) {
   spool.append_bytes({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
 }
 
+template <typename Narrow, typename Wide>
+std::span<const Narrow> narrowed(std::span<const Wide> values, std::vector<Narrow>& room) {
+  // Groups of a fixed length are vectorised.
+  constexpr std::size_t kGroup = 32;
+  room.resize(std::max(room.size(), values.size()));
+  Narrow* const out = room.data();
+  std::size_t done = 0;
+  for (; done + kGroup <= values.size(); done += kGroup) {
+    for (std::size_t i = 0; i < kGroup; ++i) out[done + i] = static_cast<Narrow>(values[done + i]);
+  }
+  std::copy(values.begin() + done, values.end(), out + done);
+  return {out, values.size()};
+}
+
 template <typename T>
 std::span<const T> load(Spool::Reader& spool, std::int64_t count, std::vector<T>& values) {
   // It never shrinks, since growing again would fill it with zeros.
@@ -140,12 +154,10 @@ class BlockCounter {
     store(std::span(&stored, 1), *indexed_bags_);
     store(dictionary.first(stored.dictionary_size), *indexed_bags_);
     if (stored.has_ends != 0) {
-      ends_.assign(column.offsets.begin() + 1, column.offsets.end());
-      store<std::uint32_t>(ends_, *indexed_bags_);
+      store(narrowed(column.offsets.subspan(1), ends_), *indexed_bags_);
     }
     if (stored.is_narrow == 0) return store(ids, *indexed_bags_);
-    narrow_ids_.assign(ids.begin(), ids.end());
-    store<std::uint16_t>(narrow_ids_, *indexed_bags_);
+    store(narrowed(ids, narrow_ids_), *indexed_bags_);
   }
 
   const Job& job_;
@@ -220,6 +232,12 @@ class RarityAdder {
   std::vector<std::int16_t> by_code_;
 };
 
+// The bags are most of what an analysis writes, and the kernel takes large pieces more cheaply.
+Workspace with_larger_writes(Workspace workspace) {
+  workspace.batch_size *= 8;
+  return workspace;
+}
+
 }  // namespace
 
 std::string name_of_metric(Metric metric) {
@@ -251,7 +269,8 @@ void MetricValues::add(std::span<const std::int64_t> more) {
 }
 
 Measurements::Measurements(const Job& job)
-    : tallies(job.samples->feature_names().size()), indexed_bags(job.workspace) {
+    : tallies(job.samples->feature_names().size()),
+      indexed_bags(with_larger_writes(job.workspace)) {
   for (const Metric metric : {Metric::Seqlen, Metric::IdRarity}) {
     if (job.wants(metric)) metrics.push_back({metric, Spool(job.workspace)});
   }

@@ -196,6 +196,17 @@ class DictionaryCodes(CommandCase):
                     pyarrow.parquet.write_table(table, self.folder / "d.parquet", **layout)
                     self.assertTrue(self.analysis("d.parquet", *words) == expected)
 
+    def test_rarity_is_right_among_more_ids_than_16_bits_can_number(self):
+        ids = numpy.random.default_rng(1).integers(0, 90_000, 240_000)
+        rarities = numpy.floor(100 * numpy.log2(len(ids) / numpy.bincount(ids)[ids]) + 0.5)
+        for width in [1, 3]:
+            table = pa.table({"a": ids if width == 1 else ids.reshape(-1, width).tolist()})
+            for name, write in FORMATS.items():
+                write(table, self.folder / name)
+                written = self.analysis(name)[1]["id_rarity_sample_to_metric.bin"]
+                sums = rarities.reshape(-1, width).sum(axis=1)
+                self.assertTrue(numpy.array_equal(numpy.frombuffer(written, "<u2"), sums))
+
     def test_a_code_beyond_its_dictionary_is_refused(self):
         path = self.folder / "d.parquet"
         pyarrow.parquet.write_table(pa.table({"a": [5, 6, 7, 5] * 2}), path, compression="none")

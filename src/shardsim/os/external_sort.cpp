@@ -7,7 +7,7 @@
 namespace shardsim {
 
 RecordSorter::RecordSorter(const Workspace& workspace)
-    : run_length_(2 * workspace.batch_size), runs_(Spool(workspace)) {}
+    : run_length_(4 * workspace.batch_size), runs_(Spool(workspace)) {}
 
 std::vector<std::int64_t> RecordSorter::take(std::int64_t count) {
   SHARDSIM_ASSERT(count <= size_);

@@ -13,42 +13,37 @@
 namespace shardsim::analysis {
 namespace {
 
-/// Comes before a column's numbers in `Measurements::indexed_bags`: those of a dictionary, of the
-/// bags' ends and of their ids, in 32 bits each or, if `is_narrow`, the last in 16.
+/// Common ids come early, and so get small numbers. An id is stored in 16 bits, or else as this
+/// mark, and in 32 bits in a list of the large ones.
+constexpr std::uint32_t kLargeId = UINT16_MAX;
+
+/// Comes before a column's lists in `Measurements::indexed_bags`: the indices of a new dictionary's
+/// ids, the bags' ends, the ids, and the large ids.
 struct StoredColumn {
   std::int64_t sample_count = 0;
-  std::int64_t dictionary_size = 0;  ///< The indices of a new dictionary's ids.
+  std::int64_t dictionary_size = 0;
+  std::int64_t end_count = 0;  ///< Most columns have one id in every bag, and need none.
   std::int64_t id_count = 0;
-  std::int16_t is_coded = 0;  ///< The ids are places in the last dictionary, and else indices.
-  std::int16_t is_narrow = 0;
-  std::int32_t has_ends = 0;  ///< Most columns have one id in every bag, and need none.
+  std::int64_t large_count = 0;
+  std::int64_t is_coded = 0;  ///< The ids are places in the last dictionary, and else indices.
 };
 
 template <typename T>
-void store(std::span<const T> values, Spool& spool) {
+void store(std::span<T> values, Spool& spool) {
   spool.append_bytes({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
 }
 
-template <typename Narrow, typename Wide>
-std::span<const Narrow> narrowed(std::span<const Wide> values, std::vector<Narrow>& room) {
-  // Groups of a fixed length are vectorised.
-  constexpr std::size_t kGroup = 32;
-  room.resize(std::max(room.size(), values.size()));
-  Narrow* const out = room.data();
-  std::size_t done = 0;
-  for (; done + kGroup <= values.size(); done += kGroup) {
-    for (std::size_t i = 0; i < kGroup; ++i) out[done + i] = static_cast<Narrow>(values[done + i]);
-  }
-  std::copy(values.begin() + done, values.end(), out + done);
-  return {out, values.size()};
+/// `room` never shrinks, since growing again would fill it with zeros.
+template <typename T>
+std::span<T> room_for(std::int64_t count, std::vector<T>& room) {
+  if (count_of(room) < count) room.resize(count);
+  return std::span(room).first(count);
 }
 
 template <typename T>
 std::span<const T> load(Spool::Reader& spool, std::int64_t count, std::vector<T>& values) {
-  // It never shrinks, since growing again would fill it with zeros.
-  if (count_of(values) < count) values.resize(count);
-  spool.read_bytes({reinterpret_cast<char*>(values.data()), count * sizeof(T)});
-  return std::span(values).first(count);
+  spool.read_bytes({reinterpret_cast<char*>(room_for(count, values).data()), count * sizeof(T)});
+  return room_for(count, values);
 }
 
 /// Adds blocks of samples to tallies, which are whole after `finish`.
@@ -142,22 +137,35 @@ class BlockCounter {
   void store_bags(const Column& column, std::size_t feature, std::int64_t longest, bool is_new) {
     const std::span<const std::uint32_t> ids = column.dictionary ? column.codes : indices_;
     const std::span<const std::uint32_t> dictionary = dictionaries_[feature].indices;
-    const std::int64_t bound =
-        column.dictionary ? count_of(dictionary) : tallies_[feature].frequencies.size();
+    const std::span<std::uint16_t> small = room_for(count_of(ids), small_ids_);
+    const std::span<std::uint32_t> large = room_for(count_of(ids), large_ids_);
+    std::int64_t large_count = 0;
+    if (column.dictionary && dictionary.size() < kLargeId) {
+      std::ranges::copy(ids, small.begin());
+    } else {
+      for (std::size_t i = 0; i < ids.size(); ++i) {
+        const std::uint32_t id = large[large_count] = ids[i];
+        // Arithmetic, because a comparison is compiled to a branch, which would mispredict.
+        const std::uint32_t is_large = (kLargeId - 1 - id) >> 31U;
+        small[i] = id | (is_large * kLargeId);
+        large_count += is_large;
+      }
+    }
+    const bool has_one_id_each = longest == 1 && ids.size() == lengths_.size();
+    const auto ends = column.offsets.last(has_one_id_each ? 0 : lengths_.size());
+    SHARDSIM_ASSERT(ids.size() <= UINT32_MAX);
+    ends_.assign(ends.begin(), ends.end());
     const StoredColumn stored{.sample_count = count_of(lengths_),
-                              .dictionary_size = is_new ? bound : 0,
+                              .dictionary_size = is_new ? count_of(dictionary) : 0,
+                              .end_count = count_of(ends),
                               .id_count = count_of(ids),
-                              .is_coded = column.dictionary != nullptr,
-                              .is_narrow = bound <= UINT16_MAX,
-                              .has_ends = longest != 1 || ids.size() != lengths_.size()};
-    SHARDSIM_ASSERT(stored.id_count <= UINT32_MAX);
+                              .large_count = large_count,
+                              .is_coded = column.dictionary ? 1 : 0};
     store(std::span(&stored, 1), *indexed_bags_);
     store(dictionary.first(stored.dictionary_size), *indexed_bags_);
-    if (stored.has_ends != 0) {
-      store(narrowed(column.offsets.subspan(1), ends_), *indexed_bags_);
-    }
-    if (stored.is_narrow == 0) return store(ids, *indexed_bags_);
-    store(narrowed(ids, narrow_ids_), *indexed_bags_);
+    store(std::span(ends_), *indexed_bags_);
+    store(small, *indexed_bags_);
+    store(large.first(large_count), *indexed_bags_);
   }
 
   const Job& job_;
@@ -168,7 +176,8 @@ class BlockCounter {
   std::vector<std::int64_t> rows_;
   std::vector<std::uint32_t> indices_;
   std::vector<std::uint32_t> ends_;
-  std::vector<std::uint16_t> narrow_ids_;
+  std::vector<std::uint16_t> small_ids_;
+  std::vector<std::uint32_t> large_ids_;
 };
 
 // Each id is rounded on its own, so that the order of a bag cannot change the sum. None exceeds
@@ -192,8 +201,8 @@ class RarityAdder {
   struct Buffers {
     std::vector<StoredColumn> stored;
     std::vector<std::uint32_t> ends;
-    std::vector<std::uint32_t> ids;
-    std::vector<std::uint16_t> narrow_ids;
+    std::vector<std::uint16_t> small_ids;
+    std::vector<std::uint32_t> large_ids;
     std::vector<std::int64_t> running;
   };
 
@@ -203,28 +212,32 @@ class RarityAdder {
     const StoredColumn stored = load(bags, 1, buffers.stored).front();
     sums.resize(stored.sample_count);
     if (stored.dictionary_size > 0) by_code_.clear();
-    for (const std::uint32_t index : load(bags, stored.dictionary_size, buffers.ids))
+    for (const std::uint32_t index : load(bags, stored.dictionary_size, buffers.large_ids))
       by_code_.push_back(by_index_[index]);
     const std::span<const std::int16_t> rarities = stored.is_coded != 0 ? by_code_ : by_index_;
-    const auto ends = load(bags, stored.has_ends != 0 ? stored.sample_count : 0, buffers.ends);
-    const auto add = [&](const auto ids) {
-      if (ends.empty()) {
-        for (std::size_t i = 0; i < ids.size(); ++i) sums[i] += rarities[ids[i]];
-        return;
-      }
-      // Differences of a running sum, because a loop for each bag would mispredict its end.
-      std::vector<std::int64_t>& running = buffers.running;
-      running.resize(std::max(running.size(), ids.size() + 1));
-      std::int64_t sum = 0;
-      for (std::size_t i = 0; i < ids.size(); ++i) running[i + 1] = sum += rarities[ids[i]];
-      std::int64_t before = 0;
-      for (std::size_t i = 0; i < ends.size(); ++i) {
-        const std::int64_t after = running[ends[i]];
-        sums[i] += after - std::exchange(before, after);
-      }
-    };
-    stored.is_narrow != 0 ? add(load(bags, stored.id_count, buffers.narrow_ids))
-                          : add(load(bags, stored.id_count, buffers.ids));
+    const auto ends = load(bags, stored.end_count, buffers.ends);
+    const auto ids = load(bags, stored.id_count, buffers.small_ids);
+    // The place after the last large id is read too, and not used.
+    room_for(stored.large_count + 1, buffers.large_ids);
+    const std::uint32_t* large = load(bags, stored.large_count, buffers.large_ids).data();
+    if (ends.empty()) {
+      for (std::size_t i = 0; i < ids.size(); ++i)
+        sums[i] += rarities[ids[i] == kLargeId ? *large++ : ids[i]];
+      return;
+    }
+    // Differences of a running sum, and no branch on a large id, because both would mispredict.
+    const std::span<std::int64_t> running = room_for(stored.id_count + 1, buffers.running);
+    std::int64_t sum = 0;
+    for (std::size_t i = 0; i < ids.size(); ++i) {
+      const std::uint32_t is_large = (ids[i] + 1U) >> 16U;
+      running[i + 1] = sum += rarities[ids[i] + is_large * (*large - kLargeId)];
+      large += is_large;
+    }
+    std::int64_t before = 0;
+    for (std::size_t i = 0; i < ends.size(); ++i) {
+      sums[i] += running[ends[i]] - before;
+      before = running[ends[i]];
+    }
   }
 
  private:

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 #include <utility>
 
 #include "shardsim/core/error.h"
@@ -13,9 +14,12 @@
 namespace shardsim::analysis {
 namespace {
 
-/// Common ids come early, and so get small numbers. An id is stored in 16 bits, or else as this
-/// mark, and in 32 bits in a list of the large ones.
-constexpr std::uint32_t kLargeId = UINT16_MAX;
+/// Common ids come early, and so get small numbers. Each is stored as its low 16 bits, and the few
+/// that have more are listed again.
+struct LargeId {
+  std::uint32_t place = 0;
+  std::uint32_t id = 0;
+};
 
 /// Comes before a column's lists in `Measurements::indexed_bags`: the indices of a new dictionary's
 /// ids, the bags' ends, the ids, and the large ids.
@@ -44,6 +48,16 @@ template <typename T>
 std::span<const T> load(Spool::Reader& spool, std::int64_t count, std::vector<T>& values) {
   spool.read_bytes({reinterpret_cast<char*>(room_for(count, values).data()), count * sizeof(T)});
   return room_for(count, values);
+}
+
+void copy_low_bits(std::span<const std::uint32_t> ids, std::span<std::uint16_t> low) {
+  // Groups of a fixed length are vectorised.
+  constexpr std::size_t kGroup = 32;
+  std::size_t done = 0;
+  for (; done + kGroup <= ids.size(); done += kGroup) {
+    for (std::size_t i = 0; i < kGroup; ++i) low[done + i] = ids[done + i];
+  }
+  for (; done < ids.size(); ++done) low[done] = ids[done];
 }
 
 /// Adds blocks of samples to tallies, which are whole after `finish`.
@@ -137,23 +151,21 @@ class BlockCounter {
   void store_bags(const Column& column, std::size_t feature, std::int64_t longest, bool is_new) {
     const std::span<const std::uint32_t> ids = column.dictionary ? column.codes : indices_;
     const std::span<const std::uint32_t> dictionary = dictionaries_[feature].indices;
+    SHARDSIM_ASSERT(ids.size() <= UINT32_MAX);
     const std::span<std::uint16_t> small = room_for(count_of(ids), small_ids_);
-    const std::span<std::uint32_t> large = room_for(count_of(ids), large_ids_);
+    copy_low_bits(ids, small);
+    const std::span<LargeId> large = room_for(count_of(ids), large_ids_);
     std::int64_t large_count = 0;
-    if (column.dictionary && dictionary.size() < kLargeId) {
-      std::ranges::copy(ids, small.begin());
-    } else {
-      for (std::size_t i = 0; i < ids.size(); ++i) {
-        const std::uint32_t id = large[large_count] = ids[i];
-        // Arithmetic, because a comparison is compiled to a branch, which would mispredict.
-        const std::uint32_t is_large = (kLargeId - 1 - id) >> 31U;
-        small[i] = id | (is_large * kLargeId);
-        large_count += is_large;
+    if (!column.dictionary || dictionary.size() > UINT16_MAX) {
+      // Each is written and few are kept, because a branch would mispredict.
+      for (std::uint32_t place = 0; place < ids.size(); ++place) {
+        large[large_count].place = place;
+        large_count += ids[place] > UINT16_MAX ? 1 : 0;
       }
     }
+    for (LargeId& each : large.first(large_count)) each.id = ids[each.place];
     const bool has_one_id_each = longest == 1 && ids.size() == lengths_.size();
     const auto ends = column.offsets.last(has_one_id_each ? 0 : lengths_.size());
-    SHARDSIM_ASSERT(ids.size() <= UINT32_MAX);
     ends_.assign(ends.begin(), ends.end());
     const StoredColumn stored{.sample_count = count_of(lengths_),
                               .dictionary_size = is_new ? count_of(dictionary) : 0,
@@ -177,7 +189,7 @@ class BlockCounter {
   std::vector<std::uint32_t> indices_;
   std::vector<std::uint32_t> ends_;
   std::vector<std::uint16_t> small_ids_;
-  std::vector<std::uint32_t> large_ids_;
+  std::vector<LargeId> large_ids_;
 };
 
 // Each id is rounded on its own, so that the order of a bag cannot change the sum. None exceeds
@@ -200,9 +212,11 @@ class RarityAdder {
   /// What the features take turns to use.
   struct Buffers {
     std::vector<StoredColumn> stored;
+    std::vector<std::uint32_t> indices;
     std::vector<std::uint32_t> ends;
     std::vector<std::uint16_t> small_ids;
-    std::vector<std::uint32_t> large_ids;
+    std::vector<LargeId> large_ids;
+    std::vector<std::int16_t> rarities;
     std::vector<std::int64_t> running;
   };
 
@@ -212,27 +226,23 @@ class RarityAdder {
     const StoredColumn stored = load(bags, 1, buffers.stored).front();
     sums.resize(stored.sample_count);
     if (stored.dictionary_size > 0) by_code_.clear();
-    for (const std::uint32_t index : load(bags, stored.dictionary_size, buffers.large_ids))
+    for (const std::uint32_t index : load(bags, stored.dictionary_size, buffers.indices))
       by_code_.push_back(by_index_[index]);
-    const std::span<const std::int16_t> rarities = stored.is_coded != 0 ? by_code_ : by_index_;
+    const std::span<const std::int16_t> by_id = stored.is_coded != 0 ? by_code_ : by_index_;
     const auto ends = load(bags, stored.end_count, buffers.ends);
     const auto ids = load(bags, stored.id_count, buffers.small_ids);
-    // The place after the last large id is read too, and not used.
-    room_for(stored.large_count + 1, buffers.large_ids);
-    const std::uint32_t* large = load(bags, stored.large_count, buffers.large_ids).data();
+    const std::span<std::int16_t> rarities = room_for(stored.id_count, buffers.rarities);
+    for (std::size_t i = 0; i < ids.size(); ++i) rarities[i] = by_id[ids[i]];
+    for (const LargeId& large : load(bags, stored.large_count, buffers.large_ids))
+      rarities[large.place] = by_id[large.id];
     if (ends.empty()) {
-      for (std::size_t i = 0; i < ids.size(); ++i)
-        sums[i] += rarities[ids[i] == kLargeId ? *large++ : ids[i]];
+      for (std::size_t i = 0; i < ids.size(); ++i) sums[i] += rarities[i];
       return;
     }
-    // Differences of a running sum, and no branch on a large id, because both would mispredict.
+    // Differences of a running sum, because a loop for each bag would mispredict its end.
     const std::span<std::int64_t> running = room_for(stored.id_count + 1, buffers.running);
     std::int64_t sum = 0;
-    for (std::size_t i = 0; i < ids.size(); ++i) {
-      const std::uint32_t is_large = (ids[i] + 1U) >> 16U;
-      running[i + 1] = sum += rarities[ids[i] + is_large * (*large - kLargeId)];
-      large += is_large;
-    }
+    for (std::size_t i = 0; i < ids.size(); ++i) running[i + 1] = sum += rarities[i];
     std::int64_t before = 0;
     for (std::size_t i = 0; i < ends.size(); ++i) {
       sums[i] += running[ends[i]] - before;

@@ -73,6 +73,7 @@ class CodedColumn {
 
   /// Parquet leaves the codes unchecked.
   Column take_codes(std::int32_t count) {
+    if (count > code_count_) throw std::runtime_error("codes are missing");
     const auto last = static_cast<std::uint32_t>(dictionary_->length() - 1);
     std::uint32_t margins = 0;
     // Groups of a fixed length are vectorised. The last ends in other codes of the chunk, or in 0.

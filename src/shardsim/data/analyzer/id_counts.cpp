@@ -47,10 +47,6 @@ void IdCounts::add(IdCount more) {
   counts_[index] = saturating_add(counts_[index], more.count);
 }
 
-void IdCounts::add(std::span<const std::uint32_t> indices, std::span<const std::uint32_t> counts) {
-  for (std::size_t i = 0; i < indices.size(); ++i) counts_[indices[i]] += counts[i];
-}
-
 void IdCounts::reset_counts() { std::ranges::fill(counts_, 0); }
 
 std::vector<IdCount> IdCounts::by_index() const {

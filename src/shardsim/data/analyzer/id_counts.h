@@ -22,8 +22,7 @@ class IdCounts {
   /// Counts each id once more, and gives its index.
   void count(std::span<const std::int64_t> ids, std::vector<std::uint32_t>& indices);
   void add(IdCount more);
-  /// Adds `counts[i]` for the id of `indices[i]`.
-  void add(std::span<const std::uint32_t> indices, std::span<const std::uint32_t> counts);
+  void add_by_index(std::uint32_t index, std::int64_t count) { counts_[index] += count; }
   /// The ids keep their indices.
   void reset_counts();
 

@@ -98,8 +98,7 @@ class BlockCounter {
   struct Dictionary {
     std::shared_ptr<const std::vector<std::int64_t>> ids;
     std::vector<std::uint32_t> indices;
-    std::vector<std::uint32_t> counts;
-    std::int64_t total = 0;
+    std::vector<std::uint8_t> counts;  ///< Not yet in the tally. As bytes they stay in the cache.
   };
 
   /// Returns the longest.
@@ -129,23 +128,25 @@ class BlockCounter {
   /// Returns whether the dictionary is new.
   bool count_codes(const Column& column, std::size_t feature) {
     Dictionary& own = dictionaries_[feature];
+    IdCounts& frequencies = tallies_[feature].frequencies;
     const bool is_new = own.ids != column.dictionary;
-    if (is_new || own.total + count_of(column.codes) > UINT32_MAX) add_code_counts(feature);
     if (is_new) {
+      add_code_counts(feature);
       own.ids = column.dictionary;
-      tallies_[feature].frequencies.index(counted_ids(*own.ids), own.indices);
-      own.counts.resize(own.indices.size());
+      frequencies.index(counted_ids(*own.ids), own.indices);
+      own.counts.assign(own.indices.size(), 0);
     }
-    own.total += count_of(column.codes);
-    for (const std::uint32_t code : column.codes) ++own.counts[code];
+    const std::span<std::uint8_t> counts = own.counts;
+    for (const std::uint32_t code : column.codes) {
+      if (++counts[code] == 0) frequencies.add_by_index(own.indices[code], UINT8_MAX + 1);
+    }
     return is_new;
   }
 
   void add_code_counts(std::size_t feature) {
-    Dictionary& own = dictionaries_[feature];
-    tallies_[feature].frequencies.add(own.indices, own.counts);
-    std::ranges::fill(own.counts, 0);
-    own.total = 0;
+    const Dictionary& own = dictionaries_[feature];
+    for (std::size_t code = 0; code < own.counts.size(); ++code)
+      tallies_[feature].frequencies.add_by_index(own.indices[code], own.counts[code]);
   }
 
   void store_bags(const Column& column, std::size_t feature, std::int64_t longest, bool is_new) {

@@ -197,7 +197,8 @@ class DictionaryCodes(CommandCase):
                     self.assertTrue(self.analysis("d.parquet", *words) == expected)
 
     def test_rarity_is_right_among_more_ids_than_16_bits_can_number(self):
-        ids = numpy.random.default_rng(1).integers(0, 90_000, 240_000)
+        # The last 90,000 ids have few that were numbered late, and those before them have many.
+        ids = numpy.r_[0:90_000, numpy.random.default_rng(1).integers(0, 70_000, 90_000)]
         rarities = numpy.floor(100 * numpy.log2(len(ids) / numpy.bincount(ids)[ids]) + 0.5)
         for width in [1, 3]:
             table = pa.table({"a": ids if width == 1 else ids.reshape(-1, width).tolist()})

@@ -15,7 +15,7 @@ namespace shardsim::analysis {
 namespace {
 
 /// Common ids come early, and so get small numbers. Each is stored as its low 16 bits, and the few
-/// that have more are listed again.
+/// that have more are listed again. If they are not few, all ids are stored whole.
 struct LargeId {
   std::uint32_t place = 0;
   std::uint32_t id = 0;
@@ -30,6 +30,8 @@ struct StoredColumn {
   std::int64_t id_count = 0;
   std::int64_t large_count = 0;
   std::int64_t is_coded = 0;  ///< The ids are places in the last dictionary, and else indices.
+
+  [[nodiscard]] bool has_whole_ids() const { return 4 * large_count > id_count; }
 };
 
 template <typename T>
@@ -177,6 +179,7 @@ class BlockCounter {
     store(std::span(&stored, 1), *indexed_bags_);
     store(dictionary.first(stored.dictionary_size), *indexed_bags_);
     store(std::span(ends_), *indexed_bags_);
+    if (stored.has_whole_ids()) return store(ids, *indexed_bags_);
     store(small, *indexed_bags_);
     store(large.first(large_count), *indexed_bags_);
   }
@@ -231,19 +234,25 @@ class RarityAdder {
       by_code_.push_back(by_index_[index]);
     const std::span<const std::int16_t> by_id = stored.is_coded != 0 ? by_code_ : by_index_;
     const auto ends = load(bags, stored.end_count, buffers.ends);
-    const auto ids = load(bags, stored.id_count, buffers.small_ids);
     const std::span<std::int16_t> rarities = room_for(stored.id_count, buffers.rarities);
-    for (std::size_t i = 0; i < ids.size(); ++i) rarities[i] = by_id[ids[i]];
-    for (const LargeId& large : load(bags, stored.large_count, buffers.large_ids))
-      rarities[large.place] = by_id[large.id];
+    const auto rarity_of = [by_id](std::uint32_t id) { return by_id[id]; };
+    if (stored.has_whole_ids()) {
+      std::ranges::transform(load(bags, stored.id_count, buffers.indices), rarities.begin(),
+                             rarity_of);
+    } else {
+      std::ranges::transform(load(bags, stored.id_count, buffers.small_ids), rarities.begin(),
+                             rarity_of);
+      for (const LargeId& large : load(bags, stored.large_count, buffers.large_ids))
+        rarities[large.place] = rarity_of(large.id);
+    }
     if (ends.empty()) {
-      for (std::size_t i = 0; i < ids.size(); ++i) sums[i] += rarities[i];
+      for (std::size_t i = 0; i < rarities.size(); ++i) sums[i] += rarities[i];
       return;
     }
     // Differences of a running sum, because a loop for each bag would mispredict its end.
     const std::span<std::int64_t> running = room_for(stored.id_count + 1, buffers.running);
     std::int64_t sum = 0;
-    for (std::size_t i = 0; i < ids.size(); ++i) running[i + 1] = sum += rarities[i];
+    for (std::size_t i = 0; i < rarities.size(); ++i) running[i + 1] = sum += rarities[i];
     std::int64_t before = 0;
     for (std::size_t i = 0; i < ends.size(); ++i) {
       sums[i] += running[ends[i]] - before;

@@ -164,7 +164,9 @@ class DictionaryCodes(CommandCase):
             return pa.array([cell() for _ in range(9000)], kind)
 
         def bag(longest, *others):
-            return [draw.choice([draw.randrange(50), *others]) for _ in range(draw.randrange(longest))]
+            return [
+                draw.choice([draw.randrange(50), *others]) for _ in range(draw.randrange(longest))
+            ]
 
         table = pa.table(
             {

@@ -24,7 +24,13 @@ JOBS = min(max(len(os.sched_getaffinity(0)), 2), 4)
 def false_alarms(log):
     """Weights that cancel are a known fault, which the generator avoids only in fp16."""
     runs = [json.loads(line) for line in log]
-    alarms = [run["findings"][0]["message"] for run in runs if run["findings"]]
+    # A launch that has met those may have its echoes too, but for those of whole modules.
+    alarms = [
+        each["message"]
+        for run in runs
+        for each in run["findings"]
+        if each is run["findings"][0] or " called " in each["message"].partition("\n")[0]
+    ]
     parts = Counter(part for run in runs for part in set(run["parts"]))
     print(f"of {len(runs)} launches, these verified:", dict(parts))
     for reason, count in Counter(each for run in runs for each in set(run["gaps"])).most_common():

@@ -97,6 +97,16 @@ train(processed(dict(a=COPY, b=on(0), c=on(1)), each))
 """
         self.verifies("fused updates, gradients, outputs", POSITIONS + body, world="1,3")
 
+    def test_position_weights_pass_under_clipping_and_synchronous_collectives(self):
+        body = """
+comm_ops.set_use_sync_collectives(True)
+train(processed(dict.fromkeys(KEYS, ROWS)), 1)
+settings = dict(lr=0.1, gradient_clipping=True, max_gradient=1e-4)
+fuse = lambda x: apply_optimizer_in_backward(torchrec.optim.SGD, x.parameters(), settings) or x
+train(processed(dict.fromkeys(KEYS, on(0))), 1)
+"""
+        self.verifies("fused updates, gradients, outputs", POSITIONS + body)
+
     def test_stale_position_weights_fail(self):
         body = """
 model = processed(dict.fromkeys(KEYS, on(0)))

@@ -138,7 +138,9 @@ class Call(Exchange):
             paths = [path for path, each in self._inputs.items() if each is source]
             if len(paths) > 1:
                 self._gap = "one tensor is several of its inputs"
-            if paths and gradient is not None:
+            if paths and gradient is None:
+                self._gap = "that of an input could not be read"
+            elif paths:
                 self._leaving[paths[0]] = self._leaving.get(paths[0], 0) + gradient
             elif buffers.has_values(source) and (home := self._home_of(source)):
                 if gradient is None:
@@ -155,6 +157,8 @@ class Call(Exchange):
         if output.grad_fn is None:
             return output
         with self._coverage.attempt("gradients"):
+            if getattr(getattr(kernel.emb_module, "optimizer_args", None), "gradient_clipping", 0):
+                self._gap = "a kernel clips them"
             if features.variable_stride_per_key():
                 self._gap = "its batch is variable"
                 return output

@@ -139,6 +139,9 @@ class Watch:
             link.find("unsharded-parity", problem, place=lookup.place)
 
     def compare(self, lookup: Lookup, output: Any) -> None:
+        parts = [output] if self.is_pooled else output.values()
+        if not all(buffers.has_values(each.values()) for each in parts):
+            raise NotComparable("they are no plain tensors")
         if self.collisions:
             self.collisions.remap(lookup)
         order = [key for each in lookup.bags.values() for key in each]

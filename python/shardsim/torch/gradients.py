@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from shardsim.torch import buffers
 from shardsim.torch.buffers import Tensor
 
 Edge = tuple[Any, int]  # A node, and the number of one of its outputs.
@@ -15,6 +16,14 @@ def is_plain_pass() -> bool:
     """Whether this backward pass reaches every leaf, and is the only one through its graph."""
     keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph()
     return not keeps_graph and bool(torch.autograd._is_checkpoint_valid())
+
+
+def readable(gradient: Any) -> Any:
+    """None for one that has no values of its own, as a DTensor. Reading it would crash."""
+    if type(gradient).__name__ == "AsyncCollectiveTensor":
+        gradient = gradient.wait()
+    kind: Any = type(gradient)
+    return None if gradient is None or buffers.wraps_tensors(kind) else gradient.detach()
 
 
 def on_output_gradient(output: Tensor, callback: Callable[[Tensor | None], None]) -> None:
@@ -27,7 +36,7 @@ def on_output_gradient(output: Tensor, callback: Callable[[Tensor | None], None]
         if not is_plain_pass() or (is_view and alias._version != version):
             return callback(None)
         given = gradients[number]
-        callback(torch.zeros_like(alias) if given is None else given.detach())
+        callback(torch.zeros_like(alias) if given is None else readable(given))
 
     output.grad_fn.register_prehook(hook)
 
@@ -45,7 +54,7 @@ def on_gradient_from_outside(output: Tensor, callback: Callable[[Tensor | None],
 
     def hook(gradient: Tensor | None) -> None:
         is_known = gradient is not None and len(hooks) == len(own) + 1
-        callback(first[-1] if is_known and first else None)
+        callback(readable(first[-1]) if is_known and first else None)
 
     on_output_gradient(output, hook)
 
@@ -84,4 +93,4 @@ class Graph:
         return are_own and len(outputs) == len(self._outputs) and not outputs & self._edges
 
     def _report(self, source: Tensor, index: int, gradients: Any, received: object) -> None:
-        self._callback(source, gradients[index])
+        self._callback(source, readable(gradients[index]))

@@ -6,7 +6,7 @@ from typing import Any
 from torch.optim import optimizer as optimizers
 
 from shardsim.protocol import Json
-from shardsim.torch import buffers, frames, link
+from shardsim.torch import buffers, frames, gradients, link
 from shardsim.torch.buffers import Tensor
 from shardsim.torch.patches import Original, around
 
@@ -30,8 +30,9 @@ def _watch_one(name: str, parameter: Tensor, place: Json) -> Callable[[], None]:
     checksums: list[int | None] = []  # As of its first two gradients that were not 0.
 
     def note(gradient: Tensor | None) -> None:
+        gradient = gradients.readable(gradient) if len(checksums) < 2 else None
         with buffers.unobserved():
-            if gradient is not None and len(checksums) < 2 and gradient.to_dense().any():
+            if gradient is not None and gradient.to_dense().any():
                 checksums.append(buffers.checksum(parameter))
 
     def finish() -> None:

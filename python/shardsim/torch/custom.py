@@ -239,7 +239,7 @@ class Call(Exchange):
     def _compare(self) -> Json:
         """In a fork. The result has a "problem", a "gap", or this rank's "share" of gradients."""
         self._unsharded.load(self, self._settings)
-        first, *moved = (Fork(self._run_unsharded).result(sign) for sign in (0, 1, -1))
+        first, *moved = (Fork(self._run_unsharded).start(sign).result() for sign in (0, 1, -1))
         outputs, expected = (
             Expectation(first[part], [each[part] for each in moved])
             for part in ("outputs", "gradients")
@@ -250,7 +250,9 @@ class Call(Exchange):
         if text := outputs.difference(actual, nests.gaps_in(self.output)):
             if first["is_random"]:
                 return result | {"count": 0, "gap": "it draws other random numbers when sharded"}
-            if not are_equal(outputs.values, Fork(self._run_unsharded).result(0)["outputs"]):
+            if not are_equal(
+                outputs.values, Fork(self._run_unsharded).start(0).result()["outputs"]
+            ):
                 return result | {"count": 0, "gap": "it does not repeat itself"}
             return result | {"problem": f"got {text}"}
         cut = self._parts_of(lambda path, each: torch.full_like(each, path in self._detached))
@@ -273,7 +275,7 @@ class Call(Exchange):
             self._gap = "one of its outputs is made from another, or is an input"
         fork = Fork(self._compare)  # Outside the attempt, where autograd is off.
         with self._coverage.attempt(_PART):
-            result = fork.result()
+            result = fork.start().result()
         if problem := result.get("problem"):
             self._find(problem)
         if gap := result.get("gap"):

@@ -21,6 +21,8 @@ _OUTWARD_EVENTS = frozenset(
     "subprocess.Popen".split()
 )
 
+_ending: list[int] = []
+
 
 def _refuse_effects(event: str, arguments: tuple[Any, ...]) -> None:
     writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
@@ -40,7 +42,7 @@ def _receive(connection: socket.socket) -> Any:
 
 
 class Fork:
-    """Keeps this moment's state. `function` runs in it when the result is asked for."""
+    """Keeps this moment's state. `function` runs in it once it is started."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._connection, theirs = socket.socketpair()
@@ -55,9 +57,13 @@ class Fork:
             _serve(function, theirs)
         theirs.close()
 
-    def result(self, *arguments: object) -> Any:
-        try:
+    def start(self, *arguments: object) -> "Fork":
+        with contextlib.suppress(OSError):  # Its result will say that it has died.
             _send(self._connection, arguments)
+        return self
+
+    def result(self) -> Any:
+        try:
             is_done, value = _receive(self._connection)
         except (OSError, EOFError, pickle.UnpicklingError):
             raise NotComparable("a second run died, or took a quarter of --timeout") from None
@@ -68,11 +74,17 @@ class Fork:
         return value
 
     def close(self) -> None:
+        """Ending takes a fork longer than its work did, so nothing waits for that."""
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
         self._connection.close()
-        with contextlib.suppress(ChildProcessError):  # The script may have waited for it.
-            if self._pid > 0 and os.waitpid(self._pid, os.WNOHANG)[0] == 0:
-                os.kill(self._pid, signal.SIGKILL)
-                os.waitpid(self._pid, 0)
+        _ending[:] = [pid for pid in (*_ending, self._pid) if pid > 0 and not _has_ended(pid)]
+
+
+def _has_ended(pid: int) -> bool:
+    with contextlib.suppress(ChildProcessError):  # The script may have waited for it.
+        return os.waitpid(pid, os.WNOHANG)[0] != 0
+    return True
 
 
 def _serve(function: Callable[..., Any], connection: socket.socket) -> NoReturn:

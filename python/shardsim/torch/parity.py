@@ -81,6 +81,7 @@ class _Pass:
         self._calls: dict[str, list[Any]] = {path: [] for path in model.parts}
         self._inputs: Leaves = {}
         self._output: Any = None
+        self._gaps: list[str] | None = None  # In the output, once the fork has been started.
         self._states: dict[str, Exchange] = {}
         for index, (path, part) in enumerate(model.parts.items()):
             # Only a model that reads a sharded module's tensors itself needs them.
@@ -164,7 +165,7 @@ class _Pass:
                 part.forget_state()
 
         def run(is_unsharded: bool, sign: int = 0, has_chance: bool = False) -> Any:
-            return Fork(self._run).result(is_unsharded, sign, has_chance)
+            return Fork(self._run).start(is_unsharded, sign, has_chance).result()
 
         def count(expected: Expectation) -> int:
             own = {k: v for k, v in expected.values.items() if k in actual and k[:1] != " "}
@@ -198,14 +199,23 @@ class _Pass:
         problem = f"got another result from {title} in forward pass {self._number}: {text}."
         return problem + _ORDER_REMEDY * is_reordered
 
+    def start(self, is_last_chance: bool) -> None:
+        """As soon as all is known, so that the fork works while the script goes on."""
+        if self._gaps is None and self._output is not None:
+            with self._model.coverage.attempt("outputs"):
+                outputs = [self._output[0], [x for each in self._calls.values() for x, _ in each]]
+                if is_last_chance or not (self._model.customs or nests.gaps_in(outputs)):
+                    actual, gaps = nests.leaves(self._output[0]), nests.gaps_in(self._output[0])
+                    self._fork.start(self._calls, actual | self._inputs, gaps, self._model.orders())
+                    self._gaps = gaps
+
     def finish(self) -> None:
         self._model.finish_custom_calls()  # They tell a custom module's order of keys.
+        self.start(is_last_chance=True)
         with self._model.coverage.attempt("outputs"):
-            if self._output is None:
+            if (gaps := self._gaps) is None:
                 return self._fork.close()
-            actual, gaps = nests.leaves(self._output[0]), nests.gaps_in(self._output[0])
-            orders = self._model.orders()
-            problem, count = self._fork.result(self._calls, actual | self._inputs, gaps, orders)
+            (problem, count), orders = self._fork.result(), self._model.orders()
             if problem:
                 link.find("unsharded-parity", problem, place=self._place)
             if count:
@@ -232,7 +242,7 @@ class Model:
     def __init__(self, wrapper: Any, parts: dict[str, Unsharded]) -> None:
         self.wrapper, self.parts, self.group = wrapper, parts, wrapper._env.process_group
         self.name = exchange.next_name(self.group)
-        self._customs = {
+        self.customs = {
             path: custom.Watch(part, self.group)
             for path, part in parts.items()
             if custom.is_custom(part.module, part.sharded)
@@ -247,8 +257,8 @@ class Model:
 
     def orders(self) -> dict[str, list[list[str]]]:
         return {
-            path: self._customs[path].orders
-            if path in self._customs and not type(part.module).__module__.startswith("torchrec.")
+            path: self.customs[path].orders
+            if path in self.customs and not type(part.module).__module__.startswith("torchrec.")
             else _orders_of(part.module)
             for path, part in self.parts.items()
         }
@@ -261,13 +271,14 @@ class Model:
         _finish_pending()
         if not self.wrapper._ddp_wrapped and torch.is_grad_enabled():
             self._claim_replicas(number)
-        _pending.append(_Pass(self, number, args, kwargs))
-        handles = _pending[-1].hooks()
+        _pending.append(current := _Pass(self, number, args, kwargs))
+        handles = current.hooks()
         try:
             return run()
         finally:
             for each in handles:
                 each.remove()
+            current.start(is_last_chance=False)
 
     def _claim_replicas(self, number: int) -> None:
         """Without DDP, the script itself must keep the dense parameters alike, or shard them."""
@@ -287,7 +298,7 @@ class Model:
         replicas.claim_replicas(f"{self.name} {number}", named, self.group, remedy)
 
     def finish_custom_calls(self) -> None:
-        for each in self._customs.values():
+        for each in self.customs.values():
             each.finish()
 
 
@@ -300,7 +311,7 @@ def _note_call(module: Any, args: Any) -> None:
 
 
 def _finish_pending() -> None:
-    """As late as can be, since a pass's outputs may be lazy. But only one fork is kept."""
+    """Late, since a pass's outputs may be lazy. But only one fork is kept."""
     while _pending:
         _pending.pop().finish()
 

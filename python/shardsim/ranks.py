@@ -89,6 +89,10 @@ class Ranks:
             self.close()
             raise
 
+    @property
+    def closed(self) -> bool:
+        return not self._pids
+
     def pause(self) -> None:
         """Gloo polls its sockets, so even idle ranks would take processor time."""
         self._signal(signal.SIGSTOP)

@@ -80,8 +80,7 @@ model.register_comm_hook(None, hook)
                 model(batch).sum().backward()  # here
         print(next(model.parameters()).grad.to_dense().any(-1).tolist())
         """
-        warnings = self.passes(body.format(1, "model.join()", "2 + rank"))["warnings"]
-        self.assertEqual([each["kind"] for each in warnings], ["never-trained"])
+        self.assertEqual(self.passes(body.format(1, "model.join()", "2 + rank"))["warnings"], [])
         self.fails(
             "no-deadlock", "rank 1 waits", body.format(1, "contextlib.nullcontext()", "2 + rank")
         )

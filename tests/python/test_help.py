@@ -4,8 +4,6 @@ import contextlib
 import os
 import pty
 import re
-import sys
-from unittest import mock
 
 from small_model import SmallModelCase
 
@@ -32,8 +30,7 @@ class HelpTest(SmallModelCase):
         if line.startswith("launch"):
             # Without torch, the line gets only as far as importing it.
             (self.folder / "train.py").touch()
-            with mock.patch.dict(os.environ, SHARDSIM_PYTHON=sys.executable):
-                self.assertIn("launch needs PyTorch", self.line(line, status=3).stderr)
+            self.assertIn("launch needs PyTorch", self.line(line, status=3).stderr)
             return
         if "--target torchrec" not in line:
             self.line(line, status=1 if "--inject" in line else 0)

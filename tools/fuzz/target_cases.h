@@ -1,5 +1,9 @@
 #pragma once
 
+#include <functional>
+#include <optional>
+#include <string>
+
 #include "shardsim/fuzz/campaign.h"
 #include "shardsim/verify/targets/support.h"
 #include "shardsim/verify/targets/target.h"

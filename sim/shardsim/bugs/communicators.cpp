@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "shardsim/bugs/faults.h"
+#include "shardsim/bugs/wrappers.h"
 #include "shardsim/plan/replication.h"
 
 namespace shardsim::sim::faults {

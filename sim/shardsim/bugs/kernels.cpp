@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "shardsim/bugs/faults.h"
+#include "shardsim/bugs/wrappers.h"
 
 namespace shardsim::sim::faults {
 namespace {

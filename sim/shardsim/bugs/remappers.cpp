@@ -3,6 +3,7 @@
 #include <map>
 
 #include "shardsim/bugs/faults.h"
+#include "shardsim/bugs/wrappers.h"
 #include "shardsim/core/lookup.h"
 
 namespace shardsim::sim::faults {

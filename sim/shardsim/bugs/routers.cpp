@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "shardsim/bugs/faults.h"
+#include "shardsim/bugs/wrappers.h"
 #include "shardsim/core/lookup.h"
 #include "shardsim/plan/arithmetic.h"
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "shardsim/checks/tiles.h"
 #include "shardsim/core/names.h"
 
 namespace shardsim::sim::checks {

@@ -1,4 +1,4 @@
-#include "shardsim/checks/checks.h"
+#include "shardsim/checks/row_comparison.h"
 
 #include <fmt/core.h>
 

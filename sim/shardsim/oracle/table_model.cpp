@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "shardsim/core/lookup.h"
-#include "shardsim/oracle/interval.h"
+#include "shardsim/oracle/column_sums.h"
 
 namespace shardsim::sim::oracle {
 namespace {

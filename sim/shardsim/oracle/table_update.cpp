@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardsim/oracle/interval.h"
+#include "shardsim/oracle/column_sums.h"
 
 namespace shardsim::sim::oracle {
 namespace {

@@ -102,13 +102,12 @@ std::vector<std::string> not_covered_by(const RunReport& report) {
   return lines;
 }
 
-/// "pass", "unchecked" or "fail".
+}  // namespace
+
 std::string_view name_of_judgement(Judgement judgement) {
   constexpr std::array<std::string_view, 3> kNames = {"pass", "unchecked", "fail"};
   return kNames[static_cast<std::size_t>(judgement)];
 }
-
-}  // namespace
 
 Json json_document(bool ok, Json members) {
   return with_members({{"format", kJsonFormat}, {"ok", ok}}, std::move(members));
@@ -203,7 +202,6 @@ Json run_json(const WorldReport& world, bool lists_tables) {
   if (!result.outputs.empty()) {
     json["output"] = result.outputs.front().out;
     json["outputs"] = array_of(result.outputs, output_json);
-    json["verified"] = result.verified;
   }
   return json;
 }

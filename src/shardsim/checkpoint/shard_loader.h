@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "shardsim/checkpoint/checkpoint_reader.h"
+#include "shardsim/checkpoint/saved_rows.h"
 
 namespace shardsim::io {
 

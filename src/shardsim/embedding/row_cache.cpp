@@ -1,6 +1,7 @@
 #include "shardsim/embedding/row_cache.h"
 
 #include <algorithm>
+#include <utility>
 
 namespace shardsim {
 namespace {

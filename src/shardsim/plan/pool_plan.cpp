@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "shardsim/plan/constraints.h"
+#include "shardsim/plan/config_section.h"
 
 namespace shardsim {
 namespace {

@@ -6,6 +6,8 @@
 #include <cstring>
 #include <functional>
 
+#include "shardsim/kernels/exchange_work.h"
+
 namespace shardsim {
 namespace {
 

@@ -11,7 +11,7 @@
 #include "gpu/exchange_workloads.h"
 #include "gpu/id_workloads.h"
 #include "gpu/lookup_workloads.h"
-#include "shardsim/backend/compute_device.h"
+#include "shardsim/backend/backend.h"
 
 namespace shardsim::gpu_bench {
 namespace {

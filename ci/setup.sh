@@ -56,17 +56,17 @@ python_environment() {
   echo "$folder"
 }
 
-# One job per core, but no more than leaves each compiler 1 GiB.
+# One job per core, but no more than leaves each compiler 1.5 GiB.
 job_count() {
-  local memory_gib limit jobs
-  memory_gib=$(awk '/^MemAvailable:/ { print int($2 / 1048576) }' /proc/meminfo)
+  local memory_mib limit jobs
+  memory_mib=$(awk '/^MemAvailable:/ { print int($2 / 1024) }' /proc/meminfo)
   for limit in /sys/fs/cgroup/memory.max /sys/fs/cgroup/memory/memory.limit_in_bytes; do
     if [[ -r $limit ]] && read -r limit <"$limit" && [[ $limit =~ ^[0-9]+$ ]]; then
-      memory_gib=$((limit >> 30 < memory_gib ? limit >> 30 : memory_gib))
+      memory_mib=$((limit >> 20 < memory_mib ? limit >> 20 : memory_mib))
     fi
   done
   jobs=$(nproc)
-  jobs=$((memory_gib < jobs ? memory_gib : jobs))
+  jobs=$((memory_mib / 1536 < jobs ? memory_mib / 1536 : jobs))
   echo "${CMAKE_BUILD_PARALLEL_LEVEL:-$((jobs < 1 ? 1 : jobs))}"
 }
 
@@ -124,6 +124,6 @@ show_build() {
 # build PRESET [TARGET...]
 build() {
   ninja -C "$root/build/$1" -j "$(job_count)" "${@:2}" 2>&1 | show_build ||
-    lacking "the build failed, for the reason on standard error. It takes 1 GiB of memory for each" \
-      "job, and room to write in the checkout's build folder"
+    lacking "the build failed, for the reason on standard error. It takes 1.5 GiB of memory for" \
+      "each job, and room to write in the checkout's build folder"
 }

@@ -74,9 +74,8 @@ function(shardsim_add_emulated_kernels target)
     set(wrapper ${CMAKE_CURRENT_BINARY_DIR}/emulated/${source}.cpp)
     file(CONFIGURE OUTPUT ${wrapper} CONTENT
          "#include \"shardsim/runtime/simt/prelude.h\"\n#include \"${source}\"\n")
-    string(REGEX REPLACE "^shardsim/([a-z]+)/.*" "emulated_\\1" group ${source})
     target_sources(${target} PRIVATE ${wrapper})
-    set_source_files_properties(${wrapper} PROPERTIES UNITY_GROUP ${group})
+    set_source_files_properties(${wrapper} PROPERTIES UNITY_GROUP emulated)
   endforeach()
   # Set on the target, since a file with options of its own is left out of a unity build.
   target_compile_options(${target} PRIVATE -Wno-unknown-pragmas)

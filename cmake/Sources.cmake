@@ -2,8 +2,9 @@
 #
 # In a unity build each of FOLDERS is one translation unit, or all are the one named GROUP. Files
 # that share a unit share their template instances, which is what keeps a first build and clang-tidy
-# quick. Files that Highway includes once per SIMD target (*_simd.cpp) stay alone, and so do those
-# that say that a part is absent (no_*.cpp), so that leaving it out compiles little again.
+# quick; memory limits a unit, since a job is given 1.5 GiB. Files that Highway includes once per
+# SIMD target (*_simd.cpp) stay alone, and so do those that say that a part is absent (no_*.cpp), so
+# that leaving it out compiles little again.
 function(shardsim_add_sources target)
   cmake_parse_arguments(PARSE_ARGV 1 arg "" "GROUP;ONLY;EXCEPT" FOLDERS)
   foreach(folder IN LISTS arg_FOLDERS)

@@ -1,12 +1,12 @@
 add_library(shardsim STATIC)
 add_library(shardsim::shardsim ALIAS shardsim)
 set(optional "/(mpi|cuda)/|/no_cuda[a-z_]*\\.cpp$")
-shardsim_add_sources(shardsim FOLDERS shardsim/core shardsim/os shardsim/plan GROUP base)
-shardsim_add_sources(shardsim FOLDERS shardsim/device shardsim/comm GROUP devices EXCEPT ${optional})
-shardsim_add_sources(shardsim EXCEPT ${optional} FOLDERS
-  shardsim/kernels shardsim/collision shardsim/embedding shardsim/checkpoint shardsim/data shardsim/train)
+shardsim_add_sources(shardsim GROUP storage FOLDERS
+  shardsim/core shardsim/os shardsim/plan shardsim/checkpoint shardsim/data)
+shardsim_add_sources(shardsim GROUP compute EXCEPT ${optional} FOLDERS
+  shardsim/device shardsim/comm shardsim/kernels shardsim/collision shardsim/embedding shardsim/train)
 target_sources(shardsim PRIVATE shardsim/embeddings.cpp)
-set_source_files_properties(shardsim/embeddings.cpp PROPERTIES UNITY_GROUP shardsim_checkpoint)
+set_source_files_properties(shardsim/embeddings.cpp PROPERTIES UNITY_GROUP compute)
 shardsim_precompile(shardsim)
 target_include_directories(shardsim PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
 target_include_directories(shardsim SYSTEM PRIVATE ${SHARDSIM_XXHASH_INCLUDE_DIR})

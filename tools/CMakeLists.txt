@@ -10,10 +10,9 @@ shardsim_add_sources(shardsim_data_tools FOLDERS train tune_zch analyze GROUP da
 
 # The commands are a library so that tests can call them in-process.
 add_library(shardsim_tools STATIC $<TARGET_OBJECTS:shardsim_data_tools>)
-shardsim_add_sources(shardsim_tools FOLDERS cli program GROUP cli EXCEPT "/main\\.cpp$")
-shardsim_add_sources(shardsim_tools FOLDERS torchrec launch)
-shardsim_add_sources(shardsim_tools FOLDERS run plan fuzz repro reshard GROUP commands)
-shardsim_add_sources(shardsim_tools FOLDERS train tune_zch analyze GROUP data_commands
+shardsim_add_sources(shardsim_tools GROUP commands EXCEPT "/main\\.cpp$" FOLDERS
+  cli program torchrec launch run plan fuzz repro reshard)
+shardsim_add_sources(shardsim_tools FOLDERS train tune_zch analyze GROUP commands
                      ONLY "${commands}|${reports}")
 shardsim_optimize_lightly(shardsim_tools)
 target_compile_definitions(shardsim_tools PRIVATE SHARDSIM_VERSION="${PROJECT_VERSION}")

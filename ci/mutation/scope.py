@@ -16,14 +16,13 @@ _PATTERNS = (
     "embedding/*.cpp",
     "embedding/sharded/*.cpp",
     "train/pipeline*.cpp",
-    "train/batch_queue*.cpp",
     "train/staged_pipeline*.cpp",
     "kernels/*.cpp",
     "kernels/cpu/*.cpp",
     "kernels/cpu/*-inl.h",
 )
 
-_REFUSING_FILES = {"validation", "constraints", "config_section"}
+_REFUSING_FILES = {"validation", "constraints"}
 _REFUSING_FUNCTION = re.compile(
     r"require_|validate|check$|bad_state|.*shortfall|remedy_|describe_b"
 )

@@ -1,5 +1,8 @@
 """Real ranks for TorchRec: processes forked from this one, joined by gloo or NCCL on loopback.
 
+The target uses them on GPUs, which `launch` cannot use. Tests and benchmarks use them as the
+reference that owes nothing to the simulator.
+
 Fork after importing torch, so that a rank starts in milliseconds and shares those pages, and
 before computing with it, since its threads do not survive a fork.
 """
@@ -19,6 +22,8 @@ from datetime import timedelta
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any, TypeAlias
+
+from shardsim.torch import faults
 
 # Given its device, makes the function with which a rank answers each request.
 Program: TypeAlias = Callable[[Any], Callable[[Any], Any]]
@@ -136,45 +141,6 @@ class Ranks:
         return RankFailure(f"the process died with {how}", f"died with {how}", [rank])
 
 
-class RankPools:
-    """Keeps a group alive for each shape, since TorchRec makes its host groups once per process.
-
-    Memory is bounded twice: the groups used longest ago make room for new ones, and a group is
-    replaced after a failure or `max_uses`, which ends whatever its ranks have leaked.
-    """
-
-    def __init__(
-        self, program: Program, device_type: str, max_ranks: int, max_uses: int = 200
-    ) -> None:
-        self._program = program
-        self._device_type = device_type
-        self._max_ranks = max_ranks
-        self._max_uses = max_uses
-        # The group in use comes last.
-        self._groups: dict[tuple[int, int], tuple[Ranks, int]] = {}
-
-    def take(self, world_size: int, local_world_size: int) -> Ranks:
-        """The group of this shape. The one taken before is not to be asked any more."""
-        shape = (world_size, local_world_size)
-        if self._groups:
-            next(reversed(self._groups.values()))[0].pause()
-        for key, (ranks, uses) in list(self._groups.items()):
-            if ranks.closed or uses >= self._max_uses:
-                self._groups.pop(key)[0].close()
-        if shape not in self._groups:
-            while self._groups and sum(w for w, _ in self._groups) + world_size > self._max_ranks:
-                self._groups.pop(next(iter(self._groups)))[0].close()
-            self._groups[shape] = (Ranks(self._program, *shape, self._device_type), 0)
-        ranks, uses = self._groups.pop(shape)
-        self._groups[shape] = (ranks, uses + 1)
-        ranks.resume()
-        return ranks
-
-    def close(self) -> None:
-        while self._groups:
-            self._groups.popitem()[1][0].close()
-
-
 def _environment(rank: int, world_size: int, local_world_size: int) -> dict[str, str]:
     return {
         "RANK": str(rank),
@@ -220,14 +186,15 @@ def _serve(program: Program, connection: Connection, store: str, device_type: st
             connection.send(answer(request))
         except Exception as exception:
             traceback.print_exc()
-            connection.send(_describe(exception))
+            connection.send(describe(exception))
 
 
-def _describe(exception: Exception) -> _Raised:
+def describe(exception: Exception) -> _Raised:
     frames = traceback.extract_tb(exception.__traceback__)
     # torch's own frames are mostly the dispatcher's, which every operator shares.
     outside_torch = [frame for frame in frames if "torch" not in Path(frame.filename).parts]
     frame = (outside_torch or frames)[-1]
     kind = f"{type(exception).__name__} in {Path(frame.filename).name}:{frame.name}"
     first_line = str(exception).strip().partition("\n")[0]
-    return _Raised(f"{kind}: {first_line[:400]}".removesuffix(": "), kind)
+    message = f"{kind}: {first_line[:400]}".removesuffix(": ")
+    return _Raised(message + faults.note_for(exception), kind)

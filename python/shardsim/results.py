@@ -51,6 +51,8 @@ class WorldResult:
     """What was asked for and never happened, or cannot be answered."""
     output: str = ""
     """Under `launch`, rank 0's standard output."""
+    verified: tuple[str, ...] = ()
+    """Under `launch`, each sharded module with what was compared of it."""
     values: tuple[object, ...] = ()
     """What a launched function returned, by rank, if the run passed."""
 
@@ -167,6 +169,7 @@ def _world_result(run: Json) -> WorldResult:
         verdict=run["verdict"],
         unchecked=_messages(run["unchecked"]),
         output=run.get("output", ""),
+        verified=tuple(run.get("verified", ())),
     )
 
 

@@ -16,10 +16,11 @@ import os
 import runpy
 import select
 import shlex
+import signal
 import socket
 import sys
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 _MOST_REQUEST_BYTES = 1 << 20
 
@@ -57,6 +58,26 @@ def serve(listener: socket.socket, packages: Iterable[str], parent: int) -> None
                     _run_module(connection)
                 children.append(pid)
         children = [pid for pid in children if not os.waitpid(pid, os.WNOHANG)[0]]
+
+
+@contextlib.contextmanager
+def forked() -> Iterator[str]:
+    """The stand-in for this process as it is now, which must not have computed with torch yet."""
+    with importlib.import_module("tempfile").TemporaryDirectory(prefix="shardsim-") as folder:
+        command, listener = listen(folder)
+        parent = os.getpid()
+        with listener:
+            sys.stdout.flush()
+            if (server := os.fork()) == 0:
+                try:
+                    serve(listener, [], parent)
+                finally:
+                    os._exit(0)
+        try:
+            yield command
+        finally:
+            os.kill(server, signal.SIGKILL)
+            os.waitpid(server, 0)
 
 
 def _run_module(connection: socket.socket) -> None:

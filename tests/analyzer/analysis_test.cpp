@@ -134,8 +134,8 @@ TEST(IdCounts, counts_as_a_map_does_and_an_id_keeps_its_index) {
   for (std::int64_t i = 0; i < 20000; ++i)
     ids.push_back(Random(5).at(i).below(3000) << (i % 3 * 20));
   analysis::IdCounts counts;
-  std::vector<std::int64_t> first;
-  std::vector<std::int64_t> second;
+  std::vector<std::uint32_t> first;
+  std::vector<std::uint32_t> second;
   counts.count(ids, first);
   counts.count(ids, second);
   EXPECT_EQ(first, second);
@@ -155,7 +155,7 @@ TEST(IdCounts, a_count_goes_past_32_bits_and_survives_growth) {
   counts.add({5, UINT32_MAX});
   std::vector<std::int64_t> ids(100);
   std::iota(ids.begin(), ids.end(), 5);
-  std::vector<std::int64_t> indices;
+  std::vector<std::uint32_t> indices;
   for (int pass = 0; pass < 2; ++pass) counts.count(ids, indices);
   EXPECT_EQ(counts.by_id().front().count, (std::int64_t{1} << 32) + 1);
 }

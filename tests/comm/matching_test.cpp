@@ -6,7 +6,7 @@
 #include <functional>
 #include <limits>
 
-#include "shardsim/comm/reduction.h"
+#include "shardsim/comm/communicator.h"
 #include "shardsim/core/half.h"
 #include "shardsim/device/cpu_device.h"
 #include "tests/comm/collective_examples.h"

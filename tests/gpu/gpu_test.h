@@ -5,7 +5,7 @@
 #include <memory>
 #include <string>
 
-#include "shardsim/backend/compute_device.h"
+#include "shardsim/backend/backend.h"
 #include "shardsim/device/gpu.h"
 #include "shardsim/embedding/parts.h"
 

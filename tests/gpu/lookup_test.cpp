@@ -326,7 +326,8 @@ TEST(EmulatedLookup, gives_the_same_bits_in_every_order_of_threads) {
   add_random_run(Random(2), 0, tables[0], 2 * kGpuChunkIds, batch);
   const Parts parts = on_emulator::make_parts();
   const auto run = [&](std::uint64_t seed, const LookupKernel& kernel) {
-    const auto device = sim::make_emulated_device(seed);
+    const auto device =
+        make_gpu_device(sim::make_emulated_gpu(seed), {DeviceKind::Cuda, 0}, CpuStreams::Inline);
     return train_twice(*device->create_stream("test"), kernel, tables, RowStorage::Flat, batch, 3);
   };
   const KernelResults expected = run(0, *parts.dense_kernel);

@@ -1,4 +1,4 @@
-#include "shardsim/kernels/cpu/fused_tasks.h"
+#include "shardsim/kernels/cpu/occurrences.h"
 
 #include <gmock/gmock.h>
 

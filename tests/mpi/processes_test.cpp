@@ -15,7 +15,7 @@
 #include "tests/mpi/job_harness.h"
 
 #ifdef SHARDSIM_TESTS_HAVE_MPI
-#include "shardsim/comm/mpi_attach.h"
+#include "shardsim/mpi.h"
 #endif
 
 namespace shardsim {

@@ -6,8 +6,8 @@
 #include <sstream>
 #include <thread>
 
+#include "shardsim/comm/communicator.h"
 #include "shardsim/comm/nccl_session.h"
-#include "shardsim/comm/reduction.h"
 #include "shardsim/core/random.h"
 #include "shardsim/kernels/gpu_sum.h"
 #include "shardsim/runtime/simt/emulated_gpu.h"

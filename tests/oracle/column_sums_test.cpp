@@ -1,4 +1,4 @@
-#include "shardsim/oracle/column_sums.h"
+#include "shardsim/oracle/interval.h"
 
 #include <gtest/gtest.h>
 

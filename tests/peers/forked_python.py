@@ -3,9 +3,7 @@
 import contextlib
 import gc
 import os
-import signal
 import sys
-import tempfile
 import traceback
 
 from shardsim import warm
@@ -39,14 +37,9 @@ def serving():
     with contextlib.suppress(OSError):
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     gc.freeze()  # A garbage collection in a child would otherwise copy every shared page.
-    with tempfile.TemporaryDirectory() as folder:
-        command, listener = warm.listen(folder)
-        with listener:
-            server = fork(warm.serve, listener, [], os.getpid())
+    with warm.forked() as command:
         os.environ["SHARDSIM_PYTHON"] = command
         try:
             yield
         finally:
             os.environ["SHARDSIM_PYTHON"] = sys.executable
-            os.kill(server, signal.SIGKILL)
-            os.waitpid(server, 0)

@@ -67,10 +67,11 @@ class LaunchCase(unittest.TestCase):
         return document["runs"][-1]
 
     def fails(self, check, words, body, *flags, **options):
-        """The finding says the words, and points at each line that ends with `# here`."""
+        """The first finding says the words, and points at each line that ends with `# here`."""
         (run,) = self.launch(body, *flags, **options)["runs"]
-        self.assertEqual([each["check"] for each in run["findings"]], [check], run)
-        (finding,) = run["findings"]
+        checks = [check] if isinstance(check, str) else check
+        self.assertEqual([each["check"] for each in run["findings"]], checks, run)
+        finding = run["findings"][0]
         for word in [words] if isinstance(words, str) else words:
             self.assertIn(word, finding["message"])
         lines = (self.folder / "train.py").read_text().splitlines()

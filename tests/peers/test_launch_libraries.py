@@ -80,7 +80,8 @@ model.register_comm_hook(None, hook)
                 model(batch).sum().backward()  # here
         print(next(model.parameters()).grad.to_dense().any(-1).tolist())
         """
-        self.assertEqual(self.passes(body.format(1, "model.join()", "2 + rank"))["warnings"], [])
+        warnings = self.passes(body.format(1, "model.join()", "2 + rank"))["warnings"]
+        self.assertEqual([each["kind"] for each in warnings], ["never-trained"])
         self.fails(
             "no-deadlock", "rank 1 waits", body.format(1, "contextlib.nullcontext()", "2 + rank")
         )

@@ -168,6 +168,9 @@ class Ending(LaunchCase):
         self.write(self.LITTER + "open('spinning', 'w')\n    while True: pass")
         environment = os.environ | self.variables | {"SHARDSIM_PYTHON": sys.executable}
         words = [PROGRAM, "launch", "--world", "2", "--html", "page.html", "train.py"]
+        # A shell's background job ignores the signal, and so would its children.
+        self.addCleanup(signal.signal, signal.SIGINT, signal.getsignal(signal.SIGINT))
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         with subprocess.Popen(words, cwd=self.folder, env=environment) as process:
             while not (self.folder / "spinning").exists() and process.poll() is None:
                 time.sleep(0.02)

@@ -146,7 +146,7 @@ train(model)
         decay = "weight_decay=0.1, weight_decay_mode=WeightDecayMode.DECOUPLE"
         self.trains(f"train(build(optimizer=RowWiseAdagrad, {decay}))")
         body = f"train(build(dict(a=TABLE), RowWiseAdagrad, features=1, {decay}))"
-        self.errs("On the CPU, FBGEMM ignores", body, world=1)
+        self.errs("rowwise-adagrad-drops-weight-decay", body, world=1)
         self.is_left_out("only a GPU's kernel", body, backend="nccl")
 
     def test_a_schedule_must_reach_the_kernel(self):
@@ -205,5 +205,5 @@ if __name__ == "__main__":
         body = "train(build(fused_params=dict(gradient_clipping=True)))"
         self.is_left_out("gradient_clipping", body)
         body = "loss = loss_of(look_up(build()))\nloss.backward(retain_graph=True)"
-        self.is_left_out("retained its graph", body)
+        self.is_left_out("kept its graph", body)
         self.is_left_out("no lookup that was compared got a gradient", "look_up(build())")

@@ -104,6 +104,9 @@ class Replicas(LaunchCase):
         self.fails("replica-agreement", ["rank 2:", "sum 55"], body.format("rank // 2"), world=3)
 
 
+LOOKUP = ["reference-forward", "unsharded-parity"]
+
+
 class Lookups(LaunchCase):
     def test_right_lookups_pass_under_each_sharding_type(self):
         body = """
@@ -113,20 +116,20 @@ check(True, dict(a=fused), pooling="MEAN")
 check(True, dict(b=places["b"], c=places["c"]), pooling="MEAN")
 check(False, places)
 """
-        checks = "unsharded-parity,reference-update"
+        checks = "reference-forward,unsharded-parity,reference-update"
         run = self.passes(TABLES + body, "--require", checks, world="1,3", backend="nccl")
-        self.assertIn('not fused, such as "b"', str(run["not_covered"]))
+        self.assertIn("unfused updates", str(run["verified"]))
 
     def test_a_wrong_row_fails_however_small_the_error(self):
         body = """
 from torchrec.distributed import embedding_lookup as lookups
 for kind in (lookups.GroupedPooledEmbeddingsLookup, lookups.GroupedEmbeddingsLookup):
-    kind.forward = lambda *args, real=kind.forward: real(*args) * (1 + 1e-4 * rank)
+    kind.forward = lambda *args, real=kind.forward: (x := real(*args)) + x.detach() * 1e-4 * rank
 check({}, places)
 """
         for is_pooled in (True, False):
             self.fails(
-                "unsharded-parity",
+                LOOKUP,
                 "unsharded module gives",
                 TABLES + body.format(is_pooled),
                 backend="nccl",
@@ -134,11 +137,11 @@ check({}, places)
 
     def test_weights_that_only_the_sharded_module_applies_fail(self):
         body = TABLES.replace("if weighted else None", "") + "check(True, dict(a=fused))"
-        self.fails("unsharded-parity", "is_weighted=False", body, backend="nccl")
+        self.fails(LOOKUP, "is_weighted=False", body, backend="nccl")
 
     def test_an_id_beyond_its_table_fails(self):
         body = TABLES + "check(True, dict(a=fused), top=39)"
-        self.fails("unsharded-parity", "which has 37 rows", body, backend="nccl")
+        self.fails(LOOKUP, "which has 37 rows", body, backend="nccl")
 
 
 def mean_of_shares(rank, world, count):

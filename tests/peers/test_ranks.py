@@ -1,4 +1,4 @@
-"""The pools of forked ranks."""
+"""Forked ranks on real gloo."""
 
 import os
 import time
@@ -6,7 +6,7 @@ import unittest
 
 import torch
 
-from shardsim.ranks import RankFailure, RankPools
+from shardsim.ranks import RankFailure, Ranks
 
 
 def program(device):
@@ -28,45 +28,24 @@ def exists(pid):
     return os.path.exists(f"/proc/{pid}")
 
 
-class Pools(unittest.TestCase):
+class RealRanks(unittest.TestCase):
     def setUp(self):
-        self.pools = RankPools(program, "cpu", max_ranks=4, max_uses=3)
-        self.addCleanup(self.pools.close)
-
-    def pids(self, *shape):
-        return [answer["pid"] for answer in self.pools.take(*shape).ask("sum", 120)]
+        self.ranks = Ranks(program, 3, 3)
+        self.addCleanup(self.ranks.close)
+        self.answers = self.ranks.ask("sum", 120)
 
     def test_ranks_form_one_group_with_a_thread_each(self):
-        answers = self.pools.take(3, 3).ask("sum", 120)
-        self.assertEqual([(a["total"], a["threads"]) for a in answers], [(6, 1)] * 3)
-
-    def test_a_group_is_kept_for_its_shape_until_its_last_use(self):
-        first = self.pids(2, 2)
-        self.assertNotEqual(self.pids(2, 1), first)
-        self.assertEqual([self.pids(2, 2), self.pids(2, 2)], [first, first])
-        self.assertNotEqual(self.pids(2, 2), first)
-        self.assertFalse(any(map(exists, first)))
-
-    def test_the_group_used_longest_ago_makes_room(self):
-        one, two = self.pids(1, 1), self.pids(2, 2)
-        self.pids(1, 1)
-        three = self.pids(3, 3)
-        self.assertEqual([exists(pid) for pid in one + two], [True, False, False])
-        self.pools.close()
-        self.assertFalse(any(map(exists, one + three)))
+        self.assertEqual([(a["total"], a["threads"]) for a in self.answers], [(6, 1)] * 3)
 
     def test_one_ranks_error_ends_those_that_wait_for_it(self):
-        pids = self.pids(2, 2)
         with self.assertRaises(RankFailure) as caught:
-            self.pools.take(2, 2).ask("raise", 120)
+            self.ranks.ask("raise", 120)
         self.assertEqual(caught.exception.ranks, [1])
         self.assertEqual(caught.exception.kind, "KeyError in test_ranks.py:answer")
-        self.assertFalse(any(map(exists, pids)))
-        self.assertEqual(len(self.pids(2, 2)), 2)
+        self.assertFalse(any(exists(answer["pid"]) for answer in self.answers))
 
     def test_a_hang_names_the_silent_rank(self):
-        self.pids(2, 2)
         with self.assertRaises(RankFailure) as caught:
-            self.pools.take(2, 2).ask("hang", 1)
+            self.ranks.ask("hang", 1)
         self.assertEqual(caught.exception.kind, "hang")
         self.assertIn(1, caught.exception.ranks)

@@ -183,7 +183,7 @@ class Skips(TargetTest):
 
 
 class Processes(TargetTest):
-    def test_a_rank_that_dies_is_named_and_its_group_replaced(self):
+    def test_a_rank_that_dies_is_named_and_the_next_world_runs(self):
         status, result = self.with_factory(
             'return os.abort() if os.environ["RANK"] == "2" else []', "--world", "3,2"
         )
@@ -191,9 +191,19 @@ class Processes(TargetTest):
         by_world = {run["world_size"]: run for run in result["runs"]}
         self.assertTrue(by_world[2]["ok"])
         self.assertEqual(by_world[3]["findings"][0]["ranks"], [2])
-        self.assertIn("SIGABRT", by_world[3]["findings"][0]["message"])
+        self.assertIn("signal 6", by_world[3]["findings"][0]["message"])
 
-    def test_ranks_listen_on_loopback_alone_and_end_with_a_killed_shardsim(self):
+    def test_a_hang_and_a_mismatch_are_explained_by_the_factorys_line(self):
+        for check, call in [("no-deadlock", "recv(x, 0)"), ("collective-match", "all_reduce(x)")]:
+            status, result = self.with_factory(
+                "import torch, torch.distributed as d; x = torch.ones(1); "
+                f"d.get_rank() and d.{call}; return []"
+            )
+            (finding,) = findings(result)
+            self.assertEqual((status, finding["check"]), (1, check))
+            self.assertRegex(finding["message"], "rank 1 .*mine.py:4 in make")
+
+    def test_ranks_open_no_port_and_end_with_a_killed_shardsim(self):
         (self.folder / "mine.py").write_text(
             "import os, time\ndef make(model, device):\n"
             '    open(f"{os.getpid()}.rank", "w").close()\n    time.sleep(600)\n'
@@ -205,7 +215,7 @@ class Processes(TargetTest):
             try:
                 wait_until(lambda: len(list(self.folder.glob("*.rank"))) == 2)
                 pids = [int(path.stem) for path in self.folder.glob("*.rank")]
-                self.assertEqual({a for pid in pids for a in listening(pid)}, {"0100007F"})
+                self.assertEqual({a for pid in pids for a in listening(pid)}, set())
             finally:
                 program.send_signal(signal.SIGKILL)
         wait_until(lambda: not any(is_running(pid) for pid in pids))

@@ -3,6 +3,7 @@
 import datetime
 import decimal
 import json
+import random
 import zipfile
 
 import numpy
@@ -146,6 +147,80 @@ class ArrowTypes(ColumnarCase):
 
         ratios = pa.array([0, 0.7] * 15, pa.float32())
         self.assertEqual(loss(ratios, "--set", "data.label_threshold=0.7"), loss([0, 1] * 15))
+
+
+class DictionaryCodes(CommandCase):
+    """analyze counts the codes of Parquet's dictionaries, where other formats give it ids."""
+
+    def analysis(self, name, *words):
+        flags = ["--metric", "seqlen,id_rarity,id_frequency", "--out", "out"]
+        features = self.result("analyze", name, *flags, *words)["data"]["features"]
+        return features, {path.name: path.read_bytes() for path in self.folder.glob("out/*/*")}
+
+    def test_any_layout_of_pages_gives_the_result_of_the_plain_ids(self):
+        draw = random.Random(1)
+
+        def column(cell, kind=None):
+            return pa.array([cell() for _ in range(9000)], kind)
+
+        def bag(longest, *others):
+            return [
+                draw.choice([draw.randrange(50), *others]) for _ in range(draw.randrange(longest))
+            ]
+
+        table = pa.table(
+            {
+                "one": column(lambda: HUGE - draw.randrange(3000), pa.uint64()),
+                "gaps": column(lambda: draw.choice([None, -1, 7]), pa.int32()),
+                "rare_gaps": pa.array([2**32 - 1] * 5000 + [None] + [3] * 3999, pa.uint32()),
+                "none": column(lambda: None, pa.int64()),
+                "small": column(lambda: draw.randrange(-9, 9), pa.int8()),
+                "bags": column(lambda: draw.choice([None, bag(9, None)])),
+                "many": column(lambda: [draw.randrange(10**6) for _ in range(9)]),
+                "nested": column(lambda: [bag(3), None, bag(3)]),
+                "outer": column(lambda: draw.choice([None, {"inner": bag(4)}])),
+                "long": pa.array([[]] * 4095 + [list(range(9000))] * 2 + [[1]] * 4903),
+                "text": column(lambda: draw.choice(["a", "b"])),
+            }
+        )
+        table = table.cast(table.schema.set(0, table.field(0).with_nullable(False)))
+        pyarrow.feather.write_feather(table, self.folder / "d.arrow")
+        for words in [[], ["--world", 3, "--num-embeddings", 11]]:
+            expected = self.analysis("d.arrow", *words)
+            for layout in [
+                {},
+                {"row_group_size": 4096},
+                {"row_group_size": 700, "data_page_version": "2.0"},
+                {"data_page_size": 100, "write_batch_size": 70},
+                {"row_group_size": 8000, "dictionary_pagesize_limit": 9000},
+            ]:
+                with self.subTest(words=words, layout=layout):
+                    pyarrow.parquet.write_table(table, self.folder / "d.parquet", **layout)
+                    self.assertTrue(self.analysis("d.parquet", *words) == expected)
+
+    def test_rarity_is_right_among_more_ids_than_16_bits_can_number(self):
+        # The last 90,000 ids have few that were numbered late, and those before them have many.
+        ids = numpy.r_[0:90_000, numpy.random.default_rng(1).integers(0, 70_000, 90_000)]
+        rarities = numpy.floor(100 * numpy.log2(len(ids) / numpy.bincount(ids)[ids]) + 0.5)
+        for width in [1, 3]:
+            table = pa.table({"a": ids if width == 1 else ids.reshape(-1, width).tolist()})
+            for name, write in FORMATS.items():
+                write(table, self.folder / name)
+                written = self.analysis(name)[1]["id_rarity_sample_to_metric.bin"]
+                sums = rarities.reshape(-1, width).sum(axis=1)
+                self.assertTrue(numpy.array_equal(numpy.frombuffer(written, "<u2"), sums))
+
+    def test_a_code_beyond_its_dictionary_is_refused(self):
+        path = self.folder / "d.parquet"
+        pyarrow.parquet.write_table(pa.table({"a": [5, 6, 7, 5] * 2}), path, compression="none")
+        chunk = pyarrow.parquet.read_metadata(path).row_group(0).column(0)
+        with path.open("r+b") as file:
+            # The last byte holds four codes of two bits.
+            file.seek(chunk.dictionary_page_offset + chunk.total_compressed_size - 1)
+            file.write(b"\xff")
+        error = self.result("analyze", "d.parquet", "--metric", "seqlen", "--out", "o", status=2)
+        self.assertIn("beyond its dictionary", error["error"]["cause"])
+        self.assertEqual(error["error"]["file"], "d.parquet")
 
 
 class NumpyArrays(ColumnarCase):

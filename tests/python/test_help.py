@@ -4,6 +4,8 @@ import contextlib
 import os
 import pty
 import re
+import sys
+from unittest import mock
 
 from small_model import SmallModelCase
 
@@ -30,7 +32,8 @@ class HelpTest(SmallModelCase):
         if line.startswith("launch"):
             # Without torch, the line gets only as far as importing it.
             (self.folder / "train.py").touch()
-            self.assertIn("launch needs PyTorch", self.line(line, status=3).stderr)
+            with mock.patch.dict(os.environ, SHARDSIM_PYTHON=sys.executable):
+                self.assertIn("launch needs PyTorch", self.line(line, status=3).stderr)
             return
         if "--target torchrec" not in line:
             self.line(line, status=1 if "--inject" in line else 0)

@@ -25,7 +25,8 @@ DEAF_TARGET = "--target 'sleep 1000 & read request; touch asked; wait'"
 
 def members_of_session(session, states="RSDT"):
     members = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
+    # A pattern with the file's name would look at it, and raise if its process has just ended.
+    for stat in (each / "stat" for each in Path("/proc").glob("[0-9]*")):
         with contextlib.suppress(OSError):
             state, _, _, its_session = stat.read_text().rpartition(")")[2].split()[:4]
             if int(its_session) == session and state in states:

@@ -160,7 +160,7 @@ class WithoutTorch(unittest.TestCase):
             mock.patch.dict("os.environ"),
             self.assertRaises(Declined) as caught,
         ):
-            Target().answer({"type": "hello"})
+            Target("shardsim").answer({"type": "hello"})
         self.assertRegex(caught.exception.answer["reason"], r"torchrec 0\.8\.0.* 1\.5 or later")
 
     def test_importing_the_package_does_not_import_it(self):
@@ -169,7 +169,7 @@ class WithoutTorch(unittest.TestCase):
 
     def test_the_target_says_how_to_get_it(self):
         done = subprocess.run(
-            [sys.executable, "-B", "-S", "-m", "shardsim.torchrec_target"],
+            [sys.executable, "-B", "-S", "-m", "shardsim.torchrec_target", "shardsim"],
             input='{"type": "hello", "protocol": 1}\n',
             capture_output=True,
             text=True,

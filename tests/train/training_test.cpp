@@ -13,7 +13,7 @@
 #include "shardsim/scenario/format/format.h"
 #include "shardsim/train/dlrm.h"
 #include "tests/train/training_files.h"
-#include "tools/train/training_feed.h"
+#include "tools/train/training_job.h"
 
 namespace shardsim::sim {
 namespace {

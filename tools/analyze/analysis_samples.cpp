@@ -91,10 +91,12 @@ class FileSamples final : public analysis::BlockSource {
     const std::unique_ptr<SampleReader> reader =
         own_reader_ && share == own_share_ ? std::move(own_reader_) : reader_of(share);
     reader->select(choices_of(features_, input_));
+    reader->keep_codes();
     std::vector<analysis::Column> columns(features_.size());
     for (SampleBlock block; reader->next(block);) {
       for (std::size_t i = 0; i < columns.size(); ++i) {
-        columns[i] = {block.features[i].offsets, block.features[i].ids};
+        const BagColumn& bags = block.features[i];
+        columns[i] = {bags.offsets, bags.ids, bags.has_one_id_each, bags.dictionary, bags.codes};
       }
       visitor(block.size, columns);
     }

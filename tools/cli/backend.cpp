@@ -102,8 +102,7 @@ int launch_and_clean_up(const Arguments& arguments, sim::MpiLaunch launch, int o
 
 // Processes on several hosts may share a folder, so their numbers would not do.
 std::string owner_of_temporary_files() {
-  const char* const starter = std::getenv(kOwnerVariable);
-  return fmt::format("{}{:08x}", starter != nullptr ? starter : "", std::random_device()());
+  return fmt::format("{}{:08x}", environment_value(kOwnerVariable), std::random_device()());
 }
 
 Flag backend_flag() {

@@ -6,7 +6,7 @@
 #include <string>
 #include <vector>
 
-#include "shardsim/backend/compute_device.h"
+#include "shardsim/backend/backend.h"
 #include "tools/cli/command.h"
 #include "tools/cli/console.h"
 

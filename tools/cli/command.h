@@ -10,8 +10,8 @@
 
 #include "shardsim/checks/verdict.h"
 
-// A command describes its flags in a table and gets their values as text, so only parser.cpp has to
-// compile CLI11.
+// A command describes its flags in a table and gets their values as text, so only program.cpp has
+// to compile CLI11.
 namespace shardsim::cli {
 
 struct Console;

@@ -4,12 +4,12 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <iostream>
 #include <string_view>
 #include <utility>
 
 #include "shardsim/core/text.h"
+#include "shardsim/os/file_system.h"
 #include "shardsim/os/interruption.h"
 #include "tools/cli/memory_check.h"
 
@@ -22,11 +22,6 @@ constexpr std::chrono::seconds kLoggingInterval{30};
 constexpr std::chrono::milliseconds kMemoryCheckInterval{100};
 constexpr std::int64_t kLeastPageWidth = 60;
 constexpr std::int64_t kMostPageWidth = 140;
-
-std::string_view environment_value(const char* name) {
-  const char* value = std::getenv(name);
-  return value == nullptr ? "" : value;
-}
 
 bool is_capable_terminal(int descriptor) {
   return ::isatty(descriptor) == 1 && environment_value("TERM") != "dumb";

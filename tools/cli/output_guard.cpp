@@ -4,7 +4,6 @@
 #include <fnmatch.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <filesystem>
 #include <sstream>
 #include <vector>
@@ -12,6 +11,7 @@
 #include "shardsim/checkpoint/manifest.h"
 #include "shardsim/core/error.h"
 #include "shardsim/core/text.h"
+#include "shardsim/os/file_system.h"
 #include "shardsim/readers/data_files.h"
 
 namespace shardsim::cli {
@@ -116,8 +116,7 @@ std::vector<std::string> words_of_command(const std::string& command) {
 
 std::vector<Path> search_path_in(const char* variable) {
   std::vector<Path> folders = {"."};
-  const char* const value = std::getenv(variable);
-  std::istringstream list(value != nullptr ? value : "");
+  std::istringstream list(environment_value(variable));
   for (std::string folder; std::getline(list, folder, ':');) folders.emplace_back(folder);
   return folders;
 }

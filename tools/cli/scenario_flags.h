@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "shardsim/backend/compute_device.h"
+#include "shardsim/backend/backend.h"
 #include "shardsim/scenario/scenario.h"
 #include "tools/cli/command.h"
 

@@ -20,7 +20,7 @@
 #include "tools/cli/target_flags.h"
 #include "tools/fuzz/fuzz_report.h"
 #include "tools/fuzz/target_cases.h"
-#include "tools/plan/planning.h"
+#include "tools/plan/plan_report.h"
 #include "tools/repro/known_bugs.h"
 
 namespace shardsim::cli {

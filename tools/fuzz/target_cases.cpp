@@ -3,12 +3,83 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <string_view>
+#include <utility>
 
 #include "shardsim/fuzz/generate/generator.h"
-#include "shardsim/fuzz/generate/target_fit.h"
+#include "shardsim/verify/targets/support.h"
 
 namespace shardsim::sim::fuzz {
 namespace {
+
+void fit_table(const targets::Support& support, Choices& choices,
+               const targets::PlannedTable& planned, TableConfig& table) {
+  if (std::ranges::count(support.sharding_types, planned.plan.sharding_type) == 0) {
+    targets::place_anew(table, choices.one_of(support.sharding_types));
+  }
+  if (std::ranges::count(support.optimizers, table.optimizer.type) == 0) {
+    table.optimizer = {.type = choices.one_of(support.optimizers),
+                       .learning_rate = table.optimizer.learning_rate,
+                       .eps = table.optimizer.eps};
+  }
+  for (const targets::TableNeed& need : targets::table_needs()) {
+    if (need.drop != nullptr && need.holds(planned) && !support.features.contains(need.feature)) {
+      need.drop(table);
+    }
+  }
+  if (!planned.has_stray_width(support.column_multiple)) return;
+  const auto round_up = [&](std::int64_t& width) {
+    width += (support.column_multiple - width % support.column_multiple) % support.column_multiple;
+  };
+  round_up(table.embedding_dim);
+  if (!table.column_sizes.empty()) table.embedding_dim = 0;
+  for (std::int64_t& width : table.column_sizes) {
+    round_up(width);
+    table.embedding_dim += width;
+  }
+}
+
+/// Those of the generator's features that are of use with this support.
+Features usable_features(const targets::Support& support, Features features) {
+  static constexpr std::pair<Feature, std::string_view> kNeeded[] = {
+      {Feature::Hosts, "hosts"},
+      {Feature::SharedFeatures, "shared_features"},
+      {Feature::Weights, "weighted"},
+      {Feature::Sequences, "sequence"},
+      {Feature::VariableBatch, "variable_batch"},
+      {Feature::UnevenBatches, "uneven_batches"},
+      {Feature::BadIds, "bad_ids"},
+      {Feature::Fp16Tables, "fp16_tables"},
+      {Feature::QuantizedComms, "quantized_comms"},
+      {Feature::PositionWeights, "position_weights"},
+      {Feature::Mch, "mch"},
+      {Feature::Mpzch, "mpzch"},
+      {Feature::Evaluation, "evaluation"},
+      {Feature::ShuffledKeys, "shuffled_keys"}};
+  for (const auto& [feature, name] : kNeeded) {
+    if (!support.features.contains(name)) features.erase(feature);
+  }
+  for (const Feature feature : {Feature::Replicas, Feature::SlowRank, Feature::Pools,
+                                Feature::Pipelines, Feature::Checkpoints}) {
+    features.erase(feature);
+  }
+  constexpr std::int64_t kHugeTableElements = std::int64_t{1} << 32U;
+  if (support.max_table_elements < kHugeTableElements) features.erase(Feature::HugeTables);
+  return features;
+}
+
+/// Takes out of a generated scenario most of what the target lacks, and leaves the rest as it is.
+/// The result may still have a need, or fail preflight. Throws InputError if it has no plan.
+void fit_to_support(const targets::Support& support, Choices& choices, Scenario& scenario) {
+  if (!support.features.contains("float_arithmetic")) scenario.arithmetic = Arithmetic::Exact;
+  if (!support.features.contains("empty_batches")) {
+    std::ranges::replace(scenario.batch_sizes, 0, 1);
+  }
+  const targets::PlannedCase planned(scenario);
+  for (std::size_t index = 0; index < planned.config.tables.size(); ++index) {
+    fit_table(support, choices, {planned, index}, scenario.embeddings.tables[index]);
+  }
+}
 
 constexpr int kMostDraws = 400;
 /// Each rank of a target may be a process.
@@ -40,11 +111,11 @@ Scenario generate_supported(const TargetSpace& target, const CaseSpace& space, R
   SeededChoices feature_choices(random.at(1).at(draw / 8));
   SeededChoices choices(random.at(2).at(draw));
   const std::int32_t world_size = world_choices.one_of(space.world_sizes);
-  Features features = targets::usable_features(target.support, choose_features(feature_choices));
+  Features features = usable_features(target.support, choose_features(feature_choices));
   features.erase(Feature::LargeSizes);
   const bool is_literal = features.erase(Feature::LiteralBatches) > 0;
   Scenario scenario = generate_scenario(choices, world_size, features);
-  targets::fit_to_support(target.support, choices, scenario);
+  fit_to_support(target.support, choices, scenario);
   preflight(scenario);
   if (is_literal) generate_literal_batches(choices, scenario);
   return scenario;

@@ -1,9 +1,5 @@
 #pragma once
 
-#include <functional>
-#include <optional>
-#include <string>
-
 #include "shardsim/fuzz/campaign.h"
 #include "shardsim/verify/targets/support.h"
 #include "shardsim/verify/targets/target.h"

@@ -1,6 +1,7 @@
 #include "tools/launch/fork_server.h"
 
 #include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 
@@ -68,6 +69,7 @@ ForkServer::ForkServer(UserProgram program) : program_(std::move(program)) {
                   {"spawns", program_.spawns},
                   {"plan_for", program_.plan_for},
                   {"seed", program_.seed},
+                  {"timeout", program_.timeout_seconds},
                   {"counts_devices", program_.ranks_per_host.has_value()},
                   {"left_out", Json::array()}};
   for (;;) {
@@ -152,6 +154,9 @@ LaunchedRun ForkServer::run(std::int32_t world_size, std::uint64_t schedule_seed
   }
   result.captured.timeline = std::move(job.runtime.timeline);
   result.ok = result.verdict.findings.empty() && result.verdict.unchecked.empty();
+  for (const auto& [module, parts] : job.verified) {
+    if (result.ok) result.verified.push_back(fmt::format("{}: {}", module, fmt::join(parts, ", ")));
+  }
   return {std::move(result), std::move(job.records)};
 }
 

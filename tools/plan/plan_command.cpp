@@ -7,7 +7,7 @@
 #include "tools/cli/output_file.h"
 #include "tools/cli/output_guard.h"
 #include "tools/cli/scenario_flags.h"
-#include "tools/plan/planning.h"
+#include "tools/plan/plan_report.h"
 #include "tools/torchrec/printed_plan_report.h"
 
 namespace shardsim::cli {

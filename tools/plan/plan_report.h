@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cstdint>
 #include <string>
 #include <vector>
 
@@ -9,6 +8,7 @@
 #include "shardsim/plan/estimate.h"
 #include "shardsim/plan/pool_plan.h"
 #include "shardsim/report/page.h"
+#include "shardsim/scenario/scenario.h"
 
 namespace shardsim::sim {
 
@@ -35,5 +35,12 @@ void add_plan_report(Page& page, const PlanReport& report);
 [[nodiscard]] Json plan_drawing(const PlanReport& report);
 /// The same with the shards that a run's ranks published, and the places of its findings.
 [[nodiscard]] Json published_drawing(const Verdict& verdict, const PlanReport& plan);
+
+/// Plans a scenario that has passed preflight.
+[[nodiscard]] PlanReport plan_scenario(const Scenario& scenario);
+
+/// The plan to draw a run's shards with. A target makes its own, so then it has only the world and
+/// the config.
+[[nodiscard]] PlanReport plan_behind(const Verdict& verdict, const Scenario& scenario);
 
 }  // namespace shardsim::sim

@@ -3,7 +3,7 @@
 #include <string>
 #include <vector>
 
-#include "shardsim/backend/compute_device.h"
+#include "shardsim/backend/backend.h"
 #include "tools/cli/console.h"
 #include "tools/repro/repro_report.h"
 

@@ -1,16 +1,243 @@
 #include <fmt/core.h>
 
+#include <algorithm>
+#include <cerrno>
+#include <cstdlib>
+#include <cstring>
+#include <filesystem>
+#include <limits>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "shardsim/checkpoint/manifest.h"
 #include "shardsim/checkpoint/reshard.h"
+#include "shardsim/core/error.h"
+#include "shardsim/os/atomic_file.h"
+#include "shardsim/os/interruption.h"
+#include "shardsim/os/json_values.h"
 #include "shardsim/plan/planner.h"
+#include "shardsim/scenario/format/format.h"
+#include "shardsim/verify/targets/process.h"
 #include "tools/cli/command.h"
 #include "tools/cli/console.h"
 #include "tools/cli/reporting_files.h"
 #include "tools/cli/scenario_flags.h"
+#include "tools/cli/target_flags.h"
 #include "tools/reshard/reshard_report.h"
-#include "tools/reshard/torch_checkpoint.h"
 
 namespace shardsim::cli {
 namespace {
+
+// `reshard` for what only torch can read or write. The Python package converts to and from our
+// format in a scratch folder, and the library reshards in between.
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kTorchIndex = ".metadata";
+constexpr std::string_view kScratchPrefix = ".shardsim-reshard-";
+
+/// A folder that goes when this object does. Signals wait for that.
+class ScratchFolder {
+ public:
+  explicit ScratchFolder(const fs::path& parent) : path_(parent / kScratchPrefix) {
+    path_ += "XXXXXX";
+    if (::mkdtemp(path_.data()) != nullptr) return;
+    throw EnvironmentError(
+        fmt::format("cannot make a scratch folder in {:?}: {}\n  Check its space and permissions.",
+                    parent.string(), std::strerror(errno)));
+  }
+  ScratchFolder(const ScratchFolder&) = delete;
+  ScratchFolder& operator=(const ScratchFolder&) = delete;
+  ~ScratchFolder() {
+    std::error_code ignored;
+    fs::remove_all(path_, ignored);
+  }
+
+  [[nodiscard]] fs::path path() const { return path_; }
+
+ private:
+  SignalHold hold_;
+  std::string path_;
+};
+
+/// Locks both folders. The destination must be new or empty, and a new one that stays empty goes.
+class LockedFolders {
+ public:
+  LockedFolders(FileSystem& files, const DirectoryUse& use) {
+    std::error_code absent;
+    for (fs::path folder = use.written.value_or(""); !folder.empty() && !fs::exists(folder, absent);
+         folder = folder.parent_path()) {
+      made_.push_back(folder);
+      if (!folder.has_relative_path()) break;
+    }
+    locks_ = lock_directories(files, use);
+    hold_.emplace();
+    if (!use.written) return;
+    const std::vector<std::string> names = files.list(*use.written);
+    if (!std::ranges::all_of(names, [](const auto& n) { return n.starts_with(kScratchPrefix); })) {
+      throw InputError(fmt::format("will not write over {:?}", *use.written),
+                       "A torch.distributed.checkpoint folder goes into a new or empty directory.");
+    }
+    // A running job would hold the lock, so these are a killed one's.
+    for (const std::string& name : names) fs::remove_all(fs::path(*use.written) / name, absent);
+  }
+  LockedFolders(const LockedFolders&) = delete;
+  LockedFolders& operator=(const LockedFolders&) = delete;
+  ~LockedFolders() {
+    std::error_code not_empty;
+    for (const fs::path& folder : made_) {
+      if (fs::is_directory(fs::symlink_status(folder, not_empty))) fs::remove(folder, not_empty);
+    }
+  }
+
+ private:
+  std::optional<SignalHold> hold_;
+  DirectoryLocks locks_;
+  std::vector<fs::path> made_;
+};
+
+/// python/shardsim/bridge/reshard_steps.py, which has the requests and the answers.
+class PythonSteps {
+ public:
+  PythonSteps(const std::string& source, const fs::path& scratch, Console& console)
+      : process_(python_command("shardsim.bridge.reshard_steps", {source, scratch}), ""),
+        console_(console) {}
+
+  /// Adds the step's warnings to the report.
+  Json run(std::string_view step, std::string_view activity, sim::ReshardReport& report) {
+    Progress progress(console_);
+    Json answer = ask(step);
+    for (; answer["type"] == "working"; answer = ask("wait")) {
+      progress.update([&] { return std::string(activity) + answer.value("progress", ""); });
+    }
+    if (answer["type"] == "error") {
+      const std::string cause = answer.at("cause");
+      const std::string remedy = answer.at("remedy");
+      if (answer["kind"] == "input") throw InputError(cause, remedy);
+      throw EnvironmentError(cause + "\n  " + remedy);
+    }
+    for (const Json& warning : answer.at("warnings")) report.warnings.push_back(warning);
+    return answer;
+  }
+
+ private:
+  Json ask(std::string_view type) {
+    constexpr std::size_t kMostAnswerBytes = std::size_t{1} << 28U;
+    const auto [response, text] =
+        process_.ask(json_line({{"type", type}}), kMostAnswerBytes, std::chrono::hours(24));
+    const bool has_answered = response == sim::targets::Response::Line;
+    Json answer = Json::parse(has_answered ? text : "", nullptr, false);
+    if (answer.is_object() && answer.contains("type")) return answer;
+    throw EnvironmentError(fmt::format(
+        "the Python that converts checkpoints {}\n  Set SHARDSIM_PYTHON to one that has torch and "
+        "numpy, such as the one that you train with.",
+        has_answered ? "printed something else than its answer" : text));
+  }
+
+  sim::targets::LineProcess process_;
+  Console& console_;
+};
+
+// Beside the output, since the temporary folder is seldom large enough for a checkpoint.
+fs::path scratch_parent_for(const sim::ReshardReport& report) {
+  const std::optional<std::string>& destination = report.options.destination;
+  std::error_code absent;
+  if (!destination || fs::is_other(*destination, absent)) return temporary_folder();
+  if (report.output == sim::ReshardOutput::Torch) return *destination;
+  return fs::weakly_canonical(fs::absolute(*destination), absent).parent_path();
+}
+
+// Returns the names of the shard files. Torch does not load a folder that lacks the index.
+std::vector<std::string> move_checkpoint(FileSystem& files, const fs::path& from,
+                                         const fs::path& to) {
+  std::vector<std::string> shards = files.list(from);
+  std::erase(shards, kTorchIndex);
+  std::vector<FinishedFile> finished = {{from / kTorchIndex, to / kTorchIndex, true}};
+  for (const std::string& name : shards) finished.push_back({from / name, to / name});
+  publish_files(files, finished);
+  return shards;
+}
+
+void copy_whole_file(FileSystem& files, const fs::path& from, AtomicFile& to) {
+  constexpr std::int64_t kChunkBytes = 1 << 22;
+  const std::unique_ptr<FileReader> reader = files.open(from);
+  SHARDSIM_ASSERT(reader != nullptr);
+  std::string chunk;
+  for (std::int64_t offset = 0; offset < reader->size(); offset += kChunkBytes) {
+    chunk.resize(std::min(kChunkBytes, reader->size() - offset));
+    const bool is_whole = reader->read(offset, chunk);
+    SHARDSIM_ASSERT(is_whole);
+    to.write(chunk);
+  }
+  to.commit();
+}
+
+// Our reshard resets these rows, but the export gives them trained values again.
+void note_restored_miss_rows(sim::ReshardReport& report) {
+  for (std::size_t table = 0; table < report.result.tables.size(); ++table) {
+    if (std::exchange(report.result.tables[table].conversion.reset_rows, 0) == 0) continue;
+    report.warnings.push_back(
+        fmt::format("table {:?}: ids without a slot now read the row that the first id of their "
+                    "new shard used to read",
+                    report.table_name(table)));
+  }
+}
+
+/// Whether torch.distributed.checkpoint wrote the folder, even if its index is missing.
+bool is_torch_checkpoint(const std::string& folder) {
+  bool has_torch_file = false;
+  std::error_code error;
+  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
+       entry.increment(error)) {
+    const std::string name = entry->path().filename();
+    // Torch's folder may have a manifest.json of the user's, so our shards tell.
+    if (io::generation_of(name)) return false;
+    has_torch_file = has_torch_file || name.ends_with(kTorchIndex) || name.ends_with(".distcp");
+  }
+  return has_torch_file;
+}
+
+/// Writes the report's `output` at its destination, whole or not at all, and fills in the result.
+/// `source` is torch's checkpoint or, for a serving file, may be ours.
+void reshard_through_torch(const std::string& source, sim::ReshardReport& report,
+                           Console& console) {
+  const std::optional<std::string>& destination = report.options.destination;
+  const bool is_for_serving = report.output == sim::ReshardOutput::Serving;
+  const bool is_imported = is_torch_checkpoint(source);
+  std::optional<AtomicFile> serving_file;
+  if (is_for_serving) serving_file.emplace(destination.value_or(""));
+  ReportingFiles files(console);
+  const LockedFolders folders(files, {source, is_for_serving ? std::nullopt : destination});
+  const ScratchFolder scratch(scratch_parent_for(report));
+  files.create(scratch.path() / "scenario.toml")->write(sim::to_toml(report.target));
+  PythonSteps python(source, scratch.path(), console);
+
+  const std::string ours = scratch.path() / "ours";
+  ReshardOptions options{ours, report.options.whole_shard_limit_bytes};
+  if (is_imported) {
+    python.run("import", "reading torch's checkpoint", report);
+    // Torch saved every row, so no table is sparse.
+    options.whole_shard_limit_bytes = std::numeric_limits<std::int64_t>::max();
+  }
+  report.result = reshard_checkpoint(files, is_imported ? ours : source,
+                                     sim::embeddings_of(report.target), report.plan, options);
+  report.result.files.clear();
+  if (is_imported) note_restored_miss_rows(report);
+
+  // A dry run exports too, so that it is refused whenever the real one would be.
+  const Json exported = python.run("export", "writing torch's checkpoint", report);
+  report.carried_count = exported.at("carried");
+  if (serving_file) {
+    const Json served = python.run("serve", "writing the serving file", report);
+    report.tensor_count = served.at("tensors");
+    report.left_out = served.at("left_out").get<std::vector<std::string>>();
+    copy_whole_file(files, scratch.path() / "serving", *serving_file);
+  } else if (destination) {
+    report.result.files = move_checkpoint(files, scratch.path() / "theirs", *destination);
+  }
+}
 
 constexpr std::uint64_t kDefaultWholeGib = 8;
 

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <chrono>
 #include <filesystem>
-#include <limits>
 
 #include "shardsim/backend/mpi_job.h"
 #include "shardsim/checkpoint/manifest.h"
@@ -24,7 +23,7 @@
 #include "tools/cli/scenario_flags.h"
 #include "tools/cli/target_flags.h"
 #include "tools/cli/world_run.h"
-#include "tools/plan/planning.h"
+#include "tools/plan/plan_report.h"
 #include "tools/repro/known_bugs.h"
 #include "tools/torchrec/peer_rules.h"
 

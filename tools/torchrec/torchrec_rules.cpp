@@ -46,6 +46,21 @@ OtherTables earlier_empty_shard(Ruled t) {
   return {};
 }
 
+/// The last that reads one of this table's features, if its range of ids is another.
+OtherTables table_that_routes_its_ids(Ruled t) {
+  for (const std::string& feature : features_of(t.config)) {
+    const auto reads = [&](const TypedTable& other) {
+      return reads_feature(t.all.config.tables[other.index], feature);
+    };
+    const OtherTables& tables = t.collection().tables;
+    const TypedTable& last = *std::find_if(tables.rbegin(), tables.rend(), reads);
+    const auto& collision = t.all.config.tables[last.index].managed_collision;
+    if (collision && collision->input_hash_size != t.config.managed_collision->input_hash_size)
+      return {last};
+  }
+  return {};
+}
+
 /// It may be the table itself.
 OtherTables table_with_other_block_width(Ruled t) {
   for (const auto& [width, table] : t.collection().block_widths) {
@@ -216,6 +231,16 @@ constexpr PeerRule kTorchRecRules[] = {
        return t.has_collision(CollisionKind::Mch) && !t.uses(OptimizerType::Sgd) &&
               !t.uses(OptimizerType::RowwiseAdagrad);
      }},
+    {.id = "managed-collision-shared-range",
+     .effect = Effect::AnswersWrongly,
+     .reason = "this table's ids are routed by the input_hash_size of {}, which shares a feature.",
+     .advice = "give both one input_hash_size, or each its own copy of the feature.",
+     .holds =
+         [](Ruled t) {
+           return t.has_collision(CollisionKind::Mch) && t.shares_feature() &&
+                  t.all.plan.group.size > 1;
+         },
+     .others = table_that_routes_its_ids},
     {.id = "managed-collision-largest-id",
      .effect = Effect::AnswersWrongly,
      .reason = "the id 2^63 - 1 marks MCH's empty slots, so it reads and trains a row that it does "

@@ -11,7 +11,7 @@
 #include "tools/cli/reporting_files.h"
 #include "tools/cli/scenario_flags.h"
 #include "tools/train/tensorboard_log.h"
-#include "tools/train/training_checkpoint.h"
+#include "tools/train/training.h"
 #include "tools/train/training_report.h"
 
 namespace shardsim::cli {

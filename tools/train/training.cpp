@@ -1,22 +1,105 @@
 #include "tools/train/training.h"
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 #include <chrono>
 #include <cmath>
+#include <cstdint>
 #include <deque>
+#include <map>
+#include <mutex>
 #include <utility>
+#include <vector>
 
+#include "shardsim/checkpoint/checkpoint.h"
+#include "shardsim/collision/collision_index.h"
 #include "shardsim/comm/tensor_collectives.h"
+#include "shardsim/core/lookup.h"
+#include "shardsim/core/observer.h"
+#include "shardsim/embedding/sharded/sharded_embeddings.h"
 #include "shardsim/report/remap_figures.h"
 #include "shardsim/train/dlrm.h"
 #include "shardsim/train/pipeline.h"
 #include "shardsim/verify/ranks.h"
-#include "tools/train/training_feed.h"
-#include "tools/train/training_monitor.h"
+#include "tools/train/training_job.h"
 
 namespace shardsim::sim {
 namespace {
+
+/// Counts the ids that come to one rank, and what its remappers do with them. Lookups are observed
+/// on the main stream, so the host may start and stop it while that is idle.
+class TrainingMonitor final : public Observer {
+ public:
+  /// It copies what it needs, since a rank that throws drops its embeddings before its stream.
+  void start(const ShardedEmbeddings& embeddings) {
+    lookups_ = embeddings.lookups();
+    for (std::size_t table = 0; table < embeddings.config().tables.size(); ++table) {
+      const bool has_raw_ids = embeddings.config().tables[table].managed_collision.has_value();
+      const TablePlan& plan = embeddings.plan().tables[table];
+      TableIds& ids = tables_.emplace_back();
+      ids.row_shard_count = plan.row_shard_count;
+      for (const Shard& shard : plan.shards) {
+        ids.shard_offsets.push_back(has_raw_ids ? 0 : shard.rows.begin);
+      }
+    }
+  }
+
+  /// Returns the distinct (table, id) pairs since the start.
+  [[nodiscard]] std::int64_t stop() {
+    std::int64_t count = 0;
+    for (const TableIds& table : tables_) count += table.seen.size();
+    tables_.clear();
+    counts_by_step_.clear();
+    return count;
+  }
+
+  /// By table, for a step whose lookup has run. The column blocks of a table remap alike, so only
+  /// the first is counted.
+  [[nodiscard]] std::vector<RemapCounts> take_remap_counts(std::int64_t step) {
+    const std::scoped_lock lock(counts_mutex_);
+    auto entry = counts_by_step_.extract(step);
+    SHARDSIM_ASSERT(!entry.empty());
+    return std::move(entry.mapped());
+  }
+
+  [[nodiscard]] bool wants(ObservationKind kind) const override {
+    return kind == ObservationKind::Lookup;
+  }
+
+  void observe(Observation observation) override {
+    if (tables_.empty()) return;
+    const LookupDone& done = std::get<LookupDone>(observation);
+    for (const Arrivals& arrivals : done.exchanges) {
+      for (const ArrivedRun& run : arrivals.runs) {
+        TableIds& table = tables_[lookups_[run.lookup].table];
+        for (const std::int64_t id : part_of(std::span(arrivals.ids), run.ids)) {
+          table.seen.insert(table.shard_offsets[run.shard] + id, 0);
+        }
+      }
+    }
+    std::vector<RemapCounts> counts(tables_.size());
+    for (const Eviction& shard : done.evictions) {
+      if (shard.shard < tables_[shard.table].row_shard_count) counts[shard.table] += shard.counts;
+    }
+    const std::scoped_lock lock(counts_mutex_);
+    counts_by_step_[done.step] = std::move(counts);
+  }
+
+ private:
+  struct TableIds {
+    std::vector<std::int64_t> shard_offsets;  ///< From an id as it arrives to the table's own.
+    std::int32_t row_shard_count = 0;
+    collision::PositionIndex seen;
+  };
+
+  std::vector<Lookup> lookups_;
+  std::vector<TableIds> tables_;
+  std::mutex counts_mutex_;
+  std::map<std::int64_t, std::vector<RemapCounts>> counts_by_step_;
+};
 
 // Summing the ranks' remap counts drains the main stream, so it is done for several steps at once.
 constexpr std::int64_t kStepsPerReport = 16;
@@ -210,6 +293,48 @@ class RankTrainer {
   std::optional<TrainingPosition> divergence_;
 };
 
+constexpr const char* kHoldoutKey = "shardsim.holdout";
+
+// The fraction, then the seed in pieces that floats hold exactly.
+SavedTensor holdout_of(const TrainingJob& job) {
+  std::vector<float> values = {static_cast<float>(job.model.holdout)};
+  for (unsigned shift = 0; shift < 64; shift += 16) {
+    values.push_back(static_cast<float>((job.scenario.seed >> shift) & 0xFFFFU));
+  }
+  return {{count_of(values)}, values};
+}
+
+std::vector<ModelTensor> dense_tensors_of(const Dlrm& dense) {
+  std::vector<ModelTensor> tensors = dense.parameters();
+  for (ModelTensor& state : dense.optimizer_state()) tensors.push_back(std::move(state));
+  return tensors;
+}
+
+void restore_dense(const ModelAtRest& model, std::map<std::string, SavedTensor> saved,
+                   const std::string& directory) {
+  const auto refuse = [&](const std::string& cause) {
+    throw CheckpointError(cause,
+                          "Give the scenario the [model], layers and optimizer alike, that the "
+                          "checkpoint was trained with.",
+                          {directory});
+  };
+  for (const ModelTensor& tensor : dense_tensors_of(model.dense)) {
+    auto entry = saved.extract(tensor.name);
+    if (!entry) refuse(fmt::format("the checkpoint has no {:?}", tensor.name));
+    if (entry.mapped().shape != tensor.shape) {
+      refuse(fmt::format("{:?} is [{}] in the checkpoint, but [{}] in the model", tensor.name,
+                         fmt::join(entry.mapped().shape, ", "), fmt::join(tensor.shape, ", ")));
+    }
+    model.stream.enqueue(
+        {.label = "load dense layer",
+         .writes = {tensor.values.region()},
+         .run = [from = std::move(entry.mapped().values), to = tensor.values.span()] {
+           std::ranges::copy(from, to.begin());
+         }});
+  }
+  if (!saved.empty()) refuse(fmt::format("the model has no {:?}", saved.begin()->first));
+}
+
 }  // namespace
 
 void add_later_counts(std::vector<RemapCounts>& sums, const std::vector<RemapCounts>& later) {
@@ -245,6 +370,44 @@ TrainingResult run_training(const TrainingJob& job, const TrainingOptions& optio
     result = train_rank(job, own, rank.communicator(), rank.device(), *feed);
   }));
   return result;
+}
+
+void save_training(const TrainingJob& job, const ModelAtRest& model, FileSystem& files,
+                   const std::string& directory) {
+  TrainingState state{.position = {.step = model.next.step, .epoch = model.next.epoch - 1}};
+  for (const ModelTensor& tensor : dense_tensors_of(model.dense)) {
+    state.tensors[tensor.name] = {tensor.shape, download(model.stream, tensor.values)};
+  }
+  state.tensors[kHoldoutKey] = holdout_of(job);
+  save_checkpoint(model.stream, model.world, files, directory, model.embeddings, state);
+}
+
+std::vector<std::string> load_training(const TrainingJob& job, const ModelAtRest& model,
+                                       FileSystem& files, const std::string& directory) {
+  LoadedCheckpoint loaded =
+      load_checkpoint(model.stream, model.world, files, directory, model.embeddings);
+  model.next = {.epoch = loaded.state.position.epoch + 1, .step = loaded.state.position.step};
+
+  std::vector<std::string> warnings;
+  for (std::size_t table = 0; table < loaded.conversions.size(); ++table) {
+    const std::string& name = model.embeddings.config().tables[table].name;
+    for (std::string& warning : warnings_of(name, loaded.conversions[table])) {
+      warnings.push_back(std::move(warning));
+    }
+  }
+  const auto holdout = loaded.state.tensors.extract(kHoldoutKey);
+  if (holdout && holdout.mapped() != holdout_of(job)) {
+    warnings.emplace_back(
+        "the checkpoint was trained with another seed or model.holdout. If the data is the same, "
+        "the samples held out now include some that it was trained on, and the evaluation is too "
+        "good");
+  }
+  if (loaded.state.tensors.empty()) {
+    warnings.emplace_back("the checkpoint has only embeddings, so the dense layers start afresh");
+  } else {
+    restore_dense(model, std::move(loaded.state.tensors), directory);
+  }
+  return warnings;
 }
 
 }  // namespace shardsim::sim

@@ -3,11 +3,13 @@
 #include <cstdint>
 #include <functional>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "shardsim/backend/backend.h"
 #include "shardsim/comm/communicator.h"
 #include "shardsim/core/observer.h"
+#include "shardsim/os/file_system.h"
 #include "shardsim/train/metrics.h"
 #include "tools/train/training_job.h"
 
@@ -101,5 +103,17 @@ struct TrainingResult {
                                           const TrainingOptions& options = {},
                                           std::uint64_t schedule_seed = 0,
                                           Backend& backend = simulator());
+
+// A whole DLRM in a checkpoint: its embeddings, its dense layers and their optimizer state, the
+// epoch that comes next, and which samples were held out. Both calls are collective.
+
+void save_training(const TrainingJob& job, const ModelAtRest& model, FileSystem& files,
+                   const std::string& directory);
+
+/// Returns what the user should know about state that did not carry over as it was. Dense layers of
+/// another shape are a CheckpointError.
+[[nodiscard]] std::vector<std::string> load_training(const TrainingJob& job,
+                                                     const ModelAtRest& model, FileSystem& files,
+                                                     const std::string& directory);
 
 }  // namespace shardsim::sim

@@ -3,7 +3,7 @@
 import ctypes
 import functools
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -32,6 +32,17 @@ def wraps_tensors(kind: Any) -> bool:
     """As DTensor does."""
     is_plain = kind.__torch_dispatch__ is torch._C._disabled_torch_dispatch_impl
     return not is_plain and kind.__name__ != "FakeTensor"
+
+
+def has_values(tensor: Any) -> bool:
+    kind: Any = type(tensor)
+    is_plain = issubclass(kind, torch.Tensor) and not wraps_tensors(kind)
+    return is_plain and not tensor.is_meta and torch._C._has_storage(tensor)
+
+
+def storages_of(tensors: Iterable[Tensor]) -> set[int]:
+    with unobserved():
+        return {each.untyped_storage()._cdata for each in tensors if has_values(each)}
 
 
 def memory_order(tensor: Tensor) -> list[int]:

@@ -14,6 +14,7 @@ from collections.abc import Iterable
 from types import FrameType
 
 from shardsim.protocol import Json
+from shardsim.torch import faults
 
 Frame = tuple[str, int, str]  # The file, the line and the qualified name.
 
@@ -50,7 +51,7 @@ def count_as_users(folder: str) -> None:
 
 def expect_a_gpu() -> None:
     """From now on, what the CPU lacks is no fault of the script's either."""
-    _gpu_words.extend(["_for_cpu", "'CPU' backend", "not implemented for '", r"on (the )?CPU"])
+    _gpu_words.extend(["_for_cpu", "'CPU' backend", "not implemented for '", r"on[ -](the )?CPU"])
 
 
 @functools.cache
@@ -146,8 +147,8 @@ def summary_of(error: BaseException) -> str:
 
 def stop_for(error: BaseException) -> Json:
     """Why a rank ends with this error: the check that it fails, or what cannot be answered."""
-    place, summary = place_of_error(error), summary_of(error)
-    stop = {"check": "rank-error", "message": f"raised {summary}", "place": place}
+    place, summary, known = place_of_error(error), summary_of(error), faults.note_for(error)
+    stop = {"check": "rank-error", "message": f"raised {summary}{known}", "place": place}
     if check := getattr(error, "failed_check", None):
         return stop | {"check": check, "message": f"failed: {error}"}
     if isinstance(error, MemoryError) or "can't allocate memory" in summary:
@@ -157,10 +158,12 @@ def stop_for(error: BaseException) -> Json:
         message = f"made a call that launch does not simulate ({summary})"
         return stop | {"unchecked": "unsupported-call", "message": message}
     asserted = place["text"].partition(": ")[2] if isinstance(error, AssertionError) else ""
-    is_about_a_gpu = re.search("|".join(_gpu_words), f"{summary} {asserted.splitlines()[:1]}", re.I)
+    # A known fault is about the CPU only if its name says so.
+    clues = known.partition(". ")[0] or f"{summary} {asserted.splitlines()[:1]}"
+    is_about_a_gpu = re.search("|".join(_gpu_words), clues, re.I)
     if is_about_a_gpu and not isinstance(error, OSError | LookupError | NameError):
         message = f"needed a GPU, and ranks compute on the CPU ({summary.partition('. ')[0]})"
-        return stop | {"unchecked": "needs-gpu", "message": message}
+        return stop | {"unchecked": "needs-gpu", "message": message + known}
     return stop
 
 

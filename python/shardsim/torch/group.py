@@ -206,6 +206,7 @@ class Group(dist.ProcessGroup):
 
     def issue(self, calls: Sequence[Call], lane: str, blocks: bool, used: Used) -> Work:
         """Calls on one lane of a group run in order."""
+        link.require_unmuted()
         if "peer" in calls[0].details:
             link.process.counts["pairwise_calls"] += 1
         else:

@@ -14,7 +14,7 @@ import sys
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NoReturn
@@ -43,6 +43,7 @@ class Process:
     records: list[Json] = field(default_factory=list)
     file_accesses: list[Json] = field(default_factory=list)
     at_end: list[Callable[[], None]] = field(default_factory=list)
+    is_fork: bool = False  # It runs the script's code again, for a check.
     may_be_ahead: bool = False  # Of its turn, on a spare core.
     pending_stop: Json | None = None  # Found in a destructor, which may run in mid-request.
 
@@ -94,7 +95,28 @@ def _has_busy_threads() -> bool:
     )
 
 
+class Muted(Exception):
+    """Code that runs only for a check has tried to communicate."""
+
+
+@contextlib.contextmanager
+def muted() -> Iterator[None]:
+    """What a check runs of the script's code must add no call to the run."""
+    _local.mute_count = getattr(_local, "mute_count", 0) + 1
+    try:
+        yield
+    finally:
+        _local.mute_count = getattr(_local, "mute_count", 1) - 1
+
+
+def require_unmuted() -> None:
+    if getattr(_local, "mute_count", 0):
+        raise Muted("running it again would take a collective")
+
+
 def ask(kind: str, request: Json, payload: Sequence[bytes] = ()) -> tuple[Json, memoryview]:
+    if kind != "turn":
+        require_unmuted()
     if process.pending_stop and kind not in ("stop", "turn"):
         stop(process.pending_stop)
     header = {"type": kind, "rank": process.rank} | request

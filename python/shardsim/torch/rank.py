@@ -26,7 +26,7 @@ from typing import Any, NoReturn
 import torch
 
 from shardsim.protocol import Json
-from shardsim.torch import cuda, frames, link, races, work
+from shardsim.torch import coverage, cuda, frames, link, races, work
 from shardsim.torch.link import file_of, process
 from shardsim.torch.patches import Original, around
 
@@ -110,7 +110,7 @@ def leave(place: Json | None) -> None:
         process.at_end.pop(0)()
     # Sends, receives and stores order ranks too, in ways that the positions do not show.
     accesses = [] if process.counts["pairwise_calls"] else process.file_accesses
-    summary = {"counts": process.counts, "notes": sorted(process.notes), "records": process.records}
+    summary = {"counts": process.counts, "records": process.records} | coverage.summary()
     summary |= {"unwaited": work.unwaited_calls(), "file_accesses": accesses}
     link.ask("end", summary | {"place": place})
     process.rank, process.thread = -1, 0

@@ -18,13 +18,14 @@ import torch.distributed as dist
 from torch.optim import optimizer as optimizers
 
 from shardsim.protocol import Json
-from shardsim.torch import buffers, frames, link
+from shardsim.torch import buffers, frames, link, untrained
 from shardsim.torch.buffers import Tensor
 from shardsim.torch.patches import Original, around, when_imported
 
 _DDP_REMEDY = (
     "The ranks' updates differ, as after no_sync, a call of the inner module, a skipped step, or a "
-    "rate or a clip that depends on the rank."
+    "rate or a clip that depends on the rank. Under static_graph, which DistributedModelParallel "
+    "sets, they also differ if forward returns its tensors in a dataclass."
 )
 
 _occasions: Counter[str] = Counter()
@@ -58,22 +59,11 @@ def _is_a(value: object, name: str) -> bool:
     return any(kind.__name__ == name for kind in type(value).__mro__)
 
 
-def _has_values(tensor: Any) -> bool:
-    kind: Any = type(tensor)
-    is_plain = issubclass(kind, torch.Tensor) and not buffers.wraps_tensors(kind)
-    return is_plain and not tensor.is_meta and torch._C._has_storage(tensor)
-
-
 def _summary(tensor: Tensor) -> str:
     with buffers.unobserved():
         text = f"{buffers.describe(tensor)} with checksum {buffers.checksum(tensor)}"
         is_summed = tensor.dtype.itemsize > 1 and not tensor.is_quantized and text[-4:] != "None"
         return f"{text} and sum {tensor.sum().item():.9g}" if is_summed else text
-
-
-def storages_of(tensors: Iterable[Tensor]) -> set[int]:
-    with buffers.unobserved():
-        return {each.untyped_storage()._cdata for each in tensors if _has_values(each)}
 
 
 def _require_own_share(name: str, tensor: Any) -> None:
@@ -121,7 +111,7 @@ def _claim_dtensors(occasion: str, tensors: Mapping[str, Any], checks_replicas: 
             members, holders = (tuple(each.flatten().tolist()) for each in (mesh.mesh, copies))
         size = f"the global size {list(tensor.shape)} and placements {list(tensor.placements)}"
         sizes.setdefault(members, {})[name] = size
-        if _has_values(local):
+        if buffers.has_values(local):
             _require_own_share(name, tensor)
             if checks_replicas and len(holders) > 1:
                 replicas.setdefault(holders, {})[name] = _summary(local)
@@ -149,6 +139,11 @@ def claim_sizes(occasion: str, state: Mapping[str, Any], group: Any, checks_repl
         _claim("global-size-agreement", occasion + " shards", members, values, remedy="")
 
 
+def claim_replicas(occasion: str, named: Mapping[str, Tensor], group: Any, remedy: str) -> None:
+    values = {name: _summary(each) for name, each in named.items()}
+    _claim("replica-agreement", occasion, group.identity["members"], values, remedy=remedy)
+
+
 def _from_local(original: Original, *args: Any, **kwargs: Any) -> Any:
     tensor = original(*args, **kwargs)
     # Other libraries wrap memory that they have yet to fill.
@@ -171,14 +166,19 @@ def _save(original: Original, *args: Any, **kwargs: Any) -> Any:
         flat = flatten_state_dict(given["state_dict"])[0]
         state = {f'"{key}" in the checkpoint': value for key, value in flat.items()}
         claim_sizes("save", state, group, checks_replicas=True)
-        plain = {k: v for k, v in state.items() if not _is_a(v, "ShardedTensor") and _has_values(v)}
-        own = storages_of(
+        plain = {
+            k: v
+            for k, v in state.items()
+            if not _is_a(v, "ShardedTensor") and buffers.has_values(v)
+        }
+        own = buffers.storages_of(
             b for m in list(_modules_with_buffers.values()) for b in m._buffers.values()
         )
         # A save in the background has copies, which only their names tell from parameters.
         names = {name for m in list(_modules_with_buffers.values()) for name in m._buffers}
         is_buffer = {
-            key: bool(storages_of([value]) & own) or key.split('"')[-2].rpartition(".")[2] in names
+            key: bool(buffers.storages_of([value]) & own)
+            or key.split('"')[-2].rpartition(".")[2] in names
             for key, value in plain.items()
         }
         remedy = (
@@ -203,12 +203,16 @@ class _Replica:
         self._is_compared_at_end = False
         self.may_differ = False
         link.process.at_end.append(self._claim_at_end)
+        # TorchRec wraps its data-parallel tables too, which updates.py looks after.
+        if not type(self._module).__module__.startswith("torchrec.distributed."):
+            named = self._module.named_parameters()
+            untrained.watch(each for each in named if each[0] not in self._ignored)
 
     def _summaries(self, named: Iterable[tuple[str, Tensor]]) -> Json:
         return {
             f'"{name}" in DistributedDataParallel': _summary(tensor)
             for name, tensor in named
-            if name not in self._ignored and _has_values(tensor)
+            if name not in self._ignored and buffers.has_values(tensor)
         }
 
     def _claim(self, occasion: str, when: str, values: Json, **words: object) -> None:
@@ -223,7 +227,7 @@ class _Replica:
 
     def note_step(self, stepped: set[int], is_local: bool) -> None:
         named = self._module.named_parameters()
-        values = self._summaries(each for each in named if storages_of(each[1:]) & stepped)
+        values = self._summaries(each for each in named if buffers.storages_of(each[1:]) & stepped)
         if not values:
             return
         self.may_differ |= is_local
@@ -265,7 +269,7 @@ def _after_step(optimizer: Any, args: object, kwargs: object) -> None:
     if _steps_under_way or link.process.rank < 0:
         return
     parameters = [each for group in optimizer.param_groups for each in group["params"]]
-    stepped = storages_of(parameters)
+    stepped = buffers.storages_of(parameters)
     for replica in list(_replicas.values()):
         replica.note_step(stepped, is_local="LocalSGD" in type(optimizer).__name__)
     replicated = {

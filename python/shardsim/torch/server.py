@@ -9,6 +9,7 @@ import contextlib
 import ctypes
 import fcntl
 import gc
+import importlib
 import json
 import multiprocessing
 import os
@@ -31,6 +32,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 # They remove the shared memory of processes that were killed, and then end by themselves.
 _CLEANERS = (b"multiprocessing.resource_tracker", b"torch_shm_manager")
 _CLEANING_SECONDS = 2.5
+_PATCHES = ["cuda", "distributed", "files", "races", "rank", "work"]
+_VALUE_CHECKS = ["embeddings", "parity", "pools", "replicas", "untrained"]
+# The oracle judges the target's values, so these checks run on it only to be tested against that.
+_TARGET, _TARGET_CHECKS = "shardsim.torchrec_target.job", "SHARDSIM_CHECK_TARGET_VALUES"
 _MOST_OUTPUT_BYTES = 1 << 20
 _MOST_OTHER_OUTPUT_BYTES = 1 << 16
 
@@ -111,6 +116,9 @@ def _find_imports(script: str, is_module: bool) -> preload.Imports:
         remedy = "Run it from the folder that holds the package, or set PYTHONPATH."
         raise _declined("input", f"there is no module named {script!r}", remedy)
     top = script.partition(".")[0]
+    if script == _TARGET:
+        frames.count_as_users(os.path.dirname(file))
+        return imports
     if top != "torch":
         home = preload.file_of_module(top) or file
         frames.count_as_users(file if top == "torchrec" else home.removesuffix("__init__.py"))
@@ -141,19 +149,9 @@ class Server:
         with self._ending_with_the_simulator():
             gc.disable()  # Imports make little garbage, and looking for it takes a tenth longer.
             torch = _import_torch()
-            from shardsim.torch import (
-                cuda,
-                distributed,
-                embeddings,
-                files,
-                races,
-                rank,
-                replicas,
-                work,
-            )
-
-            for module in (cuda, distributed, embeddings, files, races, rank, replicas, work):
-                module.install()
+            is_judged = request["script"] != _TARGET or _TARGET_CHECKS in os.environ
+            for part in _PATCHES + _VALUE_CHECKS * is_judged:
+                importlib.import_module(f"shardsim.torch.{part}").install()
             frames.name_files_from(os.getcwd())
             imports = _find_imports(request["script"], request["is_module"])
             names = ["numpy.random", *imports.installed]

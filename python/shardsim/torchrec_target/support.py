@@ -125,6 +125,8 @@ def _quantisation_obstacles(table: Json, case: Json, device_type: str) -> Iterat
         or any(qcomms[f"{way}_loss_scale"] != 1 for way in ways)  # Divided out before widening.
         or table["pooling"] == "mean"
         or table["optimizer"]["max_gradient"]
+        # The synchronous collectives leave a gradient of row shards unrounded.
+        or (sums_rows and {"variable_batch", "uneven_batches"} & set(case["needs"]))
         or (sums_rows and (ways != ["backward"] or table["sharding_type"] != "row_wise"))
     ):
         yield "TorchRec rounds these quantised collectives at other points than the oracle models"

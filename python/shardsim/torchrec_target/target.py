@@ -1,5 +1,6 @@
-"""Answers shardsim's requests by running them on real ranks."""
+"""Answers shardsim's requests by running them on TorchRec: under `launch`, or on GPUs."""
 
+import contextlib
 import gc
 import importlib
 import logging
@@ -8,27 +9,33 @@ import sys
 import warnings
 from typing import Any
 
-from shardsim import protocol
+from shardsim import protocol, warm
 from shardsim.calls import Name
 from shardsim.libraries import too_old
 from shardsim.protocol import Json
-from shardsim.ranks import RankFailure, RankPools, Ranks
+from shardsim.ranks import RankFailure, Ranks
 from shardsim.torchrec_target import support
 from shardsim.torchrec_target.factory import find_factory
+from shardsim.torchrec_target.job import Job
 from shardsim.torchrec_target.recipe import Recipe, Step
 from shardsim.torchrec_target.script import write_script
 
 # Each has a variable SHARDSIM_TORCHREC_<NAME>.
-_LIMITS = {"TIMEOUT": 120, "MAX_RANKS": 64, "MAX_ELEMENTS": 2**28}
+_LIMITS = {"TIMEOUT": 120, "MAX_ELEMENTS": 2**28}
+# Cases of one shape share their ranks, until new ones end whatever those have leaked.
+_MOST_USES = 25
 
 
 class Target:
-    def __init__(self) -> None:
+    def __init__(self, program: str) -> None:
+        """`program` is shardsim's own."""
+        self._program, self._exits = program, contextlib.ExitStack()
         self._device_type = "cpu"
         self._factory: Name | None = None
         self._version = ""
-        self._pools: RankPools | None = None
-        self._running: tuple[Recipe, Ranks] | None = None
+        self._recipe: Recipe | None = None
+        self._ranks: Job | Ranks | None = None
+        self._shape, self._use_count = (0, 0), 0
 
     def answer(self, request: Json) -> Json:
         match request["type"]:
@@ -45,13 +52,18 @@ class Target:
         raise protocol.error(f"unknown request {request['type']!r}", "protocol")
 
     def close(self) -> None:
-        if self._pools:
-            self._pools.close()
+        self._end_ranks()
+        self._exits.close()
+
+    def _end_ranks(self) -> None:
+        ranks, self._ranks, self._recipe = self._ranks, None, None
+        if ranks:
+            ranks.close()
 
     def _hello(self, request: Json) -> Json:
         for name in _LIMITS:
             _limit(name)
-        torch, torchrec, fbgemm, rank = _import_torchrec()
+        torch, torchrec, fbgemm, _ = _import_torchrec()
         if request.get("factory"):
             self._factory = find_factory(request["factory"])
         has_cuda_kernels = getattr(fbgemm, "__variant__", "cuda") == "cuda"
@@ -60,11 +72,10 @@ class Target:
         self._version = (
             f"{torchrec.__version__} (FBGEMM {fbgemm.__version__}, torch {torch.__version__})"
         )
-        # Idle ranks would keep their GPUs' memory.
-        max_ranks = gpu_count or _limit("MAX_RANKS")
-        self._pools = RankPools(rank.RankProgram, self._device_type, max_ranks)
         # A garbage collection in a rank would otherwise write to, and so copy, every shared page.
         gc.freeze()
+        if not gpu_count:
+            os.environ["SHARDSIM_PYTHON"] = self._exits.enter_context(warm.forked())
         return {
             "type": "hello",
             "protocol": protocol.VERSION,
@@ -78,13 +89,17 @@ class Target:
         }
 
     def _case(self, case: Json) -> Json:
-        if self._pools is None:
+        if not self._version:
             raise protocol.error("a case came before hello", "protocol")
-        self._running = None
+        self._recipe = None
         recipe = Recipe(case, self._device_type, self._factory)
         for reason in support.obstacles(case, recipe.collections, self._device_type):
             raise protocol.unsupported(reason)
-        self._running = (recipe, self._pools.take(recipe.world_size, recipe.local_world_size))
+        shape = (recipe.world_size, recipe.local_world_size)
+        if not self._ranks or shape != self._shape or self._use_count == _MOST_USES:
+            self._end_ranks()
+            self._ranks, self._shape, self._use_count = self._start(*shape), shape, 0
+        self._recipe, self._use_count = recipe, self._use_count + 1
         answers = self._ask(recipe)
         types = {layout["table"]: layout["sharding_type"] for layout in answers[0]["layouts"]}
         return {
@@ -94,21 +109,31 @@ class Target:
             "layouts": [answer["layouts"] for answer in answers],
         }
 
+    def _start(self, world_size: int, local_world_size: int) -> Job | Ranks:
+        if self._device_type == "cpu":
+            launch = [self._program, "launch", f"--timeout={_limit('TIMEOUT')}"]
+            return Job(launch, world_size, local_world_size)
+        from shardsim.torchrec_target.rank import RankProgram
+
+        return Ranks(RankProgram, world_size, local_world_size, self._device_type)
+
     def _step(self, request: Json) -> Json:
-        if self._running is None:
+        if (recipe := self._recipe) is None:
             raise protocol.error("a step came while no case was running", "protocol")
-        recipe = self._running[0]
         step = recipe.next_step(request)
         if reason := support.step_obstacle(step, recipe.collections):
             raise protocol.unsupported(reason)
         return {"type": "observed", "ranks": self._ask(step)}
 
     def _ask(self, request: Recipe | Step) -> list[Json]:
-        assert self._running
+        ranks = self._ranks
+        assert ranks
         try:
-            return self._running[1].ask(request, _limit("TIMEOUT"))
+            if isinstance(ranks, Job):
+                return ranks.ask(request)
+            return ranks.ask(request, _limit("TIMEOUT"))
         except RankFailure as failure:
-            self._running = None
+            self._end_ranks()
             raise protocol.error(failure.message, failure.kind, failure.ranks) from failure
 
 

@@ -1,9 +1,26 @@
 #include "shardsim/backend/backend.h"
 
+#include <fmt/core.h>
+
+#include <algorithm>
+
 #include "shardsim/backend/mpi_job.h"
+#include "shardsim/embedding/parts.h"
+#include "shardsim/runtime/simt/emulated_gpu.h"
 
 namespace shardsim::sim {
 namespace {
+
+template <typename Open>
+auto pointing_to_emulator(Open open) {
+  try {
+    return open();
+  } catch (const EnvironmentError& error) {
+    throw EnvironmentError(
+        fmt::format("{}\n  --device cuda-emu runs the same kernels on the CPU, under an emulator",
+                    error.what()));
+  }
+}
 
 class Simulator final : public Backend {
  public:
@@ -22,6 +39,37 @@ class Simulator final : public Backend {
 };
 
 }  // namespace
+
+std::string name_of_device(ComputeDevice device) {
+  if (device == ComputeDevice::Cpu) return "cpu";
+  return device == ComputeDevice::Cuda ? "cuda" : "cuda-emu";
+}
+
+ComputeDevice compute_device_named(std::string_view name) {
+  for (const auto device : {ComputeDevice::Cpu, ComputeDevice::Cuda, ComputeDevice::CudaEmu}) {
+    if (name == name_of_device(device)) return device;
+  }
+  throw InputError(fmt::format("there is no device \"{}\"", name), "Use cpu, cuda or cuda-emu.");
+}
+
+void require_device(ComputeDevice device) {
+  if (device != ComputeDevice::Cuda) return;
+  static_cast<void>(open_gpu(device, 0));
+  static_cast<void>(parts_of(device));
+}
+
+Parts parts_of(ComputeDevice device) {
+  if (device == ComputeDevice::Cpu) return {};
+  if (device == ComputeDevice::CudaEmu) return on_emulator::make_parts();
+  return pointing_to_emulator(make_cuda_parts);
+}
+
+std::shared_ptr<Gpu> open_gpu(ComputeDevice device, std::uint64_t schedule_seed,
+                              std::int32_t index) {
+  if (device == ComputeDevice::Cpu) return nullptr;
+  if (device == ComputeDevice::CudaEmu) return make_emulated_gpu(schedule_seed);
+  return pointing_to_emulator([&] { return open_cuda_gpu(index % std::max(cuda_gpu_count(), 1)); });
+}
 
 Backend& simulator() {
   static Simulator stateless;

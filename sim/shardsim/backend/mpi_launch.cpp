@@ -4,11 +4,9 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <cerrno>
-#include <climits>
 #include <cstdlib>
 #include <cstring>
+#include <filesystem>
 #include <string_view>
 #include <system_error>
 
@@ -49,14 +47,11 @@ bool is_under_mpi_launcher() {
 }
 
 std::string current_executable() {
-  std::array<char, PATH_MAX> path{};
-  const ssize_t length = ::readlink("/proc/self/exe", path.data(), path.size());
-  if (length < 0) {
-    throw EnvironmentError(
-        fmt::format("this program's path is unknown ({})\n  start it under mpirun yourself",
-                    std::strerror(errno)));
-  }
-  return {path.data(), static_cast<std::size_t>(length)};
+  std::error_code error;
+  const std::filesystem::path path = std::filesystem::read_symlink("/proc/self/exe", error);
+  if (!error) return path.string();
+  throw EnvironmentError(fmt::format(
+      "this program's path is unknown ({})\n  start it under mpirun yourself", error.message()));
 }
 
 MpiLaunch plan_local_mpi_launch(std::int32_t rank_count, const std::vector<std::string>& command) {

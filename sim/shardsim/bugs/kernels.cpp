@@ -6,7 +6,6 @@
 #include <utility>
 
 #include "shardsim/bugs/faults.h"
-#include "shardsim/bugs/wrappers.h"
 
 namespace shardsim::sim::faults {
 namespace {

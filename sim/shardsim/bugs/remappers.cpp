@@ -3,7 +3,6 @@
 #include <map>
 
 #include "shardsim/bugs/faults.h"
-#include "shardsim/bugs/wrappers.h"
 #include "shardsim/core/lookup.h"
 
 namespace shardsim::sim::faults {

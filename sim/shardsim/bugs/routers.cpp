@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "shardsim/bugs/faults.h"
-#include "shardsim/bugs/wrappers.h"
 #include "shardsim/core/lookup.h"
 #include "shardsim/plan/arithmetic.h"
 

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "shardsim/checks/check_results.h"
-#include "shardsim/checks/judge/inbox.h"
+#include "shardsim/checks/judge/phases.h"
 #include "shardsim/oracle/checkpoint.h"
 
 namespace shardsim::sim::checks {

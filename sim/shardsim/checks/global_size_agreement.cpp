@@ -9,7 +9,7 @@
 #include <algorithm>
 
 #include "shardsim/checks/checks.h"
-#include "shardsim/checks/tiles.h"
+#include "shardsim/checks/layouts.h"
 #include "shardsim/core/names.h"
 
 namespace shardsim::sim::checks {

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "shardsim/checks/tiles.h"
 #include "shardsim/core/names.h"
 
 namespace shardsim::sim::checks {

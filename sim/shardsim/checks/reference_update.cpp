@@ -7,6 +7,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <cmath>
 #include <stdexcept>
 
 #include "shardsim/checks/checks.h"
@@ -64,6 +65,16 @@ OptimizerConfig read_optimizer(const Json& json) {
           .max_norm = json.at("max_norm")};
 }
 
+/// FBGEMM may round the step to fp16 before it adds it, and may round the sum either way.
+oracle::Interval stored_as_fp16(oracle::Interval weight, double before) {
+  constexpr double kSpacing = 0x1p-10;
+  constexpr double kLeast = 0x1p-24;
+  const auto error = [&](double x) {
+    return (std::abs(x) + 2 * std::abs(x - before)) * kSpacing + 2 * kLeast;
+  };
+  return {weight.low - error(weight.low), weight.high + error(weight.high)};
+}
+
 /// Empty unless the file has exactly this many.
 std::vector<double> read_numbers(const std::string& path, std::int64_t count) {
   std::vector<double> numbers(count);
@@ -80,6 +91,7 @@ std::optional<runtime::JobFinding> check_reported_update(const runtime::Reported
   const Json& json = update.description;
   const OptimizerConfig config = read_optimizer(json.at("optimizer"));
   const std::int64_t width = json.at("width");
+  const bool is_fp16 = json.at("is_fp16");
   const std::int64_t size = oracle::row_shape(config.type, width).size();
   const std::vector<std::int64_t> rows = json.at("rows");
   const auto finding = [&](const std::string& problem) {
@@ -109,6 +121,7 @@ std::optional<runtime::JobFinding> check_reported_update(const runtime::Reported
     step.apply(gradient, expected);
     for (std::int64_t i = 0; i < size; ++i) {
       if (!expected[i].is_finite()) continue;
+      if (is_fp16 && i < width) expected[i] = stored_as_fp16(expected[i], before[i]);
       if (i < width && !expected[i].contains(before[i])) ++count;
       if (expected[i].contains(after[i])) continue;
       return finding(fmt::format(

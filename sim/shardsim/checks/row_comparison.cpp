@@ -1,4 +1,4 @@
-#include "shardsim/checks/row_comparison.h"
+#include "shardsim/checks/checks.h"
 
 #include <fmt/core.h>
 

@@ -55,7 +55,7 @@ struct JobCheck {
   std::string_view skip_reason;
 };
 
-constexpr std::array<JobCheck, 11> kJobChecks = {{
+constexpr std::array<JobCheck, 13> kJobChecks = {{
     {name_of_check(Check::CollectiveMatch), "no call joined two ranks"},
     {name_of_check(Check::NoDeadlock), "no rank ran"},
     {name_of_check(Check::RankError), "no rank ran"},
@@ -64,8 +64,10 @@ constexpr std::array<JobCheck, 11> kJobChecks = {{
     {name_of_check(Check::GlobalSizeAgreement), "no sharded tensor was compared across ranks"},
     {name_of_check(Check::ExactCover), "no sharded tensor was seen"},
     {name_of_check(Check::ReplicaAgreement), "no replicas were compared"},
-    {name_of_check(Check::ReferenceUpdate), "no fused update that changes a weight was compared"},
-    {kUnshardedParity, "no sharded lookup was compared"},
+    {name_of_check(Check::ReferenceForward), "no sharded lookup was compared"},
+    {name_of_check(Check::ReferenceUpdate), "no update that changes a weight was compared"},
+    {name_of_check(Check::EvictionReset), "no id was evicted"},
+    {kUnshardedParity, "no model in DistributedModelParallel was compared"},
     {kWorldParity, "it needs --parity"},
 }};
 
@@ -78,9 +80,11 @@ void add_job_gaps(const runtime::JobReport& job, Verdict& verdict) {
          "no process that launch could see called init_process_group, so there was nothing to "
          "check. The script may have ended early, or have started its ranks as other programs."});
   }
-  verdict.not_covered.push_back(
-      {"values", "whether the script's own arithmetic and its dense gradients are right"});
+  verdict.not_covered.push_back({"values", "whether the script's own arithmetic is right"});
   for (const std::string& note : job.not_covered) verdict.not_covered.push_back({"script", note});
+  for (const auto& [module, note] : job.idle) {
+    if (!job.verified.contains(module)) verdict.not_covered.push_back({"script", note});
+  }
 }
 
 }  // namespace
@@ -124,7 +128,7 @@ Verdict judge_job(const runtime::JobReport& job) {
   const std::string update_check(name_of_check(Check::ReferenceUpdate));
   // What follows a wrong lookup or a wrong update is most likely its echo.
   const auto is_cause = [&](const runtime::JobFinding& each) {
-    return each.check == update_check || each.check == kUnshardedParity;
+    return each.check == update_check || each.check == name_of_check(Check::ReferenceForward);
   };
   for (const runtime::ReportedUpdate& update : job.updates) {
     if (std::ranges::any_of(findings, is_cause)) break;

@@ -71,8 +71,4 @@ struct CampaignResult {
 /// `proceed` ends it, the result does not depend on the number of workers.
 [[nodiscard]] CampaignResult run_campaign(const CampaignOptions& options);
 
-/// Shrinks the failure's case, running each candidate in a worker, so that a crash or a hang can be
-/// shrunk too. Returns false if `options.proceed` cut it short.
-[[nodiscard]] bool investigate(const CampaignOptions& options, Failure& failure);
-
 }  // namespace shardsim::sim::fuzz

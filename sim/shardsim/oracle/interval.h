@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstdint>
 #include <limits>
+#include <span>
 
 #include "shardsim/core/config.h"
 
@@ -171,5 +172,10 @@ class Sum {
 [[nodiscard]] Interval stored_as_fp16(Interval x, bool either_neighbour);
 
 [[nodiscard]] bool is_fp16(float value);
+
+/// For each of `totals`, exactly what a `Sum` makes of that column of `rows`, counted from
+/// `first_column`. Sums of plain floats are most of the oracle's work, and this takes four at once.
+void sum_columns(std::span<const float* const> rows, std::int64_t first_column,
+                 std::span<Interval> totals);
 
 }  // namespace shardsim::sim::oracle

@@ -4,7 +4,6 @@
 #include <vector>
 
 #include "shardsim/core/index.h"
-#include "shardsim/oracle/own_formula.h"
 
 // The letters are those of the formulas in docs/sharding.md: w weights, g gradient, s
 // Adagrad's sum, m and v the moments, r Adam's direction.

@@ -4,7 +4,7 @@
 #include <utility>
 
 #include "shardsim/core/lookup.h"
-#include "shardsim/oracle/column_sums.h"
+#include "shardsim/oracle/interval.h"
 
 namespace shardsim::sim::oracle {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardsim/oracle/column_sums.h"
+#include "shardsim/oracle/interval.h"
 
 namespace shardsim::sim::oracle {
 namespace {

@@ -5,11 +5,11 @@
 #include <parquet/arrow/reader.h>
 #include <parquet/file_reader.h>
 
-#include <algorithm>
 #include <filesystem>
+#include <set>
 
 #include "shardsim/core/hash.h"
-#include "shardsim/readers/cells.h"
+#include "shardsim/readers/coded_column.h"
 #include "shardsim/readers/sample_reader.h"
 #include "shardsim/readers/table.h"
 
@@ -38,51 +38,38 @@ void require_one_file(arrow::io::RandomAccessFile& file, const std::string& magi
 /// Each field of a struct is a column, as in JSON.
 class ArrowTable : public Table {
  public:
-  [[nodiscard]] bool holds_text(std::size_t column) const final { return holds_text_[column]; }
+  [[nodiscard]] bool holds_text(std::size_t column) const final {
+    return !arrow::is_numeric(fields_[column].item->id());
+  }
 
  protected:
-  void add_columns(const arrow::FieldVector& fields, const Cells& parents = {}) {
-    for (const auto& field : fields) {
-      Cells path = parents;
-      path.push_back(field->name());
-      const arrow::DataType* type = field->type().get();
-      if (type->id() == arrow::Type::STRUCT) {
-        add_columns(type->fields(), path);
+  struct Field {
+    std::vector<arrow::FieldRef> path;
+    std::shared_ptr<arrow::DataType> item;  ///< The type inside any lists.
+    int root;                               ///< The place of the outermost field.
+  };
+
+  void add_columns(const arrow::FieldVector& fields, const Field& parent = {},
+                   const std::string& prefix = "") {
+    for (int i = 0; i < count_of(fields); ++i) {
+      Field field{parent.path, fields[i]->type(), parent.path.empty() ? i : parent.root};
+      field.path.emplace_back(fields[i]->name());
+      if (field.item->id() == arrow::Type::STRUCT) {
+        add_columns(field.item->fields(), field, prefix + fields[i]->name() + ".");
         continue;
       }
-      while (type->num_fields() == 1) type = type->field(0)->type().get();
-      holds_text_.push_back(!arrow::is_numeric(type->id()));
-      header.push_back(joined(path, "."));
-      paths_.push_back(std::move(path));
+      while (field.item->num_fields() == 1 && field.item->id() != arrow::Type::STRUCT)
+        field.item = field.item->field(0)->type();
+      header.push_back(prefix + fields[i]->name());
+      fields_.push_back(std::move(field));
     }
   }
 
-  [[nodiscard]] bool is_within(const std::vector<std::size_t>& columns,
-                               const std::string& field) const {
-    return std::ranges::any_of(columns, [&](std::size_t i) { return paths_[i][0] == field; });
+  [[nodiscard]] Column column_of(const arrow::RecordBatch& batch, std::size_t column) const {
+    return checked(arrow::FieldRef(fields_[column].path).GetOneFlattened(batch, pool()));
   }
 
-  /// `next` gives null after the last batch.
-  Blocks blocks_of(const std::function<Batch()>& next, const std::vector<std::size_t>& columns,
-                   Range rows) const {
-    return [=, this, row = rows.begin]() mutable -> std::optional<Block> {
-      const Batch batch = next();
-      if (!batch && row < rows.end) throw std::runtime_error("rows are missing");
-      if (!batch) return std::nullopt;
-      Block block{.rows = {row, row + batch->num_rows()}};
-      row = block.rows.end;
-      for (const std::size_t column : columns) {
-        const arrow::FieldRef field(
-            std::vector<arrow::FieldRef>(paths_[column].begin(), paths_[column].end()));
-        block.columns.push_back(checked(field.GetOneFlattened(*batch, pool())));
-      }
-      return block;
-    };
-  }
-
- private:
-  std::vector<Cells> paths_;
-  std::vector<bool> holds_text_;
+  std::vector<Field> fields_;
 };
 
 class ParquetTable final : public ArrowTable {
@@ -104,7 +91,10 @@ class ParquetTable final : public ArrowTable {
     std::shared_ptr<arrow::Schema> schema;
     check(reader_->GetSchema(&schema));
     add_columns(schema->fields());
-    row_count = footer()->num_rows();
+    row_count = 0;
+    for (int i = 0; i < footer()->num_row_groups(); ++i)
+      *row_count += footer()->RowGroup(i)->num_rows();
+    if (row_count != footer()->num_rows()) throw std::runtime_error("the row groups do not add up");
   }
 
   [[nodiscard]] std::shared_ptr<parquet::FileMetaData> footer() const {
@@ -112,25 +102,62 @@ class ParquetTable final : public ArrowTable {
   }
 
   Blocks read(const std::vector<std::size_t>& columns, Range rows) override {
-    std::vector<int> leaves;
-    for (int i = 0; i < footer()->num_columns(); ++i) {
-      if (is_within(columns, footer()->schema()->GetColumnRoot(i)->name())) leaves.push_back(i);
-    }
-    std::vector<int> groups;
-    Range covered;
-    Range group;
-    for (int i = 0; i < footer()->num_row_groups(); ++i) {
-      group = {group.end, group.end + footer()->RowGroup(i)->num_rows()};
-      if (group.end <= rows.begin || group.begin >= rows.end) continue;
-      covered = {groups.empty() ? group.begin : covered.begin, group.end};
-      groups.push_back(i);
-    }
-    if (group.end != row_count) throw std::runtime_error("the row groups do not add up");
-    const std::shared_ptr batches = checked(reader_->GetRecordBatchReader(groups, leaves));
-    return blocks_of([batches] { return checked(batches->Next()); }, columns, covered);
+    return [=, this, next = 0, group = Range(), blocks = Blocks()]() mutable {
+      std::optional<Block> block;
+      while (!(blocks && (block = blocks())) && next < footer()->num_row_groups()) {
+        group = {group.end, group.end + footer()->RowGroup(next++)->num_rows()};
+        const bool is_wanted = group.end > rows.begin && group.begin < rows.end;
+        blocks = is_wanted ? read_group(next - 1, group, columns) : nullptr;
+      }
+      return block;
+    };
   }
 
  private:
+  using Coded = std::function<Column(std::int64_t)>;
+
+  Blocks read_group(int group, Range rows, const std::vector<std::size_t>& columns) {
+    std::vector<Coded> coded;
+    std::set<int> leaves;
+    for (const std::size_t column : columns) {
+      const parquet::SchemaDescriptor& schema = *footer()->schema();
+      std::vector<int> own;
+      for (int i = 0; i < schema.num_columns(); ++i) {
+        if (schema.GetColumnRoot(i) == schema.group_node()->field(fields_[column].root).get())
+          own.push_back(i);
+      }
+      const bool may_be_coded = keeps_codes && own.size() == 1;
+      coded.push_back(may_be_coded ? read_codes(group, own[0], fields_[column].item) : nullptr);
+      if (!coded.back()) leaves.insert(own.begin(), own.end());
+    }
+    const std::shared_ptr batches =
+        checked(reader_->GetRecordBatchReader({group}, {leaves.begin(), leaves.end()}));
+    return [=, this]() mutable -> std::optional<Block> {
+      const Batch batch = checked(batches->Next());
+      if (!batch && rows.size() > 0) throw std::runtime_error("rows are missing");
+      if (!batch) return std::nullopt;
+      Block block{.rows = {rows.begin, rows.begin + batch->num_rows()}};
+      rows.begin = block.rows.end;
+      for (std::size_t i = 0; i < columns.size(); ++i)
+        block.columns.push_back(coded[i] ? coded[i](batch->num_rows())
+                                         : column_of(*batch, columns[i]));
+      return block;
+    };
+  }
+
+  /// Null unless the chunk holds integers, and all its pages use the dictionary.
+  Coded read_codes(int group, int leaf, const std::shared_ptr<arrow::DataType>& type) {
+    if (!arrow::is_integer(type->id())) return nullptr;
+    const auto chunk = reader_->parquet_reader()->RowGroup(group)->ColumnWithExposeEncoding(
+        leaf, parquet::ExposedEncoding::DICTIONARY);
+    if (chunk->GetExposedEncoding() != parquet::ExposedEncoding::DICTIONARY) return nullptr;
+    if (chunk->type() == parquet::Type::INT64 && type->bit_width() == 64)
+      return CodedColumn<parquet::Int64Reader>(chunk, type);
+    if (chunk->type() == parquet::Type::INT32 && type->bit_width() == 32)
+      return CodedColumn<parquet::Int32Reader>(chunk, type);
+    return nullptr;
+  }
+
   std::unique_ptr<parquet::arrow::FileReader> reader_;
 };
 
@@ -151,17 +178,18 @@ class IpcTable final : public ArrowTable {
   }
 
   Blocks read(const std::vector<std::size_t>& columns, Range /*rows*/) override {
-    std::vector<int> fields;
-    for (int i = 0; i < schema_->num_fields(); ++i) {
-      if (is_within(columns, schema_->field(i)->name())) fields.push_back(i);
-    }
-    return blocks_of(
-        [next = open(fields)] {
-          Batch batch = next();
-          if (batch) check(batch->ValidateFull());
-          return batch;
-        },
-        columns, {});
+    std::set<int> roots;
+    for (const std::size_t column : columns) roots.insert(fields_[column].root);
+    return [=, this, next = open({roots.begin(), roots.end()}),
+            row = std::int64_t{0}]() mutable -> std::optional<Block> {
+      const Batch batch = next();
+      if (!batch) return std::nullopt;
+      check(batch->ValidateFull());
+      Block block{.rows = {row, row + batch->num_rows()}};
+      row = block.rows.end;
+      for (const std::size_t column : columns) block.columns.push_back(column_of(*batch, column));
+      return block;
+    };
   }
 
  private:

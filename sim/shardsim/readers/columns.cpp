@@ -40,7 +40,16 @@ bool visit_integers(const arrow::Array& array, const auto& action) {
 /// The values inside any lists, and where each row's begin.
 Column flatten(Column values, std::vector<std::int64_t>& offsets) {
   offsets.resize(values->length() + 1);
-  std::iota(offsets.begin(), offsets.end(), 0);
+  if (values->type_id() == arrow::Type::LIST && values->null_count() == 0 &&
+      values->type()->field(0)->type()->num_fields() == 0) {
+    // The commonest kind of bag has its offsets ready.
+    const auto& lists = static_cast<const arrow::ListArray&>(*values);
+    std::transform(lists.raw_value_offsets(), lists.raw_value_offsets() + offsets.size(),
+                   offsets.begin(),
+                   [first = lists.value_offset(0)](auto at) { return at - first; });
+    return checked(lists.Flatten(pool()));
+  }
+  std::iota(offsets.begin(), offsets.end(), std::int64_t{0});
   const auto open_lists = [&](const auto& lists) {
     std::int64_t list = 0;
     std::int64_t count = 0;
@@ -245,11 +254,14 @@ void BagReader::read(const Column& ids, const Column& weights, BagColumn& bags) 
   doubtful_rows.clear();
   const Column values = flatten(ids, bags.offsets);
   const bool is_listed = values->type_id() != ids->type_id();
+  bags.has_one_id_each = !is_listed;
+  if (take_codes(*values)) return;
   const auto copy = [&](const auto& typed) {
     bags.ids.assign(typed.raw_values(), typed.raw_values() + typed.length());
   };
   std::int64_t row = 0;
   if (values->null_count() > 0 || !visit_integers(*values, copy)) {
+    bags.has_one_id_each = false;
     visit_rows(values, bags.offsets, bags.ids, row,
                Overloaded{[&](std::nullptr_t) { add_null(); },
                           [&](std::int64_t id) { bags.ids.push_back(id); },
@@ -276,6 +288,26 @@ void BagReader::read(const Column& ids, const Column& weights, BagColumn& bags) 
   }
   bags.ids.resize(kept);
   bags.weights.resize(weights ? kept : 0);
+}
+
+bool BagReader::take_codes(const arrow::Array& values) {
+  bags_->dictionary = nullptr;
+  bags_->codes = {};
+  const std::shared_ptr<arrow::ArrayData>& source = values.data()->dictionary;
+  if (!keeps_codes || values.type_id() != arrow::Type::DICTIONARY ||
+      values.type()->bit_width() != 32 || values.null_count() + source->GetNullCount() > 0) {
+    return false;
+  }
+  const auto copy = [&](const auto& ids) {
+    dictionary_source_ = source;
+    dictionary_ = std::make_shared<std::vector<std::int64_t>>(ids.raw_values(),
+                                                              ids.raw_values() + ids.length());
+  };
+  if (source != dictionary_source_ && !visit_integers(*arrow::MakeArray(source), copy))
+    return false;
+  bags_->dictionary = dictionary_;
+  bags_->codes = std::span(values.data()->GetValues<std::uint32_t>(1), values.length());
+  return true;
 }
 
 void BagReader::add_weights(const Column& column) {

@@ -39,10 +39,12 @@ class BagReader {
   /// Criteo's ids are numbers, in a base that each file shows.
   std::optional<int> base;
   bool points_group_digits = false;
+  bool keeps_codes = false;
   /// The rows of the last block whose text is among integers, and so may be no id.
   std::vector<std::int64_t> doubtful_rows;
 
  private:
+  bool take_codes(const arrow::Array& values);
   void add_cell(std::string_view cell);
   void add_text(std::string_view text);
   void add_real(double value, double exact_limit);
@@ -62,6 +64,8 @@ class BagReader {
   BagColumn* bags_ = nullptr;
   std::vector<std::int64_t> nulls_;  // Places in `bags_->ids`.
   bool is_doubtful_ = false;
+  std::shared_ptr<arrow::ArrayData> dictionary_source_;
+  std::shared_ptr<const std::vector<std::int64_t>> dictionary_;
 };
 
 }  // namespace shardsim::sim::readers

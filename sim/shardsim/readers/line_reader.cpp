@@ -2,6 +2,7 @@
 
 #include <arrow/io/api.h>
 #include <arrow/util/compression.h>
+#include <arrow/util/utf8.h>
 #include <fmt/core.h>
 
 #include <algorithm>
@@ -48,19 +49,11 @@ auto buffered(std::shared_ptr<arrow::io::InputStream> bytes) {
       arrow::io::BufferedInputStream::Create(kReadBytes, readers::pool(), std::move(bytes)));
 }
 
-bool is_utf8_text(std::string_view text) {
-  if (std::ranges::all_of(text, [](signed char c) { return c > 0; })) return true;
-  for (Character next; !text.empty(); text.remove_prefix(next.size_bytes)) {
-    next = first_character(text);
-    if (!next.is_valid || next.code == 0) return false;
-  }
-  return true;
-}
-
 }  // namespace
 
 LineReader::LineReader(std::string path)
     : path_(std::move(path)), location_{escape_controls(path_)} {
+  arrow::util::InitializeUTF8();
   std::error_code absent;
   if (path_ == kStandardInput && std::filesystem::is_regular_file("/dev/stdin", absent)) {
     path_ = "/dev/stdin";
@@ -124,7 +117,7 @@ bool LineReader::next(std::string& line) {
     if (end == '\r' && fill() && text_[position_] == '\n') ++position_;
     break;
   }
-  if (!is_utf8_text(line)) {
+  if (line.ends_with('\0') || !arrow::util::ValidateUTF8(line)) {
     const std::string word = readers::replaced(location_.file, "'", R"('\'')");
     throw InputError(
         "this is not UTF-8 text",

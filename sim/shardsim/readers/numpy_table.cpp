@@ -12,8 +12,6 @@
 namespace shardsim::sim::readers {
 namespace {
 
-/// Gives this many bytes, or fewer at the end.
-using ReadBytes = std::function<std::int64_t(char*, std::int64_t)>;
 using Archive = std::shared_ptr<void>;
 
 Archive open_archive(const std::string& path) {
@@ -22,22 +20,18 @@ Archive open_archive(const std::string& path) {
   return archive;
 }
 
+/// A file, and a member's name if the file is an archive.
+using Source = std::pair<std::string, std::string>;
+
 class NumpyArray {
  public:
-  /// `member` is empty for a .npy file.
-  NumpyArray(const std::string& path, const std::string& member)
-      : location_{escape_controls(path)} {
-    if (member.empty()) {
-      read_ = [file = std::make_shared<std::ifstream>(path)](char* out, std::int64_t size) {
-        return file->read(out, size).gcount();
-      };
+  explicit NumpyArray(const Source& source) : location_{escape_controls(source.first)} {
+    if (source.second.empty()) {
+      file_.open(source.first);
     } else {
-      archive_ = open_archive(path);
-      unzLocateFile(archive_.get(), member.c_str(), 1);
+      archive_ = open_archive(source.first);
+      unzLocateFile(archive_.get(), source.second.c_str(), 1);
       unzOpenCurrentFile(archive_.get());
-      read_ = [file = archive_.get()](char* out, std::int64_t size) {
-        return unzReadCurrentFile(file, out, size);
-      };
     }
     const std::string magic = take(8);
     const std::string size = take(magic[6] == 1 ? 2 : 4);
@@ -45,10 +39,9 @@ class NumpyArray {
     const std::string header =
         take(static_cast<std::uint8_t>(size[0]) + 256 * static_cast<std::uint8_t>(size[1]));
     const auto after = [&](std::string_view key, char end) {
-      const std::size_t at =
-          std::min(header.find(key), header.size() - std::min(header.size(), key.size())) +
-          key.size();
-      return at > header.size() ? "" : header.substr(at, header.find(end, at) - at);
+      const std::size_t at = header.find(key);
+      const std::string rest = at == header.npos ? "" : header.substr(at + key.size());
+      return rest.substr(0, rest.find(end));
     };
     const std::map<std::string, std::shared_ptr<arrow::DataType>> types = {
         {"|b1", arrow::uint8()},   {"|u1", arrow::uint8()},  {"|i1", arrow::int8()},
@@ -70,26 +63,46 @@ class NumpyArray {
     left_ = row_count;
   }
 
-  /// The next rows, end to end.
-  Column next(std::int64_t rows) {
-    const auto bytes = arrow::Buffer::FromString(take(rows * width * type_->byte_width()));
+  /// Moves on by this many rows.
+  void advance(std::int64_t rows) {
+    bytes_ = take(rows * width * type_->byte_width());
     left_ -= rows;
     // Closing an archive's member compares its checksum.
-    if (char extra = 0;
-        left_ == 0 &&
-        (read_(&extra, 1) != 0 || (archive_ && unzCloseCurrentFile(archive_.get()) != UNZ_OK))) {
+    if (left_ == 0 &&
+        (!take_some(1).empty() || (archive_ && unzCloseCurrentFile(archive_.get()) != UNZ_OK)))
       fail("its length or checksum is wrong");
-    }
-    return arrow::MakeArray(arrow::ArrayData::Make(type_, rows * width, {nullptr, bytes}));
+  }
+
+  /// Of those rows. Without an index on the second axis, a row is a bag.
+  [[nodiscard]] Column column(std::optional<std::int64_t> index) const {
+    const std::int64_t size = type_->byte_width();
+    std::string own = index ? "" : bytes_;
+    for (std::int64_t at = index.value_or(0) * size; index && at < count_of(bytes_);
+         at += width * size)
+      own.append(bytes_, at, size);
+    const std::int64_t count = count_of(own) / size;
+    Column values = arrow::MakeArray(
+        arrow::ArrayData::Make(type_, count, {nullptr, arrow::Buffer::FromString(std::move(own))}));
+    if (index || width == 1) return values;
+    return checked(arrow::FixedSizeListArray::FromArrays(values, static_cast<std::int32_t>(width)));
   }
 
   std::int64_t row_count = 0;
   std::int64_t width = 0;
 
  private:
-  std::string take(std::int64_t size) {
+  std::string take_some(std::int64_t size) {
     std::string bytes(size, '\0');
-    if (read_(bytes.data(), size) != size) fail("it ends too soon");
+    size = archive_ ? unzReadCurrentFile(archive_.get(), bytes.data(), size)
+                    : file_.read(bytes.data(), size).gcount();
+    if (size < 0) fail("it cannot be unpacked");
+    bytes.resize(size);
+    return bytes;
+  }
+
+  std::string take(std::int64_t size) {
+    std::string bytes = take_some(size);
+    if (count_of(bytes) != size) fail("it ends too soon");
     return bytes;
   }
 
@@ -100,7 +113,8 @@ class NumpyArray {
 
   SourceLocation location_;
   Archive archive_;
-  ReadBytes read_;
+  std::ifstream file_;
+  std::string bytes_;
   std::shared_ptr<arrow::DataType> type_;
   std::int64_t left_ = 0;
 };
@@ -130,55 +144,33 @@ class NumpyTable final : public Table {
   [[nodiscard]] bool holds_text(std::size_t /*column*/) const override { return false; }
 
   Blocks read(const std::vector<std::size_t>& columns, Range /*rows*/) override {
-    std::map<std::pair<std::string, std::string>, std::shared_ptr<NumpyArray>> arrays;
-    std::int64_t width = 1;
+    const auto arrays = std::make_shared<std::map<Source, NumpyArray>>();
+    std::int64_t block_rows = kBlockRows;
     for (const std::size_t column : columns) {
-      auto& array = arrays[places_[column].array];
-      if (!array)
-        array =
-            std::make_shared<NumpyArray>(places_[column].array.first, places_[column].array.second);
-      width = std::max(width, array->width);
+      const Source& source = places_[column].source;
+      block_rows =
+          std::min(block_rows, (1 << 20) / arrays->try_emplace(source, source).first->second.width);
     }
-    return [=, this, row = std::int64_t{0}]() mutable -> std::optional<Block> {
-      if (row == row_count) return std::nullopt;
-      Block block{
-          .rows = {row, std::min(*row_count, row + std::min(kBlockRows, (1 << 20) / width))}};
-      row = block.rows.end;
-      std::map<const NumpyArray*, Column> values;
-      for (const auto& [name, array] : arrays) values[array.get()] = array->next(block.rows.size());
-      for (const std::size_t column : columns) {
-        const NumpyArray& array = *arrays.at(places_[column].array);
-        block.columns.push_back(column_of(values[&array], array.width, places_[column].index));
-      }
+    return [=, this, rows = Range()]() mutable -> std::optional<Block> {
+      if (rows.end == row_count) return std::nullopt;
+      rows = {rows.end, std::min(*row_count, rows.end + block_rows)};
+      for (auto& [source, array] : *arrays) array.advance(rows.size());
+      Block block{rows};
+      for (const std::size_t column : columns)
+        block.columns.push_back(arrays->at(places_[column].source).column(places_[column].index));
       return block;
     };
   }
 
  private:
   struct Place {
-    std::pair<std::string, std::string> array;  ///< Its file, and its name in an archive.
-    std::optional<std::int64_t> index;          ///< On the second axis. Without it, a row is a bag.
+    Source source;
+    std::optional<std::int64_t> index;
   };
-
-  static Column column_of(const Column& values, std::int64_t width,
-                          std::optional<std::int64_t> index) {
-    if (width == 1) return values;
-    if (!index)
-      return checked(
-          arrow::FixedSizeListArray::FromArrays(values, static_cast<std::int32_t>(width)));
-    const std::int64_t size = values->type()->byte_width();
-    const std::string_view all(*values->data()->buffers[1]);
-    std::string bytes;
-    for (std::size_t at = *index * size; at < all.size(); at += width * size)
-      bytes += all.substr(at, size);
-    return arrow::MakeArray(
-        arrow::ArrayData::Make(values->type(), values->length() / width,
-                               {nullptr, arrow::Buffer::FromString(std::move(bytes))}));
-  }
 
   /// MLPerf's arrays take the names of Criteo's columns.
   void add_array(const std::string& path, const std::string& member) {
-    const NumpyArray array(path, member);
+    const NumpyArray array({path, member});
     if (row_count.value_or(array.row_count) != array.row_count) {
       throw InputError("the arrays have " + std::to_string(*row_count) + " and " +
                            std::to_string(array.row_count) + " rows",

@@ -92,6 +92,7 @@ void Parts::open_next_file() {
     if (!current->has_header) current->header = first->header;
   }
   current->refuses_new_columns = refuses_new_columns;
+  current->keeps_codes = keeps_codes;
   if (current == first.get()) return;
   std::vector<bool> is_known(current->header.size());
   for (std::size_t column = 0; column < layout.columns.size(); ++column) {

@@ -31,6 +31,7 @@ class Parts {
   Layout layout;
   Range rows{0, INT64_MAX};  ///< Those to read, counted over all files.
   bool refuses_new_columns = false;
+  bool keeps_codes = false;
   Cells absent_columns;  ///< Folded names that the caller has taken to be in no file.
 
  private:

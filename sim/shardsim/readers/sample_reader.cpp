@@ -77,6 +77,7 @@ class SampleReader::Impl : public readers::Parts {
     if (text_column) columns.push_back(*text_column);
     for (Feature& feature : features) {
       columns.insert(columns.end(), {feature.column, feature.weights.value_or(feature.column)});
+      feature.reader.keeps_codes = keeps_codes;
       feature.reader.points_group_digits = current->points_group_digits;
       if (std::ranges::count(layout.criteo_ids, feature.column) > 0)
         feature.reader.base = is_hex ? 16 : 10;
@@ -150,15 +151,18 @@ class SampleReader::Impl : public readers::Parts {
     FeatureSummary& summary = feature.summary;
     std::int64_t shortest = row_count == 0 ? INT64_MAX : summary.shortest_bag;
     std::int64_t longest = summary.longest_bag;
-    for (std::size_t i = 1; i < bags.offsets.size(); ++i) {
+    for (std::int64_t i = bags.has_one_id_each ? 1 : size(); i > 0; --i) {
       shortest = std::min(shortest, bags.offsets[i] - bags.offsets[i - 1]);
       longest = std::max(longest, bags.offsets[i] - bags.offsets[i - 1]);
     }
     std::tie(summary.shortest_bag, summary.longest_bag) = std::pair(shortest, longest);
-    summary.id_count += count_of(bags.ids);
+    summary.id_count += bags.offsets.back();
     if (feature.row_count == 0) return;
-    summary.wrapped_count += std::ranges::count_if(
-        bags.ids, [&](std::int64_t id) { return id < 0 || id >= feature.row_count; });
+    const auto wraps = [&](std::int64_t id) { return id < 0 || id >= feature.row_count; };
+    summary.wrapped_count += std::ranges::count_if(bags.ids, wraps) +
+                             std::ranges::count_if(bags.codes, wraps, [&](auto code) {
+                               return (*bags.dictionary)[code];
+                             });
   }
 
   bool read(SampleBlock& block) {
@@ -259,6 +263,8 @@ std::int64_t SampleReader::require_labels() {
 
 void SampleReader::select_rows(Range rows) { impl_->rows = rows; }
 
+void SampleReader::keep_codes() { impl_->keeps_codes = true; }
+
 bool SampleReader::next(SampleBlock& block) { return impl_->read(block); }
 
 bool SampleReader::next(Sample& sample) {
@@ -268,11 +274,14 @@ bool SampleReader::next(Sample& sample) {
   sample.bags.resize(block.features.size());
   sample.weights.resize(block.features.size());
   for (std::size_t i = 0; i < block.features.size(); ++i) {
-    const auto& [offsets, ids, weights] = block.features[i];
-    sample.bags[i].assign(ids.begin() + offsets[row], ids.begin() + offsets[row + 1]);
+    const BagColumn& bags = block.features[i];
+    const auto own = [&](const auto& all) {
+      return std::span(all).subspan(bags.offsets[row], bags.offsets[row + 1] - bags.offsets[row]);
+    };
+    sample.bags[i].assign(own(bags.ids).begin(), own(bags.ids).end());
     sample.weights[i].clear();
-    if (!weights.empty())
-      sample.weights[i].assign(weights.begin() + offsets[row], weights.begin() + offsets[row + 1]);
+    if (!bags.weights.empty())
+      sample.weights[i].assign(own(bags.weights).begin(), own(bags.weights).end());
   }
   const auto dense = block.dense.begin() + row * impl_->dense_count;
   sample.dense.assign(dense, dense + impl_->dense_count);

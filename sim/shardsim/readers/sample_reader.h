@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -35,7 +36,11 @@ struct FeatureChoice {
 struct BagColumn {
   std::vector<std::int64_t> offsets;  ///< Sample i has the ids from offsets[i] to offsets[i + 1].
   std::vector<std::int64_t> ids;
-  std::vector<float> weights;  ///< One per id, if the feature has weights.
+  std::vector<float> weights;    ///< One per id, if the feature has weights.
+  bool has_one_id_each = false;  ///< If it is known without a look at the offsets.
+  /// Only after `keep_codes`. If set, `codes` stands in for `ids`, with each id's place in it.
+  std::shared_ptr<const std::vector<std::int64_t>> dictionary;
+  std::span<const std::uint32_t> codes;  ///< Valid until the next block is read.
 };
 
 /// Consecutive samples, by column.
@@ -112,6 +117,9 @@ class SampleReader {
   /// Reads no other rows, counted from 0 over all files. Parquet's row groups that lie outside are
   /// not touched.
   void select_rows(Range rows);
+  /// Lets blocks give a file's own dictionaries. For a caller that reads only bags, without
+  /// weights.
+  void keep_codes();
 
   /// False after the last sample. Use one form or the other; passing the same object again saves
   /// allocations.

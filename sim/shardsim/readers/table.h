@@ -57,8 +57,9 @@ struct Table {
   bool has_header = true;
   bool is_text = false;
   bool is_delimited = false;
-  bool points_group_digits = false;       ///< Whether "1.234" may be an integer.
-  bool refuses_new_columns = false;       ///< JSON's rows may bring keys that the header lacks.
+  bool points_group_digits = false;  ///< Whether "1.234" may be an integer.
+  bool refuses_new_columns = false;  ///< JSON's rows may bring keys that the header lacks.
+  bool keeps_codes = false;  ///< Any column of integers may come as lists without its nulls.
   std::optional<std::int64_t> row_count;  ///< If `read` can skip rows.
 };
 

@@ -102,12 +102,13 @@ std::vector<std::string> not_covered_by(const RunReport& report) {
   return lines;
 }
 
-}  // namespace
-
+/// "pass", "unchecked" or "fail".
 std::string_view name_of_judgement(Judgement judgement) {
   constexpr std::array<std::string_view, 3> kNames = {"pass", "unchecked", "fail"};
   return kNames[static_cast<std::size_t>(judgement)];
 }
+
+}  // namespace
 
 Json json_document(bool ok, Json members) {
   return with_members({{"format", kJsonFormat}, {"ok", ok}}, std::move(members));
@@ -202,6 +203,7 @@ Json run_json(const WorldReport& world, bool lists_tables) {
   if (!result.outputs.empty()) {
     json["output"] = result.outputs.front().out;
     json["outputs"] = array_of(result.outputs, output_json);
+    json["verified"] = result.verified;
   }
   return json;
 }

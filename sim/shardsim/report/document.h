@@ -14,9 +14,6 @@ namespace shardsim::sim {
 
 inline constexpr std::int64_t kJsonFormat = 1;
 
-/// "pass", "unchecked" or "fail".
-[[nodiscard]] std::string_view name_of_judgement(Judgement judgement);
-
 /// `members`, after the "format" and "ok" that every command's document starts with.
 [[nodiscard]] Json json_document(bool ok, Json members);
 /// The same with a "verdict".

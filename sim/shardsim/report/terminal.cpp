@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <map>
 #include <sstream>
 
 #include "shardsim/core/text.h"
@@ -255,6 +256,19 @@ std::string describe_failure(const Json& runs, const Json& verdict,
   return where + ": " + joined(titles, ", ");
 }
 
+void add_verified(Page& page, const Json& runs) {
+  std::map<std::string, std::vector<std::int32_t>> sizes_by_line;
+  for (const Json& run : runs) {
+    for (const Json& line : run.value("verified", Json::array()))
+      sizes_by_line[line].push_back(run.at("world_size"));
+  }
+  if (!sizes_by_line.empty()) page.heading("Verified");
+  for (const auto& [line, sizes] : sizes_by_line) {
+    const std::string text = sizes.size() == runs.size() ? line : on_ranks(sizes) + ", " + line;
+    page.paragraph({"- ", Tone::Quiet}, {text}, 2);
+  }
+}
+
 }  // namespace
 
 void add_run_report(Page& page, const RunDocument& document, std::string_view program) {
@@ -278,6 +292,7 @@ void add_run_report(Page& page, const RunDocument& document, std::string_view pr
   add_topics(page, "Warnings", warnings);
   add_topics(page, "Unchecked", unchecked);
   add_topics(page, "Findings", failures, program);
+  add_verified(page, runs);
   add_not_covered(page, json.at("not_covered").get<std::vector<std::string>>());
 
   const Judgement judgement = document.judgement;

@@ -1,14 +1,28 @@
 #pragma once
 
+#include <cstddef>
 #include <map>
 #include <memory>
+#include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
-#include "shardsim/runtime/exchange.h"
+#include "shardsim/comm/matching.h"
 #include "shardsim/runtime/stream_queue.h"
 
 namespace shardsim::sim::runtime {
+
+/// One member's valid side of a collective. The allocations that its regions name may be gone.
+struct Contribution {
+  Collective collective;
+  CollectiveSummary summary;
+  const std::byte* send = nullptr;
+  std::byte* receive = nullptr;
+};
+
+/// Throws CollectiveMismatchError unless all who are there (not null) issued the same collective.
+void require_agreement(std::string_view group, std::span<const Contribution* const> members);
 
 /// Where the members of one communicator meet. Each member orders its collectives, so only one is
 /// ever open; it completes for all at once, after the last has arrived.

@@ -9,7 +9,6 @@
 #include "shardsim/embedding/own_kernel.h"
 #include "shardsim/fuzz/shrink/shrink.h"
 #include "shardsim/oracle/optimizer.h"
-#include "shardsim/oracle/own_formula.h"
 #include "shardsim/scenario/format/format.h"
 #include "shardsim/testing.h"
 #include "shardsim/testing/sweep.h"

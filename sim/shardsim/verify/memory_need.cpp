@@ -3,8 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
-#include "shardsim/core/lookup.h"
-#include "shardsim/kernels/row_store.h"
+#include "shardsim/core/traits.h"
 #include "shardsim/plan/planner.h"
 #include "shardsim/plan/replication.h"
 #include "shardsim/scenario/batches/batch_source.h"

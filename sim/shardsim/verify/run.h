@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "shardsim/backend/compute_device.h"
+#include "shardsim/backend/backend.h"
 #include "shardsim/checkpoint/checkpoint_types.h"
 #include "shardsim/checks/judge/record.h"
 #include "shardsim/checks/verdict.h"
@@ -116,7 +116,8 @@ struct RunResult {
   std::optional<DataSummary> data;               ///< If the samples came from files.
   std::vector<std::string> weightless_features;  ///< To which those gave no weight but 0.
   RunCapture captured;
-  std::vector<RankOutput> outputs;  ///< By rank. Empty for a scenario.
+  std::vector<RankOutput> outputs;    ///< By rank. Empty for a scenario.
+  std::vector<std::string> verified;  ///< A script's modules, with what was compared of each.
 
   /// No finding, and something beyond preflight and the layouts was compared (unless only the
   /// layouts were asked for). A pass also takes an empty `verdict.unchecked`.

@@ -10,9 +10,9 @@
 #include <limits>
 #include <utility>
 
+#include "shardsim/checkpoint/checkpoint_reader.h"
 #include "shardsim/checkpoint/checkpoint_types.h"
 #include "shardsim/checkpoint/matrix_header.h"
-#include "shardsim/checkpoint/saved_rows.h"
 #include "shardsim/checkpoint/shared_outcome.h"
 #include "shardsim/core/half.h"
 #include "shardsim/os/format_error.h"

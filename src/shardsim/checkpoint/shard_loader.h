@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "shardsim/checkpoint/saved_rows.h"
+#include "shardsim/checkpoint/checkpoint_reader.h"
 
 namespace shardsim::io {
 

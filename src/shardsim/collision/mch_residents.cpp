@@ -1,6 +1,19 @@
 #include "shardsim/collision/mch_residents.h"
 
+#include <sys/mman.h>
+
+#include <memory>
+
 namespace shardsim::collision {
+
+void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] std::size_t size_bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t kPageBytes = std::size_t{2} << 20U;
+  if (std::align(kPageBytes, kPageBytes, data, size_bytes) == nullptr) return;
+  // A refusal changes nothing but speed.
+  ::madvise(data, size_bytes - size_bytes % kPageBytes, MADV_HUGEPAGE);
+#endif
+}
 
 // Each loop asks for the memory that a later one reads, and only the few doubts take a branch.
 void ResidentList::match(std::span<const std::int64_t> ids, Matches& matches) const {

@@ -1,9 +1,13 @@
 #include "shardsim/comm/communicator.h"
 
 #include <array>
+#include <cstdint>
+#include <cstring>
+#include <functional>
 #include <utility>
 
 #include "shardsim/comm/matching.h"
+#include "shardsim/core/half.h"
 
 namespace shardsim {
 namespace {
@@ -40,6 +44,19 @@ class SingleRankCommunicator final : public Communicator {
   std::string name_;
 };
 
+// A region may start at any byte, so elements are copied in and out.
+template <typename T, typename Add = std::plus<T>>
+void add_as(std::byte* sums, const std::byte* terms, std::size_t size_bytes, Add add = {}) {
+  for (std::size_t at = 0; at < size_bytes; at += sizeof(T)) {
+    T sum;
+    T term;
+    std::memcpy(&sum, sums + at, sizeof(T));
+    std::memcpy(&term, terms + at, sizeof(T));
+    sum = add(sum, term);
+    std::memcpy(sums + at, &sum, sizeof(T));
+  }
+}
+
 }  // namespace
 
 std::size_t size_bytes_of(ElementType type) {
@@ -57,6 +74,30 @@ RankLostError::RankLostError(const std::string& message, std::vector<Rank> ranks
 
 std::unique_ptr<Communicator> make_single_rank_communicator() {
   return std::make_unique<SingleRankCommunicator>("world");
+}
+
+void add_elements(ElementType type, std::byte* sums, const std::byte* terms,
+                  std::size_t size_bytes) {
+  switch (type) {
+    case ElementType::Byte:
+      return add_as<std::uint8_t>(sums, terms, size_bytes);
+    case ElementType::Int32:
+      return add_as<std::uint32_t>(sums, terms, size_bytes);
+    case ElementType::Int64:
+      return add_as<std::uint64_t>(sums, terms, size_bytes);
+    case ElementType::Fp16:
+      return add_as<std::uint16_t>(sums, terms, size_bytes, [](std::uint16_t a, std::uint16_t b) {
+        return to_fp16(from_fp16(a) + from_fp16(b));
+      });
+    case ElementType::Bf16:
+      return add_as<std::uint16_t>(sums, terms, size_bytes, [](std::uint16_t a, std::uint16_t b) {
+        return to_bf16(from_bf16(a) + from_bf16(b));
+      });
+    case ElementType::Fp32:
+      return add_as<float>(sums, terms, size_bytes);
+    case ElementType::Fp64:
+      return add_as<double>(sums, terms, size_bytes);
+  }
 }
 
 }  // namespace shardsim

@@ -106,4 +106,9 @@ class Communicator {
 /// A world of one rank, whose collectives are copies.
 [[nodiscard]] std::unique_ptr<Communicator> make_single_rank_communicator();
 
+/// One step of an all-reduce: adds `terms` to `sums`, element by element. Each sum is rounded to
+/// `type`, and integers wrap.
+void add_elements(ElementType type, std::byte* sums, const std::byte* terms,
+                  std::size_t size_bytes);
+
 }  // namespace shardsim

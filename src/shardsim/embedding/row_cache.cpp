@@ -1,7 +1,6 @@
 #include "shardsim/embedding/row_cache.h"
 
 #include <algorithm>
-#include <utility>
 
 namespace shardsim {
 namespace {

@@ -1,11 +1,13 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 #include <memory>
 #include <vector>
 
 #include "shardsim/core/config.h"
+#include "shardsim/core/half.h"
 #include "shardsim/device/tensor.h"
 
 namespace shardsim {
@@ -63,5 +65,25 @@ class ExchangeKernel {
 };
 
 [[nodiscard]] std::shared_ptr<const ExchangeKernel> make_cpu_exchange_kernel();
+
+// What the ExchangeKernel of every device shares.
+
+/// What the call reads and writes. An index of the wrong length is a ShapeError.
+[[nodiscard]] Work declare_moves(const Tensor<float>& from, const Tensor<float>& to,
+                                 const std::vector<VectorMove>& moves);
+[[nodiscard]] Work declare_divisions(const Tensor<float>& vectors,
+                                     const std::vector<MeanDivision>& divisions);
+
+[[nodiscard]] constexpr std::uint16_t encode(Codec codec, float value) {
+  const bool fp16 = codec.precision == Precision::Fp16;
+  const float largest = fp16 ? float{kMaxFp16} : float{kMaxBf16};
+  const float finite = std::clamp(value * codec.loss_scale, -largest, largest);
+  return fp16 ? to_fp16(finite) : to_bf16(finite);
+}
+
+[[nodiscard]] constexpr float decode(Codec codec, std::uint16_t half) {
+  return (codec.precision == Precision::Fp16 ? from_fp16(half) : from_bf16(half)) /
+         codec.loss_scale;
+}
 
 }  // namespace shardsim

@@ -45,6 +45,19 @@ Work declare_batch(const char* label, const LookupBatch& batch, StoreUse use) {
   return work;
 }
 
+/// There is a result for each store, with room for all its rows. Call `require_runs_fit` first.
+void require_results_fit(const LookupBatch& batch, const std::vector<RowGradients>& results) {
+  require_size("row gradient results", count_of(results), count_of(batch.stores));
+  std::vector<std::int64_t> id_counts(results.size());
+  for (const BagRun& run : batch.runs) id_counts[run.store] += run.ids.size();
+  for (std::size_t i = 0; i < results.size(); ++i) {
+    const RowStore& store = *batch.stores[i];
+    const std::int64_t room = results[i].rows.size();
+    require_within("rows of row gradients", {0, std::min(store.row_count(), id_counts[i])}, room);
+    require_size("vectors of row gradients", results[i].vectors.size(), room * store.width());
+  }
+}
+
 }  // namespace
 
 void require_runs_fit(const LookupBatch& batch, const Tensor<float>& vectors) {
@@ -81,18 +94,6 @@ void require_steps_fit(const LookupBatch& batch, const std::vector<UpdateStep>& 
                                    batch.stores[i]->table_name(),
                                    name_of(steps[i].optimizer.type)));
     }
-  }
-}
-
-void require_results_fit(const LookupBatch& batch, const std::vector<RowGradients>& results) {
-  require_size("row gradient results", count_of(results), count_of(batch.stores));
-  std::vector<std::int64_t> id_counts(results.size());
-  for (const BagRun& run : batch.runs) id_counts[run.store] += run.ids.size();
-  for (std::size_t i = 0; i < results.size(); ++i) {
-    const RowStore& store = *batch.stores[i];
-    const std::int64_t room = results[i].rows.size();
-    require_within("rows of row gradients", {0, std::min(store.row_count(), id_counts[i])}, room);
-    require_size("vectors of row gradients", results[i].vectors.size(), room * store.width());
   }
 }
 

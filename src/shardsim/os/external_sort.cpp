@@ -7,7 +7,7 @@
 namespace shardsim {
 
 RecordSorter::RecordSorter(const Workspace& workspace)
-    : run_length_(2 * workspace.batch_size), runs_(Spool(workspace)) {}
+    : run_length_(4 * workspace.batch_size), runs_(Spool(workspace)) {}
 
 std::vector<std::int64_t> RecordSorter::take(std::int64_t count) {
   SHARDSIM_ASSERT(count <= size_);
@@ -21,10 +21,13 @@ std::vector<std::int64_t> RecordSorter::take(std::int64_t count) {
   for (auto next = records.begin(); next != records.end();) {
     auto& group = runs_.front();
     const auto [key] = group.key;
-    for (; group.values_left > 0 && next != records.end(); --group.values_left) {
+    const auto values =
+        group.values.get_some(std::min(group.values_left, (records.end() - next) / 2));
+    for (const std::int64_t value : values) {
       *next++ = key;
-      *next++ = group.values.get();
+      *next++ = value;
     }
+    group.values_left -= count_of(values);
     if (group.values_left == 0) runs_.pop();
   }
   return records;

@@ -228,9 +228,11 @@ DirectoryLocks lock_directories(FileSystem& files, const DirectoryUse& use) {
   }
 }
 
-std::string temporary_folder() {
-  const char* const folder = std::getenv("TMPDIR");
-  return folder != nullptr && *folder != '\0' ? folder : "/tmp";
+std::string environment_value(const char* name, const std::string& fallback) {
+  const char* const value = std::getenv(name);
+  return value != nullptr && *value != '\0' ? value : fallback;
 }
+
+std::string temporary_folder() { return environment_value("TMPDIR", "/tmp"); }
 
 }  // namespace shardsim

@@ -99,6 +99,9 @@ struct Workspace {
   }
 };
 
+/// The value of an environment variable, or `fallback` if it is unset or empty.
+[[nodiscard]] std::string environment_value(const char* name, const std::string& fallback = "");
+
 /// $TMPDIR, or /tmp if that is not set.
 [[nodiscard]] std::string temporary_folder();
 

@@ -5,10 +5,10 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <cstdlib>
-#include <cstring>
 #include <system_error>
 #include <utility>
 
@@ -95,6 +95,15 @@ void Spool::append(std::span<const std::int64_t> block) {
   append_packed(IntegerType::I64, std::array{static_cast<std::int64_t>(type), count_of(block)},
                 tail_);
   append_packed(type, block, tail_);
+  spill_if_full();
+}
+
+void Spool::append_bytes(std::string_view bytes) {
+  tail_ += bytes;
+  spill_if_full();
+}
+
+void Spool::spill_if_full() {
   if (count_of(tail_) < workspace_.batch_size) return;
   if (!writer_) open_file();
   writer_->write(tail_);
@@ -126,32 +135,42 @@ std::span<const std::int64_t> Spool::Reader::next_block() {
 }
 
 std::vector<std::int64_t> Spool::Reader::get(std::int64_t count) {
-  std::vector<std::int64_t> values(count);
-  for (std::int64_t& value : values) value = get();
+  std::vector<std::int64_t> values;
+  values.reserve(count);
+  while (count_of(values) < count) {
+    const std::span<const std::int64_t> some = get_some(count - count_of(values));
+    values.insert(values.end(), some.begin(), some.end());
+  }
   return values;
+}
+
+std::span<const std::int64_t> Spool::Reader::get_some(std::int64_t count) {
+  while (next_ == block_.size()) load_block();
+  const std::size_t taken = std::min<std::size_t>(block_.size() - next_, count);
+  return std::span(block_).subspan(std::exchange(next_, next_ + taken), taken);
 }
 
 void Spool::Reader::load_block() {
   std::array<std::int64_t, 2> header{};
-  std::memcpy(header.data(), next_bytes(sizeof header).data(), sizeof header);
+  read_bytes({reinterpret_cast<char*>(header.data()), sizeof header});
   const auto type = static_cast<IntegerType>(header[0]);
-  unpack(type, next_bytes(header[1] * bytes_of(type)), block_);
+  bytes_.resize(header[1] * bytes_of(type));
+  read_bytes(bytes_);
+  unpack(type, bytes_, block_);
   next_ = 0;
 }
 
-// Only whole blocks are spilled, so none is partly in the file.
-std::string_view Spool::Reader::next_bytes(std::int64_t count) {
-  SHARDSIM_ASSERT(count <= unread_.size());
-  const std::int64_t start = std::exchange(unread_.begin, unread_.begin + count);
+// Only whole pieces are spilled, so none is partly in the file.
+void Spool::Reader::read_bytes(std::span<char> bytes) {
+  SHARDSIM_ASSERT(count_of(bytes) <= unread_.size());
+  if (bytes.empty()) return;
+  const std::int64_t start = std::exchange(unread_.begin, unread_.begin + count_of(bytes));
   if (start >= spool_->spilled_bytes_) {
-    return std::string_view(spool_->tail_).substr(start - spool_->spilled_bytes_, count);
-  }
-  bytes_.resize(count);
-  if (!spool_->file_ || !spool_->file_->read(start, bytes_)) {
+    spool_->tail_.copy(bytes.data(), bytes.size(), start - spool_->spilled_bytes_);
+  } else if (!spool_->file_ || !spool_->file_->read(start, bytes)) {
     throw EnvironmentError("a temporary file in " + spool_->workspace_.directory +
                            " is shorter than what was written to it");
   }
-  return bytes_;
 }
 
 }  // namespace shardsim

@@ -33,12 +33,15 @@ class Spool {
       return block_[next_++];
     }
     [[nodiscard]] std::vector<std::int64_t> get(std::int64_t count);
+    /// At least one value and at most `count`. Valid until the next call.
+    [[nodiscard]] std::span<const std::int64_t> get_some(std::int64_t count);
+    /// Of a spool that was filled by `append_bytes`, in the pieces that it was given.
+    void read_bytes(std::span<char> bytes);
 
    private:
     friend class Spool;
     Reader(const Spool& spool, Range positions) : spool_(&spool), unread_(positions) {}
     void load_block();
-    [[nodiscard]] std::string_view next_bytes(std::int64_t count);
 
     const Spool* spool_;
     Range unread_;
@@ -55,6 +58,8 @@ class Spool {
   ~Spool() = default;
 
   void append(std::span<const std::int64_t> block);
+  /// In place of blocks, for a caller that packs its own.
+  void append_bytes(std::string_view bytes);
   /// Where the next block goes.
   [[nodiscard]] std::int64_t position() const { return spilled_bytes_ + count_of(tail_); }
 
@@ -62,6 +67,7 @@ class Spool {
   [[nodiscard]] Reader read(Range positions) const { return {*this, positions}; }
 
  private:
+  void spill_if_full();
   void open_file();
 
   Workspace workspace_;  ///< Without `files` in $TMPDIR.

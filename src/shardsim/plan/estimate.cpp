@@ -13,7 +13,7 @@ namespace {
 
 constexpr double kIdBytes = 8;
 constexpr double kLengthBytes = 4;
-constexpr double kFloatBytes = 4;
+constexpr double kBytesPerFloat = 4;
 constexpr double kCollisionBytesPerRow = 32;
 /// A random read costs at least this, however narrow the row.
 constexpr double kLeastRowReadBytes = 128;
@@ -55,14 +55,14 @@ Load CostModel::shard_load(ShardingType type, std::int64_t row_shard_count, std:
                       (replicated ? 1 : group_.size);
   const double ids =
       bags * (table_.pooling_factor * (rows / static_cast<double>(table_.num_embeddings)));
-  const double input = bags * kLengthBytes + ids * (kIdBytes + (has_weights ? kFloatBytes : 0));
+  const double input = bags * kLengthBytes + ids * (kIdBytes + (has_weights ? kBytesPerFloat : 0));
   const double output_elements = (pooled ? bags : ids) * columns;
-  const double output = output_elements * kFloatBytes;
+  const double output = output_elements * kBytesPerFloat;
   const double row_bytes = columns * bytes_per_element(table_.data_type);
   const OptimizerState state = state_of(table_.optimizer.type);
   const double state_bytes =
-      kFloatBytes * static_cast<double>(state_width(state.momentum1, width) +
-                                        state_width(state.exp_avg_sq, width));
+      kBytesPerFloat * static_cast<double>(state_width(state.momentum1, width) +
+                                           state_width(state.exp_avg_sq, width));
   const double stored = rows * (row_bytes + state_bytes);
 
   const double row_traffic = kPassCount * std::max(row_bytes, kLeastRowReadBytes) + 2 * state_bytes;
@@ -73,7 +73,7 @@ Load CostModel::shard_load(ShardingType type, std::int64_t row_shard_count, std:
                                          bytes_per_element(config_.qcomms.backward_precision));
   if (replicated) {
     // Charged as if every row were touched, so that only small tables are copied to every rank.
-    milliseconds += all_reduce_milliseconds(rows * columns * kFloatBytes) +
+    milliseconds += all_reduce_milliseconds(rows * columns * kBytesPerFloat) +
                     transfer_milliseconds(2 * stored, lookup_bandwidth());
   } else if (pooled && splits_rows_within_host(type)) {
     const double kept = wire / static_cast<double>(row_shard_count);

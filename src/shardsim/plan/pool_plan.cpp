@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <set>
 
-#include "shardsim/plan/config_section.h"
+#include "shardsim/plan/constraints.h"
 
 namespace shardsim {
 namespace {

@@ -10,7 +10,6 @@
 #include "shardsim/core/half.h"
 #include "shardsim/core/lookup.h"
 #include "shardsim/core/names.h"
-#include "shardsim/plan/config_section.h"
 #include "shardsim/plan/constraints.h"
 #include "shardsim/plan/replication.h"
 

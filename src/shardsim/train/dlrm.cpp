@@ -1,7 +1,5 @@
 #include "shardsim/train/dlrm.h"
 
-#include <utility>
-
 #include "shardsim/comm/tensor_collectives.h"
 #include "shardsim/train/dlrm_config.h"
 #include "shardsim/train/dlrm_network.h"

@@ -9,7 +9,6 @@
 #include "shardsim/checks/checkpoint_roundtrip.h"
 #include "shardsim/checks/checks.h"
 #include "shardsim/checks/judge/activity.h"
-#include "shardsim/checks/judge/digest.h"
 #include "shardsim/checks/judge/phases.h"
 #include "shardsim/checks/judge/pools.h"
 #include "shardsim/checks/runtime_checks.h"

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "shardsim/checks/check_results.h"
-#include "shardsim/checks/judge/inbox.h"
+#include "shardsim/checks/judge/phases.h"
 #include "shardsim/checks/judge/record.h"
 #include "shardsim/core/observer.h"
 #include "shardsim/runtime/simulation.h"

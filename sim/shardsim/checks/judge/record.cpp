@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "shardsim/checks/judge/inbox.h"
+#include "shardsim/checks/judge/phases.h"
 
 namespace shardsim::sim::checks {
 namespace {

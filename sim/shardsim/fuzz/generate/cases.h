@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "shardsim/backend/compute_device.h"
+#include "shardsim/backend/backend.h"
 #include "shardsim/scenario/scenario.h"
 
 namespace shardsim::sim::fuzz {

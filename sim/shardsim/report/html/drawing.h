@@ -25,11 +25,6 @@ using Size = std::array<std::int64_t, 2>;
                                  std::optional<Size> size);
 [[nodiscard]] Json table_drawing(const TableSummary& table);
 
-/// As much of a timeline as a page can hold: a few ranks, around the first finding if there is one.
-/// Requires some spans.
-[[nodiscard]] Json timeline_drawing(std::span<const TimelineSpan> timeline,
-                                    std::span<const Finding> findings);
-
 /// Adds the element that each finding is about.
 void add_places(std::span<const Finding> findings, Json& drawing);
 /// Adds the timeline and the layouts that the run captured.

@@ -24,6 +24,7 @@ bool are_unordered(const Json& one, const Json& other) {
 }  // namespace
 
 void Claims::add(const Json& claim, Rank rank) {
+  rank = claim.value("rank", rank);
   if (claim.contains("update"))
     return updates_.push_back({claim.at("update"), read_place(claim.at("place"), rank)});
   if (claim.contains("problem")) {
@@ -49,6 +50,9 @@ void Claims::add_summary(const Json& request, JobReport& job) {
   for (const auto& [name, count] : request.at("counts").items()) {
     job.counts[name] += count.get<std::int64_t>();
   }
+  for (const Json& each : request.at("verified"))
+    job.verified[each.at(0)].insert(each.at(1).get<std::string>());
+  for (const Json& each : request.at("idle")) job.idle.emplace(each.at(0), each.at(1));
   for (const Json& note : request.at("notes")) job.not_covered.insert(note.get<std::string>());
   for (const Json& call : request.at("unwaited")) {
     std::string message =

@@ -14,9 +14,10 @@ namespace shardsim::sim::runtime {
 class Claims {
  public:
   /// A claim has a text for each of some names, and is compared with the other claims of its key.
-  /// One with a "problem" is a rank's own finding, and an "update" is left to the oracle.
+  /// One with a "problem" is a rank's own finding, and an "update" is left to the oracle. One with
+  /// a "rank" was made on that rank's behalf.
   void add(const Json& claim, Rank rank);
-  /// What a rank says as it ends: its counts, notes, records, files and unwaited calls.
+  /// What a rank says as it ends: its counts, coverage, records, files and unwaited calls.
   void add_summary(const Json& request, JobReport& job);
 
   /// Compares what is left, and adds the first finding of each check and warning of each kind.

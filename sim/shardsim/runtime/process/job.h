@@ -68,6 +68,8 @@ struct JobReport {
   std::vector<JobNote> warnings;
   std::vector<RecordedValue> records;
   std::vector<ReportedUpdate> updates;
+  std::map<std::string, std::set<std::string>> verified;  ///< By module: what was compared.
+  std::map<std::string, std::string> idle;  ///< By module: why some rank compared nothing.
   std::set<std::string> not_covered;
   std::map<std::string, std::int64_t> counts;  ///< By check: what it compared.
   std::uint64_t digest = 0;                    ///< Of the tensors that each rank sent.

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "shardsim/kernels/row_memory.h"
-#include "shardsim/runtime/simt/device_memory.h"
+#include "shardsim/runtime/simt/machine.h"
 #include "shardsim/runtime/simt/prelude.h"
 
 namespace shardsim::sim {
@@ -135,10 +135,6 @@ class EmulatedGpu final : public Gpu {
 
 std::shared_ptr<Gpu> make_emulated_gpu(std::uint64_t seed) {
   return std::make_shared<EmulatedGpu>(seed);
-}
-
-std::unique_ptr<Device> make_emulated_device(std::uint64_t seed) {
-  return make_gpu_device(make_emulated_gpu(seed), {DeviceKind::Cuda, 0}, CpuStreams::Inline);
 }
 
 }  // namespace shardsim::sim

@@ -39,8 +39,5 @@ class KernelFault : public InvariantError {
 /// order of blocks, warps and lanes, and how few blocks a striding kernel gets.
 [[nodiscard]] std::shared_ptr<Gpu> make_emulated_gpu(std::uint64_t seed);
 
-/// cuda:0 on an emulated GPU, with streams that do their work inside `enqueue`.
-[[nodiscard]] std::unique_ptr<Device> make_emulated_device(std::uint64_t seed = 0);
-
 }  // namespace sim
 }  // namespace shardsim

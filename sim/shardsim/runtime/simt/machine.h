@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
+#include <memory_resource>
+#include <optional>
 
 #include "shardsim/core/random.h"
 #include "shardsim/kernels/cuda/grid.h"
@@ -97,5 +99,13 @@ inline constinit thread_local std::array<AddressRange, 256> seen_allocations;
 /// The slow path, for an access that is wrong or is outside `seen_allocation`.
 void examine(const SpanAccess& access);
 [[noreturn]] void fail_part(std::int64_t size, std::int64_t begin, std::int64_t count);
+
+/// The memory of every emulated GPU. It is the host's, but its blocks are on record, so that a
+/// kernel that is handed an address outside them fails as it would on a GPU.
+[[nodiscard]] std::pmr::memory_resource* device_memory();
+
+/// The block of `device_memory` that has all of these bytes.
+[[nodiscard]] std::optional<AddressRange> find_allocation(std::uintptr_t address,
+                                                          std::size_t size_bytes);
 
 }  // namespace shardsim::sim::simt

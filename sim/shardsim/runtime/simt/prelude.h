@@ -4,7 +4,6 @@
 // file's kernels in shardsim::on_emulator; kernels/cuda/prelude.cuh is its counterpart for nvcc.
 
 #include <algorithm>
-#include <bit>
 #include <cmath>
 #include <cstring>
 #include <type_traits>
@@ -86,20 +85,12 @@ T atomic_or(T* at, T value) {
   return std::exchange(*at, *at | value);
 }
 template <typename T>
-T atomic_exchange(T* at, T value) {
-  return std::exchange(*at, value);
-}
-template <typename T>
 T atomic_compare_exchange(T* at, T expected, T value) {
   return *at == expected ? std::exchange(*at, value) : *at;
 }
 template <typename T>
 T atomic_min(T* at, T value) {
   return std::exchange(*at, T{std::min(*at, value)});
-}
-template <typename T>
-T atomic_max(T* at, T value) {
-  return std::exchange(*at, T{std::max(*at, value)});
 }
 
 template <typename T>
@@ -160,9 +151,6 @@ inline unsigned __ballot_sync(unsigned mask, int predicate, int line = __builtin
   return backend::shuffle(backend::WarpOperation::Ballot, mask, static_cast<unsigned>(predicate), 0,
                           kWarpSize, line);
 }
-inline int __any_sync(unsigned mask, int predicate, int line = __builtin_LINE()) {
-  return __ballot_sync(mask, predicate, line) != 0 ? 1 : 0;
-}
 inline int __all_sync(unsigned mask, int predicate, int line = __builtin_LINE()) {
   return __ballot_sync(mask, predicate, line) == mask ? 1 : 0;
 }
@@ -171,12 +159,5 @@ unsigned __match_any_sync(unsigned mask, T value, int line = __builtin_LINE()) {
   return static_cast<unsigned>(sim::simt::meet_warp(
       {backend::WarpOperation::MatchAny, mask, backend::bits_of(value), 0, kWarpSize, line}));
 }
-
-inline int __popc(unsigned bits) { return std::popcount(bits); }
-inline int __popcll(unsigned long long bits) { return std::popcount(bits); }
-inline int __ffs(unsigned bits) { return bits == 0 ? 0 : std::countr_zero(bits) + 1; }
-inline int __ffsll(unsigned long long bits) { return bits == 0 ? 0 : std::countr_zero(bits) + 1; }
-inline int __clz(unsigned bits) { return std::countl_zero(bits); }
-inline int __clzll(unsigned long long bits) { return std::countl_zero(bits); }
 
 }  // namespace shardsim::on_emulator

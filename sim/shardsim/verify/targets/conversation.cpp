@@ -228,9 +228,10 @@ class Conversation {
     finding.step = step;
     finding.message = fmt::format(
         "{}: the target {}", step < 0 ? "building the model" : fmt::format("step {}", step), what);
-    const bool is_hang = finding.kind == kTargetHang;
-    judge_.results().fail(is_hang ? checks::Check::NoDeadlock : checks::Check::RankError,
-                          std::move(finding));
+    const checks::Check check = finding.kind == kTargetHang  ? checks::Check::NoDeadlock
+                                : finding.kind == "mismatch" ? checks::Check::CollectiveMatch
+                                                             : checks::Check::RankError;
+    judge_.results().fail(check, std::move(finding));
   }
 
   const Ask& ask_;

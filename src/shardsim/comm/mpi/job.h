@@ -4,16 +4,50 @@
 
 #include <atomic>
 #include <chrono>
+#include <cstdint>
 #include <exception>
+#include <map>
 #include <mutex>
+#include <span>
+#include <string>
 #include <thread>
 #include <utility>
+#include <vector>
 
-#include "shardsim/comm/mpi/failure_detection.h"
+#include "shardsim/comm/communicator.h"
 #include "shardsim/comm/mpi/mailbox.h"
 #include "shardsim/comm/mpi_session.h"
 
 namespace shardsim::mpi {
+
+/// One collective, as a member that waits in it knows it.
+struct Rendezvous {
+  std::uint64_t group_key = 0;  ///< The same on all members of a group, and on no other group.
+  std::span<const Rank> world_ranks;
+  std::string description;
+  std::int64_t step = -1;
+};
+
+/// What this rank has heard of another.
+struct PeerStatus {
+  struct Wait {
+    std::string collective;
+    std::vector<Rank> missing;
+  };
+
+  std::string last_collective;
+  std::map<std::uint64_t, Wait> waits;  ///< By group: where it says that it has long been waiting.
+  bool has_failed = false;  ///< It knows that the job has failed, and joins nothing more.
+  bool has_finished = false;
+  bool is_lost = false;  ///< Some rank has given up waiting for it.
+};
+
+/// Why `missing` (ascending) do not come. A rank that waits for others itself passes the blame on
+/// to them. `what_happened` follows the lost ranks' numbers, and `statuses` is by world rank.
+[[nodiscard]] RankLostError explain_absence(const Rendezvous& rendezvous,
+                                            const std::vector<Rank>& missing,
+                                            const std::vector<PeerStatus>& statuses,
+                                            const std::string& what_happened);
 
 /// Set from a signal handler. Waits then give up soon, while there is time to say for whom.
 extern std::atomic<bool> is_job_ending;

@@ -8,7 +8,7 @@
 
 #include "shardsim/comm/launcher.h"
 #include "shardsim/comm/mpi/job.h"
-#include "shardsim/comm/mpi_attach.h"
+#include "shardsim/mpi.h"
 
 namespace shardsim {
 namespace mpi {

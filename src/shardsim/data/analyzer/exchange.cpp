@@ -106,7 +106,7 @@ void Exchange::sample_sort(const Spool& values, Range samples, RecordSorter& sor
 Numbers Exchange::take_sorted(RecordSorter& sorted, std::int64_t count) const {
   Numbers records = sorted.take(count);
   const int shift = rank_bits();
-  for (std::size_t i = 0; i < records.size(); i += 2) records[i] >>= shift;
+  for (std::size_t i = 0; shift > 0 && i < records.size(); i += 2) records[i] >>= shift;
   return records;
 }
 

@@ -17,58 +17,51 @@ std::size_t home_slot_of(std::int64_t id, unsigned slot_bits) {
 
 }  // namespace
 
-void IdCounts::count(std::span<const std::int64_t> ids, std::vector<std::int64_t>& indices) {
+void IdCounts::index(std::span<const std::int64_t> ids, std::vector<std::uint32_t>& indices) {
   constexpr std::size_t kPrefetchDistance = 64;
   indices.resize(ids.size());
-  for (std::size_t i = 0; i < ids.size();) {
+  for (std::size_t i = 0; i < ids.size(); ++i) {
     // These stay in registers until an id is not found at once, which may grow the table.
-    const std::span<Slot> slots = slots_;
+    const std::span<const Slot> slots = slots_;
     const unsigned bits = slot_bits_;
-    const auto count_at = [&](Slot& slot) {
-      if (++slot.low_count == 0) ++high_counts_[slot.index];
-      indices[i++] = slot.index;
-    };
-    while (i < ids.size()) {
+    for (; i < ids.size(); ++i) {
       const std::int64_t later = ids[std::min(i + kPrefetchDistance, ids.size() - 1)];
       __builtin_prefetch(&slots[home_slot_of(later, bits)]);
       // Nearly all ids are in their home slot or the next. A branch on which would mispredict.
       const std::size_t home = home_slot_of(ids[i], bits);
-      Slot& slot = slots[(home + (slots[home].id != ids[i] ? 1 : 0)) & (slots.size() - 1)];
+      const Slot& slot = slots[(home + (slots[home].id != ids[i] ? 1 : 0)) & (slots.size() - 1)];
       if (slot.id != ids[i] || slot.index < 0) break;
-      count_at(slot);
+      indices[i] = slot.index;
     }
-    if (i < ids.size()) count_at(find_or_insert(ids[i]));
+    if (i < ids.size()) indices[i] = find_or_insert(ids[i]);
   }
 }
 
-void IdCounts::add(IdCount more) {
-  Slot& slot = find_or_insert(more.id);
-  const auto sum = static_cast<std::uint64_t>(saturating_add(count_in(slot), more.count));
-  slot.low_count = static_cast<std::uint32_t>(sum);
-  high_counts_[slot.index] = static_cast<std::uint32_t>(sum >> 32U);
+void IdCounts::count(std::span<const std::int64_t> ids, std::vector<std::uint32_t>& indices) {
+  index(ids, indices);
+  for (const std::uint32_t index : indices) ++counts_[index];
 }
 
-void IdCounts::reset_counts() {
-  for (Slot& slot : slots_) slot.low_count = 0;
-  std::ranges::fill(high_counts_, 0);
+void IdCounts::add(IdCount more) {
+  const std::int32_t index = find_or_insert(more.id);
+  counts_[index] = saturating_add(counts_[index], more.count);
 }
+
+void IdCounts::reset_counts() { std::ranges::fill(counts_, 0); }
 
 std::vector<IdCount> IdCounts::by_index() const {
   std::vector<IdCount> entries(size());
   for (const Slot& slot : slots_) {
-    if (slot.index >= 0) entries[slot.index] = {slot.id, count_in(slot)};
+    if (slot.index >= 0) entries[slot.index] = {slot.id, counts_[slot.index]};
   }
   return entries;
 }
 
 std::vector<IdCount> IdCounts::by_id() const {
   std::vector<IdCount> entries = by_index();
+  std::erase_if(entries, [](const IdCount& entry) { return entry.count == 0; });
   std::ranges::sort(entries, [](const IdCount& a, const IdCount& b) { return a.id < b.id; });
   return entries;
-}
-
-std::int64_t IdCounts::count_in(const Slot& slot) const {
-  return static_cast<std::int64_t>(std::uint64_t{high_counts_[slot.index]} << 32U | slot.low_count);
 }
 
 // The id's slot, or else the empty one where it belongs.
@@ -80,8 +73,8 @@ IdCounts::Slot& IdCounts::find(std::int64_t id) {
   return slots_[place];
 }
 
-IdCounts::Slot& IdCounts::find_or_insert(std::int64_t id) {
-  if (Slot& slot = find(id); slot.index >= 0) return slot;
+std::int32_t IdCounts::find_or_insert(std::int64_t id) {
+  if (const Slot& slot = find(id); slot.index >= 0) return slot.index;
   if (size() == std::numeric_limits<std::int32_t>::max()) {
     throw InputError("a feature has more distinct ids than an item of a dataset can list",
                      "Fold them with num_embeddings.");
@@ -89,8 +82,8 @@ IdCounts::Slot& IdCounts::find_or_insert(std::int64_t id) {
   if (2 * size() >= count_of(slots_)) grow();
   Slot& slot = find(id);
   slot = {id, static_cast<std::int32_t>(size())};
-  high_counts_.push_back(0);
-  return slot;
+  counts_.push_back(0);
+  return slot.index;
 }
 
 // The ids go back in their first order, which gives the common ones their home slots.
@@ -99,9 +92,7 @@ void IdCounts::grow() {
   slots_ = std::vector<Slot>();
   slots_.resize(std::size_t{1} << ++slot_bits_);
   std::int32_t index = 0;
-  for (const IdCount& entry : entries) {
-    find(entry.id) = {entry.id, index++, static_cast<std::uint32_t>(entry.count)};
-  }
+  for (const IdCount& entry : entries) find(entry.id) = {entry.id, index++};
 }
 
 }  // namespace shardsim::analysis

@@ -49,14 +49,14 @@ void IndexedDatasetBuilder::add_dataset(const IndexedDataset& other) {
 }
 
 void IndexedDatasetBuilder::add_elements(std::span<const std::int64_t> elements) {
-  std::int64_t least = 0;
-  std::int64_t most = 0;
-  for (const std::int64_t value : elements) {
-    least = std::min(least, value);
-    most = std::max(most, value);
-  }
-  for (const std::int64_t value : {least, most}) {
-    if (as_stored(type_, value) == value) continue;
+  // From the type's least value, each must be within its width. That is quicker than comparing.
+  const std::int64_t bits = 8 * bytes_of(type_);
+  const std::uint64_t half = is_signed(type_) ? std::uint64_t{1} << (bits - 1) : 0;
+  std::uint64_t used_bits = 0;
+  for (const std::int64_t value : elements) used_bits |= static_cast<std::uint64_t>(value) + half;
+  if (bits < 64 && used_bits >> bits != 0) {
+    const std::int64_t value =
+        *std::ranges::find_if(elements, [&](auto each) { return as_stored(type_, each) != each; });
     throw InputError(fmt::format("{} does not fit the dataset's element type", value),
                      "Choose the type with fitting_type.", {prefix_});
   }
@@ -67,22 +67,52 @@ void IndexedDatasetBuilder::add_elements(std::span<const std::int64_t> elements)
 }
 
 void IndexedDatasetBuilder::add_lengths(std::span<const std::int64_t> lengths) {
-  constexpr std::size_t kLeastBlockLength = 4096;
-  std::int64_t element_count = 0;
-  for (const std::int64_t length : lengths) {
-    if (length < 0 || length > std::numeric_limits<std::int32_t>::max()) {
-      throw InputError(
-          fmt::format("an item of {} elements is outside the format's 0 to 2^31 - 1", length),
-          "Split the data.", {prefix_});
-    }
-    element_count += length;
+  for (auto next = lengths.begin(); next != lengths.end();) {
+    const auto end = std::find_if(next, lengths.end(), [&](auto other) { return other != *next; });
+    add_length(*next, end - next);
+    next = end;
   }
-  item_count_ += count_of(lengths);
-  unlisted_elements_ -= element_count;
-  last_lengths_.insert(last_lengths_.end(), lengths.begin(), lengths.end());
-  if (last_lengths_.size() < kLeastBlockLength) return;
-  lengths_.append(last_lengths_);
-  last_lengths_.clear();
+}
+
+void IndexedDatasetBuilder::add_length(std::int64_t length, std::int64_t item_count) {
+  constexpr std::size_t kBlockLength = 4096;
+  if (length < 0 || length > std::numeric_limits<std::int32_t>::max()) {
+    throw InputError(
+        fmt::format("an item of {} elements is outside the format's 0 to 2^31 - 1", length),
+        "Split the data.", {prefix_});
+  }
+  item_count_ += item_count;
+  unlisted_elements_ -= length * item_count;
+  if (!last_lengths_.empty() && last_lengths_.end()[-2] == length) {
+    last_lengths_.back() += item_count;
+    return;
+  }
+  if (last_lengths_.size() == kBlockLength) lengths_.append(std::exchange(last_lengths_, {}));
+  last_lengths_.insert(last_lengths_.end(), {length, item_count});
+}
+
+template <typename T>
+void IndexedDatasetBuilder::write_for_each_item(const auto& value_for) {
+  std::vector<T> values(std::min<std::int64_t>(item_count_, 1 << 16));
+  std::int64_t filled = 0;
+  const auto flush = [&] {
+    index_.write({reinterpret_cast<const char*>(values.data()), filled * sizeof(T)});
+    filled = 0;
+  };
+  for (Spool::Reader runs = lengths_.read(); !runs.at_end();) {
+    const std::span<const std::int64_t> block = runs.next_block();
+    for (std::size_t i = 0; i < block.size(); i += 2) {
+      const std::int64_t length = block[i];
+      for (std::int64_t left = block[i + 1]; left > 0;) {
+        if (filled == count_of(values)) flush();
+        const std::int64_t count = std::min(left, count_of(values) - filled);
+        std::generate_n(&values[filled], count, [&] { return static_cast<T>(value_for(length)); });
+        filled += count;
+        left -= count;
+      }
+    }
+  }
+  if (filled > 0) flush();
 }
 
 void IndexedDatasetBuilder::finalize() {
@@ -90,29 +120,17 @@ void IndexedDatasetBuilder::finalize() {
   end_document();
   lengths_.append(last_lengths_);
   bytes_ = kIndexMagic;
-  const auto put = [&](IntegerType type, std::span<const std::int64_t> values) {
-    constexpr std::size_t kWrittenBytes = std::size_t{1} << 16U;
-    append_packed(type, values, bytes_);
-    if (bytes_.size() < kWrittenBytes) return;
-    index_.write(bytes_);
-    bytes_.clear();
-  };
-  put(IntegerType::I64, std::array{kIndexVersion});
-  put(IntegerType::U8, std::array{static_cast<std::int64_t>(type_)});
-  put(IntegerType::I64, std::array{item_count_, count_of(documents_)});
-  for (Spool::Reader lengths = lengths_.read(); !lengths.at_end();) {
-    put(IntegerType::I32, lengths.next_block());
-  }
+  append_packed(IntegerType::I64, std::array{kIndexVersion}, bytes_);
+  append_packed(IntegerType::U8, std::array{static_cast<std::int64_t>(type_)}, bytes_);
+  append_packed(IntegerType::I64, std::array{item_count_, count_of(documents_)}, bytes_);
+  index_.write(bytes_);
+  write_for_each_item<std::int32_t>([](std::int64_t length) { return length; });
   const std::int64_t width = bytes_of(type_);
   std::int64_t offset = 0;
-  std::vector<std::int64_t> offsets;
-  for (Spool::Reader lengths = lengths_.read(); !lengths.at_end();) {
-    const std::span<const std::int64_t> block = lengths.next_block();
-    offsets.assign(block.begin(), block.end());
-    for (std::int64_t& entry : offsets) offset += width * std::exchange(entry, offset);
-    put(IntegerType::I64, offsets);
-  }
-  put(IntegerType::I64, documents_);
+  write_for_each_item<std::int64_t>(
+      [&](std::int64_t length) { return std::exchange(offset, offset + width * length); });
+  bytes_.clear();
+  append_packed(IntegerType::I64, documents_, bytes_);
   index_.write(bytes_);
   data_.sync();
   index_.sync();

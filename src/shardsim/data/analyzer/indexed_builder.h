@@ -31,18 +31,22 @@ class IndexedDatasetBuilder {
   /// long as they add up in the end.
   void add_elements(std::span<const std::int64_t> elements);
   void add_lengths(std::span<const std::int64_t> lengths);
-  void add_length(std::int64_t length) { add_lengths({&length, 1}); }
+  void add_length(std::int64_t length, std::int64_t item_count = 1);
 
   /// Ends the document, writes the index and syncs both files. Call it once.
   void finalize();
   void end_document() { documents_.push_back(item_count_); }
 
  private:
+  /// Writes to the index what `value_for` makes of each item's length, in their order.
+  template <typename T>
+  void write_for_each_item(const auto& value_for);
+
   std::string prefix_;
   IntegerType type_;
   FileWriter& data_;
   FileWriter& index_;
-  Spool lengths_;
+  Spool lengths_;  ///< Pairs of a length and how many items in a row have it.
   std::vector<std::int64_t> last_lengths_;  ///< Too few yet for a block of the spool.
   std::vector<std::int64_t> documents_ = {0};
   std::int64_t item_count_ = 0;

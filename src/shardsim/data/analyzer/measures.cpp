@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
+#include <utility>
 
 #include "shardsim/core/error.h"
 #include "shardsim/core/text.h"
@@ -12,40 +14,102 @@
 namespace shardsim::analysis {
 namespace {
 
-/// Adds blocks of samples to tallies.
+/// Common ids come early, and so get small numbers. Each is stored as its low 16 bits, and the few
+/// that have more are listed again. If they are not few, all ids are stored whole.
+struct LargeId {
+  std::uint32_t place = 0;
+  std::uint32_t id = 0;
+};
+
+/// Comes before a column's lists in `Measurements::indexed_bags`: the indices of a new dictionary's
+/// ids, the bags' ends, the ids, and the large ids.
+struct StoredColumn {
+  std::int64_t sample_count = 0;
+  std::int64_t dictionary_size = 0;
+  std::int64_t end_count = 0;  ///< Most columns have one id in every bag, and need none.
+  std::int64_t id_count = 0;
+  std::int64_t large_count = 0;
+  std::int64_t is_coded = 0;  ///< The ids are places in the last dictionary, and else indices.
+
+  [[nodiscard]] bool has_whole_ids() const { return 4 * large_count > id_count; }
+};
+
+template <typename T>
+void store(std::span<T> values, Spool& spool) {
+  spool.append_bytes({reinterpret_cast<const char*>(values.data()), values.size_bytes()});
+}
+
+/// `room` never shrinks, since growing again would fill it with zeros.
+template <typename T>
+std::span<T> room_for(std::int64_t count, std::vector<T>& room) {
+  if (count_of(room) < count) room.resize(count);
+  return std::span(room).first(count);
+}
+
+template <typename T>
+std::span<const T> load(Spool::Reader& spool, std::int64_t count, std::vector<T>& values) {
+  spool.read_bytes({reinterpret_cast<char*>(room_for(count, values).data()), count * sizeof(T)});
+  return room_for(count, values);
+}
+
+void copy_low_bits(std::span<const std::uint32_t> ids, std::span<std::uint16_t> low) {
+  // Groups of a fixed length are vectorised.
+  constexpr std::size_t kGroup = 32;
+  std::size_t done = 0;
+  for (; done + kGroup <= ids.size(); done += kGroup) {
+    for (std::size_t i = 0; i < kGroup; ++i) low[done + i] = ids[done + i];
+  }
+  for (; done < ids.size(); ++done) low[done] = ids[done];
+}
+
+/// Adds blocks of samples to tallies, which are whole after `finish`.
 class BlockCounter {
  public:
   /// `indexed_bags` may be null.
   BlockCounter(const Job& job, std::vector<FeatureTally>& tallies, Spool* indexed_bags)
-      : job_(job), tallies_(tallies), indexed_bags_(indexed_bags) {}
+      : job_(job), tallies_(tallies), dictionaries_(tallies.size()), indexed_bags_(indexed_bags) {}
 
   /// Returns each sample's number of ids.
   std::span<const std::int64_t> add(std::int64_t size, const std::vector<Column>& columns) {
     require_size("columns of a block", count_of(columns), count_of(tallies_));
-    lengths_.assign(size, 0);
+    lengths_.assign(size, std::ranges::count(columns, true, &Column::has_one_id_each));
     for (std::size_t feature = 0; feature < columns.size(); ++feature) {
       const Column& column = columns[feature];
       const std::int64_t longest = add_lengths(column);
       FeatureTally& tally = tallies_[feature];
-      tally.id_count += count_of(column.ids);
+      tally.id_count += column.offsets.back();
       tally.longest_bag = std::max(tally.longest_bag, longest);
       if (!job_.wants(Metric::IdFrequency) && !job_.wants(Metric::IdRarity)) continue;
-      tally.frequencies.count(counted_ids(column.ids), indices_);
-      if (indexed_bags_ == nullptr) continue;
-      // Most columns have one id in every bag, and need no offsets.
-      const bool is_scalar = longest == 1 && count_of(column.ids) == size;
-      indexed_bags_->append(column.offsets.first(is_scalar ? 0 : size + 1));
-      indexed_bags_->append(indices_);
+      bool is_new = false;
+      if (column.dictionary) {
+        is_new = count_codes(column, feature);
+      } else {
+        tally.frequencies.count(counted_ids(column.ids), indices_);
+      }
+      if (indexed_bags_ != nullptr) store_bags(column, feature, longest, is_new);
     }
     return lengths_;
   }
 
+  void finish() {
+    for (std::size_t feature = 0; feature < tallies_.size(); ++feature) add_code_counts(feature);
+  }
+
  private:
+  /// A feature's latest dictionary. Its indices and counts are by code.
+  struct Dictionary {
+    std::shared_ptr<const std::vector<std::int64_t>> ids;
+    std::vector<std::uint32_t> indices;
+    std::vector<std::uint8_t> counts;  ///< Not yet in the tally. As bytes they stay in the cache.
+  };
+
   /// Returns the longest.
   std::int64_t add_lengths(const Column& column) {
     require_size("offsets of a column", count_of(column.offsets), count_of(lengths_) + 1);
     require_size("ids before a column's first bag", column.offsets.front(), 0);
-    require_size("ids of a column", count_of(column.ids), column.offsets.back());
+    require_size("ids of a column", count_of(column.ids) + count_of(column.codes),
+                 column.offsets.back());
+    if (column.has_one_id_each) return 1;
     std::int64_t longest = 0;
     for (std::size_t i = 0; i < lengths_.size(); ++i) {
       const std::int64_t length = column.offsets[i + 1] - column.offsets[i];
@@ -63,12 +127,73 @@ class BlockCounter {
     return rows_;
   }
 
+  /// Returns whether the dictionary is new.
+  bool count_codes(const Column& column, std::size_t feature) {
+    Dictionary& own = dictionaries_[feature];
+    IdCounts& frequencies = tallies_[feature].frequencies;
+    const bool is_new = own.ids != column.dictionary;
+    if (is_new) {
+      add_code_counts(feature);
+      own.ids = column.dictionary;
+      frequencies.index(counted_ids(*own.ids), own.indices);
+      own.counts.assign(own.indices.size(), 0);
+    }
+    const std::span<std::uint8_t> counts = own.counts;
+    for (const std::uint32_t code : column.codes) {
+      if (++counts[code] == 0) frequencies.add_by_index(own.indices[code], UINT8_MAX + 1);
+    }
+    return is_new;
+  }
+
+  void add_code_counts(std::size_t feature) {
+    const Dictionary& own = dictionaries_[feature];
+    for (std::size_t code = 0; code < own.counts.size(); ++code)
+      tallies_[feature].frequencies.add_by_index(own.indices[code], own.counts[code]);
+  }
+
+  void store_bags(const Column& column, std::size_t feature, std::int64_t longest, bool is_new) {
+    const std::span<const std::uint32_t> ids = column.dictionary ? column.codes : indices_;
+    const std::span<const std::uint32_t> dictionary = dictionaries_[feature].indices;
+    SHARDSIM_ASSERT(ids.size() <= UINT32_MAX);
+    const std::span<std::uint16_t> small = room_for(count_of(ids), small_ids_);
+    copy_low_bits(ids, small);
+    const std::span<LargeId> large = room_for(count_of(ids), large_ids_);
+    std::int64_t large_count = 0;
+    if (!column.dictionary || dictionary.size() > UINT16_MAX) {
+      // Each is written and few are kept, because a branch would mispredict.
+      for (std::uint32_t place = 0; place < ids.size(); ++place) {
+        large[large_count].place = place;
+        large_count += ids[place] > UINT16_MAX ? 1 : 0;
+      }
+    }
+    for (LargeId& each : large.first(large_count)) each.id = ids[each.place];
+    const bool has_one_id_each = longest == 1 && ids.size() == lengths_.size();
+    const auto ends = column.offsets.last(has_one_id_each ? 0 : lengths_.size());
+    ends_.assign(ends.begin(), ends.end());
+    const StoredColumn stored{.sample_count = count_of(lengths_),
+                              .dictionary_size = is_new ? count_of(dictionary) : 0,
+                              .end_count = count_of(ends),
+                              .id_count = count_of(ids),
+                              .large_count = large_count,
+                              .is_coded = column.dictionary ? 1 : 0};
+    store(std::span(&stored, 1), *indexed_bags_);
+    store(dictionary.first(stored.dictionary_size), *indexed_bags_);
+    store(std::span(ends_), *indexed_bags_);
+    if (stored.has_whole_ids()) return store(ids, *indexed_bags_);
+    store(small, *indexed_bags_);
+    store(large.first(large_count), *indexed_bags_);
+  }
+
   const Job& job_;
   std::vector<FeatureTally>& tallies_;
+  std::vector<Dictionary> dictionaries_;
   Spool* indexed_bags_;
   std::vector<std::int64_t> lengths_;
   std::vector<std::int64_t> rows_;
-  std::vector<std::int64_t> indices_;
+  std::vector<std::uint32_t> indices_;
+  std::vector<std::uint32_t> ends_;
+  std::vector<std::uint16_t> small_ids_;
+  std::vector<LargeId> large_ids_;
 };
 
 // Each id is rounded on its own, so that the order of a bag cannot change the sum. None exceeds
@@ -77,10 +202,73 @@ std::vector<std::int16_t> rarities_of(const FeatureTally& tally) {
   std::vector<std::int16_t> rarities;
   rarities.reserve(tally.frequencies.size());
   for (const IdCount& entry : tally.frequencies.by_index()) {
-    const double ratio = static_cast<double>(tally.id_count) / static_cast<double>(entry.count);
+    // A dictionary may list an id that no sample has.
+    const double ratio = static_cast<double>(std::max<std::int64_t>(tally.id_count, 1)) /
+                         static_cast<double>(std::max<std::int64_t>(entry.count, 1));
     rarities.push_back(static_cast<std::int16_t>(std::llround(100 * std::log2(ratio))));
   }
   return rarities;
+}
+
+/// Reads one feature's columns back from `Measurements::indexed_bags`.
+class RarityAdder {
+ public:
+  /// What the features take turns to use.
+  struct Buffers {
+    std::vector<StoredColumn> stored;
+    std::vector<std::uint32_t> indices;
+    std::vector<std::uint32_t> ends;
+    std::vector<std::uint16_t> small_ids;
+    std::vector<LargeId> large_ids;
+    std::vector<std::int16_t> rarities;
+    std::vector<std::int64_t> running;
+  };
+
+  explicit RarityAdder(const FeatureTally& whole) : by_index_(rarities_of(whole)) {}
+
+  void add_next(Spool::Reader& bags, Buffers& buffers, std::vector<std::int64_t>& sums) {
+    const StoredColumn stored = load(bags, 1, buffers.stored).front();
+    sums.resize(stored.sample_count);
+    if (stored.dictionary_size > 0) by_code_.clear();
+    for (const std::uint32_t index : load(bags, stored.dictionary_size, buffers.indices))
+      by_code_.push_back(by_index_[index]);
+    const std::span<const std::int16_t> by_id = stored.is_coded != 0 ? by_code_ : by_index_;
+    const auto ends = load(bags, stored.end_count, buffers.ends);
+    const std::span<std::int16_t> rarities = room_for(stored.id_count, buffers.rarities);
+    const auto rarity_of = [by_id](std::uint32_t id) { return by_id[id]; };
+    if (stored.has_whole_ids()) {
+      std::ranges::transform(load(bags, stored.id_count, buffers.indices), rarities.begin(),
+                             rarity_of);
+    } else {
+      std::ranges::transform(load(bags, stored.id_count, buffers.small_ids), rarities.begin(),
+                             rarity_of);
+      for (const LargeId& large : load(bags, stored.large_count, buffers.large_ids))
+        rarities[large.place] = rarity_of(large.id);
+    }
+    if (ends.empty()) {
+      for (std::size_t i = 0; i < rarities.size(); ++i) sums[i] += rarities[i];
+      return;
+    }
+    // Differences of a running sum, because a loop for each bag would mispredict its end.
+    const std::span<std::int64_t> running = room_for(stored.id_count + 1, buffers.running);
+    std::int64_t sum = 0;
+    for (std::size_t i = 0; i < rarities.size(); ++i) running[i + 1] = sum += rarities[i];
+    std::int64_t before = 0;
+    for (std::size_t i = 0; i < ends.size(); ++i) {
+      sums[i] += running[ends[i]] - before;
+      before = running[ends[i]];
+    }
+  }
+
+ private:
+  std::vector<std::int16_t> by_index_;
+  std::vector<std::int16_t> by_code_;
+};
+
+// The bags are most of what an analysis writes, and the kernel takes large pieces more cheaply.
+Workspace with_larger_writes(Workspace workspace) {
+  workspace.batch_size *= 8;
+  return workspace;
 }
 
 }  // namespace
@@ -104,14 +292,18 @@ bool Job::wants(Metric metric) const { return std::ranges::find(metrics, metric)
 
 void MetricValues::add(std::span<const std::int64_t> more) {
   values.append(more);
+  // Copies, because the members could be among `more` for all that the compiler knows.
+  auto [low, high] = std::pair(least, most);
   for (const std::int64_t value : more) {
-    least = std::min(least, value);
-    most = std::max(most, value);
+    low = std::min(low, value);
+    high = std::max(high, value);
   }
+  std::tie(least, most) = std::pair(low, high);
 }
 
 Measurements::Measurements(const Job& job)
-    : tallies(job.samples->feature_names().size()), indexed_bags(job.workspace) {
+    : tallies(job.samples->feature_names().size()),
+      indexed_bags(with_larger_writes(job.workspace)) {
   for (const Metric metric : {Metric::Seqlen, Metric::IdRarity}) {
     if (job.wants(metric)) metrics.push_back({metric, Spool(job.workspace)});
   }
@@ -171,6 +363,7 @@ Measurements measure_share(const Job& job, Range share) {
     own.sample_count += size;
     if (job.on_progress) job.on_progress("reading", own.sample_count);
   });
+  counter.finish();
   if (!job.samples->is_split_by_file()) {
     require_size("samples read of a share", own.sample_count, share.size());
   }
@@ -187,33 +380,16 @@ void tally_share(const Job& job, Range share, std::vector<FeatureTally>& tallies
     reached += size;
     if (job.on_progress) job.on_progress("counting ids", reached);
   });
+  counter.finish();
 }
 
 void measure_rarity(const Job& job, const std::vector<FeatureTally>& whole, Measurements& own) {
-  std::vector<std::vector<std::int16_t>> by_feature(whole.size());
-  std::ranges::transform(whole, by_feature.begin(), rarities_of);
+  std::vector<RarityAdder> features(whole.begin(), whole.end());
+  RarityAdder::Buffers buffers;
   std::vector<std::int64_t> sums;
-  std::vector<std::int64_t> offsets;
-  std::vector<std::int64_t> running;
   std::int64_t reached = 0;
   for (Spool::Reader bags = own.indexed_bags.read(); !bags.at_end(); sums.clear()) {
-    for (const std::vector<std::int16_t>& rarities : by_feature) {
-      const std::span<const std::int64_t> stored_offsets = bags.next_block();
-      offsets.assign(stored_offsets.begin(), stored_offsets.end());
-      const std::span<const std::int64_t> ids = bags.next_block();
-      sums.resize(offsets.empty() ? ids.size() : offsets.size() - 1);
-      if (offsets.empty()) {
-        for (std::size_t i = 0; i < ids.size(); ++i) sums[i] += rarities[ids[i]];
-        continue;
-      }
-      // Differences of a running sum, because a loop for each bag would mispredict its end.
-      running.resize(ids.size() + 1);
-      std::int64_t sum = 0;
-      for (std::size_t i = 0; i < ids.size(); ++i) running[i + 1] = sum += rarities[ids[i]];
-      for (std::size_t i = 0; i < sums.size(); ++i) {
-        sums[i] += running[offsets[i + 1]] - running[offsets[i]];
-      }
-    }
+    for (RarityAdder& feature : features) feature.add_next(bags, buffers, sums);
     own.metrics.back().add(sums);
     reached += count_of(sums);
     if (job.on_progress) job.on_progress("measuring", reached);

@@ -36,7 +36,8 @@ struct Measurements {
   std::string note;  ///< The source's.
   std::vector<FeatureTally> tallies;
   std::vector<MetricValues> metrics;  ///< The job's per-sample ones, in the order of the enum.
-  /// For Metric::IdRarity: the bags, each id as its index among its feature's frequencies.
+  /// For Metric::IdRarity: the bags, each id as its index among its feature's frequencies, or as a
+  /// code for that.
   Spool indexed_bags;
 };
 

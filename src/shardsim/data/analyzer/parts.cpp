@@ -27,7 +27,8 @@ void write_part_values(StagedFiles& staged, const MetricValues& metric, PartMani
                                 IntegerType::I64);
   for (Spool::Reader values = metric.values.read(); !values.at_end();) {
     const std::span<const std::int64_t> batch = values.next_block();
-    builder.add_items(batch, std::vector<std::int64_t>(batch.size(), 1));
+    builder.add_elements(batch);
+    builder.add_length(1, count_of(batch));
     add_to_checksum(batch, part.checksum);
   }
   builder.finalize();

@@ -9,7 +9,8 @@ namespace shardsim::analysis {
 namespace {
 
 void add_each_as_item(IndexedDatasetBuilder& builder, std::span<const std::int64_t> values) {
-  builder.add_items(values, std::vector<std::int64_t>(values.size(), 1));
+  builder.add_elements(values);
+  builder.add_length(1, count_of(values));
 }
 
 /// The place, among `count` sorted values, of the first that `percent` of them do not exceed.
@@ -79,27 +80,32 @@ class PerSampleFiles {
 
   /// The next pairs of a value and its sample, in ascending order.
   void add_by_value(std::span<const std::int64_t> pairs) {
-    const std::int64_t median_place = place_of_percentile(sample_count_, 50);
-    const std::int64_t high_place = place_of_percentile(sample_count_, 99);
+    const std::int64_t count = count_of(pairs) / 2;
     std::vector<std::int64_t> new_values;
-    std::vector<std::int64_t> samples;
-    for (std::size_t i = 0; i < pairs.size(); i += 2, ++sorted_count_) {
-      const std::int64_t value = pairs[i];
-      if (sorted_count_ == 0 || value != latest_value_) {
-        SHARDSIM_ASSERT(sorted_count_ == 0 || value > latest_value_);
-        if (sorted_count_ > 0) index_to_sample_.add_length(latest_value_count_);
+    samples_.resize(count);
+    for (std::int64_t i = 0; i < count;) {
+      const std::int64_t value = pairs[2 * i];
+      if (sorted_count_ + i == 0 || value != latest_value_) {
+        SHARDSIM_ASSERT(sorted_count_ + i == 0 || value > latest_value_);
+        if (sorted_count_ + i > 0) index_to_sample_.add_length(latest_value_count_);
         new_values.push_back(value);
         latest_value_ = value;
         latest_value_count_ = 0;
       }
-      ++latest_value_count_;
-      samples.push_back(pairs[i + 1]);
-      if (sorted_count_ == median_place) profile_.median = value;
-      if (sorted_count_ == high_place) profile_.percentile_99 = value;
+      const std::int64_t first = i;
+      for (; i < count && pairs[2 * i] == value; ++i) samples_[i] = pairs[2 * i + 1];
+      latest_value_count_ += i - first;
     }
+    const auto note_percentile = [&](std::int64_t percent, std::int64_t& value) {
+      const std::int64_t place = place_of_percentile(sample_count_, percent) - sorted_count_;
+      if (0 <= place && place < count) value = pairs[2 * place];
+    };
+    note_percentile(50, profile_.median);
+    note_percentile(99, profile_.percentile_99);
+    sorted_count_ += count;
     profile_.distinct_count += count_of(new_values);
     add_each_as_item(index_to_metric_, new_values);
-    index_to_sample_.add_elements(samples);
+    index_to_sample_.add_elements(samples_);
   }
 
   [[nodiscard]] MetricProfile finalize() {
@@ -143,6 +149,7 @@ class PerSampleFiles {
   IndexedDatasetBuilder sample_to_metric_;
   IndexedDatasetBuilder index_to_metric_;
   IndexedDatasetBuilder index_to_sample_;
+  std::vector<std::int64_t> samples_;
   std::int64_t listed_count_ = 0;
   std::int64_t sorted_count_ = 0;
   std::int64_t latest_value_ = 0;

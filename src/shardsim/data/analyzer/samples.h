@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -17,6 +18,11 @@ struct Column {
   /// Sample i has the ids from offsets[i] to offsets[i + 1]. The first offset is 0.
   std::span<const std::int64_t> offsets;
   std::span<const std::int64_t> ids;
+  bool has_one_id_each = false;  ///< If it is known without a look at the offsets.
+  /// If there is a dictionary, `codes` stands in for `ids`, with each id's place in it. Blocks that
+  /// share one are counted without looking their ids up again.
+  std::shared_ptr<const std::vector<std::int64_t>> dictionary;
+  std::span<const std::uint32_t> codes;
 };
 
 /// Gets a number of samples, and a column of them for each feature.

@@ -9,7 +9,7 @@
 #include "shardsim/embedding/prefetch_step.h"
 #include "shardsim/embedding/sharded/data_parallel_update.h"
 #include "shardsim/embedding/sharded/input_dist.h"
-#include "shardsim/embedding/sharded/vector_exchange.h"
+#include "shardsim/embedding/sharded/output_dist.h"
 #include "shardsim/embedding/table_batch.h"
 
 namespace shardsim {

@@ -2,11 +2,16 @@
 
 #include <cstdint>
 #include <memory>
+#include <string>
 #include <vector>
 
-#include "shardsim/embedding/sharded/rank_model.h"
+#include "shardsim/comm/tensor_collectives.h"
+#include "shardsim/core/config.h"
+#include "shardsim/core/lookup.h"
+#include "shardsim/embedding/parts.h"
 #include "shardsim/embedding/table_shard.h"
 #include "shardsim/kernels/route_kernel.h"
+#include "shardsim/plan/plan.h"
 
 // All seven sharding types run through one scheme. A *piece* is the part of a lookup that one shard
 // serves. Every rank sends each piece's owner its bags, cut down to the ids of that shard; the
@@ -19,6 +24,29 @@
 // within the host first, so that one vector crosses the network instead of one per shard. The shard
 // that does this for a given sender is that sender's *relay*.
 namespace shardsim {
+
+/// The model as one rank sees it: what every phase reads and none changes.
+struct RankModel {
+  std::shared_ptr<const EmbeddingsConfig> config;
+  ShardingPlan plan;
+  std::vector<Lookup> lookups;
+  std::shared_ptr<const std::vector<std::string>> table_names;
+  Parts parts;
+  Rank world_rank = 0;
+  std::vector<Rank> sharding_group;  ///< World ranks.
+  Rank group_rank = 0;
+
+  [[nodiscard]] bool is_data_parallel(std::int32_t table) const {
+    return plan.tables[table].sharding_type == ShardingType::DataParallel;
+  }
+  /// The number by which this rank goes in the table's plan.
+  [[nodiscard]] Rank rank_in(std::int32_t table) const {
+    return is_data_parallel(table) ? world_rank : group_rank;
+  }
+  [[nodiscard]] CollectiveName collective(const char* label, const StepInfo& step) const {
+    return {label, step.step, table_names};
+  }
+};
 
 struct Piece {
   Rank owner = 0;

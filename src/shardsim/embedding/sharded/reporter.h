@@ -6,6 +6,8 @@
 #include "shardsim/core/observer.h"
 #include "shardsim/embedding/position_weights.h"
 #include "shardsim/embedding/sharded/batch_context.h"
+#include "shardsim/embedding/sharded/piece_layout.h"
+#include "shardsim/embedding/table_shard.h"
 
 namespace shardsim {
 
@@ -35,5 +37,9 @@ class Reporter {
 
   Observer* observer_;
 };
+
+/// The global sizes and shard lists of this rank's own plan, beside the sizes of the storage that
+/// it really made.
+[[nodiscard]] LayoutPublished describe_layout(const RankModel& model, const TableShards& held);
 
 }  // namespace shardsim

@@ -6,8 +6,6 @@
 #include <cstring>
 #include <functional>
 
-#include "shardsim/kernels/exchange_work.h"
-
 namespace shardsim {
 namespace {
 

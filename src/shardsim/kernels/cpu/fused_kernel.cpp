@@ -6,7 +6,6 @@
 
 #include "shardsim/device/thread_pool.h"
 #include "shardsim/kernels/cpu/fused_simd.h"
-#include "shardsim/kernels/cpu/fused_tasks.h"
 #include "shardsim/kernels/cpu/lookup_launch.h"
 #include "shardsim/kernels/cpu/occurrences.h"
 #include "shardsim/kernels/row_memory.h"

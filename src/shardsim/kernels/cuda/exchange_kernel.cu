@@ -1,12 +1,297 @@
+#include <algorithm>
+#include <bit>
+#include <cstdint>
+#include <utility>
+#include <vector>
+
 #include "shardsim/kernels/cuda/kernels.cuh"
+#include "shardsim/kernels/cuda/launch.cuh"
 #include "shardsim/kernels/cuda/lookup/quad.cuh"
-#include "shardsim/kernels/cuda/vector_moves.cuh"
-#include "shardsim/kernels/exchange_work.h"
+#include "shardsim/kernels/exchange_kernel.h"
+#include "shardsim/kernels/move_waves.h"
 
 namespace shardsim::SHARDSIM_GPU::vector_moves {
 namespace {
 
+// Each wave of moves is one launch, with a lane for each quad. An index may name a target twice, so
+// indexed targets are sorted first, and the lane of the first of equals takes them all in order.
+// A move that is still tangled with itself is made by one thread. No step of the library has one.
+
 using namespace quads;
+
+constexpr int kQuadsPerLane = 4;
+constexpr int kQuadsPerWarp = kQuadsPerLane * kWarpSize;
+
+struct Places {
+  std::int64_t offset = 0;
+  std::int64_t stride = 0;
+  Span<const std::int64_t> index;
+
+  [[nodiscard]] __device__ std::int64_t position_of(std::int64_t vector) const {
+    return index.empty() ? vector : index.load(vector);
+  }
+  [[nodiscard]] __device__ std::int64_t start_of(std::int64_t vector) const {
+    return offset + stride * position_of(vector);
+  }
+  [[nodiscard]] __device__ bool fits(std::int64_t vector, std::int64_t width,
+                                     std::int64_t size) const {
+    return index.empty() || vector_fits(offset, stride, index.load(vector), width, size);
+  }
+};
+
+struct PlacedMove {
+  std::int64_t count = 0;
+  std::int64_t width = 0;
+  Places from;
+  Places to;
+  Places bags;                       ///< In `lengths`.
+  Span<const std::int32_t> lengths;  ///< Empty unless it divides.
+  std::int64_t max_length = 0;
+  // What the moves before it have of these.
+  std::int64_t first_warp = 0;
+  std::int64_t first_indexed = 0;  ///< Vectors of moves with any index.
+  std::int64_t first_target = 0;   ///< Vectors of moves with an index of targets.
+  std::int64_t first_key = 0;      ///< A target's key is this and its start.
+  float clamp = 0;
+  bool add = false;
+  bool is_tangled = false;
+
+  [[nodiscard]] __device__ __forceinline__ Quad shaped(std::int64_t vector, Quad quad) const {
+    const float limit = clamp;
+    if (limit > 0) quad = each([&](int i) { return std::clamp(quad[i], -limit, limit); });
+    if (lengths.empty()) return quad;
+    const std::int64_t length = lengths.load(bags.position_of(vector));
+    // std::clamp would choose between references to memory, and so need a stack.
+    return quad / static_cast<float>(length < 1 ? 1 : length > max_length ? max_length : length);
+  }
+};
+
+/// After the moves comes an empty one, whose starts are the totals.
+struct MoveLaunch {
+  Span<const float> from;
+  Span<float> to;
+  Span<const PlacedMove> moves;
+  Span<const std::uint64_t> sorted_keys;
+  Span<const std::int64_t> sorted_vectors;
+  Span<std::int32_t> has_overlaps;  ///< By move; empty if no targets were sorted.
+};
+
+__global__ void check_indexes(MoveLaunch in, std::int64_t indexed_count, Span<std::uint64_t> keys,
+                              Span<std::int64_t> vectors, FirstFault fault) {
+  for (const std::int64_t i : thread_items(indexed_count)) {
+    const PlacedMove& move = in_place(in.moves, owner_of(i, in.moves, &PlacedMove::first_indexed));
+    const std::int64_t vector = i - move.first_indexed;
+    if (!move.from.fits(vector, move.width, in.from.size()) ||
+        !move.to.fits(vector, move.width, in.to.size()) ||
+        !move.bags.fits(vector, 1, move.lengths.size())) {
+      fault.report(i);
+    } else if (!move.to.index.empty()) {
+      keys.store(move.first_target + vector, move.first_key + move.to.start_of(vector));
+      vectors.store(move.first_target + vector, vector);
+    }
+  }
+}
+
+__global__ void find_overlaps(MoveLaunch in) {
+  for (const std::int64_t i : thread_items(in.sorted_keys.size())) {
+    const std::int64_t number = owner_of(i, in.moves, &PlacedMove::first_target);
+    const PlacedMove& move = in_place(in.moves, number);
+    if (i == move.first_target) continue;
+    const auto gap = static_cast<std::int64_t>(in.sorted_keys.load(i) - in.sorted_keys.load(i - 1));
+    if (0 < gap && gap < move.width) in.has_overlaps.atomic_or(number, 1);
+  }
+}
+
+__device__ void move_in_turn(const MoveLaunch& in, const PlacedMove& move) {
+  for (std::int64_t vector = 0; vector < move.count; ++vector) {
+    for (std::int64_t column = 0; column < move.width; ++column) {
+      const Quad read{{in.from.load(move.from.start_of(vector) + column)}};
+      const float value = move.shaped(vector, read)[0];
+      const std::int64_t target = move.to.start_of(vector) + column;
+      in.to.store(target, move.add ? in.to.load(target) + value : value);
+    }
+  }
+}
+
+/// One of a move's quads, counted vector by vector. Past the last it has no columns.
+struct MovedQuad {
+  std::int64_t vector;
+  std::int64_t column;
+  int count;
+};
+
+__device__ __forceinline__ MovedQuad quad_at(const PlacedMove& move, std::int64_t quad) {
+  const std::int64_t per_vector = units_covering(move.width, kQuad);
+  const std::int64_t vector = quad / per_vector;
+  const std::int64_t column = (quad - vector * per_vector) * kQuad;
+  return {vector, column, vector < move.count ? columns_within(move.width, column) : 0};
+}
+
+/// `at.vector` counts the targets in sorted order.
+__device__ void move_sorted(const MoveLaunch& in, const PlacedMove& move, MovedQuad at) {
+  const Span<const std::uint64_t> keys = in.sorted_keys.part(move.first_target, move.count);
+  const std::uint64_t key = keys.load(at.vector);
+  if (at.vector > 0 && keys.load(at.vector - 1) == key) return;
+  const std::int64_t target = static_cast<std::int64_t>(key) - move.first_key + at.column;
+  Quad result = move.add ? load_quad(in.to, target, at.count) : Quad{};
+  for (std::int64_t i = at.vector; i < move.count && keys.load(i) == key; ++i) {
+    const std::int64_t vector = in.sorted_vectors.load(move.first_target + i);
+    const Quad value =
+        move.shaped(vector, load_quad(in.from, move.from.start_of(vector) + at.column, at.count));
+    result = move.add ? result + value : value;
+  }
+  store_quad(in.to, target, at.count, result);
+}
+
+/// All the loads come before the first store, so that they are on their way together.
+__device__ __forceinline__ void move_apart(const MoveLaunch& in, const PlacedMove& move,
+                                           std::int64_t first_quad) {
+  MovedQuad at[kQuadsPerLane];
+  Quad values[kQuadsPerLane] = {};
+#pragma unroll
+  for (int i = 0; i < kQuadsPerLane; ++i) {
+    at[i] = quad_at(move, first_quad + std::int64_t{i} * kWarpSize);
+    if (at[i].count == 0) continue;
+    values[i] = load_quad(in.from, move.from.start_of(at[i].vector) + at[i].column, at[i].count);
+  }
+#pragma unroll
+  for (int i = 0; i < kQuadsPerLane; ++i) {
+    if (at[i].count == 0) continue;
+    const std::int64_t target = move.to.start_of(at[i].vector) + at[i].column;
+    const Quad value = move.shaped(at[i].vector, values[i]);
+    store_quad(in.to, target, at[i].count,
+               move.add ? load_quad(in.to, target, at[i].count) + value : value);
+  }
+}
+
+__global__ void __launch_bounds__(Launcher::kBlockThreads) move_wave(MoveLaunch in, Range warps) {
+  for (const std::int64_t i : warp_items(warps.size())) {
+    const std::int64_t number = owner_of(warps.begin + i, in.moves, &PlacedMove::first_warp);
+    const PlacedMove& move = in_place(in.moves, number);
+    const std::int64_t first_quad =
+        (warps.begin + i - move.first_warp) * kQuadsPerWarp + lane_index();
+    const bool is_sorted = !move.to.index.empty();
+    if (move.is_tangled || (is_sorted && in.has_overlaps.load(number) != 0)) {
+      if (first_quad == 0) move_in_turn(in, move);
+    } else if (is_sorted) {
+      for (std::int64_t step = 0; step < kQuadsPerWarp; step += kWarpSize) {
+        const MovedQuad at = quad_at(move, first_quad + step);
+        if (at.count > 0) move_sorted(in, move, at);
+      }
+    } else {
+      move_apart(in, move, first_quad);
+    }
+  }
+}
+
+Places places_of(const VectorPlaces& places) {
+  return {places.offset, places.stride, span_of(places.index)};
+}
+
+/// Moves as their work keeps them, in the order of their waves.
+class LaunchedMoves {
+ public:
+  LaunchedMoves(const Tensor<float>& from, const Tensor<float>& to,
+                const std::vector<VectorMove>& moves, const std::vector<MeanDivision>& divisions)
+      : from_(span_of(from)), to_(span_of(to)), moves_(1) {
+    for (const std::vector<WaveMove>& wave : waves_of(from, to, moves)) {
+      const std::int64_t first_warp = totals().first_warp;
+      for (const WaveMove& member : wave) {
+        add(moves[member.move], divisions.empty() ? nullptr : &divisions[member.move],
+            member.is_tangled);
+      }
+      waves_.push_back({first_warp, totals().first_warp});
+    }
+  }
+
+  void operator()(Launcher& gpu) const {
+    MoveLaunch launch{.from = from_, .to = to_, .moves = gpu.upload(moves_)};
+    if (totals().first_indexed > 0) prepare_indexes(gpu, launch);
+    for (const Range warps : waves_) {
+      gpu.launch("move_wave", move_wave, gpu.grid_for(warps.size(), kWarpSize), launch, warps);
+    }
+  }
+
+ private:
+  [[nodiscard]] const PlacedMove& totals() const { return moves_.back(); }
+
+  void add(const VectorMove& move, const MeanDivision* division, bool is_tangled) {
+    PlacedMove next = totals();
+    PlacedMove& placed = moves_.back();
+    placed.count = move.count;
+    placed.width = move.width;
+    placed.from = places_of(move.from);
+    placed.to = places_of(move.to);
+    placed.clamp = move.clamp;
+    placed.add = move.add;
+    placed.is_tangled = is_tangled;
+    if (division != nullptr) {
+      placed.bags = {0, 1, span_of(division->bag_of_vector)};
+      placed.lengths = span_of(division->lengths);
+      placed.max_length = division->max_length;
+      if (placed.bags.index.empty()) require_within("bags", {0, move.count}, placed.lengths.size());
+    }
+    next.first_warp += units_covering(
+        move.count * units_covering(std::max<std::int64_t>(move.width, 0), kQuad), kQuadsPerWarp);
+    if (!placed.from.index.empty() || !placed.to.index.empty() || !placed.bags.index.empty()) {
+      next.first_indexed += move.count;
+    }
+    if (!placed.to.index.empty()) {
+      next.first_target += move.count;
+      next.first_key += to_.size() + 1;
+    }
+    moves_.push_back(next);
+  }
+
+  void prepare_indexes(Launcher& gpu, MoveLaunch& launch) const {
+    const std::int64_t count = totals().first_target;
+    const auto keys = gpu.scratch<std::uint64_t>(count);
+    const auto vectors = gpu.scratch<std::int64_t>(count);
+    const FirstFault fault = gpu.watch();
+    gpu.launch("check_indexes", check_indexes, gpu.grid_for(totals().first_indexed), launch,
+               totals().first_indexed, keys, vectors, fault);
+    if (const auto bad = gpu.first(fault)) refuse(gpu, *bad);
+    if (count == 0) return;
+
+    const auto sorted_keys = gpu.scratch<std::uint64_t>(count);
+    const auto sorted_vectors = gpu.scratch<std::int64_t>(count);
+    const auto key_bits = std::bit_width(static_cast<std::uint64_t>(totals().first_key));
+    gpu.sort_pairs(keys, sorted_keys, vectors, sorted_vectors, static_cast<int>(key_bits));
+    launch.sorted_keys = sorted_keys;
+    launch.sorted_vectors = sorted_vectors;
+    launch.has_overlaps = gpu.scratch<std::int32_t>(count_of(moves_));
+    gpu.fill_bytes(launch.has_overlaps, 0);
+    gpu.launch("find_overlaps", find_overlaps, gpu.grid_for(count), launch);
+  }
+
+  [[noreturn]] void refuse(Launcher& gpu, std::int64_t indexed) const {
+    const PlacedMove& move =
+        *std::find_if(moves_.rbegin(), moves_.rend(),
+                      [&](const PlacedMove& placed) { return placed.first_indexed <= indexed; });
+    const auto require_fit = [&](const Places& places, std::int64_t width, std::int64_t size) {
+      if (places.index.empty()) return;
+      const std::int64_t position = gpu.read(places.index, indexed - move.first_indexed);
+      require_vector_fits(places.offset, places.stride, position, width, size);
+    };
+    require_fit(move.from, move.width, from_.size());
+    require_fit(move.to, move.width, to_.size());
+    require_fit(move.bags, 1, move.lengths.size());
+    fail_assertion("the host refuses the vector that the GPU refused", __FILE__, __LINE__);
+  }
+
+  Span<const float> from_;
+  Span<float> to_;
+  std::vector<PlacedMove> moves_;
+  std::vector<Range> waves_;  ///< Of warps.
+};
+
+/// Makes the moves as if one after another. `divisions` is empty, or has one for each move, whose
+/// bags then divide what that move reads.
+void enqueue_moves(Stream& stream, Work work, const Tensor<float>& from, const Tensor<float>& to,
+                   const std::vector<VectorMove>& moves,
+                   const std::vector<MeanDivision>& divisions) {
+  enqueue(stream, std::move(work), LaunchedMoves(from, to, moves, divisions));
+}
 
 __global__ void fill_floats(Span<float> values, float value) {
   for (const std::int64_t quad : thread_items(units_covering(values.size(), kQuad))) {
@@ -85,6 +370,7 @@ class GpuExchangeKernel final : public ExchangeKernel {
 };
 
 }  // namespace
+
 }  // namespace shardsim::SHARDSIM_GPU::vector_moves
 
 std::shared_ptr<const shardsim::ExchangeKernel> shardsim::SHARDSIM_GPU::make_exchange_kernel() {

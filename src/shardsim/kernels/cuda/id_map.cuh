@@ -5,6 +5,7 @@
 
 #include "shardsim/core/random.h"
 #include "shardsim/kernels/cuda/lasting_array.cuh"
+#include "shardsim/kernels/cuda/launch.cuh"
 
 namespace shardsim::SHARDSIM_GPU {
 
@@ -72,5 +73,11 @@ struct IdMapChange {
 /// Requires maps that `expect` them, and no two changes to one id of one map.
 void change_maps(Launcher& gpu, const std::vector<IdMap>& maps,
                  const std::vector<IdMapChange>& changes);
+
+/// For each of `ids`, the first place in its group that has the same id. `groups` are ascending,
+/// and an id outside them all is its own first. The result is scratch memory.
+[[nodiscard]] Span<const std::int64_t> first_occurrences(Launcher& gpu,
+                                                         Span<const std::int64_t> ids,
+                                                         const std::vector<Range>& groups);
 
 }  // namespace shardsim::SHARDSIM_GPU

@@ -1,7 +1,6 @@
 // A pool's written rows lie in *slots*, in one array that grows, and a hash map has each row's
 // slot. An update first finds the last write to each row, so no two threads ever write one slot.
 
-#include "shardsim/kernels/cuda/first_occurrences.cuh"
 #include "shardsim/kernels/cuda/id_map.cuh"
 #include "shardsim/kernels/cuda/kernels.cuh"
 #include "shardsim/kernels/cuda/ranges.cuh"

@@ -68,10 +68,6 @@ __device__ __forceinline__ T atomic_or(T* at, T value) {
   return static_cast<T>(atomicOr(reinterpret_cast<Bits<T>*>(at), static_cast<Bits<T>>(value)));
 }
 template <typename T>
-__device__ __forceinline__ T atomic_exchange(T* at, T value) {
-  return static_cast<T>(atomicExch(reinterpret_cast<Bits<T>*>(at), static_cast<Bits<T>>(value)));
-}
-template <typename T>
 __device__ __forceinline__ T atomic_compare_exchange(T* at, T expected, T value) {
   return static_cast<T>(atomicCAS(reinterpret_cast<Bits<T>*>(at), static_cast<Bits<T>>(expected),
                                   static_cast<Bits<T>>(value)));
@@ -79,10 +75,6 @@ __device__ __forceinline__ T atomic_compare_exchange(T* at, T expected, T value)
 template <typename T>
 __device__ __forceinline__ T atomic_min(T* at, T value) {
   return atomicMin(reinterpret_cast<Ordered<T>*>(at), static_cast<Ordered<T>>(value));
-}
-template <typename T>
-__device__ __forceinline__ T atomic_max(T* at, T value) {
-  return atomicMax(reinterpret_cast<Ordered<T>*>(at), static_cast<Ordered<T>>(value));
 }
 
 template <typename... Parameters>

@@ -63,14 +63,8 @@ class Span {
   __device__ Value atomic_min(std::int64_t i, Value value) const {
     return backend::atomic_min(integer_at(i), value);
   }
-  __device__ Value atomic_max(std::int64_t i, Value value) const {
-    return backend::atomic_max(integer_at(i), value);
-  }
   __device__ Value atomic_or(std::int64_t i, Value value) const {
     return backend::atomic_or(integer_at(i), value);
-  }
-  __device__ Value atomic_exchange(std::int64_t i, Value value) const {
-    return backend::atomic_exchange(integer_at(i), value);
   }
   __device__ Value atomic_compare_exchange(std::int64_t i, Value expected, Value value) const {
     return backend::atomic_compare_exchange(integer_at(i), expected, value);
@@ -111,9 +105,6 @@ class Shared {
   }
   __device__ T atomic_min(std::int64_t i, T value) {
     return backend::atomic_min(integer_at(i), value);
-  }
-  __device__ T atomic_max(std::int64_t i, T value) {
-    return backend::atomic_max(integer_at(i), value);
   }
 
  private:

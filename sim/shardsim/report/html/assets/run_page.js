@@ -43,6 +43,14 @@ function worldChooser(worlds, first) {
   return [worlds.length > 1 && el('label.chooser', 'The sections below show', choice), body];
 }
 
+function verifiedList(runs) {
+  const lines = [...new Set(runs.flatMap((run) => run.verified ?? []))].map((line) => {
+    const sizes = runs.filter((run) => run.verified.includes(line)).map((run) => run.world_size);
+    return el('p', printableLines(sizes.length < runs.length ? `world sizes ${sizes.join(', ')}: ${line}` : line));
+  });
+  return lines.length > 0 && section({ id: 'verified', title: 'Verified' }, el('div.card', lines));
+}
+
 function runPage(report) {
   const worlds = report.runs.map(worldOf);
   const topics = topicsOf(worlds);
@@ -51,7 +59,7 @@ function runPage(report) {
   const findings = findingSection(topics, worlds);
   return [
     runVerdict(report, worlds, topics, unchecked, warnings), findings, uncheckedList(unchecked),
-    notCoveredList(report.not_covered), warningList(warnings), dataSection(report.data_summary),
+    verifiedList(report.runs), notCoveredList(report.not_covered), warningList(warnings), dataSection(report.data_summary),
     section({ id: 'checks', title: 'Checks', remark: 'By world size.' }, checkGrid(worlds, findings?.reveal)),
     worldChooser(worlds, worlds.find((world) => 'remark' in world)),
   ];

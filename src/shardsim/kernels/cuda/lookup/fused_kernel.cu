@@ -1,13 +1,235 @@
-// The routines of the fused kernel that read rows id by id.
+// The fused kernel: first the routines that sum gradients by row, then those that read rows id by
+// id.
 //
 // A lookup is bound by how many bytes are on their way from memory at once. So a team asks for
 // several rows before it adds the first, and goes on across the ends of its bags while it does.
 
+#include <vector>
+
 #include "shardsim/kernels/cuda/kernels.cuh"
-#include "shardsim/kernels/cuda/lookup/fused_backward.cuh"
+#include "shardsim/kernels/cuda/lookup/fused_optimizers.cuh"
+#include "shardsim/kernels/cuda/lookup/lookup_launch.cuh"
+#include "shardsim/kernels/cuda/lookup/occurrences.cuh"
+#include "shardsim/kernels/stochastic_rounding.h"
 
 namespace shardsim::SHARDSIM_GPU::table_lookup {
 namespace {
+
+// After the sort, one team owns each row: it sums the row's gradients and applies the optimizer, so
+// no float is added atomically and no gradient tensor is written.
+//
+// A hot row would keep one team busy while the rest of the GPU idles. So a row's occurrences are
+// cut into *chunks* of kGpuChunkIds, counted from the row's first, which makes the order of its sum
+// independent of the other rows. A launch beforehand sums every chunk but a row's first, and the
+// owner adds those sums to its own in order. Cut the sorted occurrences into *windows* of the same
+// length: such a chunk starts a whole window or more into its row, so no two start in one window,
+// and the window's number can say both which team sums the chunk and where the sum goes.
+
+struct RowSums {
+  SortedRows sorted;
+  Span<const float> gradients;
+  Span<Quad> chunk_sums;  ///< By window, then by quad.
+  std::int64_t window_count;
+  std::int64_t quads_per_window;
+  Team team;
+
+  template <bool kWhole>
+  [[nodiscard]] __device__ __forceinline__ Quad sum_as(Range summed, int column, int count) const {
+    constexpr int kInFlight = kWhole ? 4 : 2;
+    Quad sum{};
+    for (std::int64_t first = summed.begin; first < summed.end; first += kInFlight) {
+      std::int64_t offsets[kInFlight] = {};
+      float weights[kInFlight];
+      Quad terms[kInFlight] = {};
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        const bool reads = first + i < summed.end;
+        if (reads) offsets[i] = sorted.vector_offsets.load(first + i);
+        weights[i] = reads && !sorted.weights.empty() ? sorted.weights.load(first + i) : 1.0F;
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (first + i >= summed.end) continue;
+        terms[i] = load_as_known<kWhole>(gradients, offsets[i] + column, count);
+      }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) sum = sum + weights[i] * terms[i];
+    }
+    return sum;
+  }
+
+  [[nodiscard]] __device__ __forceinline__ Quad of_chunk(const RowOccurrences& row,
+                                                         std::int64_t first, int column,
+                                                         int count) const {
+    const Range chunk{first, std::min(first + kGpuChunkIds, row.occurrences.end)};
+    return row.has_whole_quads ? sum_as<true>(chunk, column, count)
+                               : sum_as<false>(chunk, column, count);
+  }
+
+  [[nodiscard]] __device__ __forceinline__ std::int64_t place_of(std::int64_t chunk_start,
+                                                                 int column) const {
+    return chunk_start / kGpuChunkIds * quads_per_window + column / kQuad;
+  }
+
+  /// Requires a count above 0.
+  [[nodiscard]] __device__ __forceinline__ Quad of_row(const RowOccurrences& row, int column,
+                                                       int count) const {
+    Quad sum = of_chunk(row, row.occurrences.begin, column, count);
+#pragma unroll 4
+    for (std::int64_t first = row.occurrences.begin + kGpuChunkIds; first < row.occurrences.end;
+         first += kGpuChunkIds) {
+      sum = sum + chunk_sums.load(place_of(first, column));
+    }
+    return sum;
+  }
+};
+
+__global__ void __launch_bounds__(Launcher::kBlockThreads)
+    sum_later_chunks(RowSums sums, Span<const RowAccessor> stores) {
+  for (const std::int64_t window : sums.team.items(sums.window_count)) {
+    const std::int64_t start = window * kGpuChunkIds;
+    const std::int64_t rows_begun = sums.sorted.rows_before.load(start + 1);
+    if (rows_begun == 0) continue;
+    const RowOccurrences row = sums.sorted.row_at(rows_begun - 1);
+    const std::int64_t chunk = units_covering(start - row.occurrences.begin, kGpuChunkIds);
+    const std::int64_t first = row.occurrences.begin + chunk * kGpuChunkIds;
+    if (chunk == 0 || first >= row.occurrences.end) continue;
+    const int width = static_cast<int>(in_place(stores, row.store).width);
+    for (int column = sums.team.first_column(); column < width; column += sums.team.tile_width()) {
+      sums.chunk_sums.store(sums.place_of(first, column),
+                            sums.of_chunk(row, first, column, columns_within(width, column)));
+    }
+  }
+}
+
+/// Starts a row's way into the second-level cache, without holding a register for it.
+template <typename T>
+__device__ __forceinline__ void prefetch_row([[maybe_unused]] Span<T> row,
+                                             [[maybe_unused]] Team team) {
+#ifdef __CUDA_ARCH__
+  for (int column = team.first_column(); column < row.size(); column += team.tile_width()) {
+    asm volatile("prefetch.L2 [%0];" : : "l"(row.data() + column));
+  }
+#endif
+}
+
+template <typename Weight>
+__device__ __forceinline__ Span<Weight> row_of(const RowAccessor& store, std::int64_t slot) {
+  return weights_of<Weight>(store).part(slot * store.width, store.width);
+}
+
+__device__ __forceinline__ void store_fp16(const RowAccessor& store, const StoreStep& step,
+                                           RowSlot place, LaneTile tile, const Quad& weights) {
+  Pack<std::uint16_t, kQuad> halves;
+  if (step.optimizer.stochastic_rounding) {
+    const Random draws = store.rounding_of(step.number, place.row);
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) {
+      halves[i] =
+          to_fp16_stochastically(weights[i], draws.at(store.first_column + tile.column + i));
+    }
+  } else {
+#pragma unroll
+    for (int i = 0; i < kQuad; ++i) halves[i] = narrow_fp16(weights[i]);
+  }
+  store_quad(row_of<std::uint16_t>(store, place.slot), tile.column, tile.count, halves);
+}
+
+// Left to itself, ptxas aims at four blocks to a multiprocessor, and spills to get there.
+__global__ void __launch_bounds__(Launcher::kBlockThreads, 3)
+    update_rows(RowSums sums, Span<const RowAccessor> stores, Span<const StoreStep> steps,
+                Span<Quad> gradient_tiles, Span<Quad> weight_tiles) {
+  __shared__ TeamBoard board;
+  for (const std::int64_t i : sums.team.items(sums.sorted.row_count())) {
+    const RowOccurrences found = sums.sorted.row_at(i);
+    const RowAccessor& store = in_place(stores, found.store);
+    const StoreStep& step = in_place(steps, found.store);
+    const std::int64_t slot = store.slot_of(found.row);
+    store.fp16 ? prefetch_row(row_of<std::uint16_t>(store, slot), sums.team)
+               : prefetch_row(row_of<float>(store, slot), sums.team);
+    prefetch_row(momentum1_of(store, slot), sums.team);
+    prefetch_row(exp_avg_sq_of(store, slot), sums.team);
+
+    FusedRow row{sums.team, &board, static_cast<int>(store.width), LaneVector(gradient_tiles),
+                 LaneVector(weight_tiles)};
+    row.for_tiles([&](LaneTile tile) {
+      const Quad g = tile.count > 0 ? sums.of_row(found, tile.column, tile.count) : Quad{};
+      row.g.set(tile, step.gradient_divisor == 1 ? g : g / step.gradient_divisor);
+    });
+    row.for_tiles([&](LaneTile tile) {
+      row.w.set(tile, store.fp16 ? as_floats(load_quad(row_of<std::uint16_t>(store, slot),
+                                                       tile.column, tile.count))
+                                 : load_quad(row_of<float>(store, slot), tile.column, tile.count));
+    });
+    row.momentum1 = momentum1_of(store, slot);
+    row.exp_avg_sq = exp_avg_sq_of(store, slot);
+    optimizer_step(step, row);
+    row.for_tiles([&](LaneTile tile) {
+      if (tile.count == 0) return;
+      if (store.fp16) return store_fp16(store, step, {found.row, slot}, tile, row.w.at(tile));
+      store_quad(row_of<float>(store, slot), tile.column, tile.count, row.w.at(tile));
+    });
+  }
+}
+
+__global__ void __launch_bounds__(Launcher::kBlockThreads)
+    write_row_sums(RowSums sums, Span<const RowAccessor> stores,
+                   Span<const std::int64_t> first_rows, Span<const GradientList> lists) {
+  for (const std::int64_t i : sums.team.items(sums.sorted.row_count())) {
+    const RowOccurrences row = sums.sorted.row_at(i);
+    const GradientList& list = in_place(lists, row.store);
+    const int width = static_cast<int>(in_place(stores, row.store).width);
+    const std::int64_t place = i - first_rows.load(row.store - sums.sorted.stores.begin);
+    if (sums.team.lane() == 0) list.rows.store(place, row.row);
+    for (int column = sums.team.first_column(); column < width; column += sums.team.tile_width()) {
+      const int count = columns_within(width, column);
+      store_quad(list.vectors, place * width + column, count, sums.of_row(row, column, count));
+    }
+  }
+}
+
+RowSums sum_hot_rows(Launcher& gpu, const CheckedBatch& batch, const SortedRows& sorted,
+                     Span<const float> gradients) {
+  const std::int64_t windows =
+      sorted.id_count() > kGpuChunkIds ? units_covering(sorted.id_count(), kGpuChunkIds) : 0;
+  const std::int64_t quads_per_window = units_covering(sorted.widest, kQuad);
+  const RowSums sums{.sorted = sorted,
+                     .gradients = gradients,
+                     .chunk_sums = gpu.scratch<Quad>(windows * quads_per_window),
+                     .window_count = windows,
+                     .quads_per_window = quads_per_window,
+                     .team = {team_size_for(sorted.widest, ColumnSum::kLeastLanes)}};
+  gpu.launch("sum_later_chunks", sum_later_chunks, gpu.grid_for(windows, sums.team.size), sums,
+             batch.device.stores);
+  return sums;
+}
+
+void fused_update(Launcher& gpu, const CheckedBatch& batch, Span<const float> gradients,
+                  Span<const StoreStep> steps) {
+  if (batch.totals().first_id == 0) return;
+  for (const SortedRows& sorted : sort_rows(gpu, batch, gradients)) {
+    const RowSums sums = sum_hot_rows(gpu, batch, sorted, gradients);
+    const std::int64_t later_tiles =
+        std::max<std::int64_t>(units_covering(sums.quads_per_window, sums.team.size) - 1, 0);
+    const Grid grid = grid_for_rows(gpu, sorted, sums.team.size, later_tiles > 0);
+    const auto gradient_tiles = gpu.scratch<Quad>(later_tiles * grid.blocks * grid.threads);
+    const auto weight_tiles = gpu.scratch<Quad>(gradient_tiles.size());
+    gpu.launch("update_rows", update_rows, grid, sums, batch.device.stores, steps, gradient_tiles,
+               weight_tiles);
+  }
+}
+
+void fused_row_gradients(Launcher& gpu, const CheckedBatch& batch, Span<const float> gradients,
+                         const std::vector<GradientList>& results) {
+  const Span<const GradientList> lists = gpu.upload(results);
+  for (const SortedRows& sorted : sort_rows(gpu, batch, gradients)) {
+    const RowSums sums = sum_hot_rows(gpu, batch, sorted, gradients);
+    const Span<const std::int64_t> first_rows = first_rows_of(gpu, sorted);
+    gpu.launch("write_row_sums", write_row_sums, grid_for_rows(gpu, sorted, sums.team.size, false),
+               sums, batch.device.stores, first_rows, lists);
+    pad_lists(gpu, sorted, first_rows, results, lists);
+  }
+}
 
 /// Collects one quad of each of a team's vectors, from terms that come in the order of their ids.
 class BagSums {
@@ -181,6 +403,7 @@ void fused_weight_gradients(Launcher& gpu, const CheckedBatch& batch, Span<const
 }
 
 }  // namespace
+
 }  // namespace shardsim::SHARDSIM_GPU::table_lookup
 
 std::shared_ptr<const shardsim::LookupKernel> shardsim::SHARDSIM_GPU::make_fused_kernel() {

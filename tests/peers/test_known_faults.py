@@ -49,7 +49,7 @@ class KnownFaults(unittest.TestCase):
             status, result = shardsim_on_torchrec(*run)
             self.assertEqual(status, 1, result)
             self.assertEqual(findings(result)[0]["check"], bug["check"])
-            if bug["kind"] != "wrong-answer":
+            if bug["kind"] not in ("wrong-answer", "hang"):  # Those raise no error to quote.
                 self.assertIn(bug["shows"], findings(result)[0]["message"])
 
         if "workaround" in bug:

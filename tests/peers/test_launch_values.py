@@ -168,10 +168,14 @@ class Parity(LaunchCase):
             self.assertEqual(verdicts, ["pass", verdict, "pass"], values)
         self.assertEqual(self.verdicts("print('done')"), ["unchecked"] * 3)
 
-    def test_nan_on_every_world_is_no_agreement(self):
-        self.assertEqual(self.verdicts("print('loss', float('nan'))"), ["unchecked"] * 3)
-        run = self.passes("print('step', 1, 'loss', float('nan'))", "--parity", world="1,2")
-        self.assertIn("NaN in each world", str(run["not_covered"]))
+    def test_nan_or_overflow_on_every_world_is_no_agreement(self):
+        for value in "float('nan')", "float('inf')", "-float('inf')":
+            for body in "print('step', 1, 'loss', {})", "record('step', 1); record('loss', {})":
+                verdicts = self.verdicts("from shardsim import record\n" + body.format(value))
+                self.assertEqual(verdicts, ["unchecked"] * 3, body.format(value))
+        body = "import shardsim\nshardsim.record('masked', torch.tensor([1, -torch.inf]))"
+        run = self.passes(body, "--parity", world="1,2")
+        self.assertIn("infinite in each world", str(run["not_covered"]))
 
     def test_recorded_values_replace_printed_ones(self):
         body = "import shardsim\nprint(world)\nshardsim.record('w', {})"

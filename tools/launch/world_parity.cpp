@@ -65,9 +65,19 @@ bool are_close(const std::string& a, const std::string& b, double tolerance) {
                         tolerance * kSlackForDecimals);
 }
 
-std::int64_t nan_count(const RecordedValue& value) {
-  return std::ranges::count_if(value.numbers,
-                               [](const std::string& text) { return text.ends_with("nan"); });
+/// Two runs that both end in NaN or overflow have not been shown to agree.
+std::int64_t finite_count(const RecordedValue& value) {
+  return std::ranges::count_if(value.numbers, [](const std::string& text) {
+    return !text.ends_with("nan") && !text.ends_with("inf");
+  });
+}
+
+bool is_partly_lost(const RecordedValue& value) {
+  return finite_count(value) < count_of(value.numbers);
+}
+
+bool is_lost(const RecordedValue& value) {
+  return is_partly_lost(value) && finite_count(value) == 0;
 }
 
 /// By name and rank, in the order in which they were recorded.
@@ -115,8 +125,7 @@ std::optional<sim::Finding> first_departure(const Records& records, const Record
     const std::vector<const RecordedValue*>& expected = first.at(name).begin()->second;
     for (const auto& [rank, values] : by_rank) {
       for (std::size_t i = 0; i < std::min(values.size(), expected.size()); ++i) {
-        // Two runs that both end in NaN have not been shown to agree.
-        compared += count_of(values[i]->numbers) - nan_count(*values[i]);
+        compared += finite_count(*values[i]);
         const std::string how = departure_of(*values[i], *expected[i], there);
         if (how.empty()) continue;
         if (name == kPrinted)
@@ -173,12 +182,21 @@ void check_world_parity(std::span<sim::WorldReport> worlds, std::span<const Reco
       *(std::ranges::find(whole[i]->replay, "--world") + 1) =
           fmt::format("{},{}", whole[0]->result.world_size, result.world_size);
       whole[i]->replay.insert(whole[i]->replay.begin() + 1, "--parity");
+    } else if (const auto lost = std::ranges::find_if(values[i], is_lost);
+               lost != values[i].end() && whole.size() > 1) {
+      check.reason = "a value is NaN or infinite in each world";
+      result.verdict.unchecked.push_back(
+          {"--parity", fmt::format("{}, which shows no agreement: {}. Keep it finite, or give only "
+                                   "the values that matter to shardsim.record.",
+                                   check.reason, has_records ? lost->name : lost->place.text)});
     } else if (check.compared > 0) {
       check.status = sim::CheckStatus::Pass;
-      if (std::ranges::any_of(values[i], nan_count))
-        result.verdict.not_covered.push_back({"--parity", "the values that are NaN in each world"});
+      if (std::ranges::any_of(values[i], is_partly_lost)) {
+        result.verdict.not_covered.push_back(
+            {"--parity", "the elements that are NaN or infinite in each world"});
+      }
     } else {
-      check.reason = whole.size() > 1 ? "the script recorded and printed no number, or only NaN"
+      check.reason = whole.size() > 1 ? "the script recorded and printed no number"
                                       : "no other world size ran to its end";
       result.verdict.unchecked.push_back(
           {"--parity",

@@ -195,7 +195,7 @@ class PeerJudge {
     }
     if (rule.is_cpu_only && peer_.on_gpu) {
       return leave_unchecked(
-          "this goes wrong in FBGEMM's CPU code. A GPU runs other code, which was never tried.",
+          "this goes wrong on the CPU. A GPU runs other code, which was never tried.",
           "To find out, run --target torchrec on a machine with GPUs.");
     }
     const bool others_are_open = std::ranges::any_of(

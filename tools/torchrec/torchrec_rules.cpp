@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <map>
+#include <set>
 
 #include "shardsim/core/lookup.h"
 #include "shardsim/core/traits.h"
@@ -130,6 +131,16 @@ bool has_two_widths_on_a_rank(Ruled t) {
   return std::ranges::any_of(t.plan.shards, [&](const Shard& shard) {
     return widths.emplace(shard.rank, shard.columns.size()).first->second != shard.columns.size();
   });
+}
+
+/// Whether some rank holds no shard of any table of the collection.
+bool leaves_a_rank_idle(Ruled t) {
+  std::set<Rank> holders;
+  for (const TypedTable& each : t.collection().tables) {
+    const TablePlan& plan = each.index == t.index ? t.plan : t.all.plan.tables[each.index];
+    for (const Shard& shard : plan.shards) holders.insert(shard.rank);
+  }
+  return count_of(holders) < t.all.plan.group.size;
 }
 
 bool has_dot(const std::string& name) { return name.find('.') != std::string::npos; }
@@ -329,6 +340,19 @@ constexpr PeerRule kTorchRecRules[] = {
      .reason = "on the CPU, a fused kernel can fail on a shard without rows.",
      .advice = "shard a table this small table_wise.",
      .holds = [](Ruled t) { return !t.is_dense() && t.lacks_rows(); },
+     .is_cpu_only = true},
+    {.id = "position-weights-idle-rank",
+     .effect = Effect::Fails,
+     .reason = "on the CPU, uneven or variable batches over row shards need the synchronous "
+               "collectives, under which position weights can hang a rank that holds no table.",
+     .advice = "pad the batches, or give every rank a shard of the collection.",
+     .holds =
+         [](Ruled t) {
+           return t.config.feature_processor && splits_rows(t.plan.sharding_type) &&
+                  leaves_a_rank_idle(t);
+         },
+     .step_by_sizes =
+         [](Ruled t) { return t.job.batches.is_variable ? FirstStep(0) : t.job.batches.uneven; },
      .is_cpu_only = true},
     {"mpzch-uneven-buckets", Effect::Fails, "the ranks cannot share MPZCH's buckets equally.",
      "make total_num_buckets a multiple of the number of ranks.",

@@ -33,7 +33,7 @@ struct PeerRule {
   FirstStep (*step_by_ids)(const JobTable&) = nullptr;
   /// In place of those above. One copy of the pool is cut over `rank_count` ranks.
   bool (*holds_for_pool)(const PoolConfig&, std::int32_t rank_count) = nullptr;
-  bool is_cpu_only = false;    ///< The fault is in FBGEMM's CPU code.
+  bool is_cpu_only = false;    ///< A job on GPUs does not run the faulty code.
   bool spares_target = false;  ///< shardsim prepares a target's batches, and avoids it.
   bool is_about_job = false;   ///< It is reported once, and names no table.
 };

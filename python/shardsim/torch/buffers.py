@@ -19,6 +19,11 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def is_a(value: object, name: str) -> bool:
+    """By the class's name, so that its module need not be imported."""
+    return any(kind.__name__ == name for kind in type(value).__mro__)
+
+
 def tensors_in(value: object) -> Iterator[Tensor]:
     if isinstance(value, torch.Tensor):
         yield value

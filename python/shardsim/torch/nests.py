@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from shardsim.torch import buffers
-from shardsim.torch.buffers import Tensor
+from shardsim.torch.buffers import Tensor, is_a
 from shardsim.torch.coverage import NotComparable
 
 Leaves = dict[str, Tensor]  # By a path, such as "[0]['clicks'].values".
@@ -33,10 +33,6 @@ class Opaque:
     kind: str
 
 
-def _is_a(value: object, name: str) -> bool:
-    return any(kind.__name__ == name for kind in type(value).__mro__)
-
-
 def _rebuilt(value: Any, part: Callable[[str, Any], Any]) -> Any:
     """The container with `part(step, item)` for each item, where `step` extends a path."""
     if isinstance(value, dict):
@@ -44,10 +40,10 @@ def _rebuilt(value: Any, part: Callable[[str, Any], Any]) -> Any:
     if isinstance(value, list | tuple):
         items = [part(f"[{index}]", each) for index, each in enumerate(value)]
         return getattr(value, "_make", list if isinstance(value, list) else tuple)(items)
-    if _is_a(value, "KeyedTensor"):
+    if is_a(value, "KeyedTensor"):
         values = part("", value.values())
         return type(value)([*value.keys()], [*value.length_per_key()], values, value.key_dim())
-    if _is_a(value, "JaggedTensor") or _is_a(value, "KeyedJaggedTensor"):
+    if is_a(value, "JaggedTensor") or is_a(value, "KeyedJaggedTensor"):
         steps = {name: name.replace("_", ".") for name in ("_values", "_weights")}
         result = copy.copy(value)
         vars(result).update(
@@ -75,9 +71,9 @@ def record(
             on_tensor(path, value)
         with buffers.unobserved():
             return value.detach().clone()
-    if not _is_a(value, "Awaitable"):
+    if not is_a(value, "Awaitable"):
         return _rebuilt(value, lambda step, each: record(each, on_tensor, path + step))
-    awaited = Awaited(_is_a(value, "LazyAwaitable"))
+    awaited = Awaited(is_a(value, "LazyAwaitable"))
 
     def fill(result: Any) -> Any:
         if not awaited.has_come:
@@ -107,7 +103,7 @@ def restored(value: Any, convert: Convert, orders: Iterable[list[str]] = (), pat
         kind = _lazy_class() if value.is_lazy else sys.modules["torchrec.distributed.types"].NoWait
         return kind(restored(value.value, convert, orders, path))
     value = _rebuilt(value, lambda step, each: restored(each, convert, orders, path + step))
-    keys = [*value.keys()] if isinstance(value, dict) or _is_a(value, "KeyedTensor") else []
+    keys = [*value.keys()] if isinstance(value, dict) or is_a(value, "KeyedTensor") else []
     for order in orders:
         if set(order) == set(keys) and order != keys:
             if isinstance(value, dict):
@@ -123,10 +119,10 @@ def _parts(value: Any, path: str = "") -> Iterator[tuple[str, Any]]:
     inner: list[tuple[str, Any]] = []
     if isinstance(value, Awaited):
         inner = [("", value.value)]
-    elif _is_a(value, "Awaitable"):
+    elif is_a(value, "Awaitable"):
         inner = [("", value.wait())]
     elif not isinstance(value, Opaque):
-        is_keyed = _is_a(value, "KeyedTensor") or _is_a(value, "KeyedJaggedTensor")
+        is_keyed = is_a(value, "KeyedTensor") or is_a(value, "KeyedJaggedTensor")
         _rebuilt(value.to_dict() if is_keyed else value, lambda *each: inner.append(each))
     for step, each in inner:
         yield from _parts(each, path + step)
@@ -147,7 +143,7 @@ def gaps_in(value: Any) -> list[str]:
 
 
 def has_variable_batch(value: Any) -> bool:
-    batches = (part for _, part in _parts(value) if _is_a(part, "KeyedJaggedTensor"))
+    batches = (part for _, part in _parts(value) if is_a(part, "KeyedJaggedTensor"))
     return any(each.variable_stride_per_key() for each in batches)
 
 
@@ -158,6 +154,4 @@ def is_reordered(value: Any, orders: Iterable[list[str]]) -> bool:
 
 def orders_in(value: Any) -> list[list[str]]:
     parts = (part for _, part in _parts(value))
-    return [
-        [*each.keys()] for each in parts if isinstance(each, dict) or _is_a(each, "KeyedTensor")
-    ]
+    return [[*each.keys()] for each in parts if isinstance(each, dict) or is_a(each, "KeyedTensor")]

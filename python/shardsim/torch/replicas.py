@@ -19,7 +19,7 @@ from torch.optim import optimizer as optimizers
 
 from shardsim.protocol import Json
 from shardsim.torch import buffers, frames, link, untrained
-from shardsim.torch.buffers import Tensor
+from shardsim.torch.buffers import Tensor, is_a
 from shardsim.torch.patches import Original, around, when_imported
 
 _DDP_REMEDY = (
@@ -53,10 +53,6 @@ def _next_in(group: Any, event: str) -> str:
     """Counted from the group's latest collective, which DDP's join keeps in step for all."""
     key = group.identity["key"]
     return _next(f"{event} {key} {link.process.positions[key]}")
-
-
-def _is_a(value: object, name: str) -> bool:
-    return any(kind.__name__ == name for kind in type(value).__mro__)
 
 
 def _summary(tensor: Tensor) -> str:
@@ -126,11 +122,11 @@ def _claim_dtensors(occasion: str, tensors: Mapping[str, Any], checks_replicas: 
 def claim_sizes(occasion: str, state: Mapping[str, Any], group: Any, checks_replicas: bool) -> None:
     """Of the sharded tensors in a state dict. `group` has every rank that calls this."""
     occasion = _next_in(group, occasion)
-    dtensors = {name: value for name, value in state.items() if _is_a(value, "DTensor")}
+    dtensors = {name: value for name, value in state.items() if is_a(value, "DTensor")}
     _claim_dtensors(occasion, dtensors, checks_replicas)
     layouts: dict[tuple[int, ...], Json] = {}
     for name, value in state.items():
-        if _is_a(value, "ShardedTensor") and hasattr(value._process_group, "identity"):
+        if is_a(value, "ShardedTensor") and hasattr(value._process_group, "identity"):
             _require_tiling(name, value)
             shards = [(s.shard_offsets, s.shard_sizes) for s in value.metadata().shards_metadata]
             text = f"the global size {list(value.size())}, in the shards {sorted(shards)}"
@@ -167,9 +163,7 @@ def _save(original: Original, *args: Any, **kwargs: Any) -> Any:
         state = {f'"{key}" in the checkpoint': value for key, value in flat.items()}
         claim_sizes("save", state, group, checks_replicas=True)
         plain = {
-            k: v
-            for k, v in state.items()
-            if not _is_a(v, "ShardedTensor") and buffers.has_values(v)
+            k: v for k, v in state.items() if not is_a(v, "ShardedTensor") and buffers.has_values(v)
         }
         own = buffers.storages_of(
             b for m in list(_modules_with_buffers.values()) for b in m._buffers.values()
@@ -275,7 +269,7 @@ def _after_step(optimizer: Any, args: object, kwargs: object) -> None:
     replicated = {
         f"parameter {number} of {type(optimizer).__name__}, after its step": each
         for number, each in enumerate(parameters)
-        if _is_a(each, "DTensor") and any(place.is_replicate() for place in each.placements)
+        if is_a(each, "DTensor") and any(place.is_replicate() for place in each.placements)
     }
     if replicated:
         _claim_dtensors(_next(f"step {frames.here()['text']}"), replicated, checks_replicas=True)

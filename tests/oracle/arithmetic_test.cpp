@@ -172,6 +172,22 @@ TEST(Optimizer, the_adam_family_matches_worked_examples) {
   expect_step(config, {0, 0}, {3, 4, 0, 0, 0, 0}, {2.25, 3, 0, 0, 0, 0});
 }
 
+TEST(Optimizer, adam_by_reciprocal_allows_one_more_rounding) {
+  const OptimizerConfig config{
+      .type = OptimizerType::Adam, .learning_rate = 1, .eps = 0, .beta1 = 0, .beta2 = 0};
+  const auto weight_after = [&](Differences differences) {
+    std::vector<Interval> row(3);
+    OptimizerStep(config, 1, nullptr, differences).apply(std::vector<Interval>{41.0F}, row);
+    return row[0];
+  };
+  // 41 times its rounded reciprocal is the float below 1.
+  constexpr double kProduct = 1 - 0x1p-24;
+  EXPECT_FALSE(weight_after({}).contains(-kProduct));
+  Differences differences;
+  differences.add(Difference::AdamByReciprocal);
+  EXPECT_TRUE(weight_after(differences).contains(-kProduct));
+}
+
 TEST(Optimizer, lars_matches_worked_examples) {
   const OptimizerConfig config{.type = OptimizerType::Lars, .momentum = 0.5F, .eta = 0.5F};
   expect_step(config, {6, 8}, {3, 4, 2, 0}, {1.25, 3, 1.75, 1});

@@ -153,6 +153,12 @@ class RightTargets(TargetTest):
             self.assertFalse(run["ok"] or self.passed(run))
 
 
+class EmptyShards(TargetTest):
+    def test_those_at_one_offset_may_be_listed_in_any_order(self):
+        table = "name='t', num_embeddings=1, embedding_dim=1, sharding_type='grid_shard'"
+        self.judge(0, "", f"tables=[{{{table}, ranks=[1, 2, 0]}}]")
+
+
 class Differences(TargetTest):
     def test_each_passes_only_if_it_is_declared(self):
         mean = ["tables.item.pooling=mean", "tables.item.bag_length=[3, 7]"]
@@ -171,10 +177,31 @@ class Differences(TargetTest):
             "eviction_keeps_weights": MCH,
             "eviction_keeps_optimizer_state": MCH,
             "fp16_step_rounded": ["tables.item.data_type=fp16", "arithmetic=float"],
+            "max_norm_rounds_twice": [
+                "tables.item.data_type=fp16",
+                "optimizer={type='rowwise_adagrad', max_norm=0.125, stochastic_rounding=false}",
+                "arithmetic=float",
+            ],
         }.items():
             with self.subTest(name):
                 self.judge(0, f"rich declare {name}", *settings)
                 self.judge(1, f"rich {name}", *settings)
+
+    def test_those_of_adam_and_lamb_pass_only_if_they_are_declared(self):
+        for kind in "adam", "partial_rowwise_adam", "lamb", "partial_rowwise_lamb":
+            # LAMB scales its direction to the row's norm, so t shows only beside the decay.
+            settings = [f"optimizer={{type='{kind}', weight_decay=1.0}}", "eval_steps=[1]"]
+            self.judge(0, "adams", *settings)
+            for name in "bias_correction_in_fp32", "step_counts_evaluations":
+                with self.subTest(kind=kind, name=name):
+                    self.judge(0, f"adams declare {name}", *settings)
+                    self.assert_caught("reference-update", f"adams {name}", *settings)
+
+    def test_fbgemms_adam_and_lamb_pass_the_fuzzer_and_hide_no_fault(self):
+        traits = "adams declare bias_correction_in_fp32 adam_by_reciprocal step_counts_evaluations"
+        self.call(0, "fuzz", "--target", varied(traits), "--cases", "100", "--seed", "1")
+        decayed = "optimizer={type='adam', eps=0.25}"
+        self.assert_caught("reference-update", f"{traits} sums-over-ranks", decayed)
 
     def test_one_may_hold_for_a_single_table(self):
         self.judge(0, "declare-for-item divisor_epsilon")

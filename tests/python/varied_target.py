@@ -3,6 +3,7 @@
 A trait is a fault, or a designed difference; "declare" puts the differences in its hello.
 """
 
+import functools
 import json
 import math
 import os
@@ -19,11 +20,29 @@ from example import fp32
 TRAITS = set(sys.argv[1:])
 DIFFERENCES = """mean_by_reciprocal divisor_epsilon mean_by_weight_sum gradient_divided_first
     data_parallel_updates_all_rows mch_routing_by_range mch_history_first_batch eviction_fills_half
-    eviction_keeps_weights eviction_keeps_optimizer_state fp16_step_rounded""".split()
+    eviction_keeps_weights eviction_keeps_optimizer_state fp16_step_rounded
+    bias_correction_in_fp32 adam_by_reciprocal step_counts_evaluations max_norm_rounds_twice"""
+ADAMS = ["adam", "partial_rowwise_adam", "lamb", "partial_rowwise_lamb"]
 
 
 def fp16(value):
     return struct.unpack("e", struct.pack("e", value))[0]
+
+
+def sum_of_squares(values):
+    return functools.reduce(lambda total, x: fp32(total + fp32(x * x)), values, 0.0)
+
+
+def norm(values):
+    return fp32(math.sqrt(sum_of_squares(values)))
+
+
+def bias_correction(beta, step):
+    if "bias_correction_in_fp32" not in TRAITS:
+        return fp32(1 - beta**step)
+    # As far off as CUDA's powf may be, either way in turn.
+    power = beta**step
+    return 1 - fp32(power + (-1) ** step * 3 * 2**29 * math.ulp(power))
 
 
 class Slots:
@@ -69,6 +88,7 @@ class Table(example.Table):
             config = {**config, "sharding_type": "table_wise", "shards": [whole]}
         super().__init__(config)
         self.first, self.sums = {}, Counter()
+        self.moments, self.step_count = {}, 0
         self.slots = [Slots(shard) for shard in self.shards if config["managed_collision"]]
 
     def load(self, rows, weights):
@@ -130,6 +150,11 @@ class Table(example.Table):
                     shard.weights[row] = [fp16(weight - step) for weight, step in pairs]
         elif self.config["optimizer"]["type"] == "sgd":
             super().update(gradients, world_size)
+        elif self.config["optimizer"]["type"] in ADAMS:
+            for shard in self.shards:
+                for row in gradients.keys() & shard.weights.keys():
+                    own = [fp32(fp32(gradients[row][each]) / world_size) for each in shard.columns]
+                    self.adam(shard, row, own)
         else:
             self.rowwise_adagrad(gradients, world_size)
         last = self.shards[-1]
@@ -151,10 +176,54 @@ class Table(example.Table):
                 step = fp32(rate / fp32(fp32(math.sqrt(total)) + optimizer["eps"]))
                 pairs = zip(shard.weights[row], own, strict=True)
                 shard.weights[row] = [fp32(fp32(kept * w) - fp32(step * g)) for w, g in pairs]
+                shard.weights[row] = self.stored(shard.weights[row], optimizer["max_norm"])
+
+    def stored(self, row, max_norm):
+        narrow = fp16 if self.config["data_type"] == "fp16" else float
+        if "max_norm_rounds_twice" in TRAITS:
+            row = [narrow(w) for w in row]
+        if 0 < max_norm < norm(row):
+            row = [fp32(w * fp32(max_norm / norm(row))) for w in row]
+        return [narrow(w) for w in row]
+
+    def moments_of(self, shard, row):
+        width = len(shard.columns)
+        is_partial = self.config["optimizer"]["type"].startswith("partial")
+        return self.moments.setdefault(
+            (shard, row), ([0.0] * width, [0.0] * (1 if is_partial else width))
+        )
+
+    def adam(self, shard, row, gradient):
+        optimizer, weights = self.config["optimizer"], shard.weights[row]
+        beta1, beta2, eps = (fp32(optimizer[key]) for key in ("beta1", "beta2", "eps"))
+        m, v = self.moments_of(shard, row)
+        squares = [fp32(g * g) for g in gradient]
+        if optimizer["type"].startswith("partial"):
+            squares = [fp32(sum_of_squares(gradient) / len(gradient))]
+        for moment, beta, new in (m, beta1, gradient), (v, beta2, squares):
+            pairs = zip(moment, new, strict=True)
+            moment[:] = [fp32(fp32(beta * old) + fp32(fp32(1 - beta) * x)) for old, x in pairs]
+        direction = []
+        for i, weight in enumerate(weights):
+            mean = fp32(m[i] / bias_correction(beta1, self.step_count))
+            square = fp32(v[i % len(v)] / bias_correction(beta2, self.step_count))
+            divisor = fp32(fp32(math.sqrt(square)) + eps)
+            step = mean * fp32(1 / divisor) if "adam_by_reciprocal" in TRAITS else mean / divisor
+            direction.append(fp32(fp32(step) + fp32(fp32(optimizer["weight_decay"]) * weight)))
+        rate = fp32(optimizer["learning_rate"])
+        if optimizer["type"].endswith("lamb"):
+            rate = fp32(rate * fp32(norm(weights) / norm(direction))) if norm(direction) else 0
+        pairs = zip(weights, direction, strict=True)
+        shard.weights[row] = [fp32(w - fp32(rate * r)) for w, r in pairs]
 
     def state(self, shard, watched):
         state = super().state(shard, watched)
-        if self.config["optimizer"]["type"] != "sgd":
+        kind = self.config["optimizer"]["type"]
+        if kind in ADAMS:
+            moments = [self.moments_of(shard, row) for row in state["rows"]]
+            state["momentum1"] = [m for m, _ in moments]
+            state["exp_avg_sq"] = [v[0] if kind.startswith("partial") else v for _, v in moments]
+        elif kind != "sgd":
             state["momentum1"] = [self.sums[shard, row] for row in state["rows"]]
         if self.slots:
             residents = self.slots[self.shards.index(shard)].residents.values()
@@ -182,7 +251,7 @@ class Table(example.Table):
         if self.slots:
             tensors["zch_slots"] = (rows, [stacked(shard) for shard in shards])
         holds = any(shard["rank"] == rank for shard in shards)
-        if self.config["optimizer"]["type"] != "sgd" and holds:
+        if self.config["optimizer"]["type"] == "rowwise_adagrad" and holds:
             block_count = width // shards[0]["sizes"][1]
             tensors["momentum1"] = (block_count * rows, [stacked(shard) for shard in shards])
         common = {"table": self.config["name"], "sharding_type": self.config["sharding_type"]}
@@ -215,14 +284,18 @@ class Target(example.Target):
         if "rich" in TRAITS:
             hello["supports"]["optimizers"].append("rowwise_adagrad")
             hello["supports"]["features"] += ["mch", "weight_decay"]
-            hello["supports"]["features"] += ["fp16_tables"] * ("fp16_step_rounded" in TRAITS)
+            if TRAITS & {"fp16_step_rounded", "max_norm_rounds_twice"}:
+                hello["supports"]["features"] += ["fp16_tables", "max_norm"]
             # Slots lists every row.
             hello["supports"]["max_table_elements"] = 10_000
+        if "adams" in TRAITS:
+            hello["supports"]["optimizers"] = ADAMS
+            hello["supports"]["features"].append("weight_decay")
         if "narrow" in TRAITS:
             hello["supports"] = {"sharding_types": ["column_wise"], "column_multiple": 4}
             hello["supports"] |= {"max_world_size": 3}
         if "declare" in TRAITS:
-            hello["differences"] = [name for name in DIFFERENCES if name in TRAITS]
+            hello["differences"] = [name for name in DIFFERENCES.split() if name in TRAITS]
         if "misspells" in TRAITS:
             hello["differences"] = ["mean_by_magic"]
         return hello | {"protocol": 2 if "from-the-future" in TRAITS else 1, "scripts": True}
@@ -236,7 +309,7 @@ class Target(example.Target):
             return {"type": "error", "message": f"{kind}: no\x1b[2J", "kind": kind, "ranks": [1]}
         answer = super().case(request) | {"own_plan": "own-plan" in TRAITS - {"outputs-only"}}
         if "declare-for-item" in TRAITS:
-            answer["differences"] = {"item": [name for name in DIFFERENCES if name in TRAITS]}
+            answer["differences"] = {"item": [name for name in DIFFERENCES.split() if name in TRAITS]}
         answer["layouts"] = [
             [layout for table in self.tables.values() for layout in table.layouts(rank)]
             for rank in range(world_size)
@@ -248,6 +321,8 @@ class Target(example.Target):
         self.load(request)
         request["load"] = {}
         batches = request["ranks"]
+        for table in self.tables.values():
+            table.step_count += request["training"] or "step_counts_evaluations" in TRAITS
         remapped = [[None] * len(self.lookups) for _ in batches]
         for index, lookup in enumerate(self.lookups):
             if self.tables[lookup["table"]].slots:

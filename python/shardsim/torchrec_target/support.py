@@ -24,6 +24,12 @@ _DIFFERENCES = [
     "mch_history_first_batch",
     "eviction_fills_half",
 ]
+_CUDA_DIFFERENCES = [
+    "bias_correction_in_fp32",
+    "adam_by_reciprocal",
+    "step_counts_evaluations",
+    "max_norm_rounds_twice",
+]
 
 _FEATURES = """hosts mean sequence weighted weighted_mean shared_tables shared_features
     uneven_batches empty_batches variable_batch evaluation float_arithmetic dense_kernel
@@ -45,7 +51,7 @@ def supports(gpu_count: int, max_table_elements: int) -> Json:
 
 
 def differences(device_type: str) -> list[str]:
-    return _DIFFERENCES + (["fp16_step_rounded"] if device_type == "cpu" else [])
+    return _DIFFERENCES + (["fp16_step_rounded"] if device_type == "cpu" else _CUDA_DIFFERENCES)
 
 
 def obstacles(case: Json, collections: list[Collection], device_type: str) -> Iterator[str]:

@@ -23,9 +23,13 @@ enum class Difference : std::uint8_t {
   EvictionKeepsWeights,
   EvictionKeepsOptimizerState,
   Fp16StepRounded,
+  BiasCorrectionInFp32,
+  AdamByReciprocal,
+  StepCountsEvaluations,
+  MaxNormRoundsTwice,
 };
 
-inline constexpr std::array<std::string_view, 11> kDifferenceNames = {
+inline constexpr std::array<std::string_view, 15> kDifferenceNames = {
     "mean_by_reciprocal",
     "divisor_epsilon",
     "mean_by_weight_sum",
@@ -36,7 +40,11 @@ inline constexpr std::array<std::string_view, 11> kDifferenceNames = {
     "eviction_fills_half",
     "eviction_keeps_weights",
     "eviction_keeps_optimizer_state",
-    "fp16_step_rounded"};
+    "fp16_step_rounded",
+    "bias_correction_in_fp32",
+    "adam_by_reciprocal",
+    "step_counts_evaluations",
+    "max_norm_rounds_twice"};
 
 /// Those that hold for one table.
 class Differences {

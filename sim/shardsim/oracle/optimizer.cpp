@@ -60,21 +60,6 @@ void rowwise_adagrad(const OptimizerConfig& config, ConstValues g, Values w, Int
     kept = kept - config.learning_rate * decay;
   }
   for (std::size_t i = 0; i < w.size(); ++i) w[i] = kept * w[i] - k * g[i];
-  if (config.max_norm > 0) limit_norm(config.max_norm, w);
-}
-
-void update_moments(const OptimizerConfig& config, ConstValues g, Values m, Values v) {
-  const Interval first_share = 1.0F - config.beta1;
-  const Interval second_share = 1.0F - config.beta2;
-  for (std::size_t i = 0; i < m.size(); ++i) m[i] = config.beta1 * m[i] + first_share * g[i];
-  if (exp_avg_sq_kind(config.type) == StateKind::PerRow) {
-    v[0] = config.beta2 * v[0] + second_share * mean_square(g);
-    return;
-  }
-  for (std::size_t i = 0; i < v.size(); ++i) {
-    const Interval added = hull(second_share * square(g[i]), (second_share * g[i]) * g[i]);
-    v[i] = config.beta2 * v[i] + non_negative(added);
-  }
 }
 
 void lamb_step(const OptimizerConfig& config, ConstValues r, Values w) {
@@ -97,10 +82,6 @@ void lars(const OptimizerConfig& config, ConstValues g, Values w, Values m) {
     m[i] = config.momentum * m[i] + a * (g[i] + config.weight_decay * w[i]);
     w[i] = w[i] - m[i];
   }
-}
-
-float bias_correction(float beta, std::int64_t number) {
-  return static_cast<float>(1 - std::pow(static_cast<double>(beta), static_cast<double>(number)));
 }
 
 std::int64_t values_per_row(StateKind kind, std::int64_t width) {
@@ -140,12 +121,46 @@ RowShape row_shape(OptimizerType type, std::int64_t width) {
 }
 
 OptimizerStep::OptimizerStep(const OptimizerConfig& config, std::int64_t number,
-                             const OwnFormula* own_formula)
+                             const OwnFormula* own_formula, Differences differences,
+                             Precision stored_as)
     : config_(config),
       number_(number),
       own_formula_(own_formula && own_formula->replaces(config.type) ? own_formula : nullptr),
-      first_correction_(bias_correction(config.beta1, number)),
-      second_correction_(bias_correction(config.beta2, number)) {}
+      differences_(differences),
+      stored_as_(stored_as),
+      first_(decay_of(config.beta1)),
+      second_(decay_of(config.beta2)) {}
+
+OptimizerStep::Decay OptimizerStep::decay_of(float beta) const {
+  const double power = std::pow(static_cast<double>(beta), static_cast<double>(number_));
+  if (!differences_.has(Difference::BiasCorrectionInFp32)) {
+    return {1.0F - beta, static_cast<float>(1 - power)};
+  }
+  // CUDA bounds powf's error by 4 units in the last place, each at most 2u of the value. The
+  // subtraction cancels, so at t = 2 that is 10⁻⁴ of Adam's second correction.
+  const double error = 4 * (2 * kUnitRoundoff * power + kLeastFloat);
+  const Interval one = 1.0F;
+  return {one - beta, one - Interval{power - error, power + error}};
+}
+
+std::vector<Interval> OptimizerStep::adam(ConstValues g, ConstValues w, Values m, Values v) const {
+  const bool is_per_row = exp_avg_sq_kind(config_.type) == StateKind::PerRow;
+  if (is_per_row) v[0] = config_.beta2 * v[0] + second_.share * mean_square(g);
+  std::vector<Interval> r(w.size());
+  for (std::size_t i = 0; i < w.size(); ++i) {
+    m[i] = config_.beta1 * m[i] + first_.share * g[i];
+    if (!is_per_row) {
+      const Interval added = hull(second_.share * square(g[i]), (second_.share * g[i]) * g[i]);
+      v[i] = config_.beta2 * v[i] + non_negative(added);
+    }
+    const Interval mean = m[i] / first_.correction;
+    const Interval divisor = square_root(v[is_per_row ? 0 : i] / second_.correction) + config_.eps;
+    r[i] = mean / divisor;
+    if (differences_.has(Difference::AdamByReciprocal)) r[i] = hull(r[i], mean * (1.0F / divisor));
+    r[i] = r[i] + config_.weight_decay * w[i];
+  }
+  return r;
+}
 
 void OptimizerStep::apply(std::span<const Interval> gradient, std::span<Interval> row) const {
   if (own_formula_ != nullptr) return own_formula_->apply(config_, number_, gradient, row);
@@ -154,28 +169,24 @@ void OptimizerStep::apply(std::span<const Interval> gradient, std::span<Interval
   const Values w = row.first(shape.weights);
   const Values m = row.subspan(shape.weights, shape.momentum1);
   const Values v = row.last(shape.exp_avg_sq);
-  const auto adam_direction = [&] {
-    update_moments(config_, gradient, m, v);
-    std::vector<Interval> r(w.size());
-    for (std::size_t i = 0; i < w.size(); ++i) {
-      const Interval root = square_root(v[v.size() == 1 ? 0 : i] / second_correction_);
-      r[i] = (m[i] / first_correction_) / (root + config_.eps) + config_.weight_decay * w[i];
-    }
-    return r;
-  };
   switch (type) {
     case OptimizerType::Sgd:
       return sgd(config_, gradient, w);
     case OptimizerType::Adagrad:
       return adagrad(config_, gradient, w, m);
     case OptimizerType::RowwiseAdagrad:
-      return rowwise_adagrad(config_, gradient, w, m[0]);
+      rowwise_adagrad(config_, gradient, w, m[0]);
+      if (config_.max_norm <= 0) return;
+      if (stored_as_ == Precision::Fp16 && differences_.has(Difference::MaxNormRoundsTwice)) {
+        for (Interval& weight : w) weight = stored_as_fp16(weight, config_.stochastic_rounding);
+      }
+      return limit_norm(config_.max_norm, w);
     case OptimizerType::Adam:
     case OptimizerType::PartialRowwiseAdam:
-      return sgd(config_, adam_direction(), w);
+      return sgd(config_, adam(gradient, w, m, v), w);
     case OptimizerType::Lamb:
     case OptimizerType::PartialRowwiseLamb:
-      return lamb_step(config_, adam_direction(), w);
+      return lamb_step(config_, adam(gradient, w, m, v), w);
     case OptimizerType::Lars:
       return lars(config_, gradient, w, m);
   }

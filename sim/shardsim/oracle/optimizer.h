@@ -2,8 +2,10 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "shardsim/core/config.h"
+#include "shardsim/oracle/differences.h"
 #include "shardsim/oracle/interval.h"
 
 namespace shardsim::sim::oracle {
@@ -31,17 +33,32 @@ class OptimizerStep {
  public:
   /// `number` is Adam's t, from 1.
   OptimizerStep(const OptimizerConfig& config, std::int64_t number,
-                const OwnFormula* own_formula = nullptr);
+                const OwnFormula* own_formula = nullptr, Differences differences = {},
+                Precision stored_as = Precision::Fp32);
 
   /// Updates `row`, which is laid out as RowShape says, in fp32.
   void apply(std::span<const Interval> gradient, std::span<Interval> row) const;
 
  private:
+  /// What one of Adam's betas makes of this step.
+  struct Decay {
+    Interval share;       ///< 1 − β, of the new gradient.
+    Interval correction;  ///< 1 − βᵗ.
+  };
+
+  [[nodiscard]] Decay decay_of(float beta) const;
+  /// Updates the moments, and returns the direction.
+  [[nodiscard]] std::vector<Interval> adam(std::span<const Interval> gradient,
+                                           std::span<const Interval> w, std::span<Interval> m,
+                                           std::span<Interval> v) const;
+
   OptimizerConfig config_;
   std::int64_t number_;
   const OwnFormula* own_formula_;  ///< Null unless it replaces this optimizer.
-  float first_correction_;
-  float second_correction_;
+  Differences differences_;
+  Precision stored_as_;
+  Decay first_;
+  Decay second_;
 };
 
 /// A user's statement of an optimizer, which stands in for one of the oracle's.

@@ -121,6 +121,7 @@ bool TableModel::crosses_two_collectives() const {
 }
 
 TableStep TableModel::look_up(const StepInputs& step) {
+  if (!step.info.training && differs_in(Difference::StepCountsEvaluations)) ++counted_evaluations_;
   TableStep result;
   result.features.resize(features_.size());
   result.reset_rows.resize(geometry_.row_shards.size());

@@ -47,6 +47,7 @@ class TableModel {
 
   [[nodiscard]] const TableConfig& config() const { return table_; }
   [[nodiscard]] const TableGeometry& geometry() const { return geometry_; }
+  [[nodiscard]] Differences differences() const { return differences_; }
   [[nodiscard]] bool differs_in(Difference difference) const {
     return differences_.has(difference);
   }
@@ -85,8 +86,8 @@ class TableModel {
   /// A gradient's element as its owner receives it.
   [[nodiscard]] Interval sent_backward(Interval gradient) const;
 
-  /// Starts an update, and returns its number from 1.
-  std::int64_t begin_update() { return ++training_steps_; }
+  /// Starts an update, and returns Adam's t.
+  std::int64_t begin_update() { return ++training_steps_ + counted_evaluations_; }
   void note_trained(ShardKey key, std::int64_t row);
   /// How often the optimizer's limits have changed a value.
   std::int64_t clamped_gradient_count = 0;
@@ -122,6 +123,7 @@ class TableModel {
   std::vector<std::vector<float>> position_weights_;
   std::vector<std::set<std::int64_t>> unsynced_rows_;
   std::int64_t training_steps_ = 0;
+  std::int64_t counted_evaluations_ = 0;
 };
 
 }  // namespace shardsim::sim::oracle

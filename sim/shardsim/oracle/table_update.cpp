@@ -21,7 +21,8 @@ std::vector<float> floats_if_exact(std::span<const Interval> values) {
 TableUpdate::TableUpdate(TableModel& model, const TableStep& step, const Gradients& gradients,
                          const OwnFormula* own_formula)
     : model_(model),
-      optimizer_(model.config().optimizer, model.begin_update(), own_formula),
+      optimizer_(model.config().optimizer, model.begin_update(), own_formula, model.differences(),
+                 model.config().data_type),
       occurrences_(model.replica_count(), std::vector<RowOccurrences>(model.row_shard_count())) {
   const TableConfig& table = model.config();
   for (std::int64_t row = 0; model.updates_all_rows() && row < table.num_embeddings; ++row) {

@@ -136,10 +136,16 @@ TensorLayout read_tensor(const JsonField& field, const PlannedCase& planned) {
   return tensor;
 }
 
-/// By column block and row. Empty shards share an offset, and stand in the order of their ranks.
-void sort_shards(TensorLayout& tensor) {
-  std::ranges::sort(tensor.shards, {}, [](const Tile& tile) {
-    return std::tuple(tile.offsets[1], tile.offsets[0], tile.sizes[0] > 0, tile.rank);
+/// By column block and row. Empty shards share an offset, and stand in the plan's order where it
+/// has them, or else in that of their ranks.
+void sort_shards(TensorLayout& tensor, const PlannedCase& planned) {
+  const std::vector<Shard>& plan = planned.plan.tables[tensor.table].shards;
+  std::ranges::sort(tensor.shards, {}, [&](const Tile& tile) {
+    const auto same = std::ranges::find_if(plan, [&](const Shard& shard) {
+      return shard.rank == tile.rank &&
+             tile.offsets == std::array{shard.rows.begin, shard.columns.begin};
+    });
+    return std::tuple(tile.offsets[1], tile.offsets[0], tile.sizes[0] > 0, same, tile.rank);
   });
 }
 
@@ -174,7 +180,7 @@ LayoutPublished read_layout(const JsonField& list, Rank rank, const PlannedCase&
   LayoutPublished layout;
   const std::vector<JsonField> fields = list.items();
   for (const JsonField& field : fields) {
-    sort_shards(layout.tensors.emplace_back(read_tensor(field, planned)));
+    sort_shards(layout.tensors.emplace_back(read_tensor(field, planned)), planned);
   }
   for (std::size_t index = 0; index < fields.size(); ++index) {
     TensorLayout& tensor = layout.tensors[index];

@@ -28,13 +28,14 @@ std::int32_t table_named(const EmbeddingsConfig& config, std::string_view name) 
 }
 
 ShardingOptions sharding_options_of(const EmbeddingsConfig& config,
-                                    const CollectionOptions& options) {
+                                    const CollectionOptions& options, Stream& stream) {
   if (options.local_world_size < 0) {
     throw ConfigError("local_world_size",
                       fmt::format("local_world_size is {}", options.local_world_size),
                       "Use a divisor of the world size, or 0 for one host.");
   }
-  ShardingOptions sharding{.local_world_size = options.local_world_size};
+  ShardingOptions sharding{.local_world_size = options.local_world_size,
+                           .parts = parts_for(stream)};
   use_own_parts(options.parts, sharding.parts);
   for (const std::string& name : options.frozen_tables) {
     sharding.frozen_tables.push_back(table_named(config, name));
@@ -86,8 +87,8 @@ class EmbeddingCollection::Impl {
         world_(world == nullptr ? *own_world_ : *world),
         config_(std::move(config)),
         lookups_(lookups_of(config_.tables)),
-        sharding_(sharding_options_of(config_, options)),
-        main_(device_.create_stream("main")) {
+        main_(device_.create_stream("main")),
+        sharding_(sharding_options_of(config_, options, *main_)) {
     require_same_frozen_tables(*main_, world_, config_, sharding_.frozen_tables);
     embeddings_.emplace(config_, world_, *main_, sharding_);
   }
@@ -98,9 +99,9 @@ class EmbeddingCollection::Impl {
   std::vector<Vectors> forward(const JaggedBatch& batch, bool training) {
     require_intact();
     if (training) require_step_over("forward on a training batch");
-    // A stream whose work has thrown runs nothing more. Checking each batch on a stream of its own
-    // leaves the collection usable after a bad one.
-    const std::unique_ptr<Stream> input = device_.create_stream("input");
+    // A stream whose work has thrown runs nothing more. Batches are checked on one that is kept
+    // only if they pass, which leaves the collection usable after a bad one.
+    std::unique_ptr<Stream> input = input_ ? std::move(input_) : device_.create_stream("input");
     // A clock that counts updates goes on after a checkpoint, and evaluation does not move it.
     const StepInfo step{batch_count_, training, embeddings_->update_count()};
     const auto context =
@@ -109,6 +110,7 @@ class EmbeddingCollection::Impl {
     ++batch_count_;
 
     main_->wait_for(*input, "lookup waits for input dist");
+    input_ = std::move(input);
     embeddings_->lookup(*main_, *context);
     const Embeddings outputs = embeddings_->distribute_output(*main_, *context);
     if (training) {
@@ -241,8 +243,9 @@ class EmbeddingCollection::Impl {
   Communicator& world_;
   EmbeddingsConfig config_;  ///< With the current learning rates.
   std::vector<Lookup> lookups_;
-  ShardingOptions sharding_;
   std::unique_ptr<Stream> main_;
+  std::unique_ptr<Stream> input_;  ///< Null at first, and after a bad batch.
+  ShardingOptions sharding_;
   std::optional<ShardedEmbeddings> embeddings_;  ///< Empty if `load` failed to make them anew.
   std::int64_t batch_count_ = 0;
   std::shared_ptr<BatchContext> awaiting_backward_;
@@ -254,6 +257,10 @@ class EmbeddingCollection::Impl {
 
 EmbeddingCollection::EmbeddingCollection(EmbeddingsConfig config, const CollectionOptions& options)
     : impl_(std::make_unique<Impl>(std::move(config), nullptr, nullptr, options)) {}
+
+EmbeddingCollection::EmbeddingCollection(EmbeddingsConfig config, Device& device,
+                                         const CollectionOptions& options)
+    : impl_(std::make_unique<Impl>(std::move(config), nullptr, &device, options)) {}
 
 EmbeddingCollection::EmbeddingCollection(EmbeddingsConfig config, Communicator& world,
                                          const CollectionOptions& options)

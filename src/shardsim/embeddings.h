@@ -12,13 +12,17 @@
 #include "shardsim/core/error.h"
 #include "shardsim/core/jagged_batch.h"
 #include "shardsim/core/observer.h"
+#include "shardsim/device/device.h"
 #include "shardsim/own_parts.h"
 
 // Public: embedding tables to train from a program's own loop.
 namespace shardsim {
 
 class Communicator;
-class Device;
+
+/// The CUDA GPU with this index, which becomes the current device of the threads that use it.
+/// Throws EnvironmentError if there is none, or the library was built without nvcc.
+[[nodiscard]] std::unique_ptr<Device> make_cuda_device(std::int32_t index = 0);
 
 struct CollectionOptions {
   /// These tables never change, nor does their optimizer or collision state, and no gradient is
@@ -45,7 +49,9 @@ class EmbeddingCollection {
   /// Sharded over `world`, which must outlive it.
   EmbeddingCollection(EmbeddingsConfig config, Communicator& world,
                       const CollectionOptions& options = {});
-  /// The same on a simulated rank's device.
+  /// Either, on a GPU or on a simulated rank's device, which must outlive it.
+  EmbeddingCollection(EmbeddingsConfig config, Device& device,
+                      const CollectionOptions& options = {});
   EmbeddingCollection(EmbeddingsConfig config, Communicator& world, Device& device,
                       const CollectionOptions& options = {});
   EmbeddingCollection(EmbeddingCollection&& other) noexcept;

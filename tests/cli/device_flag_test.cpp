@@ -51,6 +51,21 @@ TEST(DeviceFlag, training_on_the_emulator_follows_the_cpu) {
   EXPECT_NEAR(loss_on("cuda-emu"), loss_on("cpu"), 1e-5);
 }
 
+TEST(DeviceFlag, a_flat_table_that_the_card_cannot_hold_exits_3_before_any_work) {
+  const ScratchFolder folder;
+  const std::string path = write_clicks(folder, clicks_csv(100));
+  for (const char* command : {"run", "train"}) {
+    const Outcome outcome =
+        call({command, path, "--device", "cuda-emu", "--set", "tables.item.storage=flat", "--set",
+              "tables.item.num_embeddings=134217728"});
+    EXPECT_EQ(outcome.status, 3) << command;
+    // `run` keeps a second copy, for the unfused kernel.
+    const bool is_run = command == std::string("run");
+    EXPECT_THAT(outcome.err, HasSubstr(is_run ? "5.0 GiB short" : "512.0 MiB short"));
+    EXPECT_THAT(outcome.err, HasSubstr(R"(The largest is "item")")) << command;
+  }
+}
+
 TEST(DeviceFlag, every_injected_bug_is_caught_on_the_emulator) {
   for (const sim::KnownBug& bug : cli::load_known_bugs("fixtures/bugs")) {
     if (bug.form != sim::BugForm::Substitute) continue;

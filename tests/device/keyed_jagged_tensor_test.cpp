@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include "shardsim/device/cpu_device.h"
+#include "shardsim/device/host_work.h"
 
 namespace shardsim {
 namespace {
@@ -33,7 +34,8 @@ TEST(KeyedJaggedTensor, keeps_weights_and_inverse_indices) {
   JaggedBatch batch = two_features();
   batch.add("c", {{9}, {10, 11}}, {{0.5F}, {2.0F, 3.0F}}, {0, 1, 0});
   EXPECT_THAT(batch.weights, ElementsAre(1, 1, 1, 1, 1, 1, 1, 1, 0.5F, 2, 3));
-  EXPECT_EQ(KeyedJaggedTensor::on_host(batch).reader()(), batch);
+  HostAccess host(nullptr);
+  EXPECT_EQ(KeyedJaggedTensor::on_host(batch).reader()(host), batch);
 }
 
 TEST(JaggedBatch, refuses_weights_of_the_right_number_in_the_wrong_bags) {

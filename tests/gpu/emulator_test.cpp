@@ -285,13 +285,13 @@ TEST(Emulator, the_seed_decides_the_order_of_blocks_warps_and_lanes) {
   EXPECT_GT(first_lanes.size(), 10);
 }
 
-TEST(Emulator, a_host_that_does_not_wait_sees_no_result) {
+TEST(Emulator, a_command_does_not_run_until_the_host_waits) {
   with_launcher(0, [](Launcher& gpu) {
     const Ints out = gpu.scratch<int>(1);
     gpu.launch("tried", IntKernel([](Ints to) { to.store(0, 1); }), {1, 1}, out);
-    EXPECT_NE(*out.data(), 1);
+    EXPECT_NE(*backend::reach(out.data()), 1);
     gpu.wait();
-    EXPECT_EQ(*out.data(), 1);
+    EXPECT_EQ(*backend::reach(out.data()), 1);
   });
 }
 

@@ -5,6 +5,7 @@
 #include <mutex>
 #include <numeric>
 
+#include "shardsim/device/host_work.h"
 #include "shardsim/device/tensor.h"
 #include "shardsim/runtime/simt/emulated_gpu.h"
 #include "tests/gpu/gpu_test.h"
@@ -23,6 +24,7 @@ class LazyQueue final : public GpuQueue {
   std::byte* scratch(std::size_t /*size_bytes*/) override { throw std::bad_alloc(); }
   void release_scratch() override {}
   void make_current() override {}
+  GpuFaultSlot fault_slot() override { return {nullptr, &fault_}; }
 
   void fill(void* to, std::uint8_t byte, std::size_t size_bytes) override {
     push([=] { std::memset(to, byte, size_bytes); });
@@ -82,12 +84,16 @@ class LazyQueue final : public GpuQueue {
   }
 
   std::shared_ptr<Commands> commands_ = std::make_shared<Commands>();
+  GpuFault fault_;
 };
 
 class LazyGpu final : public Gpu {
  public:
   std::string name() const override { return "lazy"; }
-  std::pmr::memory_resource* memory() override { return std::pmr::new_delete_resource(); }
+  const GpuKernels& kernels() const override { throw InvariantError("it has no kernels"); }
+  std::size_t free_bytes() override { return SIZE_MAX; }
+  std::byte* allocate(std::size_t size_bytes) override { return new std::byte[size_bytes]; }
+  void deallocate(std::byte* data, std::size_t /*size_bytes*/) noexcept override { delete[] data; }
   std::unique_ptr<GpuQueue> create_queue() override { return std::make_unique<LazyQueue>(); }
 };
 
@@ -125,9 +131,9 @@ TEST_P(GpuStreams, host_work_and_launches_see_each_other) {
   on_two_streams([](Stream& stream, Stream& /*other*/) {
     const Bytes bytes(stream, 100, "bytes");
     launch_fill(stream, bytes, 3);
-    stream.enqueue({.run = [values = bytes.span()] {
-      for (std::uint8_t& value : values) value *= 2;
-    }});
+    enqueue_on_host(stream, {.writes = {bytes.region()}}, [all = bytes.span()](HostAccess& host) {
+      for (std::uint8_t& value : host.modify(all)) value *= 2;
+    });
     EXPECT_THAT(download(stream, bytes.to(stream)), testing::Each(6));
   });
 }
@@ -181,7 +187,27 @@ TEST_P(GpuStreams, an_error_stops_its_stream_and_those_that_wait_for_it) {
   EXPECT_FALSE(went_on);
 }
 
+TEST_P(GpuStreams, a_cpus_kernel_is_refused_a_gpus_tensors) {
+  const auto stream = device().create_stream("main");
+  const Tensor<float> values(*stream, 4, "values");
+  EXPECT_THAT([&] { Parts().exchange_kernel->fill(*stream, values, 1); },
+              testing::ThrowsMessage<InvariantError>(testing::HasSubstr("is a CPU's work")));
+}
+
 SHARDSIM_ON_GPUS(GpuStreams);
+
+TEST(EmulatedMemoryDeathTest, the_host_can_neither_read_nor_write_it) {
+  const auto stream =
+      make_gpu_device(sim::make_emulated_gpu(0), {}, CpuStreams::Inline)->create_stream("main");
+  const Bytes bytes = upload(*stream, std::vector<std::uint8_t>{5}, "bytes");
+  ASSERT_THAT(download(*stream, bytes), testing::ElementsAre(5));
+  volatile std::uint8_t* const byte = bytes.span().data();
+  EXPECT_DEATH(static_cast<void>(*byte == 5), "");
+  EXPECT_DEATH(*byte = 6, "");
+  // Not even from a launch, or from work that keeps quiet about its operands.
+  EXPECT_DEATH(stream->enqueue({.launch = [=](GpuQueue& /*queue*/) { *byte = 6; }}), "");
+  EXPECT_DEATH(stream->enqueue({.run = [=] { *byte = 6; }}), "");
+}
 
 TEST(GpuStream, a_cpu_stream_refuses_a_launch) {
   const auto stream = make_cpu_device()->create_stream("main");

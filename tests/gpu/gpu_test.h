@@ -20,8 +20,11 @@ class GpuTest : public testing::TestWithParam<sim::ComputeDevice> {
     } catch (const EnvironmentError& error) {
       GTEST_SKIP() << error.what();
     }
-    device_ = make_gpu_device(sim::open_gpu(GetParam(), 0));
+    open_anew();
   }
+
+  /// A fault that a kernel has reported ends all work on its GPU.
+  void open_anew() { device_ = make_gpu_device(sim::open_gpu(GetParam(), 0)); }
 
   /// Its streams have threads, so what work throws comes out of `synchronize`.
   [[nodiscard]] Device& device() const { return *device_; }

@@ -68,6 +68,7 @@ class GpuLookup : public GpuTest {
   void for_both_kernels(const std::function<void(const LookupKernel&)>& body) {
     for (const bool fused : {true, false}) {
       SCOPED_TRACE(fused ? "fused" : "dense");
+      open_anew();
       stream_ = device().create_stream("test");
       body(fused ? *parts().fused_kernel : *parts().dense_kernel);
     }

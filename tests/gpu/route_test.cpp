@@ -17,6 +17,7 @@ struct RouteCase {
   std::vector<TableConfig> tables;
   std::int32_t world_size = 1;
   JaggedBatch batch;
+  bool wants_places = true;  ///< Without them, keys that no shard splits take a shorter way.
 };
 
 // What a route wrote, less the room that it left unused.
@@ -71,13 +72,14 @@ RouteOutcome route_on(Device& device, const Parts& parts, const RouteCase& test)
     return upload(*stream, std::vector<std::int64_t>(size, -7), "routed");
   };
   const bool pooled = test.tables[0].pooling != Pooling::None;
+  const std::int64_t by_id = test.wants_places ? room : 0;
   const RoutedIds routed{
       .counts = filled(PieceCounts::kSize * count_of(routes->piece_widths)),
       .lengths = upload(*stream, std::vector<std::int32_t>(bag_count, -7), "lengths"),
       .ids = filled(room),
       .weights = upload(*stream, std::vector<float>(pooled ? room : 0, -7), "weights"),
-      .vector_offsets = filled(pooled ? 0 : room),
-      .filled_bags = filled(pooled ? room : 0),
+      .vector_offsets = filled(pooled ? 0 : by_id),
+      .filled_bags = filled(pooled ? by_id : 0),
       .replaced_ids = filled(count_of(routes->lookups))};
   try {
     parts.route_kernel->route(*stream, routes, batch, batch.keys(), {.step = 3}, routed);
@@ -194,6 +196,18 @@ TEST_P(GpuRouting, sorts_random_batches_as_the_cpu_does) {
   }
   EXPECT_GT(sent_count, 5000);
   EXPECT_GT(replaced_count, 100);
+}
+
+TEST_P(GpuRouting, sends_whole_keys_as_the_cpu_does) {
+  for (std::uint64_t seed = 0; seed < 180 && !HasFailure(); seed += 3) {
+    SCOPED_TRACE(seed);
+    RouteCase test = random_route_case(seed);
+    test.wants_places = false;
+    for (TableConfig& table : test.tables) {
+      if (table.feature_processor) table.feature_processor->max_length = 80;
+    }
+    expect_as_on_cpu(test);
+  }
 }
 
 TEST_P(GpuRouting, names_the_first_bad_id_or_long_bag_of_the_batch) {

@@ -228,6 +228,12 @@ TEST(Launch, keeps_the_users_settings_and_arguments) {
   EXPECT_THAT(launch.environment, testing::Contains(testing::StartsWith("OMPI_MCA_btl=")).Times(1));
 }
 
+TEST(Launch, uses_only_flags_that_mpich_has_too) {
+  EXPECT_THAT(sim::plan_local_mpi_launch(9, {"program"}).arguments,
+              testing::ElementsAre("mpirun", "--bind-to", "none", "--host", "localhost", "-np", "9",
+                                   "program"));
+}
+
 TEST(Launch, refuses_what_mpirun_cannot_do) {
   EXPECT_THROW(static_cast<void>(sim::plan_local_mpi_launch(0, {"program"})), InputError);
   EXPECT_THROW(static_cast<void>(sim::plan_local_mpi_launch(1, {"program", ":"})), InputError);

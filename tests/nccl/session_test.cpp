@@ -11,8 +11,10 @@
 #include "shardsim/core/random.h"
 #include "shardsim/kernels/gpu_sum.h"
 #include "shardsim/runtime/simt/emulated_gpu.h"
+#include "shardsim/runtime/simt/machine.h"
 #include "tests/comm/collective_examples.h"
 #include "tests/mpi/job_harness.h"
+#include "tests/nccl/steady_step.h"
 #include "tests/stand_ins/cuda_runtime.h"
 #include "tests/stand_ins/nccl/stand_in.h"
 #include "tests/support/scratch_folder.h"
@@ -26,7 +28,7 @@ using testing::ThrowsMessage;
 void add_as_a_command(GpuQueue& queue, ElementType type, std::byte* sums, const std::byte* terms,
                       std::size_t size_bytes) {
   cuda_stand_in::enqueue(queue.native(), [=] {
-    add_elements(type, sums, terms, size_bytes);
+    add_elements(type, sim::simt::reach(sums), sim::simt::reach(terms), size_bytes);
     return true;
   });
 }
@@ -56,12 +58,13 @@ TEST(CudaOverStandIn, orders_copies_across_streams_and_gives_everything_back) {
 TEST(CudaOverStandIn, a_command_is_late_until_someone_waits) {
   const auto gpu = open_cuda_gpu(0);
   const auto queue = gpu->create_queue();
-  std::uint8_t byte = 0;
-  queue->fill(&byte, 7, 1);
+  std::byte* const byte = queue->scratch(1);
+  queue->fill(byte, 7, 1);
+  const auto copy = queue->start_download(byte, 1);
   const auto mark = queue->mark();
-  EXPECT_EQ(byte, 0);
+  EXPECT_NE(copy[0], std::byte{7});
   mark->await();
-  EXPECT_EQ(byte, 7);
+  EXPECT_EQ(copy[0], std::byte{7});
 }
 
 TEST(CudaOverStandIn, errors_are_named) {
@@ -172,6 +175,18 @@ TEST_F(NcclOverStandIns, streams_that_run_in_opposite_orders_launch_in_the_progr
   EXPECT_THAT(run(2, "", program), testing::StartsWith("destroyed rank 0; destroyed rank 1; |"));
 }
 
+TEST_F(NcclOverStandIns, a_steady_step_waits_once_for_the_splits) {
+  const auto program = [](MpiSession& mpi, NcclOptions options) {
+    options.open_gpu = open_stand_in_gpu;
+    const auto nccl = start_nccl(mpi, options);
+    const cuda_stand_in::Calls calls =
+        calls_of_a_steady_step(every_kind_of_table(true), nccl->world(), nccl->gpu(), mpi.world());
+    EXPECT_EQ(calls.waits, 1);
+    EXPECT_EQ(calls.allocations, 0);
+  };
+  EXPECT_THAT(run(2, "", program), testing::StartsWith("destroyed rank 0; destroyed rank 1; |"));
+}
+
 TEST_F(NcclOverStandIns, wrong_counts_never_reach_nccl) {
   const auto program = [](MpiSession& mpi, const NcclOptions& options) {
     const auto nccl = start_nccl(mpi, options);
@@ -219,15 +234,22 @@ TEST_F(NcclOverStandIns, a_failed_start_is_aborted) {
 
 TEST_F(NcclOverStandIns, each_rank_needs_a_gpu_among_those_that_it_sees) {
   const auto program = [](MpiSession& mpi, NcclOptions options) {
-    options.gpu_count = 1;
+    options.gpu_ids.resize(1);
     EXPECT_THAT([&] { return start_nccl(mpi, options); },
-                ThrowsMessage<EnvironmentError>(HasSubstr("--backend sim --device cuda")));
-    const ScopedVariable own("CUDA_VISIBLE_DEVICES", std::to_string(mpi.world().rank()).c_str());
-    options.open_gpu = [&](std::int32_t index) {
-      EXPECT_EQ(index, 0);
-      return open_cuda_gpu(mpi.world().rank());
-    };
+                ThrowsMessage<EnvironmentError>(HasSubstr("this machine has 1 for 2")));
+    // As under cgroups, each rank sees a GPU of its own as the first, and no variable says so.
+    cuda_stand_in::set_first_visible_gpu(mpi.world().rank());
+    options.gpu_ids = {cuda_gpu_ids().front()};
     start_nccl(mpi, options).reset();
+  };
+  EXPECT_THAT(run(2, "", program), testing::StartsWith("destroyed rank 0; destroyed rank 1; |"));
+}
+
+TEST_F(NcclOverStandIns, a_rank_leaves_a_gpu_to_one_that_sees_no_other_and_touches_only_its_own) {
+  const auto program = [](MpiSession& mpi, NcclOptions options) {
+    options.gpu_ids.resize(2 - mpi.world().rank());
+    start_nccl(mpi, options).reset();
+    EXPECT_THAT(cuda_stand_in::take_contexts(), testing::ElementsAre(1 - mpi.world().rank()));
   };
   EXPECT_THAT(run(2, "", program), testing::StartsWith("destroyed rank 0; destroyed rank 1; |"));
 }

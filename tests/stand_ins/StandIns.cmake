@@ -8,7 +8,8 @@ endif()
 
 add_library(nccl_stand_in SHARED)
 shardsim_add_sources(nccl_stand_in FOLDERS stand_ins/nccl)
-target_include_directories(nccl_stand_in PRIVATE ${PROJECT_SOURCE_DIR})
+target_include_directories(nccl_stand_in PRIVATE ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/src
+                                                 ${PROJECT_SOURCE_DIR}/sim)
 target_include_directories(nccl_stand_in SYSTEM PUBLIC ${SHARDSIM_NCCL_INCLUDE_DIR}
                                                        ${CUDAToolkit_INCLUDE_DIRS})
 target_compile_options(nccl_stand_in PRIVATE -O0)

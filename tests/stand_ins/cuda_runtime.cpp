@@ -8,15 +8,34 @@
 #include <memory>
 #include <mutex>
 #include <thread>
+#include <utility>
 #include <vector>
 
+#include "shardsim/runtime/simt/machine.h"
 #include "tests/stand_ins/nccl/stand_in.h"
 
 namespace cuda_stand_in {
 namespace {
 
+namespace simt = shardsim::sim::simt;
+
 thread_local int current_gpu = 0;
+int first_visible_gpu = 0;
+std::atomic<std::size_t> used_bytes = 0;
 std::atomic<cudaError_t> sticky_error = cudaSuccess;
+
+std::mutex calls_mutex;
+Calls calls;
+std::set<int> contexts;
+
+/// Any call that is not about the GPUs as such opens a context on the thread's current one.
+void note(int Calls::*kind = nullptr) {
+  const std::lock_guard lock(calls_mutex);
+  if (kind != nullptr) ++(calls.*kind);
+  contexts.insert(current_gpu);
+}
+
+bool is_on_gpu(const void* address) { return simt::reach(address) != address; }
 
 struct Commands {
   /// Runs commands, as far as they can go, until `count` have ended.
@@ -56,12 +75,14 @@ class Handles {
  public:
   template <typename Handle>
   cudaError_t add(Handle* handle, void* address, std::shared_ptr<T> object) {
+    note(&Calls::allocations);
     const std::lock_guard lock(mutex_);
     objects_[address] = std::move(object);
     *handle = static_cast<Handle>(address);
     return cudaSuccess;
   }
   std::shared_ptr<T> find(void* handle, bool removes = false) {
+    note(removes ? &Calls::allocations : nullptr);
     const std::lock_guard lock(mutex_);
     const auto found = objects_.find(handle);
     if (found == objects_.end()) return nullptr;
@@ -83,11 +104,14 @@ Handles<std::byte[]> blocks;
 
 cudaError_t allocate(void** data, std::size_t size_bytes) {
   if (size_bytes == 0) return cudaErrorInvalidValue;
-  constexpr std::align_val_t kAlignment{256};
-  auto* const block = static_cast<std::byte*>(::operator new(size_bytes, kAlignment));
-  std::memset(block, 0xCD, size_bytes);
-  return blocks.add(data, block,
-                    {block, [](std::byte* old) { ::operator delete(old, kAlignment); }});
+  if (size_bytes > kGpuBytes - used_bytes) return cudaErrorMemoryAllocation;
+  used_bytes += size_bytes;
+  std::byte* const block = simt::allocate_device(size_bytes);
+  std::memset(simt::reach(block), 0xCD, size_bytes);
+  return blocks.add(data, block, {block, [size_bytes](std::byte* old) {
+                                    used_bytes -= size_bytes;
+                                    simt::free_device(old, size_bytes);
+                                  }});
 }
 
 cudaError_t give(cudaStream_t handle, std::function<bool()> command) {
@@ -100,6 +124,7 @@ cudaError_t give(cudaStream_t handle, std::function<bool()> command) {
 }
 
 cudaError_t await(const Point& point) {
+  note(&Calls::waits);
   while (!point.is_reached()) std::this_thread::sleep_for(std::chrono::microseconds(100));
   return sticky_error;
 }
@@ -109,6 +134,25 @@ cudaError_t await(const Point& point) {
 void enqueue(void* stream, std::function<bool()> command) {
   give(static_cast<cudaStream_t>(stream), std::move(command));
 }
+void launch(void* stream, std::function<void()> kernel) {
+  note(&Calls::launches);
+  enqueue(stream, [kernel = std::move(kernel)] {
+    kernel();
+    return true;
+  });
+}
+
+Calls take_calls() {
+  const std::lock_guard lock(calls_mutex);
+  return std::exchange(calls, {});
+}
+
+std::set<int> take_contexts() {
+  const std::lock_guard lock(calls_mutex);
+  return std::exchange(contexts, {});
+}
+
+void set_first_visible_gpu(int gpu) { first_visible_gpu = gpu; }
 void set_sticky_error(cudaError_t status) { sticky_error = status; }
 std::size_t open_handle_count() { return streams.size() + events.size() + blocks.size(); }
 
@@ -124,15 +168,17 @@ cudaError_t __wrap_cudaGetDeviceCount(int* count) {
 
 cudaError_t __wrap_cudaSetDevice(int gpu) {
   if (gpu < 0 || gpu >= kGpuCount) return cudaErrorInvalidDevice;
-  nccl_stand_in_set_device(current_gpu = gpu);
+  current_gpu = gpu;
+  note();
+  nccl_stand_in_set_device(first_visible_gpu + gpu);
   return cudaSuccess;
 }
 
-cudaError_t __wrap_cudaGetDeviceProperties(cudaDeviceProp* properties, int /*gpu*/) {
+cudaError_t __wrap_cudaGetDeviceProperties(cudaDeviceProp* properties, int gpu) {
   *properties = {.name = "stand-in"};
   properties->major = 8;
-  properties->multiProcessorCount = properties->concurrentManagedAccess =
-      properties->memoryPoolsSupported = 1;
+  properties->multiProcessorCount = properties->memoryPoolsSupported = 1;
+  properties->uuid.bytes[15] = static_cast<char>(first_visible_gpu + gpu);
   return cudaSuccess;
 }
 
@@ -141,15 +187,27 @@ cudaError_t __wrap_cudaGetDeviceProperties_v2(cudaDeviceProp* properties, int gp
   return __wrap_cudaGetDeviceProperties(properties, gpu);
 }
 
-cudaError_t __wrap_cudaMemPoolCreate() { return cudaSuccess; }
-cudaError_t __wrap_cudaMemPoolSetAttribute() { return cudaSuccess; }
-cudaError_t __wrap_cudaMemAdvise() { return cudaSuccess; }
+cudaError_t __wrap_cudaMemGetInfo(std::size_t* free, std::size_t* total) {
+  note();
+  *total = kGpuBytes;
+  *free = kGpuBytes - used_bytes;
+  return cudaSuccess;
+}
 
-cudaError_t __wrap_cudaMallocManaged(void** data, std::size_t size_bytes, unsigned /*flags*/) {
+cudaError_t __wrap_cudaMemPoolCreate(cudaMemPool_t* handle, const cudaMemPoolProps* /*props*/) {
+  const std::shared_ptr<std::byte[]> pool(new std::byte[1]);
+  return blocks.add(handle, pool.get(), pool);
+}
+cudaError_t __wrap_cudaMemPoolSetAttribute() { return cudaSuccess; }
+cudaError_t __wrap_cudaMemPoolDestroy(cudaMemPool_t pool) { return blocks.remove(pool); }
+
+cudaError_t __wrap_cudaMalloc(void** data, std::size_t size_bytes) {
   return allocate(data, size_bytes);
 }
 cudaError_t __wrap_cudaMallocHost(void** data, std::size_t size_bytes) {
-  return allocate(data, size_bytes);
+  const std::shared_ptr<std::byte[]> block(new std::byte[size_bytes]);
+  std::memset(block.get(), 0xCD, size_bytes);
+  return blocks.add(data, block.get(), block);
 }
 cudaError_t __wrap_cudaMallocFromPoolAsync(void** data, std::size_t size_bytes,
                                            cudaMemPool_t /*pool*/, cudaStream_t stream) {
@@ -181,11 +239,20 @@ cudaError_t __wrap_cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t handle,
 
 cudaError_t __wrap_cudaMemsetAsync(void* to, int byte, std::size_t size_bytes,
                                    cudaStream_t stream) {
-  return give(stream, [=] { return std::memset(to, byte, size_bytes) == to; });
+  note(&Calls::copies);
+  if (!is_on_gpu(to)) return cudaErrorInvalidValue;
+  return give(stream, [=] { return std::memset(simt::reach(to), byte, size_bytes) != nullptr; });
 }
 cudaError_t __wrap_cudaMemcpyAsync(void* to, const void* from, std::size_t size_bytes,
-                                   cudaMemcpyKind /*kind*/, cudaStream_t stream) {
-  return give(stream, [=] { return std::memcpy(to, from, size_bytes) == to; });
+                                   cudaMemcpyKind kind, cudaStream_t stream) {
+  note(&Calls::copies);
+  if (is_on_gpu(to) == (kind == cudaMemcpyDeviceToHost) ||
+      is_on_gpu(from) == (kind == cudaMemcpyHostToDevice)) {
+    return cudaErrorInvalidValue;
+  }
+  return give(stream, [=] {
+    return std::memcpy(simt::reach(to), simt::reach(from), size_bytes) != nullptr;
+  });
 }
 
 cudaError_t __wrap_cudaEventCreateWithFlags(cudaEvent_t* handle, unsigned /*flags*/) {

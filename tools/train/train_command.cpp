@@ -28,7 +28,9 @@ sim::TrainingJob job_from(const Arguments& arguments, Console& console) {
   const std::int32_t world_size = preflight_worlds(arguments, scenario).front();
   make_data_rereadable(scenario, "training", console);
   const auto require_to_fit = [&](const sim::TrainingJob& job) {
-    require_memory(sim::memory_to_train(job), {world_size, uses_processes(arguments)}, console);
+    const bool host_holds_tables = device_from(arguments) != sim::ComputeDevice::Cuda;
+    require_memory(sim::memory_to_train(job, host_holds_tables),
+                   {world_size, uses_processes(arguments)}, console);
   };
   Progress progress(console);
   sim::TrainingJob job = sim::make_training_job(

@@ -20,6 +20,7 @@
 #include "shardsim/core/lookup.h"
 #include "shardsim/core/observer.h"
 #include "shardsim/embedding/sharded/sharded_embeddings.h"
+#include "shardsim/plan/planner.h"
 #include "shardsim/report/remap_figures.h"
 #include "shardsim/train/dlrm.h"
 #include "shardsim/train/pipeline.h"
@@ -154,7 +155,8 @@ class RankTrainer {
         embeddings_(job.embeddings, world, *main_,
                     {.local_world_size = world_of(job.scenario).local_size,
                      .parts = parts_of(options.device),
-                     .observer = &monitor_}),
+                     .observer = &monitor_,
+                     .gpu_use = options.gpu_use}),
         model_(job.model, job.embeddings, job.dense_count, world, *main_, embeddings_.parts()) {
     if (options.before_training) options.before_training(at_rest(next_));
     pipeline_ = make_pipeline({.type = job.scenario.pipeline,
@@ -325,12 +327,9 @@ void restore_dense(const ModelAtRest& model, std::map<std::string, SavedTensor> 
       refuse(fmt::format("{:?} is [{}] in the checkpoint, but [{}] in the model", tensor.name,
                          fmt::join(entry.mapped().shape, ", "), fmt::join(tensor.shape, ", ")));
     }
-    model.stream.enqueue(
-        {.label = "load dense layer",
-         .writes = {tensor.values.region()},
-         .run = [from = std::move(entry.mapped().values), to = tensor.values.span()] {
-           std::ranges::copy(from, to.begin());
-         }});
+    enqueue_on_host(model.stream, {.label = "load dense layer", .writes = {tensor.values.region()}},
+                    [from = std::move(entry.mapped().values), to = tensor.values.span()](
+                        HostAccess& host) { std::ranges::copy(from, host.modify(to).begin()); });
   }
   if (!saved.empty()) refuse(fmt::format("the model has no {:?}", saved.begin()->first));
 }
@@ -355,11 +354,21 @@ TrainingResult train_rank(const TrainingJob& job, const TrainingOptions& options
   }
 }
 
-TrainingResult run_training(const TrainingJob& job, const TrainingOptions& options,
-                            std::uint64_t schedule_seed, Backend& backend) {
-  const Launch launch{{.world = world_of(job.scenario), .schedule_seed = schedule_seed},
-                      options.device,
-                      streams_for(job.scenario)};
+TrainingResult run_training(TrainingJob job, TrainingOptions options, std::uint64_t schedule_seed,
+                            Backend& backend) {
+  const World world = world_of(job.scenario);
+  options.gpu_use = {.decides_storage = !job.scenario.locations.contains("flat_shard_limit_bytes"),
+                     .process_count = backend.processes_per_gpu(options.device, world)};
+  // Simulated ranks share one GPU, so its room is divided once for them all.
+  if (const Range ranks = backend.local_ranks(world.size);
+      ranks.size() > 1 && options.device != ComputeDevice::Cpu) {
+    job.embeddings.flat_shard_limit_bytes =
+        flat_limit_on_gpu(job.embeddings, make_plan(job.embeddings, world), ranks,
+                          *open_gpu(options.device, 0), options.gpu_use);
+    options.gpu_use.decides_storage = false;
+  }
+  const Launch launch{
+      {.world = world, .schedule_seed = schedule_seed}, options.device, streams_for(job.scenario)};
   std::optional<TrainingFeed> feed;
   TrainingResult result;
   throw_any_failure(backend.run(launch, [&](RankContext& rank) {

@@ -9,6 +9,7 @@
 #include "shardsim/backend/backend.h"
 #include "shardsim/comm/communicator.h"
 #include "shardsim/core/observer.h"
+#include "shardsim/embedding/gpu_fit.h"
 #include "shardsim/os/file_system.h"
 #include "shardsim/train/metrics.h"
 #include "tools/train/training_job.h"
@@ -84,6 +85,7 @@ struct TrainingOptions {
   /// Hears of an error before the rank unwinds through streams that may wait for other ranks.
   std::function<void(const std::exception&)> on_error;
   ComputeDevice device = ComputeDevice::Cpu;
+  GpuUse gpu_use;  ///< `run_training` sets it.
 };
 
 struct TrainingResult {
@@ -99,8 +101,7 @@ struct TrainingResult {
 
 /// Trains on the backend's ranks. A rank's error is thrown in every process, and a race, hang or
 /// mismatched collective is an InvariantError.
-[[nodiscard]] TrainingResult run_training(const TrainingJob& job,
-                                          const TrainingOptions& options = {},
+[[nodiscard]] TrainingResult run_training(TrainingJob job, TrainingOptions options = {},
                                           std::uint64_t schedule_seed = 0,
                                           Backend& backend = simulator());
 

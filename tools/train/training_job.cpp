@@ -137,7 +137,7 @@ TrainingJob make_training_job(Scenario scenario,
   return job;
 }
 
-MemoryNeed memory_to_train(const TrainingJob& job) {
+MemoryNeed memory_to_train(const TrainingJob& job, bool holds_tables) {
   const auto float_bytes = [](std::int64_t count) {
     return static_cast<double>(count) * sizeof(float);
   };
@@ -150,7 +150,8 @@ MemoryNeed memory_to_train(const TrainingJob& job) {
   for (const std::int64_t width : job.model.over_arch_layer_sizes) {
     step_bytes += samples * float_bytes(width);
   }
-  MemoryNeed need = memory_of_model(job.embeddings, world_of(job.scenario));
+  MemoryNeed need =
+      holds_tables ? memory_of_model(job.embeddings, world_of(job.scenario)) : MemoryNeed();
   const dense::DlrmNetwork network(job.model, job.embeddings.tables, job.dense_count);
   // Gradients are summed in double precision.
   const double floats_per_parameter =

@@ -38,7 +38,7 @@ struct TrainingJob {
     Scenario scenario, const std::function<void(const TrainingJob&)>& on_reading = {});
 
 /// Batches count only as far as the job's samples have been counted.
-[[nodiscard]] MemoryNeed memory_to_train(const TrainingJob& job);
+[[nodiscard]] MemoryNeed memory_to_train(const TrainingJob& job, bool holds_tables);
 
 /// One reading of the file: an epoch's training samples, shuffled, or the held-out ones in order.
 struct DataPass {

@@ -32,6 +32,9 @@ class Simulator final : public Backend {
 
   std::string name() const override { return "sim"; }
   Range local_ranks(std::int32_t world_size) const override { return {0, world_size}; }
+  std::int32_t processes_per_gpu(ComputeDevice /*device*/, const World& /*world*/) const override {
+    return 1;
+  }
   bool has_failed() const override { return false; }
   std::vector<std::int64_t> sum_over_job(const std::vector<std::int64_t>& values) override {
     return values;
@@ -61,7 +64,7 @@ void require_device(ComputeDevice device) {
 Parts parts_of(ComputeDevice device) {
   if (device == ComputeDevice::Cpu) return {};
   if (device == ComputeDevice::CudaEmu) return on_emulator::make_parts();
-  return pointing_to_emulator(make_cuda_parts);
+  return pointing_to_emulator([] { return cuda_kernels().make_parts(); });
 }
 
 std::shared_ptr<Gpu> open_gpu(ComputeDevice device, std::uint64_t schedule_seed,

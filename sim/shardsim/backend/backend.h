@@ -55,6 +55,9 @@ class Backend {
   /// The ranks that are in this process, and so can share its memory.
   [[nodiscard]] virtual Range local_ranks(std::int32_t world_size) const = 0;
   [[nodiscard]] bool is_first() const { return local_ranks(1).begin == 0; }
+  /// The most that share one.
+  [[nodiscard]] virtual std::int32_t processes_per_gpu(ComputeDevice device,
+                                                       const World& world) const = 0;
   /// After a failure, a job's processes can agree on nothing more.
   [[nodiscard]] virtual bool has_failed() const = 0;
 

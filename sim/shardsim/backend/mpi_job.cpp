@@ -10,6 +10,7 @@
 #include "shardsim/core/names.h"
 #include "shardsim/device/gpu.h"
 #include "shardsim/kernels/gpu_sum.h"
+#include "shardsim/plan/arithmetic.h"
 
 namespace shardsim::sim {
 namespace {
@@ -52,11 +53,11 @@ std::unique_ptr<Communicator> first_ranks(Communicator& job, std::int32_t rank_c
   return job.subgroup(members, name);
 }
 
-NcclOptions nccl_options_for(ComputeDevice device) {
+NcclOptions nccl_options_for(ComputeDevice device, Rank rank) {
   if (device == ComputeDevice::Cuda) return {.add = cuda_adder()};
   return {.add = on_emulator::adder(),
-          .gpu_count = INT32_MAX,
-          .open_gpu = [device](std::int32_t index) { return open_gpu(device, index); }};
+          .gpu_ids = {"the emulator of rank " + std::to_string(rank)},
+          .open_gpu = [=](std::int32_t /*index*/) { return open_gpu(device, rank); }};
 }
 
 // Every rank throws it at the same point of the program, so all that is enqueued can still finish.
@@ -108,7 +109,7 @@ MpiJob::~MpiJob() {
 
 void MpiJob::use_nccl(ComputeDevice device) {
   throw_any_failure(run({{.world = {size(), size()}}}, [&](RankContext& /*rank*/) {
-    nccl_ = start_nccl(*session_, nccl_options_for(device));
+    nccl_ = start_nccl(*session_, nccl_options_for(device, session_->world().rank()));
     name_ = require_nccl().is_stand_in ? "nccl-stand-in" : "nccl";
   }));
 }
@@ -116,6 +117,12 @@ void MpiJob::use_nccl(ComputeDevice device) {
 std::shared_ptr<Gpu> MpiJob::gpu_for(const Launch& launch) const {
   if (nccl_ && launch.device != ComputeDevice::Cpu) return nccl_->gpu();
   return open_gpu(launch.device, launch.ranks.schedule_seed, session_->world().rank());
+}
+
+std::int32_t MpiJob::processes_per_gpu(ComputeDevice device, const World& world) const {
+  if (nccl_ || device != ComputeDevice::Cuda) return 1;
+  return static_cast<std::int32_t>(
+      divide_rounding_up(world.local_size, std::max(cuda_gpu_count(), 1)));
 }
 
 std::unique_ptr<Communicator> MpiJob::host_group(std::int32_t rank_count, const std::string& name) {

@@ -33,6 +33,8 @@ class MpiJob final : public Backend {
   [[nodiscard]] Range local_ranks(std::int32_t /*world_size*/) const override {
     return {session_->world().rank(), session_->world().rank() + 1};
   }
+  [[nodiscard]] std::int32_t processes_per_gpu(ComputeDevice device,
+                                               const World& world) const override;
   [[nodiscard]] bool has_failed() const override { return has_failed_; }
   [[nodiscard]] std::vector<std::int64_t> sum_over_job(
       const std::vector<std::int64_t>& values) override;

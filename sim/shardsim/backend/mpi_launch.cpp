@@ -22,6 +22,9 @@ constexpr std::string_view kLocalSettings[] = {
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1",
     // No other machine is reached, so ssh need not be installed.
     "OMPI_MCA_plm=isolated",
+    // More ranks than cores. MPICH allows that anyway, and would refuse Open MPI's flag for it.
+    "OMPI_MCA_rmaps_base_oversubscribe=1",
+    "PRTE_MCA_rmaps_default_mapping_policy=:oversubscribe",
     "OMPI_MCA_pml=ob1",
     "OMPI_MCA_btl=self,vader",
     // Containers often forbid one process to read another's memory.
@@ -63,8 +66,8 @@ MpiLaunch plan_local_mpi_launch(std::int32_t rank_count, const std::vector<std::
     throw InputError(R"(mpirun takes the argument ":" as the start of another program)",
                      R"(write a file of that name as "./:")");
   }
-  MpiLaunch launch{.arguments = {"mpirun", "--oversubscribe", "--bind-to", "none", "--host",
-                                 "localhost", "-np", std::to_string(rank_count)}};
+  MpiLaunch launch{.arguments = {"mpirun", "--bind-to", "none", "--host", "localhost", "-np",
+                                 std::to_string(rank_count)}};
   launch.arguments.insert(launch.arguments.end(), command.begin(), command.end());
   for (char** entry = environ; *entry != nullptr; ++entry) launch.environment.emplace_back(*entry);
   for (const std::string_view setting : kLocalSettings) {

@@ -80,9 +80,9 @@ void return_splits_on_single_rank(RankParts& parts) {
     if (to.size_bytes == 0) return;
     const std::span ids(reinterpret_cast<std::int64_t*>(to.allocation->data() + to.offset_bytes),
                         to.size_bytes / sizeof(std::int64_t));
-    stream.enqueue({.label = "skip the exchange", .writes = {to}, .run = [ids] {
-                      std::ranges::fill(ids, count_of(ids));
-                    }});
+    enqueue_on_host(
+        stream, {.label = "skip the exchange", .writes = {to}},
+        [ids](HostAccess& host) { std::ranges::fill(host.modify(ids), count_of(ids)); });
   });
 }
 

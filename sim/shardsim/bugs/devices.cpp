@@ -41,12 +41,9 @@ void initialise_copies_again(RankParts& parts) {
           if (type != ShardingType::DataParallel) continue;
           note_run();
           if (rank == 0) continue;
-          main.enqueue(
-              {.label = "initialise weights",
-               .writes = shard->regions(),
-               .run = [shard, initial = InitialWeights(config, config.tables[shard->table()])] {
-                 draw_first_rows(*shard, initial);
-               }});
+          enqueue_on_host(main, {.label = "initialise weights", .writes = shard->regions()},
+                          [shard, initial = InitialWeights(config, config.tables[shard->table()])](
+                              HostAccess&) { draw_first_rows(*shard, initial); });
         }
       });
 }

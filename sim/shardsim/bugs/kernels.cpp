@@ -67,8 +67,10 @@ Range floats_of(const BagRun& run) {
 template <typename Change>
 void change_vectors(Stream& stream, const LookupBatch& batch, std::vector<BagRun> runs,
                     const Tensor<float>& vectors, Change change) {
-  auto run_all = [change, runs = std::move(runs), offsets = batch.offsets.span(),
-                  all = vectors.span()] {
+  auto run_all = [change, runs = std::move(runs), from = batch.offsets.span(),
+                  to = vectors.span()](HostAccess& host) {
+    const auto offsets = host.read(from);
+    const auto all = host.modify(to);
     for (const BagRun& run : runs) {
       for (std::int64_t i = 0; i < run.vector_count(); ++i) {
         const std::int64_t bag = run.bags.begin + i;
@@ -78,10 +80,10 @@ void change_vectors(Stream& stream, const LookupBatch& batch, std::vector<BagRun
       }
     }
   };
-  stream.enqueue({.label = "scale vectors",
-                  .reads = {batch.offsets.region()},
-                  .writes = {vectors.region()},
-                  .run = std::move(run_all)});
+  enqueue_on_host(
+      stream,
+      {.label = "scale vectors", .reads = {batch.offsets.region()}, .writes = {vectors.region()}},
+      std::move(run_all));
 }
 
 /// A hook that changes a copy of the gradients of the tables for which `holds`.
@@ -179,10 +181,11 @@ void label_grouped_outputs_in_config_order(RankParts& parts) {
     kernel.forward(stream, batch, output);
     if (batch.runs.empty() || !batch.runs.front().pooled) return;
     tables.note_run_on(batch, [](const TableFacts&) { return true; });
-    stream.enqueue({.label = "join kernel groups",
-                    .writes = {output.region()},
-                    .run = [computed = in_kernel_group_order(tables, batch), labelled = batch.runs,
-                            all = output.span()] { relabel_vectors(computed, labelled, all); }});
+    enqueue_on_host(stream, {.label = "join kernel groups", .writes = {output.region()}},
+                    [computed = in_kernel_group_order(tables, batch), labelled = batch.runs,
+                     all = output.span()](HostAccess& host) {
+                      relabel_vectors(computed, labelled, host.modify(all));
+                    });
   };
   wrap_kernels(parts, {.forward = forward});
 }
@@ -251,13 +254,14 @@ void apply_hit_mask_to_lengths(RankParts& parts) {
     const std::vector<BagRun> runs = tables.runs_where(batch, drops_misses);
     if (runs.empty()) return kernel.forward(stream, batch, output);
     const Tensor<std::int64_t> hits = std::exchange(batch.rows, batch.rows.to(stream));
-    stream.enqueue(
-        {.label = "drop misses",
-         .reads = {batch.offsets.region(), hits.region()},
-         .writes = {batch.rows.region()},
-         .run = [runs, offsets = batch.offsets.span(), from = hits.span(), to = batch.rows.span()] {
-           mask_bags_by_ids(runs, offsets, from, to);
-         }});
+    enqueue_on_host(stream,
+                    {.label = "drop misses",
+                     .reads = {batch.offsets.region(), hits.region()},
+                     .writes = {batch.rows.region()}},
+                    [runs, offsets = batch.offsets.span(), from = hits.span(),
+                     to = batch.rows.span()](HostAccess& host) {
+                      mask_bags_by_ids(runs, host.read(offsets), host.read(from), host.modify(to));
+                    });
     kernel.forward(stream, batch, output);
   };
   wrap_kernels(parts, {.forward = forward});

@@ -59,9 +59,9 @@ void write_divisors_into_lengths(RankParts& parts) {
     for (std::size_t route = 0; needs_divisors && route < routes.size(); ++route) {
       if (routes[route].table.pooling != Pooling::Sum) continue;
       const Tensor<std::int32_t> divisors = call.batch.lengths().slice(call.keys[route].bags);
-      call.stream.enqueue({.label = "make mean divisors",
-                           .writes = {divisors.region()},
-                           .run = [to = divisors.span()] { std::ranges::fill(to, 1); }});
+      enqueue_on_host(
+          call.stream, {.label = "make mean divisors", .writes = {divisors.region()}},
+          [to = divisors.span()](HostAccess& host) { std::ranges::fill(host.modify(to), 1); });
     }
     call.forward();
   });
@@ -103,15 +103,14 @@ void count_ids_by_rank(const RouteCall& call, std::size_t lookup) {
   const LookupRoute& route = call.table->lookups[lookup];
   const Tensor<std::int64_t> ids = call.batch.values().slice(call.keys[lookup].ids);
   const std::int64_t block = divide_rounding_up(route.table.num_embeddings, route.row_shard_count);
-  call.stream.enqueue({.label = "count ids by rank",
-                       .reads = {ids.region()},
-                       .run = [block, ids = ids.span(), rank_count = route.row_shard_count] {
-                         for (const std::int64_t id : ids) {
-                           const std::int64_t rank =
-                               id < 0 ? -1 : std::min<std::int64_t>(id / block, INT32_MAX);
-                           require_within("id counts by rank", {rank, rank + 1}, rank_count);
-                         }
-                       }});
+  enqueue_on_host(call.stream, {.label = "count ids by rank", .reads = {ids.region()}},
+                  [block, ids = ids.span(), rank_count = route.row_shard_count](HostAccess& host) {
+                    for (const std::int64_t id : host.read(ids)) {
+                      const std::int64_t rank =
+                          id < 0 ? -1 : std::min<std::int64_t>(id / block, INT32_MAX);
+                      require_within("id counts by rank", {rank, rank + 1}, rank_count);
+                    }
+                  });
 }
 
 void divide_ids_without_range_check(RankParts& parts) {
@@ -160,13 +159,15 @@ void count_positions_after_splitting(RankParts& parts) {
       if (route.table.feature_processor) note_run();
     }
     const RoutedIds& routed = call.routed;
-    call.stream.enqueue({.label = "count positions",
-                         .reads = {routed.counts.region(), routed.lengths.region()},
-                         .writes = {routed.weights.region()},
-                         .run = [table = call.table, counts = routed.counts.span(),
-                                 lengths = routed.lengths.span(), weights = routed.weights.span()] {
-                           renumber_positions(*table, counts, lengths, weights);
-                         }});
+    enqueue_on_host(
+        call.stream,
+        {.label = "count positions",
+         .reads = {routed.counts.region(), routed.lengths.region()},
+         .writes = {routed.weights.region()}},
+        [table = call.table, counts = routed.counts.span(), lengths = routed.lengths.span(),
+         weights = routed.weights.span()](HostAccess& host) {
+          renumber_positions(*table, host.read(counts), host.read(lengths), host.modify(weights));
+        });
   });
 }
 

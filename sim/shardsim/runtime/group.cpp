@@ -171,7 +171,7 @@ class SimulatedCommunicator final : public Communicator {
 };
 
 /// Checks the members against each other, then moves the payload, in time linear in segments and
-/// bytes. Given a GPU, it makes the copies; the host still does the sums. Throws
+/// bytes. Given a GPU, that does the copies and the sums. Throws
 /// CollectiveMismatchError.
 void complete_collective(std::string_view group, Members members, GpuQueue* gpu) {
   require_agreement(group, members);

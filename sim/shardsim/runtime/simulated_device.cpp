@@ -27,9 +27,9 @@ struct SimulatedEvent final : Event {
 /// What one stream allocates from.
 struct SimulatedHeap {
   // A thousand ranks share this process, so each keeps little more than it has needed at once.
-  explicit SimulatedHeap(Gpu* gpu)
-      : cache(std::make_shared<BlockCache>(BlockCache::Limit{.allowance_bytes = 64U << 10U},
-                                           gpu != nullptr ? gpu->memory() : nullptr)) {}
+  explicit SimulatedHeap(const std::shared_ptr<Gpu>& gpu)
+      : cache(std::make_shared<BlockCache>(BlockCache::Limit{.allowance_bytes = 64U << 10U}, gpu)) {
+  }
 
   std::shared_ptr<BlockCache> cache;
   /// For each stream, its latest access to freed memory that `record_stream` did not protect.
@@ -82,9 +82,7 @@ class SimulatedAllocation final : public Allocation {
     for (const auto& queue : recorded_) queue->keep_until_passed(hold);
   }
 
-  [[nodiscard]] std::pmr::memory_resource* gpu_memory() const override {
-    return lease_->block->gpu_memory();
-  }
+  [[nodiscard]] std::shared_ptr<Gpu> gpu() const override { return lease_->block->gpu(); }
 
   void record_stream(Stream& stream) override {
     const std::shared_ptr<Event> event = stream.record();
@@ -148,7 +146,7 @@ class SimulatedStream final : public Stream {
   SimulatedStream(std::shared_ptr<StreamQueue> queue, DeviceId device)
       : queue_(std::move(queue)),
         device_(device),
-        heap_(std::make_shared<SimulatedHeap>(queue_->host()->run().options.gpu.get())) {}
+        heap_(std::make_shared<SimulatedHeap>(queue_->host()->run().options.gpu)) {}
 
   // Only a host that cannot block throws here, and leaving a stream busy is a bug in that host.
   // NOLINTNEXTLINE(bugprone-exception-escape)

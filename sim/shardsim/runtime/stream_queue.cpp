@@ -89,6 +89,7 @@ void StreamQueue::run_work(const Task& task) {
     if (task.launch) {
       run_launch(*gpu_, task.launch);
       gpu_->drain();
+      gpu_->throw_any_fault();
     } else if (task.run) {
       task.run();
     }

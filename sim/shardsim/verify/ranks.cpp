@@ -259,6 +259,8 @@ void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const Ru
                   .device = &context.device(),
                   .find_device = [&](DeviceId id) -> Device& { return context.device(id); }};
   parts.sharding.parts = parts_of(options.device);
+  // The checks read every row that is held, so a large table stays sparse on any GPU.
+  parts.sharding.gpu_use.decides_storage = false;
   RankParts used = with_fault(options, parts);
   if (options.replace_parts) options.replace_parts(used.sharding.parts);
   PipelineOptions pipeline{.type = scenario.pipeline, .start_batch = scenario.start_batch};

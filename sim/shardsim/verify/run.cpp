@@ -11,6 +11,7 @@
 #include "shardsim/checkpoint/checkpoint.h"
 #include "shardsim/checks/checkpoint_roundtrip.h"
 #include "shardsim/checks/layouts.h"
+#include "shardsim/embedding/gpu_fit.h"
 #include "shardsim/kernels/lookup_kernel.h"
 #include "shardsim/plan/planner.h"
 #include "shardsim/runtime/memory_file_system.h"
@@ -417,6 +418,17 @@ void capture_timeline(const Scenario& scenario, RunOptions options, RunResult& r
   }
 }
 
+/// Simulated ranks share one GPU, and none could tell by itself how far they all fall short.
+void require_room_on_gpu(const Scenario& scenario, const RunOptions& options) {
+  require_device(options.device);
+  if (options.metadata_only) return;
+  const EmbeddingsConfig config = embeddings_of(scenario);
+  static_cast<void>(
+      flat_limit_on_gpu(config, make_plan(config, world_of(scenario)), {0, scenario.world_size},
+                        *open_gpu(options.device, 0),
+                        {.decides_storage = false, .copy_count = options.runs_unfused ? 2 : 1}));
+}
+
 }  // namespace
 
 bool is_about_layouts(const Finding& finding) {
@@ -427,7 +439,8 @@ bool is_about_layouts(const Finding& finding) {
 
 RunResult run_scenario(const Scenario& scenario, const RunOptions& options) {
   preflight(scenario);
-  if (options.job == nullptr) require_device(options.device);
+  if (options.job == nullptr && options.device != ComputeDevice::Cpu)
+    require_room_on_gpu(scenario, options);
   if (options.job != nullptr && !waits_dropped_by(options.inject).empty()) {
     throw InputError("only the simulated device can drop the wait of " + options.inject,
                      "Inject this bug with --backend sim.");

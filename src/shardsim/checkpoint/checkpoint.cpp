@@ -10,6 +10,7 @@
 #include "shardsim/checkpoint/checkpoint_writer.h"
 #include "shardsim/checkpoint/shared_outcome.h"
 #include "shardsim/comm/tensor_collectives.h"
+#include "shardsim/device/host_work.h"
 #include "shardsim/embedding/position_weights.h"
 #include "shardsim/os/file_system.h"
 #include "shardsim/os/interruption.h"
@@ -275,12 +276,12 @@ LoadedCheckpoint load_checkpoint(Stream& stream, Communicator& world, FileSystem
                          [load, &files, directory] { load->run(files, directory); });
   }
   if (const Tensor<float>& weights = embeddings.position_weights().values(); !weights.empty()) {
-    stream.enqueue(
-        {.label = "load position weights",
-         .writes = {weights.region()},
-         .run = [load,
-                 to = weights.span()] { std::ranges::copy(load->position_weights, to.begin()); },
-         .is_transfer = true});
+    enqueue_on_host(
+        stream,
+        {.label = "load position weights", .writes = {weights.region()}, .is_transfer = true},
+        [load, to = weights.span()](HostAccess& host) {
+          std::ranges::copy(load->position_weights, host.modify(to).begin());
+        });
   }
   // A rank without shards has read no step count.
   const auto steps = upload(stream, std::vector{load->optimizer_steps}, "optimizer steps");

@@ -5,6 +5,7 @@
 
 #include "shardsim/checkpoint/checkpoint_types.h"
 #include "shardsim/comm/tensor_collectives.h"
+#include "shardsim/device/host_work.h"
 
 namespace shardsim::io {
 namespace {
@@ -29,9 +30,9 @@ std::string outcome_of(const std::function<void()>& action) {
 void run_on_all_ranks(Stream& stream, Communicator& world, const char* label,
                       std::vector<Region> writes, std::function<void()> action) {
   const auto outcome = std::make_shared<std::string>();
-  stream.enqueue({.label = label,
-                  .writes = std::move(writes),
-                  .run = [outcome, action = std::move(action)] { *outcome = outcome_of(action); }});
+  enqueue_on_host(
+      stream, {.label = label, .writes = std::move(writes)},
+      [outcome, action = std::move(action)](HostAccess&) { *outcome = outcome_of(action); });
   stream.synchronize();
   const std::vector<char> own(outcome->begin(), outcome->end());
   for (const std::vector<char>& theirs : gather_from_all(stream, world, {label}, own)) {

@@ -8,6 +8,7 @@
 
 #include "shardsim/comm/matching.h"
 #include "shardsim/core/half.h"
+#include "shardsim/device/host_work.h"
 
 namespace shardsim {
 namespace {
@@ -28,9 +29,13 @@ class SingleRankCommunicator final : public Communicator {
     }
     Work work = work_of(collective, 0);
     const std::size_t size_bytes = work.writes.empty() ? 0 : collective.receive.size_bytes;
-    work.run = [from = data_of(collective.send), to = data_of(collective.receive), size_bytes] {
-      copy_payload(to, from, size_bytes);
-    };
+    const std::byte* const from = data_of(collective.send);
+    std::byte* const to = data_of(collective.receive);
+    if (gpu_of(work)) {
+      work.launch = launch_of_copy(to, from, to == from ? 0 : size_bytes, nullptr);
+    } else {
+      work.run = [=] { copy_payload(to, from, size_bytes); };
+    }
     stream.enqueue(std::move(work));
   }
 

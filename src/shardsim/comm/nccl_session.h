@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "shardsim/comm/mpi_session.h"
 #include "shardsim/device/gpu.h"
@@ -17,8 +18,10 @@ using GpuAdder = void (*)(GpuQueue& queue, ElementType type, std::byte* sums,
 
 struct NcclOptions {
   GpuAdder add = nullptr;  ///< Required. NCCL's own sums have no fixed order.
-  std::int32_t gpu_count = cuda_gpu_count();
-  std::function<std::shared_ptr<Gpu>(std::int32_t index)> open_gpu = open_cuda_gpu;
+  std::vector<std::string> gpu_ids = cuda_gpu_ids();
+  std::function<std::shared_ptr<Gpu>(std::int32_t index)> open_gpu = [](std::int32_t index) {
+    return open_cuda_gpu(index);
+  };
 };
 
 /// This process as one rank, with one GPU, of a job whose payloads NCCL moves.
@@ -45,7 +48,7 @@ NcclLibrary require_nccl();
 /// Throws EnvironmentError, which points to the simulator, unless each rank can have its own GPU.
 void require_gpu_per_rank(std::int32_t rank_count, std::int32_t gpu_count);
 
-/// Collective. Each rank takes the GPU of its number among the ranks that see the same GPUs.
+/// Collective. Each rank takes one of the GPUs that it sees, and no two take the same.
 [[nodiscard]] std::unique_ptr<NcclSession> start_nccl(MpiSession& mpi, const NcclOptions& options);
 
 }  // namespace shardsim

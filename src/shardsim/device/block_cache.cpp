@@ -7,6 +7,10 @@
 #include <new>
 #include <utility>
 
+#include "shardsim/core/error.h"
+#include "shardsim/core/text.h"
+#include "shardsim/device/gpu.h"
+
 #ifdef __SANITIZE_ADDRESS__
 #include <sanitizer/asan_interface.h>
 #endif
@@ -21,6 +25,14 @@ std::align_val_t block_alignment(std::size_t capacity) {
   return std::align_val_t{capacity >= kHugePageBytes ? kHugePageBytes : kCacheLineBytes};
 }
 
+std::byte* allocate_on(Gpu& gpu, std::size_t size_bytes) try {
+  return gpu.allocate(size_bytes);
+} catch (const std::bad_alloc&) {
+  throw EnvironmentError("the GPU has no room for a tensor of " +
+                         as_bytes(static_cast<std::int64_t>(size_bytes)) +
+                         "\n  Use a smaller batch, or set storage = \"sparse\" on a large table.");
+}
+
 }  // namespace
 
 std::size_t block_capacity(std::size_t size_bytes) {
@@ -29,31 +41,29 @@ std::size_t block_capacity(std::size_t size_bytes) {
   return std::max((size_bytes + step - 1) / step * step, kCacheLineBytes);
 }
 
-Block::Block(std::size_t capacity, std::pmr::memory_resource* gpu_memory)
-    : data_(static_cast<std::byte*>(gpu_memory != nullptr
-                                        ? gpu_memory->allocate(capacity, kCacheLineBytes)
-                                        : ::operator new(capacity, block_alignment(capacity)))),
+Block::Block(std::size_t capacity, std::shared_ptr<Gpu> gpu)
+    : data_(gpu ? allocate_on(*gpu, capacity)
+                : static_cast<std::byte*>(::operator new(capacity, block_alignment(capacity)))),
       capacity_(capacity),
-      gpu_memory_(gpu_memory) {
+      gpu_(std::move(gpu)) {
 #ifdef MADV_HUGEPAGE
   // Lookups touch rows at random, so small pages would miss the TLB on nearly each. It is only
   // advice, and a refusal changes nothing but speed.
-  if (gpu_memory == nullptr && capacity >= kHugePageBytes)
-    ::madvise(data_, capacity, MADV_HUGEPAGE);
+  if (!gpu_ && capacity >= kHugePageBytes) ::madvise(data_, capacity, MADV_HUGEPAGE);
 #endif
 }
 
 Block::~Block() {
-  if (gpu_memory_ == nullptr) {
+  if (gpu_) {
+    gpu_->deallocate(data_, capacity_);
+  } else {
     ::operator delete(data_, block_alignment(capacity_));
-    return;
   }
-  fence_off_after(capacity_);
-  gpu_memory_->deallocate(data_, capacity_, kCacheLineBytes);
 }
 
 void Block::fence_off_after([[maybe_unused]] std::size_t size_bytes) const {
 #ifdef __SANITIZE_ADDRESS__
+  if (gpu_) return;
   ASAN_UNPOISON_MEMORY_REGION(data_, size_bytes);
   ASAN_POISON_MEMORY_REGION(data_ + size_bytes, capacity_ - size_bytes);
 #endif
@@ -73,7 +83,7 @@ std::shared_ptr<Block> BlockCache::take(std::size_t size_bytes, const Retire& re
     while (cached_bytes_ > 0 && used_bytes_ + capacity + cached_bytes_ > limit_bytes) {
       retire(remove_oldest());
     }
-    block = std::make_shared<Block>(capacity, gpu_memory_);
+    block = std::make_shared<Block>(capacity, gpu_);
   }
   used_bytes_ += capacity;
   peak_bytes_ = peak_bytes;

@@ -5,12 +5,14 @@
 #include <functional>
 #include <map>
 #include <memory>
-#include <memory_resource>
 #include <mutex>
+#include <utility>
 #include <vector>
 
 // The parts of a caching allocator that all devices share.
 namespace shardsim {
+
+class Gpu;
 
 /// The capacity that serves a request: at least 64 bytes, and at most a quarter more than asked.
 [[nodiscard]] std::size_t block_capacity(std::size_t size_bytes);
@@ -18,21 +20,21 @@ namespace shardsim {
 /// A GPU's memory, or the host's, which is aligned to 64 bytes or, if it is large, to a huge page.
 class Block {
  public:
-  explicit Block(std::size_t capacity, std::pmr::memory_resource* gpu_memory = nullptr);
+  explicit Block(std::size_t capacity, std::shared_ptr<Gpu> gpu = nullptr);
   Block(const Block&) = delete;
   Block& operator=(const Block&) = delete;
   ~Block();
 
   [[nodiscard]] std::byte* data() const { return data_; }
   [[nodiscard]] std::size_t capacity() const { return capacity_; }
-  [[nodiscard]] std::pmr::memory_resource* gpu_memory() const { return gpu_memory_; }
-  /// Lets AddressSanitizer report an access beyond the first `size_bytes`.
+  [[nodiscard]] const std::shared_ptr<Gpu>& gpu() const { return gpu_; }
+  /// Lets AddressSanitizer report an access beyond the first `size_bytes` of the host's.
   void fence_off_after(std::size_t size_bytes) const;
 
  private:
   std::byte* data_;
   std::size_t capacity_;
-  std::pmr::memory_resource* gpu_memory_;
+  std::shared_ptr<Gpu> gpu_;
 };
 
 /// The blocks of one stream. They may come back from any thread, and after the stream has gone.
@@ -47,8 +49,8 @@ class BlockCache {
   /// Gets a block that leaves the cache, which work in flight may still be using.
   using Retire = std::function<void(std::shared_ptr<Block>)>;
 
-  explicit BlockCache(Limit limit, std::pmr::memory_resource* gpu_memory = nullptr)
-      : limit_(limit), gpu_memory_(gpu_memory) {}
+  explicit BlockCache(Limit limit, std::shared_ptr<Gpu> gpu = nullptr)
+      : limit_(limit), gpu_(std::move(gpu)) {}
 
   /// The fitting block that came back last, or a new one.
   [[nodiscard]] std::shared_ptr<Block> take(std::size_t size_bytes, const Retire& retire);
@@ -66,7 +68,7 @@ class BlockCache {
 
   std::mutex mutex_;
   Limit limit_;
-  std::pmr::memory_resource* gpu_memory_;
+  std::shared_ptr<Gpu> gpu_;
   std::map<std::size_t, std::vector<Entry>> bins_;
   std::size_t cached_bytes_ = 0;
   std::size_t used_bytes_ = 0;

@@ -8,6 +8,7 @@
 
 #include "shardsim/core/error.h"
 #include "shardsim/device/gpu.h"
+#include "shardsim/device/host_work.h"
 #include "shardsim/device/tensor.h"
 
 namespace shardsim {
@@ -37,6 +38,10 @@ std::function<void()> host_part_of(Work work) {
   if (work.launch && !work.run) {
     throw InvariantError('"' + std::string(work.label) + "\" needs a stream of a GPU");
   }
+  if (work.run && !work.copies_operands && gpu_of(work)) {
+    throw InvariantError('"' + std::string(work.label) +
+                         "\" is a CPU's work, but its operands are in a GPU's memory");
+  }
   return std::move(work.run);
 }
 
@@ -51,9 +56,16 @@ std::function<void(GpuQueue&)> launch_of_copy(void* to, const void* from, std::s
   };
 }
 
-void download_from(GpuQueue& queue, void* to, const void* from, std::size_t size_bytes) {
-  queue.download(to, from, size_bytes);
+std::shared_ptr<const std::byte[]> download_from(GpuQueue& queue, const void* from,
+                                                 std::size_t size_bytes,
+                                                 const std::function<void*()>& room) {
+  constexpr std::size_t kMostPinnedBytes = std::size_t{16} << 20U;
+  if (size_bytes <= kMostPinnedBytes) return queue.start_download(from, size_bytes);
+  queue.download(room(), from, size_bytes);
+  return nullptr;
 }
+
+std::shared_ptr<Gpu> gpu_of(Stream& stream) { return stream.allocate(1, "probe")->gpu(); }
 
 void require_within(const char* what, Range range, std::int64_t size) {
   if (0 <= range.begin && range.begin <= range.end && range.end <= size) return;

@@ -4,7 +4,6 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <memory_resource>
 #include <string>
 #include <vector>
 
@@ -17,6 +16,7 @@
 // Labels are string literals. They name things in findings and traces.
 namespace shardsim {
 
+class Gpu;
 class GpuQueue;
 class Stream;
 
@@ -35,8 +35,8 @@ class Allocation {
   [[nodiscard]] DeviceId device() const { return device_; }
   [[nodiscard]] const char* label() const { return label_; }
 
-  /// Where a GPU's allocation came from. Null for memory that is the host's.
-  [[nodiscard]] virtual std::pmr::memory_resource* gpu_memory() const { return nullptr; }
+  /// The GPU that has it. Null for memory that is the host's.
+  [[nodiscard]] virtual std::shared_ptr<Gpu> gpu() const { return nullptr; }
 
   /// Keeps the block from being reused until the work that `stream` has when the block is freed is
   /// done. Needed before any stream but the allocating one uses it.
@@ -67,16 +67,21 @@ struct Work {
   std::int64_t step = -1;    ///< The batch that it belongs to, if known.
   /// What a GPU's stream does in place of `run`: it gives the queue commands, and need not wait.
   std::function<void(GpuQueue&)> launch;
+  bool copies_operands = false;  ///< `run` touches no GPU's memory in place; see host_work.h.
 };
 
-/// `run`, for a stream that has no GPU. Throws InvariantError if the work is only a launch.
+/// `run`, for a stream that does not launch the work. Throws InvariantError if the work is only a
+/// launch, or would touch a GPU's memory.
 [[nodiscard]] std::function<void()> host_part_of(Work work);
 
 /// A copy into a GPU's memory: from `host_memory`, which it keeps, or else from a GPU's.
 [[nodiscard]] std::function<void(GpuQueue&)> launch_of_copy(
     void* to, const void* from, std::size_t size_bytes, std::shared_ptr<Allocation> host_memory);
-/// `queue.download`, for headers that need no more of a GPU.
-void download_from(GpuQueue& queue, void* to, const void* from, std::size_t size_bytes);
+/// What `GpuQueue::start_download` gives for a small copy. A large one would take too much pinned
+/// memory, so it goes to `room()` before this returns, and the result is null.
+[[nodiscard]] std::shared_ptr<const std::byte[]> download_from(GpuQueue& queue, const void* from,
+                                                               std::size_t size_bytes,
+                                                               const std::function<void*()>& room);
 
 /// A point in one stream's order.
 class Event {
@@ -113,6 +118,9 @@ class Device {
   [[nodiscard]] virtual DeviceId id() const = 0;
   [[nodiscard]] virtual std::unique_ptr<Stream> create_stream(std::string name) = 0;
 };
+
+/// Null unless the stream's memory is a GPU's.
+[[nodiscard]] std::shared_ptr<Gpu> gpu_of(Stream& stream);
 
 /// Host memory, freed with its last reference.
 [[nodiscard]] std::shared_ptr<Allocation> allocate_host(std::size_t size_bytes, const char* label);

@@ -3,6 +3,7 @@
 // queue. So a point in the stream is a position among the tasks and then a mark in the queue.
 
 #include <algorithm>
+#include <atomic>
 #include <deque>
 #include <mutex>
 #include <thread>
@@ -54,6 +55,16 @@ class GpuLane : public std::enable_shared_from_this<GpuLane> {
     }
   }
 
+  /// Blocks until the mark of the event with this number, unless a later one has been waited for.
+  void await(const GpuMark& mark, std::int64_t number) {
+    if (number > awaited_number_) {
+      mark.await();
+      awaited_number_ = number;
+    }
+    release_passed();
+    queue_->throw_any_fault();
+  }
+
   /// Requires that no task is left.
   void close() {
     try {
@@ -78,6 +89,7 @@ class GpuLane : public std::enable_shared_from_this<GpuLane> {
   std::mutex mutex_;
   std::deque<Retained> retained_;
   bool is_closed_ = false;
+  std::atomic<std::int64_t> awaited_number_ = 0;
 };
 
 struct GpuEvent final : Event {
@@ -89,6 +101,7 @@ struct GpuEvent final : Event {
 
   std::shared_ptr<GpuLane> lane;
   std::int64_t position = 0;
+  std::int64_t number = 0;  ///< Counts the stream's events from 1.
   std::shared_ptr<const GpuMark> mark;
 };
 
@@ -111,12 +124,9 @@ class GpuAllocation final : public Allocation {
     for (const auto& user : users_) user->keep_until_passed(hold);
   }
 
-  std::pmr::memory_resource* gpu_memory() const override { return block_->gpu_memory(); }
+  std::shared_ptr<Gpu> gpu() const override { return block_->gpu(); }
 
-  void record_stream(Stream& stream) override {
-    const std::shared_ptr<GpuLane> lane = as_gpu_event(stream.record())->lane;
-    if (std::ranges::find(users_, lane) == users_.end()) users_.push_back(lane);
-  }
+  void record_stream(Stream& stream) override;
 
  private:
   std::shared_ptr<BlockCache> cache_;
@@ -126,10 +136,10 @@ class GpuAllocation final : public Allocation {
 
 class GpuStream final : public Stream {
  public:
-  GpuStream(Gpu& gpu, DeviceId device, CpuStreams mode)
+  GpuStream(const std::shared_ptr<Gpu>& gpu, DeviceId device, CpuStreams mode)
       : device_(device),
-        lane_(std::make_shared<GpuLane>(gpu.create_queue())),
-        cache_(std::make_shared<BlockCache>(kGpuCacheLimit, gpu.memory())) {
+        lane_(std::make_shared<GpuLane>(gpu->create_queue())),
+        cache_(std::make_shared<BlockCache>(kGpuCacheLimit, gpu)) {
     if (mode == CpuStreams::Threaded) thread_ = std::thread([this] { lane_->tasks().serve(); });
   }
 
@@ -140,6 +150,7 @@ class GpuStream final : public Stream {
     cache_->close();
   }
 
+  [[nodiscard]] const std::shared_ptr<GpuLane>& lane() const { return lane_; }
   DeviceId device() const override { return device_; }
 
   std::shared_ptr<Allocation> allocate(std::size_t size_bytes, const char* label) override {
@@ -155,13 +166,15 @@ class GpuStream final : public Stream {
       const auto launch = std::make_shared<decltype(work.launch)>(std::move(work.launch));
       submit([lane = lane_.get(), launch] {
         lane->release_passed();
+        lane->queue().throw_any_fault();
         run_launch(lane->queue(), *launch);
         lane->retain(launch);
       });
     } else if (work.run) {
-      submit([lane = lane_.get(), run = std::move(work.run)] {
+      submit([lane = lane_.get(), run = host_part_of(std::move(work))] {
         lane->queue().drain();
         lane->release_passed();
+        lane->queue().throw_any_fault();
         run();
       });
     }
@@ -170,6 +183,7 @@ class GpuStream final : public Stream {
   std::shared_ptr<Event> record() override {
     auto event = std::make_shared<GpuEvent>();
     event->lane = lane_;
+    event->number = ++event_count_;
     try {
       submit([event] { event->mark = event->lane->queue().mark(); });
     } catch (...) {
@@ -187,8 +201,7 @@ class GpuStream final : public Stream {
 
   void synchronize(const std::shared_ptr<Event>& event) override {
     const std::shared_ptr<const GpuEvent> point = as_gpu_event(event);
-    point->await_mark().await();
-    point->lane->release_passed();
+    point->lane->await(point->await_mark(), point->number);
   }
 
  private:
@@ -203,8 +216,16 @@ class GpuStream final : public Stream {
   DeviceId device_;
   std::shared_ptr<GpuLane> lane_;
   std::shared_ptr<BlockCache> cache_;
+  std::int64_t event_count_ = 0;
   std::thread thread_;
 };
+
+void GpuAllocation::record_stream(Stream& stream) {
+  // Going through an event, which costs a driver call, finds the lane behind a wrapped stream.
+  const auto* own = dynamic_cast<const GpuStream*>(&stream);
+  const auto lane = own != nullptr ? own->lane() : as_gpu_event(stream.record())->lane;
+  if (std::ranges::find(users_, lane) == users_.end()) users_.push_back(lane);
+}
 
 class GpuDevice final : public Device {
  public:
@@ -214,7 +235,7 @@ class GpuDevice final : public Device {
   DeviceId id() const override { return id_; }
 
   std::unique_ptr<Stream> create_stream(std::string /*name*/) override {
-    return std::make_unique<GpuStream>(*gpu_, id_, mode_);
+    return std::make_unique<GpuStream>(gpu_, id_, mode_);
   }
 
  private:
@@ -224,6 +245,34 @@ class GpuDevice final : public Device {
 };
 
 }  // namespace
+
+const std::byte* GpuQueue::constant(std::string_view bytes) {
+  std::byte* const copy = scratch(bytes.size());
+  upload(copy, bytes.data(), bytes.size());
+  return copy;
+}
+
+std::shared_ptr<const std::byte[]> GpuQueue::start_download(const void* from,
+                                                            std::size_t size_bytes) {
+  const std::shared_ptr<std::byte[]> copy(new std::byte[size_bytes]);
+  download(copy.get(), from, size_bytes);
+  return copy;
+}
+
+void GpuQueue::throw_any_fault() {
+  GpuFault& fault = *fault_slot().fault;
+  if (const auto refuse = std::atomic_ref(fault.refuse).load(std::memory_order_acquire)) {
+    refuse(fault);
+    fail_assertion("the host refuses what the GPU refused", __FILE__, __LINE__);
+  }
+}
+
+void Gpu::run_now(const std::function<void(GpuQueue&)>& launch) {
+  const std::lock_guard lock(mutex_);
+  if (!own_queue_) own_queue_ = create_queue();
+  run_launch(*own_queue_, launch);
+  own_queue_->drain();
+}
 
 void run_launch(GpuQueue& queue, const std::function<void(GpuQueue&)>& launch) {
   queue.make_current();

@@ -103,6 +103,20 @@ KeyedJaggedTensor KeyedJaggedTensor::to(Stream& stream) const {
   copy.values_ = values_.to(stream);
   copy.weights_ = weights_.to(stream);
   copy.inverse_indices_ = inverse_indices_.to(stream);
+  if (keys_.empty() || offsets_.device().kind != DeviceKind::Host ||
+      !copy.offsets_.region().allocation->gpu()) {
+    return copy;
+  }
+  for (Key& key : copy.keys_) {
+    Bounds bounds;
+    for (const std::int64_t id : part_of(values_.span(), key.ids)) {
+      bounds.largest_id = std::max(bounds.largest_id, static_cast<std::uint64_t>(id));
+    }
+    for (const std::int32_t length : part_of(lengths_.span(), key.bags)) {
+      bounds.longest_bag = std::max(bounds.longest_bag, length);
+    }
+    key.bounds = bounds;
+  }
   return copy;
 }
 
@@ -123,13 +137,14 @@ std::vector<Region> KeyedJaggedTensor::regions() const {
           inverse_indices_.region()};
 }
 
-std::function<JaggedBatch()> KeyedJaggedTensor::reader() const {
+std::function<JaggedBatch(HostAccess&)> KeyedJaggedTensor::reader() const {
   return [keys = keys_, stride = stride_, lengths = lengths_.span(), values = values_.span(),
-          weights = weights_.span(), inverse = inverse_indices_.span()] {
+          weights = weights_.span(), all_inverse = inverse_indices_.span()](HostAccess& host) {
     JaggedBatch batch{.stride = stride,
-                      .lengths = to_vector(lengths),
-                      .values = to_vector(values),
-                      .weights = to_vector(weights)};
+                      .lengths = host.copy_of(lengths),
+                      .values = host.copy_of(values),
+                      .weights = host.copy_of(weights)};
+    const std::span<const std::int64_t> inverse = host.read(all_inverse);
     for (const Key& key : keys) {
       batch.keys.push_back(key.name);
       batch.stride_per_key.push_back(key.bags.size());

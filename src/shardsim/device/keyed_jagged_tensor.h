@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "shardsim/core/jagged_batch.h"
+#include "shardsim/device/host_work.h"
 #include "shardsim/device/tensor.h"
 
 namespace shardsim {
@@ -15,11 +16,18 @@ namespace shardsim {
 /// has to wait for the device to size its work.
 class KeyedJaggedTensor {
  public:
+  struct Bounds {
+    std::uint64_t largest_id = 0;  ///< A negative id counts as huge.
+    std::int32_t longest_bag = 0;
+  };
   struct Key {
     std::string name;
     Range bags;     ///< In `lengths`.
     Range ids;      ///< In `values` and `weights`.
     Range inverse;  ///< In `inverse_indices`; empty if the key has one bag per sample.
+    /// Measured as the batch leaves the host for a GPU, so that the host need not ask the GPU
+    /// whether it is legal.
+    std::optional<Bounds> bounds;
   };
 
   /// No samples and no keys, which any model accepts.
@@ -44,7 +52,7 @@ class KeyedJaggedTensor {
   [[nodiscard]] std::vector<Region> regions() const;
 
   /// A function that copies the contents out, for work that declares `regions()`.
-  [[nodiscard]] std::function<JaggedBatch()> reader() const;
+  [[nodiscard]] std::function<JaggedBatch(HostAccess&)> reader() const;
 
  private:
   std::vector<Key> keys_;

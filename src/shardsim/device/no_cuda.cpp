@@ -9,7 +9,9 @@ std::optional<std::string> why_no_cuda() { return "this build was made without t
 
 std::int32_t cuda_gpu_count() { return 0; }
 
-std::shared_ptr<Gpu> open_cuda_gpu(std::int32_t /*index*/) {
+std::vector<std::string> cuda_gpu_ids() { return {}; }
+
+std::shared_ptr<Gpu> open_cuda_gpu(std::int32_t /*index*/, const GpuKernels& (* /*kernels*/)()) {
   throw EnvironmentError(*why_no_cuda());
 }
 

@@ -113,16 +113,18 @@ class Download {
  public:
   Download() = default;
   Download(Stream& stream, const Tensor<T>& tensor)
-      : stream_(&stream), values_(std::make_shared<std::vector<T>>()) {
+      : stream_(&stream), copy_(std::make_shared<Copy>()), size_(tensor.size()) {
     stream.enqueue(
         {.label = "copy to host",
          .reads = {tensor.region()},
-         .run = [from = tensor.span(), to = values_] { to->assign(from.begin(), from.end()); },
+         .run = [from = tensor.span(), to = copy_] { to->values.assign(from.begin(), from.end()); },
          .is_transfer = true,
          .launch =
-             [from = tensor.span(), to = values_](GpuQueue& queue) {
-               to->resize(from.size());
-               download_from(queue, to->data(), from.data(), from.size_bytes());
+             [from = tensor.span(), to = copy_](GpuQueue& queue) {
+               to->pinned = download_from(queue, from.data(), from.size_bytes(), [&] {
+                 to->values.resize(from.size());
+                 return to->values.data();
+               });
              }});
     done_ = stream.record();
   }
@@ -130,12 +132,20 @@ class Download {
   /// Blocks the host until the copy is done, and hands the values over. Call it once.
   [[nodiscard]] std::vector<T> take() {
     stream_->synchronize(done_);
-    return std::move(*values_);
+    if (!copy_->pinned) return std::move(copy_->values);
+    const auto* first = reinterpret_cast<const T*>(copy_->pinned.get());
+    return std::vector<T>(first, first + size_);
   }
 
  private:
+  struct Copy {
+    std::vector<T> values;
+    std::shared_ptr<const std::byte[]> pinned;  ///< In their place.
+  };
+
   Stream* stream_ = nullptr;
-  std::shared_ptr<std::vector<T>> values_;
+  std::shared_ptr<Copy> copy_;
+  std::int64_t size_ = 0;
   std::shared_ptr<Event> done_;
 };
 
@@ -154,9 +164,7 @@ class StateToken {
   [[nodiscard]] Region region() const { return byte_.region(); }
   void record_stream(Stream& stream) const { byte_.record_stream(stream); }
   /// Where the state must lie for a GPU's kernels to reach it. Null if the device is not a GPU.
-  [[nodiscard]] std::pmr::memory_resource* memory() const {
-    return byte_.region().allocation->gpu_memory();
-  }
+  [[nodiscard]] std::shared_ptr<Gpu> gpu() const { return byte_.region().allocation->gpu(); }
 
  private:
   Tensor<std::byte> byte_;

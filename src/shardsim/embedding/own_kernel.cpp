@@ -6,6 +6,7 @@
 #include <limits>
 #include <utility>
 
+#include "shardsim/device/host_work.h"
 #include "shardsim/kernels/lookup_work.h"
 #include "shardsim/kernels/stochastic_rounding.h"
 #include "shardsim/kernels/unfused_optimizers.h"
@@ -22,6 +23,13 @@ class GatheredBatch {
         offsets_(batch.offsets.span()),
         rows_(batch.rows.span()),
         weights_(batch.weights.span()) {}
+
+  /// For work to call before all else.
+  void bring_to(HostAccess& host) {
+    offsets_ = host.read(offsets_);
+    rows_ = host.read(rows_);
+    weights_ = host.read(weights_);
+  }
 
   [[nodiscard]] std::int32_t store_count() const {
     return static_cast<std::int32_t>(stores_.size());
@@ -153,13 +161,15 @@ class OwnLookupKernel final : public LookupKernel {
   void forward(Stream& stream, const LookupBatch& batch,
                const Tensor<float>& output) const override {
     if (!own_.kernel) return library_->forward(stream, batch, output);
-    Work work = declare_forward(batch, output);
-    work.run = [kernel = own_.kernel, in = GatheredBatch(batch), out = output.span().data()] {
-      for (std::int32_t store = 0; store < in.store_count(); ++store) {
-        pool_store(*kernel, in, store, out);
-      }
-    };
-    stream.enqueue(std::move(work));
+    enqueue_on_host(stream, declare_forward(batch, output),
+                    [kernel = own_.kernel, in = GatheredBatch(batch),
+                     to = output.span()](HostAccess& host) mutable {
+                      in.bring_to(host);
+                      float* const out = host.modify(to).data();
+                      for (std::int32_t store = 0; store < in.store_count(); ++store) {
+                        pool_store(*kernel, in, store, out);
+                      }
+                    });
   }
 
   void backward_update(Stream& stream, const LookupBatch& batch, const Tensor<float>& gradients,
@@ -175,18 +185,19 @@ class OwnLookupKernel final : public LookupKernel {
 
     LookupBatch own = batch;
     std::erase_if(own.runs, std::not_fn(is_own));
-    Work work = declare_backward_update(own, gradients, steps);
-    work.run = [kernel = own_.kernel ? own_.kernel : std::make_shared<const BagKernel>(),
-                optimizer = own_.optimizer, in = GatheredBatch(own), steps,
-                values = gradients.span().data()] {
-      for (std::int32_t store = 0; store < in.store_count(); ++store) {
-        const std::vector<std::int64_t> used = in.used_rows(store);
-        if (used.empty()) continue;
-        update_gathered_rows(optimizer, steps[store], in.store(store), used,
-                             summed_gradients(*kernel, in, store, used, values));
-      }
-    };
-    stream.enqueue(std::move(work));
+    enqueue_on_host(stream, declare_backward_update(own, gradients, steps),
+                    [kernel = own_.kernel ? own_.kernel : std::make_shared<const BagKernel>(),
+                     optimizer = own_.optimizer, in = GatheredBatch(own), steps,
+                     from = gradients.span()](HostAccess& host) mutable {
+                      in.bring_to(host);
+                      const float* const values = host.read(from).data();
+                      for (std::int32_t store = 0; store < in.store_count(); ++store) {
+                        const std::vector<std::int64_t> used = in.used_rows(store);
+                        if (used.empty()) continue;
+                        update_gathered_rows(optimizer, steps[store], in.store(store), used,
+                                             summed_gradients(*kernel, in, store, used, values));
+                      }
+                    });
   }
 
   void row_gradients(Stream& stream, const LookupBatch& batch, const Tensor<float>& gradients,
@@ -199,18 +210,22 @@ class OwnLookupKernel final : public LookupKernel {
       rows.push_back(result.rows.span());
       vectors.push_back(result.vectors.span());
     }
-    work.run = [kernel = own_.kernel, in = GatheredBatch(batch), rows, vectors,
-                values = gradients.span().data()] {
-      for (std::int32_t store = 0; store < in.store_count(); ++store) {
-        const std::vector<std::int64_t> used = in.used_rows(store);
-        std::ranges::fill(rows[store], kNoRow);
-        std::ranges::copy(used, rows[store].begin());
-        std::ranges::fill(vectors[store], 0.0F);
-        std::ranges::copy(summed_gradients(*kernel, in, store, used, values),
-                          vectors[store].begin());
-      }
-    };
-    stream.enqueue(std::move(work));
+    enqueue_on_host(stream, std::move(work),
+                    [kernel = own_.kernel, in = GatheredBatch(batch), rows, vectors,
+                     from = gradients.span()](HostAccess& host) mutable {
+                      in.bring_to(host);
+                      const float* const values = host.read(from).data();
+                      for (std::int32_t store = 0; store < in.store_count(); ++store) {
+                        const std::vector<std::int64_t> used = in.used_rows(store);
+                        rows[store] = host.modify(rows[store]);
+                        vectors[store] = host.modify(vectors[store]);
+                        std::ranges::fill(rows[store], kNoRow);
+                        std::ranges::copy(used, rows[store].begin());
+                        std::ranges::fill(vectors[store], 0.0F);
+                        std::ranges::copy(summed_gradients(*kernel, in, store, used, values),
+                                          vectors[store].begin());
+                      }
+                    });
   }
 
   void weight_gradients(Stream& stream, const LookupBatch& batch, const Tensor<float>& gradients,

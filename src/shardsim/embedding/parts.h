@@ -40,7 +40,10 @@ struct Parts {
   std::shared_ptr<const CheckpointCodec> checkpoint_codec;  ///< Null: the standard one.
 };
 
-/// The parts for streams of a CUDA GPU. Throws EnvironmentError if nvcc had no part in the build.
-[[nodiscard]] Parts make_cuda_parts();
+/// Those of the stream's device.
+[[nodiscard]] inline Parts parts_for(Stream& stream) {
+  const std::shared_ptr<Gpu> gpu = gpu_of(stream);
+  return gpu ? gpu->kernels().make_parts() : Parts();
+}
 
 }  // namespace shardsim

@@ -1,5 +1,7 @@
 #include "shardsim/embedding/prefetch_step.h"
 
+#include "shardsim/device/host_work.h"
+
 namespace shardsim {
 
 PrefetchStep::PrefetchStep(Stream& stream, const TableShards& shards, const LocalBatch& batch,
@@ -21,26 +23,27 @@ PrefetchStep::PrefetchStep(Stream& stream, const TableShards& shards, const Loca
     swap.shard->record_stream(stream);
     for (const Region& region : swap.shard->regions()) stores_.push_back(region);
   }
-  work.run = [swaps = swaps_, ids = batch.ids.span()] {
-    for (ShardSwap& swap : *swaps) {
-      RowSet rows;
-      for (const Range range : swap.ids) rows.add(part_of(ids, range));
-      swap.swap = swap.shard->cache()->prefetch(rows.take(), swap.shard->store());
-    }
-  };
-  stream.enqueue(std::move(work));
+  enqueue_on_host(stream, std::move(work),
+                  [swaps = swaps_, all = batch.ids.span()](HostAccess& host) {
+                    const std::span<const std::int64_t> ids = host.read(all);
+                    for (ShardSwap& swap : *swaps) {
+                      RowSet rows;
+                      for (const Range range : swap.ids) rows.add(part_of(ids, range));
+                      swap.swap = swap.shard->cache()->prefetch(rows.take(), swap.shard->store());
+                    }
+                  });
 }
 
 void PrefetchStep::install(Stream& stream) const {
   loaded_rows_.record_stream(stream);
-  stream.enqueue({.label = "install prefetched rows",
-                  .reads = {loaded_rows_.region()},
-                  .writes = stores_,
-                  .run =
-                      [swaps = swaps_] {
-                        for (const ShardSwap& swap : *swaps) swap.shard->install(swap.swap);
-                      },
-                  .step = step_});
+  enqueue_on_host(stream,
+                  {.label = "install prefetched rows",
+                   .reads = {loaded_rows_.region()},
+                   .writes = stores_,
+                   .step = step_},
+                  [swaps = swaps_](HostAccess&) {
+                    for (const ShardSwap& swap : *swaps) swap.shard->install(swap.swap);
+                  });
 }
 
 }  // namespace shardsim

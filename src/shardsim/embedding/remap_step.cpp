@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "shardsim/device/host_work.h"
+
 namespace shardsim {
 namespace {
 
@@ -46,10 +48,18 @@ class CpuRemapStep final : public RemapStep {
  public:
   void enqueue(Stream& stream, Work work, std::vector<ShardRemap> remaps, const StepInfo& step,
                std::shared_ptr<std::vector<Eviction>> evictions) override {
-    work.run = [remaps = std::move(remaps), step, evictions] {
-      for (const ShardRemap& remap : remaps) run_remap(remap, step, evictions.get());
-    };
-    stream.enqueue(std::move(work));
+    enqueue_on_host(stream, std::move(work),
+                    [remaps = std::move(remaps), step, evictions](HostAccess& host) {
+                      for (ShardRemap remap : remaps) {
+                        for (RemapRun& run : remap.runs) {
+                          run.ids = host.read(run.ids);
+                          run.rows = host.modify(run.rows);
+                        }
+                        for (std::span<std::int64_t>& rows : remap.earlier_rows)
+                          rows = host.modify(rows);
+                        run_remap(remap, step, evictions.get());
+                      }
+                    });
   }
 };
 

@@ -1,5 +1,7 @@
 #include "shardsim/embedding/replica_kernel.h"
 
+#include "shardsim/device/host_work.h"
+
 #include <array>
 
 namespace shardsim {
@@ -40,24 +42,27 @@ class CpuReplicaKernel final : public ReplicaKernel {
  public:
   void read_rows(Stream& stream, const TableShards& shards, std::shared_ptr<const RowsByShard> rows,
                  const Tensor<float>& buffer, std::int64_t step) const override {
-    stream.enqueue(
-        {.label = "read rows to average",
-         .reads = regions_of(shards),
-         .writes = {buffer.region()},
-         .run = [shards, rows, to = buffer.span()] { copy_shard_rows(shards, *rows, to); },
-         .step = step});
+    enqueue_on_host(stream,
+                    {.label = "read rows to average",
+                     .reads = regions_of(shards),
+                     .writes = {buffer.region()},
+                     .step = step},
+                    [shards, rows, to = buffer.span()](HostAccess& host) {
+                      copy_shard_rows(shards, *rows, host.modify(to));
+                    });
   }
 
   void write_means(Stream& stream, const TableShards& shards,
                    std::shared_ptr<const RowsByShard> rows, const Tensor<float>& sums,
                    float replica_count, std::int64_t step) const override {
-    stream.enqueue(
-        {.label = "write averaged rows",
-         .reads = {sums.region()},
-         .writes = regions_of(shards),
-         .run = [shards, rows, from = sums.span(),
-                 replica_count] { write_shard_means(shards, *rows, from, replica_count); },
-         .step = step});
+    enqueue_on_host(stream,
+                    {.label = "write averaged rows",
+                     .reads = {sums.region()},
+                     .writes = regions_of(shards),
+                     .step = step},
+                    [shards, rows, from = sums.span(), replica_count](HostAccess& host) {
+                      write_shard_means(shards, *rows, host.read(from), replica_count);
+                    });
   }
 };
 

@@ -2,6 +2,7 @@
 
 #include <utility>
 
+#include "shardsim/device/host_work.h"
 #include "shardsim/embedding/remap_step.h"
 
 namespace shardsim {
@@ -108,22 +109,18 @@ void TableBatch::note_trained_rows(Stream& stream, const LocalBatch& batch) cons
   if (shards_.empty()) return;
   Work work{.label = "note trained rows", .reads = {batch.rows.region()}};
   for (const auto& shard : shards_) work.writes.push_back(shard->working_store()->region());
-  const auto note = [shards = shards_, runs = batch.runs,
-                     tracking = tracking_](std::span<std::int64_t> rows) {
-    for (const LocalRun& run : runs) {
-      TableShard& shard = *shards[run.bags.store];
-      if (tracking.for_reports) shard.unreported_rows().add(part_of(rows, run.bags.ids));
-      if (tracking.for_replica_sync) shard.unsynced_rows().add(part_of(rows, run.bags.ids));
-    }
-  };
-  work.run = [note, rows = batch.rows.span()] { note(rows); };
-  // Reading the rows in place would move their pages to the host, and back for the next batch.
-  work.launch = [note, rows = batch.rows.span()](GpuQueue& queue) {
-    std::vector<std::int64_t> copy(rows.size());
-    download_from(queue, copy.data(), rows.data(), rows.size_bytes());
-    note(copy);
-  };
-  stream.enqueue(std::move(work));
+  enqueue_on_host(stream, std::move(work),
+                  [shards = shards_, runs = batch.runs, tracking = tracking_,
+                   all = batch.rows.span()](HostAccess& host) {
+                    const std::span<const std::int64_t> rows = host.read(all);
+                    for (const LocalRun& run : runs) {
+                      TableShard& shard = *shards[run.bags.store];
+                      if (tracking.for_reports)
+                        shard.unreported_rows().add(part_of(rows, run.bags.ids));
+                      if (tracking.for_replica_sync)
+                        shard.unsynced_rows().add(part_of(rows, run.bags.ids));
+                    }
+                  });
 }
 
 }  // namespace shardsim

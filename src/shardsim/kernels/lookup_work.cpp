@@ -102,15 +102,20 @@ void require_bags_tile_ids(const BagRun& run, const RowStore& store, const std::
   const std::int64_t* first = offsets + run.bags.begin;
   const std::int64_t* last = offsets + run.bags.end;
   if (*first != run.ids.begin || *last != run.ids.end) {
-    throw ShapeError(
-        fmt::format("table {:?}: a run has ids {} to {}, but its bags have ids {} to {}",
-                    store.table_name(), run.ids.begin, run.ids.end, *first, *last));
+    refuse_untiled_run(store.table_name(), run.ids, {*first, *last});
   }
   const std::int64_t* drop = std::is_sorted_until(first, last + 1);
-  if (drop <= last) {
-    throw ShapeError(fmt::format("table {:?}: bag {} begins at id {} and ends at id {}",
-                                 store.table_name(), drop - 1 - offsets, drop[-1], *drop));
-  }
+  if (drop <= last) refuse_reversed_bag(store.table_name(), drop - 1 - offsets, {drop[-1], *drop});
+}
+
+void refuse_untiled_run(std::string_view table, Range run_ids, Range bag_ids) {
+  throw ShapeError(fmt::format("table {:?}: a run has ids {} to {}, but its bags have ids {} to {}",
+                               table, run_ids.begin, run_ids.end, bag_ids.begin, bag_ids.end));
+}
+
+void refuse_reversed_bag(std::string_view table, std::int64_t bag, Range ids) {
+  throw ShapeError(fmt::format("table {:?}: bag {} begins at id {} and ends at id {}", table, bag,
+                               ids.begin, ids.end));
 }
 
 StoreStep with_bias_corrections(const UpdateStep& step) {

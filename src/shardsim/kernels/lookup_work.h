@@ -38,4 +38,8 @@ void require_steps_fit(const LookupBatch& batch, const std::vector<UpdateStep>& 
 /// A pooled run's bags tile its ids. `offsets` are the batch's, where the host can read them.
 void require_bags_tile_ids(const BagRun& run, const RowStore& store, const std::int64_t* offsets);
 
+/// Its errors. A bag is counted in the batch's offsets.
+[[noreturn]] void refuse_untiled_run(std::string_view table, Range run_ids, Range bag_ids);
+[[noreturn]] void refuse_reversed_bag(std::string_view table, std::int64_t bag, Range ids);
+
 }  // namespace shardsim

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <utility>
+
 namespace shardsim {
 namespace {
 
@@ -12,6 +14,20 @@ std::string name_of_bag(const BagPlace& place) {
 }
 
 }  // namespace
+
+bool LookupRoute::surely_accepts(const KeyedJaggedTensor::Key& key) const {
+  const auto& processor = table.feature_processor;
+  return key.bounds &&
+         (table.managed_collision || table.bounds_check != BoundsCheck::Error ||
+          std::cmp_less(key.bounds->largest_id, table.num_embeddings)) &&
+         (!processor || processor->truncate || key.bounds->longest_bag <= processor->max_length);
+}
+
+bool LookupRoute::sends_whole(const KeyedJaggedTensor::Key& key) const {
+  const auto& processor = table.feature_processor;
+  return key.bounds && surely_accepts(key) && row_shard_count == 1 && !table.use_index_dedup &&
+         !skips_empty_bags(key) && (!processor || key.bounds->longest_bag <= processor->max_length);
+}
 
 void check_route_operands(const RouteTable& table, const KeyedJaggedTensor& batch,
                           const std::vector<KeyedJaggedTensor::Key>& keys,
@@ -37,7 +53,8 @@ Work route_work(const KeyedJaggedTensor& batch, const RoutedIds& routed, std::in
           .reads = batch.regions(),
           .writes = {routed.counts.region(), routed.lengths.region(), routed.ids.region(),
                      routed.weights.region(), routed.vector_offsets.region(),
-                     routed.filled_bags.region(), routed.replaced_ids.region()},
+                     routed.filled_bags.region(), routed.replaced_ids.region(),
+                     routed.offsets.region()},
           .step = step};
 }
 

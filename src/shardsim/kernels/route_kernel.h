@@ -28,6 +28,11 @@ struct LookupRoute {
   [[nodiscard]] bool skips_empty_bags(const KeyedJaggedTensor::Key& key) const {
     return may_skip_empty_bags && key.inverse.size() == 0;
   }
+
+  /// Whether the key's bounds show that routing will refuse nothing.
+  [[nodiscard]] bool surely_accepts(const KeyedJaggedTensor::Key& key) const;
+  /// Whether they also show that each piece gets all of the key, so that the host knows its counts.
+  [[nodiscard]] bool sends_whole(const KeyedJaggedTensor::Key& key) const;
 };
 
 struct RouteTable {
@@ -67,6 +72,8 @@ struct RoutedIds {
   /// numbers, within the key, of its other bags.
   Tensor<std::int64_t> filled_bags;
   Tensor<std::int64_t> replaced_ids;  ///< One count for each lookup of the route table.
+  /// Left empty, or filled with the prefix sums of `lengths`. Only where all keys have bounds.
+  Tensor<std::int64_t> offsets;
 };
 
 /// The kernels of input distribution.

@@ -50,6 +50,8 @@ struct RowAccessor {
   std::int64_t first_row = 0;
   std::int64_t first_column = 0;
 
+  const char* table_name = nullptr;  ///< The host's, for a GPU's kernels to report.
+
   [[nodiscard]] constexpr bool indexed() const { return index.entries != nullptr; }
 
   /// kNoRow for kNoRow, and for a row that is not held.

@@ -6,16 +6,18 @@
 #include <cstdlib>
 #include <new>
 
+#include "shardsim/device/gpu.h"
+
 namespace shardsim {
 
 constexpr std::size_t kRowAlignmentBytes = 64;
 
-RowMemory::RowMemory(std::size_t size_bytes, std::pmr::memory_resource* gpu_memory)
-    : data_(nullptr, Free{gpu_memory, size_bytes}) {
+RowMemory::RowMemory(std::size_t size_bytes, const std::shared_ptr<Gpu>& gpu)
+    : data_(nullptr, Free{gpu, size_bytes}) {
   constexpr std::size_t kHugePageBytes = std::size_t{2} << 20U;
   if (size_bytes == 0) return;
-  if (gpu_memory != nullptr) {
-    data_.reset(static_cast<std::byte*>(gpu_memory->allocate(size_bytes, kRowAlignmentBytes)));
+  if (gpu) {
+    data_.reset(gpu->allocate(size_bytes));
     return;
   }
   const bool huge = size_bytes >= kHugePageBytes;
@@ -31,8 +33,8 @@ RowMemory::RowMemory(std::size_t size_bytes, std::pmr::memory_resource* gpu_memo
 }
 
 void RowMemory::Free::operator()(std::byte* data) const {
-  if (gpu_memory != nullptr) {
-    gpu_memory->deallocate(data, size_bytes, kRowAlignmentBytes);
+  if (gpu) {
+    gpu->deallocate(data, size_bytes);
   } else {
     std::free(data);
   }

@@ -2,9 +2,10 @@
 
 #include <cstddef>
 #include <memory>
-#include <memory_resource>
 
 namespace shardsim {
+
+class Gpu;
 
 /// Uninitialised memory for rows, aligned to a cache line. A large block of the host's asks for
 /// huge pages, because reads of random rows otherwise miss the TLB nearly every time.
@@ -12,13 +13,13 @@ class RowMemory {
  public:
   RowMemory() = default;
   /// Throws std::bad_alloc.
-  explicit RowMemory(std::size_t size_bytes, std::pmr::memory_resource* gpu_memory = nullptr);
+  explicit RowMemory(std::size_t size_bytes, const std::shared_ptr<Gpu>& gpu = nullptr);
 
   [[nodiscard]] std::byte* data() const { return data_.get(); }
 
  private:
   struct Free {
-    std::pmr::memory_resource* gpu_memory;
+    std::shared_ptr<Gpu> gpu;
     std::size_t size_bytes;
 
     void operator()(std::byte* data) const;

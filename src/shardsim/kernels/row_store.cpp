@@ -3,8 +3,10 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <mutex>
 #include <new>
 #include <numeric>
+#include <set>
 #include <utility>
 
 #include "shardsim/core/half.h"
@@ -15,12 +17,27 @@ namespace {
 
 constexpr std::int64_t kFloatBytes = sizeof(float);
 
+/// A copy that lasts as long as the process, since a kernel's report may outlive its table.
+const char* lasting_name(const std::string& name) {
+  static std::mutex mutex;
+  static auto& names = *new std::set<std::string>;
+  const std::lock_guard lock(mutex);
+  return names.insert(name).first->c_str();
+}
+
 }  // namespace
 
-RowIndex::RowIndex(std::pmr::memory_resource* gpu_memory)
-    : entries_(gpu_memory != nullptr ? gpu_memory : std::pmr::get_default_resource()) {
-  // A kernel cannot reach the entries that stand in for an empty map.
-  if (gpu_memory != nullptr) grow();
+std::int64_t bytes_per_stored_row(const TableConfig& table, std::int64_t width) {
+  const OptimizerState state = state_of(table.optimizer.type);
+  const std::int64_t state_floats =
+      state_width(state.momentum1, width) + state_width(state.exp_avg_sq, width);
+  const std::int64_t weight_bytes = table.data_type == Precision::Fp16 ? 2 : kFloatBytes;
+  return std::max<std::int64_t>(width * weight_bytes + state_floats * kFloatBytes, 1);
+}
+
+void refuse_row(std::string_view table, std::int64_t row, std::int64_t row_count) {
+  throw ShapeError(
+      fmt::format("table {:?}: local row {} is outside a shard of {} rows", table, row, row_count));
 }
 
 std::vector<std::int64_t> RowIndex::rows() const {
@@ -55,8 +72,7 @@ void RowIndex::erase(std::int64_t row) {
 
 void RowIndex::grow() {
   const std::uint32_t bits = std::max(bits_ + 1, 3U);
-  const auto old = std::exchange(
-      entries_, std::pmr::vector<RowSlot>(std::size_t{1} << bits, entries_.get_allocator()));
+  const auto old = std::exchange(entries_, std::vector<RowSlot>(std::size_t{1} << bits));
   bits_ = bits;
   for (const RowSlot& entry : old) {
     if (entry.row != kNoRow) entries_[view().position_of(entry.row)] = entry;
@@ -66,10 +82,11 @@ void RowIndex::grow() {
 RowStore::RowStore(Stream& stream, const EmbeddingsConfig& config, const TableConfig& table,
                    Range rows, Range columns)
     : token_(stream, "table rows"),
+      gpu_(token_.gpu()),
       table_name_(table.name),
       initial_(config, table),
       state_(state_of(table.optimizer.type)),
-      index_(token_.memory()) {
+      bytes_per_row_(bytes_per_stored_row(table, columns.size())) {
   SHARDSIM_ASSERT(table.data_type != Precision::Bf16);
   if (rows.begin < 0 || rows.size() < 0 || columns.begin < 0 || columns.size() < 0) {
     throw ShapeError(fmt::format("table {:?}: rows {} to {} and columns {} to {} are no shard",
@@ -82,8 +99,9 @@ RowStore::RowStore(Stream& stream, const EmbeddingsConfig& config, const TableCo
                .fp16 = table.data_type == Precision::Fp16,
                .rounding = Random(config.seed).at(Purpose::Rounding).at(hash_text(table.name)),
                .first_row = rows.begin,
-               .first_column = columns.begin};
-  const bool small = row_count() <= config.flat_shard_limit_bytes / bytes_per_row();
+               .first_column = columns.begin,
+               .table_name = gpu_ ? lasting_name(table.name) : nullptr};
+  const bool small = row_count() <= config.flat_shard_limit_bytes / bytes_per_row_;
   sparse_ = table.storage == RowStorage::Sparse || (table.storage == RowStorage::Auto && !small);
   if (sparse_) {
     accessor_.index = index_.view();
@@ -101,12 +119,66 @@ std::vector<std::int64_t> RowStore::held_rows() const {
   return rows;
 }
 
+PlacedRows RowStore::place(std::span<const std::int64_t> rows) const {
+  require_rows(rows);
+  PlacedRows placed{accessor_, initial_};
+  placed.store.index = {};
+  placed.places.reserve(rows.size());
+  for (const std::int64_t row : rows) placed.places.push_back({row, accessor_.slot_of(row)});
+  return placed;
+}
+
+void RowStore::reset_on_gpu(PlacedRows rows) {
+  if (rows.places.empty() && !rows.is_whole) return;
+  gpu_->run_now([&](GpuQueue& queue) {
+    gpu_->kernels().move_rows(queue, RowAction::Reset, {std::move(rows)}, {}, 1);
+  });
+}
+
+template <typename Values>
+void RowStore::move_on_gpu(Values& values) const {
+  constexpr bool kWrites = std::is_const_v<Values>;
+  // A whole table may be asked for, and the GPU need not have room for it twice.
+  constexpr std::int64_t kMostFloats = std::int64_t{4} << 20;
+  const std::int64_t row_floats = width() + momentum1_width() + exp_avg_sq_width();
+  const std::int64_t part_rows = kMostFloats / std::max<std::int64_t>(row_floats, 1) + 1;
+  const std::int64_t count = count_of(values.rows);
+  for (std::int64_t first = 0; first < count; first += part_rows) {
+    const Range part{first, std::min(first + part_rows, count)};
+    gpu_->run_now([&](GpuQueue& queue) {
+      const std::size_t size = part.size() * row_floats;
+      const std::span buffer(reinterpret_cast<float*>(queue.scratch(size * kFloatBytes)), size);
+      const auto move = [&](RowAction action) {
+        gpu_->kernels().move_rows(queue, action, {place(part_of(std::span(values.rows), part))},
+                                  buffer, 1);
+      };
+      if (!kWrites) move(RowAction::Read);
+      float* next = buffer.data();
+      for (auto* field : {&values.weights, &values.momentum1, &values.exp_avg_sq}) {
+        const std::int64_t own_width = count_of(*field) / count;
+        auto* const on_host = field->data() + part.begin * own_width;
+        if constexpr (kWrites) {
+          queue.upload(next, on_host, part.size() * own_width * kFloatBytes);
+        } else {
+          queue.download(on_host, next, part.size() * own_width * kFloatBytes);
+        }
+        next += part.size() * own_width;
+      }
+      if (kWrites) move(RowAction::Write);
+    });
+  }
+}
+
 RowValues RowStore::read(std::span<const std::int64_t> rows) const {
   require_rows(rows);
   RowValues values{.rows = {rows.begin(), rows.end()},
                    .weights = std::vector<float>(count_of(rows) * width()),
                    .momentum1 = std::vector<float>(count_of(rows) * momentum1_width()),
                    .exp_avg_sq = std::vector<float>(count_of(rows) * exp_avg_sq_width())};
+  if (gpu_) {
+    move_on_gpu(values);
+    return values;
+  }
   for (std::int64_t i = 0; i < count_of(rows); ++i) {
     float* weights = values.weights.data() + i * width();
     const std::int64_t slot = accessor_.slot_of(rows[i]);
@@ -138,15 +210,18 @@ void RowStore::write(const RowValues& values) {
   for (std::int64_t i = 0; i < count; ++i) {
     std::int64_t slot = accessor_.slot_of(values.rows[i]);
     if (slot == kNoRow) slot = add_slot(values.rows[i]);
+    if (gpu_) continue;
     set_weights(slot, values.weights.data() + i * width());
     std::copy_n(values.momentum1.data() + i * momentum1_width(), momentum1_width(),
                 accessor_.momentum1_at(slot));
     std::copy_n(values.exp_avg_sq.data() + i * exp_avg_sq_width(), exp_avg_sq_width(),
                 accessor_.exp_avg_sq_at(slot));
   }
+  if (gpu_) move_on_gpu(values);
 }
 
 void RowStore::reset(std::span<const std::int64_t> rows) {
+  if (gpu_) return reset_on_gpu(place(rows));
   require_rows(rows);
   for (std::int64_t i = 0; i < count_of(rows); ++i) {
     // Evicted rows are the cold ones.
@@ -183,25 +258,21 @@ void RowStore::require_rows_or_none(std::span<const std::int64_t> rows) const {
 void RowStore::hold(std::span<const std::int64_t> rows) {
   require_rows_or_none(rows);
   if (!sparse_) return;
+  std::vector<std::int64_t> made;
   for (const std::int64_t row : rows) {
-    if (row != kNoRow && index_.find(row) == kNoRow) initialise({row, add_slot(row)});
+    if (row == kNoRow || index_.find(row) != kNoRow) continue;
+    const RowSlot added{row, add_slot(row)};
+    gpu_ ? made.push_back(row) : initialise(added);
   }
+  if (gpu_) reset(made);
 }
 
 std::int64_t RowStore::weight_bytes_per_row() const {
   return width() * (accessor_.fp16 ? kFloatBytes / 2 : kFloatBytes);
 }
 
-// At least 1, so that it can divide.
-std::int64_t RowStore::bytes_per_row() const {
-  const std::int64_t state_bytes = (momentum1_width() + exp_avg_sq_width()) * kFloatBytes;
-  return std::max<std::int64_t>(weight_bytes_per_row() + state_bytes, 1);
-}
-
 void RowStore::require_row(std::int64_t row) const {
-  if (0 <= row && row < row_count()) return;
-  throw ShapeError(fmt::format("table {:?}: local row {} is outside a shard of {} rows",
-                               table_name_, row, row_count()));
+  if (row < 0 || row >= row_count()) refuse_row(table_name_, row, row_count());
 }
 
 void RowStore::require_rows(std::span<const std::int64_t> rows) const {
@@ -210,19 +281,26 @@ void RowStore::require_rows(std::span<const std::int64_t> rows) const {
 
 void RowStore::make_flat() {
   reserve(row_count());
+  if (gpu_) return reset_on_gpu({.store = accessor_, .initial = initial_, .is_whole = true});
   for (std::int64_t row = 0; row < row_count(); ++row) initialise({row, row});
 }
 
 // Keeps the slots that the index has given out, and changes nothing if it throws.
 void RowStore::reserve(std::int64_t slot_count) {
   const auto resized = [&](const RowMemory& memory, std::int64_t slot_bytes) {
-    RowMemory larger(slot_count * slot_bytes, token_.memory());
-    std::copy_n(memory.data(), index_.size() * slot_bytes, larger.data());
+    RowMemory larger(slot_count * slot_bytes, gpu_);
+    const std::size_t kept_bytes = index_.size() * slot_bytes;
+    if (!gpu_) {
+      std::copy_n(memory.data(), kept_bytes, larger.data());
+    } else if (kept_bytes > 0) {
+      gpu_->run_now([&](GpuQueue& queue) { queue.copy(larger.data(), memory.data(), kept_bytes); });
+    }
     return larger;
   };
   try {
     // The system may promise more than it has, and then kill the process that uses it.
-    if (std::cmp_greater(slot_count, physical_memory_bytes() / bytes_per_row())) {
+    const std::size_t most_bytes = gpu_ ? PTRDIFF_MAX : physical_memory_bytes();
+    if (std::cmp_greater(slot_count, most_bytes / bytes_per_row_)) {
       throw std::bad_alloc();
     }
     RowMemory weights = resized(weights_, weight_bytes_per_row());
@@ -232,9 +310,9 @@ void RowStore::reserve(std::int64_t slot_count) {
     weights_ = std::move(weights);
   } catch (const std::bad_alloc&) {
     throw EnvironmentError(fmt::format(
-        "table {:?}: no memory for {} rows of a {} shard, which take {:.1f} GiB\n  {}", table_name_,
-        slot_count, sparse_ ? "sparse" : "flat",
-        static_cast<double>(slot_count) * static_cast<double>(bytes_per_row()) * 0x1p-30,
+        "table {:?}: no memory{} for {} rows of a {} shard, which take {:.1f} GiB\n  {}",
+        table_name_, gpu_ ? " on the GPU" : "", slot_count, sparse_ ? "sparse" : "flat",
+        static_cast<double>(slot_count) * static_cast<double>(bytes_per_row_) * 0x1p-30,
         sparse_ ? "use fewer distinct ids, or more machines"
                 : "set storage = \"sparse\", which holds only the rows that are used"));
   }

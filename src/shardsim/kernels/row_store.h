@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <memory_resource>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -12,22 +12,22 @@
 #include "shardsim/core/observer.h"
 #include "shardsim/core/traits.h"
 #include "shardsim/device/tensor.h"
+#include "shardsim/kernels/gpu_kernels.h"
 #include "shardsim/kernels/row_accessor.h"
 #include "shardsim/kernels/row_memory.h"
 
 namespace shardsim {
 
-/// Owns the map behind a RowIndexView. An empty one of the host allocates nothing.
+/// Owns the map behind a RowIndexView. An empty one allocates nothing.
 class RowIndex {
  public:
-  RowIndex() = default;
-  /// In `gpu_memory`, unless that is null.
-  explicit RowIndex(std::pmr::memory_resource* gpu_memory);
-
   /// Valid until the next `insert` or `erase`.
   [[nodiscard]] RowIndexView view() const {
     if (entries_.empty()) return {kNoEntries, 1};
     return {entries_.data(), bits_};
+  }
+  [[nodiscard]] std::span<const RowSlot> entries() const {
+    return {view().entries, std::size_t{1} << view().bits};
   }
   [[nodiscard]] std::int64_t size() const { return size_; }
   /// The row's slot, or kNoRow.
@@ -48,13 +48,16 @@ class RowIndex {
 
   void grow();
 
-  std::pmr::vector<RowSlot> entries_;
+  std::vector<RowSlot> entries_;
   std::uint32_t bits_ = 0;
   std::int64_t size_ = 0;
 };
 
 /// The weights and optimizer state of one shard, by local row. Work reaches it in stream order,
 /// declaring `region()` and holding a reference. A row outside the shard is a ShapeError.
+///
+/// On a GPU the rows are in its memory, and a sparse store's index is the host's. Members that
+/// read, change or make rows then wait for the GPU, and require that no command is using the store.
 class RowStore {
  public:
   /// The part of `table` at these global rows and columns, flat or sparse as the config says. Flat
@@ -85,7 +88,7 @@ class RowStore {
 
   /// A row that is not held reads as its initial weights, and stays unmade.
   [[nodiscard]] RowValues read(std::span<const std::int64_t> rows) const;
-  /// An fp16 store rounds the weights to nearest.
+  /// Requires distinct rows. An fp16 store rounds the weights to nearest.
   void write(const RowValues& values);
   /// Gives the rows their initial weights, and zeroes their optimizer state.
   void reset(std::span<const std::int64_t> rows);
@@ -98,10 +101,15 @@ class RowStore {
   void hold(std::span<const std::int64_t> rows);
   /// For kernels. Its pointers change when a sparse store makes a row.
   [[nodiscard]] const RowAccessor& accessor() { return accessor_; }
+  /// The part of it that never changes.
+  [[nodiscard]] RowAccessor sizes() const {
+    return {.row_count = row_count(), .width = width(), .table_name = accessor_.table_name};
+  }
+  /// For a GPU's kernels, which cannot reach the index. Any row outside the shard is refused.
+  [[nodiscard]] PlacedRows place(std::span<const std::int64_t> rows) const;
 
  private:
   [[nodiscard]] std::int64_t weight_bytes_per_row() const;
-  [[nodiscard]] std::int64_t bytes_per_row() const;
   void require_row(std::int64_t row) const;
   void require_rows(std::span<const std::int64_t> rows) const;
   void make_flat();
@@ -109,11 +117,17 @@ class RowStore {
   std::int64_t add_slot(std::int64_t row);
   void initialise(RowSlot place);
   void set_weights(std::int64_t slot, const float* values);
+  void reset_on_gpu(PlacedRows rows);
+  /// `Values` is const for a write.
+  template <typename Values>
+  void move_on_gpu(Values& values) const;
 
   StateToken token_;
+  std::shared_ptr<Gpu> gpu_;
   std::string table_name_;
   InitialWeights initial_;
   OptimizerState state_;
+  std::int64_t bytes_per_row_;
   bool sparse_ = false;
   RowAccessor accessor_;
   RowIndex index_;
@@ -122,5 +136,11 @@ class RowStore {
   RowMemory momentum1_;
   RowMemory exp_avg_sq_;
 };
+
+/// What a row of `table` takes, with its optimizer state, in a shard of this width. At least 1.
+[[nodiscard]] std::int64_t bytes_per_stored_row(const TableConfig& table, std::int64_t width);
+
+/// Throws ShapeError for a local row that is outside its shard.
+[[noreturn]] void refuse_row(std::string_view table, std::int64_t row, std::int64_t row_count);
 
 }  // namespace shardsim

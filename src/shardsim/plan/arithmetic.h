@@ -25,4 +25,10 @@ namespace shardsim {
   return b > 0 ? Limits::max() : Limits::min();
 }
 
+/// Requires factors that are not negative.
+[[nodiscard]] constexpr std::int64_t saturating_multiply(std::int64_t a, std::int64_t b) {
+  constexpr std::int64_t kMost = std::numeric_limits<std::int64_t>::max();
+  return b > 0 && a > kMost / b ? kMost : a * b;
+}
+
 }  // namespace shardsim

@@ -28,7 +28,8 @@ struct Matrix {
 
 /// The kernels that one model's dense layers are made of. They all run on one stream, and their
 /// operands are on its device. Only `copy` and the dot products take parts of a
-/// matrix. Sums are formed in double precision and rounded once (see `add_product` in blas.h).
+/// matrix. The CPU forms sums in double precision and rounds them once (see `add_product` in
+/// blas.h). A GPU multiplies matrices in fp32.
 class Math {
  public:
   virtual ~Math() = default;

@@ -55,7 +55,7 @@ void Dlrm::forward(Stream& stream, const DeviceBatch& batch, const Embeddings& e
 
 Tensor<float> Dlrm::backward(Stream& stream, const DeviceBatch& batch,
                              const Embeddings& embeddings) {
-  // Rounded only after the sum over ranks, so that how the samples were split leaves no trace.
+  // Rounded only after the sum over ranks, so that on the CPU the split of samples leaves no trace.
   const Tensor<double> of_parameters(stream, parameters_.size(), "dense gradients");
   Tensor<float> of_embeddings(stream, embeddings.values.size(), "output gradients");
   math_->enqueue(

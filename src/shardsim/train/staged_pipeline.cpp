@@ -45,6 +45,7 @@ BatchQueue::BatchQueue(Device& device, Communicator& world, const std::string& n
                        std::vector<Stage> stages, std::int64_t first_step)
     : control_stream_(device.create_stream(name + "control")),
       control_(duplicate(world, name + "control")),
+      must_agree_(world.size() > 1 || !gpu_of(*control_stream_)),
       stages_(std::move(stages)),
       next_step_(first_step) {}
 
@@ -57,8 +58,11 @@ bool BatchQueue::fetch(BatchIterator& batches) {
       batch ? (batch->training ? kTrainingBatch : kEvaluationBatch) : kNoBatch;
   Stream& stream = *control_stream_;
   const CollectiveName name{"next batch", next_step_};
-  const std::vector<std::int64_t> offers = download(
-      stream, all_gather(stream, *control_, name, upload(stream, std::vector{offer}, name.label)));
+  std::vector<std::int64_t> offers{offer};
+  if (must_agree_) {
+    offers =
+        download(stream, all_gather(stream, *control_, name, upload(stream, offers, name.label)));
+  }
 
   const auto trainer = std::ranges::find(offers, kTrainingBatch);
   const auto evaluator = std::ranges::find(offers, kEvaluationBatch);

@@ -55,6 +55,7 @@ class BatchQueue {
 
   std::unique_ptr<Stream> control_stream_;
   std::unique_ptr<Communicator> control_;
+  bool must_agree_;  ///< A lone rank spares itself the wait for its GPU.
   std::vector<Stage> stages_;
   std::int64_t next_step_;
   std::deque<Slot> slots_;

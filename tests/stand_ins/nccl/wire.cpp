@@ -9,6 +9,8 @@
 #include <map>
 #include <sstream>
 
+#include "shardsim/runtime/simt/machine.h"
+
 namespace nccl_stand_in {
 namespace {
 
@@ -46,7 +48,7 @@ bool try_to_receive(const Transfer& transfer, const std::string& file) {
     throw Violation{ncclInvalidUsage,
                     "a send of " + shape + " meets a receive of " + shape_of(transfer)};
   }
-  parts.read(static_cast<char*>(transfer.to),
+  parts.read(shardsim::sim::simt::reach(static_cast<char*>(transfer.to)),
              static_cast<std::streamsize>(size_bytes_of(transfer)));
   ::unlink(path_of(file).c_str());
   return true;
@@ -89,7 +91,8 @@ bool Kernel::advance() {
     if (has_started_ || transfer.from == nullptr) continue;
     publish(file,
             transfer.communicator + "\n" + shape_of(transfer) + "\n" +
-                std::string(static_cast<const char*>(transfer.from), size_bytes_of(transfer)));
+                std::string(shardsim::sim::simt::reach(static_cast<const char*>(transfer.from)),
+                            size_bytes_of(transfer)));
   }
   has_started_ = true;
   std::erase_if(steps_, [](const Step& step) {

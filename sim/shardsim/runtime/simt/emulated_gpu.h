@@ -12,6 +12,7 @@ struct Parts;
 namespace on_emulator {
 /// The library's CUDA kernels, for streams of an emulated GPU.
 [[nodiscard]] Parts make_parts();
+[[nodiscard]] const GpuKernels& kernels();
 }  // namespace on_emulator
 
 namespace sim {
@@ -34,10 +35,17 @@ class KernelFault : public InvariantError {
   Kind kind_;
 };
 
-/// Its memory is the host's. A command runs when the host waits for it, or when its work ends, so
-/// host code that forgets to wait reads stale values, as it could on a GPU. The seed decides the
-/// order of blocks, warps and lanes, and how few blocks a striding kernel gets.
-[[nodiscard]] std::shared_ptr<Gpu> make_emulated_gpu(std::uint64_t seed);
+inline constexpr std::size_t kEmulatedGpuBytes = std::size_t{4} << 30U;
+
+/// Host code that touches its memory faults. A command runs when the host waits for it, or when its
+/// work ends. The seed decides the order of blocks, warps and lanes, and how few blocks a striding
+/// kernel gets.
+[[nodiscard]] std::shared_ptr<Gpu> make_emulated_gpu(std::uint64_t seed,
+                                                     std::size_t size_bytes = kEmulatedGpuBytes);
+
+/// Lets emulated kernels run as commands of another runtime's streams, given by `GpuQueue::native`.
+/// That runtime must take its memory from `simt::allocate_device`.
+void set_foreign_launcher(void (*launch)(void* stream, std::function<void()> command));
 
 }  // namespace sim
 }  // namespace shardsim

@@ -4,6 +4,7 @@
 
 #include <map>
 #include <mutex>
+#include <new>
 #include <numeric>
 
 #include "shardsim/core/error.h"
@@ -20,7 +21,7 @@ BlockRunner& calling_block() {
   return *running_block;
 }
 
-class RecordedMemory final : public std::pmr::memory_resource {
+class RecordedMemory {
  public:
   std::optional<AddressRange> find(std::uintptr_t address, std::size_t size_bytes) {
     const std::lock_guard lock(mutex_);
@@ -32,22 +33,22 @@ class RecordedMemory final : public std::pmr::memory_resource {
     return AddressRange{block->second, block->first};
   }
 
- private:
-  void* do_allocate(std::size_t size_bytes, std::size_t alignment) override {
-    void* const data = std::pmr::new_delete_resource()->allocate(size_bytes, alignment);
-    const auto begin = reinterpret_cast<std::uintptr_t>(data);
+  std::byte* allocate(std::size_t size_bytes) {
+    void* const data = ::operator new(size_bytes, kAlignment);
+    const std::uintptr_t begin = reinterpret_cast<std::uintptr_t>(data) | kDeviceAddressBit;
     const std::lock_guard lock(mutex_);
     begins_by_end_[begin + size_bytes] = begin;
-    return data;
+    return reinterpret_cast<std::byte*>(begin);  // NOLINT(performance-no-int-to-ptr)
   }
 
-  void do_deallocate(void* data, std::size_t size_bytes, std::size_t alignment) override {
+  void free(std::byte* data, std::size_t size_bytes) {
     const std::lock_guard lock(mutex_);
     begins_by_end_.erase(reinterpret_cast<std::uintptr_t>(data) + size_bytes);
-    std::pmr::new_delete_resource()->deallocate(data, size_bytes, alignment);
+    ::operator delete(reach(data), kAlignment);
   }
 
-  bool do_is_equal(const memory_resource& other) const noexcept override { return this == &other; }
+ private:
+  static constexpr std::align_val_t kAlignment{64};
 
   std::mutex mutex_;
   std::map<std::uintptr_t, std::uintptr_t> begins_by_end_;
@@ -140,7 +141,13 @@ void fail_part(std::int64_t size, std::int64_t begin, std::int64_t count) {
   throw ShapeError(cause);
 }
 
-std::pmr::memory_resource* device_memory() { return &recorded_memory(); }
+std::byte* allocate_device(std::size_t size_bytes) {
+  return recorded_memory().allocate(size_bytes);
+}
+
+void free_device(std::byte* data, std::size_t size_bytes) {
+  recorded_memory().free(data, size_bytes);
+}
 
 std::optional<AddressRange> find_allocation(std::uintptr_t address, std::size_t size_bytes) {
   return recorded_memory().find(address, size_bytes);

@@ -5,7 +5,6 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <memory_resource>
 #include <optional>
 
 #include "shardsim/core/random.h"
@@ -100,11 +99,22 @@ inline constinit thread_local std::array<AddressRange, 256> seen_allocations;
 void examine(const SpanAccess& access);
 [[noreturn]] void fail_part(std::int64_t size, std::int64_t begin, std::int64_t count);
 
-/// The memory of every emulated GPU. It is the host's, but its blocks are on record, so that a
-/// kernel that is handed an address outside them fails as it would on a GPU.
-[[nodiscard]] std::pmr::memory_resource* device_memory();
+/// The memory of every emulated GPU is the host's, under addresses that have this bit set. No such
+/// address is mapped, so host code that uses one faults, as it would on a real GPU's.
+inline constexpr std::uintptr_t kDeviceAddressBit = std::uintptr_t{1} << 55U;
 
-/// The block of `device_memory` that has all of these bytes.
+/// Where a command finds the bytes. Any other address is its own.
+template <typename T>
+[[nodiscard]] T* reach(T* address) {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  return reinterpret_cast<T*>(reinterpret_cast<std::uintptr_t>(address) & ~kDeviceAddressBit);
+}
+
+/// Blocks are on record, so that a kernel that is handed an address outside them fails.
+[[nodiscard]] std::byte* allocate_device(std::size_t size_bytes);
+void free_device(std::byte* data, std::size_t size_bytes);
+
+/// The block that has all of these bytes.
 [[nodiscard]] std::optional<AddressRange> find_allocation(std::uintptr_t address,
                                                           std::size_t size_bytes);
 

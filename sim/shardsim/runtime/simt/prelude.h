@@ -4,6 +4,7 @@
 // file's kernels in shardsim::on_emulator; kernels/cuda/prelude.cuh is its counterpart for nvcc.
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <type_traits>
@@ -34,6 +35,7 @@ inline std::uint16_t narrow_fp16(float value) { return to_fp16(value); }
 
 namespace backend {
 
+using sim::simt::reach;
 using sim::simt::WarpOperation;
 
 template <typename T>
@@ -94,6 +96,11 @@ T atomic_min(T* at, T value) {
 }
 
 template <typename T>
+void publish(T* at, T value) {
+  std::atomic_ref(*at).store(value, std::memory_order_release);
+}
+
+template <typename T>
 std::uint64_t bits_of(T value) {
   static_assert(std::is_arithmetic_v<T> && sizeof(T) >= 4, "warps exchange 4 or 8 byte numbers");
   std::uint64_t bits = 0;
@@ -108,7 +115,8 @@ T shuffle(WarpOperation operation, unsigned mask, T value, int operand, int widt
   return load_as<T>(&bits);
 }
 
-/// Requires a queue of an emulated GPU.
+/// For what stands in for a library. These two require a queue that runs emulated kernels.
+void run_command(GpuQueue& queue, std::function<void()> command);
 void run_kernel(GpuQueue& queue, const char* name, Grid grid, const std::function<void()>& kernel);
 
 template <typename... Parameters>

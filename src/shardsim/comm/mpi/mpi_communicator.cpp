@@ -8,6 +8,8 @@
 #include "shardsim/comm/mpi/job.h"
 #include "shardsim/comm/transfers.h"
 #include "shardsim/core/random.h"
+#include "shardsim/device/gpu.h"
+#include "shardsim/device/host_work.h"
 
 // A collective has up to three rounds. Members swap headers, and each checks all of them. Counts
 // are checked by their receiver alone, so where there are segments a second, empty message says
@@ -77,18 +79,19 @@ void move_host_payload(Job& job, const Rendezvous& rendezvous, const Payload& pa
   move_payload(transfers, payload);
 }
 
-/// The same for a GPU's managed memory. MPI may pin a buffer for a network card, or take it for one
-/// that CUDA can share between processes, and neither holds for pages that migrate.
+/// The same for a GPU's memory, so that MPI need not be CUDA-aware.
 void move_through_host_copies(Job& job, const Rendezvous& rendezvous, const Payload& payload,
-                              std::span<const int> tags) {
+                              std::span<const int> tags, Gpu& gpu) {
   const Collective& collective = payload.collective;
   const std::size_t sent_bytes = payload.send == nullptr ? 0 : collective.send.size_bytes;
-  const std::vector<std::byte> sent(payload.send, payload.send + sent_bytes);
-  std::vector<std::byte> received(payload.receive, payload.receive + collective.receive.size_bytes);
+  std::vector<std::byte> sent(sent_bytes);
+  std::vector<std::byte> received(collective.receive.size_bytes);
+  gpu.run_now([&](GpuQueue& queue) { queue.download(sent.data(), payload.send, sent_bytes); });
   move_host_payload(
       job, rendezvous,
       {collective, sent.data(), received.data(), payload.member, payload.member_count}, tags);
-  std::ranges::copy(received, payload.receive);
+  gpu.run_now(
+      [&](GpuQueue& queue) { queue.upload(payload.receive, received.data(), received.size()); });
 }
 
 /// What a member says of its side of a collective to one other member.
@@ -177,11 +180,7 @@ std::vector<int> agree(const MpiGroup& group, const Rendezvous& rendezvous,
   return tags;
 }
 
-bool lies_on_gpu(const Region& region) {
-  return region.allocation != nullptr && region.allocation->gpu_memory() != nullptr;
-}
-
-void run_collective(MpiGroup& group, std::int64_t position, const Payload& payload, bool is_on_gpu,
+void run_collective(MpiGroup& group, std::int64_t position, const Payload& payload, Gpu* gpu,
                     GpuQueue* queue) try {
   const Collective& collective = payload.collective;
   const Rendezvous rendezvous{
@@ -195,8 +194,8 @@ void run_collective(MpiGroup& group, std::int64_t position, const Payload& paylo
   }
   const std::vector<int> tags = agree(group, rendezvous, collective);
   ++group.job->matched_collectives;
-  if (queue == nullptr && is_on_gpu) {
-    move_through_host_copies(*group.job, rendezvous, payload, tags);
+  if (queue == nullptr && gpu != nullptr) {
+    move_through_host_copies(*group.job, rendezvous, payload, tags, *gpu);
   } else if (queue == nullptr) {
     move_host_payload(*group.job, rendezvous, payload, tags);
   } else {
@@ -225,18 +224,17 @@ class MpiCommunicator final : public Communicator {
     Work work = work_of(collective, rank());
     const std::byte* const send = data_of(collective.send);
     std::byte* const receive = data_of(collective.receive);
-    const bool is_on_gpu = lies_on_gpu(collective.send) || lies_on_gpu(collective.receive);
     auto run = [group = group_, position = enqueued_count_++, side = std::move(collective), send,
-                receive, is_on_gpu, member_count = size()](GpuQueue* queue) {
+                receive, gpu = gpu_of(work), member_count = size()](GpuQueue* queue) {
       run_collective(*group, position, {side, send, receive, group->member, member_count},
-                     is_on_gpu, queue);
+                     gpu.get(), queue);
     };
     if (group_->transport) {
       work.launch = [run = std::move(run)](GpuQueue& queue) { run(&queue); };
       group_->transport->enqueue(stream, std::move(work));
     } else {
-      work.run = [run = std::move(run)] { run(nullptr); };
-      stream.enqueue(std::move(work));
+      enqueue_on_host(stream, std::move(work),
+                      [run = std::move(run)](HostAccess&) { run(nullptr); });
     }
   }
 

@@ -1,13 +1,11 @@
 #include <fmt/core.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <array>
-#include <climits>
 #include <cstdio>
-#include <cstdlib>
 #include <memory>
 #include <mutex>
+#include <numeric>
+#include <set>
 #include <utility>
 
 #include "shardsim/comm/nccl/link.h"
@@ -68,7 +66,7 @@ class GroupedTransfers final : public Transfers {
 
 void require_gpu_memory(const Work& work, const std::vector<Region>& regions) {
   for (const Region& region : regions) {
-    if (region.size_bytes == 0 || region.allocation->gpu_memory() != nullptr) continue;
+    if (region.size_bytes == 0 || region.allocation->gpu()) continue;
     throw InvariantError('"' + std::string(work.label) + "\" gives NCCL the buffer \"" +
                          region.allocation->label() + "\", which is not on the GPU");
   }
@@ -125,21 +123,31 @@ class Transport final : public GpuTransport {
   GpuAdder add_;
 };
 
-/// The same for the ranks that choose among the same GPUs. A scheduler may show each its own.
-std::int64_t gpu_pool_key() {
-  std::array<char, HOST_NAME_MAX + 1> host{};
-  ::gethostname(host.data(), HOST_NAME_MAX);
-  const char* const visible = std::getenv("CUDA_VISIBLE_DEVICES");
-  return static_cast<std::int64_t>(
-      hash_text(fmt::format("{} {}", host.data(), visible == nullptr ? "" : visible)));
-}
-
-std::int32_t choose_gpu(Stream& host, Communicator& world, std::int32_t gpu_count) {
-  const std::int64_t key = gpu_pool_key();
-  const std::vector<std::int64_t> keys =
-      download(host, all_gather(host, world, {"hosts"}, upload(host, std::vector{key}, "host")));
-  require_gpu_per_rank(static_cast<std::int32_t>(std::ranges::count(keys, key)), gpu_count);
-  return static_cast<std::int32_t>(std::count(keys.begin(), keys.begin() + world.rank(), key));
+/// A scheduler may show each rank other GPUs under the same numbers, so they go by UUID. Ranks that
+/// see fewer choose first, and each takes the first of its GPUs that is left.
+std::int32_t choose_gpu(Stream& host, Communicator& world, const std::vector<std::string>& ids) {
+  std::vector<std::int64_t> own(ids.size());
+  std::ranges::transform(ids, own.begin(), [](const std::string& id) {
+    return static_cast<std::int64_t>(hash_text(id));
+  });
+  const std::vector<std::vector<std::int64_t>> seen = gather_from_all(host, world, {"GPUs"}, own);
+  std::vector<Rank> order(seen.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, {}, [&](Rank rank) { return seen[rank].size(); });
+  std::set<std::int64_t> taken;
+  std::int32_t chosen = 0;
+  for (const Rank rank : order) {
+    const std::vector<std::int64_t>& gpus = seen[rank];
+    const auto left =
+        std::ranges::find_if(gpus, [&](auto gpu) { return taken.insert(gpu).second; });
+    if (rank == world.rank()) chosen = static_cast<std::int32_t>(left - gpus.begin());
+    if (left != gpus.end()) continue;
+    const auto rivals = std::ranges::count_if(seen, [&](const auto& others) {
+      return &others == &gpus || std::ranges::find_first_of(others, gpus) != others.end();
+    });
+    require_gpu_per_rank(static_cast<std::int32_t>(rivals), static_cast<std::int32_t>(gpus.size()));
+  }
+  return chosen;
 }
 
 std::vector<std::byte> share_unique_id(Stream& host, Communicator& world) {
@@ -153,7 +161,7 @@ class OneGpuSession final : public NcclSession {
   OneGpuSession(MpiSession& mpi, const NcclOptions& options) : mpi_(mpi) {
     require_nccl();
     const std::unique_ptr<Stream> host = make_cpu_device()->create_stream("NCCL start");
-    gpu_ = options.open_gpu(choose_gpu(*host, mpi.world(), options.gpu_count));
+    gpu_ = options.open_gpu(choose_gpu(*host, mpi.world(), options.gpu_ids));
     queue_ = gpu_->create_queue();
     queue_->make_current();
     std::unique_ptr<Link> link =

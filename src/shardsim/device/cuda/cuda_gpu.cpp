@@ -3,311 +3,153 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdint>
-#include <cstring>
-#include <map>
-#include <memory>
-#include <memory_resource>
-#include <mutex>
 #include <new>
-#include <span>
 #include <utility>
-#include <vector>
 
 #include "shardsim/core/error.h"
-#include "shardsim/device/block_cache.h"
+#include "shardsim/device/cuda/card.h"
 #include "shardsim/device/cuda/status.h"
-#include "shardsim/device/gpu.h"
 
 namespace shardsim {
 namespace {
 
-cudaMemLocation location_of_gpu(std::int32_t index) {
-  cudaMemLocation location{};
-  location.type = cudaMemLocationTypeDevice;
-  location.id = index;
-  return location;
-}
-
-/// One GPU's memory: managed blocks that prefer it, and a pool for scratch.
-///
-/// cudaFree may wait for the whole GPU, where a collective may be waiting for this very thread. So
-/// a freed block is kept for the next request of its size, until the GPU has no queue left.
-class CudaMemory final : public std::pmr::memory_resource {
- public:
-  /// Never destroyed, since the CUDA runtime may shut down before the last tensor goes.
-  [[nodiscard]] static CudaMemory& of_gpu(std::int32_t index) {
-    static std::mutex mutex;
-    static auto& by_index = *new std::map<std::int32_t, CudaMemory*>;
-    const std::lock_guard lock(mutex);
-    CudaMemory*& memory = by_index[index];
-    if (memory == nullptr) memory = new CudaMemory(index);
-    return *memory;
-  }
-
-  [[nodiscard]] cudaMemPool_t scratch_pool() const { return scratch_pool_; }
-
-  void note_queue_made() {
-    const std::lock_guard lock(mutex_);
-    ++queue_count_;
-  }
-
-  void note_queue_destroyed() {
-    const std::lock_guard lock(mutex_);
-    if (--queue_count_ == 0) free_kept_blocks();
-  }
-
- private:
-  explicit CudaMemory(std::int32_t index) : index_(index) {
-    cudaMemPoolProps properties{};
-    properties.allocType = cudaMemAllocationTypePinned;
-    properties.location = location_of_gpu(index);
-    require_cuda(cudaMemPoolCreate(&scratch_pool_, &properties), "making a memory pool");
-    // By default a pool gives its memory back at every synchronisation.
-    std::uint64_t kept_bytes = UINT64_MAX;
-    require_cuda(
-        cudaMemPoolSetAttribute(scratch_pool_, cudaMemPoolAttrReleaseThreshold, &kept_bytes),
-        "setting up a memory pool");
-    // By default it may also make one stream wait for another, which can deadlock collectives.
-    int may_add_waits = 0;
-    require_cuda(cudaMemPoolSetAttribute(scratch_pool_, cudaMemPoolReuseAllowInternalDependencies,
-                                         &may_add_waits),
-                 "setting up a memory pool");
-  }
-
-  // CUDA aligns every allocation to at least 256 bytes.
-  void* do_allocate(std::size_t size_bytes, std::size_t /*alignment*/) override {
-    const std::size_t capacity = block_capacity(size_bytes);
-    {
-      const std::lock_guard lock(mutex_);
-      if (const auto kept = kept_blocks_.extract(capacity)) return kept.mapped();
-    }
-    require_cuda(cudaSetDevice(index_), "choosing the GPU");
-    void* data = nullptr;
-    const cudaError_t status = cudaMallocManaged(&data, capacity, cudaMemAttachGlobal);
-    if (status == cudaErrorMemoryAllocation) {
-      static_cast<void>(cudaGetLastError());
-      throw std::bad_alloc();
-    }
-    require_cuda(status, "allocating managed memory");
-#if CUDART_VERSION >= 13000
-    const cudaMemLocation location = location_of_gpu(index_);
-#else
-    const int location = index_;
-#endif
-    // Only advice: where it is refused, pages still move to whoever touches them.
-    if (cudaMemAdvise(data, capacity, cudaMemAdviseSetPreferredLocation, location) != cudaSuccess) {
-      static_cast<void>(cudaGetLastError());
-    }
-    return data;
-  }
-
-  void do_deallocate(void* data, std::size_t size_bytes, std::size_t /*alignment*/) override {
-    const std::lock_guard lock(mutex_);
-    kept_blocks_.emplace(block_capacity(size_bytes), data);
-    if (queue_count_ == 0) free_kept_blocks();
-  }
-
-  [[nodiscard]] bool do_is_equal(const memory_resource& other) const noexcept override {
-    return this == &other;
-  }
-
-  // A failure here was, or will be, reported by a call that can throw.
-  void free_kept_blocks() {
-    for (const auto& kept : kept_blocks_) static_cast<void>(cudaFree(kept.second));
-    kept_blocks_.clear();
-  }
-
-  std::int32_t index_;
-  cudaMemPool_t scratch_pool_ = nullptr;
-  std::mutex mutex_;
-  std::multimap<std::size_t, void*> kept_blocks_;
-  std::int64_t queue_count_ = 0;
-};
-
-// A kernel's fault shows only later, in whichever call waits for it.
-constexpr const char* kEarlierWork = "work on the GPU";
-
-class CudaMark final : public GpuMark {
- public:
-  /// Requires that the GPU of the stream that will record it is current.
-  CudaMark() {
-    require_cuda(cudaEventCreateWithFlags(&event_, cudaEventDisableTiming), "making an event");
-  }
-  CudaMark(const CudaMark&) = delete;
-  CudaMark& operator=(const CudaMark&) = delete;
-  // CUDA keeps an event that has yet to pass for as long as it is needed.
-  ~CudaMark() override { static_cast<void>(cudaEventDestroy(event_)); }
-
-  [[nodiscard]] cudaEvent_t event() const { return event_; }
-
-  bool has_passed() const override {
-    const cudaError_t status = cudaEventQuery(event_);
-    if (status == cudaErrorNotReady) return false;
-    require_cuda(status, kEarlierWork);
-    return true;
-  }
-  void await() const override { require_cuda(cudaEventSynchronize(event_), kEarlierWork); }
-
- private:
-  cudaEvent_t event_ = nullptr;
-};
-
-class CudaQueue final : public GpuQueue {
- public:
-  CudaQueue(std::int32_t gpu_index, std::int64_t filling_block_count)
-      : gpu_index_(gpu_index),
-        filling_block_count_(filling_block_count),
-        memory_(CudaMemory::of_gpu(gpu_index)) {
-    make_current();
-    require_cuda(cudaStreamCreateWithFlags(&stream_, cudaStreamNonBlocking), "making a stream");
-    memory_.note_queue_made();
-  }
-  CudaQueue(const CudaQueue&) = delete;
-  CudaQueue& operator=(const CudaQueue&) = delete;
-
-  ~CudaQueue() override {
-    for (void* data : scratch_) static_cast<void>(cudaFreeAsync(data, stream_));
-    static_cast<void>(cudaStreamSynchronize(stream_));
-    for (const auto& buffer : pinned_) static_cast<void>(cudaFreeHost(buffer.data()));
-    static_cast<void>(cudaStreamDestroy(stream_));
-    memory_.note_queue_destroyed();
-  }
-
-  void* native() override { return stream_; }
-  std::int64_t filling_block_count() override { return filling_block_count_; }
-
-  std::byte* scratch(std::size_t size_bytes) override {
-    if (size_bytes == 0) return nullptr;
-    void* data = nullptr;
-    require_cuda(cudaMallocFromPoolAsync(&data, size_bytes, memory_.scratch_pool(), stream_),
-                 "allocating scratch memory");
-    scratch_.push_back(data);
-    return static_cast<std::byte*>(data);
-  }
-
-  void release_scratch() override {
-    for (void* data : std::exchange(scratch_, {})) {
-      require_cuda(cudaFreeAsync(data, stream_), "freeing scratch memory");
-    }
-  }
-
-  void fill(void* to, std::uint8_t byte, std::size_t size_bytes) override {
-    if (size_bytes > 0) require_cuda(cudaMemsetAsync(to, byte, size_bytes, stream_), "a fill");
-  }
-
-  // With cudaMemcpyDefault the addresses tell the direction, as managed ones need.
-  void copy(void* to, const void* from, std::size_t size_bytes) override {
-    if (size_bytes == 0) return;
-    require_cuda(cudaMemcpyAsync(to, from, size_bytes, cudaMemcpyDefault, stream_), "a copy");
-  }
-
-  void upload(void* to, const void* from, std::size_t size_bytes) override {
-    for (std::size_t done = 0; done < size_bytes;) {
-      const std::span<std::byte> stage = take_pinned(size_bytes - done);
-      std::memcpy(stage.data(), static_cast<const std::byte*>(from) + done, stage.size());
-      copy(static_cast<std::byte*>(to) + done, stage.data(), stage.size());
-      done += stage.size();
-    }
-  }
-
-  void download(void* to, const void* from, std::size_t size_bytes) override {
-    for (std::size_t done = 0; done < size_bytes;) {
-      const std::span<std::byte> stage = take_pinned(size_bytes - done);
-      copy(stage.data(), static_cast<const std::byte*>(from) + done, stage.size());
-      drain();
-      std::memcpy(static_cast<std::byte*>(to) + done, stage.data(), stage.size());
-      done += stage.size();
-    }
-  }
-
-  std::shared_ptr<const GpuMark> mark() override {
-    make_current();
-    auto mark = std::make_shared<CudaMark>();
-    require_cuda(cudaEventRecord(mark->event(), stream_), "recording an event");
-    return mark;
-  }
-
-  void follow(const GpuMark& mark) override {
-    make_current();
-    require_cuda(cudaStreamWaitEvent(stream_, dynamic_cast<const CudaMark&>(mark).event(), 0),
-                 "waiting for an event");
-  }
-
-  void drain() override {
-    make_current();
-    require_cuda(cudaStreamSynchronize(stream_), kEarlierWork);
-    pinned_used_bytes_ = 0;
-  }
-
-  void make_current() override { require_cuda(cudaSetDevice(gpu_index_), "choosing the GPU"); }
-
- private:
-  static constexpr std::size_t kLeastPinnedBytes = std::size_t{64} << 10U;
-  static constexpr std::size_t kMostPinnedBytes = std::size_t{32} << 20U;
-
-  /// Pinned memory that no command uses: `size_bytes` of it, or as much as one copy may take.
-  std::span<std::byte> take_pinned(std::size_t size_bytes) {
-    size_bytes = std::min(size_bytes, kMostPinnedBytes / 2);
-    if (pinned_.empty() || pinned_.back().size() < 2 * size_bytes) {
-      const std::size_t capacity = std::max(std::bit_ceil(2 * size_bytes), kLeastPinnedBytes);
-      void* data = nullptr;
-      require_cuda(cudaMallocHost(&data, capacity), "allocating pinned memory");
-      pinned_.emplace_back(static_cast<std::byte*>(data), capacity);
-      pinned_used_bytes_ = 0;
-    }
-    if (pinned_used_bytes_ + size_bytes > pinned_.back().size()) drain();
-    const std::span<std::byte> taken = pinned_.back().subspan(pinned_used_bytes_, size_bytes);
-    pinned_used_bytes_ += (size_bytes + 63) / 64 * 64;
-    return taken;
-  }
-
-  std::int32_t gpu_index_;
-  std::int64_t filling_block_count_;
-  CudaMemory& memory_;
-  cudaStream_t stream_ = nullptr;
-  std::vector<void*> scratch_;
-  /// Only the last is in use. Freeing the outgrown ones could wait for the whole GPU.
-  std::vector<std::span<std::byte>> pinned_;
-  std::size_t pinned_used_bytes_ = 0;
-};
-
-std::unique_ptr<GpuQueue> make_cuda_queue(std::int32_t gpu_index,
-                                          std::int64_t filling_block_count) {
-  return std::make_unique<CudaQueue>(gpu_index, filling_block_count);
+cudaDeviceProp properties_of_gpu(std::int32_t index) {
+  cudaDeviceProp properties{};
+  require_cuda(cudaGetDeviceProperties(&properties, index), "describing the GPU");
+  return properties;
 }
 
 class CudaGpu final : public Gpu {
  public:
-  explicit CudaGpu(std::int32_t index) : index_(index) {
-    require_cuda(cudaSetDevice(index), "choosing the GPU");
-    require_cuda(cudaGetDeviceProperties(&properties_, index), "describing the GPU");
+  CudaGpu(std::int32_t index, const GpuKernels& (*code)())
+      : properties_(properties_of_gpu(index)),
+        kernels_(code),
+        card_(std::make_shared<CudaCard>(index)) {
+    const auto require = [&](bool condition, const char* shortcoming) {
+      if (condition) return;
+      throw EnvironmentError(fmt::format("GPU {} ({}) {}", index, name(), shortcoming));
+    };
     require(properties_.major >= 8, "is older than compute capability 8.0");
-    // Host work touches managed memory while other streams run kernels.
-    require(properties_.concurrentManagedAccess != 0,
-            "cannot share managed memory with the host while it runs (as under WSL)");
     require(properties_.memoryPoolsSupported != 0, "has no stream-ordered allocator");
   }
 
   std::string name() const override { return properties_.name; }
-  std::pmr::memory_resource* memory() override { return &CudaMemory::of_gpu(index_); }
+  const GpuKernels& kernels() const override { return kernels_(); }
 
   std::unique_ptr<GpuQueue> create_queue() override {
     // A multiprocessor holds up to 32 blocks. Fewer would leave it idle when blocks are small.
-    return make_cuda_queue(index_, std::int64_t{32} * properties_.multiProcessorCount);
+    return make_cuda_queue(card_, std::int64_t{32} * properties_.multiProcessorCount);
+  }
+
+  std::size_t free_bytes() override {
+    card_->make_current();
+    std::size_t free = 0;
+    std::size_t total = 0;
+    require_cuda(cudaMemGetInfo(&free, &total), "asking for the GPU's free memory");
+    return free;
+  }
+
+  std::byte* allocate(std::size_t size_bytes) override {
+    card_->make_current();
+    void* data = nullptr;
+    const cudaError_t status = cudaMalloc(&data, size_bytes);
+    if (status == cudaErrorMemoryAllocation) {
+      static_cast<void>(cudaGetLastError());
+      throw std::bad_alloc();
+    }
+    require_cuda(status, "allocating memory");
+    return static_cast<std::byte*>(data);
+  }
+
+  // It may wait for the whole GPU. Streams cache their blocks, so a steady step never gets here.
+  void deallocate(std::byte* data, std::size_t /*size_bytes*/) noexcept override {
+    card_->try_to_make_current();
+    static_cast<void>(cudaFree(data));
   }
 
  private:
-  void require(bool condition, const char* shortcoming) const {
-    if (condition) return;
-    throw EnvironmentError(fmt::format("GPU {} ({}) {}", index_, name(), shortcoming));
-  }
-
-  std::int32_t index_;
-  cudaDeviceProp properties_{};
+  cudaDeviceProp properties_;
+  const GpuKernels& (*kernels_)();
+  std::shared_ptr<CudaCard> card_;
 };
 
 }  // namespace
+
+CudaCard::~CudaCard() {
+  if (scratch_pool_ == nullptr) return;
+  try_to_make_current();
+  for (cudaEvent_t event : idle_events_) static_cast<void>(cudaEventDestroy(event));
+  for (const auto& [capacity, blocks] : idle_pinned_) {
+    for (std::byte* block : blocks) static_cast<void>(cudaFreeHost(block));
+  }
+  static_cast<void>(cudaFreeHost(fault_slot_.fault));
+  static_cast<void>(cudaFree(fault_slot_.is_taken));
+  static_cast<void>(cudaMemPoolDestroy(scratch_pool_));
+}
+
+void CudaCard::make_current() const { require_cuda(cudaSetDevice(index_), "choosing the GPU"); }
+
+void CudaCard::try_to_make_current() const noexcept { static_cast<void>(cudaSetDevice(index_)); }
+
+void CudaCard::prepare(cudaStream_t stream) {
+  const std::lock_guard lock(mutex_);
+  if (fault_slot_.fault != nullptr) return;
+  cudaMemPoolProps properties{};
+  properties.allocType = cudaMemAllocationTypePinned;
+  properties.location.type = cudaMemLocationTypeDevice;
+  properties.location.id = index_;
+  require_cuda(cudaMemPoolCreate(&scratch_pool_, &properties), "making a memory pool");
+  // By default a pool may make one stream wait for another, which can deadlock collectives.
+  int may_add_waits = 0;
+  require_cuda(cudaMemPoolSetAttribute(scratch_pool_, cudaMemPoolReuseAllowInternalDependencies,
+                                       &may_add_waits),
+               "setting up a memory pool");
+
+  void* data = nullptr;
+  require_cuda(cudaMalloc(&data, sizeof(std::uint32_t)), "allocating memory");
+  fault_slot_.is_taken = static_cast<std::uint32_t*>(data);
+  require_cuda(cudaMemsetAsync(data, 0, sizeof(std::uint32_t), stream), "a fill");
+  require_cuda(cudaStreamSynchronize(stream), "a fill");
+  // Under unified addressing, kernels reach pinned memory at the host's own address.
+  require_cuda(cudaMallocHost(&data, sizeof(GpuFault)), "allocating pinned memory");
+  fault_slot_.fault = new (data) GpuFault;
+}
+
+std::shared_ptr<std::byte[]> CudaCard::take_pinned(std::size_t size_bytes) {
+  constexpr std::size_t kPageBytes = 4096;
+  const std::size_t capacity = std::bit_ceil(std::max(size_bytes, kPageBytes));
+  void* data = nullptr;
+  {
+    const std::lock_guard lock(mutex_);
+    if (std::vector<std::byte*>& idle = idle_pinned_[capacity]; !idle.empty()) {
+      data = idle.back();
+      idle.pop_back();
+    }
+  }
+  if (data == nullptr) require_cuda(cudaMallocHost(&data, capacity), "allocating pinned memory");
+  return {static_cast<std::byte*>(data), [card = shared_from_this(), capacity](std::byte* block) {
+            const std::lock_guard lock(card->mutex_);
+            card->idle_pinned_[capacity].push_back(block);
+          }};
+}
+
+cudaEvent_t CudaCard::take_event() {
+  const std::lock_guard lock(mutex_);
+  cudaEvent_t event = nullptr;
+  if (idle_events_.empty()) {
+    require_cuda(cudaEventCreateWithFlags(&event, cudaEventDisableTiming), "making an event");
+  } else {
+    event = idle_events_.back();
+    idle_events_.pop_back();
+  }
+  return event;
+}
+
+// A stream that waits for the event keeps to what it had recorded at the time of the call.
+void CudaCard::give_back(cudaEvent_t event) {
+  const std::lock_guard lock(mutex_);
+  idle_events_.push_back(event);
+}
 
 std::optional<std::string> why_no_cuda() {
   int count = 0;
@@ -326,13 +168,22 @@ std::int32_t cuda_gpu_count() {
   return cudaGetDeviceCount(&count) == cudaSuccess ? count : 0;
 }
 
-std::shared_ptr<Gpu> open_cuda_gpu(std::int32_t index) {
+std::vector<std::string> cuda_gpu_ids() {
+  std::vector<std::string> ids(cuda_gpu_count());
+  for (std::int32_t index = 0; index < count_of(ids); ++index) {
+    const cudaDeviceProp properties = properties_of_gpu(index);
+    ids[index].assign(properties.uuid.bytes, sizeof(properties.uuid.bytes));
+  }
+  return ids;
+}
+
+std::shared_ptr<Gpu> open_cuda_gpu(std::int32_t index, const GpuKernels& (*kernels)()) {
   if (const std::optional<std::string> reason = why_no_cuda()) throw EnvironmentError(*reason);
   if (index < 0 || index >= cuda_gpu_count()) {
     throw EnvironmentError(
         fmt::format("there is no GPU {}: CUDA finds {}", index, cuda_gpu_count()));
   }
-  return std::make_shared<CudaGpu>(index);
+  return std::make_shared<CudaGpu>(index, kernels);
 }
 
 }  // namespace shardsim

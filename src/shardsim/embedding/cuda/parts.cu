@@ -1,7 +1,7 @@
 #include "shardsim/embedding/cuda/shard_kernels.cuh"
 #include "shardsim/embedding/parts.h"
 #include "shardsim/kernels/cuda/kernels.cuh"
-#include "shardsim/kernels/cuda/prelude.cuh"
+#include "shardsim/kernels/cuda/whole_rows.cuh"
 
 namespace shardsim::SHARDSIM_GPU {
 
@@ -19,8 +19,13 @@ Parts make_parts() {
   return parts;
 }
 
+const GpuKernels& kernels() {
+  static constexpr GpuKernels kKernels{move_rows, make_parts};
+  return kKernels;
+}
+
 }  // namespace shardsim::SHARDSIM_GPU
 
 #ifdef __CUDACC__
-shardsim::Parts shardsim::make_cuda_parts() { return on_cuda::make_parts(); }
+const shardsim::GpuKernels& shardsim::cuda_kernels() { return on_cuda::kernels(); }
 #endif

@@ -254,15 +254,15 @@ class GpuRemapStep final : public RemapStep, public std::enable_shared_from_this
         step.training ? DistinctIds(gpu, remaps, all) : DistinctIds(remaps.size());
 
     RowLists evicted(remaps.size());
-    std::vector<StoreRows> to_reset;
+    std::vector<PlacedRows> to_reset;
     for (std::size_t i = 0; i < remaps.size(); ++i) {
       evicted[i] = remaps[i].shard->remapper()->remap(step, distinct.runs_of(i));
-      to_reset.push_back({remaps[i].shard->working_store().get(), evicted[i]});
+      to_reset.push_back(remaps[i].shard->working_store()->place(evicted[i]));
     }
     const FirstFault fault = gpu.watch();
     gpu.launch("map_ids", map_ids, gpu.grid_for(items.total()), all, follow_remappers(gpu, remaps),
                fault);
-    reset_rows(gpu, to_reset);
+    move_rows(gpu.queue(), RowAction::Reset, to_reset);
     drop_from_earlier_batches(gpu, remaps, evicted);
 
     if (const auto item = gpu.first(fault)) {
@@ -307,7 +307,7 @@ class GpuRemapStep final : public RemapStep, public std::enable_shared_from_this
       changes[place] = {map, change.id, change.row};
       if (change.row == kNoRow) ++leaving_count;
     }
-    maps_[map].expect(gpu, memory_beside(shard.store().region()),
+    maps_[map].expect(gpu, shard.store().region().allocation->gpu(),
                       count_of(log.changes) - leaving_count, leaving_count);
   }
 

@@ -12,12 +12,11 @@ bool has_cache(const TableShards& shards) {
                      [](const auto& shard) { return shard->cache() != nullptr; });
 }
 
-std::vector<StoreRows> with_stores(const TableShards& shards, const RowsByShard& rows) {
-  std::vector<StoreRows> stores;
+std::vector<PlacedRows> placed_rows(const TableShards& shards, const RowsByShard& rows) {
+  std::vector<PlacedRows> stores;
   stores.reserve(shards.size());
-  for (std::size_t i = 0; i < shards.size(); ++i) {
-    stores.push_back({shards[i]->working_store().get(), rows[i]});
-  }
+  for (std::size_t i = 0; i < shards.size(); ++i)
+    stores.push_back(shards[i]->store().place(rows[i]));
   return stores;
 }
 
@@ -31,8 +30,8 @@ class GpuReplicaKernel final : public ReplicaKernel {
              .reads = regions_of(shards),
              .writes = {buffer.region()},
              .step = step},
-            [shards, rows, to = span_of(buffer)](Launcher& gpu) {
-              SHARDSIM_GPU::read_rows(gpu, with_stores(shards, *rows), to);
+            [shards, rows, to = buffer.span()](Launcher& gpu) {
+              move_rows(gpu.queue(), RowAction::Read, placed_rows(shards, *rows), to);
             });
   }
 
@@ -47,8 +46,13 @@ class GpuReplicaKernel final : public ReplicaKernel {
              .reads = {sums.region()},
              .writes = regions_of(shards),
              .step = step},
-            [shards, rows, from = span_of(sums), replica_count](Launcher& gpu) {
-              write_rows(gpu, with_stores(shards, *rows), from, replica_count);
+            [shards, rows, from = sums.span(), replica_count](Launcher& gpu) {
+              gpu.wait();
+              for (std::size_t i = 0; i < shards.size(); ++i) {
+                shards[i]->working_store()->hold((*rows)[i]);
+              }
+              move_rows(gpu.queue(), RowAction::Write, placed_rows(shards, *rows), from,
+                        replica_count);
             });
   }
 

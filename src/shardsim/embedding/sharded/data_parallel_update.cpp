@@ -15,8 +15,13 @@ DataParallelUpdate::DataParallelUpdate(Stream& stream, Communicator& world, cons
     sizes[store] = std::min(sizes[store] + input.keys()[layout.held_piece(held).route].ids.size(),
                             tables.shards()[store]->store().row_count());
   }
+  if (world.size() == 1 && input.is_whole()) {
+    all_sizes_ = std::move(sizes);
+    return;
+  }
   const CollectiveName name = model.collective("data-parallel sizes", step);
-  sizes_download_ = {stream, all_gather(stream, world, name, upload(stream, sizes, name.label))};
+  sizes_download_.emplace(stream,
+                          all_gather(stream, world, name, upload(stream, sizes, name.label)));
 }
 
 void DataParallelUpdate::apply(Stream& stream, Communicator& world, const TableBatch& tables,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <vector>
 
 #include "shardsim/comm/communicator.h"
@@ -20,7 +21,9 @@ class DataParallelUpdate {
                      const StepInfo& step);
 
   /// Blocks the host until the sizes are in.
-  void finish_sizes() { all_sizes_ = sizes_download_.take(); }
+  void finish_sizes() {
+    if (sizes_download_) all_sizes_ = sizes_download_->take();
+  }
 
   void apply(Stream& stream, Communicator& world, const TableBatch& tables, const LocalBatch& local,
              const Tensor<float>& gradients, std::int64_t update_number) const;
@@ -28,7 +31,7 @@ class DataParallelUpdate {
  private:
   const RankModel* model_;
   StepInfo step_;
-  Download<std::int64_t> sizes_download_;
+  std::optional<Download<std::int64_t>> sizes_download_;
   std::vector<std::int64_t> all_sizes_;  ///< Room for rows, by rank and then by table.
 };
 

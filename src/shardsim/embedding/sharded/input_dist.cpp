@@ -36,13 +36,15 @@ InputDist::InputDist(Stream& stream, const RankModel& model, const PieceLayout& 
     bag_count += key.bags.size() * count_of(route.pieces);
     id_count += key.ids.size() * (count_of(route.pieces) / route.row_shard_count);
     skips_empty_bags |= route.skips_empty_bags(key);
+    is_whole_ = is_whole_ && route.sends_whole(key);
   }
   routed_.counts = {stream, PieceCounts::kSize * count_of(layout.pieces), "routed counts"};
   routed_.lengths = {stream, bag_count, "routed lengths"};
   routed_.ids = {stream, id_count, "routed ids"};
   routed_.replaced_ids = {stream, count_of(keys_), "replaced ids"};
   if (layout.has_weights) routed_.weights = {stream, id_count, "routed weights"};
-  if (!layout.pooled) routed_.vector_offsets = {stream, id_count, "vector offsets"};
+  if (stays_whole()) routed_.offsets = {stream, bag_count + 1, "offsets"};
+  if (!layout.pooled && !is_whole_) routed_.vector_offsets = {stream, id_count, "vector offsets"};
   if (skips_empty_bags) routed_.filled_bags = {stream, id_count, "filled bags"};
   model.parts.route_kernel->route(stream, layout.routes, batch, keys_, step, routed_);
 }
@@ -53,9 +55,11 @@ void InputDist::record_stream(Stream& stream) const {
   routed_.weights.record_stream(stream);
   routed_.vector_offsets.record_stream(stream);
   routed_.filled_bags.record_stream(stream);
+  routed_.offsets.record_stream(stream);
 }
 
 void InputDist::start_splits(Stream& stream, Communicator& group) {
+  if (stays_whole()) return;
   Splits splits;
   for (const Piece& piece : layout_->pieces) {
     add_segment(splits.send, piece.owner, piece.table, PieceCounts::kSize);
@@ -67,14 +71,28 @@ void InputDist::start_splits(Stream& stream, Communicator& group) {
   }
   const auto arriving = all_to_all(stream, group, model_->collective("splits", step_),
                                    routed_.counts, std::move(splits));
-  sent_download_ = {stream, routed_.counts};
+  if (!is_whole_) sent_download_ = {stream, routed_.counts};
   arriving_download_ = {stream, arriving};
 }
 
-std::shared_ptr<LocalBatch> InputDist::exchange_ids(Stream& stream, Communicator& group) {
-  const std::vector<std::int64_t> arriving = arriving_download_.take();
-  sent_counts_ = sent_download_.take();
+// The later copy is taken first, so that the host waits once.
+void InputDist::finish_splits() {
+  if (!stays_whole()) arriving_counts_ = arriving_download_.take();
+  if (!is_whole_) {
+    sent_counts_ = sent_download_.take();
+    return;
+  }
+  sent_counts_.resize(PieceCounts::kSize * layout_->pieces.size());
+  for (std::int64_t index = 0; index < count_of(layout_->pieces); ++index) {
+    const KeyedJaggedTensor::Key& key = keys_[layout_->pieces[index].route];
+    const std::int64_t answers = layout_->pooled ? key.bags.size() : key.ids.size();
+    PieceCounts{key.bags.size(), key.ids.size(), answers}.write(sent_counts_, index);
+  }
+  if (stays_whole()) arriving_counts_ = sent_counts_;
+}
 
+std::shared_ptr<LocalBatch> InputDist::exchange_ids(Stream& stream, Communicator& group) {
+  const std::vector<std::int64_t> arriving = std::move(arriving_counts_);
   Splits bag_splits;
   Splits id_splits;
   for (std::int64_t index = 0; index < count_of(layout_->pieces); ++index) {
@@ -115,6 +133,14 @@ std::shared_ptr<LocalBatch> InputDist::exchange_ids(Stream& stream, Communicator
     }
   }
 
+  if (stays_whole()) {
+    local->lengths = routed_.lengths;
+    local->ids = routed_.ids;
+    local->id_weights = routed_.weights;
+    local->answer_offsets = local->offsets = routed_.offsets;
+    routed_ = {};
+    return local;
+  }
   local->lengths = all_to_all(stream, group, model_->collective("lengths", step_), routed_.lengths,
                               std::move(bag_splits));
   local->ids = all_to_all(stream, group, model_->collective("ids", step_), routed_.ids, id_splits);

@@ -11,7 +11,7 @@
 
 namespace shardsim {
 
-/// One batch on its way from its rank to the owners of its pieces. The three steps are apart
+/// One batch on its way from its rank to the owners of its pieces. The steps are apart
 /// because the last needs sizes on the host, which a pipeline waits for as late as it can.
 class InputDist {
  public:
@@ -21,13 +21,18 @@ class InputDist {
 
   /// Tells each owner how many bags and ids are coming.
   void start_splits(Stream& stream, Communicator& group);
-  /// Blocks the host until the splits are in, then enqueues the exchange of the bags. The runs of
-  /// the result are by source and then by held piece, and their vectors are not yet placed.
+  /// Blocks the host until the splits are in.
+  void finish_splits();
+  /// Enqueues the exchange of the bags. The runs of the result are by source and then by held
+  /// piece, and their vectors are not yet placed.
   [[nodiscard]] std::shared_ptr<LocalBatch> exchange_ids(Stream& stream, Communicator& group);
 
   /// The batch's key for each route.
   [[nodiscard]] const std::vector<KeyedJaggedTensor::Key>& keys() const { return keys_; }
-  /// Known after `exchange_ids`.
+  /// Whether each piece is known to get all of its key, in order. There are no `vector_offsets`
+  /// then.
+  [[nodiscard]] bool is_whole() const { return is_whole_; }
+  /// Known after `finish_splits`.
   [[nodiscard]] PieceCounts sent(std::int64_t piece) const {
     return PieceCounts::read(sent_counts_, piece);
   }
@@ -39,14 +44,19 @@ class InputDist {
   void record_stream(Stream& stream) const;
 
  private:
+  /// Then nothing need be exchanged, or waited for.
+  [[nodiscard]] bool stays_whole() const { return is_whole_ && layout_->rank_count == 1; }
+
   const RankModel* model_;
   const PieceLayout* layout_;
   StepInfo step_;
   std::vector<KeyedJaggedTensor::Key> keys_;
+  bool is_whole_ = true;
   RoutedIds routed_;
   Download<std::int64_t> sent_download_;
   Download<std::int64_t> arriving_download_;
   std::vector<std::int64_t> sent_counts_;
+  std::vector<std::int64_t> arriving_counts_;
 };
 
 }  // namespace shardsim

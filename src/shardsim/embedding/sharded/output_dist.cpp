@@ -13,10 +13,10 @@ VectorExchange::VectorExchange(const RankModel& model, const PieceLayout& layout
                                const InputDist& input, LocalBatch& local, const StepInfo& step)
     : model_(&model), step_(step), is_local_(layout.data_parallel), has_relays_(layout.has_relays) {
   const QuantizedCommsConfig& qcomms = model.config->qcomms;
-  // Routing has placed the vectors of sequence lookups already, in the order of the pieces.
-  const bool keeps_own =
-      is_local_ || (layout.pooled && !has_relays_ && qcomms.forward_precision == Precision::Fp32 &&
-                    qcomms.backward_precision == Precision::Fp32);
+  // Routing may have placed the vectors of sequence lookups already, in the order of the pieces.
+  const bool keeps_own = is_local_ || ((layout.pooled || input.is_whole()) && !has_relays_ &&
+                                       qcomms.forward_precision == Precision::Fp32 &&
+                                       qcomms.backward_precision == Precision::Fp32);
   const auto is_kept = [&](Rank peer) { return keeps_own && peer == layout.rank; };
 
   for (const bool kept : {false, true}) {
@@ -206,10 +206,12 @@ std::vector<OutputAssembly::Answer> OutputAssembly::sequence_answers() const {
     for (std::size_t first = 0; first < route.pieces.size(); first += route.row_shard_count) {
       const Piece& piece = layout_->pieces[route.pieces[first]];
       ids = {ids.end, ids.end + block.count};
+      VectorPlaces from{exchange_->answer_offset(route.pieces[first]), piece.columns.size()};
+      if (!input_->is_whole()) from = {0, 1, input_->vector_offsets().slice(ids)};
       answers.push_back({&piece,
                          {.count = block.count,
                           .width = piece.columns.size(),
-                          .from = {0, 1, input_->vector_offsets().slice(ids)},
+                          .from = std::move(from),
                           .to = {block.offset + piece.columns.begin, block.stride}}});
     }
   }
@@ -267,7 +269,7 @@ void OutputAssembly::backward(Stream& stream, const Tensor<float>& output_gradie
   std::vector<MeanDivision> means;
   std::vector<VectorMove> copies;
   std::vector<std::int64_t> first_offsets(layout_->block_routes.size());
-  bool needs_zeros = !layout_->pooled;
+  bool needs_zeros = !layout_->pooled && !input_->is_whole();
   for (Answer& answer : layout_->pooled ? pooled_answers() : sequence_answers()) {
     const Piece& piece = *answer.piece;
     VectorMove& move = answer.move;

@@ -244,13 +244,12 @@ void TensorPool::report(bool is_update, std::span<const std::int64_t> ids,
                         const Tensor<float>& values) {
   if (observer_ == nullptr) return;
   PoolCalled call{rows_.config().name, call_count_++, is_update, to_vector(ids)};
-  stream_->enqueue(
-      {.label = "observe",
-       .reads = {values.region()},
-       .run = [observer = observer_, call = std::move(call), from = values.span()]() mutable {
-         call.values = to_vector(from);
-         observer->observe(std::move(call));
-       }});
+  enqueue_on_host(*stream_, {.label = "observe", .reads = {values.region()}},
+                  [observer = observer_, call = std::move(call),
+                   from = values.span()](HostAccess& host) mutable {
+                    call.values = host.copy_of(from);
+                    observer->observe(std::move(call));
+                  });
 }
 
 KeyedJaggedTensorPool::KeyedJaggedTensorPool(const PoolConfig& config, Communicator& world,

@@ -113,11 +113,10 @@ class TableDescription {
 template <typename Make>
 void Reporter::report(Stream& stream, std::int64_t step, std::vector<Region>&& reads,
                       Make make) const {
-  stream.enqueue({.label = "observe",
-                  .reads = std::move(reads),
-                  .run = [observer = observer_,
-                          make = std::move(make)]() mutable { observer->observe(make()); },
-                  .step = step});
+  enqueue_on_host(stream, {.label = "observe", .reads = std::move(reads), .step = step},
+                  [observer = observer_, make = std::move(make)](HostAccess& host) mutable {
+                    observer->observe(make(host));
+                  });
 }
 
 void Reporter::batch_received(Stream& stream, const BatchContext& context) const {
@@ -130,12 +129,14 @@ void Reporter::batch_received(Stream& stream, const BatchContext& context) const
   }
   report(stream, context.step.step, std::move(reads),
          [step = context.step, read_batch = context.batch.reader(), replaced = std::move(replaced),
-          offsets = context.batch.offsets().span(), lookup_count = context.blocks.size()] {
-           BatchReceived received{step, read_batch(), to_vector(offsets),
+          offsets = context.batch.offsets().span(),
+          lookup_count = context.blocks.size()](HostAccess& host) {
+           BatchReceived received{step, read_batch(host), host.copy_of(offsets),
                                   std::vector<std::int64_t>(lookup_count)};
            for (const ReplacedCounts& group : replaced) {
-             for (std::size_t route = 0; route < group.counts.size(); ++route) {
-               received.replaced_ids[group.routes->lookups[route].lookup] = group.counts[route];
+             const auto counts = host.read(group.counts);
+             for (std::size_t route = 0; route < counts.size(); ++route) {
+               received.replaced_ids[group.routes->lookups[route].lookup] = counts[route];
              }
            }
            return received;
@@ -165,12 +166,12 @@ void Reporter::lookup_done(Stream& stream, const BatchContext& context,
   }
   report(stream, context.step.step, std::move(reads),
          [step = context.step.step, exchanges = std::move(exchanges),
-          evictions = std::move(evictions)]() mutable {
+          evictions = std::move(evictions)](HostAccess& host) mutable {
            LookupDone done{.step = step, .evictions = std::move(*evictions)};
            for (ArrivalBuffers& buffers : exchanges) {
-             done.exchanges.push_back({std::move(buffers.runs), to_vector(buffers.lengths),
-                                       to_vector(buffers.offsets), to_vector(buffers.ids),
-                                       to_vector(buffers.weights), to_vector(buffers.rows)});
+             done.exchanges.push_back({std::move(buffers.runs), host.copy_of(buffers.lengths),
+                                       host.copy_of(buffers.offsets), host.copy_of(buffers.ids),
+                                       host.copy_of(buffers.weights), host.copy_of(buffers.rows)});
            }
            return done;
          });
@@ -180,8 +181,9 @@ void Reporter::output_produced(Stream& stream, const BatchContext& context,
                                const Tensor<float>& outputs) const {
   if (!wants(ObservationKind::Output)) return;
   report(stream, context.step.step, {outputs.region()},
-         [step = context.step.step, blocks = context.blocks, values = outputs.span()] {
-           return OutputProduced{step, unpack(values, blocks)};
+         [step = context.step.step, blocks = context.blocks,
+          values = outputs.span()](HostAccess& host) {
+           return OutputProduced{step, unpack(host.read(values), blocks)};
          });
 }
 
@@ -189,8 +191,9 @@ void Reporter::gradient_received(Stream& stream, const BatchContext& context,
                                  const Tensor<float>& gradients) const {
   if (!wants(ObservationKind::Gradient)) return;
   report(stream, context.step.step, {gradients.region()},
-         [step = context.step.step, blocks = context.blocks, values = gradients.span()] {
-           return GradientReceived{step, unpack(values, blocks)};
+         [step = context.step.step, blocks = context.blocks,
+          values = gradients.span()](HostAccess& host) {
+           return GradientReceived{step, unpack(host.read(values), blocks)};
          });
 }
 
@@ -202,14 +205,14 @@ void Reporter::state(Stream& stream, std::int64_t step, StateMoment moment,
   reads.push_back(position_weights.values().region());
   report(stream, step, std::move(reads),
          [step, moment, shards, optimizer_steps, ranges = position_weights.ranges(),
-          weights = position_weights.values().span()] {
+          weights = position_weights.values().span()](HostAccess& host) {
            const bool complete = moment != StateMoment::Updated && moment != StateMoment::Synced;
            StateReported state{step, moment};
            for (const auto& shard : shards) {
              state.shards.push_back(shard->report(complete, optimizer_steps));
            }
            for (const Range range : ranges) {
-             state.position_weights.push_back(to_vector(part_of(weights, range)));
+             state.position_weights.push_back(host.copy_of(part_of(weights, range)));
            }
            return state;
          });

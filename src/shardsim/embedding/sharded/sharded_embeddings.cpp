@@ -22,14 +22,14 @@ namespace {
 // Each shard's count of rows, followed by the rows.
 std::vector<std::int64_t> take_unsynced_rows(Stream& stream, const TableShards& shards) {
   auto lists = std::make_shared<std::vector<std::int64_t>>();
-  stream.enqueue(
-      {.label = "list trained rows", .writes = regions_of(shards), .run = [shards, lists] {
-         for (const auto& shard : shards) {
-           const std::vector<std::int64_t> rows = shard->unsynced_rows().take();
-           lists->push_back(count_of(rows));
-           lists->insert(lists->end(), rows.begin(), rows.end());
-         }
-       }});
+  enqueue_on_host(stream, {.label = "list trained rows", .writes = regions_of(shards)},
+                  [shards, lists](HostAccess&) {
+                    for (const auto& shard : shards) {
+                      const std::vector<std::int64_t> rows = shard->unsynced_rows().take();
+                      lists->push_back(count_of(rows));
+                      lists->insert(lists->end(), rows.begin(), rows.end());
+                    }
+                  });
   stream.synchronize();
   return std::move(*lists);
 }
@@ -71,15 +71,13 @@ void average_replicas(Stream& stream, Communicator& replicas, const ReplicaKerne
   all_reduce(stream, replicas, {"replica sums", step}, buffer);
   kernel.write_means(stream, shards, rows, buffer, static_cast<float>(replicas.size()), step);
   if (!note_for_reports) return;
-  stream.enqueue({.label = "note averaged rows",
-                  .writes = regions_of(shards),
-                  .run =
-                      [shards, rows] {
-                        for (std::size_t i = 0; i < shards.size(); ++i) {
-                          shards[i]->unreported_rows().add((*rows)[i]);
-                        }
-                      },
-                  .step = step});
+  enqueue_on_host(stream,
+                  {.label = "note averaged rows", .writes = regions_of(shards), .step = step},
+                  [shards, rows](HostAccess&) {
+                    for (std::size_t i = 0; i < shards.size(); ++i) {
+                      shards[i]->unreported_rows().add((*rows)[i]);
+                    }
+                  });
 }
 
 }  // namespace
@@ -125,7 +123,7 @@ Channels open_channels(Communicator& world, const RankModel& model,
   return channels;
 }
 
-RankModel plan_for_rank(EmbeddingsConfig config, const Communicator& ranks,
+RankModel plan_for_rank(EmbeddingsConfig config, const Communicator& ranks, Stream& stream,
                         ShardingOptions& options) {
   const World world{ranks.size(),
                     options.local_world_size > 0 ? options.local_world_size : ranks.size()};
@@ -140,6 +138,10 @@ RankModel plan_for_rank(EmbeddingsConfig config, const Communicator& ranks,
   require_size("ranks of the plan", model.plan.world.size, world.size);
   model.group_rank =
       to_underlying(rank_in_sharding_group(config.replication, world, WorldRank{ranks.rank()}));
+  if (const std::shared_ptr<Gpu> gpu = gpu_of(stream)) {
+    config.flat_shard_limit_bytes = flat_limit_on_gpu(
+        config, model.plan, {ranks.rank(), ranks.rank() + 1}, *gpu, options.gpu_use);
+  }
   auto names = std::make_shared<std::vector<std::string>>();
   for (const TableConfig& table : config.tables) names->push_back(table.name);
   model.table_names = std::move(names);
@@ -267,7 +269,7 @@ struct ShardedEmbeddings::State {
 
 ShardedEmbeddings::ShardedEmbeddings(EmbeddingsConfig config, Communicator& world, Stream& stream,
                                      ShardingOptions options) {
-  RankModel model = plan_for_rank(std::move(config), world, options);
+  RankModel model = plan_for_rank(std::move(config), world, stream, options);
   TableShards held = make_held_shards(stream, model);
   const Reporter reporter(options.observer);
   if (reporter.wants(ObservationKind::Layout)) {
@@ -311,8 +313,10 @@ std::shared_ptr<BatchContext> ShardedEmbeddings::start_splits(Stream& stream,
 
 void ShardedEmbeddings::distribute_ids(Stream& stream, BatchContext& context) {
   enter(stream, context, Phase::Splits, Phase::Ids);
-  for (GroupContext& group : context.groups) {
-    if (group.data_parallel_update) group.data_parallel_update->finish_sizes();
+  // The last copy is taken first, so that the host waits once.
+  for (auto group = context.groups.rbegin(); group != context.groups.rend(); ++group) {
+    if (group->data_parallel_update) group->data_parallel_update->finish_sizes();
+    group->input.finish_splits();
   }
   for (GroupContext& group : context.groups) {
     const PieceLayout& layout = group.group->layout;

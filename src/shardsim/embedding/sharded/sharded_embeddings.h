@@ -11,6 +11,7 @@
 #include "shardsim/core/observer.h"
 #include "shardsim/device/keyed_jagged_tensor.h"
 #include "shardsim/embedding/embeddings.h"
+#include "shardsim/embedding/gpu_fit.h"
 #include "shardsim/embedding/parts.h"
 #include "shardsim/embedding/table_shard.h"
 #include "shardsim/plan/plan.h"
@@ -22,11 +23,12 @@ class PositionWeights;
 
 struct ShardingOptions {
   std::int32_t local_world_size = 0;  ///< Ranks per host; 0: all on one.
-  Parts parts;
-  Observer* observer = nullptr;      ///< Must outlive the work on every stream.
-  std::optional<ShardingPlan> plan;  ///< Left out: each rank calls `make_plan`.
+  Parts parts;                        ///< They must be the stream's device's; see `parts_for`.
+  Observer* observer = nullptr;       ///< Must outlive the work on every stream.
+  std::optional<ShardingPlan> plan;   ///< Left out: each rank calls `make_plan`.
   /// Positions in the config. Every step is an evaluation to these tables, so no gradient is sent.
   std::vector<std::int32_t> frozen_tables;
+  GpuUse gpu_use;
 };
 
 /// One rank's part of a model's embedding tables, pooled and sequence alike, under any mix of
@@ -41,7 +43,8 @@ struct ShardingOptions {
 /// A context must not outlive its embeddings.
 class ShardedEmbeddings {
  public:
-  /// Plans, and makes this rank's shards on `stream`. Throws ConfigError for an illegal config.
+  /// Plans, and makes this rank's shards on `stream`. Throws ConfigError for an illegal config, and
+  /// EnvironmentError if they do not fit the stream's GPU.
   ShardedEmbeddings(EmbeddingsConfig config, Communicator& world, Stream& stream,
                     ShardingOptions options = {});
   ~ShardedEmbeddings();

@@ -160,7 +160,9 @@ void PlainRoute::count(std::span<std::int32_t> shards) const {
         sizes.answers += length > 0 ? 1 : 0;
       }
     }
-    if (!route.skips_empty_bags(key)) sizes.answers = sizes.bags;
+    if (!route.skips_empty_bags(key)) {
+      sizes.answers = route.table.pooling == Pooling::None ? sizes.ids : sizes.bags;
+    }
     for (std::size_t same = shard; same < route.pieces.size(); same += shard_count) {
       sizes.write(arrays.counts, route.pieces[same]);
       if (same != shard) std::ranges::copy(lengths, lengths_of(*this, same).begin());

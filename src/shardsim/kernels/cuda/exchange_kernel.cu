@@ -33,9 +33,12 @@ struct Places {
   [[nodiscard]] __device__ std::int64_t start_of(std::int64_t vector) const {
     return offset + stride * position_of(vector);
   }
-  [[nodiscard]] __device__ bool fits(std::int64_t vector, std::int64_t width,
-                                     std::int64_t size) const {
-    return index.empty() || vector_fits(offset, stride, index.load(vector), width, size);
+  /// Reports a vector that does not.
+  [[nodiscard]] __device__ bool fits(std::int64_t vector, std::int64_t width, std::int64_t size,
+                                     LateFault fault) const {
+    if (index.empty() || vector_fits(offset, stride, index.load(vector), width, size)) return true;
+    fault.report(nullptr, offset, stride, index.load(vector), width, size);
+    return false;
   }
 };
 
@@ -74,18 +77,22 @@ struct MoveLaunch {
   Span<const std::uint64_t> sorted_keys;
   Span<const std::int64_t> sorted_vectors;
   Span<std::int32_t> has_overlaps;  ///< By move; empty if no targets were sorted.
+  LateFault fault;
 };
 
+void refuse_vector(const GpuFault& fault) {
+  const std::int64_t* const n = fault.numbers;
+  require_vector_fits(n[0], n[1], n[2], n[3], n[4]);
+}
+
 __global__ void check_indexes(MoveLaunch in, std::int64_t indexed_count, Span<std::uint64_t> keys,
-                              Span<std::int64_t> vectors, FirstFault fault) {
+                              Span<std::int64_t> vectors) {
   for (const std::int64_t i : thread_items(indexed_count)) {
-    const PlacedMove& move = in_place(in.moves, owner_of(i, in.moves, &PlacedMove::first_indexed));
+    const PlacedMove& move = in.moves[owner_of(i, in.moves, &PlacedMove::first_indexed)];
     const std::int64_t vector = i - move.first_indexed;
-    if (!move.from.fits(vector, move.width, in.from.size()) ||
-        !move.to.fits(vector, move.width, in.to.size()) ||
-        !move.bags.fits(vector, 1, move.lengths.size())) {
-      fault.report(i);
-    } else if (!move.to.index.empty()) {
+    if (move.from.fits(vector, move.width, in.from.size(), in.fault) &&
+        move.to.fits(vector, move.width, in.to.size(), in.fault) &&
+        move.bags.fits(vector, 1, move.lengths.size(), in.fault) && !move.to.index.empty()) {
       keys.store(move.first_target + vector, move.first_key + move.to.start_of(vector));
       vectors.store(move.first_target + vector, vector);
     }
@@ -95,7 +102,7 @@ __global__ void check_indexes(MoveLaunch in, std::int64_t indexed_count, Span<st
 __global__ void find_overlaps(MoveLaunch in) {
   for (const std::int64_t i : thread_items(in.sorted_keys.size())) {
     const std::int64_t number = owner_of(i, in.moves, &PlacedMove::first_target);
-    const PlacedMove& move = in_place(in.moves, number);
+    const PlacedMove& move = in.moves[number];
     if (i == move.first_target) continue;
     const auto gap = static_cast<std::int64_t>(in.sorted_keys.load(i) - in.sorted_keys.load(i - 1));
     if (0 < gap && gap < move.width) in.has_overlaps.atomic_or(number, 1);
@@ -165,9 +172,10 @@ __device__ __forceinline__ void move_apart(const MoveLaunch& in, const PlacedMov
 }
 
 __global__ void __launch_bounds__(Launcher::kBlockThreads) move_wave(MoveLaunch in, Range warps) {
+  if (in.fault.is_raised()) return;
   for (const std::int64_t i : warp_items(warps.size())) {
     const std::int64_t number = owner_of(warps.begin + i, in.moves, &PlacedMove::first_warp);
-    const PlacedMove& move = in_place(in.moves, number);
+    const PlacedMove& move = in.moves[number];
     const std::int64_t first_quad =
         (warps.begin + i - move.first_warp) * kQuadsPerWarp + lane_index();
     const bool is_sorted = !move.to.index.empty();
@@ -205,7 +213,12 @@ class LaunchedMoves {
   }
 
   void operator()(Launcher& gpu) const {
-    MoveLaunch launch{.from = from_, .to = to_, .moves = gpu.upload(moves_)};
+    // An index lies elsewhere in each step.
+    MoveLaunch launch{
+        .from = from_,
+        .to = to_,
+        .moves = totals().first_indexed > 0 ? gpu.upload(moves_) : gpu.constant(moves_),
+        .fault = gpu.watch_later(refuse_vector)};
     if (totals().first_indexed > 0) prepare_indexes(gpu, launch);
     for (const Range warps : waves_) {
       gpu.launch("move_wave", move_wave, gpu.grid_for(warps.size(), kWarpSize), launch, warps);
@@ -247,10 +260,8 @@ class LaunchedMoves {
     const std::int64_t count = totals().first_target;
     const auto keys = gpu.scratch<std::uint64_t>(count);
     const auto vectors = gpu.scratch<std::int64_t>(count);
-    const FirstFault fault = gpu.watch();
     gpu.launch("check_indexes", check_indexes, gpu.grid_for(totals().first_indexed), launch,
-               totals().first_indexed, keys, vectors, fault);
-    if (const auto bad = gpu.first(fault)) refuse(gpu, *bad);
+               totals().first_indexed, keys, vectors);
     if (count == 0) return;
 
     const auto sorted_keys = gpu.scratch<std::uint64_t>(count);
@@ -262,21 +273,6 @@ class LaunchedMoves {
     launch.has_overlaps = gpu.scratch<std::int32_t>(count_of(moves_));
     gpu.fill_bytes(launch.has_overlaps, 0);
     gpu.launch("find_overlaps", find_overlaps, gpu.grid_for(count), launch);
-  }
-
-  [[noreturn]] void refuse(Launcher& gpu, std::int64_t indexed) const {
-    const PlacedMove& move =
-        *std::find_if(moves_.rbegin(), moves_.rend(),
-                      [&](const PlacedMove& placed) { return placed.first_indexed <= indexed; });
-    const auto require_fit = [&](const Places& places, std::int64_t width, std::int64_t size) {
-      if (places.index.empty()) return;
-      const std::int64_t position = gpu.read(places.index, indexed - move.first_indexed);
-      require_vector_fits(places.offset, places.stride, position, width, size);
-    };
-    require_fit(move.from, move.width, from_.size());
-    require_fit(move.to, move.width, to_.size());
-    require_fit(move.bags, 1, move.lengths.size());
-    fail_assertion("the host refuses the vector that the GPU refused", __FILE__, __LINE__);
   }
 
   Span<const float> from_;

@@ -76,7 +76,7 @@ __global__ void read_first_places(Span<const std::int64_t> cells, Span<std::int6
 
 }  // namespace
 
-void IdMap::expect(Launcher& gpu, std::pmr::memory_resource* memory, std::int64_t arriving_count,
+void IdMap::expect(Launcher& gpu, const std::shared_ptr<Gpu>& memory, std::int64_t arriving_count,
                    std::int64_t leaving_count) {
   const std::int64_t cell_count = words_.span().size() / 2;
   if (2 * (used_cells_ + arriving_count) > cell_count) {

@@ -54,7 +54,7 @@ class IdMap {
   [[nodiscard]] std::int64_t size() const { return size_; }
 
   /// Makes room for the ids that the next kernels add and take out. Earlier views are then stale.
-  void expect(Launcher& gpu, std::pmr::memory_resource* memory, std::int64_t arriving_count,
+  void expect(Launcher& gpu, const std::shared_ptr<Gpu>& memory, std::int64_t arriving_count,
               std::int64_t leaving_count);
   void clear(Launcher& gpu);
 

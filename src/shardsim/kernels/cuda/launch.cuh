@@ -16,14 +16,52 @@ template <typename T>
   return {tensor.span().data(), tensor.size()};
 }
 
-/// How a kernel refuses its input. It reports a key, such as the place of a bad id, and goes on
-/// without using that input. The least key is kept, so the error does not depend on timing.
+/// How a kernel refuses its input while the host waits. It reports a key, such as the place of a
+/// bad id, and goes on without using that input. The least key is kept, so the error does not
+/// depend on timing.
 struct FirstFault {
   Span<std::uint64_t> least_key;
 
   /// Requires a key that is not negative.
   __device__ void report(std::int64_t key) const {
     least_key.atomic_min(0, static_cast<std::uint64_t>(key));
+  }
+};
+
+/// How a kernel refuses operands that only a bug can have made, without the host's waiting. The
+/// error comes out of the host's next wait, and kernels that change a model do nothing from then
+/// on.
+struct LateFault {
+  GpuFaultSlot slot;
+  void (*refuse)(const GpuFault&) = nullptr;
+
+  [[nodiscard]] __device__ __forceinline__ bool is_raised() const {
+    return Span(slot.is_taken, 1).load(0) != 0;
+  }
+  template <typename... Numbers>
+  __device__ __forceinline__ void report(const char* subject, Numbers... numbers) const {
+    if (Span(slot.is_taken, 1).atomic_compare_exchange(0, 0, 1) != 0) return;
+    slot.fault->subject = subject;
+    [[maybe_unused]] std::int64_t* next = slot.fault->numbers;
+    ((*next++ = numbers), ...);
+    backend::publish(&slot.fault->refuse, refuse);
+  }
+};
+
+/// Sorted keys, which go on with `no_key` at their end.
+struct SortedKeys {
+  Span<const std::uint64_t> keys;
+  std::int64_t no_key;
+
+  [[nodiscard]] __device__ std::int64_t at(std::int64_t i) const {
+    return i < keys.size() ? static_cast<std::int64_t>(keys.load(i)) : no_key;
+  }
+  [[nodiscard]] __device__ bool changes_at(std::int64_t i) const {
+    return i == 0 || at(i) != at(i - 1);
+  }
+  /// 1 where a key other than `no_key` first occurs, and otherwise 0.
+  __device__ std::int64_t operator()(std::int64_t i) const {
+    return changes_at(i) && at(i) != no_key ? 1 : 0;
   }
 };
 
@@ -72,6 +110,18 @@ class Launcher {
     queue_->upload(copy.data(), values.data(), values.size() * sizeof(T));
     return copy;
   }
+  /// The same for descriptions that seldom change, which are then not uploaded again.
+  template <typename T>
+  [[nodiscard]] Span<const T> constant(std::vector<T> values) {
+    static_assert(std::is_trivially_copyable_v<T>);
+    // They are told apart by their bytes, so stray ones would cost an upload.
+#if __has_builtin(__builtin_clear_padding)
+    for (T& value : values) __builtin_clear_padding(&value);
+#endif
+    const auto* const bytes = reinterpret_cast<const char*>(values.data());
+    return {reinterpret_cast<const T*>(queue_->constant({bytes, values.size() * sizeof(T)})),
+            count_of(values)};
+  }
   template <typename T>
   void fill_bytes(Span<T> values, std::uint8_t byte) {
     queue_->fill(values.data(), byte, values.size() * sizeof(T));
@@ -98,12 +148,18 @@ class Launcher {
     if (!values.empty()) scan(values, sums);
   }
 
-  /// After this, and until the next command, the host may touch the work's memory.
-  void wait() { queue_->drain(); }
+  /// counts[i] is the number of distinct keys before i, for each key and for the end.
+  void count_distinct(SortedKeys keys, Span<std::int64_t> counts);
+
+  void wait() {
+    queue_->drain();
+    queue_->throw_any_fault();
+  }
   template <typename T>
   [[nodiscard]] std::vector<std::remove_const_t<T>> read(Span<T> values) {
     std::vector<std::remove_const_t<T>> copy(values.size());
     queue_->download(copy.data(), values.data(), copy.size() * sizeof(T));
+    queue_->throw_any_fault();
     return copy;
   }
   template <typename T>
@@ -112,6 +168,9 @@ class Launcher {
     return read(values.part(i, 1))[0];
   }
 
+  [[nodiscard]] LateFault watch_later(void (*refuse)(const GpuFault&) = nullptr) const {
+    return {queue_->fault_slot(), refuse};
+  }
   [[nodiscard]] FirstFault watch() {
     const FirstFault fault{scratch<std::uint64_t>(1)};
     fill_bytes(fault.least_key, 0xFF);

@@ -107,7 +107,7 @@ class GpuPoolRows final : public PoolRows, public std::enable_shared_from_this<G
               Region values) override {
     enqueue(
         stream, {.label = "update pool", .reads = {rows.region(), values}, .writes = {state}},
-        [self = shared_from_this(), memory = memory_beside(state), targets = span_of(rows),
+        [self = shared_from_this(), memory = state.allocation->gpu(), targets = span_of(rows),
          source = words_in(values)](Launcher& gpu) { self->write(gpu, memory, targets, source); });
   }
 
@@ -125,7 +125,7 @@ class GpuPoolRows final : public PoolRows, public std::enable_shared_from_this<G
     require_rows(gpu, rows, fault);
   }
 
-  void write(Launcher& gpu, std::pmr::memory_resource* memory, Span<const std::int64_t> rows,
+  void write(Launcher& gpu, const std::shared_ptr<Gpu>& memory, Span<const std::int64_t> rows,
              Span<Word> values) {
     const std::int64_t count = rows.size();
     const Grid grid = gpu.grid_for(count + 1);

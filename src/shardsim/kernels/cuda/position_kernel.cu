@@ -16,7 +16,7 @@ struct PositionRuns {
   Span<const Range> items;
   std::int64_t item_count;
   Span<const float> positions;
-  FirstFault fault;
+  LateFault fault;
 
   struct Positioned {
     std::int64_t id;
@@ -32,21 +32,21 @@ struct PositionRuns {
     if (position >= 0 && position < static_cast<float>(run.weights.size())) {
       return {id, run.weights.begin + static_cast<std::int64_t>(position)};
     }
-    fault.report(item);
+    fault.report(nullptr);
     return {id, -1};
   }
 };
+
+[[noreturn]] void refuse_position(const GpuFault& /*fault*/) {
+  fail_assertion("each position has a weight", __FILE__, __LINE__);
+}
 
 PositionRuns upload_runs(Launcher& gpu, const std::vector<PositionedIds>& runs,
                          Span<const float> positions) {
   EndToEnd items;
   for (const PositionedIds& run : runs) items.add(run.ids.size());
-  return {gpu.upload(runs), gpu.upload(items.ranges()), items.total(), positions, gpu.watch()};
-}
-
-void require_known_positions(Launcher& gpu, const PositionRuns& runs) {
-  const bool positions_have_weights = !gpu.first(runs.fault);
-  SHARDSIM_ASSERT(positions_have_weights);
+  return {gpu.upload(runs), gpu.upload(items.ranges()), items.total(), positions,
+          gpu.watch_later(refuse_position)};
 }
 
 __global__ void gather_weights(PositionRuns runs, Span<const float> values,
@@ -84,7 +84,8 @@ __global__ void __launch_bounds__(kSummingThreads)
 
 __global__ void descend(Span<const LearningRange> ranges, Span<const Range> items,
                         std::int64_t item_count, Span<const float> sums, float divisor,
-                        Span<float> values) {
+                        Span<float> values, LateFault fault) {
+  if (fault.is_raised()) return;
   for (const std::int64_t item : thread_items(item_count)) {
     const std::int64_t index = range_index(items, item);
     const LearningRange range = ranges.load(index);
@@ -105,7 +106,6 @@ void accumulate_by_weight(Launcher& gpu, const PositionRuns& runs, Span<const fl
   gpu.sort_pairs(weights, sorted_weights, ids, sorted_ids, bits_for(sums.size()));
   gpu.launch("sum_by_weight", sum_by_weight, gpu.blocks_for(sums.size(), kSummingThreads),
              sorted_weights, sorted_ids, terms, sums);
-  require_known_positions(gpu, runs);
 }
 
 class GpuPositionKernel final : public PositionKernel {
@@ -121,7 +121,6 @@ class GpuPositionKernel final : public PositionKernel {
               const PositionRuns listed = upload_runs(gpu, runs, places);
               gpu.launch("gather_weights", gather_weights, gpu.grid_for(listed.item_count), listed,
                          from, to);
-              require_known_positions(gpu, listed);
             });
   }
 
@@ -146,8 +145,9 @@ class GpuPositionKernel final : public PositionKernel {
          to = span_of(values)](Launcher& gpu) {
           EndToEnd items;
           for (const LearningRange& range : ranges) items.add(range.weights.size());
-          gpu.launch("descend", descend, gpu.grid_for(items.total()), gpu.upload(ranges),
-                     gpu.upload(items.ranges()), items.total(), from, divisor, to);
+          gpu.launch("descend", descend, gpu.grid_for(items.total()), gpu.constant(ranges),
+                     gpu.constant(items.ranges()), items.total(), from, divisor, to,
+                     gpu.watch_later());
         });
   }
 };

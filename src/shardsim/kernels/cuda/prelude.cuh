@@ -36,6 +36,10 @@ namespace backend {
 
 // Hooks for a compilation that checks. Here they cost nothing.
 template <typename T>
+__device__ __forceinline__ T* reach(T* address) {
+  return address;
+}
+template <typename T>
 __device__ __forceinline__ void check_span(const T*, std::int64_t, std::int64_t, int,
                                            MemoryAccess) {}
 __host__ __device__ __forceinline__ void check_part(std::int64_t, std::int64_t, std::int64_t) {}
@@ -75,6 +79,13 @@ __device__ __forceinline__ T atomic_compare_exchange(T* at, T expected, T value)
 template <typename T>
 __device__ __forceinline__ T atomic_min(T* at, T value) {
   return atomicMin(reinterpret_cast<Ordered<T>*>(at), static_cast<Ordered<T>>(value));
+}
+
+/// Stores to host memory, after all that this thread has stored so far.
+template <typename T>
+__device__ __forceinline__ void publish(T* at, T value) {
+  __threadfence_system();
+  *static_cast<volatile T*>(at) = value;
 }
 
 template <typename... Parameters>

@@ -1,6 +1,9 @@
 // The only file that includes CUB, which is slow to compile. Each of its algorithms is called
 // twice: without memory, to learn how much it needs, and then to run.
 
+#include <thrust/iterator/counting_iterator.h>
+#include <thrust/iterator/transform_iterator.h>
+
 #include <cub/device/device_radix_sort.cuh>
 #include <cub/device/device_scan.cuh>
 
@@ -35,6 +38,17 @@ void Launcher::scan(Span<const std::int64_t> values, Span<std::int64_t> sums) {
   run_cub(*queue_, "CUB's scan", [&](void* memory, std::size_t& size_bytes, cudaStream_t stream) {
     return cub::DeviceScan::ExclusiveSum(memory, size_bytes, values.data(), sums.data(),
                                          values.size(), stream);
+  });
+}
+
+void Launcher::count_distinct(SortedKeys keys, Span<std::int64_t> counts) {
+  using Places = thrust::counting_iterator<std::int64_t>;
+  // The result's type is given, since the host may not ask a device function for it.
+  const thrust::transform_iterator<SortedKeys, Places, std::int64_t, std::int64_t> firsts(Places(0),
+                                                                                          keys);
+  run_cub(*queue_, "CUB's scan", [&](void* memory, std::size_t& size_bytes, cudaStream_t stream) {
+    return cub::DeviceScan::ExclusiveSum(memory, size_bytes, firsts, counts.data(), counts.size(),
+                                         stream);
   });
 }
 

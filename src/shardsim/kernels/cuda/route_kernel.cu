@@ -5,6 +5,7 @@
 #include "shardsim/kernels/cuda/id_map.cuh"
 #include "shardsim/kernels/cuda/kernels.cuh"
 #include "shardsim/kernels/cuda/launch.cuh"
+#include "shardsim/kernels/cuda/lookup/quad.cuh"
 #include "shardsim/kernels/cuda/ranges.cuh"
 #include "shardsim/kernels/route_kernel.h"
 
@@ -30,9 +31,12 @@ __global__ void mark_kept_bags(Span<const std::int64_t> offsets, Span<const Rang
 }
 
 __global__ void copy_kept_offsets(Span<const std::int64_t> offsets, Span<const std::int64_t> ranks,
-                                  Span<std::int64_t> kept) {
+                                  Span<std::int64_t> kept, LateFault fault) {
   for (const std::int64_t bag : thread_items(offsets.size())) {
     const std::int64_t rank = ranks.load(bag);
+    if (bag + 1 == offsets.size() && rank + 1 != kept.size()) {
+      fault.report(nullptr, rank, kept.size() - 1);
+    }
     const bool is_kept = bag + 1 == offsets.size() || ranks.load(bag + 1) > rank;
     if (is_kept && rank < kept.size()) kept.store(rank, offsets.load(bag));
   }
@@ -56,13 +60,16 @@ Span<const std::int64_t> rank_kept_bags(Launcher& gpu, Span<const std::int64_t> 
   return ranks;
 }
 
-/// Throws ShapeError unless the kept bags' offsets, and the total, just fill `kept`.
+void refuse_kept_bags(const GpuFault& fault) {
+  require_size("bags to answer", fault.numbers[0], fault.numbers[1]);
+}
+
+/// It is a ShapeError unless the kept bags' offsets, and the total, just fill `kept`.
 void keep_offsets(Launcher& gpu, Span<const std::int64_t> offsets,
                   const std::vector<Range>& skipping, Span<std::int64_t> kept) {
   const auto ranks = rank_kept_bags(gpu, offsets, skipping);
   gpu.launch("copy_kept_offsets", copy_kept_offsets, gpu.grid_for(offsets.size()), offsets, ranks,
-             kept);
-  require_size("bags to answer", gpu.read(ranks, ranks.size() - 1), kept.size() - 1);
+             kept, gpu.watch_later(refuse_kept_bags));
 }
 
 }  // namespace
@@ -74,7 +81,7 @@ namespace {
 // than many short ones. The items are checked, find their piece and count themselves into its
 // lengths. A stable sort by piece, over the few bits that a piece's number has, then puts them in
 // the order in which they are sent. Where no lookup is split by rows or deduplicated, they are in
-// order already.
+// order already. Where the host knows that each piece gets its whole key, one launch copies them.
 
 struct LookupView {
   RouteRule rule;
@@ -93,6 +100,13 @@ struct LookupView {
   bool sends_positions = false;
   bool weighted = false;
   bool keeps_order = false;  ///< Each bag goes to one row shard as it is.
+
+  [[nodiscard]] __device__ bool has_row_for(std::int64_t id) const {
+    return takes_any_id || (0 <= id && id < row_count);
+  }
+  [[nodiscard]] __device__ std::int64_t substitute_for(std::int64_t id) const {
+    return bounds_check == BoundsCheck::Modulo ? bucket_of(id, 0, row_count) : 0;
+  }
 };
 
 enum class Answers : std::uint8_t { PerBag, PerFilledBag, PerId };
@@ -127,6 +141,7 @@ struct Routed {
   Span<std::int64_t> vector_offsets;
   Span<std::int64_t> filled_bags;
   Span<std::int64_t> replaced_ids;
+  Span<std::int64_t> offsets;
 };
 
 /// By item.
@@ -158,6 +173,20 @@ inline constexpr std::int64_t kCutOff = -1;
 /// the batch would meet first.
 enum Refusal : std::uint8_t { kLongBag, kBadId, kNoShard, kCount };
 
+/// The host waits for `first` unless the batch's bounds have shown it to be legal.
+struct RouteFault {
+  FirstFault first;
+  LateFault late;
+
+  __device__ void report(std::int64_t key) const {
+    first.least_key.empty() ? late.report(nullptr) : first.report(key);
+  }
+};
+
+[[noreturn]] void refuse_changed_batch(const GpuFault& /*fault*/) {
+  throw ShapeError("routing refused a batch that was legal when it left the host");
+}
+
 struct Passes {
   Tables tables;
   Batch batch;
@@ -180,7 +209,7 @@ __device__ __forceinline__ Item item_at(const Tables& tables, std::int64_t item)
 }
 
 __global__ void check_ids(Tables tables, Batch batch, Items items, Routed routed,
-                          FirstFault fault) {
+                          RouteFault fault) {
   for (const std::int64_t item : thread_items(items.ids.size())) {
     const auto [lookup, index, in_key] = item_at(tables, item);
     const std::int64_t at = lookup.ids.begin + in_key;
@@ -193,16 +222,10 @@ __global__ void check_ids(Tables tables, Batch batch, Items items, Routed routed
                position >= lookup.max_length) {
       if (!lookup.truncates) fault.report(kCount * (item - position) + kLongBag);
       bag = kCutOff;
-    } else if (!lookup.takes_any_id && (id < 0 || id >= lookup.row_count)) {
-      if (lookup.bounds_check == BoundsCheck::Modulo) {
-        id = bucket_of(id, 0, lookup.row_count);
-      } else if (lookup.bounds_check == BoundsCheck::Replace) {
-        routed.replaced_ids.atomic_add(index, 1);
-        id = 0;
-      } else {
-        fault.report(kCount * item + kBadId);
-        id = 0;
-      }
+    } else if (!lookup.has_row_for(id)) {
+      if (lookup.bounds_check == BoundsCheck::Error) fault.report(kCount * item + kBadId);
+      if (lookup.bounds_check == BoundsCheck::Replace) routed.replaced_ids.atomic_add(index, 1);
+      id = lookup.substitute_for(id);
     }
     items.ids.store(item, id);
     items.bags.store(item, bag);
@@ -210,15 +233,15 @@ __global__ void check_ids(Tables tables, Batch batch, Items items, Routed routed
 }
 
 __global__ void find_pieces(Tables tables, Batch batch, Items items, Order order, Routed routed,
-                            FirstFault fault) {
+                            RouteFault fault) {
   for (const std::int64_t item : thread_items(items.ids.size())) {
     if (!order.items.empty()) order.items.store(item, item);
     order.pieces.store(item, tables.pieces.size());
     const std::int64_t bag = items.bags.load(item);
     if (bag == kCutOff || (!items.firsts.empty() && items.firsts.load(item) != item)) continue;
     const auto [lookup, index, in_key] = item_at(tables, item);
-    const IdHome home =
-        lookup.rule.route(items.ids.load(item), tables.held.data() + lookup.first_held);
+    const IdHome home = lookup.rule.route(items.ids.load(item),
+                                          backend::reach(tables.held.data()) + lookup.first_held);
     if (home.row_shard < 0 || home.row_shard >= lookup.row_shard_count) {
       fault.report(kCount * item + kNoShard);
       continue;
@@ -318,7 +341,7 @@ __global__ void list_filled_bags(Tables tables, Starts starts, Routed routed) {
 }
 
 /// Launches them all. What it refuses is reported to `fault`, and is not sent.
-void run_passes(Launcher& gpu, const Passes& passes, FirstFault fault) {
+void run_passes(Launcher& gpu, const Passes& passes, RouteFault fault) {
   const auto& [tables, batch, routed, item_count, deduplicated, sorts, counts_filled_bags] = passes;
   const Grid by_item = gpu.grid_for(item_count);
   const std::int64_t piece_count = tables.pieces.size();
@@ -339,7 +362,8 @@ void run_passes(Launcher& gpu, const Passes& passes, FirstFault fault) {
     order = sorted;
   }
 
-  const auto offsets = gpu.scratch<std::int64_t>(bag_count + 1);
+  const auto offsets =
+      routed.offsets.empty() ? gpu.scratch<std::int64_t>(bag_count + 1) : routed.offsets;
   sum_lengths(gpu, routed.lengths, offsets);
   Starts starts{
       offsets, {}, gpu.scratch<std::int64_t>(piece_count), gpu.scratch<std::int64_t>(piece_count)};
@@ -357,6 +381,58 @@ void run_passes(Launcher& gpu, const Passes& passes, FirstFault fault) {
   if (!routed.filled_bags.empty()) {
     gpu.launch("list_filled_bags", list_filled_bags, gpu.grid_for(bag_count), tables, starts,
                routed);
+  }
+}
+
+struct WholePiece {
+  LookupView lookup;
+  std::int64_t lookup_index = 0;
+  std::int64_t first_bag = 0;  ///< In the routed `lengths`.
+  std::int64_t first_id = 0;
+  bool answers_ids = false;
+  bool counts_replaced = false;  ///< One piece of each lookup does.
+};
+
+__global__ void send_whole_keys(Span<const WholePiece> pieces, std::int64_t id_count, Batch batch,
+                                Routed routed, LateFault fault) {
+  for (const std::int64_t index : thread_items(pieces.size())) {
+    const WholePiece& piece = pieces[index];
+    const std::int64_t bags = piece.lookup.bags.size();
+    const std::int64_t ids = piece.lookup.ids.size();
+    routed.counts.store(PieceCounts::kSize * index, bags);
+    routed.counts.store(PieceCounts::kSize * index + 1, ids);
+    routed.counts.store(PieceCounts::kSize * index + 2, piece.answers_ids ? ids : bags);
+    if (index == 0 && !routed.offsets.empty())
+      routed.offsets.store(routed.lengths.size(), id_count);
+  }
+  for (const std::int64_t bag : thread_items(routed.lengths.size())) {
+    const WholePiece& piece = pieces[quads::owner_of(bag, pieces, &WholePiece::first_bag)];
+    const std::int64_t own = piece.lookup.bags.begin + bag - piece.first_bag;
+    const std::int64_t first = batch.offsets.load(own);
+    routed.lengths.store(bag, static_cast<std::int32_t>(batch.offsets.load(own + 1) - first));
+    if (routed.offsets.empty()) continue;
+    routed.offsets.store(bag, piece.first_id + first - piece.lookup.ids.begin);
+  }
+  for (const std::int64_t place : thread_items(id_count)) {
+    const WholePiece& piece = pieces[quads::owner_of(place, pieces, &WholePiece::first_id)];
+    const LookupView& lookup = piece.lookup;
+    const std::int64_t at = lookup.ids.begin + place - piece.first_id;
+    std::int64_t id = batch.ids.load(at);
+    if (!lookup.has_row_for(id)) {
+      if (lookup.bounds_check == BoundsCheck::Error) fault.report(nullptr);
+      if (lookup.bounds_check == BoundsCheck::Replace && piece.counts_replaced) {
+        routed.replaced_ids.atomic_add(piece.lookup_index, 1);
+      }
+      id = lookup.substitute_for(id);
+    }
+    routed.ids.store(place, id);
+    if (routed.weights.empty()) continue;
+    float weight = lookup.weighted ? batch.weights.load(at) : 1.0F;
+    if (lookup.sends_positions) {
+      const auto offsets = batch.offsets.part(lookup.bags.begin, lookup.bags.size() + 1);
+      weight = static_cast<float>(at - offsets.load(count_below(offsets, at + 1) - 1));
+    }
+    routed.weights.store(place, weight);
   }
 }
 
@@ -431,11 +507,17 @@ struct RouteLaunch {
   void operator()(Launcher& gpu) const {
     const RouteLayout layout(*table, keys);
     require_size("routed lengths", routed.lengths.size(), layout.piece_bags.total());
+    if (!routed.offsets.empty())
+      require_size("routed offsets", routed.offsets.size(), routed.lengths.size() + 1);
     require_within("routed ids", {0, layout.most_ids}, routed.ids.size());
+    if (routed.vector_offsets.empty() && routed.filled_bags.empty() &&
+        holds_for_all(&LookupRoute::sends_whole)) {
+      return send_whole(gpu, layout);
+    }
     Passes passes;
-    passes.tables = {gpu.upload(layout.lookups), gpu.upload(layout.items.ranges()),
-                     gpu.upload(layout.held),    gpu.upload(layout.pieces_of_lookups),
-                     gpu.upload(layout.pieces),  gpu.upload(layout.piece_bags.ranges())};
+    passes.tables = {gpu.upload(layout.lookups),  gpu.upload(layout.items.ranges()),
+                     gpu.constant(layout.held),   gpu.constant(layout.pieces_of_lookups),
+                     gpu.constant(layout.pieces), gpu.constant(layout.piece_bags.ranges())};
     passes.batch = batch;
     passes.routed = routed;
     passes.item_count = layout.items.total();
@@ -446,9 +528,41 @@ struct RouteLaunch {
       passes.sorts |= !layout.lookups[lookup].keeps_order;
       passes.counts_filled_bags |= route.skips_empty_bags(keys[lookup]);
     }
+    if (holds_for_all(&LookupRoute::surely_accepts)) {
+      return run_passes(gpu, passes, {.late = gpu.watch_later(refuse_changed_batch)});
+    }
     const FirstFault fault = gpu.watch();
-    run_passes(gpu, passes, fault);
+    run_passes(gpu, passes, {.first = fault});
     if (const auto key = gpu.first(fault)) refuse(gpu, layout.items, *key);
+  }
+
+  [[nodiscard]] bool holds_for_all(bool (LookupRoute::*property)(const KeyedJaggedTensor::Key&)
+                                       const) const {
+    for (std::size_t lookup = 0; lookup < keys.size(); ++lookup) {
+      if (!(table->lookups[lookup].*property)(keys[lookup])) return false;
+    }
+    return true;
+  }
+
+  void send_whole(Launcher& gpu, const RouteLayout& layout) const {
+    std::vector<WholePiece> pieces(layout.pieces.size());
+    for (std::int64_t lookup = 0; lookup < count_of(keys); ++lookup) {
+      const std::vector<std::int32_t>& own = table->lookups[lookup].pieces;
+      for (const std::int32_t piece : own) {
+        pieces[piece] = {.lookup = layout.lookups[lookup],
+                         .lookup_index = lookup,
+                         .first_bag = layout.piece_bags.ranges()[piece].begin,
+                         .answers_ids = layout.pieces[piece].answers == Answers::PerId,
+                         .counts_replaced = piece == own.front()};
+      }
+    }
+    EndToEnd ids;
+    for (WholePiece& piece : pieces) piece.first_id = ids.add(piece.lookup.ids.size()).begin;
+    gpu.fill_bytes(routed.replaced_ids, 0);
+    gpu.launch("send_whole_keys", send_whole_keys,
+               gpu.grid_for(std::max({ids.total(), routed.lengths.size(), count_of(pieces)})),
+               gpu.upload(pieces), ids.total(), batch, routed,
+               gpu.watch_later(refuse_changed_batch));
   }
 
   [[noreturn]] void refuse(Launcher& gpu, const EndToEnd& items, std::int64_t fault) const {
@@ -474,13 +588,14 @@ class GpuRouteKernel final : public RouteKernel {
     check_route_operands(*table, batch, keys, routed);
     enqueue(
         stream, route_work(batch, routed, step.step),
-        RouteLaunch{std::move(table),
-                    std::move(keys),
-                    step.step,
-                    {span_of(batch.offsets()), span_of(batch.values()), span_of(batch.weights())},
-                    {span_of(routed.counts), span_of(routed.lengths), span_of(routed.ids),
-                     span_of(routed.weights), span_of(routed.vector_offsets),
-                     span_of(routed.filled_bags), span_of(routed.replaced_ids)}});
+        RouteLaunch{
+            std::move(table),
+            std::move(keys),
+            step.step,
+            {span_of(batch.offsets()), span_of(batch.values()), span_of(batch.weights())},
+            {span_of(routed.counts), span_of(routed.lengths), span_of(routed.ids),
+             span_of(routed.weights), span_of(routed.vector_offsets), span_of(routed.filled_bags),
+             span_of(routed.replaced_ids), span_of(routed.offsets)}});
   }
 
   Tensor<std::int64_t> offsets_of(Stream& stream,

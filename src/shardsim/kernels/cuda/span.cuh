@@ -45,6 +45,10 @@ class Span {
   __device__ __forceinline__ Value load(std::int64_t i) const {
     return *at(i, 1, MemoryAccess::Load);
   }
+  /// An element that stays in memory, so that each field takes a register only while it is used.
+  __device__ __forceinline__ const Value& operator[](std::int64_t i) const {
+    return *at(i, 1, MemoryAccess::Load);
+  }
   __device__ __forceinline__ void store(std::int64_t i, const Value& value) const {
     *at(i, 1, MemoryAccess::Store) = value;
   }
@@ -73,7 +77,7 @@ class Span {
  private:
   __device__ __forceinline__ T* at(std::int64_t i, int count, MemoryAccess access) const {
     backend::check_span(data_, size_, i, count, access);
-    return data_ + i;
+    return backend::reach(data_ + i);
   }
   __device__ __forceinline__ T* integer_at(std::int64_t i) const {
     static_assert(std::is_integral_v<T> && sizeof(T) >= 4, "a float sum would depend on timing");

@@ -6,18 +6,17 @@ namespace shardsim::SHARDSIM_GPU {
 namespace whole_rows {
 namespace {
 
-enum class RowAction : std::uint8_t { Reset, Read, Write };
-
 struct ListedStore {
   RowAccessor rows;
   InitialWeights initial;
-  std::int64_t first_value;  ///< In the buffer.
+  std::int64_t first_value;    ///< In the buffer.
+  Span<const RowSlot> places;  ///< Empty if the items are all its rows.
 };
 
 struct RowTask {
   Span<const ListedStore> stores;
   Span<const Range> items;
-  Span<const std::int64_t> rows;
+  std::int64_t item_count;
   Span<float> buffer;
   float divisor;
 };
@@ -56,22 +55,24 @@ __device__ __forceinline__ void move_field(const RowTask& task, Span<Stored> fie
 // A warp per row. A row that a sparse store has not made still has its initial weights.
 template <RowAction kAction>
 __global__ void move_whole_rows(RowTask task) {
-  for (const std::int64_t item : warp_items(task.rows.size())) {
+  for (const std::int64_t item : warp_items(task.item_count)) {
     const std::int64_t index = range_index(task.items, item);
     const Range items = task.items.load(index);
-    const ListedStore store = task.stores.load(index);
+    const ListedStore& store = task.stores[index];
     const RowAccessor& rows = store.rows;
-    const std::int64_t row = task.rows.load(item);
-    const std::int64_t slot = rows.slot_of(row);
+    const std::int64_t number = item - items.begin;
+    const RowSlot place =
+        store.places.empty() ? RowSlot{number, number} : store.places.load(number);
+    const std::int64_t slot = place.slot;
     if (slot == kNoRow && kAction != RowAction::Read) continue;
 
     std::int64_t field_start = store.first_value;
     const auto move = [&](auto* values, std::int64_t width, auto first_value) {
       move_field<kAction>(task, Span(values, rows.slot_count * width), width, slot,
-                          field_start + (item - items.begin) * width, first_value);
+                          field_start + number * width, first_value);
       field_start += items.size() * width;
     };
-    const Random draws = store.initial.draws_of(rows.first_row + row);
+    const Random draws = store.initial.draws_of(rows.first_row + place.row);
     const auto first_weight = [&](std::int64_t column) {
       return store.initial.value_at(draws, rows.first_column + column);
     };
@@ -86,47 +87,41 @@ __global__ void move_whole_rows(RowTask task) {
   }
 }
 
-template <RowAction kAction>
-void launch_on_rows(Launcher& gpu, const std::vector<StoreRows>& stores, Span<float> buffer,
-                    float divisor) {
-  std::vector<ListedStore> listed;
-  std::vector<std::int64_t> rows;
-  EndToEnd items;
-  std::int64_t value_count = 0;
-  for (const StoreRows& part : stores) {
-    RowStore& store = *part.store;
-    for (const std::int64_t row : part.rows) {
-      require_within("rows of a shard", {row, row + 1}, store.row_count());
-    }
-    if (kAction == RowAction::Write && store.sparse()) {
-      gpu.wait();
-      store.hold(part.rows);
-    }
-    listed.push_back({store.accessor(), store.initial_weights(), value_count});
-    rows.insert(rows.end(), part.rows.begin(), part.rows.end());
-    value_count += items.add(count_of(part.rows)).size() *
-                   (store.width() + store.momentum1_width() + store.exp_avg_sq_width());
-  }
-  if (kAction != RowAction::Reset) require_size("values of rows", buffer.size(), value_count);
-  if (rows.empty()) return;
-  gpu.launch("move_whole_rows", move_whole_rows<kAction>, gpu.grid_for(items.total(), kWarpSize),
-             {gpu.upload(listed), gpu.upload(items.ranges()), gpu.upload(rows), buffer, divisor});
-}
-
 }  // namespace
 }  // namespace whole_rows
 
-void reset_rows(Launcher& gpu, const std::vector<StoreRows>& stores) {
-  whole_rows::launch_on_rows<whole_rows::RowAction::Reset>(gpu, stores, {}, 1);
-}
-
-void read_rows(Launcher& gpu, const std::vector<StoreRows>& stores, Span<float> buffer) {
-  whole_rows::launch_on_rows<whole_rows::RowAction::Read>(gpu, stores, buffer, 1);
-}
-
-void write_rows(Launcher& gpu, const std::vector<StoreRows>& stores, Span<float> buffer,
-                float divisor) {
-  whole_rows::launch_on_rows<whole_rows::RowAction::Write>(gpu, stores, buffer, divisor);
+void move_rows(GpuQueue& queue, RowAction action, const std::vector<PlacedRows>& stores,
+               std::span<float> buffer, float divisor) {
+  using namespace whole_rows;
+  Launcher gpu(queue);
+  std::vector<RowSlot> all_places;
+  for (const PlacedRows& part : stores) {
+    all_places.insert(all_places.end(), part.places.begin(), part.places.end());
+  }
+  const Span<const RowSlot> places = gpu.upload(all_places);
+  std::vector<ListedStore> listed;
+  EndToEnd items;
+  std::int64_t value_count = 0;
+  std::int64_t place_count = 0;
+  for (const PlacedRows& part : stores) {
+    const RowAccessor& store = part.store;
+    const std::int64_t count = count_of(part.places);
+    listed.push_back({store, part.initial, value_count, places.part(place_count, count)});
+    place_count += count;
+    value_count += items.add(part.is_whole ? store.row_count : count).size() *
+                   (store.width + store.momentum1_width + store.exp_avg_sq_width);
+  }
+  if (action != RowAction::Reset) require_size("values of rows", count_of(buffer), value_count);
+  if (items.total() == 0) return;
+  auto* kernel = move_whole_rows<RowAction::Reset>;
+  if (action == RowAction::Read) kernel = move_whole_rows<RowAction::Read>;
+  if (action == RowAction::Write) kernel = move_whole_rows<RowAction::Write>;
+  gpu.launch("move_whole_rows", kernel, gpu.grid_for(items.total(), kWarpSize),
+             {gpu.upload(listed),
+              gpu.upload(items.ranges()),
+              items.total(),
+              {buffer.data(), count_of(buffer)},
+              divisor});
 }
 
 }  // namespace shardsim::SHARDSIM_GPU

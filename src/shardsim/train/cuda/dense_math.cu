@@ -1,5 +1,5 @@
-// Matrix products are cuBLAS's, in double precision as on the CPU: operands are widened, and the
-// sum is rounded once. The dot interaction is a batch of small products, one for each sample.
+// Matrix products are cuBLAS's, in fp32. The dot interaction is a batch of small products, one for
+// each sample.
 
 #include "shardsim/train/dense_math.h"
 
@@ -50,12 +50,12 @@ __global__ void combine(Span<const float> left, Span<const float> right, Span<fl
   }
 }
 
-template <typename From, typename To>
-__global__ void convert(Span<const From> from, Span<To> to) {
-  for (const std::int64_t i : thread_items(to.size())) to.store(i, static_cast<To>(from.load(i)));
+__global__ void add_widened(Span<const float> terms, Span<double> sums) {
+  for (const std::int64_t i : thread_items(sums.size()))
+    sums.store(i, sums.load(i) + terms.load(i));
 }
 
-__global__ void fill_with_ones(Span<double> values) {
+__global__ void fill_with_ones(Span<float> values) {
   for (const std::int64_t i : thread_items(values.size())) values.store(i, 1);
 }
 
@@ -80,16 +80,15 @@ struct SquareCell {
   }
 };
 
-__global__ void take_triangles(Span<const double> squares, std::int64_t size, Rows triangles) {
+__global__ void take_triangles(Span<const float> squares, std::int64_t size, Rows triangles) {
   for (const std::int64_t i : thread_items(squares.size())) {
     const SquareCell cell(i, size);
     if (cell.row >= cell.column) continue;
-    triangles.values.store(cell.sample * triangles.stride + cell.pair,
-                           static_cast<float>(squares.load(i)));
+    triangles.values.store(cell.sample * triangles.stride + cell.pair, squares.load(i));
   }
 }
 
-__global__ void mirror_triangles(Rows triangles, std::int64_t size, Span<double> squares) {
+__global__ void mirror_triangles(Rows triangles, std::int64_t size, Span<float> squares) {
   for (const std::int64_t i : thread_items(squares.size())) {
     const SquareCell cell(i, size);
     squares.store(i, cell.row == cell.column
@@ -151,23 +150,30 @@ Rows as_rows(Matrix matrix) {
 }
 
 // Row-major matrices, or their transposes, end to end.
-struct WideMatrices {
-  Span<const double> values;
+struct Matrices {
+  Span<const float> values;
   std::int64_t rows;
   std::int64_t columns;
   bool is_transposed;
 
-  [[nodiscard]] WideMatrices transposed() const { return {values, columns, rows, !is_transposed}; }
+  [[nodiscard]] Matrices transposed() const { return {values, columns, rows, !is_transposed}; }
   // Read by columns, the same memory is the transpose.
   [[nodiscard]] GemmOperand as_transposed_operand() const {
     return {values, is_transposed ? rows : columns, rows * columns, is_transposed};
   }
 };
 
+Matrices as_matrices(MatrixView matrix) {
+  return {{matrix.values, matrix.rows * matrix.columns},
+          matrix.rows,
+          matrix.columns,
+          matrix.is_transposed};
+}
+
 class GpuMath final : public dense::Math {
  public:
   void enqueue(Stream& stream, Work work) override {
-    std::pmr::memory_resource* memory = memory_beside(work.writes.front());
+    std::shared_ptr<Gpu> memory = work.writes.front().allocation->gpu();
     std::function<void()> run = std::exchange(work.run, nullptr);
     SHARDSIM_GPU::enqueue(stream, std::move(work), [this, memory, run](Launcher& gpu) {
       memory_ = memory;
@@ -181,7 +187,8 @@ class GpuMath final : public dense::Math {
 
   Matrix matrix(std::int64_t rows, std::int64_t columns) override {
     if (used_count_ == matrices_.size()) matrices_.emplace_back();
-    return {room(matrices_[used_count_++], rows * columns).data(), rows, columns};
+    return {matrices_[used_count_++].at_least(*gpu_, memory_, rows * columns).data(), rows,
+            columns};
   }
 
   void clear(Matrix matrix) override { gpu_->fill_bytes(as_span(matrix), 0); }
@@ -205,26 +212,25 @@ class GpuMath final : public dense::Math {
   }
 
   void add_product(MatrixView left, MatrixView right, Matrix sums) override {
-    const Span<double> wide = widened(sums_, as_span(sums));
-    add_products(widened(left_, left), widened(right_, right), wide);
-    narrow(wide, sums);
+    add_products(as_matrices(left), as_matrices(right), as_span(sums));
   }
 
   void add_product(MatrixView left, MatrixView right, std::span<double> sums) override {
-    add_products(widened(left_, left), widened(right_, right), as_span(sums));
+    const Span<float> terms = zeros(count_of(sums));
+    add_products(as_matrices(left), as_matrices(right), terms);
+    gpu_->launch("add_widened", add_widened, gpu_->grid_for(terms.size()), terms, as_span(sums));
   }
 
   void add_rows(Matrix terms, std::span<double> sums) override {
-    const Span<double> ones = room(left_, terms.rows);
+    const Span<float> ones = gpu_->scratch<float>(terms.rows);
     gpu_->launch("fill_with_ones", fill_with_ones, gpu_->grid_for(ones.size()), ones);
-    add_products({ones, 1, terms.rows, false}, widened(right_, terms.view()), as_span(sums));
+    add_product({ones.data(), 1, terms.rows}, terms.view(), sums);
   }
 
   void dot_products(Matrix input, std::int64_t width, Matrix products) override {
     const std::int64_t count = input.columns / width;
-    const WideMatrices vectors{widened(left_, as_span(input)), count, width, false};
-    const Span<double> squares = room(sums_, input.rows * count * count);
-    gpu_->fill_bytes(squares, 0);
+    const Matrices vectors{as_span(input), count, width, false};
+    const Span<float> squares = zeros(input.rows * count * count);
     add_products(vectors, vectors.transposed(), squares, input.rows);
     gpu_->launch("take_triangles", take_triangles, gpu_->grid_for(squares.size()), squares, count,
                  as_rows(products));
@@ -233,13 +239,11 @@ class GpuMath final : public dense::Math {
   void dot_products_backward(Matrix input, std::int64_t width, Matrix gradient,
                              Matrix sums) override {
     const std::int64_t count = input.columns / width;
-    const Span<double> squares = room(left_, input.rows * count * count);
+    const Span<float> squares = gpu_->scratch<float>(input.rows * count * count);
     gpu_->launch("mirror_triangles", mirror_triangles, gpu_->grid_for(squares.size()),
                  as_rows(gradient), count, squares);
-    const Span<double> wide = widened(sums_, as_span(sums));
-    add_products({squares, count, count, false},
-                 {widened(right_, as_span(input)), count, width, false}, wide, input.rows);
-    narrow(wide, sums);
+    add_products({squares, count, count, false}, {as_span(input), count, width, false},
+                 as_span(sums), input.rows);
   }
 
   void loss(Matrix logits, const float* labels, double* totals) override {
@@ -260,9 +264,10 @@ class GpuMath final : public dense::Math {
   }
 
  private:
-  template <typename T>
-  Span<T> room(LastingArray<T>& array, std::int64_t size) {
-    return array.at_least(*gpu_, memory_, size);
+  Span<float> zeros(std::int64_t size) {
+    const Span<float> values = gpu_->scratch<float>(size);
+    gpu_->fill_bytes(values, 0);
+    return values;
   }
 
   template <Elementwise kOperation>
@@ -271,24 +276,8 @@ class GpuMath final : public dense::Math {
                  as_span(right), as_span(result));
   }
 
-  Span<double> widened(LastingArray<double>& array, Span<const float> values) {
-    const Span<double> wide = room(array, values.size());
-    gpu_->launch("convert", convert<float, double>, gpu_->grid_for(wide.size()), values, wide);
-    return wide;
-  }
-
-  WideMatrices widened(LastingArray<double>& array, MatrixView matrix) {
-    return {widened(array, Span<const float>(matrix.values, matrix.rows * matrix.columns)),
-            matrix.rows, matrix.columns, matrix.is_transposed};
-  }
-
-  void narrow(Span<const double> wide, Matrix matrix) {
-    gpu_->launch("convert", convert<double, float>, gpu_->grid_for(wide.size()), wide,
-                 as_span(matrix));
-  }
-
   // cuBLAS is column-major, so it is asked for sumsᵀ += rightᵀ × leftᵀ.
-  void add_products(const WideMatrices& left, const WideMatrices& right, Span<double> sums,
+  void add_products(const Matrices& left, const Matrices& right, Span<float> sums,
                     std::int64_t batch_count = 1) {
     require_size("inner size of a matrix product", right.rows, left.columns);
     require_size("matrix product", sums.size(), batch_count * left.rows * right.columns);
@@ -298,13 +287,10 @@ class GpuMath final : public dense::Math {
   }
 
   Launcher* gpu_ = nullptr;  ///< While work runs.
-  std::pmr::memory_resource* memory_ = nullptr;
+  std::shared_ptr<Gpu> memory_;
   Gemm gemm_;
   std::vector<LastingArray<float>> matrices_;
   std::size_t used_count_ = 0;
-  LastingArray<double> left_;
-  LastingArray<double> right_;
-  LastingArray<double> sums_;
 };
 
 }  // namespace

@@ -32,8 +32,8 @@ struct Cublas {
   SHARDSIM_CUBLAS(cublasDestroy_v2);
   SHARDSIM_CUBLAS(cublasSetStream_v2);
   SHARDSIM_CUBLAS(cublasGetStatusString);
-  SHARDSIM_CUBLAS(cublasDgemm_v2_64);
-  SHARDSIM_CUBLAS(cublasDgemmStridedBatched_64);
+  SHARDSIM_CUBLAS(cublasSgemm_v2_64);
+  SHARDSIM_CUBLAS(cublasSgemmStridedBatched_64);
 #undef SHARDSIM_CUBLAS
 
   void require(cublasStatus_t status, const char* what) const {
@@ -68,23 +68,23 @@ void Gemm::add(GpuQueue& queue, const GemmCall& call) {
   const auto handle = static_cast<cublasHandle_t>(handle_.get());
   cublas.require(cublas.cublasSetStream_v2(handle, static_cast<cudaStream_t>(queue.native())),
                  "cublasSetStream");
-  const double one = 1;
+  const float one = 1;
   const GemmOperand& a = call.a;
   const GemmOperand& b = call.b;
   if (call.batch_count == 1) {
     cublas.require(
-        cublas.cublasDgemm_v2_64(handle, operation_of(a), operation_of(b), call.m, call.n, call.k,
+        cublas.cublasSgemm_v2_64(handle, operation_of(a), operation_of(b), call.m, call.n, call.k,
                                  &one, a.values.data(), a.leading_size, b.values.data(),
                                  b.leading_size, &one, call.c.data(), call.m),
-        "cublasDgemm");
+        "cublasSgemm");
     return;
   }
   cublas.require(
-      cublas.cublasDgemmStridedBatched_64(
+      cublas.cublasSgemmStridedBatched_64(
           handle, operation_of(a), operation_of(b), call.m, call.n, call.k, &one, a.values.data(),
           a.leading_size, a.batch_stride, b.values.data(), b.leading_size, b.batch_stride, &one,
           call.c.data(), call.m, call.m * call.n, call.batch_count),
-      "cublasDgemmStridedBatched");
+      "cublasSgemmStridedBatched");
 }
 
 }  // namespace shardsim::on_cuda

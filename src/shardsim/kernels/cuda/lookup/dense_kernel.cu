@@ -28,15 +28,16 @@ __device__ void dense_store(const RowAccessor& store, const StoreStep& step, Row
 }
 
 __global__ void dense_pool(DeviceBatch batch, std::int64_t element_count, Span<float> output) {
+  if (batch.fault.is_raised()) return;
   for (const std::int64_t element : thread_items(element_count)) {
     const RunPlace& run = batch.run_with(&RunPlace::first_element, element);
-    const RowAccessor& store = in_place(batch.stores, run.store);
+    const RowAccessor& store = batch.stores[run.store];
     const std::int64_t vector = (element - run.first_element) / store.width;
     const std::int64_t column = (element - run.first_element) % store.width;
     const Range ids{batch.first_id_of(run, vector), batch.first_id_of(run, vector + 1)};
     float sum = 0;
     for (std::int64_t id = ids.begin; id < ids.end; ++id) {
-      const std::int64_t slot = store.slot_of(batch.rows.load(id));
+      const std::int64_t slot = slot_of(store, batch.rows.load(id));
       if (slot == kNoRow) continue;
       sum += (run.weighted ? batch.weights.load(id) : 1.0F) * dense_load(store, slot, column);
     }
@@ -46,11 +47,12 @@ __global__ void dense_pool(DeviceBatch batch, std::int64_t element_count, Span<f
 
 __global__ void dense_products(DeviceBatch batch, std::int64_t id_count,
                                Span<const float> gradients, Span<float> result) {
+  if (batch.fault.is_raised()) return;
   for (const std::int64_t position : thread_items(id_count)) {
     const IdPlace place = batch.id_at(position);
     if (!place.run->weighted) continue;
-    const RowAccessor& store = in_place(batch.stores, place.run->store);
-    const std::int64_t slot = store.slot_of(batch.rows.load(place.id));
+    const RowAccessor& store = batch.stores[place.run->store];
+    const std::int64_t slot = slot_of(store, batch.rows.load(place.id));
     result.store(place.id,
                  unfused::sum_in_lanes(slot == kNoRow ? 0 : store.width, [&](std::int64_t c) {
                    return dense_load(store, slot, c) * gradients.load(place.vector_offset + c);
@@ -86,7 +88,7 @@ struct DenseLists {
 
 __global__ void dense_sum_rows(DenseLists out, Span<const float> gradients) {
   for (std::int64_t store = out.sorted.stores.begin; store < out.sorted.stores.end; ++store) {
-    const std::int64_t width = in_place(out.stores, store).width;
+    const std::int64_t width = out.stores[store].width;
     const GradientList list = out.lists.load(store);
     const Range rows{out.first_rows.load(store - out.sorted.stores.begin),
                      out.first_rows.load(store - out.sorted.stores.begin + 1)};
@@ -101,15 +103,17 @@ __global__ void dense_sum_rows(DenseLists out, Span<const float> gradients) {
 }
 
 /// `copies` has room for the widest row for each thread.
-__global__ void dense_step_rows(DenseLists in, Span<const StoreStep> steps, Span<float> copies) {
+__global__ void dense_step_rows(DenseLists in, Span<const StoreStep> steps, Span<float> copies,
+                                LateFault fault) {
+  if (fault.is_raised()) return;
   const std::int64_t thread = std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   for (const std::int64_t i : thread_items(in.sorted.row_count())) {
     const std::int64_t number = in.sorted.row_at(i).store;
-    const RowAccessor& store = in_place(in.stores, number);
-    const StoreStep& step = in_place(steps, number);
+    const RowAccessor& store = in.stores[number];
+    const StoreStep& step = steps[number];
     const GradientList list = in.lists.load(number);
     const std::int64_t place = in.place_of(i, number);
-    const RowSlot row{list.rows.load(place), store.slot_of(list.rows.load(place))};
+    const RowSlot row{list.rows.load(place), slot_of(store, list.rows.load(place))};
     const unfused::Row<Span<float>> values{.g = list.vectors.part(place * store.width, store.width),
                                            .w = copies.part(thread * in.sorted.widest, store.width),
                                            .m = momentum1_of(store, row.slot),
@@ -125,7 +129,7 @@ __global__ void dense_step_rows(DenseLists in, Span<const StoreStep> steps, Span
   }
 }
 
-DenseLists dense_lists(Launcher& gpu, const CheckedBatch& batch, const SortedRows& sorted,
+DenseLists dense_lists(Launcher& gpu, const PlacedBatch& batch, const SortedRows& sorted,
                        Span<const float> gradients, Span<const GradientList> lists) {
   const DenseLists out{sorted, batch.device.stores, first_rows_of(gpu, sorted), lists};
   gpu.launch("dense_sum_rows", dense_sum_rows,
@@ -134,14 +138,15 @@ DenseLists dense_lists(Launcher& gpu, const CheckedBatch& batch, const SortedRow
   return out;
 }
 
-void dense_forward(Launcher& gpu, const CheckedBatch& batch, Span<float> output) {
+void dense_forward(Launcher& gpu, const PlacedBatch& batch, Span<float> output) {
   const std::int64_t count = batch.totals().first_element;
+  check_batch(gpu, batch);
   gpu.launch("dense_pool", dense_pool, gpu.grid_for(count), batch.device, count, output);
 }
 
-void dense_update(Launcher& gpu, const CheckedBatch& batch, Span<const float> gradients,
+void dense_update(Launcher& gpu, const PlacedBatch& batch, Span<const float> gradients,
                   Span<const StoreStep> steps) {
-  if (batch.totals().first_id == 0) return;
+  if (batch.totals().first_id == 0) return check_batch(gpu, batch);
   std::vector<GradientList> room;
   room.reserve(batch.stores.size());
   for (std::size_t i = 0; i < batch.stores.size(); ++i) {
@@ -154,11 +159,11 @@ void dense_update(Launcher& gpu, const CheckedBatch& batch, Span<const float> gr
     const DenseLists sums = dense_lists(gpu, batch, sorted, gradients, lists);
     const Grid grid = grid_for_rows(gpu, sorted, 1, true);
     gpu.launch("dense_step_rows", dense_step_rows, grid, sums, steps,
-               gpu.scratch<float>(grid.blocks * grid.threads * sorted.widest));
+               gpu.scratch<float>(grid.blocks * grid.threads * sorted.widest), batch.device.fault);
   }
 }
 
-void dense_row_gradients(Launcher& gpu, const CheckedBatch& batch, Span<const float> gradients,
+void dense_row_gradients(Launcher& gpu, const PlacedBatch& batch, Span<const float> gradients,
                          const std::vector<GradientList>& results) {
   const Span<const GradientList> lists = gpu.upload(results);
   for (const SortedRows& sorted : sort_rows(gpu, batch, gradients)) {
@@ -167,9 +172,10 @@ void dense_row_gradients(Launcher& gpu, const CheckedBatch& batch, Span<const fl
   }
 }
 
-void dense_weight_gradients(Launcher& gpu, const CheckedBatch& batch, Span<const float> gradients,
+void dense_weight_gradients(Launcher& gpu, const PlacedBatch& batch, Span<const float> gradients,
                             Span<float> result) {
   const std::int64_t count = batch.totals().first_id;
+  check_batch(gpu, batch);
   gpu.launch("dense_products", dense_products, gpu.grid_for(count), batch.device, count, gradients,
              result);
 }

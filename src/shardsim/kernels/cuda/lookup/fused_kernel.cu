@@ -25,13 +25,23 @@ namespace {
 // length: such a chunk starts a whole window or more into its row, so no two start in one window,
 // and the window's number can say both which team sums the chunk and where the sum goes.
 
+/// For neighbouring stores whose rows take teams of one size. Each such set has launches of its
+/// own, so that a narrow table leaves no lanes of a wide one's team idle.
 struct RowSums {
   SortedRows sorted;
+  Range stores;
   Span<const float> gradients;
   Span<Quad> chunk_sums;  ///< By window, then by quad.
   std::int64_t window_count;
   std::int64_t quads_per_window;
   Team team;
+
+  /// Those of the stores' sorted rows that fall to this team.
+  [[nodiscard]] __device__ Strided own_rows() const {
+    Strided rows = team.items(sorted.first_row_of(stores.end));
+    rows.first += sorted.first_row_of(stores.begin);
+    return rows;
+  }
 
   template <bool kWhole>
   [[nodiscard]] __device__ __forceinline__ Quad sum_as(Range summed, int column, int count) const {
@@ -93,8 +103,8 @@ __global__ void __launch_bounds__(Launcher::kBlockThreads)
     const RowOccurrences row = sums.sorted.row_at(rows_begun - 1);
     const std::int64_t chunk = units_covering(start - row.occurrences.begin, kGpuChunkIds);
     const std::int64_t first = row.occurrences.begin + chunk * kGpuChunkIds;
-    if (chunk == 0 || first >= row.occurrences.end) continue;
-    const int width = static_cast<int>(in_place(stores, row.store).width);
+    if (chunk == 0 || first >= row.occurrences.end || !sums.stores.contains(row.store)) continue;
+    const int width = static_cast<int>(stores[row.store].width);
     for (int column = sums.team.first_column(); column < width; column += sums.team.tile_width()) {
       sums.chunk_sums.store(sums.place_of(first, column),
                             sums.of_chunk(row, first, column, columns_within(width, column)));
@@ -138,13 +148,14 @@ __device__ __forceinline__ void store_fp16(const RowAccessor& store, const Store
 // Left to itself, ptxas aims at four blocks to a multiprocessor, and spills to get there.
 __global__ void __launch_bounds__(Launcher::kBlockThreads, 3)
     update_rows(RowSums sums, Span<const RowAccessor> stores, Span<const StoreStep> steps,
-                Span<Quad> gradient_tiles, Span<Quad> weight_tiles) {
+                Span<Quad> gradient_tiles, Span<Quad> weight_tiles, LateFault fault) {
   __shared__ TeamBoard board;
-  for (const std::int64_t i : sums.team.items(sums.sorted.row_count())) {
+  if (fault.is_raised()) return;
+  for (const std::int64_t i : sums.own_rows()) {
     const RowOccurrences found = sums.sorted.row_at(i);
-    const RowAccessor& store = in_place(stores, found.store);
-    const StoreStep& step = in_place(steps, found.store);
-    const std::int64_t slot = store.slot_of(found.row);
+    const RowAccessor& store = stores[found.store];
+    const StoreStep& step = steps[found.store];
+    const std::int64_t slot = slot_of(store, found.row);
     store.fp16 ? prefetch_row(row_of<std::uint16_t>(store, slot), sums.team)
                : prefetch_row(row_of<float>(store, slot), sums.team);
     prefetch_row(momentum1_of(store, slot), sums.team);
@@ -175,10 +186,10 @@ __global__ void __launch_bounds__(Launcher::kBlockThreads, 3)
 __global__ void __launch_bounds__(Launcher::kBlockThreads)
     write_row_sums(RowSums sums, Span<const RowAccessor> stores,
                    Span<const std::int64_t> first_rows, Span<const GradientList> lists) {
-  for (const std::int64_t i : sums.team.items(sums.sorted.row_count())) {
+  for (const std::int64_t i : sums.own_rows()) {
     const RowOccurrences row = sums.sorted.row_at(i);
-    const GradientList& list = in_place(lists, row.store);
-    const int width = static_cast<int>(in_place(stores, row.store).width);
+    const GradientList& list = lists[row.store];
+    const int width = static_cast<int>(stores[row.store].width);
     const std::int64_t place = i - first_rows.load(row.store - sums.sorted.stores.begin);
     if (sums.team.lane() == 0) list.rows.store(place, row.row);
     for (int column = sums.team.first_column(); column < width; column += sums.team.tile_width()) {
@@ -188,45 +199,56 @@ __global__ void __launch_bounds__(Launcher::kBlockThreads)
   }
 }
 
-RowSums sum_hot_rows(Launcher& gpu, const CheckedBatch& batch, const SortedRows& sorted,
-                     Span<const float> gradients) {
+/// One for each size of team that has ids.
+std::vector<RowSums> sum_hot_rows(Launcher& gpu, const PlacedBatch& batch, const SortedRows& sorted,
+                                  Span<const float> gradients) {
   const std::int64_t windows =
       sorted.id_count() > kGpuChunkIds ? units_covering(sorted.id_count(), kGpuChunkIds) : 0;
-  const std::int64_t quads_per_window = units_covering(sorted.widest, kQuad);
-  const RowSums sums{.sorted = sorted,
-                     .gradients = gradients,
-                     .chunk_sums = gpu.scratch<Quad>(windows * quads_per_window),
-                     .window_count = windows,
-                     .quads_per_window = quads_per_window,
-                     .team = {team_size_for(sorted.widest, ColumnSum::kLeastLanes)}};
-  gpu.launch("sum_later_chunks", sum_later_chunks, gpu.grid_for(windows, sums.team.size), sums,
-             batch.device.stores);
-  return sums;
+  std::vector<RowSums> sets;
+  for (std::int64_t store = sorted.stores.begin; store < sorted.stores.end; ++store) {
+    if (batch.id_counts[store] == 0) continue;
+    const std::int64_t width = batch.stores[store].width;
+    if (sets.empty() || sets.back().team.size != row_team_size(width)) {
+      sets.push_back({sorted, {store, store}, gradients, {}, windows, 0, {row_team_size(width)}});
+    }
+    RowSums& sums = sets.back();
+    sums.stores.end = store + 1;
+    sums.quads_per_window = std::max(sums.quads_per_window, units_covering(width, kQuad));
+  }
+  for (RowSums& sums : sets) {
+    sums.chunk_sums = gpu.scratch<Quad>(windows * sums.quads_per_window);
+    gpu.launch("sum_later_chunks", sum_later_chunks, gpu.grid_for(windows, sums.team.size), sums,
+               batch.device.stores);
+  }
+  return sets;
 }
 
-void fused_update(Launcher& gpu, const CheckedBatch& batch, Span<const float> gradients,
+void fused_update(Launcher& gpu, const PlacedBatch& batch, Span<const float> gradients,
                   Span<const StoreStep> steps) {
-  if (batch.totals().first_id == 0) return;
+  if (batch.totals().first_id == 0) return check_batch(gpu, batch);
   for (const SortedRows& sorted : sort_rows(gpu, batch, gradients)) {
-    const RowSums sums = sum_hot_rows(gpu, batch, sorted, gradients);
-    const std::int64_t later_tiles =
-        std::max<std::int64_t>(units_covering(sums.quads_per_window, sums.team.size) - 1, 0);
-    const Grid grid = grid_for_rows(gpu, sorted, sums.team.size, later_tiles > 0);
-    const auto gradient_tiles = gpu.scratch<Quad>(later_tiles * grid.blocks * grid.threads);
-    const auto weight_tiles = gpu.scratch<Quad>(gradient_tiles.size());
-    gpu.launch("update_rows", update_rows, grid, sums, batch.device.stores, steps, gradient_tiles,
-               weight_tiles);
+    for (const RowSums& sums : sum_hot_rows(gpu, batch, sorted, gradients)) {
+      const std::int64_t later_tiles =
+          std::max<std::int64_t>(units_covering(sums.quads_per_window, sums.team.size) - 1, 0);
+      const Grid grid = grid_for_rows(gpu, sorted, sums.team.size, later_tiles > 0);
+      const auto gradient_tiles = gpu.scratch<Quad>(later_tiles * grid.blocks * grid.threads);
+      const auto weight_tiles = gpu.scratch<Quad>(gradient_tiles.size());
+      gpu.launch("update_rows", update_rows, grid, sums, batch.device.stores, steps, gradient_tiles,
+                 weight_tiles, batch.device.fault);
+    }
   }
 }
 
-void fused_row_gradients(Launcher& gpu, const CheckedBatch& batch, Span<const float> gradients,
+void fused_row_gradients(Launcher& gpu, const PlacedBatch& batch, Span<const float> gradients,
                          const std::vector<GradientList>& results) {
   const Span<const GradientList> lists = gpu.upload(results);
   for (const SortedRows& sorted : sort_rows(gpu, batch, gradients)) {
-    const RowSums sums = sum_hot_rows(gpu, batch, sorted, gradients);
     const Span<const std::int64_t> first_rows = first_rows_of(gpu, sorted);
-    gpu.launch("write_row_sums", write_row_sums, grid_for_rows(gpu, sorted, sums.team.size, false),
-               sums, batch.device.stores, first_rows, lists);
+    for (const RowSums& sums : sum_hot_rows(gpu, batch, sorted, gradients)) {
+      gpu.launch("write_row_sums", write_row_sums,
+                 grid_for_rows(gpu, sorted, sums.team.size, false), sums, batch.device.stores,
+                 first_rows, lists);
+    }
     pad_lists(gpu, sorted, first_rows, results, lists);
   }
 }
@@ -291,9 +313,13 @@ __device__ __forceinline__ void pool_as(const DeviceBatch& batch, const RunPlace
       for (int i = 0; i < kInFlight; ++i) {
         slots[i] = first + i < ids.end ? batch.rows.load(first + i) : +kNoRow;
       }
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        if (!run.has_row(slots[i])) slots[i] = kNoRow;
+      }
       if (store.indexed()) {
 #pragma unroll
-        for (int i = 0; i < kInFlight; ++i) slots[i] = store.slot_of(slots[i]);
+        for (int i = 0; i < kInFlight; ++i) slots[i] = slot_of(store, slots[i]);
       }
       // A sum that starts from zero is never -0, so adding zeros for kNoRow changes nothing.
       Pack<Weight, kQuad> terms[kInFlight] = {};
@@ -314,7 +340,24 @@ __device__ __forceinline__ void pool_as(const DeviceBatch& batch, const RunPlace
   }
 }
 
-__global__ void __launch_bounds__(Launcher::kBlockThreads)
+/// Reports what is wrong in a team's vectors, and gives whether their bags may be walked. It stands
+/// apart from the loop that adds rows, which has no register to spare.
+__device__ __forceinline__ bool check_share(const DeviceBatch& batch, const RunPlace& run,
+                                            Range vectors) {
+  bool is_legal = true;
+  for (std::int64_t vector = vectors.begin; run.pooled && vector < vectors.end; ++vector) {
+    is_legal &= batch.accepts_bag(run, vector);
+  }
+  if (!is_legal) return false;
+  const std::int64_t end = batch.first_id_of(run, vectors.end);
+  for (std::int64_t id = batch.first_id_of(run, vectors.begin) + Team{run.team_size}.lane();
+       id < end; id += run.team_size) {
+    static_cast<void>(batch.accepts_row(run, batch.rows.load(id)));
+  }
+  return true;
+}
+
+__global__ void __launch_bounds__(Launcher::kBlockThreads, 3)
     pool_bags(DeviceBatch batch, std::int64_t warp_count, Span<float> output) {
   for (const std::int64_t warp : warp_items(warp_count)) {
     const RunPlace& run = batch.run_with(&RunPlace::first_warp, warp);
@@ -322,8 +365,8 @@ __global__ void __launch_bounds__(Launcher::kBlockThreads)
         (warp - run.first_warp) * (kWarpSize / run.team_size) + lane_index() / run.team_size;
     const Range vectors{team * run.vectors_per_team,
                         std::min((team + 1) * run.vectors_per_team, run.vector_count())};
-    if (vectors.size() <= 0) continue;
-    const RowAccessor& store = in_place(batch.stores, run.store);
+    if (vectors.size() <= 0 || !check_share(batch, run, vectors)) continue;
+    const RowAccessor& store = batch.stores[run.store];
     // A store's memory is aligned, so its width decides for every row.
     const bool whole = store.width % kQuad == 0;
     if (store.fp16 && whole) {
@@ -367,12 +410,13 @@ __global__ void __launch_bounds__(Launcher::kBlockThreads)
     multiply_rows_and_gradients(DeviceBatch batch, std::int64_t id_count,
                                 Span<const float> gradients, Span<float> result) {
   __shared__ TeamBoard board;
+  if (batch.fault.is_raised()) return;
   const Team team{ColumnSum::kLeastLanes};
   for (const std::int64_t position : team.items(id_count)) {
     const IdPlace place = batch.id_at(position);
     if (!place.run->weighted) continue;
-    const RowAccessor& store = in_place(batch.stores, place.run->store);
-    const std::int64_t slot = store.slot_of(batch.rows.load(place.id));
+    const RowAccessor& store = batch.stores[place.run->store];
+    const std::int64_t slot = slot_of(store, batch.rows.load(place.id));
     const Span<const float> gradient = gradients.part(place.vector_offset, store.width);
     const bool whole = store.width % kQuad == 0 && gradient.is_aligned<kQuad>();
     ColumnSum sum(team, board);
@@ -388,15 +432,16 @@ __global__ void __launch_bounds__(Launcher::kBlockThreads)
   }
 }
 
-void fused_forward(Launcher& gpu, const CheckedBatch& batch, Span<float> output) {
+void fused_forward(Launcher& gpu, const PlacedBatch& batch, Span<float> output) {
   const std::int64_t warp_count = batch.totals().first_warp;
   gpu.launch("pool_bags", pool_bags, gpu.grid_for(warp_count, kWarpSize), batch.device, warp_count,
              output);
 }
 
-void fused_weight_gradients(Launcher& gpu, const CheckedBatch& batch, Span<const float> gradients,
+void fused_weight_gradients(Launcher& gpu, const PlacedBatch& batch, Span<const float> gradients,
                             Span<float> result) {
   const std::int64_t id_count = batch.totals().first_id;
+  check_batch(gpu, batch);
   gpu.launch("multiply_rows_and_gradients", multiply_rows_and_gradients,
              gpu.grid_for(id_count, ColumnSum::kLeastLanes), batch.device, id_count, gradients,
              result);

@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <span>
 #include <utility>
 
@@ -9,25 +10,20 @@
 namespace shardsim::SHARDSIM_GPU::table_lookup {
 namespace {
 
-/// Reports the number of a run that the host's own checks would refuse.
-__global__ void check_runs(DeviceBatch batch, std::int64_t id_count, std::int64_t vector_count,
-                           FirstFault fault) {
+[[noreturn]] void refuse_batch(const GpuFault& fault) {
+  const std::int64_t* const n = fault.numbers;
+  if (n[0] == kUntiledRun) refuse_untiled_run(fault.subject, {n[1], n[2]}, {n[3], n[4]});
+  if (n[0] == kReversedBag) refuse_reversed_bag(fault.subject, n[1], {n[2], n[3]});
+  refuse_row(fault.subject, n[1], n[2]);
+}
+
+__global__ void check_runs(DeviceBatch batch, std::int64_t id_count, std::int64_t vector_count) {
   for (const std::int64_t position : thread_items(id_count)) {
-    const std::int64_t number = owner_of(position, batch.runs, &RunPlace::first_id);
-    const RunPlace& run = in_place(batch.runs, number);
-    const std::int64_t row = batch.rows.load(run.ids.begin + position - run.first_id);
-    if (row < kNoRow || row >= run.row_count) fault.report(number);
+    const RunPlace& run = batch.run_with(&RunPlace::first_id, position);
+    static_cast<void>(
+        batch.accepts_row(run, batch.rows.load(run.ids.begin + position - run.first_id)));
   }
-  for (const std::int64_t position : thread_items(vector_count)) {
-    const std::int64_t number = owner_of(position, batch.runs, &RunPlace::first_vector);
-    const RunPlace& run = in_place(batch.runs, number);
-    const std::int64_t vector = position - run.first_vector;
-    const Range ids{batch.first_id_of(run, vector), batch.first_id_of(run, vector + 1)};
-    if (ids.begin > ids.end || (vector == 0 && ids.begin != run.ids.begin) ||
-        (vector == run.vector_count() - 1 && ids.end != run.ids.end)) {
-      fault.report(number);
-    }
-  }
+  batch.check_bags(vector_count);
 }
 
 /// A team takes several short bags, or it would never have enough rows on their way from memory.
@@ -38,15 +34,37 @@ int vectors_per_team_of(const BagRun& run) {
   return static_cast<int>(std::clamp<std::int64_t>(vectors, 1, kIdsPerTeam));
 }
 
-std::vector<RunPlace> place_runs(const LookupBatch& batch) {
-  std::vector<BagRun> runs = batch.runs;
+/// The positions of the batch's stores, narrow ones first, so that those which share a size of team
+/// are neighbours in a sort of rows.
+std::vector<std::int32_t> order_of_stores(const LookupBatch& batch) {
+  std::vector<std::int32_t> order(batch.stores.size());
+  std::iota(order.begin(), order.end(), 0);
+  const auto team_of = [&](std::int32_t i) { return row_team_size(batch.stores[i]->width()); };
+  std::stable_sort(order.begin(), order.end(),
+                   [&](std::int32_t a, std::int32_t b) { return team_of(a) < team_of(b); });
+  return order;
+}
+
+template <typename T>
+std::vector<T> in_order(const std::vector<T>& values, const std::vector<std::int32_t>& order) {
+  std::vector<T> ordered;
+  ordered.reserve(order.size());
+  for (const std::int32_t position : order) ordered.push_back(values[position]);
+  return ordered;
+}
+
+std::vector<RunPlace> place_runs(std::vector<BagRun> runs, const std::vector<std::int32_t>& order,
+                                 const std::vector<std::shared_ptr<RowStore>>& stores) {
+  std::vector<std::int32_t> new_positions(order.size());
+  for (std::int32_t i = 0; i < count_of(order); ++i) new_positions[order[i]] = i;
+  for (BagRun& run : runs) run.store = new_positions[run.store];
   std::stable_sort(runs.begin(), runs.end(),
                    [](const BagRun& a, const BagRun& b) { return a.store < b.store; });
   std::vector<RunPlace> places;
   places.reserve(runs.size() + 1);
   RunPlace next;
   for (const BagRun& run : runs) {
-    const RowStore& store = *batch.stores[run.store];
+    const RowStore& store = *stores[run.store];
     // Kernels count columns in 32 bits, and may count a tile past the end.
     require_within("columns of a table on a GPU", {0, store.width()}, std::int64_t{1} << 30);
     RunPlace& place = places.emplace_back(next);
@@ -68,64 +86,63 @@ std::vector<RunPlace> place_runs(const LookupBatch& batch) {
 class LaunchedBatch {
  public:
   explicit LaunchedBatch(const LookupBatch& batch)
-      : stores_(batch.stores),
-        runs_(place_runs(batch)),
+      : order_(order_of_stores(batch)),
+        stores_(in_order(batch.stores, order_)),
+        runs_(place_runs(batch.runs, order_, stores_)),
         tensors_{.offsets = span_of(batch.offsets),
                  .rows = span_of(batch.rows),
                  .weights = span_of(batch.weights)} {}
 
-  /// Checks what only work can read, and makes missing rows. It comes before any arithmetic, so a
-  /// bad batch changes no value, and the kernels that follow need no checks and are not waited for.
-  [[nodiscard]] CheckedBatch prepare(Launcher& gpu, StoreUse use) const {
-    CheckedBatch batch{.device = tensors_, .runs = runs_};
-    batch.device.runs = gpu.upload(runs_);
-    check(gpu, batch);
-    if (use != StoreUse::SizesOnly) hold_rows(gpu);
+  [[nodiscard]] const std::vector<std::int32_t>& order() const { return order_; }
+
+  /// Only sparse stores make it wait for the GPU.
+  [[nodiscard]] PlacedBatch prepare(Launcher& gpu, StoreUse use) const {
+    PlacedBatch batch{.device = tensors_, .runs = runs_};
     batch.id_counts.resize(stores_.size());
     for (const BagRun& run : runs()) batch.id_counts[run.store] += run.ids.size();
+    const std::vector<RowIndex> indexes =
+        use == StoreUse::SizesOnly ? std::vector<RowIndex>() : hold_rows(gpu);
     for (std::size_t i = 0; i < stores_.size(); ++i) {
       // Another stream may be changing a store that this work has not declared.
       const bool is_used = use != StoreUse::SizesOnly && batch.id_counts[i] > 0;
-      batch.stores.push_back(is_used ? stores_[i]->accessor()
-                                     : RowAccessor{.row_count = stores_[i]->row_count(),
-                                                   .width = stores_[i]->width()});
+      RowAccessor& store =
+          batch.stores.emplace_back(is_used ? stores_[i]->accessor() : stores_[i]->sizes());
+      if (!store.indexed()) continue;
+      store.index = {gpu.upload(to_vector(indexes[i].entries())).data(), indexes[i].view().bits};
     }
-    batch.device.stores = gpu.upload(batch.stores);
+    batch.device.runs = gpu.upload(runs_);
+    batch.device.stores = indexes.empty() ? gpu.constant(batch.stores) : gpu.upload(batch.stores);
+    batch.device.fault = gpu.watch_later(refuse_batch);
     return batch;
   }
 
  private:
   [[nodiscard]] std::span<const RunPlace> runs() const { return {runs_.data(), runs_.size() - 1}; }
 
-  void check(Launcher& gpu, const CheckedBatch& batch) const {
-    const RunPlace& totals = batch.totals();
-    if (totals.first_vector == 0) return;
-    const FirstFault fault = gpu.watch();
-    gpu.launch("check_runs", check_runs,
-               gpu.grid_for(std::max(totals.first_id, totals.first_vector)), batch.device,
-               totals.first_id, totals.first_vector, fault);
-    const auto number = gpu.first(fault);
-    if (!number) return;
-    const BagRun& run = runs_[*number];
-    const RowStore& store = *stores_[run.store];
-    require_bags_tile_ids(run, store, gpu.read(tensors_.offsets).data());
-    store.require_rows_or_none(gpu.read(tensors_.rows.part(run.ids.begin, run.ids.size())));
-    fail_assertion("the host refuses the run that the GPU refused", __FILE__, __LINE__);
-  }
-
-  void hold_rows(Launcher& gpu) const {
-    std::vector<std::int64_t> rows;
+  /// Makes the missing rows of sparse stores, and gives for each store an index of this batch's
+  /// rows alone. Empty if no sparse store has ids.
+  std::vector<RowIndex> hold_rows(Launcher& gpu) const {
+    std::vector<RowIndex> indexes;
+    std::vector<std::int64_t> all_rows;
     for (const BagRun& run : runs()) {
       RowStore& store = *stores_[run.store];
       if (!store.sparse() || run.ids.size() == 0) continue;
-      if (rows.empty()) {
-        rows = gpu.read(tensors_.rows);
-        gpu.wait();
+      if (indexes.empty()) {
+        indexes.resize(stores_.size());
+        all_rows = gpu.read(tensors_.rows);
       }
-      store.hold(std::span(rows).subspan(run.ids.begin, run.ids.size()));
+      const auto rows = part_of(std::span(all_rows), run.ids);
+      store.hold(rows);
+      RowIndex& index = indexes[run.store];
+      for (const std::int64_t row : rows) {
+        if (row == kNoRow || index.find(row) != kNoRow) continue;
+        index.insert({row, store.accessor().slot_of(row)});
+      }
     }
+    return indexes;
   }
 
+  std::vector<std::int32_t> order_;
   std::vector<std::shared_ptr<RowStore>> stores_;
   std::vector<RunPlace> runs_;
   DeviceBatch tensors_;
@@ -144,44 +161,49 @@ class RoutineKernel final : public LookupKernel {
 
   void forward(Stream& stream, const LookupBatch& batch,
                const Tensor<float>& output) const override {
-    launch(stream, declare_forward(batch, output), batch, StoreUse::Read, routines_.forward,
+    Work work = declare_forward(batch, output);
+    launch(stream, std::move(work), LaunchedBatch(batch), StoreUse::Read, routines_.forward,
            span_of(output));
   }
 
   void backward_update(Stream& stream, const LookupBatch& batch, const Tensor<float>& gradients,
                        const std::vector<UpdateStep>& steps) const override {
+    Work work = declare_backward_update(batch, gradients, steps);
+    LaunchedBatch launched(batch);
     const auto update = [routine = routines_.update, values = span_of(gradients),
-                         corrected = with_corrections(steps)](Launcher& gpu,
-                                                              const CheckedBatch& checked) {
-      routine(gpu, checked, values, gpu.upload(corrected));
+                         corrected = with_corrections(in_order(steps, launched.order()))](
+                            Launcher& gpu, const PlacedBatch& placed) {
+      routine(gpu, placed, values, gpu.upload(corrected));
     };
-    launch(stream, declare_backward_update(batch, gradients, steps), batch, StoreUse::Update,
-           update);
+    launch(stream, std::move(work), std::move(launched), StoreUse::Update, update);
   }
 
   void row_gradients(Stream& stream, const LookupBatch& batch, const Tensor<float>& gradients,
                      const std::vector<RowGradients>& results) const override {
+    Work work = declare_row_gradients(batch, gradients, results);
+    LaunchedBatch launched(batch);
     std::vector<GradientList> lists;
     lists.reserve(results.size());
-    for (const RowGradients& result : results) {
-      lists.push_back({span_of(result.rows), span_of(result.vectors)});
+    for (const std::int32_t store : launched.order()) {
+      lists.push_back({span_of(results[store].rows), span_of(results[store].vectors)});
     }
-    launch(stream, declare_row_gradients(batch, gradients, results), batch, StoreUse::SizesOnly,
+    launch(stream, std::move(work), std::move(launched), StoreUse::SizesOnly,
            routines_.row_gradients, span_of(gradients), lists);
   }
 
   void weight_gradients(Stream& stream, const LookupBatch& batch, const Tensor<float>& gradients,
                         const Tensor<float>& result) const override {
-    launch(stream, declare_weight_gradients(batch, gradients, result), batch, StoreUse::Read,
+    Work work = declare_weight_gradients(batch, gradients, result);
+    launch(stream, std::move(work), LaunchedBatch(batch), StoreUse::Read,
            routines_.weight_gradients, span_of(gradients), span_of(result));
   }
 
  private:
   template <typename Routine, typename... Operands>
-  static void launch(Stream& stream, Work work, const LookupBatch& batch, StoreUse use,
+  static void launch(Stream& stream, Work work, LaunchedBatch batch, StoreUse use,
                      const Routine& routine, const Operands&... operands) {
     enqueue(stream, std::move(work),
-            [launched = LaunchedBatch(batch), use, routine, operands...](Launcher& gpu) {
+            [launched = std::move(batch), use, routine, operands...](Launcher& gpu) {
               routine(gpu, launched.prepare(gpu, use), operands...);
             });
   }
@@ -190,6 +212,12 @@ class RoutineKernel final : public LookupKernel {
 };
 
 }  // namespace
+
+void check_batch(Launcher& gpu, const PlacedBatch& batch) {
+  const RunPlace& totals = batch.totals();
+  gpu.launch("check_runs", check_runs, gpu.grid_for(std::max(totals.first_id, totals.first_vector)),
+             batch.device, totals.first_id, totals.first_vector);
+}
 
 std::shared_ptr<const LookupKernel> make_lookup_kernel(LookupRoutines routines) {
   return std::make_shared<RoutineKernel>(routines);

@@ -16,7 +16,7 @@ struct SortGroup {
   std::int64_t widest = 0;
 };
 
-std::vector<SortGroup> sort_groups(const CheckedBatch& batch, Span<const float> gradients) {
+std::vector<SortGroup> sort_groups(const PlacedBatch& batch, Span<const float> gradients) {
   std::vector<bool> has_whole_quads(batch.stores.size(), true);
   for (const BagRun& run : batch.runs) {
     if (run.ids.size() == 0) continue;
@@ -50,16 +50,17 @@ struct IdTerms {
 };
 
 /// The sort carries one value for each key. Without weights that is the vector's offset itself.
-/// With them it is the id's place in `terms`.
+/// With them it is the id's place in `terms`. It also checks the bags of `checked_count` vectors.
 __global__ void list_ids(DeviceBatch batch, Range ids, std::int64_t first_store,
                          Span<const StoreKeys> stores, Span<std::uint64_t> keys,
-                         Span<std::int64_t> values, IdTerms terms) {
+                         Span<std::int64_t> values, IdTerms terms, std::int64_t checked_count) {
+  batch.check_bags(checked_count);
   const std::int64_t no_key = stores.load(stores.size() - 1).first_key;
   for (const std::int64_t i : thread_items(ids.size())) {
     const IdPlace place = batch.id_at(ids.begin + i);
     const std::int64_t row = batch.rows.load(place.id);
     const std::int64_t first_key = stores.load(place.run->store - first_store).first_key;
-    keys.store(i, row == kNoRow ? no_key : first_key + row);
+    keys.store(i, row == kNoRow || !batch.accepts_row(*place.run, row) ? no_key : first_key + row);
     values.store(i, terms.weights.empty() ? place.vector_offset : i);
     if (terms.weights.empty()) continue;
     terms.vector_offsets.store(i, place.vector_offset);
@@ -76,25 +77,6 @@ __global__ void gather_terms(IdTerms by_id, IdTerms sorted) {
   }
 }
 
-/// Sorted keys, which go on with `no_key` at their end.
-struct SortedKeys {
-  Span<const std::uint64_t> keys;
-  std::int64_t no_key;
-
-  [[nodiscard]] __device__ std::int64_t at(std::int64_t i) const {
-    return i < keys.size() ? static_cast<std::int64_t>(keys.load(i)) : no_key;
-  }
-  [[nodiscard]] __device__ bool changes_at(std::int64_t i) const {
-    return i == 0 || at(i) != at(i - 1);
-  }
-};
-
-__global__ void mark_rows(SortedKeys keys, Span<std::int64_t> begins_row) {
-  for (const std::int64_t i : thread_items(begins_row.size())) {
-    begins_row.store(i, keys.changes_at(i) && keys.at(i) != keys.no_key ? 1 : 0);
-  }
-}
-
 __global__ void list_rows(SortedKeys keys, Span<const std::int64_t> rows_before,
                           Span<DistinctRow> rows) {
   for (const std::int64_t i : thread_items(rows_before.size())) {
@@ -104,10 +86,7 @@ __global__ void list_rows(SortedKeys keys, Span<const std::int64_t> rows_before,
 
 __global__ void find_first_rows(SortedRows sorted, Span<std::int64_t> first_rows) {
   for (const std::int64_t store : thread_items(first_rows.size())) {
-    // Place p stands for "the first p rows are of earlier stores".
-    const auto start_of = [&](std::int64_t p) { return sorted.rows.load(p - 1).key + 1; };
-    first_rows.store(
-        store, place_holding(sorted.keys.load(store).first_key, sorted.row_count() + 1, start_of));
+    first_rows.store(store, sorted.first_row_of(sorted.stores.begin + store));
   }
 }
 
@@ -125,17 +104,18 @@ __global__ void fill_padding(Span<const GradientList> lists, Span<const std::int
   }
 }
 
-SortedRows sort_group(Launcher& gpu, const CheckedBatch& batch, const SortGroup& group) {
+SortedRows sort_group(Launcher& gpu, const PlacedBatch& batch, const SortGroup& group) {
   const std::int64_t count = group.ids.size();
   const bool weighted = std::any_of(batch.runs.begin(), batch.runs.end(),
                                     [](const BagRun& run) { return run.weighted; });
   const std::int64_t weight_count = weighted ? count : 0;
-  const Span<const StoreKeys> stores = gpu.upload(group.keys);
+  const Span<const StoreKeys> stores = gpu.constant(group.keys);
   const auto keys = gpu.scratch<std::uint64_t>(count);
   const auto values = gpu.scratch<std::int64_t>(count);
   const IdTerms by_id{gpu.scratch<std::int64_t>(weight_count), gpu.scratch<float>(weight_count)};
-  gpu.launch("list_ids", list_ids, gpu.grid_for(count), batch.device, group.ids, group.stores.begin,
-             stores, keys, values, by_id);
+  const std::int64_t checked_count = group.stores.begin == 0 ? batch.totals().first_vector : 0;
+  gpu.launch("list_ids", list_ids, gpu.grid_for(std::max(count, checked_count)), batch.device,
+             group.ids, group.stores.begin, stores, keys, values, by_id, checked_count);
 
   const auto sorted_keys = gpu.scratch<std::uint64_t>(count);
   const IdTerms terms{gpu.scratch<std::int64_t>(count), gpu.scratch<float>(weight_count)};
@@ -146,8 +126,7 @@ SortedRows sort_group(Launcher& gpu, const CheckedBatch& batch, const SortGroup&
   const SortedKeys sorted{sorted_keys, group.key_count};
   const auto rows_before = gpu.scratch<std::int64_t>(count + 1);
   const auto rows = gpu.scratch<DistinctRow>(std::min(count, group.key_count) + 1);
-  gpu.launch("mark_rows", mark_rows, gpu.grid_for(count + 1), sorted, rows_before);
-  gpu.exclusive_sum(rows_before, rows_before);
+  gpu.count_distinct(sorted, rows_before);
   gpu.launch("list_rows", list_rows, gpu.grid_for(count + 1), sorted, rows_before, rows);
   return {.stores = group.stores,
           .widest = group.widest,
@@ -160,7 +139,7 @@ SortedRows sort_group(Launcher& gpu, const CheckedBatch& batch, const SortGroup&
 
 }  // namespace
 
-std::vector<SortedRows> sort_rows(Launcher& gpu, const CheckedBatch& batch,
+std::vector<SortedRows> sort_rows(Launcher& gpu, const PlacedBatch& batch,
                                   Span<const float> gradients) {
   std::vector<SortedRows> sorted;
   for (const SortGroup& group : sort_groups(batch, gradients)) {

@@ -41,6 +41,14 @@ struct SortedRows {
 
   [[nodiscard]] __host__ __device__ std::int64_t id_count() const { return vector_offsets.size(); }
   [[nodiscard]] __device__ std::int64_t row_count() const { return rows_before.load(id_count()); }
+  /// How many rows the stores before this one have. It may be the end of `stores`.
+  [[nodiscard]] __device__ std::int64_t first_row_of(std::int64_t store) const {
+    if (store == stores.begin) return 0;
+    if (store == stores.end) return row_count();
+    // Place p stands for "the first p rows are of earlier stores".
+    const auto start_of = [&](std::int64_t p) { return rows.load(p - 1).key + 1; };
+    return place_holding(keys.load(store - stores.begin).first_key, row_count() + 1, start_of);
+  }
   [[nodiscard]] __device__ RowOccurrences row_at(std::int64_t i) const {
     const DistinctRow row = rows.load(i);
     const std::int64_t store = owner_of(row.key, keys, &StoreKeys::first_key);
@@ -52,8 +60,9 @@ struct SortedRows {
   }
 };
 
-/// One result, unless the stores have more than 2^63 rows between them.
-[[nodiscard]] std::vector<SortedRows> sort_rows(Launcher& gpu, const CheckedBatch& batch,
+/// One result, unless the stores have more than 2^63 rows between them. It checks the batch, and
+/// what it gives is safe to read even if that raises a fault.
+[[nodiscard]] std::vector<SortedRows> sort_rows(Launcher& gpu, const PlacedBatch& batch,
                                                 Span<const float> gradients);
 
 /// For a kernel with `lanes` threads on each row. The number of distinct rows is known only on the

@@ -91,12 +91,6 @@ __device__ __forceinline__ void store_quad(Span<T> values, std::int64_t first, i
   }
 }
 
-/// An element that stays in memory, so that each field takes a register only while it is used.
-template <typename T>
-__device__ __forceinline__ const T& in_place(Span<const T> values, std::int64_t i) {
-  return *values.part(i, 1).data();
-}
-
 /// The last of `count` places whose start is at most `position`. Starts ascend, and the first one
 /// is at most `position`.
 template <typename StartOf>
@@ -115,8 +109,7 @@ __device__ __forceinline__ std::int64_t place_holding(std::int64_t position, std
 template <typename T>
 __device__ __forceinline__ std::int64_t owner_of(std::int64_t position, Span<const T> owners,
                                                  std::int64_t T::*start) {
-  return place_holding(position, owners.size(),
-                       [&](std::int64_t i) { return in_place(owners, i).*start; });
+  return place_holding(position, owners.size(), [&](std::int64_t i) { return owners[i].*start; });
 }
 
 }  // namespace shardsim::SHARDSIM_GPU::quads

@@ -78,4 +78,9 @@ class ColumnSum {
   Quad sums_{};
 };
 
+/// Of the team that updates a row.
+[[nodiscard]] constexpr int row_team_size(std::int64_t width) {
+  return team_size_for(width, ColumnSum::kLeastLanes);
+}
+
 }  // namespace shardsim::SHARDSIM_GPU::quads

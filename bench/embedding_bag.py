@@ -31,18 +31,29 @@ def median_seconds(step: Callable[[], object], wait: Callable[[], None], calls: 
     return statistics.median(rounds[1:])
 
 
+def draw_rows(torch: Any, device: str, shape: dict[str, Any]) -> Any:
+    """By table, from the distribution that gpu_bench draws from."""
+    rows, power = shape["rows"], 1 - shape["exponent"]
+    size = (shape["tables"], shape["bags"] * max(shape["bag_length"], 1))
+    units = torch.rand(size, device=device, dtype=torch.float64)
+    places = (1 + units * ((rows + 1) ** power - 1)) ** (1 / power) - 1
+    return places.long().clamp(max=rows - 1)
+
+
 def lookup_step(torch: Any, device: str, shape: dict[str, Any]) -> Callable[[], object]:
     tables, rows, bags, length = (shape[key] for key in ("tables", "rows", "bags", "bag_length"))
     precision = torch.float16 if shape["fp16"] else torch.float32
     weights = torch.rand(tables * rows, shape["width"], device=device, dtype=precision)
     first_rows = torch.arange(tables, device=device).unsqueeze(1) * rows
-    ids = (torch.randint(rows, (tables, bags * length), device=device) + first_rows).flatten()
+    ids = (draw_rows(torch, device, shape) + first_rows).flatten()
     offsets = torch.arange(tables * bags, device=device) * length
 
     def forward() -> Any:
+        if length == 0:
+            return torch.nn.functional.embedding(ids, weights, sparse=True)
         return torch.nn.functional.embedding_bag(ids, weights, offsets, mode="sum", sparse=True)
 
-    if not shape["backward"]:
+    if shape["part"] == "forward":
         return forward
     weights.requires_grad_()
     output = forward()
@@ -51,7 +62,7 @@ def lookup_step(torch: Any, device: str, shape: dict[str, Any]) -> Callable[[], 
 
     def backward() -> None:
         optimizer.zero_grad()
-        output.backward(gradient, retain_graph=True)
+        (forward() if shape["part"] == "step" else output).backward(gradient, retain_graph=True)
         optimizer.step()
 
     return backward

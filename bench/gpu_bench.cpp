@@ -1,26 +1,29 @@
-// Each GPU kernel's bandwidth beside a device-to-device copy's, and its result beside the CPU's.
-// A time is that of the whole call, with its checks, its sort and its waits for the host.
+// The bandwidth of a whole step and of each GPU kernel beside a device-to-device copy's, and its
+// result beside the CPU's. A time is that of the whole call, with its checks, its sort and its
+// waits for the host.
 
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
+#include <regex>
 #include <string_view>
 
 #include "gpu/exchange_workloads.h"
 #include "gpu/id_workloads.h"
 #include "gpu/lookup_workloads.h"
+#include "gpu/step_workloads.h"
 #include "shardsim/backend/backend.h"
 
 namespace shardsim::gpu_bench {
 namespace {
 
 constexpr const char* kBenchUsage =
-    R"(Usage: gpu_bench [--device cuda|cuda-emu] [--only TEXT] [--describe] [--json]
+    R"(Usage: gpu_bench [--device cuda|cuda-emu] [--only REGEX] [--describe] [--json]
 
   --device NAME  cuda-emu runs tiny sizes to exercise this program; its figures are no GPU's
-  --only TEXT    Measure the copy, and the kernels with TEXT in their name
+  --only REGEX   Measure the copy, and what has a match in its name
   --describe     Name the GPU, and measure nothing
   --json         Print one JSON document; the table then goes to standard error
 
@@ -30,8 +33,14 @@ Exit status: 0 all results are the CPU's, 1 one is not, 2 bad input, 3 no GPU.
 )";
 
 // A table takes 128 MiB, and a call reads ten times an H100's second-level cache.
-constexpr Sizes kGpuSizes{.tables = 8, .rows = 1 << 18, .bags = 8192, .calls = 20};
-constexpr Sizes kEmulatedSizes{.tables = 2, .rows = 64, .bags = 4, .calls = 1};
+constexpr Sizes kGpuSizes{.tables = 8,
+                          .rows = 1 << 18,
+                          .bags = 8192,
+                          .calls = 20,
+                          .published_rows = 1'677'721,
+                          .published_ids = 104'857};
+constexpr Sizes kEmulatedSizes{
+    .tables = 2, .rows = 64, .bags = 4, .calls = 1, .published_rows = 50, .published_ids = 9};
 
 struct BenchOptions {
   sim::ComputeDevice device = sim::ComputeDevice::Cuda;
@@ -57,7 +66,7 @@ std::vector<double> result_of_two_calls(const Workload& workload) {
   return workload.result();
 }
 
-/// The median of five rounds, after one that brings managed memory back to the GPU.
+/// The median of five rounds, after one that fills the caches of memory blocks.
 double seconds_per_call(const Workload& workload, const Site& site) {
   std::vector<double> rounds;
   for (int round = 0; round < 6; ++round) {
@@ -91,11 +100,13 @@ Measurement measure_workload(const NamedWorkload& named, Device& gpu, const Part
 
 std::vector<NamedWorkload> workloads_named(const std::string& text) {
   std::vector<NamedWorkload> workloads;
+  add_step_workloads(workloads);
   add_lookup_workloads(workloads);
   add_exchange_workloads(workloads);
   add_id_workloads(workloads);
-  std::erase_if(workloads,
-                [&](const NamedWorkload& own) { return own.name.find(text) == std::string::npos; });
+  std::erase_if(workloads, [&](const NamedWorkload& own) {
+    return !std::regex_search(own.name, std::regex(text));
+  });
   if (workloads.empty()) {
     throw InputError(fmt::format("no kernel has \"{}\" in its name", text), "leave out --only");
   }
@@ -121,6 +132,10 @@ int run_bench(const BenchOptions& options, bool json) {
   if (!options.describe) {
     fmt::print(table, "Unless named: {} tables of {} x {} in fp32, each with {} bags of {} ids\n",
                sizes.tables, sizes.rows, Sizes::kWidth, sizes.bags, Sizes::kBagLength);
+    fmt::print(
+        table,
+        "Published shape: 10 such tables of {} rows, each with {} unpooled ids of a power law\n",
+        sizes.published_rows, sizes.published_ids);
     fmt::print(table, "{:<42}{:>10}{:>10}{:>10}{:>9}{:>7}\n", "kernel", "MB", "us", "GB/s",
                "of copy", "wrong");
     double copy_rate = 0;

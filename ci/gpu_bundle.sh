@@ -71,7 +71,11 @@ find_libraries() {
   fi
   PATH+=:$toolkit/bin
   library_path=${LD_LIBRARY_PATH:-}
-  for folder in "$toolkit/lib64" "$toolkit/lib"; do
+  # A machine without a toolkit may have cuBLAS and NCCL from the packages that PyTorch needs.
+  local packaged=()
+  mapfile -t packaged < <(python3 -c 'import glob, nvidia
+for top in nvidia.__path__: print(*glob.glob(glob.escape(top) + "/*/lib"), sep="\n")' 2>/dev/null)
+  for folder in "$toolkit/lib64" "$toolkit/lib" "${packaged[@]}"; do
     [[ ! -d $folder ]] || library_path+=${library_path:+:}$folder
   done
 

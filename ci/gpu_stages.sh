@@ -1,18 +1,30 @@
 # shellcheck shell=bash
-# shellcheck disable=SC2034,SC2154  # ci/gpu sets device, machine, out and log, and reads the verdict.
+# shellcheck disable=SC2034,SC2154  # ci/gpu sets device, machine, out, stage, log and deadline, and reads the verdict.
 # The stages of ci/gpu. Each leaves its verdict in status (pass, fail or skipped) and detail.
 
-all_stages=(kernels fuzz scenarios nccl sanitizer bandwidth pytorch)
+# The most telling come first, since time on a GPU is often short.
+all_stages=(kernels scenarios memcheck step fuzz nccl racecheck synccheck bandwidth)
+# With the time that it takes to kill a hung program, a stage ends within eight minutes.
+stage_seconds=${SHARDSIM_STAGE_SECONDS:-465}
 
 rehearsing() { [[ $device != cuda ]]; }
 fail() { status=fail detail=$*; }
 skip() { status=skipped detail=$*; }
 
-# Runs one of the programs with its output in the stage's log. A hung kernel must not hang the rest.
+has_time() { ((SECONDS < deadline)); }
+
+# A hung kernel must not hang the rest.
+in_time() {
+  has_time || return 124
+  timeout --kill-after 10 "$((deadline - SECONDS))" "$@" </dev/null
+}
+
+timed_program() { LD_LIBRARY_PATH=$library_path in_time "${wrapper[@]}" "$programs/$1" "${@:2}"; }
+
+# Runs one of the programs with its output in the stage's log.
 logged() {
   echo "\$ $*" >>"$log"
-  LD_LIBRARY_PATH=$library_path timeout --kill-after 10 3600 "${wrapper[@]}" "$programs/$1" "${@:2}" \
-    </dev/null >>"$log" 2>&1
+  timed_program "$@" >>"$log" 2>&1
 }
 wrapper=()
 
@@ -38,10 +50,10 @@ stage_kernels() {
 }
 
 stage_fuzz() {
-  local cases=2000
-  if rehearsing; then cases=5; fi
-  detail="$cases cases against the oracle"
-  logged shardsim fuzz --device "$device" --cases "$cases" --world 1..8 --jobs 2 \
+  local length=(--seconds "$((stage_seconds * 2 / 3))")
+  if rehearsing; then length=(--cases 5); fi
+  detail="generated cases against the oracle (${length[*]})"
+  logged shardsim fuzz --device "$device" "${length[@]}" --world 1..8 --jobs 2 \
     --out "$out/fuzz-failures" || fail "exit status $?"
 }
 
@@ -50,7 +62,7 @@ legal_worlds() {
   local world outcome worlds=()
   for world in "${@:2}"; do
     outcome=0
-    run_program shardsim run "$1" --world "$world" --metadata-only &>/dev/null || outcome=$?
+    timed_program shardsim run "$1" --world "$world" --metadata-only &>/dev/null || outcome=$?
     if ((outcome == 2)); then
       echo "$1 is not legal on $world ranks" >>"$log"
     else
@@ -99,42 +111,40 @@ stage_nccl() {
   fi
 }
 
-stage_sanitizer() {
-  local tool wrapper
+sanitize() {
+  local outcome=0 wrapper=(compute-sanitizer --tool "$1" --error-exitcode 1)
   if rehearsing; then skip "compute-sanitizer needs a GPU" && return; fi
   if ! has_command compute-sanitizer; then skip "compute-sanitizer is not installed" && return; fi
-  for tool in memcheck racecheck synccheck; do
-    echo "   $tool"
-    wrapper=(compute-sanitizer --tool "$tool" --error-exitcode 1)
-    if ! run_device_tests; then fail "$tool: $detail" && return; fi
-    if ! logged shardsim run fixtures/scenarios/sharding-types.toml --device cuda; then
-      fail "$tool: sharding-types.toml" && return
-    fi
-  done
-  detail="memcheck, racecheck and synccheck on $test_count tests and a scenario"
+  logged shardsim run fixtures/scenarios/sharding-types.toml --device cuda || outcome=$?
+  # In some sandboxes it cannot attach, which says nothing about the kernels.
+  if grep -q '^========= Error: Device not supported' -- "$log"; then
+    skip "compute-sanitizer does not support this device" && return
+  fi
+  if ((outcome != 0)); then fail "sharding-types.toml" && return; fi
+  if run_device_tests; then detail="$test_count tests and a scenario"; fi
 }
 
-stage_bandwidth() {
-  local results=$out/bandwidth.json
+stage_memcheck() { sanitize memcheck; }
+stage_racecheck() { sanitize racecheck; }
+stage_synccheck() { sanitize synccheck; }
+
+# Times what gpu_bench's arguments choose, and then PyTorch on the same shapes.
+measure() {
+  local outcome=0 results=$out/$stage.json
   rm -f -- "$results"
-  if { run_program gpu_bench --device "$device" --json >"$results.partial"; } 2>&1 | tee -- "$log"; then
-    mv -- "$results.partial" "$results"
-    detail="every result is the CPU's"
-  else
-    fail "gpu_bench failed"
+  if ! { timed_program gpu_bench --device "$device" --json "$@" >"$results.partial"; } 2>&1 | tee -- "$log"; then
+    fail "gpu_bench failed" && return
   fi
-}
-
-stage_pytorch() {
-  local outcome=0 results=$out/bandwidth.json
-  if ! has_command python3; then skip "Python is not installed" && return; fi
-  if ! grep -qs "\"device\":\"$device\"" -- "$results"; then
-    skip "the bandwidth stage has left nothing to compare with" && return
-  fi
-  python3 bench/embedding_bag.py "$results" 2>&1 | tee -- "$log" || outcome=$?
+  mv -- "$results.partial" "$results"
+  detail="every result is the CPU's"
+  if ! has_command python3; then detail+="; not compared: Python is not installed" && return; fi
+  in_time python3 bench/embedding_bag.py "$results" 2>&1 | tee -a -- "$log" || outcome=$?
   case $outcome in
-    0) detail="timed beside embedding_bag" ;;
-    3) skip "$(tail -n 1 -- "$log")" ;;
+    0) detail+="; timed beside PyTorch" ;;
+    3) detail+="; not compared: $(tail -n 1 -- "$log")" ;;
     *) fail "embedding_bag.py failed" ;;
   esac
 }
+
+stage_step() { measure --only 'whole step|published'; }
+stage_bandwidth() { measure --only '^(?!whole step|published)'; }

@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cmath>
 #include <set>
 
 #include "workload.h"
@@ -18,9 +17,33 @@ struct LookupShape {
   std::int64_t bag_length = Sizes::kBagLength;  ///< 0 for sequence embeddings.
   bool fp16 = false;
   OptimizerType optimizer = OptimizerType::Sgd;
-  bool skewed = false;  ///< Row r is drawn with odds of about 1 / r, which makes hot rows.
+  double exponent = 0;  ///< Of the ids' power law.
   bool dense = false;
+  bool is_published = false;
+
+  [[nodiscard]] std::int64_t table_count(const Sizes& sizes) const {
+    return is_published ? 10 : sizes.tables;
+  }
+  /// A narrow table has more rows, so that it too is larger than the cache.
+  [[nodiscard]] std::int64_t row_count(const Sizes& sizes) const {
+    if (is_published) return sizes.published_rows;
+    return sizes.rows * std::max<std::int64_t>(Sizes::kWidth / width, 1);
+  }
+  [[nodiscard]] std::int64_t bag_count(const Sizes& sizes) const {
+    return is_published ? sizes.published_ids : sizes.bags * (bag_length > 1 ? 1 : 8);
+  }
+  /// For bench/embedding_bag.py.
+  [[nodiscard]] std::string as_json(const Sizes& sizes, const char* part) const {
+    return fmt::format(R"({{"tables":{},"rows":{},"width":{},"bags":{},"bag_length":{},)"
+                       R"("exponent":{},"fp16":{},"part":"{}"}})",
+                       table_count(sizes), row_count(sizes), width, bag_count(sizes), bag_length,
+                       exponent, fp16, part);
+  }
 };
+
+/// The shape on which NVIDIA's recsys-examples time FBGEMM.
+inline constexpr LookupShape kPublishedShape{
+    .bag_length = 0, .exponent = 1.05, .is_published = true};
 
 /// One run for each table, with the vectors of all the tables side by side.
 class LookupOperands {
@@ -29,14 +52,14 @@ class LookupOperands {
       : site_(site),
         shape_(shape),
         kernel_(shape.dense ? site.parts.dense_kernel : site.parts.fused_kernel),
-        // A narrow table has more rows, so that it too is larger than the cache.
-        row_count_(site.sizes.rows * std::max<std::int64_t>(Sizes::kWidth / shape.width, 1)),
-        bag_count_(site.sizes.bags * (shape.bag_length > 1 ? 1 : 8)),
+        table_count_(shape.table_count(site.sizes)),
+        row_count_(shape.row_count(site.sizes)),
+        bag_count_(shape.bag_count(site.sizes)),
         ids_per_table_(bag_count_ * std::max<std::int64_t>(shape.bag_length, 1)),
-        vectors_(some_floats(site, site.sizes.tables * bag_count_ * shape.width)) {
+        vectors_(some_floats(site, table_count_ * bag_count_ * shape.width)) {
     std::vector<std::int64_t> rows;
-    for (std::int32_t table = 0; table < site.sizes.tables; ++table) add_table(table, rows);
-    std::vector<std::int64_t> offsets(site.sizes.tables * bag_count_ + 1);
+    for (std::int32_t table = 0; table < table_count_; ++table) add_table(table, rows);
+    std::vector<std::int64_t> offsets(table_count_ * bag_count_ + 1);
     for (std::int64_t bag = 0; bag < count_of(offsets); ++bag)
       offsets[bag] = bag * shape.bag_length;
     batch_.offsets = upload(site.stream, offsets, "offsets");
@@ -83,14 +106,11 @@ class LookupOperands {
 
   [[nodiscard]] std::string embedding_bag() const {
     const bool backward = shape_.call == LookupCall::Update;
-    if ((!backward && shape_.call != LookupCall::Forward) || shape_.bag_length == 0 ||
-        shape_.optimizer != OptimizerType::Sgd || shape_.skewed || (backward && shape_.fp16)) {
+    if ((!backward && shape_.call != LookupCall::Forward) ||
+        shape_.optimizer != OptimizerType::Sgd || (backward && shape_.fp16)) {
       return "null";
     }
-    return fmt::format(
-        R"({{"tables":{},"rows":{},"width":{},"bags":{},"bag_length":{},"fp16":{},"backward":{}}})",
-        site_.sizes.tables, row_count_, shape_.width, bag_count_, shape_.bag_length, shape_.fp16,
-        backward);
+    return shape_.as_json(site_.sizes, backward ? "backward" : "forward");
   }
 
  private:
@@ -110,12 +130,10 @@ class LookupOperands {
                            .pooled = shape_.bag_length > 0,
                            .weighted = shape_.call == LookupCall::WeightGradients,
                            .vector_offset = number * shape_.width,
-                           .vector_stride = site_.sizes.tables * shape_.width});
+                           .vector_stride = table_count_ * shape_.width});
     steps_.push_back({table.optimizer});
     for (std::int64_t i = 0; i < ids_per_table_; ++i) {
-      const Random draw = Random(number).at(i);
-      const double skewed = std::pow(static_cast<double>(row_count_), draw.unit()) - 1;
-      rows.push_back(shape_.skewed ? static_cast<std::int64_t>(skewed) : draw.below(row_count_));
+      rows.push_back(draw_row(Random(number).at(i), row_count_, shape_.exponent));
     }
     distinct_rows_ += count_of(std::set(rows.end() - ids_per_table_, rows.end()));
     if (shape_.call != LookupCall::RowGradients) return;
@@ -126,6 +144,7 @@ class LookupOperands {
   Site site_;
   LookupShape shape_;
   std::shared_ptr<const LookupKernel> kernel_;
+  std::int64_t table_count_;
   std::int64_t row_count_;
   std::int64_t bag_count_;
   std::int64_t ids_per_table_;
@@ -147,6 +166,10 @@ inline void add_lookup_workloads(std::vector<NamedWorkload>& workloads) {
                          }});
   };
   constexpr LookupCall kUpdate = LookupCall::Update;
+  LookupShape published = kPublishedShape;
+  add("published shape, forward", published);
+  published.call = kUpdate;
+  add("published shape, backward and sgd", published);
   add("forward", {});
   add("forward, bags of 1", {.bag_length = 1});
   add("forward, sequence", {.bag_length = 0});
@@ -157,7 +180,7 @@ inline void add_lookup_workloads(std::vector<NamedWorkload>& workloads) {
   add("backward and sgd", {.call = kUpdate});
   add("backward and sgd, width 256", {.call = kUpdate, .width = 256});
   add("backward and sgd, fp16", {.call = kUpdate, .fp16 = true});
-  add("backward and sgd, hot rows", {.call = kUpdate, .skewed = true});
+  add("backward and sgd, hot rows", {.call = kUpdate, .exponent = 1.05});
   add("backward and sgd, dense kernel", {.call = kUpdate, .dense = true});
   add("backward and rowwise_adagrad",
       {.call = kUpdate, .optimizer = OptimizerType::RowwiseAdagrad});

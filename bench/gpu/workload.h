@@ -1,5 +1,7 @@
 #pragma once
 
+#include <algorithm>
+#include <cmath>
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -15,6 +17,8 @@ struct Sizes {
   std::int64_t rows;   ///< Of each table.
   std::int64_t bags;   ///< Of each table, where a bag has kBagLength ids.
   std::int64_t calls;  ///< In a timed round.
+  std::int64_t published_rows;
+  std::int64_t published_ids;
 
   static constexpr std::int64_t kBagLength = 20;
   static constexpr std::int64_t kWidth = 128;
@@ -50,6 +54,15 @@ std::vector<T> draws(std::int64_t count, std::int64_t bound) {
   std::vector<T> values(count);
   for (std::int64_t i = 0; i < count; ++i) values[i] = static_cast<T>(Random(1).at(i).below(bound));
   return values;
+}
+
+/// Row r has odds of about (r + 1)^-exponent, which makes hot rows. 0 is uniform.
+inline std::int64_t draw_row(const Random& random, std::int64_t row_count, double exponent) {
+  if (exponent == 0) return random.below(row_count);
+  const double power = 1 - exponent;
+  const double whole = std::pow(static_cast<double>(row_count + 1), power) - 1;
+  const double place = std::pow(1 + random.unit() * whole, 1 / power) - 1;
+  return std::min(static_cast<std::int64_t>(place), row_count - 1);
 }
 
 /// Small whole numbers.

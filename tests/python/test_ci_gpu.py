@@ -6,6 +6,7 @@ import subprocess
 import tempfile
 import unittest
 from pathlib import Path
+from unittest.mock import patch
 
 SCRIPT = Path(__file__).resolve().parents[2] / "ci" / "gpu"
 PASSING = "echo '[  PASSED  ] 3 tests.'"
@@ -44,7 +45,7 @@ class CiGpuTest(unittest.TestCase):
         self.assertIn("--rehearse", report["error"]["message"])
 
     def test_a_rehearsal_says_that_it_is_not_a_gpu(self):
-        _, report = self.run_script("--rehearse", "nccl", "sanitizer")
+        _, report = self.run_script("--rehearse", "nccl", "memcheck")
         self.assertIn("NOT a GPU", report["machine"])
         self.assertEqual([stage["status"] for stage in report["stages"]], ["skipped"] * 2)
 
@@ -67,7 +68,8 @@ class CiGpuTest(unittest.TestCase):
         self.expect("fuzz", "fail", "exit status 1")
         self.expect("scenarios", "fail", "pools.toml")
         self.expect("nccl", "fail", "pools.toml")
-        self.expect("bandwidth", "fail")
+        self.expect("step", "fail", "gpu_bench")
+        self.expect("bandwidth", "fail", "gpu_bench")
 
     def test_scenarios_run_only_on_their_legal_worlds_and_some_must(self):
         self.mock(shardsim='case "$*" in *"--world "[1-6]" --metadata-only") exit 2;; esac')
@@ -88,9 +90,28 @@ class CiGpuTest(unittest.TestCase):
 
     def test_a_finding_of_any_sanitizer_tool_fails_the_stage(self):
         self.mock(**{"compute-sanitizer": 'shift 4; exec "$@"'})
-        self.expect("sanitizer", "pass")
+        self.expect("racecheck", "pass")
         self.mock(**{"compute-sanitizer": '[ "$2" != racecheck ] || exit 1; shift 4; exec "$@"'})
-        self.expect("sanitizer", "fail", "racecheck")
+        self.expect("memcheck", "pass")
+        self.expect("racecheck", "fail")
+
+    def test_a_sanitizer_that_refuses_the_device_has_checked_nothing(self):
+        self.mock(**{"compute-sanitizer": "echo '========= Error: Device not supported'; exit 1"})
+        self.expect("memcheck", "skipped", "does not support")
+
+    def test_a_hung_program_fails_its_stage_at_the_deadline(self):
+        self.enterContext(patch.dict(os.environ, SHARDSIM_STAGE_SECONDS="1"))
+        self.mock(gpu_tests="exec sleep 600", shardsim='[ "$1" = --version ] || exec sleep 600')
+        for stage in "kernels", "scenarios":
+            self.expect(stage, "fail", "did not end within 1 s")
+
+    def test_cublas_is_found_among_pythons_packages(self):
+        packaged = self.folder / "site" / "nvidia" / "cu13" / "lib"
+        packaged.mkdir(parents=True)
+        self.enterContext(patch.dict(os.environ, PYTHONPATH=str(self.folder / "site")))
+        self.mock(gpu_tests=f'echo "$LD_LIBRARY_PATH"; {PASSING}')
+        self.expect("kernels", "pass")
+        self.assertIn(str(packaged), (self.folder / "out" / "kernels.log").read_text())
 
     def test_programs_without_cuda_kernels_are_not_packed(self):
         code, report = self.run_script("--pack")

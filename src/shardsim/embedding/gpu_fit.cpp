@@ -47,10 +47,11 @@ std::int64_t flat_limit_on_gpu(const EmbeddingsConfig& config, const ShardingPla
     const auto largest = std::ranges::max_element(needed_by_table);
     throw EnvironmentError(fmt::format(
         "the flat tables take {} of the GPU ({}), which has {} free and so is {} short\n  "
-        "The largest is {:?}, with {}. Set its storage = \"sparse\", which holds only the rows "
-        "that are used, or spread it over more GPUs.",
+        "The largest is {:?}, with {}{}. Set its storage = \"sparse\", which holds only the rows "
+        "that are used, or spread it over more GPUs with --backend nccl or mpi.",
         as_bytes(needed), gpu.name(), as_bytes(free), as_bytes(needed - free),
-        config.tables[largest - needed_by_table.begin()].name, as_bytes(*largest)));
+        config.tables[largest - needed_by_table.begin()].name, as_bytes(*largest),
+        use.copy_count > 1 ? ", half of it for the copy that the unfused kernel trains" : ""));
   }
   if (!use.decides_storage) return config.flat_shard_limit_bytes;
 

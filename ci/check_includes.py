@@ -15,7 +15,8 @@ LAYERS = {
     "sim/shardsim": (
         "runtime backend readers scenario oracle bugs checks verify fuzz report testing"
     ),
-    "tools": "cli torchrec train analyze tune_zch reshard plan launch repro run fuzz program",
+    "tools": "cli torchrec train analyze tune_zch reshard plan launch explain repro run fuzz "
+    "program",
 }
 ORDER = [f"{tree}/{layer}/" for tree, layers in LAYERS.items() for layer in layers.split()]
 # An oracle shares no arithmetic with the library, so it sees only what says what to model.

@@ -3,16 +3,17 @@ set(outside shardsim::arrow CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json
 set(commands "_command\\.cpp$")
 set(reports "_(report|log|checks|model|scenario|bugs|run)\\.cpp$")
 
-# What loops over a user's samples is fully optimised.
+# What loops over a user's samples or dumps is fully optimised.
 add_library(shardsim_data_tools OBJECT)
 shardsim_add_sources(shardsim_data_tools FOLDERS train tune_zch analyze GROUP data_tools
                      EXCEPT "${commands}|${reports}")
+shardsim_add_sources(shardsim_data_tools FOLDERS explain GROUP explain EXCEPT "${commands}|${reports}")
 
 # The commands are a library so that tests can call them in-process.
 add_library(shardsim_tools STATIC $<TARGET_OBJECTS:shardsim_data_tools>)
 shardsim_add_sources(shardsim_tools GROUP commands EXCEPT "/main\\.cpp$" FOLDERS
   cli program torchrec launch run plan fuzz repro reshard)
-shardsim_add_sources(shardsim_tools FOLDERS train tune_zch analyze GROUP commands
+shardsim_add_sources(shardsim_tools FOLDERS train tune_zch analyze explain GROUP commands
                      ONLY "${commands}|${reports}")
 shardsim_optimize_lightly(shardsim_tools)
 target_compile_definitions(shardsim_tools PRIVATE SHARDSIM_VERSION="${PROJECT_VERSION}")

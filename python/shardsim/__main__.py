@@ -32,7 +32,10 @@ def _parser() -> argparse.ArgumentParser:
     inward = command("from-torchrec", "Convert a torch.distributed.checkpoint folder to shardsim's")
     inward.add_argument("--scenario", required=True, metavar="FILE", help="the model's scenario")
     inward.add_argument(
-        "--step", type=int, metavar="N", help="the step count, which TorchRec saves only for MCH; Adam's includes evaluations"
+        "--step",
+        type=int,
+        metavar="N",
+        help="the step count, which TorchRec saves only for MCH; Adam's includes evaluations",
     )
     outward = command("to-torchrec", "Convert a shardsim checkpoint to torch.distributed's")
     outward.add_argument(

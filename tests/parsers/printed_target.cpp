@@ -45,7 +45,7 @@ bool run_printed(std::string_view input) {
   sim::targets::PrintedPlan plan;
   if (rows.is_empty() || !accepts({"input.log"}, [&] {
         plan = make_printed_plan(rows, "input.log",
-                                 given_world > 0 ? std::optional(given_world) : std::nullopt);
+                                 {given_world > 0 ? std::optional(given_world) : std::nullopt});
       })) {
     return false;
   }

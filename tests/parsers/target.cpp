@@ -13,6 +13,7 @@ namespace shardsim::test::parsers {
 std::span<const Target> all_targets() {
   static constexpr auto kTargets = std::to_array<Target>({{"checkpoint", run_checkpoint},
                                                           {"data", run_data},
+                                                          {"evidence", run_evidence},
                                                           {"indexed", run_indexed},
                                                           {"matrix", run_matrix},
                                                           {"printed", run_printed},

@@ -16,6 +16,7 @@ namespace shardsim::test::parsers {
 // Each returns whether the input was accepted, and throws if the parser broke a promise.
 bool run_checkpoint(std::string_view input);
 bool run_data(std::string_view input);
+bool run_evidence(std::string_view input);
 bool run_indexed(std::string_view input);
 bool run_matrix(std::string_view input);
 bool run_printed(std::string_view input);

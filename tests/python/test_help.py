@@ -7,6 +7,7 @@ import re
 import sys
 from unittest import mock
 
+from flight_records import as_pickle, job, signalled, stuck
 from small_model import SmallModelCase
 
 
@@ -34,6 +35,12 @@ class HelpTest(SmallModelCase):
             (self.folder / "train.py").touch()
             with mock.patch.dict(os.environ, SHARDSIM_PYTHON=sys.executable):
                 self.assertIn("launch needs PyTorch", self.line(line, status=3).stderr)
+            return
+        if line.startswith("explain"):
+            self.write("job.log", "\n".join([*stuck(0, 4), signalled(1, 3)]))
+            (self.folder / "dumps").mkdir(exist_ok=True)
+            (self.folder / "dumps/trace_1").write_bytes(as_pickle(job(2)[1].document()))
+            self.line(line, status=1)
             return
         if "--target torchrec" not in line:
             self.line(line, status=1 if "--inject" in line else 0)

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from browser import CHROMIUM, Browser
 from command_case import PROGRAM, CommandCase
+from flight_records import as_pickle, job
 from odd_names import NAMES, scenario_of
 
 FIXTURES = Path(__file__).resolve().parents[2] / "fixtures"
@@ -65,6 +66,23 @@ class PageCase(CommandCase):
         start, end = (whole[side] for side in axis)
         for side, share in zip(axis, (low, high), strict=True):
             self.assertAlmostEqual(box[side], start + share * (end - start), delta=2)
+
+
+class Explanations(PageCase):
+    def test_the_waits_are_drawn_from_the_cause_on(self):
+        ranks = job(5, pair=[0, 1])
+        ranks[0].call(group="pair", state="scheduled")
+        for each in ranks[:4]:
+            if each.rank > 1:
+                each.call("<img src=x>", state="scheduled")
+            (self.folder / f"trace_{each.rank}").write_bytes(as_pickle(each.document()))
+        self.draw("explain", *sorted(self.folder.glob("trace_*")), status=1)
+        self.assertIn("rank 1 is at fault", self.text(".verdict h1"))
+        self.assertEqual(self.each(".wait-list .rank-cell.waits"), ["2", "3", "0"])
+        self.assertEqual(self.each(".wait-list .rank-cell.absent"), ["0", "1", "1"])
+        self.assertEqual(self.each(".wait-list .rank-cell.unknown"), ["4"])
+        self.assertIn("<img", self.text(".wait-list"))
+        self.assertIn("launch --world 5 train.py", self.text("#reproduce"))
 
 
 class Runs(PageCase):

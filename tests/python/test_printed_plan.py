@@ -151,6 +151,70 @@ class PrintedPlan(unittest.TestCase):
         cut = self.read(STATISTICS[: STATISTICS.index("20001") + 3])
         self.assertNotIn("grid", sizes_in(cut))
 
+    def test_the_older_statistics_give_types_and_ranks(self):
+        text = """
+            #   Rank   HBM (GB)   DDR (GB)   Perf (ms)   Input (MB)   Output (MB)      Shards  #
+            #      0   0.5 (2%)   0.0 (0%)        0.25          0.1           2.0  TW: 1 RW: 1 #
+            #      1   1.5 (6%)   0.0 (0%)        0.75          0.1           2.0       RW: 1  #
+            #      FQN   Sharding   Compute Kernel   Perf (ms)   Ranks  #
+            #    ebc.a         TW            fused       0.002       0  #
+            #    ebc.b         RW    batched_fused        0.02     0-1  #
+        """
+        plan = self.read(text)
+        tables = [(each["sharding_type"], each["ranks"]) for each in plan["tables"]]
+        self.assertEqual(tables, [("table_wise", [0]), ("row_wise", [0, 1])])
+        self.assertEqual([each["hbm_gb"] for each in plan["loads"]], [0.5, 1.5])
+        self.assertRegex(self.show(text).stdout, r"time \(ms\) +0.2 +0 +0.5 +0.8 +1 +50.0%")
+
+    def test_a_real_plan_of_2000_tables_fits_a_screen_with_its_repeated_name(self):
+        path = ROOT.parent / "shared/data/torchrec-planner-stats-96-ranks.txt.gz"
+        if not path.exists():
+            self.skipTest(f"{path} is absent")
+        self.assertEqual(len(self.read(path.read_bytes() * 2)["tables"]), 1935)
+        report = self.show(path.read_bytes()).stdout
+        self.assertLess(len(report.splitlines()), 40)
+        # The planner's own summary has these figures.
+        self.assertRegex(report, r"time \(ms\) .* 1003.6 +1300.3 +28 +29.6%")
+        self.assertRegex(report, r"HBM \(GB\) +96.9 +30 +99.1 +100.0 ")
+
+    def test_tables_must_fit_the_hosts_that_are_given(self):
+        self.read(PLAN, "--ranks-per-host", "2")
+        found = messages(self.read(PLAN, "--ranks-per-host", "4", status=1)["findings"])
+        self.assertIn("not one whole host of 4 ranks", found)
+        self.assertIn("its device is cuda:2", found)
+        on_cpus = re.sub(r"cuda:\d", "cpu", PLAN)
+        self.assertIn("--ranks-per-host", messages(self.read(on_cpus)["warnings"]))
+        self.assertIn(
+            "within one host",
+            messages(self.read(on_cpus, "--ranks-per-host", "1", status=1)["findings"]),
+        )
+
+    def test_a_file_for_another_command_is_sent_there(self):
+        for name, text, commands, right in [
+            ("train.py", "import torch\n", ["run", "plan"], "launch"),
+            ("job.log", "[E ProcessGroupNCCL.cpp:1] timeout\n", ["run", "plan"], "explain"),
+            ("plan.txt", PLAN, ["run"], "plan"),
+            ("statistics.txt", STATISTICS, ["run"], "plan"),
+        ]:
+            path = Path(self.enterContext(tempfile.TemporaryDirectory()), name)
+            path.write_text(text)
+            for command in commands:
+                done = subprocess.run([os.environ["SHARDSIM"], command, path], capture_output=True)
+                self.assertEqual(done.returncode, 2)
+                self.assertIn(f"`shardsim {right}`", done.stderr.decode())
+
+    def test_a_topology_preset_is_the_default_of_the_other_keys(self):
+        def planned(topology, status=0):
+            table = "name='t', num_embeddings=50_000_000, embedding_dim=256, compute_kernel='fused'"
+            text = f"world_size = 1\ntables = [{{{table}}}]\ntopology = {{{topology}}}"
+            return self.read(text, status=status).get("estimate", {}).get("step_milliseconds")
+
+        self.assertLess(planned("preset='H100'"), planned("preset='a100'"))
+        self.assertEqual(planned("preset='a100', hbm_bandwidth=3120"), planned("preset='h100'"))
+        planned("preset='a100-40gb'", status=2)
+        planned("preset='a100-40gb', hbm_gib=80")
+        planned("preset='v100'", status=2)
+
     def test_what_cannot_be_read_is_an_error(self):
         other = PLAN.replace("| [1, 0]", "| [0, 1]")
         self.assertIn("planned differently", self.read(PLAN + other, status=2)["error"]["cause"])

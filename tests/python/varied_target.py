@@ -309,7 +309,9 @@ class Target(example.Target):
             return {"type": "error", "message": f"{kind}: no\x1b[2J", "kind": kind, "ranks": [1]}
         answer = super().case(request) | {"own_plan": "own-plan" in TRAITS - {"outputs-only"}}
         if "declare-for-item" in TRAITS:
-            answer["differences"] = {"item": [name for name in DIFFERENCES.split() if name in TRAITS]}
+            answer["differences"] = {
+                "item": [name for name in DIFFERENCES.split() if name in TRAITS]
+            }
         answer["layouts"] = [
             [layout for table in self.tables.values() for layout in table.layouts(rank)]
             for rank in range(world_size)

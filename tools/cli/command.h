@@ -99,6 +99,7 @@ struct Command {
 
 // Each is defined in the folder of its name, and listed in program/program.cpp.
 [[nodiscard]] Command launch_command();
+[[nodiscard]] Command explain_command();
 [[nodiscard]] Command run_command();
 [[nodiscard]] Command plan_command();
 [[nodiscard]] Command fuzz_command();

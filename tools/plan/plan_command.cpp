@@ -1,3 +1,5 @@
+#include <fmt/core.h>
+
 #include "shardsim/core/text.h"
 #include "shardsim/readers/line_reader.h"
 #include "shardsim/scenario/format/format.h"
@@ -44,11 +46,15 @@ sim::Scenario scenario_in(const PlanFile& file, const std::string& path,
     throw InputError("this is too long for a scenario, and has no printed plan", hint,
                      {escape_controls(path)});
   }
+  std::vector<std::string> settings = arguments.all("--set");
+  if (const auto size = arguments.number("--ranks-per-host", 1, sim::kMaxWorldSize)) {
+    settings.push_back(fmt::format("local_world_size={}", *size));
+  }
   try {
-    return sim::parse_scenario(file.text, path, arguments.all("--set"));
+    return sim::parse_scenario(file.text, path, settings);
   } catch (const InputError& error) {
     if (file.text.find("tables") != std::string::npos ||
-        file.text.find("pools") != std::string::npos)
+        file.text.find("pools") != std::string::npos || error.remedy().starts_with("Give it to"))
       throw;
     throw InputError(error.cause(), error.remedy() + "\n" + hint, error.location());
   }
@@ -57,12 +63,21 @@ sim::Scenario scenario_in(const PlanFile& file, const std::string& path,
 ExitStatus show_printed_plan(const PlanFile& file, const std::string& path,
                              const Arguments& arguments, Console& console) {
   if (arguments.has("--set")) {
-    throw InputError("--set changes a scenario, but this is a printed plan", "Leave it out.",
+    throw InputError("--set changes a scenario, but this is a printed plan",
+                     "Leave it out. --ranks-per-host gives the size of a host.",
                      {escape_controls(path)});
   }
-  std::optional<std::int32_t> world_size;
-  if (const auto text = arguments.text("--world")) world_size = parse_world_sizes(*text).front();
-  const sim::targets::PrintedPlan plan = make_printed_plan(file.rows, path, world_size);
+  sim::targets::PrintedWorld world;
+  if (const auto text = arguments.text("--world")) world.size = parse_world_sizes(*text).front();
+  if (const auto size = arguments.number("--ranks-per-host", 1, sim::kMaxWorldSize)) {
+    world.local_size = static_cast<std::int32_t>(*size);
+  }
+  if (world.size && world.local_size && *world.size % *world.local_size != 0) {
+    throw InputError(
+        fmt::format("{} ranks do not fill hosts of {}", *world.size, *world.local_size),
+        "Give --ranks-per-host a divisor of --world.");
+  }
+  const sim::targets::PrintedPlan plan = make_printed_plan(file.rows, path, world);
   if (OutputFile html(arguments, "--html"); html)
     html.write(sim::printed_plan_html(plan, console.program));
   print_result(
@@ -102,6 +117,7 @@ Command plan_command() {
                           {"SCENARIO", "", "A scenario, or a log with a plan that TorchRec printed",
                            Occurs::Required}),
                 {"--world", "N", "The world size"},
+                {"--ranks-per-host", "N", "The size of a host"},
                 set_flag(),
                 html_flag()},
       .examples = {{"See where the shards go on 16 ranks", "plan model.toml --world 16"},

@@ -253,9 +253,9 @@ Json error_json(const ErrorReport& error) {
 }
 
 std::vector<Command> all_commands() {
-  return {launch_command(),  run_command(),      plan_command(),
-          fuzz_command(),    repro_command(),    train_command(),
-          reshard_command(), tune_zch_command(), analyze_command()};
+  return {launch_command(),   explain_command(), run_command(),   plan_command(),
+          fuzz_command(),     repro_command(),   train_command(), reshard_command(),
+          tune_zch_command(), analyze_command()};
 }
 
 // Judged from the words alone, because a command line that does not parse needs its document too.

@@ -8,6 +8,7 @@
 #include <tuple>
 
 #include "shardsim/core/error.h"
+#include "shardsim/core/names.h"
 #include "shardsim/core/text.h"
 #include "shardsim/report/cover_flaws.h"
 
@@ -15,6 +16,8 @@ namespace shardsim::sim::targets {
 namespace {
 
 constexpr std::int64_t kMostBrokenLinesTold = 5;
+constexpr std::size_t kMostNamesTold = 16;
+constexpr int kMostNamesakes = 16;
 
 std::string harm_of(const Flaw& flaw, const PrintedTable& table) {
   if (flaw.kind == Flaw::Kind::Gap) return "a gap: no shard holds them";
@@ -59,25 +62,45 @@ class PlanAssembly {
 
   /// Comes after the plan's own rows, whose ranks say more.
   void add(const PrintedStatistics& row) {
-    PrintedTable& table = table_named(row.parameter.name);
+    PrintedName name = row.parameter.name;
+    // Two tables of one model can print under one name. One table of statistics then has both.
+    const auto is_another = [&](const PrintedTable& table) {
+      const auto first = printings_.try_emplace(name.qualified(), row.printing).first;
+      return table.global_size && row.global_size && table.global_size != row.global_size &&
+             (first->second == row.printing || places_.contains(next_name(name).qualified()));
+    };
+    for (int count = 1; is_another(table_named(name)) && count < kMostNamesakes; ++count) {
+      name = next_name(name);
+      if (places_.contains(name.qualified())) continue;
+      plan_.warnings.push_back(
+          {"repeated-name",
+           fmt::format("line {} gives the name {} to a second table, which is shown as {}",
+                       name.line, excerpt(row.parameter.name.qualified()), excerpt(name.table)),
+           name.table});
+    }
+    PrintedTable& table = table_named(name);
     if (!table.sharding_type) describe(table, row.parameter);
     if (!agrees(table, row.parameter) ||
-        table.global_size.value_or(row.global_size) != row.global_size) {
-      refuse_second_plan(table, row.parameter.name);
+        (table.global_size && row.global_size && table.global_size != row.global_size)) {
+      refuse_second_plan(table, name);
     }
     if (table.global_size) ++repeat_count_;
-    table.global_size = row.global_size;
+    if (row.global_size) table.global_size = row.global_size;
   }
 
-  PrintedPlan finish(const PrintedRows& rows, std::optional<std::int32_t> world_size) {
+  PrintedPlan finish(const PrintedRows& rows, const PrintedWorld& world) {
+    plan_.loads = rows.loads;
     note_what_is_dropped(rows);
     for (PrintedTable& table : plan_.tables) judge(table);
     if (!measured_.empty()) {
-      plan_.assumed.push_back(
-          {"global_size", "taken to be where the shards end, for " + joined(measured_, ", ")});
+      const std::string names = measured_.size() > kMostNamesTold
+                                    ? counted(count_of(measured_), "table")
+                                    : joined(measured_, ", ");
+      plan_.assumed.push_back({"global_size", "taken to be where the shards end, for " + names});
     }
-    find_world(world_size);
-    find_hosts();
+    find_world(world.size);
+    world.local_size ? set_hosts(*world.local_size) : find_hosts();
+    for (const PrintedTable& table : plan_.tables) judge_hosts(table);
     return std::move(plan_);
   }
 
@@ -86,6 +109,11 @@ class PlanAssembly {
     const auto entry = places_.try_emplace(name.qualified(), plan_.tables.size());
     if (entry.second) plan_.tables.push_back({name});
     return plan_.tables[entry.first->second];
+  }
+
+  static PrintedName next_name(PrintedName name) {
+    name.table += "'";
+    return name;
   }
 
   static void describe(PrintedTable& table, const PrintedParameter& row) {
@@ -122,7 +150,7 @@ class PlanAssembly {
     }
     if (rows.statistics.empty()) return;
     plan_.dropped.push_back(
-        {"statistics", "all but FQN, Sharding, Compute Kernel, Emb Dim, Hash Size and Ranks"});
+        {"statistics", "of each table, all but its name, type, kernel, size and ranks"});
   }
 
   void warn(const char* kind, const PrintedTable& table, const std::string& message) {
@@ -210,11 +238,59 @@ class PlanAssembly {
       }
       plan_.world_size = std::max(plan_.world_size, highest + 1);
     }
+    if (!plan_.loads.empty())
+      plan_.world_size = std::max(plan_.world_size, plan_.loads.rbegin()->first + 1);
     plan_.world_size = given.value_or(plan_.world_size);
     if (given) return;
     plan_.assumed.push_back({"world_size", fmt::format("{}, one more than the highest rank named; "
                                                        "--world says otherwise",
                                                        plan_.world_size)});
+  }
+
+  void set_hosts(std::int32_t size) {
+    plan_.local_world_size = size;
+    // The last host's last ranks may hold nothing.
+    plan_.world_size = (plan_.world_size + size - 1) / size * size;
+  }
+
+  /// TorchRec sums the row shards of a table, or of a grid's block, within one whole host.
+  void judge_hosts(const PrintedTable& table) {
+    const bool needs_whole_hosts = table.sharding_type == ShardingType::TableRowWise ||
+                                   table.sharding_type == ShardingType::GridShard;
+    const bool needs_one_host = table.sharding_type == ShardingType::TableRowWise ||
+                                table.sharding_type == ShardingType::TableColumnWise;
+    if (!plan_.local_world_size) {
+      if (needs_whole_hosts || needs_one_host) {
+        warn("unknown-hosts", table,
+             "whether it fits the hosts is not checked; --ranks-per-host gives their size");
+      }
+      return;
+    }
+    const std::int32_t size = *plan_.local_world_size;
+    std::map<Rank, std::set<Rank>> by_host;
+    for (const Rank rank : table.ranks.value_or(std::vector<Rank>()))
+      by_host[rank / size].insert(rank);
+    const bool is_whole = std::ranges::all_of(
+        by_host, [&](const auto& host) { return count_of(host.second) == size; });
+    if ((needs_one_host && by_host.size() > 1) || (needs_whole_hosts && !is_whole)) {
+      fail(table, fmt::format("it is {} on ranks {}, which are not {} of {}",
+                              name_of(*table.sharding_type), as_ranges(*table.ranks),
+                              !needs_whole_hosts ? "within one host"
+                              : needs_one_host   ? "one whole host"
+                                                 : "whole hosts",
+                              counted(size, "rank")));
+    }
+    for (const PrintedShard& shard : table.shards) {
+      const auto index =
+          shard.device.starts_with("cuda:") ? parse_id(shard.device.substr(5)) : std::nullopt;
+      if (!index || *index == shard.tile.rank % size) continue;
+      return fail(
+          table,
+          fmt::format(
+              "rank {} has its shard on {}, but on hosts of {} its device is cuda:{} (line {})",
+              shard.tile.rank, shard.device, counted(size, "rank"), shard.tile.rank % size,
+              shard.name.line));
+    }
   }
 
   /// A rank's device is its number on its host, which settles the hosts if only one size fits.
@@ -245,6 +321,7 @@ class PlanAssembly {
   std::map<std::string, std::size_t> places_;
   std::set<std::tuple<std::string, Rank, std::array<std::int64_t, 2>, std::array<std::int64_t, 2>>>
       known_shards_;
+  std::map<std::string, std::string> printings_;  ///< Of each table's first row of statistics.
   std::vector<std::string> measured_;
   std::int64_t repeat_count_ = 0;
 };
@@ -252,12 +329,12 @@ class PlanAssembly {
 }  // namespace
 
 PrintedPlan make_printed_plan(const PrintedRows& rows, const std::string& path,
-                              std::optional<std::int32_t> world_size) {
+                              const PrintedWorld& world) {
   PlanAssembly assembly(path);
   for (const PrintedParameter& row : rows.parameters) assembly.add(row);
   for (const PrintedShard& row : rows.shards) assembly.add(row);
   for (const PrintedStatistics& row : rows.statistics) assembly.add(row);
-  return assembly.finish(rows, world_size);
+  return assembly.finish(rows, world);
 }
 
 }  // namespace shardsim::sim::targets

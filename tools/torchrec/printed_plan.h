@@ -39,15 +39,22 @@ struct PrintedPlan {
   std::int32_t world_size = 1;
   std::optional<std::int32_t> local_world_size;
   std::vector<PrintedTable> tables;
+  std::map<Rank, PrintedLoad> loads;  ///< Empty without the statistics.
   std::vector<ImportNote> assumed;
   std::vector<ImportNote> dropped;
   std::vector<Warning> warnings;
-  std::vector<Finding> findings;  ///< Gaps, overlaps, and shards on other ranks than are listed.
+  std::vector<Finding> findings;  ///< Gaps, overlaps, and shards on the wrong ranks or hosts.
+};
+
+/// What the user says of the job, which its text does not settle.
+struct PrintedWorld {
+  std::optional<std::int32_t> size;
+  std::optional<std::int32_t> local_size;
 };
 
 /// Requires some rows. Throws InputError if they are of two different plans, or need a larger world
 /// than is given.
 [[nodiscard]] PrintedPlan make_printed_plan(const PrintedRows& rows, const std::string& path,
-                                            std::optional<std::int32_t> world_size);
+                                            const PrintedWorld& world);
 
 }  // namespace shardsim::sim::targets

@@ -12,6 +12,9 @@
 namespace shardsim::sim {
 namespace {
 
+constexpr std::size_t kMostTablesListed = 40;
+constexpr std::size_t kMostAlikeShown = 3;
+
 TextRow printed_row(const targets::PrintedTable& table) {
   const Cell unknown{"unknown", Tone::Caution};
   const auto& size = table.global_size;
@@ -75,70 +78,193 @@ Json printed_drawing(const targets::PrintedPlan& plan) {
   return drawing;
 }
 
+struct Measure {
+  const char* key;
+  const char* title;
+};
+
+/// In the order of PrintedLoad.
+constexpr std::array<Measure, 5> kMeasures = {{{"hbm_gb", "HBM (GB)"},
+                                               {"ddr_gb", "DDR (GB)"},
+                                               {"perf_ms", "time (ms)"},
+                                               {"input_mb", "input (MB)"},
+                                               {"output_mb", "output (MB)"}}};
+
+TextRow spread_row(const std::string& title, const std::map<Rank, double>& by_rank) {
+  const auto [least, most] =
+      std::ranges::minmax_element(by_rank, {}, [](const auto& own) { return own.second; });
+  double mean = 0;
+  for (const auto& own : by_rank) mean += own.second / static_cast<double>(by_rank.size());
+  const auto number = [](double value) { return figure(fmt::format("{:.1f}", value)); };
+  const double excess = mean > 0 ? std::max(most->second / mean - 1, 0.0) : 0;
+  return {
+      {{title},
+       number(least->second),
+       figure(std::to_string(least->first)),
+       number(mean),
+       number(most->second),
+       figure(std::to_string(most->first)),
+       figure(fmt::format("{:.1f}%", 100 * excess), excess > 0.2 ? Tone::Caution : Tone::Plain)}};
+}
+
+void add_loads(Page& page, const targets::PrintedPlan& plan) {
+  std::vector<TextRow> rows = {
+      title_row({"", "least", "rank", "mean", "most", "rank", "over the mean"}, 1)};
+  std::map<Rank, double> by_rank;
+  for (std::size_t i = 0; i < kMeasures.size() && !plan.loads.empty(); ++i) {
+    for (const auto& [rank, load] : plan.loads) by_rank[rank] = load[i];
+    if (std::ranges::any_of(by_rank, [](const auto& own) { return own.second > 0; }))
+      rows.push_back(spread_row(kMeasures[i].title, by_rank));
+  }
+  if (plan.loads.empty() && plan.tables.size() > kMostTablesListed) {
+    for (const targets::PrintedTable& table : plan.tables) {
+      for (const Tile& tile : table.tiles())
+        by_rank[tile.rank] +=
+            static_cast<double>(tile.sizes[0]) * static_cast<double>(tile.sizes[1]) / 1e6;
+    }
+    for (Rank rank = 0; !by_rank.empty() && rank < plan.world_size; ++rank)
+      by_rank.try_emplace(rank);
+    if (!by_rank.empty()) rows.push_back(spread_row("weights (millions)", by_rank));
+  }
+  if (rows.size() == 1) return;
+  page.heading("By rank", plan.loads.empty() ? ""
+                                             : "the planner's estimates for " +
+                                                   counted(count_of(plan.loads), "rank"));
+  page.table(rows);
+}
+
+void add_largest_tables(Page& page, const targets::PrintedPlan& plan) {
+  std::map<std::string_view, std::int64_t> by_type;
+  std::vector<const targets::PrintedTable*> tables;
+  for (const targets::PrintedTable& table : plan.tables) {
+    ++by_type[table.sharding_type ? name_of(*table.sharding_type) : "unknown"];
+    tables.push_back(&table);
+  }
+  std::vector<std::string> counts;
+  for (const auto& [type, count] : by_type)
+    counts.push_back(fmt::format("{} {}", with_commas(count), type));
+  page.paragraph({with_commas(count_of(tables)) + " tables: "},
+                 {joined(counts, ", ") + ". The largest follow, and --json has all."}, 2);
+  std::ranges::stable_sort(tables, std::greater(), [](const targets::PrintedTable* table) {
+    const auto size = table->global_size.value_or(std::array<std::int64_t, 2>{});
+    return static_cast<double>(size[0]) * static_cast<double>(size[1]);
+  });
+  std::vector<TextRow> rows = {title_row({"table", "sharding", "kernel", "ranks", "shape"}, 4)};
+  for (const targets::PrintedTable* table : std::span(tables).first(kMostAlikeShown + 2)) {
+    rows.push_back(printed_row(*table));
+    if (table->ranks && rows.back().cells[3].text.size() > 12)
+      rows.back().cells[3].text = counted(count_of(*table->ranks), "rank");
+  }
+  page.table(rows);
+}
+
+void add_tables(Page& page, const targets::PrintedPlan& plan) {
+  std::vector<TextRow> rows = {title_row({"table", "sharding", "kernel", "ranks", "shape"}, 4)};
+  std::vector<TableSummary> mapped;
+  for (const targets::PrintedTable& table : plan.tables) {
+    rows.push_back(printed_row(table));
+    if (!table.sharding_type || !table.global_size || table.shards.empty()) continue;
+    mapped.push_back(
+        {table.name.qualified(), *table.sharding_type, *table.global_size, table.tiles()});
+  }
+  page.table(rows);
+  if (mapped.empty()) return;
+  page.heading("Shards");
+  add_shard_map(page, mapped, plan.world_size);
+}
+
+/// A few of each kind, and how many more there are.
+template <typename Note>
+void add_messages(Page& page, const char* title, const std::vector<Note>& notes,
+                  std::string Note::*kind, std::size_t most, Tone tone) {
+  if (!notes.empty()) page.heading(title);
+  std::map<std::string, std::size_t> counts;
+  std::int64_t left_count = 0;
+  for (const Note& note : notes) {
+    if (++counts[note.*kind] > most) {
+      ++left_count;
+    } else {
+      page.paragraph({}, {note.message, tone}, 2);
+    }
+  }
+  if (left_count > 0)
+    page.line({{fmt::format("and {} more like these, which --json lists", with_commas(left_count)),
+                Tone::Quiet}},
+              2);
+}
+
+std::vector<std::string> replay_of(const targets::PrintedPlan& plan) {
+  if (!plan.local_world_size) return {"plan", path_argument(plan.path)};
+  return {"plan", path_argument(plan.path), "--ranks-per-host",
+          std::to_string(*plan.local_world_size)};
+}
+
+std::int64_t covered_count_of(const targets::PrintedPlan& plan) {
+  return std::ranges::count_if(plan.tables, [](const targets::PrintedTable& table) {
+    return table.sharding_type && table.global_size && !table.shards.empty() && table.ranks &&
+           table.ranks->size() == table.shards.size();
+  });
+}
+
 }  // namespace
+
+std::string describe_printed_verdict(const targets::PrintedPlan& plan) {
+  if (!plan.findings.empty()) return plan.findings[0].message;
+  if (covered_count_of(plan) == 0)
+    return "the text lists no table's shards, so nothing was checked";
+  return fmt::format("the shards of {} of {} are all listed, and have no gap or overlap",
+                     covered_count_of(plan), counted(count_of(plan.tables), "table"));
+}
 
 void add_printed_plan_report(Page& page, const targets::PrintedPlan& plan) {
   std::string world = "TorchRec's plan for " + counted(plan.world_size, "rank");
   if (plan.local_world_size)
     world += " on " + counted(plan.world_size / *plan.local_world_size, "host");
   page.heading(plan.path, world);
-  std::vector<TextRow> rows = {title_row({"table", "sharding", "kernel", "ranks", "shape"}, 4)};
-  std::vector<TableSummary> mapped;
-  std::int64_t covered_count = 0;
-  for (const targets::PrintedTable& table : plan.tables) {
-    rows.push_back(printed_row(table));
-    if (!table.sharding_type || !table.global_size || table.shards.empty()) continue;
-    mapped.push_back(
-        {table.name.qualified(), *table.sharding_type, *table.global_size, table.tiles()});
-    if (table.ranks && table.ranks->size() == table.shards.size()) ++covered_count;
-  }
-  page.table(rows);
-  if (!mapped.empty()) {
-    page.heading("Shards");
-    add_shard_map(page, mapped, plan.world_size);
-  }
+  const bool is_large = plan.tables.size() > kMostTablesListed;
+  is_large ? add_largest_tables(page, plan) : add_tables(page, plan);
+  add_loads(page, plan);
   add_import_notes(page, "Assumed", plan.assumed);
   add_import_notes(page, "Dropped", plan.dropped);
-  if (!plan.warnings.empty()) page.heading("Warnings");
-  for (const Warning& warning : plan.warnings)
-    page.paragraph({}, {warning.message, Tone::Caution}, 2);
-  if (!plan.findings.empty()) page.heading("Findings");
-  for (const Finding& finding : plan.findings) page.paragraph({}, {finding.message, Tone::Bad}, 2);
+  add_messages(page, "Warnings", plan.warnings, &Warning::kind, is_large ? 1 : kMostTablesListed,
+               Tone::Caution);
+  add_messages(page, "Findings", plan.findings, &Finding::check,
+               is_large ? kMostAlikeShown : kMostTablesListed, Tone::Bad);
   page.blank_line();
   if (!plan.findings.empty()) {
     return page.line(
         {{"FAIL ", Tone::Bad}, {std::string(checks::name_of_check(checks::Check::ExactCover))}});
   }
-  if (covered_count == 0) {
-    return page.line(
-        {{"PLAN ", Tone::Accent}, {"the text lists no table's shards, so nothing was checked"}});
-  }
-  page.line({{"PASS ", Tone::Good},
-             {fmt::format("the shards of {} of {} are all listed, and have no gap or overlap",
-                          covered_count, counted(count_of(plan.tables), "table"))}});
+  page.line({covered_count_of(plan) == 0 ? Cell{"PLAN ", Tone::Accent} : Cell{"PASS ", Tone::Good},
+             {describe_printed_verdict(plan)}});
 }
 
 Json printed_plan_json(const targets::PrintedPlan& plan) {
   const auto note_json = [](const targets::ImportNote& note) -> Json {
     return {{"field", note.field}, {"message", note.message}};
   };
-  return json_document(
-      plan.findings.empty(),
-      {{"printed_plan", plan.path},
-       {"world_size", plan.world_size},
-       {"local_world_size", value_or_null(plan.local_world_size)},
-       {"tables", array_of(plan.tables, printed_table_json)},
-       {"assumed", array_of(plan.assumed, note_json)},
-       {"dropped", array_of(plan.dropped, note_json)},
-       {"warnings", notes_json(plan.warnings)},
-       {"findings", findings_json(plan.findings, {"plan", path_argument(plan.path)})}});
+  const auto load_json = [](const auto& own) {
+    Json load = {{"rank", own.first}};
+    for (std::size_t i = 0; i < kMeasures.size(); ++i) load[kMeasures[i].key] = own.second[i];
+    return load;
+  };
+  return json_document(plan.findings.empty(),
+                       {{"printed_plan", plan.path},
+                        {"world_size", plan.world_size},
+                        {"local_world_size", value_or_null(plan.local_world_size)},
+                        {"tables", array_of(plan.tables, printed_table_json)},
+                        {"loads", array_of(plan.loads, load_json)},
+                        {"assumed", array_of(plan.assumed, note_json)},
+                        {"dropped", array_of(plan.dropped, note_json)},
+                        {"warnings", notes_json(plan.warnings)},
+                        {"findings", findings_json(plan.findings, replay_of(plan))}});
 }
 
 std::string printed_plan_html(const targets::PrintedPlan& plan, std::string_view program) {
   Page plain(Style{});
   add_printed_plan_report(plain, plan);
-  const std::vector<std::string> replay = {"plan", path_argument(plan.path), "--world",
-                                           std::to_string(plan.world_size)};
+  std::vector<std::string> replay = replay_of(plan);
+  replay.insert(replay.end(), {"--world", std::to_string(plan.world_size)});
   Json document = printed_plan_json(plan);
   document.erase("tables");
   document["drawing"] = printed_drawing(plan);

@@ -6,8 +6,11 @@
 
 namespace shardsim::sim {
 
-/// The tables, the shard map of those whose size is known, and all that was assumed or dropped.
+/// The tables, the shard map of those whose size is known, the ranks' loads, and all that was
+/// assumed or dropped. A plan of many tables gets a summary of one screen.
 void add_printed_plan_report(Page& page, const targets::PrintedPlan& plan);
+/// The first finding, or what was checked.
+[[nodiscard]] std::string describe_printed_verdict(const targets::PrintedPlan& plan);
 [[nodiscard]] Json printed_plan_json(const targets::PrintedPlan& plan);
 [[nodiscard]] std::string printed_plan_html(const targets::PrintedPlan& plan,
                                             std::string_view program);

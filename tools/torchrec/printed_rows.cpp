@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <charconv>
 #include <span>
 
 #include "shardsim/core/names.h"
@@ -24,21 +25,6 @@ Words split_at(std::string_view text, std::string_view separator) {
   }
   parts.push_back(text);
   return parts;
-}
-
-/// Without a terminal's colours, and with spaces for what mail and web pages make of them.
-std::string as_plain_text(std::string_view line) {
-  std::string plain;
-  for (std::size_t size = 1; !line.empty(); line.remove_prefix(std::min(size, line.size()))) {
-    const bool is_hard_space = line.starts_with("\xc2\xa0");
-    size = is_hard_space ? 2 : 1;
-    if (line.starts_with("\x1b[")) {
-      size = std::min(line.find_first_not_of("0123456789;", 2), line.size()) + 1;
-    } else {
-      plain += is_hard_space || line.front() == '\t' ? ' ' : line.front();
-    }
-  }
-  return plain;
 }
 
 /// The tag by which torchrun, mpirun or srun tells one rank's lines from another's.
@@ -170,7 +156,41 @@ bool read_sizes(Words words, PrintedStatistics& row) {
   return rows && columns && row.parameter.ranks;
 }
 
+/// After the rank: "99.7 (72%)  0.0 (0%)  1026.65 (66,408)  1683.06  10438.85  CW: 3", with or
+/// without an SSD's column after the second.
+std::optional<PrintedLoad> printed_load(std::span<const std::string_view> words) {
+  if (words.size() < 2 || !words[1].ends_with("%)")) return std::nullopt;
+  std::vector<double> figures;
+  for (const std::string_view word : words) {
+    if (word.starts_with('(')) continue;
+    double figure = 0;
+    const char* const end = word.data() + word.size();
+    if (std::from_chars(word.data(), end, figure).ptr == end && figure >= 0 && figure < 1e15) {
+      figures.push_back(figure);
+      continue;
+    }
+    if (figures.size() == 6) figures.erase(figures.begin() + 2);
+    if (figures.size() != 5) break;
+    return PrintedLoad{figures[0], figures[1], figures[2], figures[3], figures[4]};
+  }
+  return std::nullopt;
+}
+
 }  // namespace
+
+std::string as_plain_text(std::string_view line) {
+  std::string plain;
+  for (std::size_t size = 1; !line.empty(); line.remove_prefix(std::min(size, line.size()))) {
+    const bool is_hard_space = line.starts_with("\xc2\xa0");
+    size = is_hard_space ? 2 : 1;
+    if (line.starts_with("\x1b[")) {
+      size = std::min(line.find_first_not_of("0123456789;", 2), line.size()) + 1;
+    } else {
+      plain += is_hard_space || line.front() == '\t' ? ' ' : line.front();
+    }
+  }
+  return plain;
+}
 
 void PrintedRows::add_line(std::string_view line, std::int64_t number) {
   const std::string plain = as_plain_text(line);
@@ -178,6 +198,19 @@ void PrintedRows::add_line(std::string_view line, std::int64_t number) {
   for (const std::string_view part : split_at(plain, "\\n")) {
     for (const std::string_view piece : split_at(part, "#012")) add_piece(piece, number);
   }
+}
+
+void PrintedRows::append(PrintedRows other) {
+  const auto move_all = [](auto& from, auto& to) {
+    std::ranges::move(from, std::back_inserter(to));
+  };
+  for (PrintedStatistics& row : other.statistics)
+    row.printing += "/" + std::to_string(statistics.size());
+  move_all(other.parameters, parameters);
+  move_all(other.shards, shards);
+  move_all(other.statistics, statistics);
+  move_all(other.broken_lines, broken_lines);
+  loads.merge(other.loads);
 }
 
 void PrintedRows::add_piece(std::string_view text, std::int64_t number) {
@@ -231,6 +264,16 @@ void PrintedRows::add_statistics(std::string_view text, std::int64_t number) {
   if (edge == kNowhere) return;
   Words words = split_at(text.substr(edge + 1), " ");
   std::erase(words, "");
+  if (words.empty()) return;
+  const std::string tag = voice_tag_of(text);
+  if (words[0] == "FQN") {
+    voices_[tag].header_line = number;
+    prints_sizes_ = text.find("Hash Size") != kNowhere || text.find("Ranks") == kNowhere;
+  }
+  if (const auto rank = printed_number(words[0], kMaxWorldSize - 1)) {
+    if (const auto load = printed_load(std::span(words).subspan(1)))
+      loads[static_cast<Rank>(*rank)] = *load;
+  }
   const auto type = std::ranges::find_first_of(words, kTypes);
   if (type == words.begin() || words.end() - type < 3 || !printed_number(type[2].substr(0, 1), 9)) {
     return;
@@ -242,13 +285,15 @@ void PrintedRows::add_statistics(std::string_view text, std::int64_t number) {
         std::string(qualified.substr(dot + 1)), number},
        static_cast<ShardingType>(std::ranges::find(kTypes, *type) - kTypes.begin()),
        std::string(type[1])}};
+  row.printing = tag + "/" + std::to_string(voices_[tag].header_line);
+  if (!prints_sizes_ && words.back() == "#") row.parameter.ranks = collapsed_ranks(words.end()[-2]);
   const auto output = std::find_if(type, words.end(), [](std::string_view word) {
     return word == "pooled" || word == "sequence";
   });
   const auto features = std::find_if(output, words.end(), [](std::string_view word) {
     return printed_number(word, kGreatestPrinted).has_value();
   });
-  if (read_sizes({features, words.end()}, row)) {
+  if (row.parameter.ranks || read_sizes({features, words.end()}, row)) {
     statistics.push_back(std::move(row));
   } else {
     broken_lines.push_back(number);

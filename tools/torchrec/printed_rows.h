@@ -40,13 +40,22 @@ struct PrintedShard {
 
 struct PrintedStatistics {
   PrintedParameter parameter;  ///< Its ranks are sorted, and so not those of the shards in turn.
-  std::array<std::int64_t, 2> global_size{};
+  std::optional<std::array<std::int64_t, 2>> global_size;  ///< Older releases print none.
+  std::string printing;  ///< The same for the rows of one table of statistics.
 };
+
+/// The planner's estimates for one rank: HBM and DDR in GB, time in ms, input and output in MB.
+using PrintedLoad = std::array<double, 5>;
+
+/// Without a terminal's colours, and with spaces for what mail and web pages make of them.
+[[nodiscard]] std::string as_plain_text(std::string_view line);
 
 /// Takes a log line by line. Lines may have any prefix, and those of several ranks may be mixed.
 class PrintedRows {
  public:
   void add_line(std::string_view line, std::int64_t number);
+  /// Adds those of another file.
+  void append(PrintedRows other);
   [[nodiscard]] bool is_empty() const {
     return parameters.empty() && shards.empty() && statistics.empty();
   }
@@ -54,6 +63,7 @@ class PrintedRows {
   std::vector<PrintedParameter> parameters;
   std::vector<PrintedShard> shards;
   std::vector<PrintedStatistics> statistics;
+  std::map<Rank, PrintedLoad> loads;
   /// Lines that start like a row, but are cut short or garbled.
   std::vector<std::int64_t> broken_lines;
 
@@ -62,6 +72,7 @@ class PrintedRows {
   struct Voice {
     std::optional<std::string> announced_module;
     std::string module;
+    std::int64_t header_line = 0;         ///< Of the current table of statistics.
     std::array<std::size_t, 2> widths{};  ///< Of the first two columns of the current table.
   };
 
@@ -71,6 +82,7 @@ class PrintedRows {
 
   std::map<std::string, Voice> voices_;
   std::string last_announced_module_;
+  bool prints_sizes_ = true;  ///< By the latest header of the statistics.
 };
 
 }  // namespace shardsim::sim::targets

@@ -86,9 +86,13 @@ std::shared_ptr<arrow::io::RandomAccessFile> LineReader::whole_file() {
   if (compression_.empty() && std::filesystem::is_regular_file(path_)) {
     return checked(arrow::io::ReadableFile::Open(path_, readers::pool()));
   }
+  return std::make_shared<arrow::io::BufferReader>(arrow::Buffer::FromString(whole_text(SIZE_MAX)));
+}
+
+std::string LineReader::whole_text(std::size_t most_bytes) {
   std::string bytes;
-  for (; fill(); position_ = text_.size()) bytes += text_;
-  return std::make_shared<arrow::io::BufferReader>(arrow::Buffer::FromString(std::move(bytes)));
+  for (; bytes.size() <= most_bytes && fill(); position_ = text_.size()) bytes += text_;
+  return bytes;
 }
 
 bool LineReader::fill() {

@@ -26,6 +26,9 @@ class LineReader {
   /// In place of lines, for a binary format. A pipe or a compressed file is held in memory.
   [[nodiscard]] std::shared_ptr<arrow::io::RandomAccessFile> whole_file();
 
+  /// The same as text. It stops soon after `most_bytes`.
+  [[nodiscard]] std::string whole_text(std::size_t most_bytes);
+
   /// Reads a line, without its ending. False at the end of the file.
   [[nodiscard]] bool next(std::string& line);
   /// Of the line that `next` gave last.

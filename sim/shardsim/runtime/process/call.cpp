@@ -115,25 +115,6 @@ std::string describe_against(const Call& call, const Call& other) {
   return call.describe();
 }
 
-std::optional<RuntimeFailure> find_disagreement(std::span<const Call* const> present,
-                                                const std::string& title) {
-  const auto sets = odd_ones_first(
-      present, [](const Call* a, const Call* b) { return difference_of(*a, *b).empty(); });
-  if (sets.size() == 1) return std::nullopt;
-  std::string message = fmt::format("ranks differ in the {} of {}",
-                                    difference_of(*sets[0][0], *sets.back()[0]), title);
-  std::vector<SourcePlace> places;
-  for (std::size_t i = 0; i < sets.size(); ++i) {
-    for (const Call* call : sets[i]) places.push_back(call->place);
-    if (i == kMostVariantsShown) message += "\n  and others differ again";
-    if (i >= kMostVariantsShown) continue;
-    message +=
-        fmt::format("\n  {}: {}", describe_ranks(ranks_of(std::span(places).last(sets[i].size()))),
-                    describe_against(*sets[i][0], *sets[i == 0 ? sets.size() - 1 : 0][0]));
-  }
-  return mismatch_at(message, std::move(places));
-}
-
 std::string describe_pair(const Call& sender, const std::string& sent, const Call& receiver,
                           const std::string& expected) {
   return fmt::format("rank {} sends {} to rank {}, which expects {}", sender.rank(), sent,
@@ -195,6 +176,29 @@ std::vector<Call> read_calls(const Json& request,
   }
   SHARDSIM_ASSERT(unread.empty());
   return calls;
+}
+
+std::vector<std::vector<const Call*>> sets_that_agree(std::span<const Call* const> present) {
+  return odd_ones_first(present,
+                        [](const Call* a, const Call* b) { return difference_of(*a, *b).empty(); });
+}
+
+std::optional<RuntimeFailure> find_disagreement(std::span<const Call* const> present,
+                                                const std::string& title) {
+  const auto sets = sets_that_agree(present);
+  if (sets.size() == 1) return std::nullopt;
+  std::string message = fmt::format("ranks differ in the {} of {}",
+                                    difference_of(*sets[0][0], *sets.back()[0]), title);
+  std::vector<SourcePlace> places;
+  for (std::size_t i = 0; i < sets.size(); ++i) {
+    for (const Call* call : sets[i]) places.push_back(call->place);
+    if (i == kMostVariantsShown) message += "\n  and others differ again";
+    if (i >= kMostVariantsShown) continue;
+    message +=
+        fmt::format("\n  {}: {}", describe_ranks(ranks_of(std::span(places).last(sets[i].size()))),
+                    describe_against(*sets[i][0], *sets[i == 0 ? sets.size() - 1 : 0][0]));
+  }
+  return mismatch_at(message, std::move(places));
 }
 
 std::optional<RuntimeFailure> find_mismatch(std::span<const Call* const> sides,

@@ -66,6 +66,13 @@ struct Call {
                                                           std::int64_t number);
 [[nodiscard]] std::optional<RuntimeFailure> find_mismatch(const Call& send, const Call& receive);
 
+/// The sides that agree on all that members must have in common, with the smallest set first.
+[[nodiscard]] std::vector<std::vector<const Call*>> sets_that_agree(
+    std::span<const Call* const> present);
+/// Why there is more than one such set, if there is. `title` is such as "call 3 of the world".
+[[nodiscard]] std::optional<RuntimeFailure> find_disagreement(std::span<const Call* const> present,
+                                                              const std::string& title);
+
 /// A line for each distinct place, with its ranks. The places of fewer ranks come first.
 [[nodiscard]] std::string describe_places(std::span<const SourcePlace> places);
 

@@ -181,10 +181,29 @@ std::string screen_toml(std::string_view text, const std::string& source) {
   return TomlScreen(text, source).run();
 }
 
+/// For text that is no scenario. People give each kind of file to the first command that they know.
+void refuse_if_for_another_command(std::string_view text, const std::string& source) {
+  const auto has = [&](std::string_view part) { return text.find(part) != text.npos; };
+  const auto refuse = [&](const std::string& kind, const std::string& command) {
+    throw InputError("this is " + kind + ", not a scenario",
+                     "Give it to `shardsim " + command + "`.", {source});
+  };
+  if (has("[[tables]]") && !source.ends_with(".py")) return;
+  if (source.ends_with(".py")) refuse("a Python script", "launch");
+  if (has("WorkNCCL(") || has("ProcessGroupNCCL") || has("Timed out waiting") ||
+      has("]: Traceback")) {
+    refuse("the log of a job that failed", "explain");
+  }
+  if (has("| sharding type") || (has("FQN") && has("Compute Kernel")))
+    refuse("a plan that TorchRec printed", "plan");
+}
+
 }  // namespace
 
-Node read_toml(std::string_view text, const std::string& source) {
+Node read_toml(std::string_view text, const std::string& source) try {
   const std::string screened = screen_toml(text, source);
+  // The planner's statistics are valid TOML, since each line starts with "#".
+  if (text.find('=') == text.npos) refuse_if_for_another_command(text, source);
   try {
     return from_toml(toml::parse(screened), std::make_shared<const std::string>(source), 0);
   } catch (const toml::parse_error& error) {
@@ -192,6 +211,9 @@ Node read_toml(std::string_view text, const std::string& source) {
                          ": " + escape_controls(error.description()),
                      toml_remedy(error.description()), {source, error.source().begin.line});
   }
+} catch (const InputError&) {
+  refuse_if_for_another_command(text, source);
+  throw;
 }
 
 }  // namespace shardsim::sim

@@ -20,17 +20,58 @@ void replication_keys(Section& keys, ReplicationConfig& config) {
              base.use_inter_host_allreduce);
 }
 
-void gib_key(Section& keys, std::string_view key, std::optional<std::int64_t>& bytes) {
+void gib_key(Section& keys, std::string_view key, std::optional<std::int64_t>& bytes,
+             std::optional<double> fallback = {}) {
   constexpr double kGib = 0x1p30;
   std::optional<double> gib;
   if (bytes) gib = static_cast<double>(*bytes) / kGib;
-  keys.field(key, gib, std::nullopt, {.max = 0x1p32});
+  keys.field(key, gib, fallback, {.max = 0x1p32});
   if (gib) bytes = std::llround(*gib * kGib);
 }
 
+/// A GPU of NVIDIA's DGX hosts, from their data sheets: HBM, PCIe, NVLink, and one network card.
+struct TopologyPreset {
+  std::string_view name;
+  double hbm_gib = 0;
+  Topology bandwidths;
+};
+
+const TopologyPreset& topology_preset(const std::string& name, const std::string& path,
+                                      const SourceLocation& location) {
+  static const std::array<TopologyPreset, 3> presets = {{{"a100",
+                                                          80,
+                                                          {.hbm_bandwidth = 1899,
+                                                           .hbm_to_ddr_bandwidth = 30,
+                                                           .intra_host_bandwidth = 559,
+                                                           .inter_host_bandwidth = 23}},
+                                                         {"a100-40gb",
+                                                          40,
+                                                          {.hbm_bandwidth = 1448,
+                                                           .hbm_to_ddr_bandwidth = 30,
+                                                           .intra_host_bandwidth = 559,
+                                                           .inter_host_bandwidth = 23}},
+                                                         {"h100",
+                                                          80,
+                                                          {.hbm_bandwidth = 3120,
+                                                           .hbm_to_ddr_bandwidth = 60,
+                                                           .intra_host_bandwidth = 838,
+                                                           .inter_host_bandwidth = 47}}}};
+  const auto* const preset = std::ranges::find(presets, lower_case(name), &TopologyPreset::name);
+  if (preset != presets.end()) return *preset;
+  throw InputError(path + " cannot be " + excerpt(name),
+                   R"(Use "a100" (80 GB), "a100-40gb" or "h100".)", location);
+}
+
 void topology_keys(Section& keys, Topology& config) {
-  const Topology base;
-  gib_key(keys, "hbm_gib", config.hbm_bytes);
+  // A preset only changes the defaults of the other keys, so it is written back as their values.
+  std::string name;
+  keys.field("preset", name, "");
+  const TopologyPreset preset =
+      name.empty() ? TopologyPreset{}
+                   : topology_preset(name, keys.path_of("preset"), keys.peek("preset")->location());
+  const Topology& base = preset.bandwidths;
+  gib_key(keys, "hbm_gib", config.hbm_bytes,
+          name.empty() ? std::nullopt : std::optional(preset.hbm_gib));
   gib_key(keys, "ddr_gib", config.ddr_bytes);
   keys.field("reserved_fraction", config.reserved_fraction, base.reserved_fraction, kFraction);
   keys.field("hbm_bandwidth", config.hbm_bandwidth, base.hbm_bandwidth);

@@ -82,7 +82,7 @@ std::vector<double> products_on(Device& device, const std::shared_ptr<dense::Mat
   const Tensor<float> inputs = upload(*stream, values, "inputs");
   const Tensor<float> sums = upload(*stream, values, "sums");
   const Tensor<float> dots(*stream, kRows * 3, "dots");
-  const Tensor<double> wide = upload(*stream, std::vector<double>(12 * 12, 0.5), "wide sums");
+  const Tensor<double> wide = upload(*stream, std::vector<double>(144, 0.5), "wide sums");
   const auto run = [=] {
     const dense::Matrix input{inputs.span().data(), kRows, 12};
     const dense::Matrix sum{sums.span().data(), kRows, 12};

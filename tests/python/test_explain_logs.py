@@ -228,7 +228,7 @@ class Gloo(ExplainCase):
         for odd in {"shape": 5}, {"operation": "BROADCAST"}, {"number": 7}:
             prints = [fingerprint(0), fingerprint(1, **odd), fingerprint(2)]
             lines = [
-                f"[rank{a}]: Detected mismatch between collectives on ranks. {prints[a]}, but {prints[b]}."
+                f"[rank{a}]: Detected mismatch between collectives. {prints[a]}, but {prints[b]}."
                 for a, b in ((0, 1), (2, 1))
             ]
             self.assertIn(

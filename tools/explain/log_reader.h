@@ -17,7 +17,7 @@ class LogReader {
  public:
   explicit LogReader(Evidence& evidence) : evidence_(evidence) {}
 
-  void add_line(std::string_view line);
+  void add_line(std::string_view raw);
   /// Gives whether the file said anything.
   bool end_file();
   /// Call it after the dumps were added, whose groups the logs' are matched with.

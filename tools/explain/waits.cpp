@@ -46,7 +46,7 @@ class WaitFinder {
   }
 
  private:
-  void doubt(Rank rank, std::string reason) { result_.doubts.try_emplace(rank, std::move(reason)); }
+  void doubt(Rank rank, const std::string& reason) { result_.doubts.try_emplace(rank, reason); }
 
   void add(Wait wait) {
     for (const Rank rank : std::span(wait.waiting).subspan(wait.places.size())) {
@@ -369,6 +369,7 @@ std::optional<Cause> find_idle_ranks(const Evidence& evidence, Waits& waits) {
   const Wait& first = waits.waits[0];
   const std::vector<Rank> absent(idle.begin(), idle.end());
   std::vector<SourcePlace> places;
+  places.reserve(absent.size());
   for (const Rank rank : absent) places.push_back(last_place_of(evidence, rank));
   // A pasted log may lack most of the ranks that wait.
   const bool has_all = evidence.is_world_certain || evidence.dump_count > 0;

@@ -141,6 +141,7 @@ void add_largest_tables(Page& page, const targets::PrintedPlan& plan) {
     tables.push_back(&table);
   }
   std::vector<std::string> counts;
+  counts.reserve(by_type.size());
   for (const auto& [type, count] : by_type)
     counts.push_back(fmt::format("{} {}", with_commas(count), type));
   page.paragraph({with_commas(count_of(tables)) + " tables: "},

@@ -38,6 +38,11 @@ def run_rank(folder, rank, world, words, stays, alarm):
     sys.argv = [str(word) for word in words]
     try:
         runpy.run_path(sys.argv[0], run_name="__main__")
+        # Gloo retires a call a moment after it has returned.
+        for _ in range(100):
+            if b'"retired":false' not in c10d._dump_fr_trace_json(True, False):
+                break
+            time.sleep(0.01)
         (folder / f"ended_{rank}").touch()
     except Exception:
         sys.excepthook(*sys.exc_info())

@@ -20,6 +20,13 @@ def one_absent(size=4, absent=2):
     return ranks
 
 
+def as_gloos(ranks):
+    for entry in (entry for each in ranks for entry in each.entries):
+        name = entry["profiling_name"].replace("nccl", "gloo")
+        entry.update(profiling_name=name, state="scheduled")
+    return ranks
+
+
 class Findings(ExplainCase):
     def test_a_healthy_job_is_cleared_with_what_dumps_cannot_show(self):
         result = self.explain("pass", self.write_dumps(job(4, tp=[0, 1])))
@@ -49,6 +56,7 @@ class Findings(ExplainCase):
             "no-deadlock", [1], self.write_dumps(one_absent(2, 1)), tie=True
         )
         self.assertIn("unless rank 0 made one too many", finding["message"])
+        self.assert_blames("no-deadlock", [1], self.write_dumps(one_absent(4, 1)[:2]), tie=True)
 
     def test_the_few_are_at_fault_whether_they_are_absent_or_wait(self):
         self.assert_blames("no-deadlock", [2], self.write_dumps(one_absent()))
@@ -117,14 +125,28 @@ class Findings(ExplainCase):
 
     def test_sends_and_receives_lead_along_a_pipeline(self):
         ranks = job(8, pp=[1, 3, 5, 7])
+        for member in 0, 1, 2:
+            ranks[2 * member + 1].call(f"send {member}->{member + 1}", group="pp")
         for member in 1, 2, 3:
             each = ranks[2 * member + 1]
             each.call(f"recv {member}<-{member - 1}", group="pp", **OPEN)
             each.call("coalesced", group="pp", is_p2p=True, joins=True)
         self.explain("pass", self.write_dumps(ranks))
         for each in ranks[3::2]:
-            each.entries[-1]["state"] = "scheduled"
-        self.assert_blames("no-deadlock", [1], self.write_dumps(ranks))
+            member = each.rank // 2
+            each.call(f"recv {member}<-{member - 1}", group="pp", **OPEN)
+            each.call("coalesced", group="pp", is_p2p=True, joins=True, **OPEN)
+        finding = self.assert_blames("no-deadlock", [1], self.write_dumps(ranks))
+        self.assertIn("recv of float32[4] from rank 1 in", finding["message"])
+
+    def test_finished_sends_and_receives_are_compared_too(self):
+        for change in {"size": [8]}, {"dtype": "Half"}, {}:
+            ranks = job(2)
+            ranks[0].call("send 0->1").call("send 0->1")
+            ranks[1].call("recv 1<-0", **change)
+            if change:
+                self.assert_blames("collective-match", [0, 1], self.write_dumps(ranks), tie=True)
+        self.assert_unchecked("2 sends to rank 1, which made 1 receive", self.write_dumps(ranks))
 
     def test_a_log_stands_in_for_a_missing_dump(self):
         dumps = self.write_dumps([each for each in one_absent() if each.rank != 2])
@@ -142,6 +164,28 @@ class ThinEvidence(ExplainCase):
     def test_a_call_that_all_made_blames_nobody_however_far_their_hosts_ran_ahead(self):
         ranks = [each.calls(1 + each.rank, **OPEN) for each in job(3)]
         self.assert_unchecked("every member made the call", self.write_dumps(ranks))
+
+    def test_a_rank_that_came_after_the_timeout_is_pointed_out(self):
+        ranks = [each.call(**OPEN) for each in job(3)]
+        ranks[2].entries[-1]["time_created_ns"] += 629 * 10**9
+        self.assert_unchecked("rank 2 made it only after", self.write_dumps(ranks))
+
+    def test_gloos_last_call_may_be_pending_on_a_rank_that_it_has_returned_on(self):
+        for name, verdict in ("all_reduce", "pass"), ("broadcast", "unchecked"):
+            ranks = [each.call(name) for each in job(3)]
+            ranks[0].entries[-1]["retired"] = False
+            self.explain(verdict, self.write_dumps(as_gloos(ranks)))
+
+    def test_a_gloo_subgroup_that_seems_to_lack_a_member_is_not_cleared(self):
+        ranks = job(4, trio=[0, 1, 2])
+        for each in ranks[:2]:
+            each.call(group="trio")
+
+        def encode(document):
+            size = 3 if "trio" in document["pg_config"] else 4
+            return as_pickle(document | {"pg_config": {"": {"ranks": str(list(range(size)))}}})
+
+        self.assert_unchecked("rank 2 may belong", self.write_dumps(as_gloos(ranks), encode))
 
     def test_dumps_of_different_moments_are_no_hang(self):
         for more in {}, OPEN:
@@ -165,10 +209,7 @@ class ThinEvidence(ExplainCase):
                 self.assert_unchecked(phrase, "dumps")
 
     def test_a_gloo_dump_written_one_timeout_after_its_last_call_is_not_cleared(self):
-        ranks = job(2)
-        for entry in ranks[0].entries + ranks[1].entries:
-            entry.update(profiling_name="gloo:all_reduce", state="scheduled")
-        self.explain("pass", self.write_dumps(ranks))
+        self.explain("pass", self.write_dumps(as_gloos(job(2))))
         os.utime(self.folder / "dumps/trace_1", ns=(0, START_NS + 600_010_000_000))
         self.assert_unchecked("one timeout after", "dumps")
 

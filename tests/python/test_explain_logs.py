@@ -135,7 +135,7 @@ class Watchdog(ExplainCase):
     def test_sends_and_batches_are_not_compared_with_collectives(self):
         for call in {"operation": "RECV"}, {"operation": "COALESCED", "counts": [2**64 - 1] * 2}:
             lines = [*stuck(0, 5), *stuck(1, 5), *stuck(2, 5, **call)]
-            self.assert_unchecked("whose peers its log does not name", self.write_log(lines))
+            self.assert_unchecked("whose peers the log does not name", self.write_log(lines))
 
     def test_groups_are_told_apart_and_waits_followed_across_them(self):
         first = [*stuck(0, 7, group="2"), *stuck(1, 7, group="2")]
@@ -246,6 +246,29 @@ class OtherEvidence(ExplainCase):
         finding = self.assert_blames("rank-error", [2], self.write_log([*stuck(0, 5), *mixed]))
         self.assertEqual(finding["where"][0]["line"], 9)
         self.assertIn("out of memory", finding["message"])
+
+    def test_errors_at_one_line_are_told_apart_and_outlast_a_failed_cleanup(self):
+        lines = [*traceback(0, 9, "IndexError: 1"), *traceback(1, 9, "IndexError: 2")]
+        lines += [*traceback(2, 9, "KeyError: 3"), *traceback(2, 30, GLOO + "Timed out waiting")]
+        findings = self.explain("fail", self.write_log(lines))["findings"]
+        self.assertEqual([each["ranks"] for each in findings], [[2], [0, 1]])
+
+    def test_a_launchers_report_of_a_dead_rank(self):
+        unprefixed = [line.partition(": ")[2] for line in traceback(0, 9, "ValueError: bad")]
+        root_cause = ["Root Cause (first observed failure):", "[0]:", "  host      : a"]
+        for lines in [
+            ["-- Process 5 terminated with the following error:", *unprefixed],
+            ["ProcessExitedException: process 5 terminated with signal SIGKILL"],
+            [*root_cause, "  rank      : 5 (local_rank: 1)", "  exitcode  : -9 (pid: 7)"],
+        ]:
+            self.assert_blames("rank-error", [5], self.write_log(lines))
+        aborted = [*root_cause, "  rank      : 0 (local_rank: 0)", "  exitcode  : -6 (pid: 7)"]
+        self.assert_blames("no-deadlock", [2], self.write_log(ABSENT + aborted))
+
+    def test_a_log_of_two_runs_blames_nobody(self):
+        later = [line for rank in range(4) for line in stuck(rank, 500)]
+        for lines in ABSENT + later, later + ABSENT:
+            self.assert_unchecked("several runs", self.write_log(lines))
 
     def test_a_plan_in_the_same_log_is_judged(self):
         result = self.explain(

@@ -179,6 +179,7 @@ class PrintedPlan(unittest.TestCase):
 
     def test_tables_must_fit_the_hosts_that_are_given(self):
         self.read(PLAN, "--ranks-per-host", "2")
+        self.read(PLAN, "--ranks-per-host", "4", "--world", "6", status=2)
         found = messages(self.read(PLAN, "--ranks-per-host", "4", status=1)["findings"])
         self.assertIn("not one whole host of 4 ranks", found)
         self.assertIn("its device is cuda:2", found)

@@ -261,7 +261,7 @@ class DumpReader {
     has_finished_entry_ |= entry.state == CallState::Finished;
     if (is_first) {
       dump_.first_ns = entry.time_ns;
-      dump_.has_wrapped = entry.record > 0 || entry.number > 1;
+      dump_.has_wrapped = count_in(data_.at(json, "record_id"), entry.number - 1) > 0;
     }
     const std::int64_t timeout_ms =
         count_in(data_.at(json, "timeout_ms"), kLongestDefaultTimeoutMs);
@@ -318,12 +318,14 @@ class DumpReader {
     }
     std::vector<Transfer>& open = calls.track.transfers;
     if (std::exchange(cursor.transfer_number, number) != number) cursor.batch_start = open.size();
+    if (ends.size() == 2 && !dump_.has_wrapped)
+      calls.track.all_transfers.push_back({entry, as_rank(ends[1])});
     if (entry.call->name == "coalesced") {
       if (!entry.is_unfinished()) open.resize(std::min(open.size(), cursor.batch_start));
     } else if (entry.is_unfinished() && ends.size() == 2) {
       open.push_back({entry, as_rank(ends[1])});
     } else if (entry.is_unfinished()) {
-      dump_.doubt = "is in a send or a receive, whose peer is not recorded";
+      dump_.doubt = "in a send or a receive, whose peer is not recorded";
     }
   }
 
@@ -345,7 +347,7 @@ class DumpReader {
                                 .track = {.enqueued = enqueued}});
       } else {
         dump_.most_unlisted = std::max(dump_.most_unlisted, enqueued);
-        if (completed < enqueued) dump_.doubt = "is in a call that its dump does not list";
+        if (completed < enqueued) dump_.doubt = "in a call that the dump does not list";
       }
     }
   }
@@ -353,6 +355,7 @@ class DumpReader {
   /// A group's calls end in order, so one that has finished shows that those before it have.
   void close(Track& track) {
     track.made_no_more = true;
+    track.has_wrapped = dump_.has_wrapped;
     if (!track.entries.empty()) track.enqueued = track.entries.back().number;
     bool has_finished = false;
     for (auto entry = track.entries.rbegin(); entry != track.entries.rend(); ++entry) {

@@ -129,6 +129,7 @@ void add_dump(Dump& dump, Evidence& evidence) {
   RankEvidence& rank = evidence.rank(dump.rank);
   ++evidence.dump_count;
   evidence.has_wrapped |= dump.has_wrapped;
+  evidence.timeout_ns = std::max(evidence.timeout_ns, dump.timeout_ns);
   rank.most_unlisted[dump.is_gloo ? 1 : 0] = dump.most_unlisted;
   if (!dump.doubt.empty()) rank.doubt = dump.doubt;
   if (dump.may_have_timed_out)
@@ -158,6 +159,57 @@ void add_dump(Dump& dump, Evidence& evidence) {
   }
 }
 
+/// Gloo retires a call a moment after it returns, so a dump at a job's end can have it pending. No
+/// rank gets a sum or a gather before all have given their share.
+void settle_last_calls(Group& group, const Evidence& evidence) {
+  if (!group.is_gloo || group.tracks.empty() || group.tracks.begin()->second.entries.empty())
+    return;
+  const Entry& last = group.tracks.begin()->second.entries.back();
+  if (last.call == nullptr || has_root(*last.call) || last.call->name == "all_to_all") return;
+  std::vector<Entry*> pending;
+  for (auto& [rank, track] : group.tracks) {
+    if (track.enqueued != last.number || track.entries.empty()) return;
+    if (!track.entries.back().is_unfinished()) continue;
+    if (evidence.ranks.at(rank).last_group != &group) return;
+    pending.push_back(&track.entries.back());
+  }
+  if (2 * pending.size() > group.tracks.size()) return;
+  for (Entry* entry : pending) entry->state = CallState::Retired;
+}
+
+/// A gloo dump has the size of the rank's newest group. If that is larger than a subgroup is known
+/// to be, and a rank with no subgroup's call has that size too, it may have skipped all of them.
+void note_unseen_members(const std::vector<Dump>& dumps, Evidence& evidence) {
+  std::map<Rank, std::int64_t> sizes;
+  for (const Dump& dump : dumps) {
+    if (dump.is_gloo && !dump.has_wrapped) sizes[dump.rank] = dump.newest_group_size;
+  }
+  std::map<Rank, std::int64_t> outsiders = sizes;
+  std::vector<Group*> subgroups;
+  for (auto& [key, group] : evidence.groups) {
+    if (!group.is_gloo || group.is_default) continue;
+    subgroups.push_back(&group);
+    for (const auto& own : group.tracks) outsiders.erase(own.first);
+  }
+  if (subgroups.size() != 1 || evidence.knows_members_of(*subgroups[0])) return;
+  const Group& group = *subgroups[0];
+  const std::int64_t size = sizes[group.tracks.begin()->first];
+  std::vector<Rank> suspects;
+  for (const auto& [rank, own] : outsiders) {
+    if (own == size) suspects.push_back(rank);
+  }
+  const bool agree =
+      std::ranges::all_of(group.tracks, [&](const auto& own) { return sizes[own.first] == size; });
+  if (!agree || suspects.empty() || count_of(group.tracks) + count_of(suspects) != size ||
+      size == evidence.least_world_size)
+    return;
+  evidence.note_gap(
+      "members",
+      fmt::format(
+          "By the size of its newest group, {} may belong to {}, but made none of its calls.",
+          describe_ranks(suspects), group.title));
+}
+
 }  // namespace
 
 void add_dumps(std::vector<Dump> dumps, const std::string& rank_after, Evidence& evidence) {
@@ -178,6 +230,8 @@ void add_dumps(std::vector<Dump> dumps, const std::string& rank_after, Evidence&
                     "dump gloo's calls with _dump_fr_trace.",
                     describe_ranks(std::vector(idle.begin(), idle.end()))));
   }
+  for (auto& group : evidence.groups) settle_last_calls(group.second, evidence);
+  note_unseen_members(dumps, evidence);
   // Gloo's one list of ranks is the world's only if no other group was made.
   const auto world = evidence.groups.find("gloo ");
   if (world == evidence.groups.end()) return;

@@ -143,6 +143,16 @@ sim::runtime::CallPart part_of(std::string_view c10_dtype,
   return part;
 }
 
+std::optional<Rank> peer_of(const Transfer& transfer, const Group& group) {
+  if (transfer.peer < count_of(group.listed)) return group.listed[transfer.peer];
+  return group.is_default && group.listed.empty() ? std::optional(transfer.peer) : std::nullopt;
+}
+
+std::string describe(const Transfer& transfer) {
+  const std::string text = transfer.entry.call->describe();
+  return text.substr(0, text.rfind(transfer.entry.call->name == "send" ? " to " : " from "));
+}
+
 bool has_root(const Call& call) {
   return has(call.name, "broadcast") || call.name.starts_with("gather") || call.name == "scatter" ||
          call.name == "reduce" || call.name == "_reduce_oop";

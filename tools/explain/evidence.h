@@ -46,7 +46,7 @@ struct Entry {
   [[nodiscard]] bool is_unfinished() const { return state >= CallState::Queued; }
 };
 
-/// A send or a receive that has not finished.
+/// A send or a receive.
 struct Transfer {
   Entry entry;
   Rank peer = 0;  ///< In the group.
@@ -54,9 +54,11 @@ struct Transfer {
 
 /// One rank's calls in one group.
 struct Track {
-  std::vector<Entry> entries;   ///< The dump's collectives, by number.
-  std::optional<Entry> logged;  ///< The first call that a log gives as unfinished.
-  std::vector<Transfer> transfers;
+  std::vector<Entry> entries;           ///< The dump's collectives, by number.
+  std::optional<Entry> logged;          ///< The first call that a log gives as unfinished.
+  std::vector<Transfer> transfers;      ///< Those that have not finished.
+  std::vector<Transfer> all_transfers;  ///< Empty if the dump has wrapped.
+  bool has_wrapped = false;
   std::int64_t enqueued = 0;  ///< The rank made at least this many calls.
   bool made_no_more = false;
   std::int32_t restart_count = 0;  ///< How often the group was made anew under its name.
@@ -85,7 +87,7 @@ struct RankEvidence {
   /// Why it may be waiting for others, though no entry shows it. It follows "rank 3: ".
   std::string doubt;
   bool failed_in_call = false;  ///< In its last one, as far as is known.
-  std::string error;            ///< An exception of its own that ended it.
+  std::string error;            ///< How it ended by its own fault, such as "raised KeyError: 3".
   std::string echo;             ///< The type of one that was not its own fault.
 };
 
@@ -103,6 +105,7 @@ struct Evidence {
   std::int64_t dump_count = 0;
   std::int64_t log_count = 0;
   bool has_wrapped = false;
+  std::int64_t timeout_ns = 0;    ///< The longest in the dumps.
   bool has_group_of_one = false;  ///< Among gloo's.
   /// What TORCH_DISTRIBUTED_DEBUG=DETAIL found, by rank.
   std::map<Rank, Entry> fingerprints;
@@ -138,6 +141,11 @@ struct Evidence {
 /// A call on tensors of one dtype. `shape` is what members must share, if anything.
 [[nodiscard]] sim::runtime::CallPart part_of(std::string_view c10_dtype,
                                              std::optional<std::vector<std::int64_t>> shape);
+
+/// The peer's rank in the world, if the evidence has it.
+[[nodiscard]] std::optional<Rank> peer_of(const Transfer& transfer, const Group& group);
+/// Such as: send of float32[4].
+[[nodiscard]] std::string describe(const Transfer& transfer);
 
 /// Such a call may end on some members before the others have made it.
 [[nodiscard]] bool has_root(const Call& call);

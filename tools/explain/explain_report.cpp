@@ -47,6 +47,8 @@ std::string describe_blame(const Cause& cause) {
   const std::vector<Rank>& ranks = cause.finding.ranks;
   if (ranks.empty())
     return cause.finding.table.empty() ? "no rank can be named" : "in the printed plan";
+  // Libraries raise on healthy ranks too, to report another's fault.
+  if (cause.finding.check == "rank-error") return "on " + describe_ranks(ranks);
   if (cause.is_tie)
     return "a tie, so no majority says who is at fault; look at " + describe_ranks(ranks);
   return describe_ranks(ranks) + (ranks.size() == 1 ? " is at fault" : " are at fault");
@@ -72,9 +74,9 @@ std::string headline_of(const Explanation& explanation) {
     case sim::Judgement::Pass:
       break;
   }
-  return fmt::format("{} on {} match, and no rank lacks one",
-                     counted(explanation.call_count, "recorded call"),
-                     counted(explanation.world_size, "rank"));
+  return fmt::format("{} agree on {}, and none lacks a call",
+                     counted(explanation.world_size, "rank"),
+                     counted(explanation.call_count, "recorded call"));
 }
 
 void add_causes(sim::Page& page, const std::vector<Cause>& causes) {

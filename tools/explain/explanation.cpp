@@ -14,22 +14,19 @@ namespace {
 constexpr Rank kMostLaptopRanks = 8;
 constexpr std::size_t kMostDoubtsShown = 3;
 
-/// Ranks that raised at one line are one finding, and those of the fewest ranks come first.
-std::vector<Cause> errors_of(const Evidence& evidence, const Waits& waits) {
-  std::set<Rank> waiting;
-  for (const Wait& wait : waits.waits) waiting.insert(wait.waiting.begin(), wait.waiting.end());
-  std::map<const SourcePlace*, sim::Finding> by_place;
+/// Ranks with one kind of error at one line are one finding, and the fewest come first.
+std::vector<Cause> errors_of(const Evidence& evidence) {
+  std::map<std::pair<const SourcePlace*, std::string>, sim::Finding> by_place;
   for (const auto& [rank, own] : evidence.ranks) {
-    // A call that is aborted leaves garbage, on which any code may fail.
-    if (own.error.empty() || waiting.contains(rank) || waits.doubts.contains(rank)) continue;
-    sim::Finding& finding = by_place[own.place];
+    if (own.error.empty()) continue;
+    sim::Finding& finding = by_place[{own.place, own.error.substr(0, own.error.find(':'))}];
     if (finding.ranks.empty()) finding = {.check = "rank-error", .message = own.error};
     finding.ranks.push_back(rank);
     finding.where.push_back(place_on(rank, own.place));
   }
   std::vector<Cause> causes;
   for (auto& [place, finding] : by_place) {
-    finding.message = fmt::format("{} raised {}{}", describe_ranks(finding.ranks), finding.message,
+    finding.message = fmt::format("{} {}{}", describe_ranks(finding.ranks), finding.message,
                                   sim::runtime::describe_places(finding.where));
     causes.push_back({std::move(finding)});
   }
@@ -64,7 +61,7 @@ class Explainer {
     std::vector<Cause>& causes = result_.causes;
     causes = comparison_.mismatches;
     std::optional<Cause> hang = find_cause_of_waits(evidence_, waits_);
-    const std::vector<Cause> errors = errors_of(evidence_, waits_);
+    const std::vector<Cause> errors = errors_of(evidence_);
     causes.insert(causes.end(), errors.begin(), errors.end());
     // After a mismatch or an error, who waits for whom is only its consequence.
     const bool is_explained = comparison_.may_have_stopped_the_job || !errors.empty();
@@ -124,6 +121,8 @@ class Explainer {
       add_gap("symptoms", fmt::format("The evidence has {}, but does not show the cause.",
                                       joined(symptoms, ", and ")));
     }
+    if (waits_.waits.empty() && !comparison_.unpaired.empty())
+      add_gap("transfers", comparison_.unpaired);
     if (result_.unchecked.empty() && comparison_.call_count == 0) {
       add_gap("calls", "No call was recorded by two ranks, so none could be compared.");
     }
@@ -196,7 +195,9 @@ class Explainer {
           "failed call like a finished one. The log of a timeout shows both.");
     }
     if (evidence_.has_wrapped)
-      add("wrapped", "The oldest calls were not kept; TORCH_FR_BUFFER_SIZE says how many are.");
+      add("wrapped",
+          "The oldest calls were not kept, so finished sends and receives are not compared. "
+          "TORCH_FR_BUFFER_SIZE says how many calls are.");
     if (!is_cleared && evidence_.script.empty()) {
       add("frames",
           "The dumps have no lines of yours. A pickle has them under TORCH_INCLUDE_STACK_TRACE=1, "

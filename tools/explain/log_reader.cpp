@@ -17,9 +17,13 @@ constexpr std::size_t kMostMessageBytes = std::size_t{1} << 20U;
 constexpr std::size_t kMostFrames = 1000;
 constexpr std::size_t kMostWrappedLines = 16;
 /// Each message has one of these on its first line.
-constexpr std::array<std::string_view, 12> kOpenings = {
-    "[rank", "ank ",       "anks ",    "ProcessGroup", "atchdog",   "NCCL",
-    "gloo",  "collective", "imed out", "preamble",     "] started", "dump signal"};
+constexpr std::array<std::string_view, 14> kOpenings = {"[rank",      "ank ",
+                                                        "anks ",      "ProcessGroup",
+                                                        "atchdog",    "NCCL",
+                                                        "gloo",       "collective",
+                                                        "imed out",   "preamble",
+                                                        "] started",  "dump signal",
+                                                        "Root Cause", "terminated with signal"};
 
 bool mentions(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
 
@@ -92,7 +96,7 @@ std::string operation_named(std::string_view op_type) {
 
 /// An error that another rank's fault causes.
 bool is_echo(std::string_view error) {
-  constexpr std::array<std::string_view, 11> kSigns = {"nccl",
+  constexpr std::array<std::string_view, 12> kSigns = {"nccl",
                                                        "/gloo/",
                                                        "distbackenderror",
                                                        "distnetworkerror",
@@ -102,6 +106,7 @@ bool is_echo(std::string_view error) {
                                                        "keyboardinterrupt",
                                                        "signalexception",
                                                        "timed out waiting",
+                                                       "signal: terminated",
                                                        "timeout"};
   const std::string lower = lower_case(error);
   return std::ranges::any_of(kSigns, [&](std::string_view sign) { return mentions(lower, sign); });
@@ -124,7 +129,7 @@ class LogReader::Message {
   void read() {
     while (!text_.rest.empty()) {
       const Scanner start = text_;
-      if (read_head() || read_watchdog() || read_gloo() || read_symptom()) continue;
+      if (read_head() || read_watchdog() || read_gloo() || read_death() || read_symptom()) continue;
       text_ = {start.rest.substr(1)};
     }
   }
@@ -177,7 +182,7 @@ class LogReader::Message {
     } else {
       return false;
     }
-    hear("signs of a timeout");
+    status.stuck ? hear_failure("signs of a timeout") : hear("signs of a timeout");
     if (status.stuck.value_or(1) > 0 && (status.stuck || status.enqueued)) {
       reader_.statuses_.push_back(std::move(status));
     }
@@ -292,6 +297,29 @@ class LogReader::Message {
     reader_.fingerprints_.try_emplace(member, std::move(print));
   }
 
+  /// As torchrun and mp.spawn report it. The watchdog and the launcher send other signals than
+  /// these.
+  bool read_death() {
+    std::optional<Rank> rank;
+    std::string_view signal;
+    if (text_.skip("RootCause(firstobservedfailure)") && text_.seek("rank:", 200)) {
+      rank = text_.rank("(");
+      const auto number = text_.seek("exitcode:-", 40) ? text_.number("(") : std::nullopt;
+      signal = number == 9 ? "SIGKILL" : number == 11 ? "SIGSEGV" : "";
+    } else if (text_.skip("ProcessExitedException:process")) {
+      rank = text_.rank("t");
+      if (text_.skip("terminatedwithsignal")) signal = text_.rest.substr(0, 7);
+    } else {
+      return false;
+    }
+    if (!rank || (signal != "SIGKILL" && signal != "SIGSEGV") || reader_.troubled_.contains(*rank))
+      return true;
+    reader_.has_spoken_ = true;
+    std::string& error = reader_.evidence_.rank(*rank).error;
+    if (error.empty()) error = "died of " + std::string(signal);
+    return true;
+  }
+
   bool read_symptom() {
     const auto is_next = [&](std::initializer_list<std::string_view> phrases) {
       return std::ranges::any_of(phrases,
@@ -299,15 +327,15 @@ class LogReader::Message {
     };
     if (is_next({"Timedoutwaiting", "timedoutinblockingwait", "Operationtimedoutafter",
                  "NCCLoperationtimedout"})) {
-      if (RankEvidence* rank = hear("signs of a timeout")) rank->failed_in_call = true;
+      if (RankEvidence* rank = hear_failure("signs of a timeout")) rank->failed_in_call = true;
     } else if (text_.skip("/gloo/") && text_.seek("]", 60) &&
                (text_.seek("Connectionresetbypeer", 60) ||
                 text_.seek("Connectionclosedbypeer", 60))) {
-      if (RankEvidence* rank = hear("a lost connection, so some rank had died or ended"))
+      if (RankEvidence* rank = hear_failure("a lost connection, so some rank had died or ended"))
         rank->failed_in_call = true;
     } else if (is_next({"watchdoggotstuckfor"})) {
       RankEvidence* rank = hear("a watchdog that is itself stuck, which is no sign of a mismatch");
-      if (rank != nullptr) rank->doubt = "its watchdog is stuck, in CUDA or on the GIL";
+      if (rank != nullptr) rank->doubt = "the watchdog is stuck, in CUDA or on the GIL";
     } else if (is_next({"Watchdogcaughtcollective", "FirstPGonthisranktosignal",
                         "Observedflightrecorderdumpsignal", "takingtheentireprocessdown",
                         "SomeNCCLoperationshavefailed"})) {
@@ -325,6 +353,12 @@ class LogReader::Message {
     return speaker_.rank ? &reader_.evidence_.rank(*speaker_.rank) : nullptr;
   }
 
+  /// The same for a rank whose own call has failed.
+  RankEvidence* hear_failure(const char* symptom) {
+    if (speaker_.rank) reader_.troubled_.insert(*speaker_.rank);
+    return hear(symptom);
+  }
+
   LogReader& reader_;
   Scanner text_;
   LoggedStatus speaker_;
@@ -337,6 +371,10 @@ void LogReader::add_line(std::string_view raw) {
   Scanner prefix{line};
   const Rank rank = prefix.seek("[rank", line.size()) ? prefix.rank("]").value_or(-1) : -1;
   if (rank >= 0 && prefix.skip("]: ")) add_traceback_line(rank, prefix.rest);
+  if (rank < 0 && spawned_rank_ >= 0) add_traceback_line(spawned_rank_, line);
+  // mp.spawn's parent prints a child's traceback under this heading.
+  if (Scanner heading{line}; heading.skip("-- Process "))
+    spawned_rank_ = heading.rank(" ").value_or(-1);
   if (rank >= 0 || mentions(line, "ProcessGroup") || message_.size() > kMostMessageBytes)
     end_message();
   // Most lines of a log are neither a message nor near enough to one to continue it.
@@ -398,13 +436,23 @@ void LogReader::add_traceback_line(Rank rank, std::string_view text) {
   // Of chained exceptions, the first is the cause.
   if (raisers_.insert(rank).second) {
     own.place = place_of(open->second);
-    if (is_echo(text)) {
+    // A call that is aborted leaves garbage, on which any code may fail.
+    if (is_echo(text) || troubled_.contains(rank)) {
       own.echo = printable(text.substr(0, std::min<std::size_t>(text.find(':'), 80)));
     } else {
-      own.error = printable(text.substr(0, 200));
+      own.error = "raised " + printable(text.substr(0, 200)) + (text.size() > 200 ? "…" : "");
+    }
+    const auto is_unrecorded = [](const Stack::Line& frame) {
+      return mentions(frame.file, "/torch/distributed/") &&
+             (frame.function == "send" || frame.function == "recv" ||
+              frame.function == "monitored_barrier");
+    };
+    if (own.error.empty() && std::ranges::any_of(lines, is_unrecorded)) {
+      own.doubt = "failed in a send, a receive or a monitored barrier";
     }
   }
   tracebacks_.erase(open);
+  spawned_rank_ = -1;
 }
 
 const SourcePlace* LogReader::place_of(const Stack& stack) {

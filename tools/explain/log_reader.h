@@ -54,6 +54,8 @@ class LogReader {
   bool has_spoken_ = false;
   bool is_barrier_in_subgroup_ = false;
   std::set<Rank> raisers_;
+  std::set<Rank> troubled_;  ///< A call of theirs has failed so far.
+  Rank spawned_rank_ = -1;   ///< Whose traceback is being printed without prefixes.
   std::vector<LoggedStatus> statuses_;
   std::vector<LoggedStatus> desync_statuses_;  ///< One rank's word on the others.
   std::map<Rank, Stack> tracebacks_;

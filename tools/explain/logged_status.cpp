@@ -109,12 +109,18 @@ void add_call(const LoggedStatus& status, Group& group, Entry& entry, Evidence& 
 
 void add_status(const LoggedStatus& status, Rank rank, Group& group, Evidence& evidence) {
   Track& track = group.tracks[rank];
+  // A rank that has reported its last call cannot have gone on, unless the job was started again.
+  const std::int64_t first = status.stuck.value_or(status.completed.value_or(0));
+  const bool is_later = track.made_no_more && first > track.enqueued + 1;
+  const bool is_earlier = status.enqueued && track.logged &&
+                          track.logged->number > std::max<std::int64_t>(*status.enqueued, 0) + 1;
+  if (is_later || is_earlier) group.flaw = "the evidence is of several runs; give that of one";
   track.enqueued =
       std::max({track.enqueued, status.enqueued.value_or(0), status.stuck.value_or(0)});
   if (status.enqueued && std::max<std::int64_t>(*status.enqueued, 0) == track.enqueued)
     track.made_no_more = true;
   std::optional<std::int64_t> stuck = status.stuck;
-  if (!stuck && !status.completed) evidence.rank(rank).doubt = "its line is cut short";
+  if (!stuck && !status.completed) evidence.rank(rank).doubt = "the line is cut short";
   if (!stuck && status.completed && status.completed < status.enqueued) {
     stuck = std::max<std::int64_t>(*status.completed, 0) + 1;
   }
@@ -161,7 +167,7 @@ void add_statuses(std::vector<LoggedStatus> statuses, std::vector<LoggedStatus> 
     if (transfers.contains({rank, status.stuck.value_or(-1)})) {
       if (!own.most_unlisted[0])
         own.doubt =
-            "timed out in a send, a receive or a batch of calls, whose peers its log does not name";
+            "timed out in a send, a receive or a batch of calls, whose peers the log does not name";
       continue;
     }
     Group* const group = group_of(status, rank, evidence, dumped);

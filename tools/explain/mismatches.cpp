@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "shardsim/comm/matching.h"
+#include "shardsim/core/text.h"
 #include "shardsim/plan/arithmetic.h"
 
 namespace shardsim::explain {
@@ -161,6 +162,7 @@ class Comparer {
       if (track.logged && track.logged->call != nullptr)
         logged[track.logged->number].push_back({rank, &*track.logged});
     }
+    if (compare_transfers(group)) return;
     // A log has no shapes or dtypes, so its sides are compared among themselves.
     for (const auto* calls : {&dumped, &logged}) {
       for (const auto& [number, sides] : *calls) {
@@ -187,6 +189,44 @@ class Comparer {
   }
 
  private:
+  /// A pair's sends and receives meet in order. After a wrap, nothing says where each side's begin.
+  bool compare_transfers(const Group& group) {
+    std::map<std::pair<Rank, Rank>, std::array<std::vector<const Transfer*>, 2>> by_pair;
+    for (const auto& [rank, track] : group.tracks) {
+      for (const Transfer& transfer : track.all_transfers) {
+        const std::optional<Rank> peer = peer_of(transfer, group);
+        const bool sends = transfer.entry.call->name == "send";
+        if (peer)
+          by_pair[sends ? std::pair(rank, *peer) : std::pair(*peer, rank)][sends ? 0 : 1].push_back(
+              &transfer);
+      }
+    }
+    const auto is_whole = [&](Rank rank) {
+      return !group.tracks.contains(rank) || !group.tracks.at(rank).has_wrapped;
+    };
+    for (const auto& [pair, sides] : by_pair) {
+      const auto [from, to] = pair;
+      if (!is_whole(from) || !is_whole(to)) continue;
+      if (sides[0].size() != sides[1].size()) {
+        result_.unpaired = fmt::format("In {}, rank {} made {} to rank {}, which made {} from it.",
+                                       group.title, from, counted(count_of(sides[0]), "send"), to,
+                                       counted(count_of(sides[1]), "receive"));
+      }
+      for (std::size_t i = 0; i < std::min(sides[0].size(), sides[1].size()); ++i) {
+        ++result_.call_count;
+        const std::string sent = describe(*sides[0][i]);
+        const std::string received = describe(*sides[1][i]);
+        if (sent.substr(4) == received.substr(4)) continue;
+        const Sides both{{from, &sides[0][i]->entry}, {to, &sides[1][i]->entry}};
+        return note(mismatch_of(fmt::format("in {}, the {} by rank {} meets a {} by rank {}",
+                                            group.title, sent, from, received, to),
+                                {std::min(from, to), std::max(from, to)}, both, true),
+                    both);
+      }
+    }
+    return false;
+  }
+
   bool compare(const Sides& sides, const std::string& title) {
     if (sides.size() < 2) return false;
     ++result_.call_count;

@@ -18,6 +18,7 @@ struct Comparison {
   std::vector<Cause> mismatches;          ///< Each group's first, the earliest first.
   bool may_have_stopped_the_job = false;  ///< Some rank did not finish one of them.
   std::int64_t call_count = 0;            ///< Of calls with two sides or more.
+  std::string unpaired;  ///< A pair with more sends than receives, or fewer, as a sentence.
   /// Calls that matched, but that ranks made from different lines, with the fewest ranks on one.
   struct Divergence {
     std::int64_t time_ns = 0;

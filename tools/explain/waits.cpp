@@ -64,7 +64,11 @@ class WaitFinder {
     std::int64_t number = open == track.entries.end() ? kNever : open->number;
     if (track.logged) number = std::min(number, track.logged->number);
     const RankEvidence& own = evidence_.ranks.at(rank);
-    if (group.is_gloo && own.failed_in_call && own.last_group == &group) {
+    // A traceback from another line is of a wait, or of a call that gloo does not record.
+    const bool is_elsewhere =
+        own.place != nullptr && own.last.place != nullptr && own.place != own.last.place;
+    if (group.is_gloo && own.failed_in_call && own.last_group == &group && !is_elsewhere &&
+        own.doubt.empty()) {
       number = std::min(number, own.last.number);
     }
     return number;
@@ -90,7 +94,7 @@ class WaitFinder {
   void add_flawed(const Group& group) {
     for (const auto& [rank, track] : group.tracks) {
       const std::int64_t number = first_unfinished(group, rank, track);
-      if (number != kNever) doubt(rank, "is in a call of " + group.title);
+      if (number != kNever) doubt(rank, "in a call of " + group.title);
     }
   }
 
@@ -132,10 +136,10 @@ class WaitFinder {
                           std::int64_t fewest) {
     for (const Rank rank : members) {
       doubt(rank, most_calls(group, rank) == fewest
-                      ? fmt::format("lacks call {} of {}, which others have gone beyond. Its "
+                      ? fmt::format("without call {} of {}, which others have gone beyond. Its "
                                     "evidence may be of an earlier moment or run",
                                     fewest + 1, group.title)
-                      : "is ahead of others in " + group.title);
+                      : "ahead of others in " + group.title);
     }
   }
 
@@ -148,9 +152,9 @@ class WaitFinder {
     const bool is_alone = !group.is_default && members.size() == 1 && !evidence_.has_group_of_one;
     for (const auto& [rank, track] : group.tracks) {
       if (is_alone) {
-        doubt(rank, "is the only rank with calls in " + group.title);
+        doubt(rank, "the only rank with calls in " + group.title);
       } else if (lacks_some && evidence_.ranks.at(rank).last_group == &group) {
-        doubt(rank, fmt::format("its last call, in {}, may have failed for want of a member",
+        doubt(rank, fmt::format("the last call, in {}, may have failed for want of a member",
                                 group.title));
       }
     }
@@ -173,7 +177,7 @@ class WaitFinder {
       if (own_first > number && (entry == nullptr || entry->state != CallState::Retired)) {
         past.push_back(rank);
         if (own_first != kNever)
-          doubt(rank, fmt::format("is in call {} of {}", own_first, group.title));
+          doubt(rank, fmt::format("in call {} of {}", own_first, group.title));
         continue;
       }
       if (entry != nullptr && entry->state == CallState::Queued && !group.is_gloo &&
@@ -190,12 +194,14 @@ class WaitFinder {
     }
     if (wait.waiting.empty()) {
       for (const Rank rank : wait.absent)
-        doubt(rank, fmt::format("lacks call {} of {}, which others finished", number, group.title));
+        doubt(rank,
+              fmt::format("without call {} of {}, which others finished", number, group.title));
       return;
     }
     wait.call = describe(named != nullptr ? *named : Entry{.number = number}, group);
     if (wait.absent.empty() && wait.unknown.empty()) {
-      wait.remark = remark_on(group, named, past);
+      wait.remark = late_arrivals(group, number);
+      if (wait.remark.empty()) wait.remark = remark_on(group, named, past);
       // A GPU may run a call only after an earlier one of another group.
       if (queued.size() < wait.waiting.size()) hold_back(wait, queued);
     }
@@ -208,6 +214,24 @@ class WaitFinder {
     std::erase_if(wait.places, [&](const SourcePlace& place) { return is_queued(place.rank); });
     wait.absent = queued;
     wait.is_queued = !queued.empty();
+  }
+
+  [[nodiscard]] std::string late_arrivals(const Group& group, std::int64_t number) const {
+    std::map<Rank, std::int64_t> times;
+    std::int64_t first_ns = kNever;
+    for (const auto& [rank, track] : group.tracks) {
+      const Entry* const entry = track.find(number);
+      if (entry != nullptr && entry->time_ns > 0)
+        first_ns = std::min(first_ns, times[rank] = entry->time_ns);
+    }
+    std::vector<Rank> late;
+    for (const auto& [rank, time_ns] : times) {
+      if (time_ns - first_ns > evidence_.timeout_ns) late.push_back(rank);
+    }
+    if (late.empty()) return "";
+    return describe_ranks(late) +
+           " made it only after the first rank's timeout, by the hosts' clocks, so find what was "
+           "slow there";
   }
 
   [[nodiscard]] std::string remark_on(const Group& group, const Entry* entry,
@@ -230,23 +254,22 @@ class WaitFinder {
 
   void add_transfers(const Group& group) {
     // Each pair's oldest unfinished send, and its oldest unfinished receive.
-    std::map<std::tuple<Rank, Rank, bool>, const Entry*> oldest;
+    std::map<std::tuple<Rank, Rank, bool>, const Transfer*> oldest;
     for (const auto& [rank, track] : group.tracks) {
       for (const Transfer& transfer : track.transfers) {
-        if (group.listed.empty() ? !group.is_default : transfer.peer >= count_of(group.listed)) {
-          doubt(rank, "is in a send or a receive in " + group.title);
-          continue;
+        if (const std::optional<Rank> peer = peer_of(transfer, group)) {
+          oldest.try_emplace({rank, *peer, transfer.entry.call->name == "send"}, &transfer);
+        } else {
+          doubt(rank, "in a send or a receive of " + group.title);
         }
-        const Rank peer = group.listed.empty() ? transfer.peer : group.listed[transfer.peer];
-        oldest.try_emplace({rank, peer, transfer.entry.call->name == "send"}, &transfer.entry);
       }
     }
-    for (const auto& [ends, entry] : oldest) {
+    for (const auto& [ends, transfer] : oldest) {
       const auto [rank, peer, sends] = ends;
-      Wait wait{.call = fmt::format("{} {} rank {} in {}", entry->call->describe(),
+      Wait wait{.call = fmt::format("{} {} rank {} in {}", describe(*transfer),
                                     sends ? "to" : "from", peer, group.title),
                 .waiting = {rank},
-                .places = {place_on(rank, entry->place)}};
+                .places = {place_on(rank, transfer->entry.place)}};
       if (const auto other = oldest.find({peer, rank, !sends}); other == oldest.end()) {
         const auto own = evidence_.ranks.find(peer);
         (own != evidence_.ranks.end() && own->second.most_unlisted[0] ? wait.absent : wait.unknown)
@@ -255,7 +278,7 @@ class WaitFinder {
         wait.remark = fmt::format(
             "rank {} is in {}, so compare their sizes, and suspect the order of streams or "
             "hardware",
-            peer, other->second->call->describe());
+            peer, describe(*other->second));
       }
       add(std::move(wait));
     }
@@ -331,7 +354,7 @@ Cause deadlock_of(const std::string& headline, std::vector<Rank> ranks,
                   std::vector<SourcePlace> places, std::span<const Wait> shown,
                   const std::string& chain, bool is_tie) {
   std::vector<SourcePlace> where = places;
-  for (SourcePlace& place : places) place.text += ", its last call";
+  for (SourcePlace& place : places) place.text += ", in the last call";
   for (const Wait& wait : shown) {
     places.insert(places.end(), wait.places.begin(), wait.places.end());
     where.insert(where.end(), wait.places.begin(), wait.places.end());
@@ -349,12 +372,14 @@ Cause deadlock_of(const std::string& headline, std::vector<Rank> ranks,
 std::optional<Cause> find_idle_ranks(const Evidence& evidence, Waits& waits) {
   const auto by_rank = waits_by_rank(waits.waits);
   std::set<Rank> idle;
+  std::set<Rank> waiting;
   std::set<Rank> others;
   for (const Wait& wait : waits.waits) {
     for (const Rank rank : wait.absent) {
       if (!by_rank.contains(rank) && !waits.doubts.contains(rank) && !wait.is_queued)
         idle.insert(rank);
     }
+    waiting.insert(wait.waiting.begin(), wait.waiting.end());
     others.insert(wait.waiting.begin(), wait.waiting.end());
     others.insert(wait.unknown.begin(), wait.unknown.end());
   }
@@ -381,7 +406,7 @@ std::optional<Cause> find_idle_ranks(const Evidence& evidence, Waits& waits) {
   });
   const bool is_extra =
       has_all && are_independent && direct.size() == 1 && idle.size() > others.size();
-  const bool is_tie = !is_extra && idle.size() >= others.size();
+  const bool is_tie = !is_extra && idle.size() >= waiting.size();
   const std::string headline =
       is_extra ? fmt::format("{} made a call that {} never made, unless all of those stopped early",
                              describe_ranks(first.waiting), describe_ranks(absent))
@@ -472,7 +497,7 @@ std::string describe_waits(const Evidence& evidence, const Waits& waits) {
     const bool is_transfer = own->second.last_group->tracks.at(rank).enqueued == 0 ||
                              last.call == nullptr || last.call->name == "send" ||
                              last.call->name == "recv" || last.call->name == "coalesced";
-    return "in no call since " + (is_transfer ? "its last in " + own->second.last_group->title
+    return "in no call since " + (is_transfer ? "the last in " + own->second.last_group->title
                                               : describe(last, *own->second.last_group));
   };
   std::vector<std::string> lines;

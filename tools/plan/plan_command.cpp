@@ -72,11 +72,6 @@ ExitStatus show_printed_plan(const PlanFile& file, const std::string& path,
   if (const auto size = arguments.number("--ranks-per-host", 1, sim::kMaxWorldSize)) {
     world.local_size = static_cast<std::int32_t>(*size);
   }
-  if (world.size && world.local_size && *world.size % *world.local_size != 0) {
-    throw InputError(
-        fmt::format("{} ranks do not fill hosts of {}", *world.size, *world.local_size),
-        "Give --ranks-per-host a divisor of --world.");
-  }
   const sim::targets::PrintedPlan plan = make_printed_plan(file.rows, path, world);
   if (OutputFile html(arguments, "--html"); html)
     html.write(sim::printed_plan_html(plan, console.program));
@@ -91,6 +86,12 @@ ExitStatus execute_plan(const Arguments& arguments, Console& console) {
   if (worlds && parse_world_sizes(*worlds).size() > 1) {
     throw InputError("plan takes a single world size",
                      "Choose one, or check many with `run --metadata-only`.");
+  }
+  if (const auto per_host = arguments.number("--ranks-per-host", 1, sim::kMaxWorldSize);
+      worlds && per_host &&
+      parse_world_sizes(*worlds).front() % static_cast<std::int32_t>(*per_host) != 0) {
+    throw InputError(fmt::format("{} ranks do not fill hosts of {}", *worlds, *per_host),
+                     "Give --ranks-per-host a divisor of --world.");
   }
   const std::string path = arguments.all("SCENARIO").front();
   const PlanFile file(path, console);

@@ -250,7 +250,10 @@ class PlanAssembly {
   void set_hosts(std::int32_t size) {
     plan_.local_world_size = size;
     // The last host's last ranks may hold nothing.
-    plan_.world_size = (plan_.world_size + size - 1) / size * size;
+    if (plan_.world_size % size == 0) return;
+    plan_.world_size += size - plan_.world_size % size;
+    plan_.assumed.back().message = fmt::format(
+        "{}, to fill the host of the highest rank named; --world says otherwise", plan_.world_size);
   }
 
   /// TorchRec sums the row shards of a table, or of a grid's block, within one whole host.

@@ -133,6 +133,7 @@ std::string Call::describe() const {
   for (std::size_t i = 0; i < std::min(parts.size(), kMostPartsShown); ++i) {
     const CallPart& part = parts[i];
     const std::vector<Piece>& own = part.sent.empty() ? part.expected : part.sent;
+    if (part.dtype.empty() && !part.common) continue;
     text += i == 0 ? " of " : ", ";
     if (part.common || (own.size() == 1 && name != "all_to_all_single")) {
       text += describe_piece(part.dtype, part.common ? *part.common : own.front());

@@ -267,7 +267,8 @@ std::string printed_plan_html(const targets::PrintedPlan& plan, std::string_view
   std::vector<std::string> replay = replay_of(plan);
   replay.insert(replay.end(), {"--world", std::to_string(plan.world_size)});
   Json document = printed_plan_json(plan);
-  document.erase("tables");
+  // The page reads these keys from the drawing, in another form.
+  for (const char* key : {"tables", "loads"}) document.erase(key);
   document["drawing"] = printed_drawing(plan);
   document["drawing"]["replay"] = shell_command(program, replay);
   return html::page_of(std::move(document), {{"command", "plan"}, {"subject", plan.path}}, plain);

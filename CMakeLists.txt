@@ -6,6 +6,7 @@ option(SHARDSIM_INSTALL "Make rules for cmake --install" ${PROJECT_IS_TOP_LEVEL}
 option(SHARDSIM_MPI "Build the MPI backend, if MPI is found" ON)
 option(SHARDSIM_WARNINGS_AS_ERRORS "Fail the build on a compiler warning" OFF)
 option(SHARDSIM_PRECOMPILE_HEADERS "Precompile headers for the product too, as for the tests" OFF)
+set(SHARDSIM_SPLIT_GROUPS "" CACHE STRING "Unity groups whose files are compiled apart, for ci/mutate")
 set(SHARDSIM_SANITIZERS "" CACHE STRING "Value for -fsanitize=, such as address,undefined")
 
 include(cmake/Compiler.cmake)

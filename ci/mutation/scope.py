@@ -5,11 +5,12 @@ CONTRIBUTING.md gives the reason for each rule, and the tests that cover what it
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from pathlib import Path
 
 from .source import Statement, statements_of
 
-_LIBRARY = "src/shardsim"
+LIBRARY = "src/shardsim"
 _PATTERNS = (
     "plan/*.cpp",
     "collision/*.cpp",
@@ -29,6 +30,7 @@ _REFUSING_FUNCTION = re.compile(
 _REFUSING_STATEMENT = re.compile(
     r"\b(throw|SHARDSIM_ASSERT|static_assert|require_\w+|validate\w*)\b"
 )
+_THROWS = re.compile(r"throw\b")
 
 _PREFERRING_FILES = {"estimate"}
 _PREFERRING_FUNCTION = re.compile(
@@ -50,7 +52,7 @@ _UNREACHED_FILES = {"own_kernel"}
 
 def files_in_scope(root: Path) -> list[str]:
     skipped = _REFUSING_FILES | _PREFERRING_FILES | _HINTING_FILES | _UNREACHED_FILES
-    paths = {path for pattern in _PATTERNS for path in (root / _LIBRARY).glob(pattern)}
+    paths = {path for pattern in _PATTERNS for path in (root / LIBRARY).glob(pattern)}
     return sorted(str(path.relative_to(root)) for path in paths if path.stem not in skipped)
 
 
@@ -82,3 +84,31 @@ def statements_in_scope(path: str, text: str) -> Iterator[Statement]:
     for statement, following in zip(statements, [*statements[1:], *statements[-1:]], strict=True):
         if not _is_left_out(path, statement) and not _guards_a_throw(statement, following):
             yield statement
+
+
+def _block_after(statements: list[Statement], index: int) -> list[Statement]:
+    head = statements[index]
+    if not head.code.endswith("{"):
+        return []
+    return list(takewhile(lambda inner: inner.indent > head.indent, statements[index + 1 :]))
+
+
+def refusing_lines(stem: str, text: str) -> set[int]:
+    """The lines that only refuse bad input, or decide whether to."""
+    statements = statements_of(text)
+    lines: set[int] = set()
+    for index, statement in enumerate(statements):
+        block = _block_after(statements, index)
+        outermost = [inner for inner in block if inner.indent == block[0].indent]
+        if outermost and _THROWS.match(outermost[-1].code) and not statement.is_signature:
+            last = statements[index + len(block) + 1]
+        elif (
+            stem in _REFUSING_FILES
+            or _REFUSING_FUNCTION.match(statement.function)
+            or _REFUSING_STATEMENT.search(statement.code)
+        ):
+            last = statement
+        else:
+            continue
+        lines.update(range(statement.lines[0].number, last.lines[-1].number + 1))
+    return lines

@@ -7,8 +7,8 @@
 #include <limits>
 
 #include "shardsim/core/names.h"
+#include "shardsim/core/tuning.h"
 #include "shardsim/embedding/parts.h"
-#include "shardsim/kernels/cuda/lookup/chunks.h"
 #include "shardsim/runtime/simt/emulated_gpu.h"
 #include "tests/gpu/gpu_test.h"
 #include "tests/kernels/lookup_fixture.h"
@@ -18,6 +18,8 @@ namespace shardsim {
 namespace {
 
 using testing::ElementsAre;
+
+constexpr std::int64_t kGpuChunkIds = std::int64_t{1} << Tuning{}.gpu_chunk_bits;
 
 TableConfig gpu_table(std::int64_t row_count, std::int64_t width,
                       OptimizerType optimizer = OptimizerType::Sgd) {

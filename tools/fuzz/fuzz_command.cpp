@@ -6,6 +6,7 @@
 #include <limits>
 #include <ostream>
 
+#include "shardsim/fuzz/shrink/reductions.h"
 #include "shardsim/os/machine_limits.h"
 #include "shardsim/report/html/drawing.h"
 #include "shardsim/report/html/html_report.h"
@@ -115,6 +116,11 @@ sim::fuzz::CampaignOptions campaign_from(const Arguments& arguments) {
   } else {
     constexpr std::int32_t kRanksPerUsualLimit = 16;
     options.case_time_limit *= std::max(1, largest_world_of(options.space) / kRanksPerUsualLimit);
+    // The first case is the model at its full size, and a few others have much of it.
+    constexpr double kIdsPerUsualLimit = 1e6;
+    const double ids = options.space.around ? sim::fuzz::workload_of(*options.space.around).ids : 0;
+    options.case_time_limit *=
+        static_cast<std::int64_t>(std::min(1 + ids / kIdsPerUsualLimit, 1e4));
   }
   options.worker_count = static_cast<std::int32_t>(
       arguments.number("--jobs", 1, kMostJobs).value_or(usual_worker_count(arguments)));

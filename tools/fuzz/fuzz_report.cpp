@@ -28,6 +28,12 @@ std::string describe_size(const fuzz::CaseSize& size) {
                      counted(size.steps, "step"), counted(size.ids, "id"));
 }
 
+/// A remark says that the shrinking was cut short.
+std::vector<std::string> needs_of(const fuzz::Failure& failure) {
+  return failure.shrink_runs > 0 && failure.remark.empty() ? fuzz::needs_of(failure.size)
+                                                           : std::vector<std::string>();
+}
+
 std::string describe_devices(const FuzzReport& report) {
   const std::int64_t emulated = report.result.emulated_count;
   if (report.device != ComputeDevice::Cpu || emulated == 0) return name_of_device(report.device);
@@ -134,7 +140,7 @@ void add_coverage(Page& page, const fuzz::CoverageSummary& coverage) {
   if (missed.size() < coverage.missed_pairs.size()) {
     missed.push_back(fmt::format("and {} more", coverage.missed_pairs.size() - missed.size()));
   }
-  page.heading("Reached", "--json has the counts");
+  page.heading("Reached", "of what the generator can draw, which is not all that the code can do");
   page.table({tally_row("features", coverage.features),
               coverage_row("pairs of features", coverage.reached_pair_count,
                            coverage.possible_pair_count(), missed),
@@ -162,6 +168,9 @@ void add_failure(Page& page, const fuzz::Failure& failure, const SavedFailure& s
     page.paragraph({"shrunk: ", Tone::Quiet},
                    {describe_size(failure.size) + " from " + describe_size(failure.original_size)},
                    4);
+  }
+  if (const std::vector<std::string> needs = needs_of(failure); !needs.empty()) {
+    page.paragraph({"needs ", Tone::Quiet}, {joined(needs, ", and ")}, 4);
   }
   page.line({{"replay: ", Tone::Quiet}, {shell_command(program, saved.replay)}}, 4);
   if (!saved.script_path.empty()) page.line({{"script: ", Tone::Quiet}, {saved.script_path}}, 4);
@@ -223,6 +232,7 @@ Json failure_json(const fuzz::Failure& failure, const SavedFailure& saved) {
           {"tables", failure.size.tables},
           {"steps", failure.size.steps},
           {"ids", failure.size.ids},
+          {"needs", needs_of(failure)},
           {"shrink_runs", failure.shrink_runs},
           {"remark", text_or_null(failure.remark)}};
 }

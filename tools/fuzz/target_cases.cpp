@@ -122,10 +122,11 @@ Scenario generate_supported(const TargetSpace& target, const CaseSpace& space, R
 }
 
 /// A model is the user's, so only what was varied around it is taken back.
-Scenario vary_supported(const CaseSpace& space, Random random, int draw) {
+Scenario vary_supported(const CaseSpace& space, Random random, std::int64_t number) {
   CaseSpace varied = space;
   varied.seed = random.at(3).bits();
-  Scenario scenario = case_at(varied, draw).scenario;
+  Scenario scenario = case_at(varied, number).scenario;
+  scenario.tuning = {};
   scenario.pipeline = PipelineType::None;
   scenario.start_batch = 0;
   return scenario;
@@ -138,7 +139,7 @@ Scenario draw_case(const TargetSpace& target, const CaseSpace& space, std::int64
   Scenario scenario;
   for (int draw = 0; draw < kMostDraws; ++draw) {
     try {
-      Scenario drawn = space.around ? vary_supported(space, random, draw)
+      Scenario drawn = space.around ? vary_supported(space, random, number * kMostDraws + draw)
                                     : generate_supported(target, space, random, draw);
       obstacle = obstacle_to(target, drawn).value_or("");
       scenario = std::move(drawn);

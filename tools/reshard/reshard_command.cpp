@@ -17,6 +17,7 @@
 #include "shardsim/os/atomic_file.h"
 #include "shardsim/os/interruption.h"
 #include "shardsim/os/json_values.h"
+#include "shardsim/os/temporary_folder.h"
 #include "shardsim/plan/planner.h"
 #include "shardsim/scenario/format/format.h"
 #include "shardsim/verify/targets/process.h"
@@ -38,28 +39,15 @@ namespace fs = std::filesystem;
 constexpr std::string_view kTorchIndex = ".metadata";
 constexpr std::string_view kScratchPrefix = ".shardsim-reshard-";
 
-/// A folder that goes when this object does. Signals wait for that.
+/// Signals wait until it is gone.
 class ScratchFolder {
  public:
-  explicit ScratchFolder(const fs::path& parent) : path_(parent / kScratchPrefix) {
-    path_ += "XXXXXX";
-    if (::mkdtemp(path_.data()) != nullptr) return;
-    throw EnvironmentError(
-        fmt::format("cannot make a scratch folder in {:?}: {}\n  Check its space and permissions.",
-                    parent.string(), std::strerror(errno)));
-  }
-  ScratchFolder(const ScratchFolder&) = delete;
-  ScratchFolder& operator=(const ScratchFolder&) = delete;
-  ~ScratchFolder() {
-    std::error_code ignored;
-    fs::remove_all(path_, ignored);
-  }
-
-  [[nodiscard]] fs::path path() const { return path_; }
+  explicit ScratchFolder(const fs::path& parent) : folder_(parent, kScratchPrefix) {}
+  [[nodiscard]] fs::path path() const { return folder_.path(); }
 
  private:
   SignalHold hold_;
-  std::string path_;
+  TemporaryFolder folder_;
 };
 
 /// Locks both folders. The destination must be new or empty, and a new one that stays empty goes.

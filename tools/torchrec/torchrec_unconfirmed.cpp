@@ -22,7 +22,8 @@ constexpr std::string_view kConfirmedNeeds =
 
 /// Sections that are unconfirmed as a whole, or that say nothing about TorchRec's embeddings.
 constexpr std::string_view kWholeSections =
-    " assumed batches checkpoint dropped faults model pools replication topology ";
+    " assumed batches checkpoint collection dropped faults model pools replication topology "
+    "tuning ";
 
 /// The keys that are confirmed, that a need or a rule looks at, or that only shardsim has a use
 /// for. A table takes the keys of [data] too.

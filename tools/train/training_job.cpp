@@ -89,7 +89,7 @@ void warn_of_unused_keys(TrainingJob& job) {
     if (!job.scenario.locations.contains(key)) continue;
     job.warnings.push_back(fmt::format("{} is not used: an epoch is the whole file", key));
   }
-  for (const char* key : {"faults", "checkpoint", "pools"}) {
+  for (const char* key : {"faults", "checkpoint", "pools", "collection", "tuning"}) {
     const auto given = job.scenario.locations.lower_bound(key);
     if (given == job.scenario.locations.end() || !given->first.starts_with(key)) continue;
     job.warnings.push_back(fmt::format("{} is not used: it is for `shardsim run`", key));

@@ -9,27 +9,12 @@
 #include "shardsim/comm/communicator.h"
 #include "shardsim/device/gpu.h"
 #include "shardsim/kernels/gpu_sum.h"
+#include "shardsim/runtime/pairwise_transfers.h"
 
 namespace shardsim::sim::runtime {
 namespace {
 
 using Members = std::span<const Contribution* const>;
-
-void copy_on(GpuQueue* gpu, std::byte* to, const std::byte* from, std::size_t size_bytes) {
-  if (gpu == nullptr) {
-    copy_payload(to, from, size_bytes);
-  } else if (to != from) {
-    gpu->copy(to, from, size_bytes);
-  }
-}
-
-void add_on(GpuQueue* gpu, ElementType type, std::byte* sums, const std::byte* terms,
-            std::size_t size_bytes) {
-  if (gpu == nullptr) return add_elements(type, sums, terms, size_bytes);
-  // Only the emulator's queues have no CUDA stream.
-  const GpuAdder add = gpu->native() == nullptr ? on_emulator::adder() : cuda_adder();
-  add(*gpu, type, sums, terms, size_bytes);
-}
 
 // Calls `visit(sender, sent, receiver, expected)` for each pair of which either side has segments
 // for the other. Senders go in order, so each receiver's segments are walked once.
@@ -68,12 +53,15 @@ void for_each_pair(Members members, Visit visit) {
   for (Rank receiver = 0; receiver < size; ++receiver) visit_silent_senders(receiver, size);
 }
 
-void exchange_segments(std::string_view group, Members members, GpuQueue* gpu) {
+void require_counts_to_match(std::string_view group, Members members) {
   for_each_pair(members, [&](const Contribution& sender, const PeerShare& sent,
                              const Contribution& receiver, const PeerShare& expected) {
     require_same_counts(group, sender.summary, sent.segments, receiver.summary, expected.segments,
                         receiver.collective.table_names.get());
   });
+}
+
+void exchange_segments(Members members, GpuQueue* gpu) {
   for_each_pair(members, [gpu](const Contribution& sender, const PeerShare& sent,
                                const Contribution& receiver, const PeerShare& expected) {
     copy_on(gpu, receiver.receive + expected.offset_bytes, sender.send + sent.offset_bytes,
@@ -173,13 +161,22 @@ class SimulatedCommunicator final : public Communicator {
 /// Checks the members against each other, then moves the payload, in time linear in segments and
 /// bytes. Given a GPU, that does the copies and the sums. Throws
 /// CollectiveMismatchError.
-void complete_collective(std::string_view group, Members members, GpuQueue* gpu) {
+void complete_collective(std::string_view group, Members members, GpuQueue* gpu, bool is_pairwise) {
   require_agreement(group, members);
   const Collective& first = members[0]->collective;
+  if (is_segmented(first.kind)) require_counts_to_match(group, members);
+  if (is_pairwise) {
+    std::vector<Payload> payloads;
+    for (const Contribution* own : members) {
+      payloads.push_back({own->collective, own->send, own->receive,
+                          static_cast<Rank>(payloads.size()), static_cast<Rank>(members.size())});
+    }
+    return move_pairwise(payloads, gpu);
+  }
   switch (first.kind) {
     case CollectiveKind::AllToAll:
     case CollectiveKind::AllGather:
-      exchange_segments(group, members, gpu);
+      exchange_segments(members, gpu);
       break;
     case CollectiveKind::AllReduce:
       reduce_in_rank_order(members, gpu);
@@ -235,7 +232,11 @@ void Group::arrive(Rank member, const Contribution& contribution, StreamQueue& q
 }
 
 void Group::step() {
-  complete_collective(name_, arrivals_, queues_.front()->gpu());
+  // The real transports' way costs the square of the members, so only some schedules take it.
+  constexpr std::size_t kMostPairwiseMembers = 16;
+  const bool is_pairwise =
+      run_.options.schedule_seed % 5 == 4 && arrivals_.size() <= kMostPairwiseMembers;
+  complete_collective(name_, arrivals_, queues_.front()->gpu(), is_pairwise);
   std::int64_t end_ns = 0;
   for (std::size_t member = 0; member < arrivals_.size(); ++member) {
     const Collective& collective = arrivals_[member]->collective;

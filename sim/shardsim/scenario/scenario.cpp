@@ -65,6 +65,19 @@ World world_of(const Scenario& scenario) {
           scenario.local_world_size == 0 ? scenario.world_size : scenario.local_world_size};
 }
 
+std::string why_no_collection(const Scenario& scenario) {
+  const std::vector<TableConfig>& tables = scenario.embeddings.tables;
+  if (tables.empty()) return "there is no table";
+  if (scenario.checkpoint) return "[checkpoint] changes the plan on the way";
+  if (scenario.faults.dead_rank >= 0) return "a rank is to die";
+  if (scenario.pipeline == PipelineType::SemiSync) return "semi_sync reads stale rows";
+  const bool has_clock = std::ranges::any_of(tables, [](const TableConfig& table) {
+    return table.managed_collision && table.managed_collision->kind == CollisionKind::Mpzch;
+  });
+  return has_clock && !scenario.eval_steps.empty() ? "its MPZCH clock does not count evaluations"
+                                                   : "";
+}
+
 std::int64_t step_count_of(const Scenario& scenario) {
   if (scenario.batches.empty()) return scenario.steps;
   return std::ranges::max_element(scenario.batches, {}, &LiteralBatch::step)->step + 1;

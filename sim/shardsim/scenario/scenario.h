@@ -10,6 +10,7 @@
 #include "shardsim/core/error.h"
 #include "shardsim/core/index.h"
 #include "shardsim/core/names.h"
+#include "shardsim/core/tuning.h"
 #include "shardsim/readers/sample_reader.h"
 #include "shardsim/runtime/memory_file_system.h"
 #include "shardsim/train/dlrm_config.h"
@@ -104,6 +105,11 @@ struct CheckpointConfig {
   std::int64_t fault_operation = 0;
 };
 
+/// The batches also go through the public EmbeddingCollection.
+struct CollectionRunConfig {
+  std::vector<std::string> frozen_tables;
+};
+
 /// A workload and the world that it runs on.
 struct Scenario {
   std::string path;  ///< As the user gave it; empty if it was built in code.
@@ -127,6 +133,8 @@ struct Scenario {
   std::optional<DlrmConfig> model;
   Faults faults;
   std::optional<CheckpointConfig> checkpoint;
+  std::optional<CollectionRunConfig> collection;
+  Tuning tuning;
   /// By table name, the TorchRec module that holds the table. Tables without one share a collection
   /// with all others of their kind.
   std::map<std::string, std::string> collections;
@@ -141,6 +149,9 @@ struct Scenario {
 };
 
 [[nodiscard]] World world_of(const Scenario& scenario);
+
+/// Why EmbeddingCollection would not give the scenario's outputs. Empty if it must.
+[[nodiscard]] std::string why_no_collection(const Scenario& scenario);
 
 /// `steps`, or with literal batches as many as reach the last of them.
 [[nodiscard]] std::int64_t step_count_of(const Scenario& scenario);

@@ -16,6 +16,7 @@
 #include "shardsim/plan/planner.h"
 #include "shardsim/runtime/memory_file_system.h"
 #include "shardsim/scenario/batches/data_file.h"
+#include "shardsim/verify/collection_parity.h"
 #include "shardsim/verify/ranks.h"
 #include "shardsim/verify/unchecked.h"
 
@@ -448,7 +449,12 @@ RunResult run_scenario(const Scenario& scenario, const RunOptions& options) {
   std::atomic<bool> has_run_fault = false;
   RunOptions watched = options;
   watched.note_fault_run = [&] { has_run_fault = true; };
+  const ScopedTuning tuned(scenario.tuning);
+  Record own_record;
+  if (scenario.collection && watched.record == nullptr) watched.record = &own_record;
   RunResult result = run_launches(scenario, watched);
+  if (scenario.collection)
+    check_collection_parity(scenario, options, *watched.record, result.verdict);
   Backend& backend = backend_of(options.job);
   result.has_run_fault = has_run_fault;
   if (!options.inject.empty() && !backend.has_failed()) {

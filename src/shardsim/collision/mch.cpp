@@ -17,6 +17,7 @@
 #include "shardsim/collision/collision_index.h"
 #include "shardsim/collision/mch_history.h"
 #include "shardsim/collision/mch_ranking.h"
+#include "shardsim/core/tuning.h"
 #include "shardsim/plan/arithmetic.h"
 
 namespace shardsim::collision {
@@ -27,6 +28,8 @@ constexpr std::int64_t kMaxTally = std::int64_t{1} << 61;
 
 /// In place of a row, this less k notes that the id is the history's k-th candidate.
 constexpr std::int64_t kFirstUndecided = kNoRow - 1;
+
+std::int64_t matched_ids_at_once() { return std::min(Matches::kMostIds, tuning().mch_matched_ids); }
 
 std::int64_t resident_capacity(const Shard& shard) {
   return std::max<std::int64_t>(shard.zch_slots.size() - 1, 0);
@@ -148,8 +151,8 @@ class Mch final : public Remapper {
 
   void look_up(std::span<const std::int64_t> ids, std::span<std::int64_t> rows) const {
     Matches matches;
-    for (std::int64_t first = 0; first < count_of(ids); first += Matches::kMostIds) {
-      residents_.match(ids.subspan(first, std::min(Matches::kMostIds, count_of(ids) - first)),
+    for (std::int64_t first = 0; first < count_of(ids); first += matched_ids_at_once()) {
+      residents_.match(ids.subspan(first, std::min(matched_ids_at_once(), count_of(ids) - first)),
                        matches);
       for (const std::int32_t i : std::span(matches.hits).first(matches.hit_count)) {
         rows[first + i] = mirror(matches.positions[i]);
@@ -196,8 +199,8 @@ class Mch final : public Remapper {
       if (!access_.allows(step, run)) continue;
       const std::int64_t count = std::min(room, count_of(run.ids));
       SHARDSIM_ASSERT(run.repeats.empty() || config_.history == CollisionHistory::All);
-      for (std::int64_t first = 0; first < count; first += Matches::kMostIds) {
-        tally(run, {first, std::min(first + Matches::kMostIds, count)}, round_due);
+      for (std::int64_t first = 0; first < count; first += matched_ids_at_once()) {
+        tally(run, {first, std::min(first + matched_ids_at_once(), count)}, round_due);
       }
       occurrence_count_ +=
           run.repeats.empty() ? count : std::reduce(run.repeats.begin(), run.repeats.end());

@@ -7,15 +7,10 @@
 #include <limits>
 #include <numeric>
 
+#include "shardsim/core/tuning.h"
+
 namespace shardsim::collision {
 namespace {
-
-constexpr std::int64_t kMaxCachedAge = 1 << 16;
-
-constexpr std::int64_t kSampleSize = 256;
-/// Fewer residents are read sooner than a watch is kept.
-constexpr std::int64_t kFewestToWatch = 16 * kSampleSize;
-constexpr std::int64_t kLongestWatch = 4096;
 
 /// Of residents. One comparison decides both score and id, because a branch on ties would be
 /// unpredictable.
@@ -70,9 +65,9 @@ void insertion_sort(std::span<Contender> items) {
 /// all but their ids, where a comparison sort would mispredict half of its branches.
 template <int Key>
 void ContenderSorter::radix_sort(std::span<Contender> items, std::size_t needed) {
-  constexpr std::size_t kFewItems = 16;
+  const auto few_items = static_cast<std::size_t>(tuning().mch_insertion_sort_ids);
   constexpr int kMostDigitBits = 14;
-  if (items.size() <= kFewItems) return insertion_sort(items);
+  if (items.size() <= few_items) return insertion_sort(items);
 
   std::int64_t least = sort_key<Key>(items.front());
   std::int64_t most = least;
@@ -105,7 +100,7 @@ void ContenderSorter::radix_sort(std::span<Contender> items, std::size_t needed)
   std::size_t begin = 0;
   for (std::size_t at = first; at < first + digit_count && begin < needed; ++at) {
     const std::size_t end = cursors_[at];
-    if (end - begin > kFewItems) {
+    if (end - begin > few_items) {
       insertion_sort(items.subspan(unsorted, begin - unsorted));
       radix_sort<Key>(items.subspan(begin, end - begin), needed - begin);
       unsorted = end;
@@ -128,7 +123,7 @@ float Scorer::uncached_decay(std::int64_t age) {
     const auto base = static_cast<double>(steps);
     return static_cast<float>(exponent_ == 1 ? base : std::pow(base, double{exponent_}));
   };
-  if (age >= kMaxCachedAge) return decay_at(age);
+  if (age >= tuning().mch_cached_ages) return decay_at(age);
   while (count_of(decays_) <= age) decays_.push_back(decay_at(count_of(decays_)));
   return decays_[age];
 }
@@ -197,10 +192,11 @@ bool Ranking::list_from_watch() {
 
 /// Returns the first place in the sample that is likely to be a high enough cutoff.
 std::int64_t Ranking::draw_sample(bool of_watched) {
+  const std::int64_t sample_size = tuning().mch_sample_size;
   const std::int64_t stride =
-      (of_watched ? count_of(watch_.positions) : count_of(residents_)) / kSampleSize;
+      (of_watched ? count_of(watch_.positions) : count_of(residents_)) / sample_size;
   sample_.clear();
-  for (std::int64_t i = 0; stride > 1 && i < kSampleSize; ++i) {
+  for (std::int64_t i = 0; stride > 1 && i < sample_size; ++i) {
     sample_.push_back(contender_at(of_watched ? watch_.positions[i * stride] : i * stride, now_));
   }
   sorter_.sort(sample_);
@@ -222,7 +218,10 @@ std::int64_t Ranking::draw_sample(bool of_watched) {
 
 /// Reads all the residents once for several rounds, if so few are evicted that this pays.
 bool Ranking::start_watch(std::int64_t first_cutoff) {
-  if (free_count_ > 0 || count_of(residents_) < kFewestToWatch || first_cutoff > kSampleSize / 8) {
+  const std::int64_t sample_size = tuning().mch_sample_size;
+  // Few residents are read sooner than a watch is kept.
+  if (free_count_ > 0 || count_of(residents_) < 16 * sample_size ||
+      first_cutoff > sample_size / 8) {
     return false;
   }
   // Watching w of n residents costs w each round, and n again once w / evictions rounds have used
@@ -230,13 +229,14 @@ bool Ranking::start_watch(std::int64_t first_cutoff) {
   const double evicted_share = static_cast<double>(challenger_count(sample_[first_cutoff])) /
                                static_cast<double>(residents_.size());
   const std::int64_t watched_count =
-      first_cutoff + 2 + std::lround(kSampleSize * std::sqrt(std::min(evicted_share, 0.25)));
+      first_cutoff + 2 +
+      std::lround(static_cast<double>(sample_size) * std::sqrt(std::min(evicted_share, 0.25)));
   // Where scores age, later rounds' losers sink below today's cutoff. Otherwise the cutoff rises.
   watch_.bound = sample_[scorer_.ages() ? first_cutoff + 2 : watched_count];
   const auto is_watched = [&](std::int64_t position, std::int64_t until) {
     return is_worse(contender_at(position, until), watch_.bound);
   };
-  for (std::int64_t steps = interval_; steps <= kLongestWatch;
+  for (std::int64_t steps = interval_; steps <= tuning().mch_longest_watch;
        steps += std::max(interval_, steps / 4)) {
     const std::int64_t count = std::ranges::count_if(
         sample_, [&](const Contender& each) { return is_watched(each.position, now_ + steps); });

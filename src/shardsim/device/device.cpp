@@ -7,6 +7,7 @@
 #include <utility>
 
 #include "shardsim/core/error.h"
+#include "shardsim/core/tuning.h"
 #include "shardsim/device/gpu.h"
 #include "shardsim/device/host_work.h"
 #include "shardsim/device/tensor.h"
@@ -59,8 +60,8 @@ std::function<void(GpuQueue&)> launch_of_copy(void* to, const void* from, std::s
 std::shared_ptr<const std::byte[]> download_from(GpuQueue& queue, const void* from,
                                                  std::size_t size_bytes,
                                                  const std::function<void*()>& room) {
-  constexpr std::size_t kMostPinnedBytes = std::size_t{16} << 20U;
-  if (size_bytes <= kMostPinnedBytes) return queue.start_download(from, size_bytes);
+  if (std::cmp_less_equal(size_bytes, tuning().gpu_pinned_bytes))
+    return queue.start_download(from, size_bytes);
   queue.download(room(), from, size_bytes);
   return nullptr;
 }

@@ -4,13 +4,15 @@
 #include <bit>
 #include <utility>
 
+#include "shardsim/core/tuning.h"
+
 namespace shardsim {
 
 void RowSet::add(std::span<const std::int64_t> rows) {
   rows_.insert(rows_.end(), rows.begin(), rows.end());
   // Repeats would otherwise pile up between two syncs that are far apart.
-  constexpr std::size_t kSlack = 1U << 16U;
-  if (rows_.size() > 2 * distinct_count_ + kSlack) compact();
+  if (rows_.size() > 2 * distinct_count_ + static_cast<std::size_t>(tuning().repeated_rows))
+    compact();
 }
 
 std::vector<std::int64_t> RowSet::take() {

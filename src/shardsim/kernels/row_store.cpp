@@ -11,6 +11,7 @@
 
 #include "shardsim/core/half.h"
 #include "shardsim/core/hash.h"
+#include "shardsim/core/tuning.h"
 
 namespace shardsim {
 namespace {
@@ -138,10 +139,9 @@ void RowStore::reset_on_gpu(PlacedRows rows) {
 template <typename Values>
 void RowStore::move_on_gpu(Values& values) const {
   constexpr bool kWrites = std::is_const_v<Values>;
-  // A whole table may be asked for, and the GPU need not have room for it twice.
-  constexpr std::int64_t kMostFloats = std::int64_t{4} << 20;
   const std::int64_t row_floats = width() + momentum1_width() + exp_avg_sq_width();
-  const std::int64_t part_rows = kMostFloats / std::max<std::int64_t>(row_floats, 1) + 1;
+  const std::int64_t part_rows =
+      tuning().gpu_part_floats / std::max<std::int64_t>(row_floats, 1) + 1;
   const std::int64_t count = count_of(values.rows);
   for (std::int64_t first = 0; first < count; first += part_rows) {
     const Range part{first, std::min(first + part_rows, count)};

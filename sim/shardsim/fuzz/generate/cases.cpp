@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "shardsim/fuzz/generate/generator.h"
+#include "shardsim/fuzz/generate/large_paths.h"
 #include "shardsim/scenario/batches/batch_loader.h"
 
 namespace shardsim::sim::fuzz {
@@ -13,8 +14,14 @@ constexpr std::int64_t kCasesPerRerun = 16;
 /// Few enough that `run --schedules` can reach any of them.
 constexpr std::int64_t kScheduleSeedCount = 1000;
 constexpr std::int64_t kCasesPerDeath = 20;
-constexpr std::int64_t kSmallCasesPerEmulation = 25;
+constexpr std::int64_t kSmallCasesPerEmulation = 8;
+constexpr std::int64_t kCasesPerStretch = 12;
+constexpr std::int64_t kCasesPerCollection = 16;
+/// Of the variations of a model, one in this many has its batch size, and one its steps.
+constexpr std::int64_t kVariationsPerOwnSize = 8;
 constexpr std::int32_t kMostEmulatedRanks = 4;
+constexpr std::int64_t kMostEmulatedSteps = 40;
+constexpr std::int64_t kMostEmulatedWork = std::int64_t{1} << 16U;
 constexpr int kMostVariationsTried = 32;
 constexpr std::int32_t kLargestDrawnWorld = 16;
 constexpr std::int64_t kLargestVariedBatch = 9;
@@ -50,16 +57,19 @@ std::int64_t most_varied_steps(const Scenario& scenario) {
 void vary_batches(Choices& choices, Scenario& scenario) {
   if (!scenario.batches.empty() && choices.one_in(4)) return;
   scenario.batches.clear();
-  scenario.steps = choices.between(1, most_varied_steps(scenario));
-  scenario.batch_sizes = {choices.between(1, 8)};
-  for (auto more = choices.between(0, 2); more > 0; --more) {
-    scenario.batch_sizes.push_back(choices.one_of<std::int64_t>({0, 1, 3, kLargestVariedBatch}));
+  const std::int64_t kept = choices.between(1, kVariationsPerOwnSize);
+  if (kept != 1) scenario.steps = choices.between(1, most_varied_steps(scenario));
+  if (kept != 2) {
+    scenario.batch_sizes = {choices.between(1, 8)};
+    for (auto more = choices.between(0, 2); more > 0; --more) {
+      scenario.batch_sizes.push_back(choices.one_of<std::int64_t>({0, 1, 3, kLargestVariedBatch}));
+    }
   }
   for (SyntheticBags& bags : scenario.data.tables) {
     if (choices.one_in(2)) bags.distribution = choices.up_to(IdDistribution::HotSet);
   }
   scenario.data.shuffle_keys = choices.one_in(4);
-  if (!reads_file(scenario) && choices.one_in(4) && passes_preflight(scenario)) {
+  if (kept > 2 && !reads_file(scenario) && choices.one_in(4) && passes_preflight(scenario)) {
     generate_literal_batches(choices, scenario);
   }
 }
@@ -98,10 +108,38 @@ Scenario generate(Choices& choices, const CaseSpace& space) {
   return scenario;
 }
 
+Scenario stretch(Choices& choices, const CaseSpace& space) {
+  Stretch stretch = choose_stretch(choices);
+  while (stretch.dimension == Dimension::Ranks && !space.world_sizes.empty())
+    stretch = choose_stretch(choices);
+  const std::int32_t world_size =
+      space.world_sizes.empty() ? choices.one_of({1, 2, 2, 3}) : choose_world(choices, space);
+  return generate_stretched(choices, world_size, stretch);
+}
+
+void add_collection(Choices& choices, Scenario& scenario) {
+  if (!why_no_collection(scenario).empty()) return;
+  scenario.collection.emplace();
+  for (const TableConfig& table : scenario.embeddings.tables) {
+    if (choices.one_in(3)) scenario.collection->frozen_tables.push_back(table.name);
+  }
+}
+
+Scenario model_itself(const CaseSpace& space, const Scenario& model) {
+  const std::vector<std::int32_t>& sizes = space.world_sizes;
+  return sizes.empty() || std::ranges::count(sizes, model.world_size) > 0
+             ? model
+             : with_world(model, sizes.front());
+}
+
 // The draw is apart from the case's own, so the case is the same on any device.
-ComputeDevice choose_device(const CaseSpace& space, std::int64_t number, const Scenario& scenario) {
+ComputeDevice choose_device(const CaseSpace& space, std::int64_t number, const Scenario& scenario,
+                            bool is_stretched) {
   if (space.device) return *space.device;
-  const bool is_small = !space.around && scenario.world_size <= kMostEmulatedRanks;
+  const bool is_small =
+      !space.around && scenario.world_size <= kMostEmulatedRanks &&
+      (!is_stretched || (scenario.steps <= kMostEmulatedSteps &&
+                         (!scenario.batches.empty() || work_of(scenario) <= kMostEmulatedWork)));
   const bool is_drawn = Random(space.seed).at(number).at(-1).below(kSmallCasesPerEmulation) == 0;
   return is_small && is_drawn ? ComputeDevice::CudaEmu : ComputeDevice::Cpu;
 }
@@ -112,8 +150,11 @@ std::optional<DataSummary> read_data_of(const CaseSpace& space) {
   Scenario widest = with_world(space.around.value(), space.world_sizes.empty()
                                                          ? kLargestDrawnWorld
                                                          : std::ranges::max(space.world_sizes));
-  widest.steps = reads_file(widest) ? most_varied_steps(widest) : 0;
-  widest.batch_sizes = {kLargestVariedBatch};
+  const std::int64_t own_batch =
+      widest.batch_sizes.empty() ? 0 : std::ranges::max(widest.batch_sizes);
+  const std::int64_t steps = std::max(widest.steps, most_varied_steps(widest));
+  widest.steps = reads_file(widest) ? steps : 0;
+  widest.batch_sizes = {std::max(own_batch, kLargestVariedBatch)};
   // No gradient is drawn for an evaluation.
   widest.pipeline = PipelineType::Eval;
   const std::unique_ptr<BatchLoader> loader = make_batch_loader(widest);
@@ -125,11 +166,28 @@ std::optional<DataSummary> read_data_of(const CaseSpace& space) {
 Case case_at(const CaseSpace& space, std::int64_t number) {
   if (space.draw) return {.scenario = space.draw(number)};
   SeededChoices choices(Random(space.seed).at(number));
+  if (space.around && number == 0) {
+    return {.scenario = model_itself(space, *space.around),
+            .device = space.device.value_or(ComputeDevice::Cpu)};
+  }
+  SeededChoices extras(Random(space.seed).at(number).at(-2));
+  const bool is_stretched = !space.around && extras.one_in(kCasesPerStretch);
   Case drawn{
-      .scenario = space.around ? vary(choices, space) : generate(choices, space),
+      .scenario = space.around   ? vary(choices, space)
+                  : is_stretched ? stretch(choices, space)
+                                 : generate(choices, space),
       .schedule_seed = static_cast<std::uint64_t>(choices.between(0, kScheduleSeedCount - 1)),
-      .is_rerun = number % kCasesPerRerun == 0};
-  drawn.device = choose_device(space, number, drawn.scenario);
+      // A stretched case costs as much as several others already.
+      .is_rerun = number % kCasesPerRerun == 0 && !is_stretched};
+  if (extras.one_in(2)) drawn.scenario.tuning = choose_tuning(extras);
+  for (TableConfig& table :
+       space.around ? std::span<TableConfig>() : drawn.scenario.embeddings.tables) {
+    if (drawn.scenario.pipeline != PipelineType::Prefetch || !extras.one_in(2)) continue;
+    table.cache_load_factor = extras.one_of({0x1p-40, 0.02, 0.5, 1.0});
+  }
+  if (!space.around && !is_stretched && extras.one_in(kCasesPerCollection))
+    add_collection(extras, drawn.scenario);
+  drawn.device = choose_device(space, number, drawn.scenario, is_stretched);
   return drawn;
 }
 

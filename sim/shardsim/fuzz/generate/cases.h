@@ -21,8 +21,9 @@ struct Case {
 /// The cases of a campaign.
 struct CaseSpace {
   std::uint64_t seed = 1;
-  std::vector<std::int32_t> world_sizes;  ///< Empty: up to 16, mostly small.
-  /// A model to keep. It must pass preflight on each of `world_sizes`.
+  std::vector<std::int32_t> world_sizes;  ///< Empty: mostly small.
+  /// A model to keep, which is itself the first case. It must pass preflight on each of
+  /// `world_sizes`.
   std::optional<Scenario> around;
   /// If given, it makes each case's scenario from the case's number, in place of all of the above.
   std::function<Scenario(std::int64_t)> draw;

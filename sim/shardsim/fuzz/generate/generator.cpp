@@ -56,7 +56,8 @@ void choose_cluster(Choices& choices, const Features& features, Scenario& scenar
   }
 }
 
-void choose_steps(Choices& choices, const Features& features, Scenario& scenario) {
+void choose_steps(Choices& choices, const Features& features, const Stretch& stretch,
+                  Scenario& scenario) {
   const bool evicts = features.contains(Feature::Mch) || features.contains(Feature::Mpzch);
   scenario.steps = choices.between(evicts ? 2 : 1, evicts ? 8 : 5);
   scenario.batch_sizes = {choices.between(1, 6)};
@@ -67,6 +68,18 @@ void choose_steps(Choices& choices, const Features& features, Scenario& scenario
       scenario.batch_sizes = {choices.one_of<std::int64_t>({17, 32, 33, 65, 130})};
       scenario.steps = std::min<std::int64_t>(scenario.steps, 3);
     }
+  }
+  const bool is_costly =
+      stretch.dimension != Dimension::None && stretch.dimension < Dimension::Rows;
+  if (is_costly) {
+    scenario.steps = stretch.of(Dimension::Steps, 2);
+    scenario.batch_sizes = {
+        stretch.of(Dimension::Batch, std::min<std::int64_t>(scenario.batch_sizes[0], 2))};
+  }
+  // Enough ids to fill the slots of a table of some hundred rows, and then to evict a few.
+  if (evicts && stretch.dimension == Dimension::Rows && stretch.size < 2000) {
+    scenario.steps = choices.between(8, 24);
+    scenario.batch_sizes = {stretch.size / 4};
   }
   if (features.contains(Feature::UnevenBatches)) {
     for (auto more = choices.between(1, 3); more > 0; --more) {
@@ -216,18 +229,23 @@ Features choose_features(Choices& choices) {
   return features;
 }
 
-Scenario generate_scenario(Choices& choices, std::int32_t world_size, const Features& features) {
+Scenario generate_scenario(Choices& choices, std::int32_t world_size, const Features& features,
+                           const Stretch& stretch) {
   Scenario scenario{.world_size = world_size};
   scenario.seed = choices.between(1, 1'000'000);
   scenario.arithmetic = choices.one_in(3) ? Arithmetic::Float : Arithmetic::Exact;
   choose_cluster(choices, features, scenario);
-  choose_steps(choices, features, scenario);
+  choose_steps(choices, features, stretch, scenario);
 
-  add_generated_table(choices, features, scenario);
+  add_generated_table(choices, features, scenario, stretch);
   if (features.contains(Feature::AlikeTables)) add_alike_table(choices, scenario);
   const bool has_many = features.contains(Feature::LargeSizes) && choices.one_in(4);
-  for (auto more = has_many ? choices.between(4, 10) : choices.one_of({0, 0, 0, 1, 1, 2, 3});
-       more > 0; --more) {
+  std::int64_t more = has_many ? choices.between(4, 10) : choices.one_of({0, 0, 0, 1, 1, 2, 3});
+  if (stretch.dimension != Dimension::None)
+    more = std::min<std::int64_t>(more, stretch.size > 100 ? 0 : 1);
+  if (stretch.dimension == Dimension::Tables)
+    more = stretch.size - count_of(scenario.embeddings.tables);
+  for (; more > 0; --more) {
     if (features.contains(Feature::AlikeTables) && choices.one_in(2)) {
       add_alike_table(choices, scenario);
       continue;

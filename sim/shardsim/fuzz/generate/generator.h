@@ -87,6 +87,29 @@ enum class Feature : std::uint8_t {
 
 using Features = std::set<Feature>;
 
+/// `IdShift`: ids differ only from that bit up.
+enum class Dimension : std::uint8_t {
+  None,
+  Ranks,
+  Tables,
+  Steps,
+  Batch,
+  Bag,
+  Width,
+  Rows,
+  IdShift
+};
+
+/// One size that is far beyond the usual.
+struct Stretch {
+  Dimension dimension = Dimension::None;
+  std::int64_t size = 0;
+
+  [[nodiscard]] std::int64_t of(Dimension asked, std::int64_t usual) const {
+    return dimension == asked ? size : usual;
+  }
+};
+
 /// A few, a quarter or half of the features. Leaving the rest out altogether gives each of the
 /// chosen ones far denser traffic than it would get if every case drew on all.
 [[nodiscard]] Features choose_features(Choices& choices);
@@ -95,11 +118,12 @@ using Features = std::set<Feature>;
 /// more or less than a multiple, empty ranks, hot ids. Its first table uses all of `features` that
 /// go together, and the others some.
 [[nodiscard]] Scenario generate_scenario(Choices& choices, std::int32_t world_size,
-                                         const Features& features);
+                                         const Features& features, const Stretch& stretch = {});
 
 /// Appends a table that uses `features`, and how its bags are drawn, to a scenario whose world and
 /// replication are settled.
-void add_generated_table(Choices& choices, const Features& features, Scenario& scenario);
+void add_generated_table(Choices& choices, const Features& features, Scenario& scenario,
+                         const Stretch& stretch = {});
 
 /// Appends a copy of one of the scenario's tables, with features of its own. Most tables of a real
 /// model are alike, and those are the ones that a library groups and can then confuse.

@@ -52,15 +52,22 @@ std::string choose_table_name(Choices& choices, const std::vector<TableConfig>& 
   const std::string position = std::to_string(earlier.size());
   if (earlier.empty() || !choices.one_in(3)) return choices.one_of({"t", "t", "a", "z"}) + position;
   const std::string& stem = earlier[choices.between(0, count_of(earlier) - 1)].name;
-  return stem + choices.one_of({"_", "", ".", "/"}) + position;
+  const std::string joint = choices.one_of({"_", "", ".", "/"});
+  // "t4" and "7" would make the name of the table at 47.
+  return stem + (joint.empty() ? "x" : joint) + position;
 }
+
+/// Beside a larger stretch, tables are narrow.
+constexpr std::int64_t kLongRun = 256;
 
 class TableGenerator {
  public:
-  TableGenerator(Choices& choices, const Features& features, const Scenario& scenario)
+  TableGenerator(Choices& choices, const Features& features, const Scenario& scenario,
+                 const Stretch& stretch)
       : choices_(choices),
         features_(features),
         scenario_(scenario),
+        stretch_(stretch),
         group_(sharding_group_shape(scenario.embeddings.replication, world_of(scenario))) {
     table_.name = choose_table_name(choices, scenario.embeddings.tables);
     choose_shape();
@@ -102,11 +109,14 @@ class TableGenerator {
   }
 
   void choose_shape() {
-    table_.num_embeddings = choose_row_count();
+    table_.num_embeddings = stretch_.of(Dimension::Rows, choose_row_count());
     table_.embedding_dim = choices_.one_of<std::int64_t>({1, 2, 3, 4, 4, 8, 8, 12, 16, 17, 24, 68});
     if (has(Feature::LargeSizes) && choices_.one_in(3)) {
       table_.embedding_dim = choices_.one_of<std::int64_t>({32, 64, 127, 128, 129, 256, 260});
     }
+    if (stretch_.size > kLongRun)
+      table_.embedding_dim = std::min<std::int64_t>(table_.embedding_dim, 17);
+    table_.embedding_dim = stretch_.of(Dimension::Width, table_.embedding_dim);
     if (choices_.one_in(3)) table_.compute_kernel = ComputeKernel::Dense;
     if (choices_.one_in(10)) table_.compute_kernel = choices_.any<ComputeKernel>();
     if (scenario_.arithmetic == Arithmetic::Float && choices_.one_in(4)) {
@@ -155,6 +165,8 @@ class TableGenerator {
     if (!has(Feature::Optimizers)) return;
     optimizer.type = choices_.any<OptimizerType>();
     optimizer.learning_rate = choices_.one_of({0.5F, 0.125F, 0.05F});
+    // LAMB multiplies a weight at each step, and a long run would overflow.
+    for (std::int64_t steps = scenario_.steps; steps > 20; steps /= 2) optimizer.learning_rate /= 2;
     if (choices_.one_in(5)) optimizer.max_gradient = choices_.one_of({0.5F, 0.3F});
     const OptimizerParameters uses = traits_of(optimizer.type).uses;
     if (uses.eps && choices_.one_in(3)) optimizer.eps = 0.01F;
@@ -316,9 +328,10 @@ class TableGenerator {
     }
     table_.sharding_type = type;
     if (splits_columns(type)) {
-      table_.min_partition = table_.embedding_dim > 100
-                                 ? choices_.one_of<std::int64_t>({0, 32, 60})
-                                 : choices_.one_of<std::int64_t>({4, 1, 5, 8});
+      table_.min_partition =
+          table_.embedding_dim > 1000  ? choices_.one_of<std::int64_t>({0, 500, 1024})
+          : table_.embedding_dim > 100 ? choices_.one_of<std::int64_t>({0, 32, 60})
+                                       : choices_.one_of<std::int64_t>({4, 1, 5, 8});
     }
     if (has(Feature::ExplicitShards)) choose_explicit_shards(type);
   }
@@ -328,6 +341,8 @@ class TableGenerator {
     if (has(Feature::LargeSizes) && scenario_.batch_sizes.front() < 10 && choices_.one_in(2)) {
       bags_.max_length = choices_.one_of<std::int64_t>({20, 40, 70, 300});
     }
+    bags_.max_length = stretch_.of(Dimension::Bag, bags_.max_length);
+    if (stretch_.dimension == Dimension::Bag) bags_.min_length = bags_.max_length - 1;
     const auto& processor = table_.feature_processor;
     if (processor && !processor->truncate) {
       bags_.max_length = std::min(bags_.max_length, processor->max_length);
@@ -344,6 +359,7 @@ class TableGenerator {
   Choices& choices_;
   const Features& features_;
   const Scenario& scenario_;
+  Stretch stretch_;
   World group_;
   TableConfig table_;
   SyntheticBags bags_;
@@ -351,8 +367,9 @@ class TableGenerator {
 
 }  // namespace
 
-void add_generated_table(Choices& choices, const Features& features, Scenario& scenario) {
-  const TableGenerator generator(choices, features, scenario);
+void add_generated_table(Choices& choices, const Features& features, Scenario& scenario,
+                         const Stretch& stretch) {
+  const TableGenerator generator(choices, features, scenario, stretch);
   scenario.embeddings.tables.push_back(generator.table());
   scenario.data.tables.push_back(generator.bags());
 }

@@ -38,6 +38,7 @@ void keep_tables(Scenario& scenario, const std::function<bool(std::int64_t)>& is
       std::erase_if(scenario.checkpoint->tables,
                     [&](const ResumedTable& table) { return table.name == tables[i].name; });
     }
+    if (scenario.collection) std::erase(scenario.collection->frozen_tables, tables[i].name);
     tables.erase(tables.begin() + i);
     scenario.data.tables.erase(scenario.data.tables.begin() + i);
   }
@@ -210,6 +211,12 @@ Edits fewer_tables(const Scenario& scenario) {
     edits.emplace_back([](Scenario& edited) {
       edited.batches.clear();
       keep_tables(edited, [](std::int64_t /*table*/) { return false; });
+    });
+  }
+  // Of hundreds of tables, halves and quarters go first.
+  for (std::int64_t part = count / 2; part >= 8; part /= 2) {
+    edits.emplace_back([=](Scenario& edited) {
+      keep_tables(edited, [=](std::int64_t table) { return table < count - part; });
     });
   }
   for (const bool keeps_one : {true, false}) {

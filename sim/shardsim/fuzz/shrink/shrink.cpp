@@ -9,6 +9,7 @@
 
 #include "shardsim/core/hash.h"
 #include "shardsim/core/lookup.h"
+#include "shardsim/core/text.h"
 #include "shardsim/fuzz/shrink/reductions.h"
 #include "shardsim/scenario/batches/batch_loader.h"
 #include "shardsim/scenario/format/document.h"
@@ -168,9 +169,36 @@ CaseSize size_of(Scenario scenario) {
   const std::unique_ptr<BatchLoader> loader = make_batch_loader(scenario);
   while (const std::optional<StepInputs> step = loader->next()) {
     ++size.steps;
-    for (const RankInputs& batch : step->ranks) size.ids += count_of(batch.features.values);
+    for (const RankInputs& batch : step->ranks) {
+      size.ids += count_of(batch.features.values);
+      size.batch = std::max(size.batch, batch.features.stride);
+      for (const std::int32_t length : batch.features.lengths)
+        size.bag = std::max<std::int64_t>(size.bag, length);
+    }
   }
+  for (const TableConfig& table : scenario.embeddings.tables) {
+    size.width = std::max(size.width, table.embedding_dim);
+    size.rows = std::max(size.rows, table.num_embeddings);
+  }
+  size.is_tuned = scenario.tuning != Tuning{};
   return size;
+}
+
+std::vector<std::string> needs_of(const CaseSize& size) {
+  std::vector<std::string> needs;
+  const auto note = [&](std::int64_t count, std::int64_t ordinary, const char* what) {
+    if (count > ordinary) needs.push_back(with_commas(count) + what);
+  };
+  note(size.ranks, 4, " ranks");
+  note(size.tables, 3, " tables");
+  note(size.steps, 5, " steps");
+  note(size.batch, 8, " samples in a batch");
+  note(size.bag, 8, " ids in a bag");
+  note(size.width, 8, " columns");
+  note(size.rows, 100, " rows");
+  if (size.is_tuned)
+    needs.emplace_back("a lowered threshold, under [tuning], which a large job would pass");
+  return needs;
 }
 
 Case shrink(Case failing, const std::function<Trial(const Case&)>& attempt) {

@@ -82,6 +82,28 @@ void topology_keys(Section& keys, Topology& config) {
   keys.derived_field("batch_size", config.batch_size, base.batch_size, kAtLeastOne);
 }
 
+void tuning_keys(Section& keys, Tuning& values) {
+  const Tuning base;
+  constexpr double kMost = 0x1p40;
+  keys.field("threads", values.threads, base.threads, {0, 1024});
+  keys.field("least_cost_per_thread", values.least_cost_per_thread, base.least_cost_per_thread,
+             kAtLeastOne);
+  keys.field("insertion_sort_ids", values.insertion_sort_ids, base.insertion_sort_ids);
+  keys.field("radix_digit_bits", values.radix_digit_bits, base.radix_digit_bits, {1, 16});
+  keys.field("near_table_bytes", values.near_table_bytes, base.near_table_bytes);
+  keys.field("cached_output_bytes", values.cached_output_bytes, base.cached_output_bytes);
+  keys.field("repeated_rows", values.repeated_rows, base.repeated_rows, {0, kMost});
+  keys.field("mch_sample_size", values.mch_sample_size, base.mch_sample_size, {8, 65536});
+  keys.field("mch_longest_watch", values.mch_longest_watch, base.mch_longest_watch, {0, kMost});
+  keys.field("mch_cached_ages", values.mch_cached_ages, base.mch_cached_ages, {0, 0x1p24});
+  keys.field("mch_insertion_sort_ids", values.mch_insertion_sort_ids, base.mch_insertion_sort_ids,
+             kAtLeastOne);
+  keys.field("mch_matched_ids", values.mch_matched_ids, base.mch_matched_ids, {1, 128});
+  keys.field("gpu_chunk_bits", values.gpu_chunk_bits, base.gpu_chunk_bits, {0, 30});
+  keys.field("gpu_part_floats", values.gpu_part_floats, base.gpu_part_floats, {0, kMost});
+  keys.field("gpu_pinned_bytes", values.gpu_pinned_bytes, base.gpu_pinned_bytes);
+}
+
 void fault_keys(Section& keys, Faults& faults) {
   const Faults base;
   keys.field("slow_rank", faults.slow_rank, base.slow_rank);
@@ -97,6 +119,11 @@ void cluster_keys(Section& top, Scenario& scenario) {
   top.child("replication", [&](Section& keys) { replication_keys(keys, config.replication); });
   top.child("topology", [&](Section& keys) { topology_keys(keys, config.topology); });
   top.child("faults", [&](Section& keys) { fault_keys(keys, scenario.faults); });
+  top.child("tuning", [&](Section& keys) { tuning_keys(keys, scenario.tuning); });
+  top.optional_child("collection", scenario.collection,
+                     [](Section& keys, CollectionRunConfig& own) {
+                       keys.field("frozen_tables", own.frozen_tables, {});
+                     });
 }
 
 DeviceId decode_device(const Node& list, const std::string& path, std::string_view text) {
@@ -214,6 +241,17 @@ void scenario_keys(Section& top, Scenario& scenario) {
   notes_key(top, "dropped", scenario.dropped);
 }
 
+void require_known_frozen_tables(const Scenario& scenario) {
+  if (!scenario.collection) return;
+  std::vector<std::string> names;
+  for (const TableConfig& table : scenario.embeddings.tables) names.push_back(table.name);
+  for (const std::string& name : scenario.collection->frozen_tables) {
+    if (std::ranges::count(names, name) > 0) continue;
+    throw InputError(fmt::format("there is no table {:?}", name), suggest_name(name, names),
+                     location_of(scenario, "collection.frozen_tables"));
+  }
+}
+
 /// No TOML document starts with a brace or a slash.
 Node read_document(std::string_view text, const std::string& source) {
   const std::size_t first = text.find_first_not_of(" \t\r\n");
@@ -244,6 +282,7 @@ Scenario parse_scenario(std::string_view text, const std::string& path,
   Scenario scenario{.path = path};
   Section::read(document, scenario.locations, [&](Section& top) { scenario_keys(top, scenario); });
   scenario.steps = step_count_of(scenario);
+  require_known_frozen_tables(scenario);
   return scenario;
 }
 

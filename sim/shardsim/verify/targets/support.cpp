@@ -151,6 +151,7 @@ constexpr CaseNeed kNeedsBeyondProtocol[] = {
      }},
     {"pools", [](const Scenario& s) { return !s.pools.empty(); }},
     {"checkpoints", [](const Scenario& s) { return s.checkpoint.has_value(); }},
+    {"[collection]", [](const Scenario& s) { return s.collection.has_value(); }},
     {"[faults]",
      [](const Scenario& s) { return s.faults.slow_rank >= 0 || s.faults.dead_rank >= 0; }},
 };

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <vector>
 
+#include "shardsim/core/tuning.h"
 #include "shardsim/device/thread_pool.h"
 #include "shardsim/kernels/cpu/fused_simd.h"
 #include "shardsim/kernels/cpu/lookup_launch.h"
@@ -79,9 +80,6 @@ FusedStep fused_step_of(const UpdateStep& step) {
 }
 
 CacheUse cache_use_of(const LaunchedBatch& batch) {
-  // About a second-level cache, and about one core's share of a third.
-  constexpr std::int64_t kNearBytes = std::int64_t{1} << 20;
-  constexpr std::int64_t kStreamedBytes = std::int64_t{4} << 20;
   std::int64_t table_bytes = 0;
   std::int64_t output_bytes = 0;
   for (std::int64_t i = 0; i < batch.store_count(); ++i) {
@@ -91,8 +89,8 @@ CacheUse cache_use_of(const LaunchedBatch& batch) {
   for (const BagRun& run : batch.runs()) {
     output_bytes += run.vector_count() * batch.accessor(run.store).width * 4;
   }
-  return {.rows_are_near = table_bytes <= kNearBytes,
-          .streams_output = output_bytes > kStreamedBytes};
+  return {.rows_are_near = table_bytes <= tuning().near_table_bytes,
+          .streams_output = output_bytes > tuning().cached_output_bytes};
 }
 
 template <typename Task, typename Run>
@@ -100,7 +98,10 @@ void run_tasks(const std::vector<Task>& tasks, std::int32_t thread_count, const 
   std::vector<TaskScratch>& scratch = fused_scratch().by_task;
   if (thread_count > 1) {
     if (scratch.size() < tasks.size()) scratch.resize(tasks.size());
-    parallel_for(count_of(tasks), [&](std::int64_t i) { run(tasks[i], scratch[i]); });
+    parallel_for(count_of(tasks), [&, &callers = tuning()](std::int64_t i) {
+      const ScopedTuning scope(callers);
+      run(tasks[i], scratch[i]);
+    });
     return;
   }
   for (const Task& task : tasks) run(task, scratch.front());

@@ -6,13 +6,12 @@
 #include <limits>
 #include <numeric>
 
+#include "shardsim/core/tuning.h"
 #include "shardsim/device/thread_pool.h"
 
 namespace shardsim::cpu {
 namespace {
 
-/// In cache lines read and written, which take a nanosecond each at the least.
-constexpr std::int64_t kLeastCostPerThread = 8192;
 /// More tasks than threads let one that starts late, or draws long bags, be made up for.
 constexpr std::int64_t kForwardTasksPerThread = 4;
 
@@ -43,9 +42,8 @@ BagRun vectors_of(const BagRun& run, const IdArrays& ids, Range vectors) {
 }  // namespace
 
 SortedGradients OccurrenceSorter::sort(const StoreGradients& input, RowShare share) {
-  constexpr std::int64_t kMostForInsertionSort = 32;
   const std::int64_t count = collect(input, share);
-  if (count <= kMostForInsertionSort) {
+  if (count <= tuning().insertion_sort_ids) {
     insertion_sort(count);
   } else {
     radix_sort(count, input.row_count);
@@ -101,14 +99,14 @@ void OccurrenceSorter::insertion_sort(std::int64_t count) {
 }
 
 // Least significant digit first, over only the bits that a row of this shard can have. A digit has
-// about as many values as there are ids, up to the 2,048 whose write positions stay in cache.
+// about as many values as there are ids, up to a limit.
 void OccurrenceSorter::radix_sort(std::int64_t count, std::int64_t row_count) {
   const auto bits_of = [](std::int64_t x) {
     return static_cast<int>(std::bit_width(static_cast<std::uint64_t>(x)));
   };
   const int row_bits = bits_of(row_count - 1);
   if (row_bits == 0) return;
-  const int widest_digit = std::min(bits_of(count), 11);
+  const int widest_digit = std::min(bits_of(count), tuning().radix_digit_bits);
   const int pass_count = (row_bits + widest_digit - 1) / widest_digit;
   const int digit_bits = (row_bits + pass_count - 1) / pass_count;
   const std::int64_t digit_count = std::int64_t{1} << digit_bits;
@@ -144,9 +142,10 @@ std::int64_t OccurrenceSorter::find_rows(std::int64_t count) {
 }
 
 std::int32_t threads_for(const LaunchedBatch& batch) {
-  const std::int64_t worth = cost_of(batch, batch.runs()) / kLeastCostPerThread;
+  const std::int64_t worth = cost_of(batch, batch.runs()) / tuning().least_cost_per_thread;
   if (worth < 2) return 1;
-  return static_cast<std::int32_t>(std::min<std::int64_t>(worth, cpu_thread_count()));
+  return static_cast<std::int32_t>(
+      std::min<std::int64_t>(worth, tuning().threads > 0 ? tuning().threads : cpu_thread_count()));
 }
 
 void plan_forward(const LaunchedBatch& batch, std::int32_t thread_count,

@@ -63,9 +63,10 @@ __global__ void dense_products(DeviceBatch batch, std::int64_t id_count,
 __device__ float dense_gradient(const SortedRows& sorted, Range occurrences,
                                 Span<const float> gradients, std::int64_t column) {
   float total = 0;
-  for (std::int64_t first = occurrences.begin; first < occurrences.end; first += kGpuChunkIds) {
+  for (std::int64_t first = occurrences.begin; first < occurrences.end;
+       first += sorted.chunk_ids()) {
     float chunk = 0;
-    for (std::int64_t i = first; i < std::min(first + kGpuChunkIds, occurrences.end); ++i) {
+    for (std::int64_t i = first; i < std::min(first + sorted.chunk_ids(), occurrences.end); ++i) {
       const float weight = sorted.weights.empty() ? 1.0F : sorted.weights.load(i);
       chunk += weight * gradients.load(sorted.vector_offsets.load(i) + column);
     }

@@ -19,7 +19,7 @@ namespace {
 // no float is added atomically and no gradient tensor is written.
 //
 // A hot row would keep one team busy while the rest of the GPU idles. So a row's occurrences are
-// cut into *chunks* of kGpuChunkIds, counted from the row's first, which makes the order of its sum
+// cut into *chunks* of a fixed size, counted from the row's first, which makes the order of its sum
 // independent of the other rows. A launch beforehand sums every chunk but a row's first, and the
 // owner adds those sums to its own in order. Cut the sorted occurrences into *windows* of the same
 // length: such a chunk starts a whole window or more into its row, so no two start in one window,
@@ -71,14 +71,14 @@ struct RowSums {
   [[nodiscard]] __device__ __forceinline__ Quad of_chunk(const RowOccurrences& row,
                                                          std::int64_t first, int column,
                                                          int count) const {
-    const Range chunk{first, std::min(first + kGpuChunkIds, row.occurrences.end)};
+    const Range chunk{first, std::min(first + sorted.chunk_ids(), row.occurrences.end)};
     return row.has_whole_quads ? sum_as<true>(chunk, column, count)
                                : sum_as<false>(chunk, column, count);
   }
 
   [[nodiscard]] __device__ __forceinline__ std::int64_t place_of(std::int64_t chunk_start,
                                                                  int column) const {
-    return chunk_start / kGpuChunkIds * quads_per_window + column / kQuad;
+    return (chunk_start >> sorted.chunk_bits) * quads_per_window + column / kQuad;
   }
 
   /// Requires a count above 0.
@@ -86,8 +86,8 @@ struct RowSums {
                                                        int count) const {
     Quad sum = of_chunk(row, row.occurrences.begin, column, count);
 #pragma unroll 4
-    for (std::int64_t first = row.occurrences.begin + kGpuChunkIds; first < row.occurrences.end;
-         first += kGpuChunkIds) {
+    for (std::int64_t first = row.occurrences.begin + sorted.chunk_ids();
+         first < row.occurrences.end; first += sorted.chunk_ids()) {
       sum = sum + chunk_sums.load(place_of(first, column));
     }
     return sum;
@@ -97,12 +97,13 @@ struct RowSums {
 __global__ void __launch_bounds__(Launcher::kBlockThreads)
     sum_later_chunks(RowSums sums, Span<const RowAccessor> stores) {
   for (const std::int64_t window : sums.team.items(sums.window_count)) {
-    const std::int64_t start = window * kGpuChunkIds;
+    const std::int64_t start = window * sums.sorted.chunk_ids();
     const std::int64_t rows_begun = sums.sorted.rows_before.load(start + 1);
     if (rows_begun == 0) continue;
     const RowOccurrences row = sums.sorted.row_at(rows_begun - 1);
-    const std::int64_t chunk = units_covering(start - row.occurrences.begin, kGpuChunkIds);
-    const std::int64_t first = row.occurrences.begin + chunk * kGpuChunkIds;
+    const std::int64_t chunk =
+        units_covering(start - row.occurrences.begin, sums.sorted.chunk_ids());
+    const std::int64_t first = row.occurrences.begin + chunk * sums.sorted.chunk_ids();
     if (chunk == 0 || first >= row.occurrences.end || !sums.stores.contains(row.store)) continue;
     const int width = static_cast<int>(stores[row.store].width);
     for (int column = sums.team.first_column(); column < width; column += sums.team.tile_width()) {
@@ -202,8 +203,9 @@ __global__ void __launch_bounds__(Launcher::kBlockThreads)
 /// One for each size of team that has ids.
 std::vector<RowSums> sum_hot_rows(Launcher& gpu, const PlacedBatch& batch, const SortedRows& sorted,
                                   Span<const float> gradients) {
-  const std::int64_t windows =
-      sorted.id_count() > kGpuChunkIds ? units_covering(sorted.id_count(), kGpuChunkIds) : 0;
+  const std::int64_t windows = sorted.id_count() > sorted.chunk_ids()
+                                   ? units_covering(sorted.id_count(), sorted.chunk_ids())
+                                   : 0;
   std::vector<RowSums> sets;
   for (std::int64_t store = sorted.stores.begin; store < sorted.stores.end; ++store) {
     if (batch.id_counts[store] == 0) continue;

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "shardsim/kernels/cuda/lookup/chunks.h"
+#include "shardsim/core/tuning.h"
 #include "shardsim/kernels/cuda/lookup/lookup_launch.cuh"
 
 // Groups the ids of a batch by store and row, keeping their order within a row. A row's *key* is
@@ -38,7 +38,11 @@ struct SortedRows {
   Span<const std::int64_t> rows_before;
   Span<const std::int64_t> vector_offsets;  ///< By occurrence. Those of kNoRow come last.
   Span<const float> weights;                ///< By occurrence; empty if no run is weighted.
+  int chunk_bits = tuning().gpu_chunk_bits;
 
+  [[nodiscard]] __host__ __device__ std::int64_t chunk_ids() const {
+    return std::int64_t{1} << chunk_bits;
+  }
   [[nodiscard]] __host__ __device__ std::int64_t id_count() const { return vector_offsets.size(); }
   [[nodiscard]] __device__ std::int64_t row_count() const { return rows_before.load(id_count()); }
   /// How many rows the stores before this one have. It may be the end of `stores`.

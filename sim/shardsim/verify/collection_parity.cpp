@@ -1,0 +1,249 @@
+#include "shardsim/verify/collection_parity.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cstring>
+#include <fstream>
+
+#include "shardsim/checks/runtime_checks.h"
+#include "shardsim/core/lookup.h"
+#include "shardsim/embeddings.h"
+#include "shardsim/os/temporary_folder.h"
+#include "shardsim/scenario/batches/batch_loader.h"
+
+namespace shardsim::sim {
+namespace {
+
+constexpr std::int64_t kMostPretrainedWeights = std::int64_t{1} << 16U;
+
+/// Exact in every precision.
+float pretrained_weight(std::int64_t row, std::int64_t column) {
+  return static_cast<float>(Random(1).at(row).at(column).below(33) - 16) / 16;
+}
+
+/// One whose bag of one id gives that row as it is.
+bool gives_rows_plainly(const TableConfig& table) {
+  return !table.managed_collision && !table.feature_processor &&
+         table.num_embeddings <= kMostPretrainedWeights / table.embedding_dim;
+}
+
+void write_pretrained(const TableConfig& table, const std::string& path) {
+  std::string header =
+      fmt::format("{{'descr': '<f4', 'fortran_order': False, 'shape': ({}, {}), }}",
+                  table.num_embeddings, table.embedding_dim);
+  header.resize(117, ' ');
+  std::ofstream file(path, std::ios::binary);
+  file << "\x93NUMPY\x01" << '\0' << static_cast<char>(118) << '\0' << header << '\n';
+  for (std::int64_t i = 0; i < table.num_embeddings * table.embedding_dim; ++i) {
+    const float weight = pretrained_weight(i / table.embedding_dim, i % table.embedding_dim);
+    file.write(reinterpret_cast<const char*>(&weight), sizeof(weight));
+  }
+  if (!file.flush()) throw EnvironmentError("cannot write " + path);
+}
+
+class CollectionRun {
+ public:
+  CollectionRun(const Scenario& scenario, const Record& record, std::vector<StepInputs> steps)
+      : scenario_(scenario),
+        record_(record),
+        config_(embeddings_of(scenario)),
+        lookups_(lookups_of(config_.tables)),
+        steps_(std::move(steps)),
+        folder_(std::filesystem::temp_directory_path(), "shardsim-"),
+        options_{.frozen_tables = scenario.collection.value().frozen_tables,
+                 .local_world_size = scenario.local_world_size} {
+    const auto plain = std::ranges::find_if(config_.tables, gives_rows_plainly);
+    if (plain == config_.tables.end() || config_.qcomms.forward_precision != Precision::Fp32)
+      return;
+    pretrained_ = &*plain;
+    write_pretrained(*plain, folder_.path() / "weights.npy");
+  }
+
+  void run_rank(RankContext& rank) {
+    const Rank own = rank.communicator().rank();
+    EmbeddingCollection tables = make(rank, 3);
+    // Its tables never train, so it has what a frozen one must give.
+    std::optional<EmbeddingCollection> untrained;
+    if (!options_.frozen_tables.empty()) untrained = make(rank, 1);
+    for (std::size_t step = 0; step < steps_.size(); ++step) {
+      const RankInputs& inputs = steps_[step].ranks[own];
+      const std::vector<Vectors> outputs =
+          tables.forward(inputs.features, steps_[step].info.training);
+      const std::vector<Vectors> frozen =
+          untrained ? untrained->forward(inputs.features, false) : std::vector<Vectors>();
+      for (std::size_t i = 0; i < lookups_.size(); ++i) {
+        const Vectors& output = outputs.at(tables.index_of(lookups_[i].output_name));
+        if (is_frozen(config_.tables[lookups_[i].table])) {
+          compare(output, frozen[i], i, own, "frozen, and so what it gave before any training");
+        } else {
+          compare(output, record_.steps[step].ranks[own][i].output, i, own,
+                  fmt::format("that of the verified run in step {}", step));
+        }
+      }
+      if (steps_[step].info.training) train(tables, inputs, 1);
+    }
+    check_resuming(rank, tables);
+    if (pretrained_ != nullptr) check_pretrained(own, tables);
+  }
+
+  std::int64_t compared = 0;
+  std::optional<Finding> finding;
+
+ private:
+  [[nodiscard]] bool is_frozen(const TableConfig& table) const {
+    return std::ranges::count(options_.frozen_tables, table.name) > 0;
+  }
+
+  [[nodiscard]] EmbeddingCollection make(RankContext& rank, float rate_factor) const {
+    EmbeddingsConfig config = config_;
+    for (TableConfig& table : config.tables) {
+      table.optimizer.learning_rate *= rate_factor;
+      // On a GPU it would otherwise fill every table that fits.
+      const std::int64_t most_rows = config.flat_shard_limit_bytes / 4 / table.embedding_dim;
+      if (table.storage == RowStorage::Auto && table.num_embeddings > most_rows) table.storage = RowStorage::Sparse;
+    }
+    return {std::move(config), rank.communicator(), rank.device(), options_};
+  }
+
+  /// The right rates hold only for the backward pass itself.
+  void train(EmbeddingCollection& tables, const RankInputs& inputs, float rate_factor) const {
+    for (const TableConfig& table : config_.tables) {
+      tables.set_learning_rate(table.name, table.optimizer.learning_rate * rate_factor);
+    }
+    std::vector<Vectors> gradients = inputs.gradients;
+    for (std::size_t i = 0; i < lookups_.size(); i += 2) {
+      if (is_frozen(config_.tables[lookups_[i].table])) gradients[i] = {};
+    }
+    tables.backward(gradients);
+    tables.set_learning_rate(7);
+  }
+
+  /// A collection whose rates are halved must go on as one that was made with those rates, and has
+  /// loaded its checkpoint.
+  void check_resuming(RankContext& rank, EmbeddingCollection& tables) {
+    const auto step =
+        std::ranges::find_if(steps_, [](const StepInputs& own) { return own.info.training; });
+    if (step == steps_.end()) return;
+    const Rank own = rank.communicator().rank();
+    const RankInputs& inputs = step->ranks[own];
+    const TrainingState state{.position = {5, 3, 1}, .tensors = {{"dense", {{2}, {0.5F, -1}}}}};
+    tables.save(folder_.path() / "checkpoint", state);
+    EmbeddingCollection resumed = make(rank, 0.5F);
+    static_cast<void>(resumed.forward(inputs.features));
+    resumed.backward(inputs.gradients);
+    if (resumed.load(folder_.path() / "checkpoint").state != state) {
+      fail(own, "", "the training state that was saved comes back changed");
+    }
+    static_cast<void>(tables.forward(inputs.features));
+    train(tables, inputs, 0.5F);
+    static_cast<void>(resumed.forward(inputs.features));
+    resumed.backward(inputs.gradients);
+    const std::vector<Vectors> outputs = tables.forward(inputs.features, false);
+    const std::vector<Vectors> expected = resumed.forward(inputs.features, false);
+    for (std::size_t i = 0; i < lookups_.size(); ++i) {
+      compare(outputs[i], expected[i], i, own,
+              "that of a collection which loaded its checkpoint, a step later at half the rate");
+    }
+  }
+
+  void check_pretrained(Rank rank, EmbeddingCollection& tables) {
+    tables.load_weights(pretrained_->name, folder_.path() / "weights.npy");
+    const auto is_own = [&](const Lookup& lookup) {
+      return &config_.tables[lookup.table] == pretrained_;
+    };
+    const auto lookup = std::ranges::find_if(lookups_, is_own);
+    // Another table that reads the feature may have fewer rows.
+    std::int64_t count = pretrained_->num_embeddings;
+    for (const Lookup& other : lookups_) {
+      if (other.feature == lookup->feature)
+        count = std::min(count, config_.tables[other.table].num_embeddings);
+    }
+    std::vector<std::vector<std::int64_t>> bags;
+    Vectors expected{.width = pretrained_->embedding_dim};
+    for (std::int64_t row = rank; row < count; row += scenario_.world_size, ++expected.count) {
+      bags.push_back({row});
+      for (std::int64_t column = 0; column < expected.width; ++column)
+        expected.values.push_back(pretrained_weight(row, column));
+    }
+    JaggedBatch batch;
+    for (const Lookup& each : lookups_) {
+      if (std::ranges::count(batch.keys, each.feature) > 0) continue;
+      batch.add(each.feature, each.feature == lookup->feature ? bags : decltype(bags)(bags.size()));
+    }
+    if (std::ranges::any_of(config_.tables, &TableConfig::weighted))
+      batch.weights.assign(batch.values.size(), 1);
+    const auto index = static_cast<std::size_t>(lookup - lookups_.begin());
+    compare(tables.forward(batch, false)[index], expected, index, rank,
+            "the rows that load_weights read");
+  }
+
+  void compare(const Vectors& actual, const Vectors& expected, std::size_t lookup, Rank rank,
+               const std::string& what) {
+    compared += count_of(expected.values);
+    const auto is_same = [](float a, float b) {
+      return a == b || (std::isnan(a) && std::isnan(b));
+    };
+    if (actual.count == expected.count &&
+        std::ranges::equal(actual.values, expected.values, is_same))
+      return;
+    fail(rank, config_.tables[lookups_[lookup].table].name,
+         fmt::format("its output {:?} is not {}", lookups_[lookup].output_name, what));
+  }
+
+  void fail(Rank rank, const std::string& table, const std::string& message) {
+    if (finding) return;
+    finding = {.check = std::string(kCollectionParity),
+               .message = fmt::format("EmbeddingCollection on rank {}: {}", rank, message),
+               .ranks = {rank},
+               .table = table};
+  }
+
+  const Scenario& scenario_;
+  const Record& record_;
+  EmbeddingsConfig config_;
+  std::vector<Lookup> lookups_;
+  std::vector<StepInputs> steps_;
+  TemporaryFolder folder_;
+  CollectionOptions options_;
+  const TableConfig* pretrained_ = nullptr;
+};
+
+}  // namespace
+
+void check_collection_parity(const Scenario& scenario, const RunOptions& options,
+                             const Record& record, Verdict& verdict) {
+  CheckResult& result = verdict.checks.emplace_back(
+      CheckResult{.name = std::string(kCollectionParity), .reason = "the run did not pass"});
+  if (!verdict.findings.empty()) return;
+  result.reason = why_no_collection(scenario);
+  if (options.job != nullptr || options.metadata_only || options.replace_parts ||
+      options.checkpoint.load) {
+    result.reason = "it needs a whole run of the library's own parts in the simulator";
+  }
+  std::vector<StepInputs> steps;
+  if (result.reason.empty()) {
+    const std::unique_ptr<BatchLoader> loader = make_batch_loader(scenario);
+    while (std::optional<StepInputs> step = loader->next()) steps.push_back(std::move(*step));
+    if (steps.size() != record.steps.size()) result.reason = "the run did not verify every step";
+  }
+  if (!result.reason.empty()) {
+    return verdict.unchecked.push_back(
+        {"collection", "[collection] was not checked: " + result.reason});
+  }
+  CollectionRun run(scenario, record, std::move(steps));
+  const RuntimeReport report = backend_of(nullptr).run(
+      {.ranks = {.world = world_of(scenario), .schedule_seed = options.schedule_seed},
+       .device = options.device},
+      [&](RankContext& rank) { run.run_rank(rank); });
+  result.compared = result.exact = run.compared;
+  result.status = run.compared > 0 ? CheckStatus::Pass : CheckStatus::Skipped;
+  if (run.compared == 0) result.reason = "no batch had any sample";
+  if (report.failure && !run.finding) {
+    run.finding = checks::finding_of(*report.failure);
+    run.finding->message = "EmbeddingCollection: " + run.finding->message;
+  }
+  if (run.finding) verdict.fail(*run.finding);
+}
+
+}  // namespace shardsim::sim

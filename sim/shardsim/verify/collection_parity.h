@@ -1,0 +1,21 @@
+#pragma once
+
+#include <string_view>
+
+#include "shardsim/verify/run.h"
+
+// Users call EmbeddingCollection, which has no observer. So it is given the batches of a run that
+// the oracle has verified, and must give that run's outputs bit for bit.
+//
+// On the way its rates are set anew at each step, it may have frozen tables, it is saved and
+// loaded, and a table gets pretrained weights. A fault that the verified run shares is that run's
+// to show.
+namespace shardsim::sim {
+
+inline constexpr std::string_view kCollectionParity = "collection-parity";
+
+/// Adds the check to the verdict of a scenario with `[collection]`, whose run left `record`.
+void check_collection_parity(const Scenario& scenario, const RunOptions& options,
+                             const Record& record, Verdict& verdict);
+
+}  // namespace shardsim::sim

@@ -75,9 +75,7 @@ function(shardsim_add_emulated_kernels target)
     file(CONFIGURE OUTPUT ${wrapper} CONTENT
          "#include \"shardsim/runtime/simt/prelude.h\"\n#include \"${source}\"\n")
     target_sources(${target} PRIVATE ${wrapper})
-    if(NOT "emulated" IN_LIST SHARDSIM_SPLIT_GROUPS)
-      set_source_files_properties(${wrapper} PROPERTIES UNITY_GROUP emulated)
-    endif()
+    shardsim_set_unity_group(emulated ${wrapper})
   endforeach()
   # Set on the target, since a file with options of its own is left out of a unity build.
   target_compile_options(${target} PRIVATE -Wno-unknown-pragmas)

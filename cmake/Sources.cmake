@@ -21,11 +21,15 @@ function(shardsim_add_sources target)
       set(group ${arg_GROUP})
     endif()
     list(FILTER sources EXCLUDE REGEX "(_simd|/no_[a-z_]+)\\.cpp$")
-    if(NOT group IN_LIST SHARDSIM_SPLIT_GROUPS)
-      set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${group})
-    endif()
+    shardsim_set_unity_group(${group} ${sources})
   endforeach()
   set_target_properties(${target} PROPERTIES UNITY_BUILD_MODE GROUP)
+endfunction()
+
+function(shardsim_set_unity_group group)
+  if(NOT group IN_LIST SHARDSIM_SPLIT_GROUPS)
+    set_source_files_properties(${ARGN} PROPERTIES UNITY_GROUP ${group})
+  endif()
 endfunction()
 
 # Takes the files whose paths match `pattern` out of `target`.

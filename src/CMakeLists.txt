@@ -6,7 +6,7 @@ shardsim_add_sources(shardsim GROUP storage FOLDERS
 shardsim_add_sources(shardsim GROUP compute EXCEPT ${optional} FOLDERS
   shardsim/device shardsim/comm shardsim/kernels shardsim/collision shardsim/embedding shardsim/train)
 target_sources(shardsim PRIVATE shardsim/embeddings.cpp shardsim/cuda_device.cpp)
-set_source_files_properties(shardsim/embeddings.cpp PROPERTIES UNITY_GROUP compute)
+shardsim_set_unity_group(compute shardsim/embeddings.cpp)
 shardsim_precompile(shardsim)
 target_include_directories(shardsim PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}>)
 target_include_directories(shardsim SYSTEM PRIVATE ${SHARDSIM_XXHASH_INCLUDE_DIR})

@@ -21,16 +21,21 @@ _PATTERNS = (
     "kernels/*.cpp",
     "kernels/cpu/*.cpp",
     "kernels/cpu/*-inl.h",
+    "kernels/cuda/**/*.cu",
+    "embedding/cuda/*.cu",
+    "embeddings.cpp",
+    "comm/transfers.cpp",
 )
 
 _REFUSING_FILES = {"validation", "constraints"}
 _REFUSING_FUNCTION = re.compile(
-    r"require_|validate|check$|bad_state|.*shortfall|remedy_|describe_b"
+    r"require_|validate|refus|check$|bad_state|.*shortfall|remedy_|describe_b"
 )
 _REFUSING_STATEMENT = re.compile(
-    r"\b(throw|SHARDSIM_ASSERT|static_assert|require_\w+|validate\w*)\b"
+    r"\b(throw|SHARDSIM_ASSERT|static_assert|require_\w+|validate\w*|refuse\w*|fault\.(report|is_raised))\b"
 )
-_THROWS = re.compile(r"throw\b")
+_THROWS = re.compile(r"throw\b|refuse\w*\(|fault\.report\(")
+_BRANCH = re.compile(r"(\} )?(if|else|catch)\b")
 
 _PREFERRING_FILES = {"estimate"}
 _PREFERRING_FUNCTION = re.compile(
@@ -47,7 +52,8 @@ _HINTING_STATEMENT = re.compile(
     r"|(index_|rows_|slots_)\.prefetch\(|prefetch_(row|weights|columns)|look_ahead|is_long"
 )
 
-_UNREACHED_FILES = {"own_kernel"}
+# Only nvcc compiles the first, and the second is built in its absence.
+_UNREACHED_FILES = {"primitives_vendor", "no_cuda_parts"}
 
 
 def files_in_scope(root: Path) -> list[str]:
@@ -100,7 +106,7 @@ def refusing_lines(stem: str, text: str) -> set[int]:
     for index, statement in enumerate(statements):
         block = _block_after(statements, index)
         outermost = [inner for inner in block if inner.indent == block[0].indent]
-        if outermost and _THROWS.match(outermost[-1].code) and not statement.is_signature:
+        if any(_THROWS.match(inner.code) for inner in outermost) and _BRANCH.match(statement.code):
             last = statements[index + len(block) + 1]
         elif (
             stem in _REFUSING_FILES

@@ -24,17 +24,17 @@ _HEADERS_PARSED_ONCE = (
 class Scratch:
     def __init__(self, root: Path) -> None:
         self.root = root
-        self._build = root / "build/develop"
+        self._build = root / "build/release"
         self.program = self._build / "bin/shardsim"
         self._compile_commands: dict[Path, list[str]] = {}
         self._link_command: list[str] = []
 
     def build(self) -> None:
-        """With the develop preset's flags and paths, so that ccache has most of it already."""
+        """As a release, much of which ccache has, but with an object for each file to be mutated."""
         if not self._build.exists():
-            linker = ["-DCMAKE_EXE_LINKER_FLAGS=-fuse-ld=mold"] if shutil.which("mold") else []
-            options = ["--preset", "develop", "-DSHARDSIM_BUILD_TESTS=OFF", "-DSHARDSIM_CUDA=OFF"]
-            output_of(["cmake", *options, *linker], self.root)
+            options = ["-DSHARDSIM_BUILD_TESTS=OFF", "-DSHARDSIM_CUDA=OFF"]
+            options.append("-DSHARDSIM_SPLIT_GROUPS=storage;compute;emulated")
+            output_of(["cmake", "--preset", "release", *options], self.root)
         output_of(["cmake", "--build", self._build, "--target", _TARGET], self.root)
 
     def prepare_for_mutants(self) -> None:
@@ -73,6 +73,8 @@ class Scratch:
     def _unit_of(self, path: Path) -> Path:
         if path in self._compile_commands:
             return path
+        if path.suffix == ".cu":
+            return self._build / f"sim/emulated/{path.relative_to(self.root / 'src')}.cpp"
         for unit in sorted(path.parent.glob("*.cpp")):
             if f'/{path.name}"' in unit.read_text():
                 return unit

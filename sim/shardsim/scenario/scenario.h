@@ -103,6 +103,7 @@ struct CheckpointConfig {
   /// Strikes a second save over the first, which is followed by a loss of power.
   WriteFault write_fault = WriteFault::None;
   std::int64_t fault_operation = 0;
+  bool reshard = false;  ///< It is converted to the new plan before the ranks load it.
 };
 
 /// The batches also go through the public EmbeddingCollection.

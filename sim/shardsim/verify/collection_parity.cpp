@@ -3,10 +3,11 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cstring>
+#include <bit>
 #include <fstream>
 
 #include "shardsim/checks/runtime_checks.h"
+#include "shardsim/core/half.h"
 #include "shardsim/core/lookup.h"
 #include "shardsim/embeddings.h"
 #include "shardsim/os/temporary_folder.h"
@@ -28,23 +29,60 @@ bool gives_rows_plainly(const TableConfig& table) {
          table.num_embeddings <= kMostPretrainedWeights / table.embedding_dim;
 }
 
-void write_pretrained(const TableConfig& table, const std::string& path) {
-  std::string header =
-      fmt::format("{{'descr': '<f4', 'fortran_order': False, 'shape': ({}, {}), }}",
-                  table.num_embeddings, table.embedding_dim);
-  header.resize(117, ' ');
-  std::ofstream file(path, std::ios::binary);
-  file << "\x93NUMPY\x01" << '\0' << static_cast<char>(118) << '\0' << header << '\n';
-  for (std::int64_t i = 0; i < table.num_embeddings * table.embedding_dim; ++i) {
-    const float weight = pretrained_weight(i / table.embedding_dim, i % table.embedding_dim);
-    file.write(reinterpret_cast<const char*>(&weight), sizeof(weight));
+/// In a format, precision, byte order and layout that `random` picks. Returns the file's name.
+std::string write_pretrained(const TableConfig& table, Random random,
+                             const std::filesystem::path& folder) {
+  const bool is_npy = random.at(0).below(2) == 0;
+  const bool by_column = is_npy && random.at(1).below(2) == 0;
+  const bool is_big_endian = is_npy && random.at(2).below(2) == 0;
+  const bool is_bf16 = !is_npy && random.at(3).below(4) == 0;
+  const std::int64_t size = is_bf16 ? 2 : 2 << random.at(4).below(3);
+  const std::int64_t rows = table.num_embeddings;
+  const std::int64_t columns = table.embedding_dim;
+  std::string bytes;
+  const auto append = [&](std::uint64_t bits, std::int64_t count, bool reversed) {
+    for (std::int64_t i = 0; i < count; ++i)
+      bytes += static_cast<char>(bits >> (8 * (reversed ? count - 1 - i : i)));
+  };
+  const std::string header =
+      is_npy
+          ? fmt::format("{{'descr': '{}f{}', 'fortran_order': {}, 'shape': ({}, {}), }}\n",
+                        is_big_endian ? '>' : '<', size, by_column ? "True" : "False", rows,
+                        columns)
+          : fmt::format(
+                R"({{"weight": {{"dtype": "{}F{}", "shape": [{}, {}], "data_offsets": [0, {}]}}}})",
+                is_bf16 ? "B" : "", 8 * size, rows, columns, rows * columns * size);
+  if (is_npy) bytes.assign("\x93NUMPY\x01\x00", 8);
+  append(header.size(), is_npy ? 2 : 8, false);
+  bytes += header;
+  for (std::int64_t i = 0; i < rows * columns; ++i) {
+    const float weight = by_column ? pretrained_weight(i % rows, i / rows)
+                                   : pretrained_weight(i / columns, i % columns);
+    append(size == 8   ? std::bit_cast<std::uint64_t>(double{weight})
+           : size == 4 ? std::bit_cast<std::uint32_t>(weight)
+           : is_bf16   ? to_bf16(weight)
+                       : to_fp16(weight),
+           size, is_big_endian);
   }
-  if (!file.flush()) throw EnvironmentError("cannot write " + path);
+  const std::string path = folder / (is_npy ? "weights.npy" : "weights.safetensors");
+  std::ofstream file(path, std::ios::binary);
+  if (!(file << bytes).flush()) throw EnvironmentError("cannot write " + path);
+  return path;
+}
+
+/// The library's own arithmetic, given as a user's, which takes another way through it.
+OwnParts plain_own_parts() {
+  const auto descend = [](const RowUpdate<float>& row) {
+    for (std::size_t i = 0; i < row.weights.size(); ++i)
+      row.weights[i] -= row.config.learning_rate * row.gradient[i];
+  };
+  return {.kernel = std::make_shared<BagKernel>(), .optimizer = {OptimizerType::Sgd, descend}};
 }
 
 class CollectionRun {
  public:
-  CollectionRun(const Scenario& scenario, const Record& record, std::vector<StepInputs> steps)
+  CollectionRun(const Scenario& scenario, const Record& record, std::vector<StepInputs> steps,
+                bool is_on_cpu)
       : scenario_(scenario),
         record_(record),
         config_(embeddings_of(scenario)),
@@ -52,12 +90,13 @@ class CollectionRun {
         steps_(std::move(steps)),
         folder_(std::filesystem::temp_directory_path(), "shardsim-"),
         options_{.frozen_tables = scenario.collection.value().frozen_tables,
-                 .local_world_size = scenario.local_world_size} {
+                 .local_world_size = scenario.local_world_size},
+        is_on_cpu_(is_on_cpu) {
     const auto plain = std::ranges::find_if(config_.tables, gives_rows_plainly);
     if (plain == config_.tables.end() || config_.qcomms.forward_precision != Precision::Fp32)
       return;
     pretrained_ = &*plain;
-    write_pretrained(*plain, folder_.path() / "weights.npy");
+    pretrained_path_ = write_pretrained(*plain, Random(scenario.seed), folder_.path());
   }
 
   void run_rank(RankContext& rank) {
@@ -95,15 +134,22 @@ class CollectionRun {
     return std::ranges::count(options_.frozen_tables, table.name) > 0;
   }
 
-  [[nodiscard]] EmbeddingCollection make(RankContext& rank, float rate_factor) const {
+  [[nodiscard]] EmbeddingCollection make(RankContext& rank, float rate_factor,
+                                         const OwnParts& parts = {}) const {
     EmbeddingsConfig config = config_;
     for (TableConfig& table : config.tables) {
       table.optimizer.learning_rate *= rate_factor;
       // On a GPU it would otherwise fill every table that fits.
       const std::int64_t most_rows = config.flat_shard_limit_bytes / 4 / table.embedding_dim;
-      if (table.storage == RowStorage::Auto && table.num_embeddings > most_rows) table.storage = RowStorage::Sparse;
+      if (table.storage == RowStorage::Auto && table.num_embeddings > most_rows)
+        table.storage = RowStorage::Sparse;
     }
-    return {std::move(config), rank.communicator(), rank.device(), options_};
+    CollectionOptions options = options_;
+    options.parts = parts;
+    if (scenario_.world_size > 1)
+      return {std::move(config), rank.communicator(), rank.device(), options};
+    return is_on_cpu_ ? EmbeddingCollection(std::move(config), options)
+                      : EmbeddingCollection(std::move(config), rank.device(), options);
   }
 
   /// The right rates hold only for the backward pass itself.
@@ -129,7 +175,9 @@ class CollectionRun {
     const RankInputs& inputs = step->ranks[own];
     const TrainingState state{.position = {5, 3, 1}, .tensors = {{"dense", {{2}, {0.5F, -1}}}}};
     tables.save(folder_.path() / "checkpoint", state);
-    EmbeddingCollection resumed = make(rank, 0.5F);
+    // A GPU adds a hot row's gradients in another order than the plain kernel does.
+    const bool has_own_parts = is_on_cpu_ && scenario_.seed % 2 == 0;
+    EmbeddingCollection resumed = make(rank, 0.5F, has_own_parts ? plain_own_parts() : OwnParts());
     static_cast<void>(resumed.forward(inputs.features));
     resumed.backward(inputs.gradients);
     if (resumed.load(folder_.path() / "checkpoint").state != state) {
@@ -148,7 +196,7 @@ class CollectionRun {
   }
 
   void check_pretrained(Rank rank, EmbeddingCollection& tables) {
-    tables.load_weights(pretrained_->name, folder_.path() / "weights.npy");
+    tables.load_weights(pretrained_->name, pretrained_path_);
     const auto is_own = [&](const Lookup& lookup) {
       return &config_.tables[lookup.table] == pretrained_;
     };
@@ -207,6 +255,8 @@ class CollectionRun {
   TemporaryFolder folder_;
   CollectionOptions options_;
   const TableConfig* pretrained_ = nullptr;
+  std::string pretrained_path_;
+  bool is_on_cpu_;
 };
 
 }  // namespace
@@ -231,7 +281,7 @@ void check_collection_parity(const Scenario& scenario, const RunOptions& options
     return verdict.unchecked.push_back(
         {"collection", "[collection] was not checked: " + result.reason});
   }
-  CollectionRun run(scenario, record, std::move(steps));
+  CollectionRun run(scenario, record, std::move(steps), options.device == ComputeDevice::Cpu);
   const RuntimeReport report = backend_of(nullptr).run(
       {.ranks = {.world = world_of(scenario), .schedule_seed = options.schedule_seed},
        .device = options.device},

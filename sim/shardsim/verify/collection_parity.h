@@ -8,8 +8,8 @@
 // the oracle has verified, and must give that run's outputs bit for bit.
 //
 // On the way its rates are set anew at each step, it may have frozen tables, it is saved and
-// loaded, and a table gets pretrained weights. A fault that the verified run shares is that run's
-// to show.
+// loaded, also by one with a user's kernel, and a table gets pretrained weights. A fault that the
+// verified run shares is that run's to show.
 namespace shardsim::sim {
 
 inline constexpr std::string_view kCollectionParity = "collection-parity";

@@ -9,6 +9,7 @@
 #include "shardsim/backend/backend.h"
 #include "shardsim/bugs/substitutes.h"
 #include "shardsim/checkpoint/checkpoint.h"
+#include "shardsim/checkpoint/reshard.h"
 #include "shardsim/checks/checkpoint_roundtrip.h"
 #include "shardsim/checks/layouts.h"
 #include "shardsim/embedding/gpu_fit.h"
@@ -199,6 +200,7 @@ class Launches {
     if (const auto& middle = scenario.checkpoint) {
       train(scenario, middle->after_step + 1, {&memory_, "checkpoint"}, true);
       if (is_clean() && middle->write_fault != WriteFault::None) save_with_fault(scenario, *middle);
+      if (is_clean() && middle->reshard) reshard_for(last);
     }
     if (is_clean()) train(last, step_count_of(last), destination, false);
     // Only a job's first process judges.
@@ -238,7 +240,10 @@ class Launches {
     options.checkpoint.on_loaded = [&](const DataPosition& position, const auto& converted) {
       if (std::exchange(loaded_position, position)) return;
       conversions = converted;
-      for (const Conversion& each : converted)
+      for (std::size_t i = 0; i < resharded_.size(); ++i)
+        conversions[i] += resharded_[i].conversion;
+      resharded_.clear();
+      for (const Conversion& each : conversions)
         link.admitted_drops.push_back(each.dropped_residents);
     };
     RuntimeReport runtime;
@@ -296,6 +301,22 @@ class Launches {
     tally_.verdict.findings = std::move(tally.verdict.findings);
   }
 
+  void reshard_for(const Scenario& scenario) {
+    // Some shards are then written whole, and some keep their saved form.
+    constexpr std::int64_t kWholeShardBytes = 1024;
+    const EmbeddingsConfig config = embeddings_of(scenario);
+    const CheckpointPlace converted{&memory_, "resharded"};
+    try {
+      resharded_ = reshard_checkpoint(memory_, source_.directory, config,
+                                      make_plan(config, world_of(scenario)),
+                                      {converted.directory, kWholeShardBytes})
+                       .tables;
+      source_ = converted;
+    } catch (const CheckpointError& error) {
+      fail("reshard refuses the checkpoint that the ranks saved: " + error.cause());
+    }
+  }
+
   /// The next launch then loads whichever of the two saves survives.
   void save_with_fault(const Scenario& scenario, const CheckpointConfig& config) {
     memory_.arm(config.write_fault, config.fault_operation);
@@ -325,6 +346,7 @@ class Launches {
   MemoryFileSystem memory_;
   /// The checkpoint that the next launch loads, what it must hold, and where the launch starts.
   CheckpointPlace source_;
+  std::vector<ReshardedTable> resharded_;  ///< What it lost on its way there.
   oracle::SavedState state_;
   LoaderPosition position_;
 };

@@ -218,10 +218,10 @@ std::int64_t Ranking::draw_sample(bool of_watched) {
 
 /// Reads all the residents once for several rounds, if so few are evicted that this pays.
 bool Ranking::start_watch(std::int64_t first_cutoff) {
-  const std::int64_t sample_size = tuning().mch_sample_size;
-  // Few residents are read sooner than a watch is kept.
-  if (free_count_ > 0 || count_of(residents_) < 16 * sample_size ||
-      first_cutoff > sample_size / 8) {
+  constexpr std::int64_t kHighestCutoff = 32;
+  const std::int64_t last = count_of(sample_) - 1;
+  if (free_count_ > 0 || count_of(residents_) < tuning().mch_watched_residents ||
+      first_cutoff > std::min(kHighestCutoff, last)) {
     return false;
   }
   // Watching w of n residents costs w each round, and n again once w / evictions rounds have used
@@ -230,9 +230,9 @@ bool Ranking::start_watch(std::int64_t first_cutoff) {
                                static_cast<double>(residents_.size());
   const std::int64_t watched_count =
       first_cutoff + 2 +
-      std::lround(static_cast<double>(sample_size) * std::sqrt(std::min(evicted_share, 0.25)));
+      std::lround(static_cast<double>(sample_.size()) * std::sqrt(std::min(evicted_share, 0.25)));
   // Where scores age, later rounds' losers sink below today's cutoff. Otherwise the cutoff rises.
-  watch_.bound = sample_[scorer_.ages() ? first_cutoff + 2 : watched_count];
+  watch_.bound = sample_[std::min(scorer_.ages() ? first_cutoff + 2 : watched_count, last)];
   const auto is_watched = [&](std::int64_t position, std::int64_t until) {
     return is_worse(contender_at(position, until), watch_.bound);
   };

@@ -22,8 +22,9 @@ struct Tuning {
   /// sorted.
   std::int64_t repeated_rows = std::int64_t{1} << 16U;
 
-  /// Residents from which MCH estimates a cutoff. With 16 times as many, it keeps a watch list.
-  std::int64_t mch_sample_size = 256;
+  std::int64_t mch_sample_size = 256;  ///< Residents from which MCH estimates a cutoff.
+  /// Fewer residents are read sooner than a watch list is kept.
+  std::int64_t mch_watched_residents = 4096;
   std::int64_t mch_longest_watch = 4096;  ///< In steps.
   std::int64_t mch_cached_ages = std::int64_t{1} << 16U;
   std::int64_t mch_insertion_sort_ids = 16;

@@ -5,6 +5,8 @@
 
 #include "shardsim/fuzz/generate/generator.h"
 #include "shardsim/fuzz/generate/large_paths.h"
+#include "shardsim/plan/estimate.h"
+#include "shardsim/plan/planner.h"
 #include "shardsim/scenario/batches/batch_loader.h"
 
 namespace shardsim::sim::fuzz {
@@ -125,6 +127,35 @@ void add_collection(Choices& choices, Scenario& scenario) {
   }
 }
 
+/// Gives the planner a little less memory than it took, or a little more, if some plan still fits.
+void limit_memory(Choices& choices, Scenario& scenario) {
+  const EmbeddingsConfig config = embeddings_of(scenario);
+  const auto is_open = [](const TableConfig& table) { return !table.sharding_type; };
+  if (std::ranges::none_of(config.tables, is_open) || !choices.one_in(3)) return;
+  std::int64_t peak = 0;
+  try {
+    for (const Load& rank : estimate_plan(config, make_plan(config, world_of(scenario))).ranks) {
+      peak = std::max(peak, rank.device_bytes);
+    }
+    scenario.embeddings.topology.hbm_bytes = peak / 8 * choices.one_of({6, 8, 9, 12}) + 1;
+    preflight(scenario);
+  } catch (const std::exception&) {
+    // If it is the planner's fault, the case's own run shows that.
+    scenario.embeddings.topology.hbm_bytes.reset();
+  }
+}
+
+/// What a generated case has beyond the features that a target could be asked for.
+void add_extras(Choices& choices, bool is_stretched, Scenario& scenario) {
+  for (TableConfig& table : scenario.embeddings.tables) {
+    if (scenario.pipeline != PipelineType::Prefetch || !choices.one_in(2)) continue;
+    table.cache_load_factor = choices.one_of({0x1p-40, 0.02, 0.5, 1.0});
+  }
+  if (is_stretched) return;
+  limit_memory(choices, scenario);
+  if (choices.one_in(kCasesPerCollection)) add_collection(choices, scenario);
+}
+
 Scenario model_itself(const CaseSpace& space, const Scenario& model) {
   const std::vector<std::int32_t>& sizes = space.world_sizes;
   return sizes.empty() || std::ranges::count(sizes, model.world_size) > 0
@@ -180,13 +211,7 @@ Case case_at(const CaseSpace& space, std::int64_t number) {
       // A stretched case costs as much as several others already.
       .is_rerun = number % kCasesPerRerun == 0 && !is_stretched};
   if (extras.one_in(2)) drawn.scenario.tuning = choose_tuning(extras);
-  for (TableConfig& table :
-       space.around ? std::span<TableConfig>() : drawn.scenario.embeddings.tables) {
-    if (drawn.scenario.pipeline != PipelineType::Prefetch || !extras.one_in(2)) continue;
-    table.cache_load_factor = extras.one_of({0x1p-40, 0.02, 0.5, 1.0});
-  }
-  if (!space.around && !is_stretched && extras.one_in(kCasesPerCollection))
-    add_collection(extras, drawn.scenario);
+  if (!space.around) add_extras(extras, is_stretched, drawn.scenario);
   drawn.device = choose_device(space, number, drawn.scenario, is_stretched);
   return drawn;
 }

@@ -76,10 +76,10 @@ void choose_steps(Choices& choices, const Features& features, const Stretch& str
     scenario.batch_sizes = {
         stretch.of(Dimension::Batch, std::min<std::int64_t>(scenario.batch_sizes[0], 2))};
   }
-  // Enough ids to fill the slots of a table of some hundred rows, and then to evict a few.
-  if (evicts && stretch.dimension == Dimension::Rows && stretch.size < 2000) {
+  // Enough ids to fill them, and then to evict a few at a time.
+  if (stretch.dimension == Dimension::Slots) {
     scenario.steps = choices.between(8, 24);
-    scenario.batch_sizes = {stretch.size / 4};
+    scenario.batch_sizes = {stretch.size / 8};
   }
   if (features.contains(Feature::UnevenBatches)) {
     for (auto more = choices.between(1, 3); more > 0; --more) {
@@ -144,6 +144,7 @@ void choose_checkpoint(Choices& choices, Scenario& scenario) {
   }
   if (choices.one_in(3)) config.write_fault = choices.any<WriteFault>();
   if (config.write_fault != WriteFault::None) config.fault_operation = choices.between(0, 20);
+  config.reshard = choices.one_in(4);
   scenario.checkpoint = config;
 }
 

@@ -87,7 +87,8 @@ enum class Feature : std::uint8_t {
 
 using Features = std::set<Feature>;
 
-/// `IdShift`: ids differ only from that bit up.
+/// `Slots`: the rows of a table under managed collision, which fill. `IdShift`: ids differ only
+/// from that bit up.
 enum class Dimension : std::uint8_t {
   None,
   Ranks,
@@ -96,6 +97,7 @@ enum class Dimension : std::uint8_t {
   Batch,
   Bag,
   Width,
+  Slots,
   Rows,
   IdShift
 };

@@ -15,12 +15,13 @@ struct Reach {
   bool is_costly;  ///< Time grows with it, so the larger sizes are the rarer.
 };
 
-constexpr std::array<Reach, 8> kReaches = {{{Dimension::Ranks, 4, 8, true},
+constexpr std::array<Reach, 9> kReaches = {{{Dimension::Ranks, 4, 8, true},
                                             {Dimension::Tables, 4, 9, true},
                                             {Dimension::Steps, 5, 12, true},
                                             {Dimension::Batch, 7, 16, true},
                                             {Dimension::Bag, 7, 16, true},
                                             {Dimension::Width, 7, 13, true},
+                                            {Dimension::Slots, 5, 12, true},
                                             {Dimension::Rows, 7, 26, false},
                                             {Dimension::IdShift, 8, 60, false}}};
 
@@ -63,6 +64,12 @@ Scenario generate_stretched(Choices& choices, std::int32_t world_size, const Str
   const bool spreads_ids = stretch.dimension == Dimension::IdShift;
   if (spreads_ids)
     features.insert(choices.one_of({Feature::HugeTables, Feature::Mch, Feature::Mpzch}));
+  if (stretch.dimension == Dimension::Slots) {
+    for (const Feature other :
+         {Feature::Replicas, Feature::PlainHash, Feature::Mpzch, Feature::Mch})
+      features.erase(other);
+    features.insert(choices.one_in(4) ? Feature::Mpzch : Feature::Mch);
+  }
   if (stretch.dimension != Dimension::Rows && stretch.dimension != Dimension::Width)
     features.erase(Feature::LiteralBatches);
   // Rows and position weights feed each other, and overflow in a long run or a long sum.
@@ -87,7 +94,10 @@ Tuning choose_tuning(Choices& choices) {
   lower(tuning.near_table_bytes, {0});
   lower(tuning.cached_output_bytes, {0});
   lower(tuning.repeated_rows, {0, 3});
-  lower(tuning.mch_sample_size, {8, 8, 16});
+  if (!choices.one_in(3)) {
+    tuning.mch_sample_size = choices.one_of({2, 8, 8, 16});
+    tuning.mch_watched_residents = 0;
+  }
   lower(tuning.mch_longest_watch, {1, 4});
   lower(tuning.mch_cached_ages, {0, 2});
   lower(tuning.mch_insertion_sort_ids, {1, 3});

@@ -109,7 +109,8 @@ class TableGenerator {
   }
 
   void choose_shape() {
-    table_.num_embeddings = stretch_.of(Dimension::Rows, choose_row_count());
+    table_.num_embeddings =
+        stretch_.of(Dimension::Rows, stretch_.of(Dimension::Slots, choose_row_count()));
     table_.embedding_dim = choices_.one_of<std::int64_t>({1, 2, 3, 4, 4, 8, 8, 12, 16, 17, 24, 68});
     if (has(Feature::LargeSizes) && choices_.one_in(3)) {
       table_.embedding_dim = choices_.one_of<std::int64_t>({32, 64, 127, 128, 129, 256, 260});
@@ -263,8 +264,10 @@ class TableGenerator {
 
   void choose_explicit_rows(std::int64_t shard_count) {
     const auto& collision = table_.managed_collision;
-    if (collision && collision->kind == CollisionKind::Mpzch) return;
-    if (choices_.one_in(2)) {
+    // A shard must end where a bucket does, and buckets of one row end anywhere.
+    const bool has_buckets = collision && collision->kind == CollisionKind::Mpzch;
+    if (choices_.one_in(2) && (!has_buckets || table_.num_embeddings <= 100)) {
+      if (has_buckets) table_.managed_collision->total_num_buckets = table_.num_embeddings;
       table_.row_sizes = choose_sizes(table_.num_embeddings, shard_count, 0);
     } else if (choices_.one_in(2)) {
       table_.row_capacities = choose_sizes(10 * shard_count, shard_count, 1);

@@ -76,6 +76,7 @@ void checkpoint_keys(Section& top, Scenario& scenario) {
         keys.field("write_fault", config.write_fault, WriteFault::None);
         keys.only_when(config.write_fault != WriteFault::None, "there is a write_fault",
                        [&] { keys.field("fault_operation", config.fault_operation, 0); });
+        keys.field("reshard", config.reshard, false);
         keys.list("tables", config.tables,
                   [&](Section& own, std::size_t i) { resumed_table_keys(own, config.tables[i]); });
       });

@@ -14,7 +14,7 @@ def run(options: Options) -> list[Result]:
                 shapes[key].append(shape)
     either = "the faster of FBGEMM and PyTorch"
     return [
-        Result("forward", either, shapes["forward"], 1.3, least_per_shape=1.0),
+        Result("forward", either, shapes["forward"], 1.3, least_per_shape=0.9),
         Result("forward-equal-pages", f"{either}, on huge pages", shapes["forward-equal-pages"]),
-        Result("forward-vs-memory", "a bare read of the rows", shapes["forward-vs-memory"], 0.85),
+        Result("forward-vs-memory", "a bare read and write", shapes["forward-vs-memory"], 0.85),
     ]

@@ -81,7 +81,7 @@ class Fbgemm:
 
 
 class PyTorch:
-    """A call for each table, with 32-bit ids. It is not made to join the outputs."""
+    """A call for each table, with 32-bit ids. Its outputs are made fp32, but not joined."""
 
     def __init__(self, tables: Tables, weights: Tensor) -> None:
         self._tables = weights.view(-1, tables.dim).split(tables.rows)
@@ -101,11 +101,11 @@ class PyTorch:
         ]
 
         def pool(table: Tensor, ids: Tensor, offsets: Tensor) -> Tensor:
-            return torch.embedding_bag(table, ids, offsets, False, 0, False, None, True)[0]
+            return torch.embedding_bag(table, ids, offsets, False, 0, False, None, True)[0].float()
 
         return lambda number: list(itertools.starmap(pool, calls[number]))
 
 
 def as_matrix(output: Any) -> Array:
     joined = torch.cat(output, dim=1) if isinstance(output, list) else output
-    return joined.float().numpy()
+    return joined.numpy()

@@ -88,7 +88,8 @@ class Lookups {
 
   void perform(const std::string& action, const Json& request, const LookupBatch& batch) {
     if (action == "read") {
-      read_rows_barely(batch, request.at("lines"), request.at("level"));
+      const Tensor<float> output(*stream_, gradients_.size(), "output");
+      read_rows_barely(batch, output.span(), request.at("lines"), request.at("level"));
       return;
     }
     const Tensor<float> output = forward(batch);

@@ -41,7 +41,8 @@ def read_report(report: Iterable[str]) -> dict[Path, Reached]:
             reached.lines[int(line)] = count != "0"
         elif kind == "BRDA":
             line, _, position, count = rest.split(",")
-            reached.branches[int(line), int(position)] = count not in ("0", "-")
+            place = int(line), int(position)
+            reached.branches[place] = reached.branches.get(place, False) or count not in ("0", "-")
     return files
 
 

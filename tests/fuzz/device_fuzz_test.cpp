@@ -7,7 +7,7 @@
 namespace shardsim::sim::fuzz {
 namespace {
 
-TEST(DeviceFuzz, a_few_small_cases_are_emulated_and_are_otherwise_the_same) {
+TEST(DeviceFuzz, a_share_of_the_small_cases_are_emulated_and_are_otherwise_the_same) {
   int emulated_count = 0;
   for (std::int64_t number = 0; number < 300; ++number) {
     const Case drawn = case_at({}, number);
@@ -18,7 +18,7 @@ TEST(DeviceFuzz, a_few_small_cases_are_emulated_and_are_otherwise_the_same) {
     EXPECT_EQ(to_toml(drawn.scenario), to_toml(held.scenario));
     EXPECT_EQ(drawn.schedule_seed, held.schedule_seed);
   }
-  EXPECT_THAT(emulated_count, testing::AllOf(testing::Gt(0), testing::Lt(30)));
+  EXPECT_THAT(emulated_count, testing::AllOf(testing::Gt(15), testing::Lt(45)));
 }
 
 // How the shrunk case is replayed, when the bug shows on the emulator and perhaps on the CPU.

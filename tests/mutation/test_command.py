@@ -20,6 +20,7 @@ PROJECT = {
     "CMakeLists.txt": f"""cmake_minimum_required(VERSION 3.22)
 project(tiny CXX)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_UNITY_BUILD OFF)
 add_library(library STATIC {LIBRARY})
 add_executable(shardsim_program tools/program/main.cpp)
 set_target_properties(shardsim_program PROPERTIES OUTPUT_NAME shardsim RUNTIME_OUTPUT_DIRECTORY bin)

@@ -74,9 +74,8 @@ class Library(unittest.TestCase):
 
     def test_every_part_is_drawn_from(self):
         folders = {Path(mutant.file).parent.name for mutant in draw(self.mutants, 1, 300)}
-        self.assertEqual(
-            folders, {"plan", "collision", "embedding", "sharded", "train", "kernels", "cpu"}
-        )
+        parts = "shardsim plan collision embedding sharded train comm kernels cpu cuda lookup"
+        self.assertEqual(folders, set(parts.split()))
 
     def test_a_seed_decides_the_draw_and_a_longer_one_extends_it(self):
         self.assertEqual(draw(self.mutants, 1, 20), draw(self.mutants[::-1], 1, 40)[:20])

@@ -435,7 +435,7 @@ class Unconfirmed(AsCase):
         """Until it is, every scenario that gives it is unchecked."""
         folder = ROOT / "sim/shardsim/scenario/format"
         source = (folder / "format.cpp").read_text() + (folder / "table_keys.cpp").read_text()
-        whole_sections = "replication|topology|fault|device_map|pool|model"
+        whole_sections = "replication|topology|fault|device_map|pool|model|tuning|collection"
         source = re.sub(rf"(?ms)^void ({whole_sections})_keys?\(.*?^}}", "", source)
         reviewed = self.words_of("kReviewedKeys") | self.words_of("kWholeSections")
         self.assertEqual(set(re.findall(TAKES_KEY, source)) - reviewed, set())

@@ -415,7 +415,7 @@ void cover_table(const ModelUnderTest& tested, const Layouts& layouts, std::int3
     const std::int32_t replica = copies ? 0 : tested.replication.replica_of(rank);
     for (const ExpectedTensor& expected : tensors) {
       const TensorLayout* tensor = published->find(table, expected.name);
-      if (tensor == nullptr || !covered.emplace(tensor, weight, replica).second) continue;
+      if (tensor == nullptr || !covered.insert({tensor, weight, replica}).second) continue;
       results.count(Check::ExactCover, count_of(tensor->shards));
       const CoverProblem problem = tensor == weight
                                        ? weight_problem(tested, *weight, rank)

@@ -105,7 +105,8 @@ class RunRouting {
   CheckResults& results_;
 };
 
-/// The runs that one rank should get: one for each of its shards, their lookups and their sources.
+/// The runs that one rank should get: one for each of its shards, their lookups and the sources
+/// that have ids for it. It may get those of the other sources too.
 class ExpectedRuns {
  public:
   explicit ExpectedRuns(const RankStep& at) : at_(at), holdings_(at.tested.holdings[at.rank]) {
@@ -140,7 +141,12 @@ class ExpectedRuns {
       for (std::int32_t place = 0; place < count_of(arrived_[held]); ++place) {
         const Rank source = place % world_size;
         if (arrived_[held][place] || !is_source(holding, source)) continue;
-        Site site = at_.site(at_.tested.first_lookups[holding.table] + place / world_size);
+        const std::int32_t lookup = at_.tested.first_lookups[holding.table] + place / world_size;
+        if (at_.step.feature(at_.tested.lookups[lookup], source)
+                .sent_to(holding.key.row_shard)
+                .empty())
+          continue;
+        Site site = at_.site(lookup);
         site.peer = source;
         results.fail(Check::IdRouting, site,
                      fmt::format("shard {} on rank {} got no bags from rank {}", holding.shard,

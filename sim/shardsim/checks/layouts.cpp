@@ -49,8 +49,9 @@ std::int64_t published_slots(const TensorLayout& slots, const TensorLayout* weig
 }  // namespace
 
 const TensorLayout* RankLayout::find(std::int32_t table, std::string_view name) const {
-  for (const PublishedTensor& tensor : tensors) {
-    if (tensor.layout->table == table && tensor.layout->name == name) return tensor.layout;
+  for (auto tensor = std::ranges::lower_bound(tensors, table, {}, &PublishedTensor::table);
+       tensor != tensors.end() && tensor->table == table; ++tensor) {
+    if (tensor->layout->name == name) return tensor->layout;
   }
   return nullptr;
 }
@@ -59,19 +60,24 @@ bool Layouts::add(Rank rank, LayoutPublished published) {
   if (ranks_[rank]) return false;
   ranks_[rank] = std::make_unique<RankLayout>();
   ranks_[rank]->sharding_group = std::move(published.sharding_group);
+  std::vector<PublishedTensor>& tensors = ranks_[rank]->tensors;
+  tensors.reserve(published.tensors.size());
   for (TensorLayout& tensor : published.tensors) {
     std::vector<HeldTile> held = std::exchange(tensor.held, {});
-    ranks_[rank]->tensors.push_back({intern(std::move(tensor)), std::move(held)});
+    const std::int32_t table = tensor.table;
+    tensors.push_back({table, intern(std::move(tensor)), std::move(held)});
   }
+  if (!std::ranges::is_sorted(tensors, {}, &PublishedTensor::table))
+    std::ranges::stable_sort(tensors, {}, &PublishedTensor::table);
   ++published_count_;
   return true;
 }
 
 const TensorLayout* Layouts::intern(TensorLayout layout) {
-  auto& known = distinct_[{layout.table, layout.name}];
+  auto& known = distinct_[layout.table];
   for (const auto& other : known) {
-    if (other->sharding_type == layout.sharding_type && other->global_size == layout.global_size &&
-        other->shards == layout.shards) {
+    if (other->name == layout.name && other->sharding_type == layout.sharding_type &&
+        other->global_size == layout.global_size && other->shards == layout.shards) {
       return other.get();
     }
   }

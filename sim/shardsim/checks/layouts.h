@@ -4,10 +4,10 @@
 
 #include <array>
 #include <cstdint>
-#include <map>
 #include <memory>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "shardsim/checks/model_under_test.h"
@@ -31,6 +31,7 @@ inline constexpr std::string_view kSlotTensor = "zch_slots";
 inline constexpr std::string_view kBucketTensor = "buckets";
 
 struct PublishedTensor {
+  std::int32_t table = 0;
   /// Without its held tiles. Equal layouts are one object, so they compare by address.
   const TensorLayout* layout = nullptr;
   std::vector<HeldTile> held;
@@ -38,7 +39,7 @@ struct PublishedTensor {
 
 struct RankLayout {
   std::vector<Rank> sharding_group;
-  std::vector<PublishedTensor> tensors;
+  std::vector<PublishedTensor> tensors;  ///< By table.
 
   /// Null if the rank published no such tensor.
   [[nodiscard]] const TensorLayout* find(std::int32_t table, std::string_view name) const;
@@ -61,8 +62,7 @@ class Layouts {
 
   std::vector<std::unique_ptr<RankLayout>> ranks_;
   std::int64_t published_count_ = 0;
-  std::map<std::pair<std::int32_t, std::string>, std::vector<std::unique_ptr<TensorLayout>>>
-      distinct_;
+  std::unordered_map<std::int32_t, std::vector<std::unique_ptr<TensorLayout>>> distinct_;
 };
 
 enum class TensorKind : std::uint8_t { PerElement, PerRow, Slots, Buckets };

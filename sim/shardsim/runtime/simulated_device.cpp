@@ -146,7 +146,12 @@ class SimulatedStream final : public Stream {
   SimulatedStream(std::shared_ptr<StreamQueue> queue, DeviceId device)
       : queue_(std::move(queue)),
         device_(device),
-        heap_(std::make_shared<SimulatedHeap>(queue_->host()->run().options.gpu)) {}
+        heap_(std::make_shared<SimulatedHeap>(queue_->host()->run().options.gpu)) {
+    // Among this many ranks, what one has freed is better left for the next.
+    constexpr std::int32_t kMostCachingRanks = 64;
+    const SimulationOptions& options = queue_->host()->run().options;
+    if (!options.gpu && options.world.size > kMostCachingRanks) heap_->cache->close();
+  }
 
   // Only a host that cannot block throws here, and leaving a stream busy is a bug in that host.
   // NOLINTNEXTLINE(bugprone-exception-escape)

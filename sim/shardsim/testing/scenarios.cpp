@@ -228,6 +228,9 @@ fuzz::Case case_for(const UnderTest& tested, const GeneratedScenarios& scenarios
       number);
   // A rank's death is a finding by design, and says nothing about the parts.
   drawn.scenario.faults = {.slow_rank = drawn.scenario.faults.slow_rank};
+  // These were chosen for the library's own parts.
+  drawn.scenario.collection.reset();
+  drawn.scenario.embeddings.topology.hbm_bytes.reset();
   for (TableConfig& table : drawn.scenario.embeddings.tables) {
     if (tested.parts.optimizer.update) table.optimizer.type = tested.parts.optimizer.replaces;
   }

@@ -156,7 +156,8 @@ const MemoryNeed::Part& MemoryNeed::largest_part() const {
 }
 
 MemoryNeed memory_to_run(const Scenario& scenario, RunManner manner) {
-  const EmbeddingsConfig config = embeddings_of(scenario);
+  EmbeddingsConfig config = embeddings_of(scenario);
+  if (manner.metadata_only) config.flat_shard_limit_bytes = 0;
   const ShardingPlan plan = make_plan(config, world_of(scenario));
   const std::vector<TableFootprint> tables = footprints_of(config, plan);
   RunBytes bytes;

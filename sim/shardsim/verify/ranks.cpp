@@ -67,12 +67,19 @@ class StepFeed {
   bool ended_ = false;
 };
 
+/// The plans of a model and of its unfused reference, as the first rank made them.
+struct SharedPlans {
+  std::shared_ptr<const PlannedModel> model;
+  std::shared_ptr<const PlannedModel> unfused;
+};
+
 /// Where one rank's inputs come from and its observations go.
 struct RankEnvironment {
   RankContext& context;
   StepFeed& feed;  ///< The model is one reader, and its unfused reference another.
   Observer& observer;
   Observer& unfused_observer;
+  SharedPlans& plans;
   /// Called on the rank's own thread before the first step, and after each has been enqueued.
   std::function<void()> between_steps;
 };
@@ -120,14 +127,20 @@ class InputGradients final : public DenseModel {
   std::deque<std::shared_ptr<const StepInputs>> awaiting_backward_;
 };
 
+std::shared_ptr<const PlannedModel> plan_once(RankParts& parts,
+                                              std::shared_ptr<const PlannedModel>& planned) {
+  if (!planned) planned = plan_model(std::move(parts.config), *parts.world, parts.sharding);
+  return planned;
+}
+
 // One copy of the model on one rank, with its own streams and its own pass over the data.
 class ModelRun {
  public:
   ModelRun(const RankEnvironment& environment, RankParts parts, PipelineOptions pipeline,
-           const CheckpointTask& checkpoint)
+           const CheckpointTask& checkpoint, std::shared_ptr<const PlannedModel>& planned)
       : world_(parts.world),
         main_(environment.context.device().create_stream(pipeline.stream_prefix + "main")),
-        embeddings_(std::move(parts.config), *world_, *main_, std::move(parts.sharding)),
+        embeddings_(plan_once(parts, planned), *world_, *main_, parts.sharding),
         model_(environment.feed, world_->rank()),
         watch_(environment.context.device(), pipeline),
         batches_([this] { return watch_.note_load(model_.next_batch()); }) {
@@ -251,7 +264,14 @@ void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const Ru
               const RankEnvironment& environment) {
   RankContext& context = environment.context;
   Communicator& world = context.communicator();
-  RankParts parts{.config = config,
+  // A plan and its pieces grow with the world, so most ranks of a large one share them. The last
+  // still plans for itself, and each makes its own shards and publishes its own layout.
+  constexpr Rank kMostPlanningRanks = 16;
+  const bool shares_plans = world.size() > kMostPlanningRanks && world.rank() < world.size() - 1 &&
+                            options.inject.empty() && !options.replace_parts;
+  SharedPlans own_plans;
+  SharedPlans& plans = shares_plans ? environment.plans : own_plans;
+  RankParts parts{.config = plans.model ? EmbeddingsConfig() : config,
                   .sharding = {.local_world_size = world_of(scenario).local_size,
                                .observer = &environment.observer},
                   .pipeline = scenario.pipeline,
@@ -265,7 +285,7 @@ void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const Ru
   if (options.replace_parts) options.replace_parts(used.sharding.parts);
   PipelineOptions pipeline{.type = scenario.pipeline, .start_batch = scenario.start_batch};
   const CheckpointTask checkpoint = options.metadata_only ? CheckpointTask() : options.checkpoint;
-  ModelRun model(environment, used, pipeline, checkpoint);
+  ModelRun model(environment, used, pipeline, checkpoint, plans.model);
   PoolRun pools(scenario, *used.world, context.device(),
                 {.local_world_size = used.sharding.local_world_size,
                  .find_device = used.find_device,
@@ -276,13 +296,16 @@ void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const Ru
 
   std::optional<ModelRun> unfused;
   if (options.runs_unfused) {
-    parts.config = with_kernels_swapped(config);
+    if (!plans.unfused) {
+      parts.config = with_kernels_swapped(config);
+      parts.sharding.plan = model.plan();
+    }
     parts.sharding.observer = &environment.unfused_observer;
-    parts.sharding.plan = model.plan();
     parts.world = duplicate(world, "twin");
     if (pipeline.type != PipelineType::SemiSync) pipeline.type = PipelineType::None;
     pipeline.stream_prefix = "twin ";
-    unfused.emplace(environment, with_fault(options, std::move(parts)), pipeline, checkpoint);
+    unfused.emplace(environment, with_fault(options, std::move(parts)), pipeline, checkpoint,
+                    plans.unfused);
   }
 
   try {
@@ -317,6 +340,11 @@ class SinkObserver final : public Observer {
 
   void observe(Observation observation) override {
     (sink_->*receiver_)(rank_, std::move(observation));
+  }
+  /// The unfused reference is judged by its results alone.
+  [[nodiscard]] bool wants(ObservationKind kind) const override {
+    return receiver_ == &ObservationSink::observe || kind == ObservationKind::Output ||
+           kind == ObservationKind::State;
   }
 
  private:
@@ -421,7 +449,10 @@ RuntimeReport run_ranks(const Scenario& scenario, const RunOptions& options, Bat
   Backend& backend = backend_of(options.job);
   Launch launch = launch_of(scenario, options);
   launch.ranks.record_timeline = records_timeline;
-  const EmbeddingsConfig config = embeddings_of(scenario);
+  EmbeddingsConfig config = embeddings_of(scenario);
+  // No row will be read, so none need be filled.
+  if (options.metadata_only) config.flat_shard_limit_bytes = 0;
+  SharedPlans plans;
   const std::int64_t reader_count =
       (options.runs_unfused ? 2 : 1) * backend.local_ranks(scenario.world_size).size();
   StepFeed feed(loader, reader_count, [&](const auto& step) {
@@ -430,7 +461,7 @@ RuntimeReport run_ranks(const Scenario& scenario, const RunOptions& options, Bat
   });
   return backend.run(launch, [&](RankContext& context) {
     const auto run = [&](Observer& model, Observer& unfused, const auto& has_seen_enough) {
-      run_rank(scenario, config, options, {context, feed, model, unfused, [&] {
+      run_rank(scenario, config, options, {context, feed, model, unfused, plans, [&] {
                                              if (has_seen_enough()) context.stop_simulation();
                                            }});
     };

@@ -74,8 +74,9 @@ struct ArrivedRun {
 };
 
 /// The ids that one exchange brought to this rank, in their order within each bag, and the rows
-/// that they were looked up at. There is a run for every held shard, lookup and source, empty or
-/// not. The sources are the sharding group, or for a data-parallel table the rank itself.
+/// that they were looked up at. There is a run for every held shard, lookup and source, though one
+/// without ids may be left out. The sources are the sharding group, or for a data-parallel table
+/// the rank itself.
 struct Arrivals {
   std::vector<ArrivedRun> runs;
   std::vector<std::int32_t> lengths;

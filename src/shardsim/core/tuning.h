@@ -21,6 +21,9 @@ struct Tuning {
   /// Rows that 2D replicas or observers have yet to take may repeat this often before they are
   /// sorted.
   std::int64_t repeated_rows = std::int64_t{1} << 16U;
+  /// In a larger group, a shard is sent no bags by a rank that has no ids for it. All ranks must
+  /// agree on this.
+  std::int32_t dense_exchange_ranks = 16;
 
   std::int64_t mch_sample_size = 256;  ///< Residents from which MCH estimates a cutoff.
   /// Fewer residents are read sooner than a watch list is kept.

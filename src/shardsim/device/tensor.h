@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <cstring>
 #include <memory>
 #include <span>
 #include <type_traits>
@@ -105,6 +106,42 @@ class Tensor {
 template <typename T>
 [[nodiscard]] Tensor<T> upload(Stream& stream, const std::vector<T>& values, const char* label) {
   return Tensor<T>::on_host(values, label).to(stream);
+}
+
+/// Enqueues a copy of some parts of a tensor of the stream's device, end to end.
+template <typename T>
+[[nodiscard]] Tensor<T> join(Stream& stream, const Tensor<T>& tensor, std::vector<Range> parts) {
+  std::int64_t size = 0;
+  for (const Range part : parts) {
+    require_within(tensor.label(), part, tensor.size());
+    size += part.size();
+  }
+  Tensor<T> joined(stream, size, tensor.label());
+  const auto copy_with = [from = tensor.span().data(), to = joined.span().data(),
+                          parts = std::move(parts)](const auto& copy) {
+    T* next = to;
+    for (const Range part : parts) {
+      copy(next, from + part.begin, part.size() * sizeof(T));
+      next += part.size();
+    }
+  };
+  if (size == 0) return joined;
+  stream.enqueue({.label = "join",
+                  .reads = {tensor.region()},
+                  .writes = {joined.region()},
+                  .run =
+                      [copy_with] {
+                        copy_with([](void* to, const void* from, std::size_t size_bytes) {
+                          std::memcpy(to, from, size_bytes);
+                        });
+                      },
+                  .launch =
+                      [copy_with](GpuQueue& queue) {
+                        copy_with([&](void* to, const void* from, std::size_t size_bytes) {
+                          launch_of_copy(to, from, size_bytes, nullptr)(queue);
+                        });
+                      }});
+  return joined;
 }
 
 /// A copy to the host that is under way.

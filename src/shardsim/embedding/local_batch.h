@@ -16,6 +16,8 @@ struct LocalRun {
   Rank source = 0;
   std::int32_t lookup = 0;
   std::int32_t feature_index = 0;
+  Rank sender = 0;        ///< The source's number in the group that it was exchanged in.
+  std::int32_t held = 0;  ///< Among the rank's pieces.
 };
 
 /// The ids that one rank looks up in one step. Runs stay in the order of arrival, source by source,

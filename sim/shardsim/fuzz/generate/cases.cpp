@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "shardsim/core/traits.h"
 #include "shardsim/fuzz/generate/generator.h"
 #include "shardsim/fuzz/generate/large_paths.h"
 #include "shardsim/plan/estimate.h"
@@ -139,6 +140,7 @@ void limit_memory(Choices& choices, Scenario& scenario) {
     }
     scenario.embeddings.topology.hbm_bytes = peak / 8 * choices.one_of({6, 8, 9, 12}) + 1;
     preflight(scenario);
+    if (scenario.checkpoint) preflight(resumed_scenario(scenario));
   } catch (const std::exception&) {
     // If it is the planner's fault, the case's own run shows that.
     scenario.embeddings.topology.hbm_bytes.reset();
@@ -152,6 +154,12 @@ void add_extras(Choices& choices, bool is_stretched, Scenario& scenario) {
     table.cache_load_factor = choices.one_of({0x1p-40, 0.02, 0.5, 1.0});
   }
   if (is_stretched) return;
+  // The kernels have code of their own for these widths.
+  for (TableConfig& table : scenario.embeddings.tables) {
+    const bool is_whole = table.sharding_type && !splits_columns(*table.sharding_type);
+    if (table.embedding_dim != 68 || !is_whole || scenario.world_size > 4) continue;
+    table.embedding_dim = choices.one_of({32, 32, 64, 68, 128, 256});
+  }
   limit_memory(choices, scenario);
   if (choices.one_in(kCasesPerCollection)) add_collection(choices, scenario);
 }

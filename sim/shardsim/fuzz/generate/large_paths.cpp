@@ -93,6 +93,7 @@ Tuning choose_tuning(Choices& choices) {
   lower(tuning.radix_digit_bits, {1, 2});
   lower(tuning.near_table_bytes, {0});
   lower(tuning.cached_output_bytes, {0});
+  lower(tuning.dense_exchange_ranks, {1});
   lower(tuning.repeated_rows, {0, 3});
   if (!choices.one_in(3)) {
     tuning.mch_sample_size = choices.one_of({2, 8, 8, 16});

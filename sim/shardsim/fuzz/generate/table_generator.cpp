@@ -74,6 +74,8 @@ class TableGenerator {
     choose_feature_names();
     choose_pooling();
     choose_optimizer();
+    // Some optimizers multiply a weight at each step, and a long run would overflow.
+    for (auto steps = scenario.steps; steps > 20; steps /= 2) table_.optimizer.learning_rate /= 2;
     choose_collision();
     choose_sharding();
     if (has(Feature::ExplicitShards)) vary_rank_list(choices_, group_, table_);
@@ -166,8 +168,6 @@ class TableGenerator {
     if (!has(Feature::Optimizers)) return;
     optimizer.type = choices_.any<OptimizerType>();
     optimizer.learning_rate = choices_.one_of({0.5F, 0.125F, 0.05F});
-    // LAMB multiplies a weight at each step, and a long run would overflow.
-    for (std::int64_t steps = scenario_.steps; steps > 20; steps /= 2) optimizer.learning_rate /= 2;
     if (choices_.one_in(5)) optimizer.max_gradient = choices_.one_of({0.5F, 0.3F});
     const OptimizerParameters uses = traits_of(optimizer.type).uses;
     if (uses.eps && choices_.one_in(3)) optimizer.eps = 0.01F;

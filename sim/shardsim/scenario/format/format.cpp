@@ -93,6 +93,8 @@ void tuning_keys(Section& keys, Tuning& values) {
   keys.field("near_table_bytes", values.near_table_bytes, base.near_table_bytes);
   keys.field("cached_output_bytes", values.cached_output_bytes, base.cached_output_bytes);
   keys.field("repeated_rows", values.repeated_rows, base.repeated_rows, {0, kMost});
+  keys.field("dense_exchange_ranks", values.dense_exchange_ranks, base.dense_exchange_ranks,
+             kAtLeastOne);
   keys.field("mch_sample_size", values.mch_sample_size, base.mch_sample_size, {1, 65536});
   keys.field("mch_watched_residents", values.mch_watched_residents, base.mch_watched_residents);
   keys.field("mch_longest_watch", values.mch_longest_watch, base.mch_longest_watch, {0, kMost});
@@ -103,6 +105,10 @@ void tuning_keys(Section& keys, Tuning& values) {
   keys.field("gpu_chunk_bits", values.gpu_chunk_bits, base.gpu_chunk_bits, {0, 30});
   keys.field("gpu_part_floats", values.gpu_part_floats, base.gpu_part_floats, {0, kMost});
   keys.field("gpu_pinned_bytes", values.gpu_pinned_bytes, base.gpu_pinned_bytes);
+}
+
+void collection_keys(Section& keys, CollectionRunConfig& config) {
+  keys.field("frozen_tables", config.frozen_tables, {});
 }
 
 void fault_keys(Section& keys, Faults& faults) {
@@ -121,10 +127,7 @@ void cluster_keys(Section& top, Scenario& scenario) {
   top.child("topology", [&](Section& keys) { topology_keys(keys, config.topology); });
   top.child("faults", [&](Section& keys) { fault_keys(keys, scenario.faults); });
   top.child("tuning", [&](Section& keys) { tuning_keys(keys, scenario.tuning); });
-  top.optional_child("collection", scenario.collection,
-                     [](Section& keys, CollectionRunConfig& own) {
-                       keys.field("frozen_tables", own.frozen_tables, {});
-                     });
+  top.optional_child("collection", scenario.collection, collection_keys);
 }
 
 DeviceId decode_device(const Node& list, const std::string& path, std::string_view text) {

@@ -1,5 +1,7 @@
 #include "shardsim/embedding/sharded/input_dist.h"
 
+#include "shardsim/core/tuning.h"
+
 #include <fmt/core.h>
 
 namespace shardsim {
@@ -61,6 +63,8 @@ void InputDist::record_stream(Stream& stream) const {
 void InputDist::start_splits(Stream& stream, Communicator& group) {
   if (stays_whole()) return;
   Splits splits;
+  splits.send.reserve(layout_->pieces.size());
+  splits.receive.reserve(layout_->rank_count * layout_->held.size());
   for (const Piece& piece : layout_->pieces) {
     add_segment(splits.send, piece.owner, piece.table, PieceCounts::kSize);
   }
@@ -73,6 +77,7 @@ void InputDist::start_splits(Stream& stream, Communicator& group) {
                                    routed_.counts, std::move(splits));
   if (!is_whole_) sent_download_ = {stream, routed_.counts};
   arriving_download_ = {stream, arriving};
+  routed_.counts = {};
 }
 
 // The later copy is taken first, so that the host waits once.
@@ -91,27 +96,45 @@ void InputDist::finish_splits() {
   if (stays_whole()) arriving_counts_ = sent_counts_;
 }
 
+// Finding the others' lengths takes a copy, which a small group does not earn back.
+bool InputDist::is_left_out(const Piece& piece, const PieceCounts& counts) const {
+  return counts.ids == 0 && counts.answers == 0 && piece.relay_count == 0 &&
+         layout_->rank_count > tuning().dense_exchange_ranks;
+}
+
 std::shared_ptr<LocalBatch> InputDist::exchange_ids(Stream& stream, Communicator& group) {
   const std::vector<std::int64_t> arriving = std::move(arriving_counts_);
   Splits bag_splits;
   Splits id_splits;
+  std::vector<Range> sent_bags;
+  Range routed_bags;
   for (std::int64_t index = 0; index < count_of(layout_->pieces); ++index) {
     const Piece& piece = layout_->pieces[index];
-    add_segment(bag_splits.send, piece.owner, piece.table, sent(index).bags);
-    add_segment(id_splits.send, piece.owner, piece.table, sent(index).ids);
+    const PieceCounts counts = sent(index);
+    routed_bags = {routed_bags.end, routed_bags.end + counts.bags};
+    if (is_left_out(piece, counts)) continue;
+    if (sent_bags.empty() || sent_bags.back().end != routed_bags.begin)
+      sent_bags.push_back(routed_bags);
+    sent_bags.back().end = routed_bags.end;
+    add_segment(bag_splits.send, piece.owner, piece.table, counts.bags);
+    add_segment(id_splits.send, piece.owner, piece.table, counts.ids);
   }
+  if (total_of(bag_splits.send) < routed_bags.end)
+    routed_.lengths = join(stream, routed_.lengths, std::move(sent_bags));
 
   auto local = std::make_shared<LocalBatch>();
-  local->runs.reserve(arriving.size() / PieceCounts::kSize);
+  local->runs.reserve(std::min(layout_->rank_count, tuning().dense_exchange_ranks) *
+                      layout_->held.size());
   Range bags;
   Range answered_bags;
   Range ids;
   std::vector<Range> skipping;
   for (Rank source = 0; source < layout_->rank_count; ++source) {
-    for (std::int64_t held = 0; held < layout_->held.size(); ++held) {
+    for (std::int32_t held = 0; held < layout_->held.size(); ++held) {
       const Piece& piece = layout_->held_piece(held);
+      const PieceCounts counts = PieceCounts::read(arriving, source * layout_->held.size() + held);
+      if (is_left_out(piece, counts)) continue;
       const TableConfig& table = model_->config->tables[piece.table];
-      const PieceCounts counts = PieceCounts::read(arriving, count_of(local->runs));
       bags = {bags.end, bags.end + counts.bags};
       answered_bags = {answered_bags.end,
                        answered_bags.end + (layout_->pooled ? counts.answers : counts.bags)};
@@ -129,7 +152,9 @@ std::shared_ptr<LocalBatch> InputDist::exchange_ids(Stream& stream, Communicator
            .arrived_bags = bags,
            .source = layout_->data_parallel ? model_->world_rank : model_->sharding_group[source],
            .lookup = piece.lookup,
-           .feature_index = model_->lookups[piece.lookup].feature_index});
+           .feature_index = model_->lookups[piece.lookup].feature_index,
+           .sender = source,
+           .held = held});
     }
   }
 

@@ -24,7 +24,7 @@ class InputDist {
   /// Blocks the host until the splits are in.
   void finish_splits();
   /// Enqueues the exchange of the bags. The runs of the result are by source and then by held
-  /// piece, and their vectors are not yet placed.
+  /// piece, less those left out, and their vectors are not yet placed.
   [[nodiscard]] std::shared_ptr<LocalBatch> exchange_ids(Stream& stream, Communicator& group);
 
   /// The batch's key for each route.
@@ -46,6 +46,8 @@ class InputDist {
  private:
   /// Then nothing need be exchanged, or waited for.
   [[nodiscard]] bool stays_whole() const { return is_whole_ && layout_->rank_count == 1; }
+  /// Whether the piece has no ids and needs no answer, so that neither side spends anything on it.
+  [[nodiscard]] bool is_left_out(const Piece& piece, const PieceCounts& counts) const;
 
   const RankModel* model_;
   const PieceLayout* layout_;

@@ -1,5 +1,6 @@
 #include "shardsim/embedding/sharded/output_dist.h"
 
+#include <algorithm>
 #include <utility>
 
 namespace shardsim {
@@ -20,18 +21,15 @@ VectorExchange::VectorExchange(const RankModel& model, const PieceLayout& layout
   const auto is_kept = [&](Rank peer) { return keeps_own && peer == layout.rank; };
 
   for (const bool kept : {false, true}) {
-    for (Rank source = 0; source < layout.rank_count; ++source) {
-      for (std::int64_t held = 0; is_kept(source) == kept && held < layout.held.size(); ++held) {
-        const Piece& piece = layout.held_piece(held);
-        if (!piece.answers(source)) continue;
-        BagRun& run = local.runs[source * layout.held.size() + held].bags;
-        run.vector_offset = direct_size_;
-        direct_size_ += float_count(run);
-        if (kept) {
-          kept_size_ += float_count(run);
-        } else {
-          add_segment(group_splits_.send, source, piece.table, float_count(run));
-        }
+    for (LocalRun& run : local.runs) {
+      const Piece& piece = layout.held_piece(run.held);
+      if (is_kept(run.sender) != kept || !piece.answers(run.sender)) continue;
+      run.bags.vector_offset = direct_size_;
+      direct_size_ += float_count(run.bags);
+      if (kept) {
+        kept_size_ += float_count(run.bags);
+      } else {
+        add_segment(group_splits_.send, run.sender, piece.table, float_count(run.bags));
       }
     }
   }
@@ -54,7 +52,8 @@ VectorExchange::VectorExchange(const RankModel& model, const PieceLayout& layout
 
 void VectorExchange::place_relayed(const PieceLayout& layout, LocalBatch& local) {
   const auto run_of = [&](Rank source, std::int32_t held) -> BagRun& {
-    return local.runs[source * layout.held.size() + held].bags;
+    const auto key_of = [](const LocalRun& run) { return std::pair(run.sender, run.held); };
+    return std::ranges::lower_bound(local.runs, std::pair(source, held), {}, key_of)->bags;
   };
   // The runs that this rank relays still point at where their sums go.
   std::vector<bool> has_first_term(layout.held.size());
@@ -167,7 +166,7 @@ std::vector<VectorBlock> output_blocks(const RankModel& model, const KeyedJagged
 std::vector<OutputAssembly::Answer> OutputAssembly::pooled_answers() const {
   std::vector<Answer> answers;
   std::vector<bool> is_answered(layout_->block_routes.size());
-  answers.reserve(layout_->pieces.size());
+  answers.reserve(layout_->block_routes.size());
   Range ids;
   for (std::int64_t index = 0; index < count_of(layout_->pieces); ++index) {
     const Piece& piece = layout_->pieces[index];

@@ -220,6 +220,7 @@ void Reporter::state(Stream& stream, std::int64_t step, StateMoment moment,
 
 LayoutPublished describe_layout(const RankModel& model, const TableShards& held) {
   LayoutPublished layout{.sharding_group = model.sharding_group};
+  layout.tensors.reserve(model.plan.tables.size());
   for (std::int32_t table = 0; table < count_of(model.plan.tables); ++table) {
     TableDescription(model, table, held, layout.tensors).add_all();
   }

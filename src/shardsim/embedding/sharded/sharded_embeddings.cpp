@@ -1,10 +1,8 @@
 #include "shardsim/embedding/sharded/sharded_embeddings.h"
 
 #include <algorithm>
-#include <map>
 #include <memory>
 #include <numeric>
-#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -123,38 +121,36 @@ Channels open_channels(Communicator& world, const RankModel& model,
   return channels;
 }
 
-RankModel plan_for_rank(EmbeddingsConfig config, const Communicator& ranks, Stream& stream,
-                        ShardingOptions& options) {
-  const World world{ranks.size(),
-                    options.local_world_size > 0 ? options.local_world_size : ranks.size()};
-  RankModel model{
-      .plan = options.plan ? std::move(*options.plan)
-                           : make_plan(config, world, *options.parts.split_rule),
-      .lookups = lookups_of(config.tables),
-      .parts = options.parts,
-      .world_rank = ranks.rank(),
-      .sharding_group = sharding_group_of(config.replication, world, WorldRank{ranks.rank()})};
-  require_size("tables of the plan", count_of(model.plan.tables), count_of(config.tables));
-  require_size("ranks of the plan", model.plan.world.size, world.size);
-  model.group_rank =
-      to_underlying(rank_in_sharding_group(config.replication, world, WorldRank{ranks.rank()}));
-  if (const std::shared_ptr<Gpu> gpu = gpu_of(stream)) {
-    config.flat_shard_limit_bytes = flat_limit_on_gpu(
-        config, model.plan, {ranks.rank(), ranks.rank() + 1}, *gpu, options.gpu_use);
-  }
-  auto names = std::make_shared<std::vector<std::string>>();
-  for (const TableConfig& table : config.tables) names->push_back(table.name);
-  model.table_names = std::move(names);
-  model.config = std::make_shared<const EmbeddingsConfig>(std::move(config));
-  return model;
+RankModel model_for_rank(std::shared_ptr<const PlannedModel> planned, const Communicator& ranks,
+                         const ShardingOptions& options) {
+  const ReplicationConfig replication = planned->config->replication;
+  const World world = planned->plan.world;
+  require_size("ranks of the plan", world.size, ranks.size());
+  const WorldRank rank{ranks.rank()};
+  return {.planned = std::move(planned),
+          .parts = options.parts,
+          .world_rank = ranks.rank(),
+          .sharding_group = sharding_group_of(replication, world, rank),
+          .group_rank = to_underlying(rank_in_sharding_group(replication, world, rank))};
+}
+
+/// How much is held flat depends on the rank's own GPU.
+void fit_storage(Stream& stream, const GpuUse& use, RankModel& model) {
+  const std::shared_ptr<Gpu> gpu = gpu_of(stream);
+  if (!gpu) return;
+  auto config = std::make_shared<EmbeddingsConfig>(*model.config);
+  config->flat_shard_limit_bytes =
+      flat_limit_on_gpu(*config, model.plan, {model.world_rank, model.world_rank + 1}, *gpu, use);
+  model.config = std::move(config);
 }
 
 TableShards make_held_shards(Stream& stream, const RankModel& model) {
   TableShards held;
   for (std::int32_t table = 0; table < count_of(model.plan.tables); ++table) {
     const std::vector<Shard>& shards = model.plan.tables[table].shards;
+    const Rank rank = model.rank_in(table);
     for (std::int32_t shard = 0; shard < count_of(shards); ++shard) {
-      if (shards[shard].rank != model.rank_in(table)) continue;
+      if (shards[shard].rank != rank) continue;
       held.push_back(std::make_shared<TableShard>(stream, *model.config, model.plan, table, shard,
                                                   model.parts));
     }
@@ -162,28 +158,20 @@ TableShards make_held_shards(Stream& stream, const RankModel& model) {
   return held;
 }
 
-std::vector<TableGroup> make_groups(const RankModel& model, const TableShards& held, bool observed,
-                                    const std::vector<std::int32_t>& frozen_tables) {
-  std::map<std::tuple<bool, bool, bool>, std::vector<std::int32_t>> tables_by_kind;
-  for (std::int32_t table = 0; table < count_of(model.plan.tables); ++table) {
-    const bool sequence = model.config->tables[table].pooling == Pooling::None;
-    const bool frozen = std::ranges::count(frozen_tables, table) > 0;
-    tables_by_kind[{frozen, model.is_data_parallel(table), sequence}].push_back(table);
-  }
+std::vector<TableGroup> make_groups(const RankModel& model, const TableShards& held,
+                                    bool observed) {
   std::vector<TableGroup> groups;
-  for (const auto& entry : tables_by_kind) {
-    const std::vector<std::int32_t>& tables = entry.second;
+  for (const GroupPieces& group : model.planned->groups) {
     TableShards shards = held;
     std::erase_if(shards, [&](const auto& shard) {
-      return !std::ranges::binary_search(tables, shard->table());
+      return !std::ranges::binary_search(group.tables, shard->table());
     });
-    PieceLayout layout = lay_out_pieces(model, tables, shards);
+    PieceLayout layout(model, group, shards);
     // Even where replicas are never averaged, a checkpoint must know the rows in which they differ.
     const bool replicated = model.plan.group.size < model.plan.world.size;
     const TableBatch::Tracking tracking{observed, replicated && !layout.data_parallel};
-    const bool frozen = std::get<0>(entry.first);
-    groups.push_back({std::move(layout),
-                      TableBatch(model.config, std::move(shards), model.parts, tracking, frozen)});
+    groups.push_back({std::move(layout), TableBatch(model.config, std::move(shards), model.parts,
+                                                    tracking, group.frozen)});
   }
   return groups;
 }
@@ -267,9 +255,25 @@ struct ShardedEmbeddings::State {
   }
 };
 
+std::shared_ptr<const PlannedModel> plan_model(EmbeddingsConfig config, const Communicator& ranks,
+                                               const ShardingOptions& options) {
+  const World world{ranks.size(),
+                    options.local_world_size > 0 ? options.local_world_size : ranks.size()};
+  ShardingPlan plan =
+      options.plan ? *options.plan : make_plan(config, world, *options.parts.split_rule);
+  return std::make_shared<const PlannedModel>(std::move(config), std::move(plan),
+                                              options.frozen_tables);
+}
+
 ShardedEmbeddings::ShardedEmbeddings(EmbeddingsConfig config, Communicator& world, Stream& stream,
-                                     ShardingOptions options) {
-  RankModel model = plan_for_rank(std::move(config), world, stream, options);
+                                     const ShardingOptions& options)
+    : ShardedEmbeddings(plan_model(std::move(config), world, options), world, stream, options) {}
+
+ShardedEmbeddings::ShardedEmbeddings(std::shared_ptr<const PlannedModel> planned,
+                                     Communicator& world, Stream& stream,
+                                     const ShardingOptions& options) {
+  RankModel model = model_for_rank(std::move(planned), world, options);
+  fit_storage(stream, options.gpu_use, model);
   TableShards held = make_held_shards(stream, model);
   const Reporter reporter(options.observer);
   if (reporter.wants(ObservationKind::Layout)) {
@@ -277,8 +281,7 @@ ShardedEmbeddings::ShardedEmbeddings(EmbeddingsConfig config, Communicator& worl
   }
   PositionWeights position_weights(stream, model.config->tables, model.lookups,
                                    model.parts.position_kernel);
-  std::vector<TableGroup> groups =
-      make_groups(model, held, reporter.wants(ObservationKind::State), options.frozen_tables);
+  std::vector<TableGroup> groups = make_groups(model, held, reporter.wants(ObservationKind::State));
   Channels channels = open_channels(world, model, groups);
   state_ =
       std::make_unique<State>(State{std::move(model), std::move(held), std::move(position_weights),

@@ -19,6 +19,7 @@
 namespace shardsim {
 
 struct BatchContext;
+class PlannedModel;
 class PositionWeights;
 
 struct ShardingOptions {
@@ -30,6 +31,11 @@ struct ShardingOptions {
   std::vector<std::int32_t> frozen_tables;
   GpuUse gpu_use;
 };
+
+/// All that does not depend on the rank. Throws ConfigError for an illegal config.
+[[nodiscard]] std::shared_ptr<const PlannedModel> plan_model(EmbeddingsConfig config,
+                                                             const Communicator& ranks,
+                                                             const ShardingOptions& options);
 
 /// One rank's part of a model's embedding tables, pooled and sequence alike, under any mix of
 /// sharding types. All ranks make the same calls in the same order.
@@ -46,7 +52,10 @@ class ShardedEmbeddings {
   /// Plans, and makes this rank's shards on `stream`. Throws ConfigError for an illegal config, and
   /// EnvironmentError if they do not fit the stream's GPU.
   ShardedEmbeddings(EmbeddingsConfig config, Communicator& world, Stream& stream,
-                    ShardingOptions options = {});
+                    const ShardingOptions& options = {});
+  /// The same, with a plan that the ranks of one process may share.
+  ShardedEmbeddings(std::shared_ptr<const PlannedModel> planned, Communicator& world,
+                    Stream& stream, const ShardingOptions& options);
   ~ShardedEmbeddings();
 
   /// Checks and routes the batch, and tells the owners what is coming. A bad id or an overlong bag

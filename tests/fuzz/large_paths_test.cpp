@@ -1,0 +1,87 @@
+#include "shardsim/fuzz/generate/large_paths.h"
+
+#include <gmock/gmock.h>
+
+#include "shardsim/fuzz/shrink/shrink.h"
+#include "shardsim/scenario/format/format.h"
+#include "shardsim/verify/run.h"
+
+namespace shardsim::sim::fuzz {
+namespace {
+
+TEST(Stretch, each_size_goes_far_beyond_the_usual) {
+  CaseSize most;
+  for (int number = 0; number < 400; ++number) {
+    SeededChoices choices(Random(1).at(number));
+    const Scenario scenario = generate_stretched(choices, 1, choose_stretch(choices));
+    const TableConfig& table = scenario.embeddings.tables.front();
+    most.ranks = std::max<std::int64_t>(most.ranks, scenario.world_size);
+    most.tables = std::max(most.tables, count_of(scenario.embeddings.tables));
+    most.steps = std::max(most.steps, scenario.steps);
+    most.width = std::max(most.width, table.embedding_dim);
+    if (table.num_embeddings < 1 << 23) most.rows = std::max(most.rows, table.num_embeddings);
+    if (!scenario.batches.empty()) continue;
+    most.batch = std::max(most.batch, scenario.batch_sizes.front());
+    most.bag = std::max(most.bag, scenario.data.tables.front().max_length);
+  }
+  EXPECT_GT(most.ranks, 64);
+  EXPECT_GT(most.tables, 128);
+  EXPECT_GT(most.steps, 512);
+  EXPECT_GT(most.batch, 4096);
+  EXPECT_GT(most.bag, 4096);
+  EXPECT_GT(most.width, 1024);
+  EXPECT_GT(most.rows, 1 << 20);
+}
+
+TEST(LoweredThresholds, are_saved_with_the_case_and_change_no_result) {
+  for (std::int64_t number = 0; number < 60; ++number) {
+    SeededChoices choices(Random(2).at(number));
+    Scenario scenario = generate_scenario(choices, 3, choose_features(choices));
+    const RunResult plain = run_scenario(scenario, {});
+    scenario.tuning = choose_tuning(choices);
+    const Scenario saved = parse_scenario(to_toml(scenario));
+    ASSERT_TRUE(saved.tuning == scenario.tuning) << to_toml(scenario);
+    const RunResult lowered = run_scenario(saved, {});
+    EXPECT_TRUE(lowered.verdict.findings.empty()) << to_toml(scenario);
+    EXPECT_EQ(lowered.verdict.digest, plain.verdict.digest) << to_toml(scenario);
+  }
+}
+
+TEST(Around, starts_with_the_model_and_keeps_its_sizes_among_the_variations) {
+  const CaseSpace space{.around = parse_scenario(R"(
+    world_size = 2
+    steps = 300
+    batch_size = 2048
+    tables = [{ name = "t", num_embeddings = 50, embedding_dim = 4 }])")};
+  EXPECT_EQ(to_toml(case_at(space, 0).scenario), to_toml(space.around.value()));
+  int with_steps = 0;
+  int with_batch = 0;
+  for (std::int64_t number = 1; number < 100; ++number) {
+    const Scenario scenario = case_at(space, number).scenario;
+    with_steps += scenario.steps == 300 ? 1 : 0;
+    with_batch += scenario.batch_sizes == std::vector<std::int64_t>{2048} ? 1 : 0;
+  }
+  EXPECT_GT(with_steps, 3);
+  EXPECT_GT(with_batch, 3);
+}
+
+TEST(Needs, name_the_size_that_could_not_be_shrunk) {
+  const Case failing{parse_scenario(R"(
+    world_size = 3
+    steps = 2
+    batch_size = 2
+    tuning = { radix_digit_bits = 1 }
+    tables = [{ name = "t", num_embeddings = 500, embedding_dim = 16, bag_length = 400 }])")};
+  const Case smallest = shrink(failing, [](const Case& candidate) {
+    try {
+      preflight(candidate.scenario);
+    } catch (const InputError&) {
+      return Trial::DoesNot;
+    }
+    return size_of(candidate.scenario).bag > 256 ? Trial::StillFails : Trial::DoesNot;
+  });
+  EXPECT_THAT(needs_of(size_of(smallest.scenario)), testing::ElementsAre("257 ids in a bag"));
+}
+
+}  // namespace
+}  // namespace shardsim::sim::fuzz

@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(shardsim VERSION 0.1.0 LANGUAGES CXX)
+project(shardsim VERSION 0.2.0 LANGUAGES CXX)
 
 option(SHARDSIM_BUILD_TESTS "Build the tests and the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(SHARDSIM_INSTALL "Make rules for cmake --install" ${PROJECT_IS_TOP_LEVEL})

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "child_cost.h"
+#include "shardsim/plan/planner.h"
 #include "shardsim/scenario/format/format.h"
 #include "shardsim/verify/run.h"
 
@@ -25,8 +26,8 @@ Cost measure(const Scenario& scenario, bool metadata_only) {
 // Ratios are to the first run of the same scenario. No steps stands for the metadata alone.
 void simulator(benchmark::State& state, const std::string& name) {
   static std::map<std::string, Cost> first_costs;
-  Scenario scenario = with_world(load_scenario("fixtures/scenarios/" + name + ".toml"),
-                                 static_cast<std::int32_t>(state.range(0)));
+  Scenario scenario =
+      with_world(load_scenario(name + ".toml"), static_cast<std::int32_t>(state.range(0)));
   scenario.steps = state.range(1);
   Cost cost;
   for ([[maybe_unused]] auto iteration : state) {
@@ -48,7 +49,7 @@ void once_each(benchmark::internal::Benchmark* runs) {
 }
 
 // Its huge tables meet new rows at every step.
-BENCHMARK_CAPTURE(simulator, dlrm_v2, "dlrm-v2")
+BENCHMARK_CAPTURE(simulator, dlrm_v2, "fixtures/scenarios/dlrm-v2")
     ->Args({8, 3})
     ->Args({8, 30})
     ->Args({32, 3})
@@ -57,12 +58,43 @@ BENCHMARK_CAPTURE(simulator, dlrm_v2, "dlrm-v2")
     ->Apply(once_each);
 
 // Its table is soon touched all over.
-BENCHMARK_CAPTURE(simulator, mch_light, "mch-light")
+BENCHMARK_CAPTURE(simulator, mch_light, "fixtures/scenarios/mch-light")
     ->Args({8, 30})
     ->Args({8, 300})
     ->Args({32, 30})
     ->Args({128, 30})
     ->Apply(once_each);
+
+// Two tiny row-wise tables, so that what grows is the pairs of ranks.
+BENCHMARK_CAPTURE(simulator, tiny, "bench/cases/tiny")
+    ->Args({64, 2})
+    ->Args({640, 2})
+    ->Args({4096, 2})
+    ->Apply(once_each);
+
+// Against making their plan once.
+void layouts_of_many_tables(benchmark::State& state) {
+  Scenario scenario{.world_size = 512, .local_world_size = 8};
+  for (std::int64_t table = 0; table < 2000; ++table) {
+    const Random random = Random(1).at(table);
+    scenario.embeddings.tables.push_back(
+        {.name = "t" + std::to_string(table),
+         .num_embeddings = std::int64_t{100} << random.at(0).below(21),
+         .embedding_dim = std::int64_t{16} << random.at(1).below(5)});
+  }
+  const Cost plan = bench::measure_in_child([&]() -> std::optional<double> {
+    return count_of(make_plan(embeddings_of(scenario), world_of(scenario)).tables);
+  });
+  for ([[maybe_unused]] auto iteration : state) {
+    const Cost cost = measure(scenario, true);
+    if (!cost.answer) return state.SkipWithError("the run did not pass");
+    state.SetIterationTime(cost.seconds);
+    state.counters["peak_MiB"] = cost.peak_mib;
+    state.counters["x_plan"] = cost.seconds / plan.seconds;
+  }
+}
+
+BENCHMARK(layouts_of_many_tables)->Iterations(1)->UseManualTime()->Unit(benchmark::kMillisecond);
 
 }  // namespace
 }  // namespace shardsim::sim

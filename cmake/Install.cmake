@@ -34,7 +34,7 @@ file(RELATIVE_PATH carried_folder ${CMAKE_INSTALL_FULL_LIBDIR}/cmake/shardsim
      ${CMAKE_INSTALL_PREFIX}/lib/shardsim)
 configure_file(cmake/shardsim-config.cmake.in package/shardsim-config.cmake @ONLY)
 write_basic_package_version_file(package/shardsim-config-version.cmake
-                                 COMPATIBILITY SameMinorVersion)
+                                 COMPATIBILITY SameMajorVersion)
 install(FILES ${PROJECT_BINARY_DIR}/package/shardsim-config.cmake
               ${PROJECT_BINARY_DIR}/package/shardsim-config-version.cmake cmake/PlainLibraries.cmake
         DESTINATION ${package_folder} COMPONENT library)

@@ -105,7 +105,10 @@ class Campaign:
         ending = self._fuzz(program)
         if ending.status != 0:
             command = " ".join(["shardsim", *self._fuzz_arguments[:5]])
-            raise CannotRunError(f"`{command}` fails without any mutation. Mend that first.")
+            raise CannotRunError(
+                f"`{command}` fails without any mutation. Mend that first.\n"
+                f"{ending.output[-2000:]}{ending.errors}"
+            )
         # The fuzzer ends a case that hangs. This is for when the fuzzer itself does.
         self._seconds = 60 + 30 * (time.monotonic() - start)
 

@@ -37,7 +37,7 @@ def fixtures() -> Path:
 
 
 def version() -> str:
-    """The version of the program that runs, such as "0.1.0"."""
+    """The version of the program that runs, such as "0.2.0"."""
     return str(call("--version", [])["version"])
 
 

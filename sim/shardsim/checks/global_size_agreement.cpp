@@ -87,7 +87,7 @@ class Agreement {
   }
 
   void check_group(Rank rank) {
-    const std::vector<Rank>& published = layouts_.of(rank)->sharding_group;
+    const std::vector<Rank>& published = *layouts_.of(rank)->sharding_group;
     const std::vector<Rank> group =
         tested_.replication.group_of(tested_.replication.replica_of(rank));
     if (published == group) return;

@@ -59,7 +59,7 @@ const TensorLayout* RankLayout::find(std::int32_t table, std::string_view name) 
 bool Layouts::add(Rank rank, LayoutPublished published) {
   if (ranks_[rank]) return false;
   ranks_[rank] = std::make_unique<RankLayout>();
-  ranks_[rank]->sharding_group = std::move(published.sharding_group);
+  ranks_[rank]->sharding_group = &*groups_.insert(std::move(published.sharding_group)).first;
   std::vector<PublishedTensor>& tensors = ranks_[rank]->tensors;
   tensors.reserve(published.tensors.size());
   for (TensorLayout& tensor : published.tensors) {

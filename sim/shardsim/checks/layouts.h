@@ -5,6 +5,7 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -38,7 +39,7 @@ struct PublishedTensor {
 };
 
 struct RankLayout {
-  std::vector<Rank> sharding_group;
+  const std::vector<Rank>* sharding_group = nullptr;
   std::vector<PublishedTensor> tensors;  ///< By table.
 
   /// Null if the rank published no such tensor.
@@ -62,6 +63,7 @@ class Layouts {
 
   std::vector<std::unique_ptr<RankLayout>> ranks_;
   std::int64_t published_count_ = 0;
+  std::set<std::vector<Rank>> groups_;
   std::unordered_map<std::int32_t, std::vector<std::unique_ptr<TensorLayout>>> distinct_;
 };
 

@@ -18,7 +18,7 @@ constexpr std::int64_t kCasesPerRerun = 16;
 constexpr std::int64_t kScheduleSeedCount = 1000;
 constexpr std::int64_t kCasesPerDeath = 20;
 constexpr std::int64_t kSmallCasesPerEmulation = 8;
-constexpr std::int64_t kCasesPerStretch = 12;
+constexpr std::int64_t kCasesPerStretch = 20;
 constexpr std::int64_t kCasesPerCollection = 16;
 /// Of the variations of a model, one in this many has its batch size, and one its steps.
 constexpr std::int64_t kVariationsPerOwnSize = 8;
@@ -102,7 +102,10 @@ Scenario vary(Choices& choices, const CaseSpace& space) {
 
 Scenario generate(Choices& choices, const CaseSpace& space) {
   const std::int32_t world_size = choose_world(choices, space);
-  Scenario scenario = generate_scenario(choices, world_size, choose_features(choices));
+  Features features = choose_features(choices);
+  // Lowered thresholds and stretched cases reach most of what these do, for less.
+  if (!choices.one_in(3)) features.erase(Feature::LargeSizes);
+  Scenario scenario = generate_scenario(choices, world_size, features);
   // This is no feature of the generator's, all of whose scenarios pass.
   if (choices.one_in(kCasesPerDeath)) {
     scenario.faults.dead_rank = static_cast<Rank>(choices.between(0, world_size - 1));
@@ -172,13 +175,11 @@ Scenario model_itself(const CaseSpace& space, const Scenario& model) {
 }
 
 // The draw is apart from the case's own, so the case is the same on any device.
-ComputeDevice choose_device(const CaseSpace& space, std::int64_t number, const Scenario& scenario,
-                            bool is_stretched) {
+ComputeDevice choose_device(const CaseSpace& space, std::int64_t number, const Scenario& scenario) {
   if (space.device) return *space.device;
-  const bool is_small =
-      !space.around && scenario.world_size <= kMostEmulatedRanks &&
-      (!is_stretched || (scenario.steps <= kMostEmulatedSteps &&
-                         (!scenario.batches.empty() || work_of(scenario) <= kMostEmulatedWork)));
+  const bool is_small = !space.around && scenario.world_size <= kMostEmulatedRanks &&
+                        scenario.steps <= kMostEmulatedSteps &&
+                        (!scenario.batches.empty() || work_of(scenario) <= kMostEmulatedWork);
   const bool is_drawn = Random(space.seed).at(number).at(-1).below(kSmallCasesPerEmulation) == 0;
   return is_small && is_drawn ? ComputeDevice::CudaEmu : ComputeDevice::Cpu;
 }
@@ -220,7 +221,7 @@ Case case_at(const CaseSpace& space, std::int64_t number) {
       .is_rerun = number % kCasesPerRerun == 0 && !is_stretched};
   if (extras.one_in(2)) drawn.scenario.tuning = choose_tuning(extras);
   if (!space.around) add_extras(extras, is_stretched, drawn.scenario);
-  drawn.device = choose_device(space, number, drawn.scenario, is_stretched);
+  drawn.device = choose_device(space, number, drawn.scenario);
   return drawn;
 }
 

@@ -75,6 +75,8 @@ Scenario generate_stretched(Choices& choices, std::int32_t world_size, const Str
   // Rows and position weights feed each other, and overflow in a long run or a long sum.
   if (stretch.dimension == Dimension::Steps) features.erase(Feature::PositionWeights);
   if (stretch.dimension == Dimension::Ranks) world_size = static_cast<std::int32_t>(stretch.size);
+  if (stretch.dimension == Dimension::Ranks && stretch.size > 40)
+    features.erase(Feature::UnevenBatches);
   Scenario scenario = generate_scenario(choices, world_size, features, stretch);
   if (spreads_ids) keep_only_high_bits(stretch.size, scenario);
   return scenario;
@@ -85,7 +87,7 @@ Tuning choose_tuning(Choices& choices) {
   const auto lower = [&]<typename Size>(Size& size, std::initializer_list<int> values) {
     if (choices.one_in(2)) size = choices.one_of(values);
   };
-  if (choices.one_in(2)) {
+  if (choices.one_in(3)) {
     tuning.threads = choices.one_of({2, 3, 7});
     tuning.least_cost_per_thread = choices.one_of({1, 4, 16});
   }

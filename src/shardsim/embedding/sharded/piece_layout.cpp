@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "shardsim/core/traits.h"
+#include "shardsim/plan/replication.h"
 
 namespace shardsim {
 namespace {
@@ -43,6 +44,13 @@ PlannedModel::PlannedModel(EmbeddingsConfig given, ShardingPlan planned,
       plan(std::move(planned)),
       lookups(lookups_of(config->tables)) {
   require_size("tables of the plan", count_of(plan.tables), count_of(config->tables));
+  sharding_groups.resize(plan.world.size);
+  for (Rank rank = 0; rank < plan.world.size; ++rank) {
+    if (sharding_groups[rank]) continue;
+    const auto members = std::make_shared<const std::vector<Rank>>(
+        sharding_group_of(config->replication, plan.world, WorldRank{rank}));
+    for (const Rank member : *members) sharding_groups.at(member) = members;
+  }
   auto names = std::make_shared<std::vector<std::string>>();
   for (std::int32_t table = 0; table < count_of(plan.tables); ++table) {
     names->push_back(config->tables[table].name);

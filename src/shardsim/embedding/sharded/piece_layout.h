@@ -82,6 +82,8 @@ class PlannedModel {
   std::vector<Lookup> lookups;
   std::shared_ptr<const std::vector<std::string>> table_names;
   std::vector<GroupPieces> groups;
+  /// By world rank, the world ranks of its sharding group.
+  std::vector<std::shared_ptr<const std::vector<Rank>>> sharding_groups;
 
  private:
   /// What a group's spans are of.
@@ -104,7 +106,7 @@ struct RankModel {
   const std::vector<Lookup>& lookups = planned->lookups;
   Parts parts;
   Rank world_rank = 0;
-  std::vector<Rank> sharding_group;  ///< World ranks.
+  const std::vector<Rank>& sharding_group = *planned->sharding_groups[world_rank];
   Rank group_rank = 0;
 
   [[nodiscard]] bool is_data_parallel(std::int32_t table) const {

@@ -130,7 +130,6 @@ RankModel model_for_rank(std::shared_ptr<const PlannedModel> planned, const Comm
   return {.planned = std::move(planned),
           .parts = options.parts,
           .world_rank = ranks.rank(),
-          .sharding_group = sharding_group_of(replication, world, rank),
           .group_rank = to_underlying(rank_in_sharding_group(replication, world, rank))};
 }
 

@@ -79,6 +79,9 @@ def judge(mutant: Mutant, ending: Ending, equivalents: Equivalents) -> Result:
         return Result(mutant, KILLED, "hang")
     if ending.status < 0:
         return Result(mutant, KILLED, "crash")
+    # The original passed within the same limits, so it is the mutant that asks for too much.
+    if ending.status == 3:
+        return Result(mutant, KILLED, "resources")
     if ending.status != 1:
         raise CannotRunError(f"the fuzzer could not judge {mutant.id}:\n{ending.errors}")
     failure = json.loads(ending.output)["failures"][0]

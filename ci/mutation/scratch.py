@@ -44,7 +44,9 @@ class Scratch:
             flags = [*words[: words.index("-o")], "-O0", "-w"]
             self._compile_commands[Path(unit["file"])] = flags
         last = output_of(["ninja", "-t", "commands", _TARGET], self._build).splitlines()[-1]
-        self._link_command = [word for word in shlex.split(last) if word not in (":", "&&")]
+        # A shell would take the backslash off the run path's $ORIGIN.
+        words = shlex.split(last.replace("\\$", "$"))
+        self._link_command = [word for word in words if word not in (":", "&&")]
         self._link_command[self._link_command.index("-o") + 1] = "bin/mutant"
 
         headers = self._build / "common.h"

@@ -22,9 +22,6 @@ constexpr std::int64_t kCasesPerStretch = 20;
 constexpr std::int64_t kCasesPerCollection = 16;
 /// Of the variations of a model, one in this many has its batch size, and one its steps.
 constexpr std::int64_t kVariationsPerOwnSize = 8;
-constexpr std::int32_t kMostEmulatedRanks = 4;
-constexpr std::int64_t kMostEmulatedSteps = 40;
-constexpr std::int64_t kMostEmulatedWork = std::int64_t{1} << 16U;
 constexpr int kMostVariationsTried = 32;
 constexpr std::int32_t kLargestDrawnWorld = 16;
 constexpr std::int64_t kLargestVariedBatch = 9;
@@ -44,6 +41,12 @@ bool passes_preflight(const Scenario& scenario) {
   } catch (const InputError&) {
     return false;
   }
+}
+
+/// It can afford the emulator, or wider tables.
+bool is_light(const Scenario& scenario) {
+  return scenario.world_size <= 4 && scenario.steps <= 40 &&
+         (!scenario.batches.empty() || work_of(scenario) <= 1 << 16);
 }
 
 void vary_open_plan(Choices& choices, TableConfig& table) {
@@ -160,7 +163,8 @@ void add_extras(Choices& choices, bool is_stretched, Scenario& scenario) {
   // The kernels have code of their own for these widths.
   for (TableConfig& table : scenario.embeddings.tables) {
     const bool is_whole = table.sharding_type && !splits_columns(*table.sharding_type);
-    if (table.embedding_dim != 68 || !is_whole || scenario.world_size > 4) continue;
+    if (table.embedding_dim != 68 || !is_whole || scenario.checkpoint || !is_light(scenario))
+      continue;
     table.embedding_dim = choices.one_of({32, 32, 64, 68, 128, 256});
   }
   limit_memory(choices, scenario);
@@ -177,9 +181,7 @@ Scenario model_itself(const CaseSpace& space, const Scenario& model) {
 // The draw is apart from the case's own, so the case is the same on any device.
 ComputeDevice choose_device(const CaseSpace& space, std::int64_t number, const Scenario& scenario) {
   if (space.device) return *space.device;
-  const bool is_small = !space.around && scenario.world_size <= kMostEmulatedRanks &&
-                        scenario.steps <= kMostEmulatedSteps &&
-                        (!scenario.batches.empty() || work_of(scenario) <= kMostEmulatedWork);
+  const bool is_small = !space.around && is_light(scenario);
   const bool is_drawn = Random(space.seed).at(number).at(-1).below(kSmallCasesPerEmulation) == 0;
   return is_small && is_drawn ? ComputeDevice::CudaEmu : ComputeDevice::Cpu;
 }

@@ -69,9 +69,7 @@ void choose_steps(Choices& choices, const Features& features, const Stretch& str
       scenario.steps = std::min<std::int64_t>(scenario.steps, 3);
     }
   }
-  const bool is_costly =
-      stretch.dimension != Dimension::None && stretch.dimension < Dimension::Rows;
-  if (is_costly) {
+  if (stretch.is_costly()) {
     scenario.steps = stretch.of(Dimension::Steps, 2);
     scenario.batch_sizes = {
         stretch.of(Dimension::Batch, std::min<std::int64_t>(scenario.batch_sizes[0], 2))};
@@ -92,7 +90,9 @@ void choose_steps(Choices& choices, const Features& features, const Stretch& str
   }
   if (features.contains(Feature::Evaluation) && scenario.pipeline != PipelineType::Eval) {
     for (std::int64_t step = 0; step < scenario.steps; ++step) {
-      if (choices.one_in(3)) scenario.eval_steps.push_back(step);
+      // Each evaluation has every row read.
+      if (choices.one_in(scenario.steps > 20 ? scenario.steps / 4 : 3))
+        scenario.eval_steps.push_back(step);
     }
   }
 }
@@ -137,14 +137,15 @@ void choose_checkpoint(Choices& choices, Scenario& scenario) {
       resumed.sharding_type = ShardingType::RowWise;
     }
     if (splits_columns(*resumed.sharding_type)) {
-      resumed.min_partition = choices.one_of<std::int64_t>({4, 1, 5, 8});
+      resumed.min_partition =
+          choices.one_of<std::int64_t>({4, 1, 5, 8}) * (1 + table.embedding_dim / 100);
     }
     if (choices.one_in(2)) resumed.storage = RowStorage::Sparse;
     config.tables.push_back(resumed);
   }
   if (choices.one_in(3)) config.write_fault = choices.any<WriteFault>();
   if (config.write_fault != WriteFault::None) config.fault_operation = choices.between(0, 20);
-  config.reshard = choices.one_in(4);
+  config.reshard = choices.one_in(6);
   scenario.checkpoint = config;
 }
 

@@ -107,6 +107,12 @@ struct Stretch {
   Dimension dimension = Dimension::None;
   std::int64_t size = 0;
 
+  /// The time of a case grows with it.
+  [[nodiscard]] bool is_costly() const {
+    return dimension != Dimension::None && dimension < Dimension::Rows;
+  }
+  /// Its table is then narrow, and has one feature.
+  [[nodiscard]] bool is_large() const { return is_costly() && size > 300; }
   [[nodiscard]] std::int64_t of(Dimension asked, std::int64_t usual) const {
     return dimension == asked ? size : usual;
   }

@@ -12,18 +12,17 @@ struct Reach {
   Dimension dimension;
   int least_bits;
   int most_bits;
-  bool is_costly;  ///< Time grows with it, so the larger sizes are the rarer.
 };
 
-constexpr std::array<Reach, 9> kReaches = {{{Dimension::Ranks, 4, 8, true},
-                                            {Dimension::Tables, 4, 9, true},
-                                            {Dimension::Steps, 5, 12, true},
-                                            {Dimension::Batch, 7, 16, true},
-                                            {Dimension::Bag, 7, 16, true},
-                                            {Dimension::Width, 7, 13, true},
-                                            {Dimension::Slots, 5, 12, true},
-                                            {Dimension::Rows, 7, 26, false},
-                                            {Dimension::IdShift, 8, 60, false}}};
+constexpr std::array<Reach, 9> kReaches = {{{Dimension::Ranks, 4, 8},
+                                            {Dimension::Tables, 4, 9},
+                                            {Dimension::Steps, 5, 12},
+                                            {Dimension::Batch, 7, 16},
+                                            {Dimension::Bag, 7, 16},
+                                            {Dimension::Width, 7, 13},
+                                            {Dimension::Slots, 5, 12},
+                                            {Dimension::Rows, 7, 26},
+                                            {Dimension::IdShift, 8, 60}}};
 
 /// Gives each id one of two values in its low bits, and one of eight from `shift` up.
 void keep_only_high_bits(std::int64_t shift, Scenario& scenario) {
@@ -52,7 +51,9 @@ Stretch choose_stretch(Choices& choices) {
   const Reach& reach = kReaches[choices.between(0, count_of(kReaches) - 1)];
   std::int64_t bits = choices.between(reach.least_bits, reach.most_bits);
   if (reach.dimension == Dimension::IdShift) return {reach.dimension, bits};
-  if (reach.is_costly) bits = std::min(bits, choices.between(reach.least_bits, reach.most_bits));
+  // The lesser of two draws, so that the cases which take long are rare.
+  if (Stretch{reach.dimension}.is_costly())
+    bits = std::min(bits, choices.between(reach.least_bits, reach.most_bits));
   const std::int64_t power = std::int64_t{1} << bits;
   return {reach.dimension, choices.one_in(2) ? power + choices.between(-1, 1)
                                              : choices.between(power / 2, power + power / 4)};

@@ -57,9 +57,6 @@ std::string choose_table_name(Choices& choices, const std::vector<TableConfig>& 
   return stem + (joint.empty() ? "x" : joint) + position;
 }
 
-/// Beside a larger stretch, tables are narrow.
-constexpr std::int64_t kLongRun = 256;
-
 class TableGenerator {
  public:
   TableGenerator(Choices& choices, const Features& features, const Scenario& scenario,
@@ -117,8 +114,7 @@ class TableGenerator {
     if (has(Feature::LargeSizes) && choices_.one_in(3)) {
       table_.embedding_dim = choices_.one_of<std::int64_t>({32, 64, 127, 128, 129, 256, 260});
     }
-    if (stretch_.size > kLongRun)
-      table_.embedding_dim = std::min<std::int64_t>(table_.embedding_dim, 17);
+    if (stretch_.is_large()) table_.embedding_dim = 1 + (table_.embedding_dim - 1) % 8;
     table_.embedding_dim = stretch_.of(Dimension::Width, table_.embedding_dim);
     if (choices_.one_in(3)) table_.compute_kernel = ComputeKernel::Dense;
     if (choices_.one_in(10)) table_.compute_kernel = choices_.any<ComputeKernel>();
@@ -131,7 +127,7 @@ class TableGenerator {
   }
 
   void choose_feature_names() {
-    if (!has(Feature::SharedFeatures) && !choices_.one_in(3)) return;
+    if (stretch_.is_large() || (!has(Feature::SharedFeatures) && !choices_.one_in(3))) return;
     table_.feature_names = {table_.name + "_a"};
     if (choices_.one_in(2)) {
       table_.feature_names.push_back(table_.name + choices_.one_of({"_b", "_0", "_readonly"}));

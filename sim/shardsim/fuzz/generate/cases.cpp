@@ -45,8 +45,9 @@ bool passes_preflight(const Scenario& scenario) {
 
 /// It can afford the emulator, or wider tables.
 bool is_light(const Scenario& scenario) {
-  return scenario.world_size <= 4 && scenario.steps <= 40 &&
-         (!scenario.batches.empty() || work_of(scenario) <= 1 << 16);
+  const std::int32_t resumed_size = scenario.checkpoint ? scenario.checkpoint->world_size : 0;
+  return scenario.world_size <= 4 && resumed_size <= 6 && scenario.steps <= 40 &&
+         (!scenario.batches.empty() || work_of(scenario) <= 1 << 15);
 }
 
 void vary_open_plan(Choices& choices, TableConfig& table) {

@@ -76,8 +76,13 @@ Scenario generate_stretched(Choices& choices, std::int32_t world_size, const Str
   // Rows and position weights feed each other, and overflow in a long run or a long sum.
   if (stretch.dimension == Dimension::Steps) features.erase(Feature::PositionWeights);
   if (stretch.dimension == Dimension::Ranks) world_size = static_cast<std::int32_t>(stretch.size);
-  if (stretch.dimension == Dimension::Ranks && stretch.size > 40)
-    features.erase(Feature::UnevenBatches);
+  // These multiply the work of a case that has much already.
+  const bool is_heavy =
+      stretch.is_large() || (world_size > 40 && stretch.dimension == Dimension::Ranks);
+  for (const Feature feature :
+       {Feature::UnevenBatches, Feature::HugeTables, Feature::Checkpoints, Feature::AlikeTables}) {
+    if (is_heavy && (stretch.size > 10'000 || !choices.one_in(4))) features.erase(feature);
+  }
   Scenario scenario = generate_scenario(choices, world_size, features, stretch);
   if (spreads_ids) keep_only_high_bits(stretch.size, scenario);
   return scenario;

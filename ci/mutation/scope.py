@@ -29,15 +29,15 @@ _PATTERNS = (
 
 _REFUSING_FILES = {"validation", "constraints"}
 _REFUSING_FUNCTION = re.compile(
-    r"require_|validate|refus|check$|bad_state|.*shortfall|remedy_|describe_b"
+    r"require_|validate|refus|check(_|$)|name_of_bag|surely_accepts|bad_state|.*shortfall|remedy_|describe_b"
 )
 _REFUSING_STATEMENT = re.compile(
-    r"\b(throw|SHARDSIM_ASSERT|static_assert|require_\w+|validate\w*|refuse\w*|fault\.(report|is_raised))\b"
+    r"\b(throw|SHARDSIM_ASSERT|static_assert|require_\w+|validate\w*|check_\w+|refuse\w*|fault\.(report|is_raised))\b"
 )
 _THROWS = re.compile(r"throw\b|refuse\w*\(|fault\.report\(")
 _BRANCH = re.compile(r"(\} )?(if|else|catch)\b")
 
-_PREFERRING_FILES = {"estimate"}
+_PREFERRING_FILES = {"estimate", "gpu_fit", "gpu_grid"}
 _PREFERRING_FUNCTION = re.compile(
     r"plainest_type|enumerate_options|stand_in_distance|run$|propose|exhaustive_limit"
     r"|combination_count|biggest_first|improve"

@@ -41,6 +41,7 @@ example.Target().serve()
 
 def sets(*settings):
     return [word for setting in settings for word in ("--set", setting)]
+SMALL = '[[tables]]\nname = "t"\nnum_embeddings = 8\nembedding_dim = 4\n'
 
 
 class VerdictCase(CommandCase):
@@ -340,6 +341,12 @@ class InjectedBugs(VerdictCase):
         self.write("model.toml", "optimizer.weight_decay = 0.5\n" + MODEL)
         self.assertEqual(self.result(*line[:-1], status=3)["unchecked"][0]["kind"], "weight_decay")
 
+    def test_layouts_alone_say_nothing_of_a_fault_in_the_weights(self):
+        model = self.write("dp.toml", SMALL + 'sharding_type = "data_parallel"\n')
+        line = ["--metadata-only", "--inject", "data-parallel-replicas-initialised-apart"]
+        (run,) = self.result("run", model, *line, status=3)["runs"]
+        self.assertEqual([each["kind"] for each in run["unchecked"]], ["inject"])
+
     def test_the_analyzer(self):
         bug = "analyzer-ignores-given-worker-id"
         line = ["analyze", BUGS / bug / "analysis.toml", "--verify", "--inject", bug]
@@ -347,6 +354,31 @@ class InjectedBugs(VerdictCase):
             self.result(*line, *sets("worker_ranks=[]"), status=3)["verdict"], "unchecked"
         )
         self.assertEqual(self.result(*line, *sets("worker_ranks=[0, 1, 2, 3]"))["verdict"], "pass")
+
+
+class FuzzingAModel(VerdictCase):
+    def around(self, keys, *words, status):
+        model = self.write("small.toml", keys + "\n" + SMALL)
+        return self.result("fuzz", "--around", model, "--cases", 4, *words, status=status)
+
+    def test_it_is_unchecked_where_a_run_is_or_a_rank_dies(self):
+        for kind, keys in {
+            "eval_steps": "eval_steps = [90]",
+            "nothing-compared": "steps = 0",
+            "dead_rank": "faults = { dead_rank = 1 }",
+        }.items():
+            with self.subTest(kind):
+                unchecked = self.around(keys, status=3)["unchecked"]
+                self.assertEqual([each["kind"] for each in unchecked], [kind])
+
+    def test_a_bad_id_of_its_own_is_bad_input(self):
+        error = self.around("batches = [{ features = { t = [[77]] } }]", status=2)["error"]
+        self.assertIn("77", error["message"])
+
+    def test_collection_parity_can_be_required(self):
+        for keys, status in (("[collection]", 0), ("", 1), ("[collection]\n[data]\nbag_length = 0", 1)):
+            model = self.write("small.toml", keys + "\n" + SMALL)
+            self.result("run", model, "--require", "collection-parity", status=status)
 
 
 class ErrorsAndHangs(VerdictCase):

@@ -34,6 +34,10 @@ std::vector<std::string> unmet_demands(const sim::RunResult& result, const Deman
           check.compared == 0 ? "compared nothing" : "could not have failed", check.reason));
     }
   }
+  for (const std::string& name : demands.required_checks) {
+    if (std::ranges::count(verdict.checks, name, &sim::CheckResult::name) > 0) continue;
+    unmet.push_back(name + " is required, but is not among this run's checks");
+  }
   if (demands.warnings_as_errors && !verdict.warnings.empty()) {
     unmet.push_back("--warnings-as-errors, and the run has " +
                     shardsim::counted(count_of(verdict.warnings), "warning"));

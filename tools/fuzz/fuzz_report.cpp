@@ -242,6 +242,9 @@ Json failure_json(const fuzz::Failure& failure, const SavedFailure& saved) {
 std::vector<Unchecked> FuzzReport::unchecked() const {
   std::vector<Unchecked> all = ignored_keys;
   if (!result.failures.empty() || result.was_interrupted) return all;
+  for (const Unchecked& each : result.unchecked) {
+    if (std::ranges::count(all, each.message, &Unchecked::message) == 0) all.push_back(each);
+  }
   if (result.skipped_count() == result.case_count) {
     all.push_back({"unsupported", "the target ran none of the cases"});
   }

@@ -15,6 +15,7 @@
 #include "shardsim/report/record_file.h"
 #include "shardsim/report/terminal.h"
 #include "shardsim/report/trace.h"
+#include "shardsim/verify/collection_parity.h"
 #include "tools/cli/backend.h"
 #include "tools/cli/command.h"
 #include "tools/cli/console.h"
@@ -36,6 +37,7 @@ constexpr std::int64_t kMostTableRanksDrawn = 150'000;
 
 Demands scenario_demands(const Arguments& arguments) {
   std::vector<std::string> checks(sim::kCheckNames.begin(), sim::kCheckNames.end());
+  checks.emplace_back(sim::kCollectionParity);
   const std::string& peer_check = checks.emplace_back(sim::targets::kPeerCheck);
   Demands demands = demands_from(arguments, checks);
   if (std::ranges::count(demands.required_checks, peer_check) > 0 && !arguments.has("--as")) {

@@ -36,6 +36,7 @@ class Investigation {
     } else {
       shrink_from(original);
       failure_.size = size_of(failure_.smallest.scenario);
+      if (failure_.remark.empty() && is_interrupted_) failure_.remark = "Shrinking was cut short.";
     }
     return !is_interrupted_;
   }
@@ -190,8 +191,25 @@ class Search {
       if (!outcome.unsupported.empty()) ++result_.skipped[without_place(outcome.unsupported)];
       if (outcome.was_emulated) ++result_.emulated_count;
       if (outcome.has_run_fault) result_.has_run_fault = true;
+      if (number == 0 && options_.space.around) note_model(*options_.space.around, outcome);
       if (outcome.failed()) note_failure(number, outcome);
     }
+  }
+
+  /// The first case is the user's own model, so its bad data is the user's to mend.
+  void note_model(const Scenario& model, const Outcome& outcome) {
+    if (outcome.check == checks::name_of_check(checks::Check::Preflight) && !outcome.was_refused &&
+        options_.inject.empty()) {
+      throw InputError(outcome.message, "`shardsim run` on this scenario says how to mend that.");
+    }
+    // Another case may yet reach the injected bug, or suit the target.
+    std::ranges::copy_if(
+        outcome.unchecked, std::back_inserter(result_.unchecked),
+        [](const Unchecked& each) { return each.kind != "inject" && each.kind != "unsupported"; });
+    if (model.faults.dead_rank < 0) return;
+    result_.unchecked.push_back(
+        {"dead_rank",
+         "dead_rank ends a case before its values are compared. Remove it to fuzz this model."});
   }
 
   void note_failure(std::int64_t number, const Outcome& outcome) {

@@ -54,7 +54,8 @@ struct CampaignResult {
   std::int64_t emulated_count = 0;  ///< That ran to a verdict on cuda-emu.
   double seconds = 0;               ///< Without shrinking.
   bool was_interrupted = false;
-  bool has_run_fault = false;  ///< Some case ran the faulty part of the injected bug.
+  bool has_run_fault = false;        ///< Some case ran the faulty part of the injected bug.
+  std::vector<Unchecked> unchecked;  ///< What the model of `around` asks for, and never happened.
   CoverageSummary coverage;
   std::vector<Failure> failures;  ///< By case number.
   /// How many of the cases a target did not run, for each reason.

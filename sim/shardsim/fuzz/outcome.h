@@ -31,6 +31,7 @@ struct Outcome {
   std::string unsupported;  ///< Why a target did not run it, if so.
   bool was_emulated = false;
   bool has_run_fault = false;
+  std::vector<Unchecked> unchecked;
 
   [[nodiscard]] bool failed() const { return !check.empty(); }
 };

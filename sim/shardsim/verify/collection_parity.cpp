@@ -281,14 +281,21 @@ void check_collection_parity(const Scenario& scenario, const RunOptions& options
     return verdict.unchecked.push_back(
         {"collection", "[collection] was not checked: " + result.reason});
   }
+  const auto has_ids = [](const StepInputs& step) {
+    return std::ranges::any_of(step.ranks,
+                               [](const RankInputs& own) { return !own.features.values.empty(); });
+  };
+  if (std::ranges::none_of(steps, has_ids)) {
+    result.reason = "no batch had any id";
+    return;
+  }
   CollectionRun run(scenario, record, std::move(steps), options.device == ComputeDevice::Cpu);
   const RuntimeReport report = backend_of(nullptr).run(
       {.ranks = {.world = world_of(scenario), .schedule_seed = options.schedule_seed},
        .device = options.device},
       [&](RankContext& rank) { run.run_rank(rank); });
   result.compared = result.exact = run.compared;
-  result.status = run.compared > 0 ? CheckStatus::Pass : CheckStatus::Skipped;
-  if (run.compared == 0) result.reason = "no batch had any sample";
+  result.status = CheckStatus::Pass;
   if (report.failure && !run.finding) {
     run.finding = checks::finding_of(*report.failure);
     run.finding->message = "EmbeddingCollection: " + run.finding->message;

@@ -389,6 +389,10 @@ void close_result(const Scenario& scenario, const RunOptions& options, RunResult
   if (stopped_for) return verdict.unchecked.push_back(*stopped_for);
   if (!options.inject.empty() && !result.has_run_fault) {
     verdict.unchecked.push_back(unreached_fault(options.inject));
+  } else if (!options.inject.empty() && options.metadata_only) {
+    verdict.unchecked.push_back(
+        {"inject", options.inject + " left the layouts right, and no step ran to show what else it "
+                                    "does. Leave out --metadata-only."});
   }
   Audit audit(scenario, verdict);
   if (!result.ok) return audit.note_nothing_compared(main_check, options.metadata_only);

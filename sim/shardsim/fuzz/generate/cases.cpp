@@ -176,7 +176,7 @@ Scenario model_itself(const CaseSpace& space, const Scenario& model) {
   const std::vector<std::int32_t>& sizes = space.world_sizes;
   return sizes.empty() || std::ranges::count(sizes, model.world_size) > 0
              ? model
-             : with_world(model, sizes.front());
+             : with_world(model, std::ranges::max(sizes));
 }
 
 // The draw is apart from the case's own, so the case is the same on any device.

@@ -30,7 +30,7 @@ class Scratch:
         self._link_command: list[str] = []
 
     def build(self) -> None:
-        """As a release, much of which ccache has, but with an object for each file to be mutated."""
+        """As a release, much of which ccache has, with an object for each file to mutate."""
         if not self._build.exists():
             options = ["-DSHARDSIM_BUILD_TESTS=OFF", "-DSHARDSIM_CUDA=OFF"]
             options.append("-DSHARDSIM_SPLIT_GROUPS=storage;compute;emulated")

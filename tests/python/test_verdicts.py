@@ -41,6 +41,8 @@ example.Target().serve()
 
 def sets(*settings):
     return [word for setting in settings for word in ("--set", setting)]
+
+
 SMALL = '[[tables]]\nname = "t"\nnum_embeddings = 8\nembedding_dim = 4\n'
 
 
@@ -376,7 +378,11 @@ class FuzzingAModel(VerdictCase):
         self.assertIn("77", error["message"])
 
     def test_collection_parity_can_be_required(self):
-        for keys, status in (("[collection]", 0), ("", 1), ("[collection]\n[data]\nbag_length = 0", 1)):
+        for keys, status in (
+            ("[collection]", 0),
+            ("", 1),
+            ("[collection]\n[data]\nbag_length = 0", 1),
+        ):
             model = self.write("small.toml", keys + "\n" + SMALL)
             self.result("run", model, "--require", "collection-parity", status=status)
 

@@ -60,7 +60,10 @@ class Scratch:
         path = self.root / mutant.file
         original = path.read_text()
         unit = self._unit_of(path)
-        compiler = [*self._compile_commands[unit], "-include", "common.h", "-c", str(unit)]
+        compiler = [*self._compile_commands[unit], "-c", str(unit)]
+        # After a precompiled header, GCC 12 cannot compile prefetches without optimising.
+        if not unit.stem.endswith("_simd"):
+            compiler += ["-include", "common.h"]
         try:
             path.write_text(mutant.applied_to(original))
             compiled = run([*compiler, "-o", "mutant.o"], self._build, _COMPILE_SECONDS)

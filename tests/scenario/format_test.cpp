@@ -388,5 +388,14 @@ feature_processor = { max_length = 2 }
 )")));
 }
 
+TEST(Preflight, a_checkpoint_after_the_last_literal_batch_keeps_its_size) {
+  const Scenario scenario = parse_scenario(R"(
+checkpoint = { after_step = 0, world_size = 3 }
+tables = [{ name = "t", num_embeddings = 3, embedding_dim = 2 }]
+batches = [{ features = { t = [[0], [1], [2], [], [1]] } }]
+)");
+  EXPECT_EQ(embeddings_of(resumed_scenario(scenario)).topology.batch_size, 5);
+}
+
 }  // namespace
 }  // namespace shardsim::sim

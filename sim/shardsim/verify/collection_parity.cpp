@@ -123,6 +123,7 @@ class CollectionRun {
       if (steps_[step].info.training) train(tables, inputs, 1);
     }
     check_resuming(rank, tables);
+    if (untrained) check_going_back(own, tables, *untrained);
     if (pretrained_ != nullptr) check_pretrained(own, tables);
   }
 
@@ -193,6 +194,17 @@ class CollectionRun {
       compare(outputs[i], expected[i], i, own,
               "that of a collection which loaded its checkpoint, a step later at half the rate");
     }
+  }
+
+  /// A checkpoint leaves out untouched rows, which must lose what they have learnt since.
+  void check_going_back(Rank rank, EmbeddingCollection& tables, EmbeddingCollection& untrained) {
+    untrained.save(folder_.path() / "untrained");
+    static_cast<void>(tables.load(folder_.path() / "untrained"));
+    const JaggedBatch& features = steps_.front().ranks[rank].features;
+    const std::vector<Vectors> outputs = tables.forward(features, false);
+    const std::vector<Vectors> expected = untrained.forward(features, false);
+    for (std::size_t i = 0; i < lookups_.size(); ++i)
+      compare(outputs[i], expected[i], i, rank, "that of the untrained collection which it loaded");
   }
 
   void check_pretrained(Rank rank, EmbeddingCollection& tables) {

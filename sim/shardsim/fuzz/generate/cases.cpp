@@ -147,7 +147,6 @@ void limit_memory(Choices& choices, Scenario& scenario) {
     }
     scenario.embeddings.topology.hbm_bytes = peak / 8 * choices.one_of({6, 8, 9, 12}) + 1;
     preflight(scenario);
-    if (scenario.checkpoint) preflight(resumed_scenario(scenario));
   } catch (const std::exception&) {
     // If it is the planner's fault, the case's own run shows that.
     scenario.embeddings.topology.hbm_bytes.reset();

@@ -105,7 +105,10 @@ Scenario resumed_scenario(const Scenario& scenario) {
   for (std::size_t i = 0; i < config.tables.size(); ++i) place_anew(resumed, config.tables[i], i);
 
   resumed.steps = step_count_of(scenario) - done;
-  if (resumed.world_size != scenario.world_size) {
+  if (!scenario.batches.empty()) {
+    // The second plan is made for this size if no literal batch is left.
+    resumed.batch_sizes = {embeddings_of(scenario).topology.batch_size};
+  } else if (resumed.world_size != scenario.world_size) {
     resumed.batch_sizes = same_global_batch(scenario, resumed.world_size);
   }
   std::erase_if(resumed.batches, [&](const LiteralBatch& batch) { return batch.step < done; });

@@ -347,6 +347,8 @@ TEST(EvictionReset, follows_rows_state_and_residents) {
                  {"weight .* just after", [](Tape& t) { nudge(reset_rows(t).weights[0]); }},
                  {"evicts from 2",
                   [](Tape& t) { t.report<LookupDone>(1).evictions.push_back({.table = 1}); }},
+                 {"counts .* hits, .* where the oracle has",
+                  [](Tape& t) { ++t.report<LookupDone>(1).evictions.at(0).counts.hits; }},
                  {"the same local row",
                   [&](Tape& t) { last(t).residents[0].row = last(t).residents[1].row; }},
                  {"where the oracle has id", [&](Tape& t) { ++last(t).residents[0].count; }},

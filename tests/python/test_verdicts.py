@@ -150,6 +150,30 @@ class ChecksAwaitTheirEvent(VerdictCase):
             self.assertEqual(gap["kind"], kind)
             self.assertEqual(self.run_of(*sets(setting.format(near)))["not_covered"], [])
 
+    def test_rows_that_a_world_size_leaves_unsplit_are_named(self):
+        hosts = ["world_size=4", "local_world_size=2", "tables.item.sharding_type=table_row_wise"]
+        self.assertEqual(self.run_of(*sets(*hosts), "--world", 6)["not_covered"], [])
+        (gap,) = self.run_of(*sets(*hosts), "--world", 5)["not_covered"]
+        self.assertEqual((gap["kind"], gap["table"]), ("sharding_type", "item"))
+
+    def test_a_fault_that_ran_and_did_no_harm_is_named(self):
+        line = [*sets("tables.item.pooling=mean"), "--inject", "mean-divided-per-shard"]
+        (gap,) = self.run_of(*line, "--world", 1)["not_covered"]
+        self.assertEqual(gap["kind"], "inject")
+        report = self.shardsim("run", "model.toml", *line, "--world", "2,1", status=1).stdout
+        self.assertNotRegex(report, "read-only .* stopped at its first finding")
+
+    def test_layouts_alone_do_not_rule_out_a_hang(self):
+        self.run_of("--metadata-only", "--require", "no-deadlock", status=1)
+
+    def test_misses_before_a_checkpoint_are_not_those_of_the_run(self):
+        remapper = "tables.item.managed_collision={kind='mch', eviction_interval=2}"
+        for after_step, count in [(0, 1), (1, 0)]:
+            line = sets(remapper, "steps=3", "batch_size=64", f"checkpoint.after_step={after_step}")
+            said = [each["message"] for each in self.run_of(*line)["warnings"]]
+            said = [text for text in said if "every id missed" in text]
+            self.assertEqual([text[-23:] for text in said], ["(before the checkpoint)"] * count)
+
     def test_a_setting_of_something_that_is_switched_off_is_named(self):
         self.write("model.toml", MODEL + SECOND_TABLE)
         remapper = "tables.item.managed_collision."

@@ -231,7 +231,11 @@ void add_plan_report(Page& page, const PlanReport& report) {
                                     counted(report.world.host_count(), "host"));
   if (!report.pools.empty()) add_pools(page, report);
   if (report.tables.empty()) return;
-  page.heading("Shards");
+  const std::int32_t group_size = report.config.replication.sharding_group_size;
+  const std::int32_t replicas = group_size > 0 ? report.world.size / group_size : 1;
+  page.heading("Shards", replicas == 1 ? ""
+                                       : fmt::format("of the first of {} replicas, each on {}",
+                                                     replicas, counted(group_size, "rank")));
   add_shard_map(page, report.tables, report.world.size);
   add_table_loads(page, report);
   add_rank_loads(page, loads);

@@ -1,6 +1,7 @@
 // Proves that a shard resets just the rows that the oracle's collision table hands to new owners,
 // to their initial weights and no optimizer state; that its residents, with their rows and
-// statistics, are the oracle's; and so that no two of them share a row.
+// statistics, are the oracle's; and so that no two of them share a row. The counts behind
+// a training step's hit rates must be the oracle's too.
 //
 // It leaves out the residents of a large shard between its complete reports. A wrong one shows in
 // id-routing as soon as it is looked up.
@@ -41,6 +42,21 @@ void check_reset_rows(const Site& site, const oracle::ShardModel& shard,
   }
 }
 
+void check_counts(const Site& site, const RemapCounts& actual, const RemapCounts& expected,
+                  CheckResults& results) {
+  const auto text_of = [](const RemapCounts& counts) {
+    return fmt::format("{} ids, {} hits, {} misses and {} evictions", counts.ids, counts.hits,
+                       counts.misses, counts.evictions);
+  };
+  const auto compared = [](const RemapCounts& counts) {
+    return std::array{counts.ids, counts.hits, counts.misses, counts.evictions};
+  };
+  if (compared(actual) == compared(expected)) return;
+  results.fail(Check::EvictionReset, site,
+               fmt::format("rank {} counts {}, where the oracle has {}", site.rank, text_of(actual),
+                           text_of(expected)));
+}
+
 std::string describe_resident(const Resident& resident) {
   return fmt::format("id {} at local row {} with count {} and time {}", resident.id, resident.row,
                      resident.count, resident.time);
@@ -76,11 +92,15 @@ void check_evictions(const RankStep& at, std::span<const Eviction> evictions,
     const auto eviction = std::ranges::find_if(evictions, [&](const Eviction& candidate) {
       return candidate.table == holding.table && candidate.shard == holding.shard;
     });
-    if (eviction != evictions.end()) ++matched_count;
-    check_reset_rows({.step = at.step.number(), .rank = at.rank, .table = holding.table},
-                     at.tested.shard(holding),
-                     at.step.tables[holding.table].reset_rows[holding.key.row_shard],
+    const Site site{.step = at.step.number(), .rank = at.rank, .table = holding.table};
+    const oracle::TableStep& expected = at.step.tables[holding.table];
+    check_reset_rows(site, at.tested.shard(holding), expected.reset_rows[holding.key.row_shard],
                      eviction == evictions.end() ? none : eviction->reset, results);
+    if (eviction == evictions.end()) continue;
+    ++matched_count;
+    // A target has no counts, and a GPU keeps none in evaluation.
+    if (at.tested.is_outside || !at.step.inputs->info.training || results.has_findings()) continue;
+    check_counts(site, eviction->counts, expected.counts[holding.key.row_shard], results);
   }
   if (matched_count == evictions.size()) return;
   results.fail(

@@ -155,11 +155,12 @@ void TableModel::remap(const StepInfo& info, std::int32_t row_shard, TableStep& 
       }
     }
   }
+  RemapCounts& counts = step.counts.emplace_back(RemapCounts{.ids = count_of(arrived)});
   if (info.training) reset(collision.train(written, info.clock), row_shard, step);
   for (SentId* sent : arrived) {
     const std::int64_t row = collision.own_row(sent->id);
-    if (row == kNoRow) ++step.misses;
-    if (row != kNoRow && row == sent->row) ++step.hits;
+    if (row == kNoRow) ++counts.misses;
+    if (row != kNoRow && row == sent->row) ++counts.hits;
     sent->row = row == kNoRow ? collision.fallback_row(sent->id) : row;
   }
 }
@@ -167,7 +168,7 @@ void TableModel::remap(const StepInfo& info, std::int32_t row_shard, TableStep& 
 void TableModel::reset(const Admissions& admissions, std::int32_t row_shard, TableStep& step) {
   step.admitting = admissions.open;
   step.reset_rows[row_shard] = admissions.reset_rows;
-  step.evictions += count_of(admissions.evicted_rows);
+  step.counts[row_shard].evictions = count_of(admissions.evicted_rows);
   const auto& touched = shard({.row_shard = row_shard}).touched();
   for (const std::int64_t row : admissions.evicted_rows) {
     if (touched.contains(row) && touched.at(row).trained) ++step.trained_evictions;

@@ -78,7 +78,11 @@ TextRow grid_row(const Json& runs, std::size_t index, const std::vector<GridColu
   TextRow row{.cells = {{text_or_empty(first.at("name")), never_ran ? Tone::Quiet : Tone::Plain}}};
   for (const GridColumn& column : columns) row.cells.push_back(status_mark(column.statuses[index]));
   if (never_ran) {
-    row.notes.push_back({text_or_empty(first.at("reason")), Tone::Quiet});
+    // A world that stopped at a finding says nothing of why the others skipped it.
+    const auto whole = std::find_if(runs.begin(), runs.end(),
+                                    [](const Json& run) { return run.at("findings").empty(); });
+    const Json& check = whole == runs.end() ? first : whole->at("checks").at(index);
+    row.notes.push_back({text_or_empty(check.at("reason")), Tone::Quiet});
     return row;
   }
   row.cells.push_back(figure(with_commas(total("compared"))));

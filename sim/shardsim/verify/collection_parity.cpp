@@ -196,15 +196,19 @@ class CollectionRun {
     }
   }
 
-  /// A checkpoint leaves out untouched rows, which must lose what they have learnt since.
+  /// A checkpoint leaves out untouched rows, which must lose what they have learnt or loaded since.
   void check_going_back(Rank rank, EmbeddingCollection& tables, EmbeddingCollection& untrained) {
-    untrained.save(folder_.path() / "untrained");
-    static_cast<void>(tables.load(folder_.path() / "untrained"));
     const JaggedBatch& features = steps_.front().ranks[rank].features;
-    const std::vector<Vectors> outputs = tables.forward(features, false);
     const std::vector<Vectors> expected = untrained.forward(features, false);
-    for (std::size_t i = 0; i < lookups_.size(); ++i)
-      compare(outputs[i], expected[i], i, rank, "that of the untrained collection which it loaded");
+    untrained.save(folder_.path() / "untrained");
+    const std::filesystem::path trained = folder_.path() / "checkpoint";
+    if (std::filesystem::exists(trained)) static_cast<void>(untrained.load(trained));
+    for (EmbeddingCollection* collection : {&tables, &untrained}) {
+      static_cast<void>(collection->load(folder_.path() / "untrained"));
+      const std::vector<Vectors> outputs = collection->forward(features, false);
+      for (std::size_t i = 0; i < lookups_.size(); ++i)
+        compare(outputs[i], expected[i], i, rank, "that of the untrained tables which it loaded");
+    }
   }
 
   void check_pretrained(Rank rank, EmbeddingCollection& tables) {

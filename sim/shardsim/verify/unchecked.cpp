@@ -161,6 +161,17 @@ class Audit {
                  return collision && collision->eviction_policy != EvictionPolicy::None &&
                         activity_of(i).trained_evictions == 0;
                });
+    leave_open("sharding_type",
+               "a split of the rows, since a host or a sharding group has only one rank to give "
+               "them; see local_world_size and sharding_group_size",
+               [&](std::size_t i) {
+                 const TableSummary& table = verdict_.tables[i];
+                 const auto has_all_rows = [&](const Tile& shard) {
+                   return shard.sizes[0] == table.global_size[0];
+                 };
+                 return scenario_.world_size > 1 && splits_rows(table.sharding_type) &&
+                        !table.shards.empty() && std::ranges::all_of(table.shards, has_all_rows);
+               });
     leave_open("bounds_check", "no id was out of range, so none was replaced", [&](std::size_t i) {
       return tables_[i].bounds_check == BoundsCheck::Replace && activity_of(i).replaced_ids == 0;
     });
@@ -393,6 +404,9 @@ void close_result(const Scenario& scenario, const RunOptions& options, RunResult
     verdict.unchecked.push_back(
         {"inject", options.inject + " left the layouts right, and no step ran to show what else it "
                                     "does. Leave out --metadata-only."});
+  } else if (!options.inject.empty()) {
+    verdict.not_covered.push_back(
+        {"inject", "the fault of " + options.inject + ", whose part ran and gave right values"});
   }
   Audit audit(scenario, verdict);
   if (!result.ok) return audit.note_nothing_compared(main_check, options.metadata_only);

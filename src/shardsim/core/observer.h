@@ -129,7 +129,7 @@ struct Eviction {
   std::int32_t table = 0;
   std::int32_t shard = 0;
   RowValues reset;
-  RemapCounts counts;  ///< For monitoring; no check reads them.
+  RemapCounts counts;
 };
 
 /// The lookup phase: remap, eviction and the lookup itself.

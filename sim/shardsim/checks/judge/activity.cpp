@@ -64,16 +64,18 @@ void ActivityLog::add(const ModelledStep& step) {
       }
     }
     log.totals.ids += id_count;
-    log.totals.hits += done.hits;
-    log.totals.misses += done.misses;
-    log.totals.evictions += done.evictions;
+    RemapCounts remapped;
+    for (const RemapCounts& shard : done.counts) remapped += shard;
+    log.totals.hits += remapped.hits;
+    log.totals.misses += remapped.misses;
+    log.totals.evictions += remapped.evictions;
     log.totals.trained_evictions += done.trained_evictions;
     // A row that was never trained looks the same whether or not it is reset.
     if (done.trained_evictions > 0) results_.note_event(Check::EvictionReset);
     if (!done.admitting) continue;
     ++log.admitting_steps;
     log.admissible_ids += id_count;
-    log.admissible_misses += done.misses;
+    log.admissible_misses += remapped.misses;
   }
 }
 
@@ -123,7 +125,8 @@ std::string ActivityLog::misses_of(std::int32_t table) const {
   const auto& collision = tested_.config.tables[table].managed_collision;
   if (!collision || log.totals.ids < kLeastIdsForMisses) return {};
   const std::int64_t training_steps = tested_.models[table].training_steps();
-  if (log.admitting_steps == 0 && training_steps > 0) {
+  if (log.admitting_steps == 0 && log.totals.hits == 0 && training_steps > 0 &&
+      training_steps < collision->eviction_interval) {
     return fmt::format(
         "every id missed the collision table, because nothing is admitted before training step {} "
         "(eviction_interval) and the run has {}",

@@ -114,11 +114,17 @@ class Judge::Impl {
     if (!has_findings() && !tested_.is_outside)
       judge_what_is_left(runtime.failure || runtime.stopped);
     checks::check_runtime(runtime, results_);
+    // Ranks that only publish their layouts never wait for each other.
+    if (options_.metadata_only) tally_.verdict.result_of(Check::NoDeadlock).compared = 0;
     tally_.cut_short = has_findings()           ? "the run stopped at its first finding"
                        : options_.metadata_only ? "only the metadata was asked for"
                                                 : "";
     tally_.hides_updates = checks::hides_updates(tested_, results_);
-    for (Warning& warning : activity_.warnings()) tally_.warn(std::move(warning));
+    for (Warning& warning : activity_.warnings()) {
+      if (options_.link != nullptr && options_.link->is_continued)
+        warning.message += " (before the checkpoint)";
+      tally_.warn(std::move(warning));
+    }
     for (const std::string& message : data_warnings) tally_.warn({"data", message});
     if (verified_steps_ > 0 && tested_.table_count() > 0 && !activity_.has_seen_ids()) {
       tally_.warn({"no-ids", "every bag was empty, so no row was looked up"});

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "child_cost.h"
+#include "shardsim/core/random.h"
 #include "shardsim/plan/planner.h"
 #include "shardsim/scenario/format/format.h"
 #include "shardsim/verify/run.h"

@@ -144,4 +144,5 @@ def run(options: Options) -> list[Result]:
                 progress(f"mch: {case}")
                 shapes.append(measure(case, worker, Path(folder), 2 if options.quick else 3))
         costs = mch_cost.results(options, Path(folder))
-    return [Result("mch", "TorchRec's MCHManagedCollisionModule", shapes, target=10), *costs]
+    peer = "TorchRec's MCHManagedCollisionModule"
+    return [Result("mch", peer, shapes, target=10, least_per_shape=6), *costs]

@@ -130,4 +130,4 @@ def run(options: Options) -> list[Result]:
         for case in cases(options):
             progress(f"sharded-step: {case}")
             shapes.append(measure(case, worker, ranks, Path(folder), 3 if options.quick else 5))
-    return [Result("sharded-step", "TorchRec over gloo", shapes, target=3)]
+    return [Result("sharded-step", "TorchRec over gloo", shapes, target=5)]

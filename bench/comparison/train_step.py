@@ -19,5 +19,5 @@ def run(options: Options) -> list[Result]:
     return [
         Result("train-step", peer, shapes, 2.0),
         Result("train-step-fp32", peer, fp32),
-        Result("train-step-fp32-sgd", peer, fp32_sgd),
+        Result("train-step-fp32-sgd", peer, fp32_sgd, 3.0),
     ]

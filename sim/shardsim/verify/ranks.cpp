@@ -333,23 +333,24 @@ void run_rank(const Scenario& scenario, const EmbeddingsConfig& config, const Ru
 
 class SinkObserver final : public Observer {
  public:
-  using Receiver = void (ObservationSink::*)(Rank, Observation);
+  enum class Model : std::uint8_t { Tested, Unfused };
 
-  SinkObserver(ObservationSink& sink, Receiver receiver, Rank rank)
-      : sink_(&sink), receiver_(receiver), rank_(rank) {}
+  SinkObserver(ObservationSink& sink, Model model, Rank rank)
+      : sink_(&sink), model_(model), rank_(rank) {}
 
   void observe(Observation observation) override {
-    (sink_->*receiver_)(rank_, std::move(observation));
+    if (model_ == Model::Tested) return sink_->observe(rank_, std::move(observation));
+    sink_->observe_unfused(rank_, std::move(observation));
   }
   /// The unfused reference is judged by its results alone.
   [[nodiscard]] bool wants(ObservationKind kind) const override {
-    return receiver_ == &ObservationSink::observe || kind == ObservationKind::Output ||
+    return model_ == Model::Tested || kind == ObservationKind::Output ||
            kind == ObservationKind::State;
   }
 
  private:
   ObservationSink* sink_;
-  Receiver receiver_;
+  Model model_;
   Rank rank_;
 };
 
@@ -467,8 +468,8 @@ RuntimeReport run_ranks(const Scenario& scenario, const RunOptions& options, Bat
     };
     if (options.job == nullptr) {
       const Rank rank = context.communicator().rank();
-      SinkObserver model(sink, &ObservationSink::observe, rank);
-      SinkObserver unfused(sink, &ObservationSink::observe_unfused, rank);
+      SinkObserver model(sink, SinkObserver::Model::Tested, rank);
+      SinkObserver unfused(sink, SinkObserver::Model::Unfused, rank);
       run(model, unfused, [&] { return sink.has_findings(); });
     } else {
       ObservationSender sender(options.job->host_group(scenario.world_size, "observations"), sink);

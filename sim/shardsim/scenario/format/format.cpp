@@ -248,6 +248,7 @@ void scenario_keys(Section& top, Scenario& scenario) {
 void require_known_frozen_tables(const Scenario& scenario) {
   if (!scenario.collection) return;
   std::vector<std::string> names;
+  names.reserve(scenario.embeddings.tables.size());
   for (const TableConfig& table : scenario.embeddings.tables) names.push_back(table.name);
   for (const std::string& name : scenario.collection->frozen_tables) {
     if (std::ranges::count(names, name) > 0) continue;

@@ -30,9 +30,9 @@ TRAIN = "train --data clicks.csv"
 CASES = {
     "`dlrm-v2`, 8 ranks": f"run {SCENARIOS}/dlrm-v2.toml --world 8 --steps 3",
     "`dlrm-v2`, 32 ranks": f"run {SCENARIOS}/dlrm-v2.toml --world 32 --steps 3",
-    "`mch-light`, 128 ranks": f"run {SCENARIOS}/mch-uneven.toml --world 128 --steps 2",
+    "`mch-uneven`, 128 ranks": f"run {SCENARIOS}/mch-uneven.toml --world 128 --steps 2",
     "512 ranks": one_table("run --world 512", f"{SMALL} batch_size=1"),
-    "4,096 ranks, layout only": one_table("run --world 4096 --metadata-only", SMALL),
+    "12,000 ranks, layout only": one_table("run --world 12000 --metadata-only", SMALL),
     "a flat table": one_table("run", f"{FLAT} steps=1"),
     "a flat table in 8 shards, fp16": one_table(
         "run --world 8", f"{FLAT} steps=1 @sharding_type=row_wise @data_type=fp16"

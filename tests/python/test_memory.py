@@ -50,6 +50,11 @@ class MemoryTest(SmallModelCase):
         line = f"run model.toml {FLAT} --set tables.user.embedding_dim=4096"
         self.assert_says(self.attempt(line), "needs at least")
 
+    def test_the_layouts_of_many_ranks_are_not_refused_where_they_fit(self):
+        self.needs_plain_build()
+        done = self.within(90, "run model.toml --world 12000 --metadata-only")
+        self.assertEqual(done.returncode, 0, done.stderr)
+
     def test_what_a_refusal_advises_fits(self):
         for line in [
             f"run model.toml {HUGE}",

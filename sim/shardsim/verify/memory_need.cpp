@@ -14,7 +14,7 @@ namespace {
 constexpr double kBytesPerFloat = sizeof(float);
 constexpr double kBytesPerId = sizeof(std::int64_t);
 // These are below the least that was measured; bench/memory_need.py compares them with real peaks.
-constexpr double kBytesPerRank = 8192;
+constexpr double kBytesPerRank = 1024;
 constexpr double kBytesPerPairOfRanks = 16;
 constexpr double kBytesPerOracleRow = 80;
 constexpr double kCopiesOfAnId = 6;

@@ -109,7 +109,7 @@ class Campaign:
         if ending.status != 0:
             command = " ".join(["shardsim", *self._fuzz_arguments[:5]])
             raise CannotRunError(
-                f"`{command}` fails without any mutation. Mend that first.\n"
+                f"`{command}` fails without any mutation. Fix that first.\n"
                 f"{ending.output[-2000:]}{ending.errors}"
             )
         # The fuzzer ends a case that hangs. This is for when the fuzzer itself does.

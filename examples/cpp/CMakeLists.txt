@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.22)
 project(shardsim_examples LANGUAGES CXX)
 
-find_package(shardsim CONFIG REQUIRED)
+find_package(shardsim 0.1 CONFIG REQUIRED)
 find_package(GTest CONFIG REQUIRED)
 find_package(rapidcheck CONFIG REQUIRED)
 enable_testing()

@@ -397,6 +397,14 @@ class FuzzingAModel(VerdictCase):
                 unchecked = self.around(keys, status=3)["unchecked"]
                 self.assertEqual([each["kind"] for each in unchecked], [kind])
 
+    def test_it_is_unchecked_where_the_target_cannot_run_the_model_itself(self):
+        target = ["--target", shlex.join([sys.executable, str(ROOT / "fixtures/targets/example.py")])]
+        self.around("", *target, status=0)
+        unchecked = self.around('pipeline = "sparse_dist"', *target, status=3)["unchecked"]
+        (run,) = self.result("run", "small.toml", *target, status=3)["runs"]
+        self.assertEqual(unchecked, run["unchecked"])
+        self.assertIn("pipelines", unchecked[0]["message"])
+
     def test_a_bad_id_of_its_own_is_bad_input(self):
         error = self.around("batches = [{ features = { t = [[77]] } }]", status=2)["error"]
         self.assertIn("77", error["message"])

@@ -221,7 +221,6 @@ ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
   sim::FuzzReport report{options.space.seed, around.path, options.inject, options.worker_count};
   report.device = device_from(arguments);
   if (const auto& model = options.space.around) {
-    report.ignored_keys = sim::ignored_optimizer_keys(*model);
     report.import_notes = import_notes_of(*model);
     make_data_rereadable(*model, "fuzzing", console);
     report.data = sim::fuzz::read_data_of(options.space);

@@ -240,11 +240,8 @@ Json failure_json(const fuzz::Failure& failure, const SavedFailure& saved) {
 }  // namespace
 
 std::vector<Unchecked> FuzzReport::unchecked() const {
-  std::vector<Unchecked> all = ignored_keys;
+  std::vector<Unchecked> all = result.unchecked;
   if (!result.failures.empty() || result.was_interrupted) return all;
-  for (const Unchecked& each : result.unchecked) {
-    if (std::ranges::count(all, each.message, &Unchecked::message) == 0) all.push_back(each);
-  }
   if (result.skipped_count() == result.case_count) {
     all.push_back({"unsupported", "the target ran none of the cases"});
   }

@@ -30,9 +30,9 @@ struct FuzzReport {
   std::string target_device;
   std::vector<std::string> target_words;      ///< The arguments that reach it.
   ComputeDevice device = ComputeDevice::Cpu;  ///< That was asked for.
-  std::vector<Unchecked> ignored_keys;        ///< Of the scenario that the cases are around.
-  std::vector<std::string> import_notes;      ///< Likewise.
-  std::optional<DataSummary> data;            ///< Of the rows that those cases can reach.
+
+  std::vector<std::string> import_notes;  ///< Of the scenario that the cases are around.
+  std::optional<DataSummary> data;        ///< Of the rows that those cases can reach.
 
   [[nodiscard]] std::vector<Unchecked> unchecked() const;
   [[nodiscard]] Judgement judgement() const;

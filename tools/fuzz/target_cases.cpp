@@ -121,7 +121,7 @@ Scenario generate_supported(const TargetSpace& target, const CaseSpace& space, R
   return scenario;
 }
 
-/// A model is the user's, so only what was varied around it is taken back.
+/// No target runs a pipeline, or takes tuning values.
 Scenario vary_supported(const CaseSpace& space, Random random, std::int64_t number) {
   CaseSpace varied = space;
   varied.seed = random.at(3).bits();
@@ -166,12 +166,14 @@ void aim_at_target(const targets::TargetOptions& target, const TargetSpace& spac
                      fmt::format("Keep --world within 1..{}.", space.support.max_world_size));
   }
   std::string obstacle;
-  static_cast<void>(draw_case(space, plain, 0, obstacle));
+  static_cast<void>(draw_case(space, plain, plain.around ? 1 : 0, obstacle));
   if (!obstacle.empty()) {
     throw InputError("no case can be made for this target: " + obstacle,
                      "Change the scenario of --around, or what the target declares.");
   }
-  options.space.draw = [space, plain](std::int64_t number) {
+  options.space.draw = [space, plain, given = options.space](std::int64_t number) {
+    // The model itself is not fitted to the target, so that what the target lacks is reported.
+    if (given.around && number == 0) return case_at(given, 0).scenario;
     std::string last_obstacle;
     return draw_case(space, plain, number, last_obstacle);
   };

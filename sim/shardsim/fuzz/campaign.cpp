@@ -196,16 +196,15 @@ class Search {
     }
   }
 
-  /// The first case is the user's own model, so its bad data is the user's to mend.
+  /// The first case is the user's own model, so its bad data is the user's to fix.
   void note_model(const Scenario& model, const Outcome& outcome) {
     if (outcome.check == checks::name_of_check(checks::Check::Preflight) && !outcome.was_refused &&
         options_.inject.empty()) {
-      throw InputError(outcome.message, "`shardsim run` on this scenario says how to mend that.");
+      throw InputError(outcome.message, "`shardsim run` on this scenario says how to fix that.");
     }
-    // Another case may yet reach the injected bug, or suit the target.
-    std::ranges::copy_if(
-        outcome.unchecked, std::back_inserter(result_.unchecked),
-        [](const Unchecked& each) { return each.kind != "inject" && each.kind != "unsupported"; });
+    // Another case may yet reach the injected bug.
+    std::ranges::copy_if(outcome.unchecked, std::back_inserter(result_.unchecked),
+                         [](const Unchecked& each) { return each.kind != "inject"; });
     if (model.faults.dead_rank < 0) return;
     result_.unchecked.push_back(
         {"dead_rank",

@@ -385,8 +385,8 @@ class ObservationSender {
 
   /// Collective. Says whether the judge has seen enough.
   bool deliver() {
-    deliver(model, &ObservationSink::observe);
-    deliver(unfused, &ObservationSink::observe_unfused);
+    deliver(model, SinkObserver::Model::Tested);
+    deliver(unfused, SinkObserver::Model::Unfused);
     return gather(ranks_->rank() == 0 && sink_.has_findings() ? 1 : 0).front() == 1;
   }
 
@@ -396,7 +396,7 @@ class ObservationSender {
     return download(*stream_, all_gather(*stream_, *ranks_, {"observation sizes"}, own));
   }
 
-  void deliver(Outbox& outbox, void (ObservationSink::*receiver)(Rank, Observation)) {
+  void deliver(Outbox& outbox, SinkObserver::Model observed) {
     const std::vector<std::byte> own = outbox.take();
     const std::vector<std::int64_t> sizes = gather(count_of(own));
     Splits splits;
@@ -410,8 +410,9 @@ class ObservationSender {
     Range place;
     for (const Segment& segment : splits.receive) {
       place = {place.end, place.end + segment.count};
+      SinkObserver observer(sink_, observed, segment.peer);
       for (auto bytes = part_of(std::span(all), place); !bytes.empty();) {
-        (sink_.*receiver)(segment.peer, take_decoded(bytes));
+        observer.observe(take_decoded(bytes));
       }
     }
   }

@@ -14,7 +14,7 @@ KeyedJaggedTensor::Key key_for(const LookupRoute& route, const KeyedJaggedTensor
     throw InputError(
         fmt::format(R"(the batch has no feature "{}", which table "{}" reads)", route.feature,
                     route.table.name),
-        "Add the feature, with empty bags if need be, or mend the table's feature_names.");
+        "Add the feature, with empty bags if need be, or fix the table's feature_names.");
   }
   const bool reads_weights = route.table.weighted && !route.table.feature_processor;
   if (reads_weights && key->ids.size() > 0 && batch.weights().empty()) {

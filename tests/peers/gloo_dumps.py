@@ -1,6 +1,8 @@
 """Runs a script on real gloo until it ends or hangs, and keeps each rank's dump and one log."""
 
 import contextlib
+import datetime
+import functools
 import os
 import runpy
 import signal
@@ -23,7 +25,7 @@ def write_dump(folder, rank):
     partial.rename(folder / "dumps" / f"trace_{rank}")
 
 
-def run_rank(folder, rank, world, words, stays, alarm):
+def run_rank(folder, rank, world, words, stays, timeout, alarm):
     """A rank that ends or raises dumps at once. One that is stuck dumps when the alarm rings."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
     os.dup2(os.open(folder / "job.log", os.O_WRONLY | os.O_CREAT | os.O_APPEND), 2)
@@ -31,9 +33,11 @@ def run_rank(folder, rank, world, words, stays, alarm):
     os.environ.update(GLOO_SOCKET_IFNAME="lo", RANK=str(rank), WORLD_SIZE=str(world))
     os.environ.update(LOCAL_RANK=str(rank), LOCAL_WORLD_SIZE=str(world))
     start, store = dist.init_process_group, dist.FileStore(str(folder / "store"), world)
+    limit = {"timeout": datetime.timedelta(seconds=timeout)} if timeout else {}
     dist.init_process_group = lambda *_, **__: start(
-        "gloo", store=store, rank=rank, world_size=world
+        "gloo", store=store, rank=rank, world_size=world, **limit
     )
+    dist.new_group = functools.partial(dist.new_group, **limit)
     threading.Thread(target=lambda: (os.read(alarm, 1), write_dump(folder, rank))).start()
     sys.argv = [str(word) for word in words]
     try:
@@ -62,12 +66,15 @@ def activity_of(pid):
     return False
 
 
-def run(folder, world, words, stays=False):
-    """Returns whether every rank got to its end. With `stays`, no rank closes its connections."""
+def run(folder, world, words, stays=False, timeout=None):
+    """Returns whether every rank got to its end. With `stays`, no rank closes its connections.
+
+    With a `timeout` in seconds, stuck ranks are left to raise. Otherwise they dump while they wait.
+    """
     (folder / "dumps").mkdir(parents=True)
     alarm, bell = os.pipe()
     pids = [
-        forked_python.fork(run_rank, folder, rank, world, words, stays, alarm)
+        forked_python.fork(run_rank, folder, rank, world, words, stays, timeout, alarm)
         for rank in range(world)
     ]
     deadline, quiet, before = time.monotonic() + MOST_SECONDS, 0, None
@@ -76,8 +83,12 @@ def run(folder, world, words, stays=False):
         now = [activity_of(pid) for pid in pids]
         if all(each is None or (folder / f"ended_{r}").exists() for r, each in enumerate(now)):
             break
+        if timeout:
+            quiet = QUIET_POLLS * all(
+                each is None or (folder / f"dumps/trace_{r}").exists() for r, each in enumerate(now)
+            )
         # Gloo's own thread wakes now and then, so a poll that sees it awake only does not count.
-        if False not in now:
+        elif False not in now:
             quiet, before = (quiet + 1) * (now == before), now
     os.write(bell, b"x" * world)
     for rank, pid in enumerate(pids):

@@ -1,6 +1,7 @@
 """explain on the dumps and logs of real gloo jobs, beside PyTorch's own analyzer.
 
-EXPLAIN_SEED and EXPLAIN_PROGRAMS choose other and more programs, and print the scores.
+EXPLAIN_SEED and EXPLAIN_PROGRAMS choose other and more programs, and print the scores. With
+EXPLAIN_WAITS=1, every hung job is left to time out before it dumps.
 """
 
 import contextlib
@@ -8,6 +9,7 @@ import io
 import json
 import logging
 import os
+import pickle
 import re
 import subprocess
 from collections import Counter
@@ -19,6 +21,9 @@ from torch.distributed.flight_recorder import fr_trace
 
 SEED = int(os.environ.get("EXPLAIN_SEED", 0))
 COUNT = int(os.environ.get("EXPLAIN_PROGRAMS", 20))
+WAITS = os.environ.get("EXPLAIN_WAITS") == "1"
+TIMEOUT = 3
+FALSELY_CLEARED = "cleared, though it failed"
 MISTAKES = "skip repeat operation dtype shape operator root split group raise".split()
 # It leaves files that name the rank in which the mistake is planted, and the call.
 PLANTING = """
@@ -35,6 +40,18 @@ def noting(mistake, step, is_culprit, *rest):
 program.plant = noting
 program.main(*sys.argv[1:])
 """
+RECEIVING = """
+dist.all_reduce(torch.ones(2))
+if sys.argv[1] == "hangs":
+    dist.recv(torch.ones(2), 1 - rank)
+"""
+
+
+def timeless(path):
+    dump = pickle.loads(path.read_bytes())
+    for entry in dump["entries"]:
+        del entry["time_created_ns"], entry["thread_id"]
+    return dump
 
 
 def explained(*paths):
@@ -72,32 +89,54 @@ def pytorchs_outcome(dumps, culprits):
 
 
 class RealGloo(LaunchCase):
-    def test_a_planted_mistake_never_leads_to_another_rank(self):
+    def outcomes_of(self, seed, timeout=None):
+        """From the dumps, from the dumps and the log, and PyTorch's."""
         self.write(PLANTING, backend=None)
+        folder, mistake = self.folder / f"{seed}-{timeout}", MISTAKES[seed % len(MISTAKES)]
+        words = [self.folder / "train.py", seed, 1, mistake]
+        has_ended = gloo_dumps.run(folder, 3 + seed % 3, words, seed // 10 % 2 == 1, timeout)
+        culprits = {int((folder / "culprit").read_text())}
+        dumps, log = folder / "dumps", folder / "job.log"
+        ours = [outcome_of(explained(*paths), culprits) for paths in ([dumps], [dumps, log])]
+        ours = [FALSELY_CLEARED if each == "cleared" and not has_ended else each for each in ours]
+        return *ours, pytorchs_outcome(dumps, culprits)
+
+    def assert_right_after_timeouts(self, seed):
+        from_dumps, with_log, _ = self.outcomes_of(seed, TIMEOUT)
+        self.assertNotEqual(from_dumps, "wrong")
+        self.assertNotIn(with_log, ["wrong", FALSELY_CLEARED])
+
+    def test_a_planted_mistake_never_leads_to_another_rank(self):
         scores = {name: Counter() for name in ("dumps", "dumps and log", "PyTorch")}
         for seed in range(SEED, SEED + COUNT):
-            folder, mistake = self.folder / str(seed), MISTAKES[seed % len(MISTAKES)]
-            words = [self.folder / "train.py", seed, 1, mistake]
-            has_ended = gloo_dumps.run(folder, 3 + seed % 3, words, stays=seed // 10 % 2 == 1)
-            culprits = {int((folder / "culprit").read_text())}
-            dumps, log = folder / "dumps", folder / "job.log"
-            for name, paths in ("dumps", [dumps]), ("dumps and log", [dumps, log]):
-                result = explained(*paths)
-                outcome = outcome_of(result, culprits)
-                # No dump shows an exception, or a rank that is stuck in gloo's send or receive.
-                is_unseen = (folder / "ring").exists() or (mistake == "raise" and log not in paths)
-                if outcome == "wrong" and is_unseen:
-                    outcome = "the rank at which the recorded waits end"
-                if outcome == "cleared" and not has_ended:
-                    outcome = "cleared, though it failed"
-                scores[name][outcome] += 1
-                with self.subTest(seed=seed, mistake=mistake, evidence=name):
-                    self.assertNotEqual(outcome, "wrong", (culprits, result))
-                    if log in paths and not is_unseen:
-                        self.assertNotEqual(outcome, "cleared, though it failed")
-            scores["PyTorch"][pytorchs_outcome(dumps, culprits)] += 1
+            outcomes = self.outcomes_of(seed, TIMEOUT if WAITS else None)
+            for score, outcome in zip(scores.values(), outcomes, strict=True):
+                score[outcome] += 1
+            if {"wrong", FALSELY_CLEARED}.isdisjoint(outcomes[:2]):
+                continue
+            with self.subTest(seed=seed, outcomes=outcomes):
+                # Only a send or a receive leaves no trace until it times out.
+                self.assertTrue(list(self.folder.glob(f"{seed}-*/ring")))
+                self.assert_right_after_timeouts(seed)
         print(*(f"{name}: {dict(score)}" for name, score in scores.items()), sep="\n")
         self.assertGreaterEqual(scores["dumps and log"]["blamed"], COUNT // 5)
+
+    def test_a_rank_that_timed_out_unseen_is_not_taken_for_idle(self):
+        for seed in 16, 70:  # A wrong root, and a skipped send.
+            with self.subTest(seed=seed):
+                self.assert_right_after_timeouts(seed)
+
+    def test_a_hang_in_a_receive_has_a_healthy_jobs_dumps_until_it_times_out(self):
+        self.write(RECEIVING)
+        records = []
+        for word, timeout in ("ends", None), ("hangs", None), ("hangs", TIMEOUT):
+            folder = self.folder / f"{word}-{timeout}"
+            has_ended = gloo_dumps.run(folder, 2, [self.folder / "train.py", word], True, timeout)
+            self.assertEqual(has_ended, word == "ends")
+            records.append([timeless(path) for path in sorted(folder.glob("dumps/*"))])
+        self.assertEqual(records[0], records[1])
+        for paths in [folder / "dumps"], [folder / "dumps", folder / "job.log"]:
+            self.assertEqual(explained(*paths)["verdict"], "unchecked")
 
     def test_healthy_jobs_are_cleared(self):
         theirs = Counter()

@@ -10,6 +10,7 @@ from explain_case import ExplainCase
 from flight_records import START_NS, as_json, as_pickle, job, signalled, stuck, without
 
 OPEN = {"state": "scheduled"}
+GLOO_TIMEOUT = "RuntimeError: Timed out waiting 600000ms for recv operation to complete"
 
 
 def one_absent(size=4, absent=2):
@@ -212,6 +213,21 @@ class ThinEvidence(ExplainCase):
         self.explain("pass", self.write_dumps(as_gloos(job(2))))
         os.utime(self.folder / "dumps/trace_1", ns=(0, START_NS + 600_010_000_000))
         self.assert_unchecked("one timeout after", "dumps")
+
+    def test_a_gloo_rank_that_may_have_timed_out_is_not_blamed_for_being_absent(self):
+        self.assert_blames("no-deadlock", [2], self.write_dumps(as_gloos(one_absent())))
+        os.utime(self.folder / "dumps/trace_2", ns=(0, START_NS + 600_010_000_000))
+        self.assert_unchecked("rank 2: may have timed out too", "dumps")
+        lines = [f"[rank{rank}]: {GLOO_TIMEOUT}\n" for rank in (0, 1, 3)]
+        self.assert_unchecked("rank 2: may have", "dumps", self.write("part.log", lines[0]))
+        self.assert_blames("no-deadlock", [2], "dumps", self.write("whole.log", "".join(lines)))
+
+    def test_where_gloo_has_counted_sends_an_absent_rank_may_be_in_one(self):
+        for ranks, verdict in (job(4), "pass"), (one_absent(), "unchecked"):
+            for entry in ranks[0].entries:
+                entry["op_id"] += 2
+            result = self.explain(verdict, self.write_dumps(as_gloos(ranks)))
+        self.assertIn("rank 2: may be in a send", str(result["unchecked"]))
 
 
 def as_version(version):

@@ -398,7 +398,10 @@ class FuzzingAModel(VerdictCase):
                 self.assertEqual([each["kind"] for each in unchecked], [kind])
 
     def test_it_is_unchecked_where_the_target_cannot_run_the_model_itself(self):
-        target = ["--target", shlex.join([sys.executable, str(ROOT / "fixtures/targets/example.py")])]
+        target = [
+            "--target",
+            shlex.join([sys.executable, str(ROOT / "fixtures/targets/example.py")]),
+        ]
         self.around("", *target, status=0)
         unchecked = self.around('pipeline = "sparse_dist"', *target, status=3)["unchecked"]
         (run,) = self.result("run", "small.toml", *target, status=3)["runs"]

@@ -258,6 +258,9 @@ class DumpReader {
     require_format(entry.number >= 0, "an entry has no sequence number");
     Call call = call_of(json, operation, calls, entry);
     dump_.is_gloo |= is_gloo;
+    // Gloo's sends and receives have no entry, but they are counted among the operations.
+    dump_.has_unrecorded_transfers |=
+        is_gloo && count_in(data_.at(json, "op_id"), 0) > entry.number;
     has_finished_entry_ |= entry.state == CallState::Finished;
     if (is_first) {
       dump_.first_ns = entry.time_ns;

@@ -30,6 +30,7 @@ struct Dump {
   bool has_wrapped = false;
   bool has_frames = false;
   bool may_have_timed_out = false;
+  bool has_unrecorded_transfers = false;
   std::int64_t newest_group_size = 0;  ///< All that gloo records of its groups. 0 for NCCL.
   std::int64_t most_unlisted = 0;
   std::int64_t first_ns = 0;

@@ -129,9 +129,11 @@ void add_dump(Dump& dump, Evidence& evidence) {
   RankEvidence& rank = evidence.rank(dump.rank);
   ++evidence.dump_count;
   evidence.has_wrapped |= dump.has_wrapped;
+  evidence.has_unrecorded_transfers |= dump.has_unrecorded_transfers;
   evidence.timeout_ns = std::max(evidence.timeout_ns, dump.timeout_ns);
   rank.most_unlisted[dump.is_gloo ? 1 : 0] = dump.most_unlisted;
   if (!dump.doubt.empty()) rank.doubt = dump.doubt;
+  rank.may_have_timed_out |= dump.may_have_timed_out;
   if (dump.may_have_timed_out)
     evidence.symptoms.insert("a dump that was written one timeout after its last call");
   evidence.least_world_size =

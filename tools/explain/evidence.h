@@ -86,9 +86,10 @@ struct RankEvidence {
   const SourcePlace* place = nullptr;  ///< Of a traceback in its log.
   /// Why it may be waiting for others, though no entry shows it. It follows "rank 3: ".
   std::string doubt;
-  bool failed_in_call = false;  ///< In its last one, as far as is known.
-  std::string error;            ///< How it ended by its own fault, such as "raised KeyError: 3".
-  std::string echo;             ///< The type of one that was not its own fault.
+  bool may_have_timed_out = false;  ///< Its gloo dump was written one timeout after its last call.
+  bool failed_in_call = false;      ///< In its last one, as far as is known.
+  std::string error;  ///< How it ended by its own fault, such as "raised KeyError: 3".
+  std::string echo;   ///< The type of one that was not its own fault.
 };
 
 struct Frame {
@@ -105,8 +106,9 @@ struct Evidence {
   std::int64_t dump_count = 0;
   std::int64_t log_count = 0;
   bool has_wrapped = false;
-  std::int64_t timeout_ns = 0;    ///< The longest in the dumps.
-  bool has_group_of_one = false;  ///< Among gloo's.
+  std::int64_t timeout_ns = 0;            ///< The longest in the dumps.
+  bool has_group_of_one = false;          ///< Among gloo's.
+  bool has_unrecorded_transfers = false;  ///< The job sends and receives through gloo.
   /// What TORCH_DISTRIBUTED_DEBUG=DETAIL found, by rank.
   std::map<Rank, Entry> fingerprints;
   sim::runtime::Stall monitored_barrier;

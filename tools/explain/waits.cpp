@@ -310,6 +310,25 @@ void doubt_unseen_members(const Evidence& evidence, std::set<Rank>& idle, Waits&
   }
 }
 
+/// To gloo's recorder, a rank looks `idle` while it is in a send or a receive, and after a timeout.
+void doubt_unrecorded_waits(const Evidence& evidence, const std::set<Rank>& waiting,
+                            std::set<Rank>& idle, Waits& waits) {
+  // A log that has the failures of all waiting ranks would have an idle rank's too.
+  const bool is_log_whole = std::ranges::all_of(waiting, [&](Rank rank) {
+    const auto own = evidence.ranks.find(rank);
+    return own != evidence.ranks.end() && own->second.failed_in_call;
+  });
+  std::erase_if(idle, [&](Rank rank) {
+    const auto own = evidence.ranks.find(rank);
+    if (own != evidence.ranks.end() && own->second.may_have_timed_out && !is_log_whole) {
+      waits.doubts[rank] = "may have timed out too, by the dump's time. The whole log would tell";
+    } else if (evidence.has_unrecorded_transfers) {
+      waits.doubts[rank] = "may be in a send or a receive, which this job makes and gloo omits";
+    }
+    return waits.doubts.contains(rank);
+  });
+}
+
 /// By rank, the waits that it is in.
 std::multimap<Rank, std::size_t> waits_by_rank(const std::vector<Wait>& waits) {
   std::multimap<Rank, std::size_t> by_rank;
@@ -384,6 +403,7 @@ std::optional<Cause> find_idle_ranks(const Evidence& evidence, Waits& waits) {
     others.insert(wait.unknown.begin(), wait.unknown.end());
   }
   doubt_unseen_members(evidence, idle, waits);
+  doubt_unrecorded_waits(evidence, waiting, idle, waits);
   std::vector<std::size_t> direct;
   for (std::size_t i = 0; i < waits.waits.size(); ++i) {
     if (std::ranges::any_of(waits.waits[i].absent, [&](Rank rank) { return idle.contains(rank); }))

@@ -125,7 +125,9 @@ class ArrowTypes(ColumnarCase):
         self.assertEqual(self.bags("t", "region"), expected)
 
     def test_truth_values_and_times_are_the_ids_that_they_are_in_csv(self):
-        for value in [True, datetime.datetime(2024, 1, 31, 12)]:
+        day = datetime.datetime(2024, 1, 31)
+        zoned = day.replace(microsecond=500, tzinfo=datetime.timezone(datetime.timedelta(hours=2)))
+        for value in [True, day.date(), day, day.replace(hour=12), zoned]:
             expected = self.bags(self.write("d.csv", "a,b\n" + f"{value},1\n" * 3))
             for name in self.each_format(pa.array([value] * 3)):
                 self.assertEqual(self.bags(name), expected)

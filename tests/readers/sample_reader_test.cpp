@@ -321,10 +321,43 @@ TEST_F(DataFile, what_may_be_one_id_or_several_is_refused_until_a_key_settles_it
 
 TEST_F(DataFile, ordinary_text_is_one_id) {
   for (const std::string cell :
-       {"New York", "Paris, France", "2017-05-06 00:00:00", "430548_1007", "10.1.2.3",
+       {"New York", "Paris, France", "2017-05-06 12:00:00", "430548_1007", "10.1.2.3",
         "(no genres listed)", "Toy Story (1995)", "1234e567"}) {
     EXPECT_THAT(read("a,b\n1,\"" + cell + "\"\n"), ElementsAre("_ 1 " + hashed(cell)));
   }
+}
+
+TEST_F(DataFile, a_date_is_one_id_however_it_is_spelled) {
+  const std::vector<Lines> spellings = {
+      {"2024-01-31", "2024/1/31", "31.01.2024", "31 Jan 2024", "31-JAN-2024", "Jan 31, 2024",
+       "January 31 2024", "2024-01-31 00:00:00.000", "2024-01-31T01:00:00+01:00"},
+      {"2024-01-31 23:50:00", "2024-01-31T23:50Z", "31.1.2024 23:50", "31 Jan 2024 11:50 PM"},
+      {"2024-01-31 00:00:00.25", "2024-01-31T00:00:00.250000"}};
+  for (const Lines& same : spellings) {
+    for (const std::string& cell : same)
+      EXPECT_THAT(read("a,b\n1,\"" + cell + "\"\n2,NA\n"),
+                  ElementsAre("_ 1 " + hashed(same[0]), "_ 2 _"))
+          << cell;
+  }
+  options.text_columns = {"b"};
+  EXPECT_THAT(read("a,b\n1,2024/1/31\n"), ElementsAre("_ 1 " + hashed("2024/1/31")));
+}
+
+TEST_F(DataFile, a_date_whose_day_or_month_may_come_first_is_refused_unless_it_is_text) {
+  for (const std::string cell : {"01/02/2024", "1/31/24", "31-01-2024", "1/2/2024 10:00"}) {
+    options.text_columns = {};
+    EXPECT_THAT(refusal("a,b\n1," + cell + "\n"), HasSubstr("day or month may come first"));
+    options.text_columns = {"b"};
+    EXPECT_THAT(read("a,b\n1," + cell + "\n"), ElementsAre("_ 1 " + hashed(cell)));
+  }
+  options.text_columns = {};
+  for (const std::string cell : {"1-2-30", "1/2/3", "40/50/60", "1/2/3000"})
+    EXPECT_THAT(read("a,b\n1," + cell + "\n"), ElementsAre("_ 1 " + hashed(cell)));
+}
+
+TEST_F(DataFile, full_width_digits_are_digits) {
+  EXPECT_THAT(read("a,b,label\n１２,９０|3,１\n7,NA,０\n"), ElementsAre("1 12 90+3", "0 7 _"));
+  EXPECT_THAT(refusal("a;b\n1;１,０００\n"), HasSubstr("may or may not group thousands"));
 }
 
 TEST_F(DataFile, a_fraction_is_no_id) {

@@ -1,5 +1,6 @@
 #include "shardsim/readers/cells.h"
 
+#include <fmt/chrono.h>
 #include <utf8proc.h>
 
 #include <algorithm>
@@ -16,8 +17,16 @@ namespace shardsim::sim::readers {
 namespace {
 
 constexpr std::string_view kDecimalDigits = "0123456789";
-/// Typesetting turns a minus sign into U+2212.
-constexpr std::string_view kTypesetMinus = "\xE2\x88\x92";
+
+/// Typesetting turns a minus sign into U+2212, and East Asian keyboards type digits from U+FF10.
+std::string with_ascii_digits(std::string_view cell) {
+  std::string text = replaced(std::string(cell), "\xE2\x88\x92", "-");
+  for (char digit = 0; digit < 10 && text.find('\xEF') != text.npos; ++digit) {
+    text = replaced(text, std::string("\xEF\xBC") + static_cast<char>(0x90 + digit),
+                    kDecimalDigits.substr(digit, 1));
+  }
+  return text;
+}
 
 bool is_zero_fraction(std::string_view text) {
   return text.size() > 1 && (text[0] == '.' || text[0] == ',') &&
@@ -94,7 +103,7 @@ std::size_t append_unescaped(std::string_view text, std::string& out) {
 }  // namespace
 
 bool has_letter(std::string_view text) {
-  return std::ranges::any_of(text,
+  return std::ranges::any_of(with_ascii_digits(text),
                              [](unsigned char c) { return c >= 0xC3 || std::isalpha(c) != 0; });
 }
 
@@ -132,15 +141,16 @@ bool is_missing_cell(std::string_view cell) {
 bool holds_words(const std::vector<std::string>& cells) {
   std::int64_t lead = 0;
   for (const std::string& cell : cells) {
-    if (!is_missing_cell(cell))
-      lead += has_letter(cell) && !is_number_cell(cell) && !inside_of_list(cell) ? 1 : -1;
+    if (is_missing_cell(cell)) continue;
+    const bool is_value = is_number_cell(cell) || inside_of_list(cell) || iso_date_of(cell);
+    lead += has_letter(cell) && !is_value ? 1 : -1;
   }
   return lead >= 0 && !std::ranges::all_of(cells, is_missing_cell);
 }
 
 std::optional<double> parse_number_cell(std::string_view cell) {
   if (cell.starts_with('+')) cell.remove_prefix(1);
-  std::string text = replaced(std::string(cell), kTypesetMinus, "-");
+  std::string text = with_ascii_digits(cell);
   std::ranges::replace(text, ',', '.');
   double value = 0;
   const char* const end = text.data() + text.size();
@@ -157,7 +167,9 @@ std::optional<double> parse_truth_cell(std::string_view cell) {
   return word == "false" || word == "no" ? 0 : parse_number_cell(cell);
 }
 
-bool has_grouped_digits(std::string_view cell, bool points_group) {
+bool has_grouped_digits(std::string_view typed, bool points_group) {
+  const std::string text = with_ascii_digits(typed);
+  std::string_view cell = text;
   if (cell.starts_with('-')) cell.remove_prefix(1);
   const std::size_t lead = cell.find_first_not_of(kDecimalDigits);
   if (lead == 0 || lead > 3 || cell[0] == '0') return false;
@@ -185,7 +197,7 @@ std::optional<std::int64_t> parse_integer_cell(std::string_view cell) {
   if (const auto scientific = parse_scientific_integer(cell)) return scientific;
   const std::size_t point = std::min(cell.find_first_of(".,"), cell.size());
   if (point < cell.size() && !is_zero_fraction(cell.substr(point))) return std::nullopt;
-  return parse_id(replaced(std::string(cell.substr(0, point)), kTypesetMinus, "-"));
+  return parse_id(with_ascii_digits(cell.substr(0, point)));
 }
 
 std::optional<std::int64_t> parse_hex_cell(std::string_view cell) {
@@ -221,6 +233,34 @@ std::optional<SampleTime> parse_time_cell(std::string_view cell) {
     return SampleTime(std::llround(whole), std::llround((*number - whole) * 1e9));
   }
   return parse_date(std::string(cell));
+}
+
+std::optional<std::string> iso_date_of(std::string_view cell) {
+  // Most text is no date, and its first mark shows that sooner than trying each format.
+  const std::size_t mark = cell.substr(0, 10).find_first_of("-/. ");
+  if (mark == cell.npos || mark + 1 == cell.size() ||
+      (is_digit(cell[0]) ? mark > 4 : !is_digit(cell[mark + 1]))) {
+    return std::nullopt;
+  }
+  const std::optional<SampleTime> time = parse_date(std::string(cell));
+  if (!time) return std::nullopt;
+  std::string text = fmt::format("{:%Y-%m-%d %T}.{:09}", fmt::gmtime(time->first), time->second);
+  text.resize(text.find_last_not_of('0') + 1);
+  if (text.ends_with('.')) text.pop_back();
+  return replaced(text, " 00:00:00", time->second == 0 ? "" : " 00:00:00");
+}
+
+bool is_date_of_unknown_order(std::string_view cell) {
+  if (cell.substr(0, 3).find_first_of("/-") == cell.npos) return false;
+  const std::string date(cell.substr(0, cell.find(' ')));
+  return std::ranges::any_of(
+      std::array{"%d/%m/%Y", "%m/%d/%Y", "%d-%m-%Y", "%m-%d-%Y"}, [&](const char* format) {
+        std::tm time{};
+        const char* const end = ::strptime(date.c_str(), format, &time);
+        // Spreadsheets shorten the year only after a slash.
+        return end != nullptr && *end == '\0' &&
+               ((time.tm_year >= 0 && time.tm_year < 200) || date.rfind('/') == date.size() - 3);
+      });
 }
 
 std::optional<std::string_view> inside_of_list(std::string_view cell) {

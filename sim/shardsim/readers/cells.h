@@ -29,7 +29,7 @@ namespace shardsim::sim::readers {
 [[nodiscard]] std::optional<double> parse_truth_cell(std::string_view cell);
 /// Whether the cell reads as one number with its digits grouped in thousands, as "1,234" does. A
 /// point counts as a grouping mark only if `points_group`.
-[[nodiscard]] bool has_grouped_digits(std::string_view cell, bool points_group);
+[[nodiscard]] bool has_grouped_digits(std::string_view typed, bool points_group);
 /// Whether the cell is a number that a spreadsheet has shortened, as "1.23457E+18" is.
 [[nodiscard]] bool has_lost_digits(std::string_view cell);
 /// An integer's 64-bit pattern, also when written as "12.0" or "1.20E+01".
@@ -42,6 +42,10 @@ namespace shardsim::sim::readers {
 using SampleTime = std::pair<std::int64_t, std::int64_t>;
 /// A number, or a date with an optional time and zone. Without a zone it is taken as UTC.
 [[nodiscard]] std::optional<SampleTime> parse_time_cell(std::string_view cell);
+/// A date as "2024-01-31", followed by its time in UTC unless that is midnight.
+[[nodiscard]] std::optional<std::string> iso_date_of(std::string_view cell);
+/// Whether the cell is a date such as "01/02/2024", which countries read either way round.
+[[nodiscard]] bool is_date_of_unknown_order(std::string_view cell);
 
 /// What is between the brackets, if the cell is a list as JSON, Python, NumPy, R, Spark or Postgres
 /// print one.

@@ -89,10 +89,7 @@ void visit_value(const arrow::Array& array, std::int64_t i, const auto& take) {
   }
   std::string text = checked(array.GetScalar(i))->ToString();
   // Arrow pads a time with zeros to its column's unit.
-  if (const std::size_t end = text.find_last_not_of('0');
-      array.type_id() == Type::TIMESTAMP && text[end] == '.') {
-    text.resize(end);
-  }
+  if (array.type_id() == Type::TIMESTAMP) text = iso_date_of(text).value_or(text);
   take(std::string_view(text));
 }
 
@@ -386,7 +383,14 @@ void BagReader::add_text(std::string_view text) {
   if (text.empty() || (base && is_missing_cell(text))) return add_null();
   std::optional<std::int64_t> id = base == 16 ? parse_hex_cell(text) : parse_id(text);
   if (id && is_text_ && text.size() > 1 && (text[0] == '0' || text[0] == '+')) id.reset();
+  std::optional<std::string> date;
   if (!id && !is_text_) {
+    if (date = iso_date_of(text); date) text = *date;
+    if (is_date_of_unknown_order(text)) {
+      refuse_cell("a date whose day or month may come first",
+                  "Write dates as 2024-01-31, or name the column in data.text_columns "
+                  "(--text-column) to hash them as they are spelled.");
+    }
     // Python writes True, spreadsheets TRUE, and JSON and Arrow true.
     if (text == "True" || text == "TRUE") text = "true";
     if (text == "False" || text == "FALSE") text = "false";
@@ -414,10 +418,10 @@ void BagReader::add_text(std::string_view text) {
                       kIdOrBagRemedy);
     }
   }
-  // Dates and addresses all have one count of numbers. Bags do not, nor do "7" and "$7".
+  // Addresses all have one count of numbers. Bags do not, nor do "7" and "$7".
   if (!is_text_ && !holds_words_ &&
-      (id ||
-       (!has_letter(text) && std::ranges::any_of(text, is_digit) && !parse_time_cell(text)))) {
+      (id || (!date && !has_letter(text) && std::ranges::any_of(text, is_digit) &&
+              !parse_time_cell(text)))) {
     const std::size_t count = id ? 0 : split_at(text, " !#$%&*+,-./:;<=>?@\\_~").size();
     if (std::exchange(number_count_, count).value_or(count) != count) {
       refuse_cell("unlike the cells before it, so its marks may or may not join ids",

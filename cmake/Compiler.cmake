@@ -41,5 +41,7 @@ endif()
 if(SHARDSIM_SANITIZERS)
   add_compile_options(-fsanitize=${SHARDSIM_SANITIZERS} -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
-  add_link_options(-fsanitize=${SHARDSIM_SANITIZERS})
+  # Relocating the sanitizers' tables would take a third of each start, and the tests make thousands.
+  add_link_options(-fsanitize=${SHARDSIM_SANITIZERS}
+                   $<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>:-no-pie>)
 endif()

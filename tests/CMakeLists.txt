@@ -61,6 +61,8 @@ foreach(file IN LISTS python_tests)
                    PYTHONPATH=${PROJECT_SOURCE_DIR}/python ${PROJECT_SOURCE_DIR}/ci/python -B -m
                    unittest discover -s tests/python -p ${name}.py
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  # They are the longest, so they start first.
+  set_tests_properties(python.${name} PROPERTIES COST 100)
 endforeach()
 
 include(stand_ins/StandIns.cmake)

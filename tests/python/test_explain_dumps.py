@@ -50,6 +50,13 @@ class Findings(ExplainCase):
                 self.assertEqual(finding["where"][0], place)
                 self.assertEqual(finding["replay"], "shardsim launch --world 4 train.py")
 
+    def test_an_all_gathers_outputs_are_compared(self):
+        for odd, ranks, tie in ([3], [3], False), ([0, 1], [0, 1, 2, 3], True):
+            gathers = [
+                each.call("all_gather", output=[4, 4 + (each.rank in odd)]) for each in job(4)
+            ]
+            self.assert_blames("collective-match", ranks, self.write_dumps(gathers), tie=tie)
+
     def test_a_tie_is_called_one(self):
         ranks = [each.call(size=[each.rank % 2 + 2], **OPEN) for each in job(4)]
         self.assert_blames("collective-match", [0, 1, 2, 3], self.write_dumps(ranks), tie=True)
@@ -211,8 +218,43 @@ class ThinEvidence(ExplainCase):
 
     def test_a_gloo_dump_written_one_timeout_after_its_last_call_is_not_cleared(self):
         self.explain("pass", self.write_dumps(as_gloos(job(2))))
-        os.utime(self.folder / "dumps/trace_1", ns=(0, START_NS + 600_010_000_000))
-        self.assert_unchecked("one timeout after", "dumps")
+        for late_ms in 10, 20_000:
+            os.utime(self.folder / "dumps/trace_1", ns=(0, START_NS + (600_000 + late_ms) * 10**6))
+            self.assert_unchecked("one timeout after", "dumps")
+
+    def test_a_gloo_call_that_a_member_made_after_the_others_timeout_has_failed(self):
+        ranks = as_gloos(job(3))
+        ranks[2].entries[-1]["time_created_ns"] += 599 * 10**9
+        self.explain("pass", self.write_dumps(ranks))
+        ranks[2].entries[-1]["time_created_ns"] += 2 * 10**9
+        self.assert_unchecked("rank 2 made it only after", self.write_dumps(ranks))
+
+    def test_a_gloo_rank_that_dumped_before_its_last_call_was_retired_is_absent_from_the_next(self):
+        ranks = as_gloos(one_absent())
+        ranks[2].entries[-1]["retired"] = False
+        finding = self.assert_blames("no-deadlock", [2], self.write_dumps(ranks))
+        self.assertIn("call 4 of", finding["message"])
+
+    def test_a_call_that_only_the_status_has_keeps_a_job_from_being_cleared(self):
+        def encode(document):
+            document["pg_status"]["0"]["last_enqueued_collective"] += 1
+            return as_pickle(document)
+
+        self.assert_unchecked("the dump does not list", self.write_dumps(job(3), encode))
+
+    def test_a_failure_in_a_log_keeps_matching_dumps_from_being_cleared(self):
+        dumps = self.write_dumps(job(4))
+        self.explain("pass", dumps, self.write_log(["epoch 1, mean error: 0.3", "done"]))
+        for lines in [
+            ["[rank2]: torch.OutOfMemoryError: CUDA out of memory"],
+            ["Traceback (most recent call last):", '  File "a.py", line 1, in f', "KeyError: 3"],
+            ["E0602 api.py:874] failed (exitcode: -9) local_rank: 2 (pid: 123)"],
+            ["Root Cause (first observed failure):", "rank : 0 (x)", "exitcode : -6 (pid: 11)"],
+            ["srun: error: n1: task 2: Out Of Memory"],
+            ["run.sh: line 3: 4242 Segmentation fault"],
+        ]:
+            for others in [dumps], []:
+                self.assert_unchecked(lines[-1], *others, self.write_log(lines))
 
     def test_a_gloo_rank_that_may_have_timed_out_is_not_blamed_for_being_absent(self):
         self.assert_blames("no-deadlock", [2], self.write_dumps(as_gloos(one_absent())))
@@ -221,6 +263,11 @@ class ThinEvidence(ExplainCase):
         lines = [f"[rank{rank}]: {GLOO_TIMEOUT}\n" for rank in (0, 1, 3)]
         self.assert_unchecked("rank 2: may have", "dumps", self.write("part.log", lines[0]))
         self.assert_blames("no-deadlock", [2], "dumps", self.write("whole.log", "".join(lines)))
+        self.write_dumps(as_gloos(job(3)))
+        os.utime(self.folder / "dumps/trace_2", ns=(0, START_NS + 600_010_000_000))
+        log = ["[rank0]: [Rank 0]: Ranks 2 failed to pass monitoredBarrier in 5000 ms"]
+        log.append("[rank1]: Rank 1 successfully reached monitoredBarrier, but received errors")
+        self.assert_blames("no-deadlock", [2], "dumps", self.write_log(log))
 
     def test_where_gloo_has_counted_sends_an_absent_rank_may_be_in_one(self):
         for ranks, verdict in (job(4), "pass"), (one_absent(), "unchecked"):

@@ -99,6 +99,19 @@ class Watchdog(ExplainCase):
                 self.assert_blames("no-deadlock", [2], self.write_log(change(ABSENT)))
                 self.assert_blames("collective-match", [2], self.write_log(change(UNEQUAL)))
 
+    def test_an_error_that_a_rank_outlived_comes_after_the_rank_that_it_then_waited_for(self):
+        caught = traceback(1, 9, "ConnectionError: retrying")
+        result = self.explain("fail", self.write_log(caught + ABSENT))
+        found = [(each["check"], each["ranks"]) for each in result["findings"]]
+        self.assertEqual(found, [("no-deadlock", [2]), ("rank-error", [1])])
+        fatal = [*caught, *stuck(0, 120), signalled(1, 120, 119), signalled(2, 119), *stuck(3, 120)]
+        self.assert_blames("rank-error", [1], self.write_log(fatal))
+
+    def test_a_rank_whose_line_is_cut_is_not_said_to_have_finished(self):
+        cut = signalled(2, 120, 119).partition("9.This")[0]
+        log = self.write_log([*stuck(0, 120), *stuck(1, 120), cut])
+        self.assertNotIn("finished it", self.shardsim("explain", log, status=3).stdout)
+
     def test_standard_input(self):
         words, text = [PROGRAM, "explain", "-"], "\n".join(ABSENT)
         done = subprocess.run(words, input=text, capture_output=True, text=True)

@@ -19,6 +19,9 @@ using Shape = std::vector<std::int64_t>;
 constexpr std::int64_t kGreatestCount = std::int64_t{1} << 61U;
 constexpr std::int64_t kMillisecondNs = 1'000'000;
 constexpr std::int64_t kLongestDefaultTimeoutMs = 1'800'000;
+/// From a call's timeout to the handler's dump, on a busy host.
+constexpr std::int64_t kLongestHandlerNs = 60'000 * kMillisecondNs;
+constexpr const char* kInUnlistedCall = "in a call that the dump does not list";
 
 /// Each run of digits.
 std::vector<std::int64_t> numbers_in(std::string_view text) {
@@ -197,6 +200,11 @@ class DumpReader {
       call.parts.push_back(
           part_of(dtype(call.parts.size()), is_flat ? Shape{elements_of(shape)} : shape));
     }
+    if (operation.find("all_gather") != operation.npos && !outputs.empty()) {
+      entry.expected = 0;
+      for (const Shape& shape : outputs)
+        entry.expected = saturating_add(entry.expected, elements_of(shape));
+    }
     if (!calls.is_gloo) return call;
     if (operation == "gather") entry.is_root = !outputs.empty();
     if (operation == "scatter") entry.is_root = !inputs.empty();
@@ -268,7 +276,7 @@ class DumpReader {
     }
     const std::int64_t timeout_ms =
         count_in(data_.at(json, "timeout_ms"), kLongestDefaultTimeoutMs);
-    dump_.timeout_ns =
+    dump_.timeout_ns = calls.track.timeout_ns =
         std::clamp<std::int64_t>(timeout_ms, 0, kGreatestCount / kMillisecondNs) * kMillisecondNs;
 
     // The parts of a coalesced call have no state of their own. The entry that closes it does.
@@ -341,16 +349,22 @@ class DumpReader {
       const std::int64_t completed =
           count_in(data_.at(items[i + 1], "last_completed_collective"), -1);
       const auto cursor = cursors_.lower_bound({id, ""});
-      if (cursor != cursors_.end() && cursor->first.first == id) continue;
-      if (id == 0 && !dump_.is_gloo && config_of("0").kind != Value::Kind::None &&
-          completed == enqueued) {
+      if (cursor != cursors_.end() && cursor->first.first == id) {
+        // The status counts sends and receives too.
+        const std::vector<Entry>& entries = dump_.groups[cursor->second.group].track.entries;
+        if (!dump_.is_gloo && cursor->second.transfer_number < 0 && !entries.empty() &&
+            enqueued > std::max(completed, entries.back().number)) {
+          dump_.doubt = kInUnlistedCall;
+        }
+      } else if (id == 0 && !dump_.is_gloo && config_of("0").kind != Value::Kind::None &&
+                 completed == enqueued) {
         dump_.groups.push_back({.name = "0",
                                 .is_default = true,
                                 .listed = ranks_in(config_of("0")),
                                 .track = {.enqueued = enqueued}});
       } else {
         dump_.most_unlisted = std::max(dump_.most_unlisted, enqueued);
-        if (completed < enqueued) dump_.doubt = "in a call that the dump does not list";
+        if (completed < enqueued) dump_.doubt = kInUnlistedCall;
       }
     }
   }
@@ -376,7 +390,7 @@ class DumpReader {
   void note_timeout(std::int64_t written_ns) {
     const std::int64_t late_ns = written_ns - dump_.last.time_ns - dump_.timeout_ns;
     dump_.may_have_timed_out = written_ns > 0 && dump_.last.time_ns > 0 &&
-                               late_ns >= -dump_.timeout_ns / 20 && late_ns < 1000 * kMillisecondNs;
+                               late_ns >= -dump_.timeout_ns / 20 && late_ns < kLongestHandlerNs;
   }
 
   /// Of a coalesced call, whose later parts are not compared.

@@ -83,19 +83,21 @@ void drop_other_runs(std::vector<Dump>& dumps, Evidence& evidence) {
   const std::int64_t start_ns = newest.first_ns - newest.timeout_ns - kClockSlackNs;
   const bool is_gloo = newest.is_gloo;
   std::set<Rank> stale;
+  std::string example;
   std::erase_if(dumps, [&](const Dump& dump) {
     // One recorder may have been idle for long while the other worked.
     const bool is_stale =
         dump.is_gloo == is_gloo && dump.first_ns > 0 && dump.last.time_ns < start_ns;
-    if (is_stale) stale.insert(dump.rank);
+    if (is_stale && stale.insert(dump.rank).second) example = escape_controls(dump.path);
     return is_stale;
   });
   if (stale.empty()) return;
   evidence.least_world_size = std::max(evidence.least_world_size, *stale.rbegin() + 1);
-  evidence.note_gap("earlier-run",
-                    fmt::format("The dumps of {} end long before another's begins. They are taken "
-                                "for an earlier run's, and left out.",
-                                describe_ranks(std::vector(stale.begin(), stale.end()))));
+  evidence.note_gap(
+      "earlier-run",
+      fmt::format("Dumps of {}, such as {}, end long before another begins. They are taken "
+                  "for an earlier run's, and left out.",
+                  describe_ranks(std::vector(stale.begin(), stale.end())), example));
 }
 
 bool has_call_at(const Dump& dump, std::int64_t time_ns) {
@@ -130,7 +132,6 @@ void add_dump(Dump& dump, Evidence& evidence) {
   ++evidence.dump_count;
   evidence.has_wrapped |= dump.has_wrapped;
   evidence.has_unrecorded_transfers |= dump.has_unrecorded_transfers;
-  evidence.timeout_ns = std::max(evidence.timeout_ns, dump.timeout_ns);
   rank.most_unlisted[dump.is_gloo ? 1 : 0] = dump.most_unlisted;
   if (!dump.doubt.empty()) rank.doubt = dump.doubt;
   rank.may_have_timed_out |= dump.may_have_timed_out;
@@ -164,15 +165,19 @@ void add_dump(Dump& dump, Evidence& evidence) {
 /// Gloo retires a call a moment after it returns, so a dump at a job's end can have it pending. No
 /// rank gets a sum or a gather before all have given their share.
 void settle_last_calls(Group& group, const Evidence& evidence) {
-  if (!group.is_gloo || group.tracks.empty() || group.tracks.begin()->second.entries.empty())
-    return;
-  const Entry& last = group.tracks.begin()->second.entries.back();
+  if (!group.is_gloo || group.tracks.empty()) return;
+  const Track& shortest = std::ranges::min_element(group.tracks, {}, [](const auto& own) {
+                            return own.second.enqueued;
+                          })->second;
+  if (shortest.entries.empty()) return;
+  const Entry& last = shortest.entries.back();
   if (last.call == nullptr || has_root(*last.call) || last.call->name == "all_to_all") return;
   std::vector<Entry*> pending;
   for (auto& [rank, track] : group.tracks) {
-    if (track.enqueued != last.number || track.entries.empty()) return;
-    if (!track.entries.back().is_unfinished()) continue;
-    if (evidence.ranks.at(rank).last_group != &group) return;
+    const Entry* const own = track.find(last.number);
+    if (own == nullptr) return;
+    if (!own->is_unfinished()) continue;
+    if (own != &track.entries.back() || evidence.ranks.at(rank).last_group != &group) return;
     pending.push_back(&track.entries.back());
   }
   if (2 * pending.size() > group.tracks.size()) return;

@@ -37,7 +37,7 @@ struct Entry {
   const Call* call = nullptr;          ///< What members must agree on. Null if it is not known.
   const SourcePlace* place = nullptr;  ///< Null if it is not known.
   std::int64_t sent = -1;              ///< Elements of an all-to-all, if they can be trusted.
-  std::int64_t expected = -1;
+  std::int64_t expected = -1;          ///< Also those of an all-gather's output.
   /// The same by member, those sent first. Only gloo's list form has them.
   const std::vector<std::int64_t>* by_peer = nullptr;
   std::optional<bool> is_root;  ///< Only gloo's gather and scatter show it.
@@ -61,6 +61,7 @@ struct Track {
   bool has_wrapped = false;
   std::int64_t enqueued = 0;  ///< The rank made at least this many calls.
   bool made_no_more = false;
+  std::int64_t timeout_ns = 0;     ///< 0 without a dump.
   std::int32_t restart_count = 0;  ///< How often the group was made anew under its name.
 
   [[nodiscard]] const Entry* find(std::int64_t number) const;
@@ -88,8 +89,9 @@ struct RankEvidence {
   std::string doubt;
   bool may_have_timed_out = false;  ///< Its gloo dump was written one timeout after its last call.
   bool failed_in_call = false;      ///< In its last one, as far as is known.
-  std::string error;  ///< How it ended by its own fault, such as "raised KeyError: 3".
-  std::string echo;   ///< The type of one that was not its own fault.
+  std::string error;            ///< How it ended by its own fault, such as "raised KeyError: 3".
+  bool outlived_error = false;  ///< A call of its own failed afterwards.
+  std::string echo;             ///< The type of one that was not its own fault.
 };
 
 struct Frame {
@@ -106,13 +108,13 @@ struct Evidence {
   std::int64_t dump_count = 0;
   std::int64_t log_count = 0;
   bool has_wrapped = false;
-  std::int64_t timeout_ns = 0;            ///< The longest in the dumps.
   bool has_group_of_one = false;          ///< Among gloo's.
   bool has_unrecorded_transfers = false;  ///< The job sends and receives through gloo.
   /// What TORCH_DISTRIBUTED_DEBUG=DETAIL found, by rank.
   std::map<Rank, Entry> fingerprints;
   sim::runtime::Stall monitored_barrier;
   std::set<std::string> symptoms;      ///< Such as "signs of a timeout".
+  std::string failure_line;            ///< The first in a log that tells of a failure of any kind.
   std::vector<sim::Finding> reported;  ///< Faults that a log states outright.
   std::vector<sim::Unchecked> gaps;    ///< Any of them keeps the job from being cleared.
   std::string script;                  ///< Empty if no frame names it.

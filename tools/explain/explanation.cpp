@@ -57,19 +57,33 @@ class Explainer {
   }
 
  private:
+  [[nodiscard]] bool is_waiting(Rank rank) const {
+    return std::ranges::any_of(waits_.waits, [rank](const Wait& wait) {
+      return std::ranges::binary_search(wait.waiting, rank);
+    });
+  }
+
   void add_causes() {
     std::vector<Cause>& causes = result_.causes;
     causes = comparison_.mismatches;
     std::optional<Cause> hang = find_cause_of_waits(evidence_, waits_);
     const std::vector<Cause> errors = errors_of(evidence_);
-    causes.insert(causes.end(), errors.begin(), errors.end());
-    // After a mismatch or an error, who waits for whom is only its consequence.
-    const bool is_explained = comparison_.may_have_stopped_the_job || !errors.empty();
-    if (hang && !is_explained) {
+    // After a mismatch or an error, who waits for whom is only its consequence. But a rank that
+    // went on to wait for an idle one has outlived its error.
+    const auto could_cause_hang = [&](const auto& own) {
+      return !own.second.error.empty() && (!own.second.outlived_error ||
+                                           std::ranges::any_of(hang->finding.ranks, [&](Rank rank) {
+                                             return is_waiting(rank);
+                                           }));
+    };
+    if (hang && !comparison_.may_have_stopped_the_job &&
+        std::ranges::none_of(evidence_.ranks, could_cause_hang)) {
       causes.push_back(std::move(*hang));
-    } else if (causes.empty() || waits_.waits.size() != 1 || !waits_.waits[0].absent.empty()) {
+    } else if ((causes.empty() && errors.empty()) || waits_.waits.size() != 1 ||
+               !waits_.waits[0].absent.empty()) {
       result_.chain = describe_waits(evidence_, waits_);
     }
+    causes.insert(causes.end(), errors.begin(), errors.end());
     for (const sim::Finding& finding : evidence_.reported) causes.push_back({finding});
     add_divergence();
     for (const sim::Finding& finding :
@@ -120,6 +134,9 @@ class Explainer {
       const std::vector<std::string> symptoms(evidence_.symptoms.begin(), evidence_.symptoms.end());
       add_gap("symptoms", fmt::format("The evidence has {}, but does not show the cause.",
                                       joined(symptoms, ", and ")));
+    } else if (!evidence_.failure_line.empty()) {
+      add_gap("symptoms",
+              "A log tells of a failure that no call explains: " + evidence_.failure_line);
     }
     if (waits_.waits.empty() && !comparison_.unpaired.empty())
       add_gap("transfers", comparison_.unpaired);
@@ -196,7 +213,8 @@ class Explainer {
     }
     if (evidence_.has_wrapped)
       add("wrapped",
-          "The oldest calls were not kept, so finished sends and receives are not compared. "
+          "The oldest calls were not kept, so they and finished sends and receives are not "
+          "compared. "
           "TORCH_FR_BUFFER_SIZE says how many calls are.");
     if (!is_cleared && evidence_.script.empty()) {
       add("frames",

@@ -25,6 +25,18 @@ constexpr std::array<std::string_view, 14> kOpenings = {"[rank",      "ank ",
                                                         "] started",  "dump signal",
                                                         "Root Cause", "terminated with signal"};
 
+/// How Python, torchrun, Slurm and shells tell of a process that failed.
+constexpr std::array<std::string_view, 10> kFailures = {"Error: ",
+                                                        "Exception: ",
+                                                        "Traceback (most recent call last)",
+                                                        "Fatal Python error",
+                                                        "exitcode",
+                                                        ": error: ",
+                                                        "Segmentation fault",
+                                                        "core dumped",
+                                                        "Killed",
+                                                        "terminate called"};
+
 bool mentions(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
 
 }  // namespace
@@ -355,8 +367,11 @@ class LogReader::Message {
 
   /// The same for a rank whose own call has failed.
   RankEvidence* hear_failure(const char* symptom) {
-    if (speaker_.rank) reader_.troubled_.insert(*speaker_.rank);
-    return hear(symptom);
+    RankEvidence* const rank = hear(symptom);
+    if (rank == nullptr) return nullptr;
+    reader_.troubled_.insert(*speaker_.rank);
+    rank->outlived_error = !rank->error.empty();
+    return rank;
   }
 
   LogReader& reader_;
@@ -368,6 +383,13 @@ class LogReader::Message {
 void LogReader::add_line(std::string_view raw) {
   const std::string line = sim::targets::as_plain_text(raw);
   if (add_watchdog_frame(line)) return;
+  if (std::ranges::any_of(kFailures, [&](std::string_view sign) { return mentions(line, sign); })) {
+    has_spoken_ = true;
+    // The last line of a traceback says more than its first.
+    std::string& first = evidence_.failure_line;
+    if (first.empty() || mentions(first, "Traceback"))
+      first = printable(trim_blanks(line).substr(0, 200));
+  }
   Scanner prefix{line};
   const Rank rank = prefix.seek("[rank", line.size()) ? prefix.rank("]").value_or(-1) : -1;
   if (rank >= 0 && prefix.skip("]: ")) add_traceback_line(rank, prefix.rest);

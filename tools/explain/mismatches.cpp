@@ -91,6 +91,29 @@ std::optional<Cause> find_wrong_roots(const Sides& sides, bool is_whole, const s
       sides, !roots.empty());
 }
 
+/// NCCL does not compare an all-gather's list of outputs with its input.
+std::optional<Cause> find_odd_outputs(const Sides& sides, const std::string& title) {
+  const Entry& first = *sides[0].entry;
+  const auto differs = [&](const Side& side) { return side.entry->expected != first.expected; };
+  if (first.call->name == "all_to_all" || std::ranges::none_of(sides, differs)) return std::nullopt;
+  std::map<std::int64_t, std::size_t> votes;
+  for (const Side& side : sides) ++votes[side.entry->expected];
+  if (votes.contains(-1)) return std::nullopt;
+  const auto count = &decltype(votes)::value_type::second;
+  const auto usual = std::ranges::max_element(votes, {}, count);
+  const bool is_tie = std::ranges::count(votes, usual->second, count) > 1;
+  std::vector<Rank> ranks;
+  for (const Side& side : sides) {
+    if (is_tie || side.entry->expected != usual->first) ranks.push_back(side.rank);
+  }
+  const Side& odd = *std::ranges::find_if(
+      sides, [&](const Side& side) { return side.entry->expected != usual->first; });
+  return mismatch_of(
+      fmt::format("in {}, {}, rank {} has an output of {} elements, and others of {}",
+                  first.call->describe(), title, odd.rank, odd.entry->expected, usual->first),
+      ranks, sides, is_tie);
+}
+
 /// Requires all members.
 std::optional<Cause> find_wrong_pairs(const Sides& sides, const std::string& title) {
   const std::size_t size = sides.size();
@@ -231,6 +254,7 @@ class Comparer {
     if (sides.size() < 2) return false;
     ++result_.call_count;
     if (note(find_odd_sides(sides, title), sides)) return true;
+    if (note(find_odd_outputs(sides, title), sides)) return true;
     // On gloo a call that a member lacks stops the group, so a later one shows that none is unseen.
     const bool has_gone_on =
         group_->is_gloo && group_->tracks.at(sides[0].rank).enqueued > sides[0].entry->number;

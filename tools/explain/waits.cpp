@@ -114,7 +114,29 @@ class WaitFinder {
     if (fewest < latest && (group.is_gloo || number == kNever))
       number = std::min(number, fewest + 1);
     if (group.is_gloo) doubt_gloos_last_calls(group, members);
+    if (group.is_gloo && number == kNever) number = first_outwaited(group);
     if (number != kNever) add_wait(group, members, number);
+  }
+
+  /// The first call that a member made more than a timeout after another, who must have given up.
+  [[nodiscard]] static std::int64_t first_outwaited(const Group& group) {
+    std::map<std::int64_t, std::int64_t> deadlines;
+    for (const auto& [rank, track] : group.tracks) {
+      for (const Entry& entry : track.entries) {
+        if (entry.time_ns <= 0 || entry.state == CallState::Finished) continue;
+        std::int64_t& deadline = deadlines.try_emplace(entry.number, kNever).first->second;
+        deadline = std::min(deadline, entry.time_ns + track.timeout_ns);
+      }
+    }
+    std::int64_t number = kNever;
+    for (const auto& [rank, track] : group.tracks) {
+      for (const Entry& entry : track.entries) {
+        const auto deadline = deadlines.find(entry.number);
+        if (deadline != deadlines.end() && entry.time_ns > deadline->second)
+          number = std::min(number, entry.number);
+      }
+    }
+    return number;
   }
 
   /// Whether ranks can have gone beyond this call, though a member never made it.
@@ -175,7 +197,7 @@ class WaitFinder {
       const Entry* entry = track.find(number);
       const std::int64_t own_first = first_unfinished(group, rank, track);
       if (own_first > number && (entry == nullptr || entry->state != CallState::Retired)) {
-        past.push_back(rank);
+        if (entry != nullptr || evidence_.ranks.at(rank).doubt.empty()) past.push_back(rank);
         if (own_first != kNever)
           doubt(rank, fmt::format("in call {} of {}", own_first, group.title));
         continue;
@@ -216,17 +238,17 @@ class WaitFinder {
     wait.is_queued = !queued.empty();
   }
 
-  [[nodiscard]] std::string late_arrivals(const Group& group, std::int64_t number) const {
+  [[nodiscard]] static std::string late_arrivals(const Group& group, std::int64_t number) {
     std::map<Rank, std::int64_t> times;
-    std::int64_t first_ns = kNever;
+    std::int64_t deadline_ns = kNever;
     for (const auto& [rank, track] : group.tracks) {
       const Entry* const entry = track.find(number);
       if (entry != nullptr && entry->time_ns > 0)
-        first_ns = std::min(first_ns, times[rank] = entry->time_ns);
+        deadline_ns = std::min(deadline_ns, (times[rank] = entry->time_ns) + track.timeout_ns);
     }
     std::vector<Rank> late;
     for (const auto& [rank, time_ns] : times) {
-      if (time_ns - first_ns > evidence_.timeout_ns) late.push_back(rank);
+      if (time_ns > deadline_ns) late.push_back(rank);
     }
     if (late.empty()) return "";
     return describe_ranks(late) +
@@ -316,7 +338,8 @@ void doubt_unrecorded_waits(const Evidence& evidence, const std::set<Rank>& wait
   // A log that has the failures of all waiting ranks would have an idle rank's too.
   const bool is_log_whole = std::ranges::all_of(waiting, [&](Rank rank) {
     const auto own = evidence.ranks.find(rank);
-    return own != evidence.ranks.end() && own->second.failed_in_call;
+    return (own != evidence.ranks.end() && own->second.failed_in_call) ||
+           std::ranges::binary_search(evidence.monitored_barrier.waiting, rank);
   });
   std::erase_if(idle, [&](Rank rank) {
     const auto own = evidence.ranks.find(rank);

@@ -1,7 +1,7 @@
 """explain on the dumps and logs of real gloo jobs, beside PyTorch's own analyzer.
 
-EXPLAIN_SEED and EXPLAIN_PROGRAMS choose other and more programs, and print the scores. With
-EXPLAIN_WAITS=1, every hung job is left to time out before it dumps.
+EXPLAIN_SEED and EXPLAIN_PROGRAMS choose other and more programs, and `python -m unittest` shows the
+scores. With EXPLAIN_WAITS=1, every hung job is left to time out before it dumps.
 """
 
 import contextlib

@@ -131,7 +131,7 @@ class LimitsTest(SmallModelCase):
         table = "param | sharding type | compute kernel | ranks\na | table_wise | fused | [0]\n"
         table += "b | table_wise | fused | [{}]\n"
         for rank, names in [(65535, ["a", "b"]), (65536, ["a"])]:
-            plan = self.result("plan", self.write("log", table.format(rank)))
+            plan = self.result("plan", self.write("log", table.format(rank)), status=3)
             self.assertEqual([each["name"] for each in plan["tables"]], names)
             self.assertEqual("line 3" in json.dumps(plan), rank == 65536)
 

@@ -105,20 +105,39 @@ class PrintedPlan(unittest.TestCase):
     def test_no_cut_gives_a_wrong_size(self):
         start = PLAN.index("grid  | [0, 0]")
         for end in [*range(PLAN.index("words"), start, 97), *range(start, len(PLAN), 7)]:
-            plan = self.read(PLAN[:end])
+            plan = json.loads(self.show(PLAN[:end], "--json").stdout)
+            is_cut = any(size is None for name, size in sizes_in(plan).items() if name != "tiny")
+            is_cut |= "unreadable" in messages(plan["dropped"])
+            self.assertEqual(plan["verdict"], "unchecked" if is_cut else "pass", end)
             warned = {warning["table"] for warning in plan["warnings"]}
             for name, size in sizes_in(plan).items():
                 self.assertTrue(name in warned if size is None else size == SIZES[name], end)
 
     def test_a_plan_without_its_head_has_unknown_types_and_sizes(self):
-        plan = self.read(PLAN[PLAN.index("grid  | [0, 0]") :])
+        plan = self.read(PLAN[PLAN.index("grid  | [0, 0]") :], status=3)
         self.assertEqual(sizes_in(plan), {"grid": None})
         self.assertIsNone(plan["tables"][0]["sharding_type"])
 
     def test_an_unreadable_row_is_named(self):
-        plan = self.read(PLAN.replace("[7498, 32]", "[7498, 3x]"))
+        plan = self.read(PLAN.replace("[7498, 32]", "[7498, 3x]"), status=3)
         self.assertIn("line 13 ", messages(plan["warnings"]))
         self.assertIsNone(sizes_in(plan)["clicks"])
+
+    def test_a_plan_that_has_lost_a_last_shard_does_not_pass(self):
+        cut = PLAN[: PLAN.rindex("grid")]
+        for text in cut, STATISTICS + cut:
+            self.assertIn(
+                "lacks shards of 1 of 9", messages(self.read(text, status=3)["unchecked"])
+            )
+        self.assertIn("UNCHECKED the text lacks", self.show(cut).stdout)
+
+    def test_a_garbled_row_does_no_harm_where_another_rank_printed_it_whole(self):
+        self.assertEqual(
+            sizes_in(self.read(PLAN.replace("[7498, 32]", "[7498, 3x]") + PLAN)), SIZES
+        )
+
+    def test_statistics_that_put_a_table_on_another_rank_are_of_another_plan(self):
+        self.read(STATISTICS + PLAN.replace("| [0]", "| [1]"), status=2)
 
     def test_gaps_and_overlaps(self):
         for text, words in [
@@ -134,6 +153,10 @@ class PrintedPlan(unittest.TestCase):
                 "rows 20000 to 20000, columns 128 to 255",
             ),
             (PLAN.replace("[50000, 128] | rank:0", "[50000, 128] | rank:2"), "has 1 shard (on 2)"),
+            (
+                PLAN.replace("[388, 32]    | rank:3/cuda:1", "[388, 32] | rank:3/cuda:0"),
+                "another on",
+            ),
             (PLAN.replace("[388, 32]", "[387, 32]") + STATISTICS, "rows 776 to 776"),
             (PLAN.replace("[388, 32]", "[389, 32]") + STATISTICS, "beyond the size"),
         ]:

@@ -78,7 +78,7 @@ ExitStatus show_printed_plan(const PlanFile& file, const std::string& path,
   print_result(
       arguments, console, [&] { return sim::printed_plan_json(plan); },
       [&](sim::Page& page) { sim::add_printed_plan_report(page, plan); });
-  return plan.findings.empty() ? ExitStatus::Held : ExitStatus::CheckFailed;
+  return exit_status_of(plan.judgement());
 }
 
 ExitStatus execute_plan(const Arguments& arguments, Console& console) {

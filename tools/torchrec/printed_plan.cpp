@@ -80,7 +80,9 @@ class PlanAssembly {
     }
     PrintedTable& table = table_named(name);
     if (!table.sharding_type) describe(table, row.parameter);
-    if (!agrees(table, row.parameter) ||
+    const bool has_moved = table.sharding_type == ShardingType::TableWise && table.ranks &&
+                           row.parameter.ranks && table.ranks != row.parameter.ranks;
+    if (!agrees(table, row.parameter) || has_moved ||
         (table.global_size && row.global_size && table.global_size != row.global_size)) {
       refuse_second_plan(table, name);
     }
@@ -92,6 +94,7 @@ class PlanAssembly {
     plan_.loads = rows.loads;
     note_what_is_dropped(rows);
     for (PrintedTable& table : plan_.tables) judge(table);
+    note_gap(rows);
     if (!measured_.empty()) {
       const std::string names = measured_.size() > kMostNamesTold
                                     ? counted(count_of(measured_), "table")
@@ -151,6 +154,21 @@ class PlanAssembly {
     if (rows.statistics.empty()) return;
     plan_.dropped.push_back(
         {"statistics", "of each table, all but its name, type, kernel, size and ranks"});
+  }
+
+  /// The statistics alone list no shards, and so have lost none.
+  void note_gap(const PrintedRows& rows) {
+    if (rows.parameters.empty() && rows.shards.empty()) return;
+    const auto cut_count = std::ranges::count_if(plan_.tables, [](const PrintedTable& table) {
+      return table.sharding_type != ShardingType::DataParallel &&
+             !doubt_about_shards(table).empty();
+    });
+    if (cut_count > 0) {
+      plan_.gap = fmt::format("the text lacks shards of {} of {}", cut_count,
+                              counted(count_of(plan_.tables), "table"));
+    } else if (!rows.broken_lines.empty() && repeat_count_ == 0) {
+      plan_.gap = fmt::format("line {} of the plan cannot be read", rows.broken_lines[0]);
+    }
   }
 
   void warn(const char* kind, const PrintedTable& table, const std::string& message) {
@@ -298,13 +316,17 @@ class PlanAssembly {
 
   /// A rank's device is its number on its host, which settles the hosts if only one size fits.
   void find_hosts() {
-    std::set<std::pair<Rank, std::int64_t>> devices;
+    std::map<Rank, std::int64_t> devices;
     for (const PrintedTable& table : plan_.tables) {
       for (const PrintedShard& shard : table.shards) {
         if (!shard.device.starts_with("cuda:")) continue;
-        if (const auto index = parse_id(shard.device.substr(5))) {
-          devices.emplace(shard.tile.rank, *index);
-        }
+        const auto index = parse_id(shard.device.substr(5));
+        if (!index) continue;
+        const std::int64_t known = devices.try_emplace(shard.tile.rank, *index).first->second;
+        if (known == *index) continue;
+        return fail(table,
+                    fmt::format("rank {} has a shard on {} (line {}), and another on cuda:{}",
+                                shard.tile.rank, shard.device, shard.name.line, known));
       }
     }
     std::vector<std::int32_t> fitting;

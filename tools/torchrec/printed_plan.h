@@ -44,6 +44,12 @@ struct PrintedPlan {
   std::vector<ImportNote> dropped;
   std::vector<Warning> warnings;
   std::vector<Finding> findings;  ///< Gaps, overlaps, and shards on the wrong ranks or hosts.
+  std::string gap;                ///< What of the plan the text has lost, if it shows that.
+
+  [[nodiscard]] Judgement judgement() const {
+    if (!findings.empty()) return Judgement::Fail;
+    return gap.empty() ? Judgement::Pass : Judgement::Unchecked;
+  }
 };
 
 /// What the user says of the job, which its text does not settle.

@@ -211,6 +211,7 @@ std::int64_t covered_count_of(const targets::PrintedPlan& plan) {
 
 std::string describe_printed_verdict(const targets::PrintedPlan& plan) {
   if (!plan.findings.empty()) return plan.findings[0].message;
+  if (!plan.gap.empty()) return plan.gap + "; give all that was printed";
   if (covered_count_of(plan) == 0)
     return "the text lists no table's shards, so nothing was checked";
   return fmt::format("the shards of {} of {} are all listed, and have no gap or overlap",
@@ -236,7 +237,9 @@ void add_printed_plan_report(Page& page, const targets::PrintedPlan& plan) {
     return page.line(
         {{"FAIL ", Tone::Bad}, {std::string(checks::name_of_check(checks::Check::ExactCover))}});
   }
-  page.line({covered_count_of(plan) == 0 ? Cell{"PLAN ", Tone::Accent} : Cell{"PASS ", Tone::Good},
+  page.line({!plan.gap.empty()             ? Cell{"UNCHECKED ", Tone::Caution}
+             : covered_count_of(plan) == 0 ? Cell{"PLAN ", Tone::Accent}
+                                           : Cell{"PASS ", Tone::Good},
              {describe_printed_verdict(plan)}});
 }
 
@@ -249,7 +252,9 @@ Json printed_plan_json(const targets::PrintedPlan& plan) {
     for (std::size_t i = 0; i < kMeasures.size(); ++i) load[kMeasures[i].key] = own.second[i];
     return load;
   };
-  return json_document(plan.findings.empty(),
+  std::vector<Unchecked> unchecked;
+  if (!plan.gap.empty()) unchecked.push_back({"plan", plan.gap});
+  return json_document(plan.judgement(),
                        {{"printed_plan", plan.path},
                         {"world_size", plan.world_size},
                         {"local_world_size", value_or_null(plan.local_world_size)},
@@ -258,6 +263,7 @@ Json printed_plan_json(const targets::PrintedPlan& plan) {
                         {"assumed", array_of(plan.assumed, note_json)},
                         {"dropped", array_of(plan.dropped, note_json)},
                         {"warnings", notes_json(plan.warnings)},
+                        {"unchecked", notes_json(unchecked)},
                         {"findings", findings_json(plan.findings, replay_of(plan))}});
 }
 

@@ -16,10 +16,11 @@ function estimateVerdict({ subject }, world) {
   });
 }
 
-function printedVerdict({ subject }, world, topics) {
+function printedVerdict({ subject, unchecked }, world, topics) {
   const checked = world.tables.filter((table) => table.is_checked).length;
   const [status, word, headline] = topics.length > 0
     ? ['fail', 'FAIL', `exact-cover, in ${counted(topics.length, 'table')}`]
+    : unchecked.length > 0 ? ['unchecked', 'UNCHECKED', `The plan is not whole: ${unchecked[0].message}`]
     : checked === 0 ? ['info', 'PLAN', "The text lists no table's shards, so nothing was checked"]
       : ['pass', 'PASS', `The shards of ${checked} of ${counted(world.tables.length, 'table')} are all listed, and have no gap or overlap`];
   return verdictBanner({ status, word, headline, subject, facts: [`TorchRec's plan for ${describeWorld(world)}`], figures: planFigures(world) });

@@ -57,6 +57,13 @@ class Findings(ExplainCase):
             ]
             self.assert_blames("collective-match", ranks, self.write_dumps(gathers), tie=tie)
 
+    def test_one_ranks_extra_call_is_blamed_where_the_others_were_last_in_subgroups(self):
+        ranks = job(8, low=range(4), high=range(4, 8))
+        for each in ranks:
+            each.call(group="low" if each.rank < 4 else "high")
+        ranks[0].call(**OPEN)
+        self.assert_blames("no-deadlock", [0], self.write_dumps(ranks))
+
     def test_a_tie_is_called_one(self):
         ranks = [each.call(size=[each.rank % 2 + 2], **OPEN) for each in job(4)]
         self.assert_blames("collective-match", [0, 1, 2, 3], self.write_dumps(ranks), tie=True)
@@ -244,12 +251,19 @@ class ThinEvidence(ExplainCase):
 
     def test_a_failure_in_a_log_keeps_matching_dumps_from_being_cleared(self):
         dumps = self.write_dumps(job(4))
-        self.explain("pass", dumps, self.write_log(["epoch 1, mean error: 0.3", "done"]))
+        result = self.explain("pass", dumps, self.write_log(["epoch 1, mean error: 0.3", "done"]))
+        self.assertIn("No line of job.log", str(result["not_covered"]))
         for lines in [
             ["[rank2]: torch.OutOfMemoryError: CUDA out of memory"],
             ["Traceback (most recent call last):", '  File "a.py", line 1, in f', "KeyError: 3"],
             ["E0602 api.py:874] failed (exitcode: -9) local_rank: 2 (pid: 123)"],
             ["Root Cause (first observed failure):", "rank : 0 (x)", "exitcode : -6 (pid: 11)"],
+            ["[ERROR] ['python', 'train.py'] exits with return code = -9"],
+            ["(raylet) A worker died"],
+            ["Reason: Evicted"],
+            ["Received 15 death signal, shutting down workers"],
+            ["Indexing.cu:1308: Assertion `index < size` failed."],
+            ["NCCL WARN NET/IB : Got completion from peer with status=12"],
             ["srun: error: n1: task 2: Out Of Memory"],
             ["run.sh: line 3: 4242 Segmentation fault"],
         ]:

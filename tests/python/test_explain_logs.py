@@ -9,7 +9,7 @@ from pathlib import Path
 
 from command_case import PROGRAM
 from explain_case import ExplainCase
-from flight_records import head, signalled, stuck, tag, timeout
+from flight_records import head, job, signalled, stuck, tag, timeout
 
 PLAN = (Path(__file__).parents[2] / "fixtures/printed/plan.txt").read_text()
 ABSENT = [*stuck(0, 120), *stuck(1, 120), signalled(2, 119), *stuck(3, 120, enqueued=125)]
@@ -106,6 +106,16 @@ class Watchdog(ExplainCase):
         self.assertEqual(found, [("no-deadlock", [2]), ("rank-error", [1])])
         fatal = [*caught, *stuck(0, 120), signalled(1, 120, 119), signalled(2, 119), *stuck(3, 120)]
         self.assert_blames("rank-error", [1], self.write_log(fatal))
+
+    def test_a_traceback_amid_the_lines_of_a_ranks_own_logger_is_no_finding(self):
+        lines = ["[rank1]: step 1", *traceback(1, 9, "KeyError: 3")]
+        self.assert_blames("rank-error", [1], self.write_log(lines))
+        self.assert_blames("rank-error", [1], self.write_log([*lines[1:], "[rank1]: a hint"]))
+        self.assert_unchecked("KeyError: 3", self.write_log([*lines, "[rank1]: step 2"]))
+
+    def test_an_exit_code_that_nothing_explains_is_quoted(self):
+        lines = ["Root Cause (first observed failure):", "rank : 1 (x)", "exitcode : 3 (pid: 9)"]
+        self.assert_unchecked("rank 1 fail first, with exit code 3", self.write_log(lines))
 
     def test_a_rank_whose_line_is_cut_is_not_said_to_have_finished(self):
         cut = signalled(2, 120, 119).partition("9.This")[0]
@@ -291,6 +301,9 @@ class OtherEvidence(ExplainCase):
             [each["check"] for each in result["findings"]], ["no-deadlock", "exact-cover"]
         )
         self.assert_unchecked("have no gap or overlap", self.write_log([PLAN]))
+        dumps = self.write_dumps(job(4))
+        self.explain("pass", dumps, self.write_log([PLAN]))
+        self.assert_unchecked("not whole", dumps, self.write_log([PLAN[: PLAN.rindex("grid")]]))
         self.assert_unchecked(
             "planned differently", self.write_log([PLAN, PLAN.replace("| [1, 0]", "| [0, 1]")])
         )

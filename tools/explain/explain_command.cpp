@@ -57,7 +57,13 @@ class EvidenceFiles {
     if (const auto size = arguments.number("--world", 1, sim::kMaxWorldSize))
       set_world(static_cast<Rank>(*size));
     std::optional<sim::targets::PrintedPlan> plan = printed_plan();
-    return explain::explain(evidence_, std::move(plan));
+    explain::Explanation explanation = explain::explain(evidence_, std::move(plan));
+    if (!unrecognised_log_.empty() && evidence_.log_count == 0) {
+      explanation.not_covered.push_back(
+          {"log", "No line of " + escape_controls(unrecognised_log_) +
+                      " is a known form of timeout or failure, so read its end."});
+    }
+    return explanation;
   }
 
  private:
@@ -80,7 +86,11 @@ class EvidenceFiles {
       logs_.add_line(line);
       rows.add_line(line, file.location().line);
     }
-    if (logs_.end_file() || !rows.is_empty()) ++evidence_.log_count;
+    if (logs_.end_file() || !rows.is_empty()) {
+      ++evidence_.log_count;
+    } else if (file.location().line > 0) {
+      unrecognised_log_ = path;
+    }
     if (rows.is_empty()) return;
     // Each rank's own log may have the plan, and they must agree.
     if (plan_rows_.is_empty()) plan_path_ = path;
@@ -124,6 +134,7 @@ class EvidenceFiles {
   std::vector<explain::Dump> dumps_;
   sim::targets::PrintedRows plan_rows_;
   std::string plan_path_;
+  std::string unrecognised_log_;
   std::vector<InputError> unreadable_;
 };
 

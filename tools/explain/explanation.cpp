@@ -117,6 +117,8 @@ class Explainer {
 
   void add_gaps() {
     result_.unchecked = evidence_.gaps;
+    if (result_.plan && !result_.plan->gap.empty())
+      add_gap("plan", "The printed plan is not whole: " + result_.plan->gap + ".");
     add_silent_ranks();
     add_doubts();
     const Group* flawed = nullptr;

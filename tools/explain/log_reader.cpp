@@ -25,16 +25,26 @@ constexpr std::array<std::string_view, 14> kOpenings = {"[rank",      "ank ",
                                                         "] started",  "dump signal",
                                                         "Root Cause", "terminated with signal"};
 
-/// How Python, torchrun, Slurm and shells tell of a process that failed.
-constexpr std::array<std::string_view, 10> kFailures = {"Error: ",
+/// How Python, CUDA, NCCL, launchers, clusters and shells tell of a failure.
+constexpr std::array<std::string_view, 20> kFailures = {"Error: ",
                                                         "Exception: ",
                                                         "Traceback (most recent call last)",
                                                         "Fatal Python error",
+                                                        "Assertion ",
+                                                        "Got completion",
                                                         "exitcode",
+                                                        "exits with return code",
+                                                        "exited on signal",
+                                                        "death signal",
+                                                        " died",
                                                         ": error: ",
+                                                        "CANCELLED",
+                                                        "Evicted",
                                                         "Segmentation fault",
+                                                        "Bus error",
                                                         "core dumped",
                                                         "Killed",
+                                                        "was killed",
                                                         "terminate called"};
 
 bool mentions(std::string_view text, std::string_view part) { return text.find(part) != text.npos; }
@@ -316,8 +326,17 @@ class LogReader::Message {
     std::string_view signal;
     if (text_.skip("RootCause(firstobservedfailure)") && text_.seek("rank:", 200)) {
       rank = text_.rank("(");
-      const auto number = text_.seek("exitcode:-", 40) ? text_.number("(") : std::nullopt;
-      signal = number == 9 ? "SIGKILL" : number == 11 ? "SIGSEGV" : "";
+      const std::int64_t sign = text_.seek("exitcode:", 40) && text_.skip("-") ? -1 : 1;
+      const std::int64_t code = sign * text_.number("(").value_or(0);
+      signal = code == -9 ? "SIGKILL" : code == -11 ? "SIGSEGV" : "";
+      if (rank && code > 0 && !reader_.troubled_.contains(*rank) &&
+          !reader_.raisers_.contains(*rank)) {
+        reader_.evidence_.note_gap(
+            "root-cause",
+            fmt::format(
+                "torchrun saw rank {} fail first, with exit code {}, and the log does not say why.",
+                *rank, code));
+      }
     } else if (text_.skip("ProcessExitedException:process")) {
       rank = text_.rank("t");
       if (text_.skip("terminatedwithsignal")) signal = text_.rest.substr(0, 7);
@@ -444,7 +463,8 @@ bool LogReader::add_watchdog_frame(std::string_view line) {
 void LogReader::add_traceback_line(Rank rank, std::string_view text) {
   if (text.starts_with("Traceback (most recent call last)")) tracebacks_[rank] = {};
   const auto open = tracebacks_.find(rank);
-  if (open == tracebacks_.end() || text.empty() || text.starts_with("Traceback")) return;
+  if (open == tracebacks_.end()) return add_other_line(rank, text);
+  if (text.empty() || text.starts_with("Traceback")) return;
   std::vector<Stack::Line>& lines = open->second.lines;
   if (Scanner frame{text}; frame.skip("  File \"") && lines.size() < kMostFrames) {
     const std::string file(frame.until("\", line "));
@@ -475,6 +495,19 @@ void LogReader::add_traceback_line(Rank rank, std::string_view text) {
   }
   tracebacks_.erase(open);
   spawned_rank_ = -1;
+}
+
+/// A program's own logger may use PyTorch's prefix. A traceback amid its lines was then caught.
+void LogReader::add_other_line(Rank rank, std::string_view text) {
+  if (text.empty() || text.starts_with(' ') || mentions(text, "above exception")) return;
+  if (!raisers_.contains(rank)) {
+    if (!mentions(text, "Error")) loggers_.insert(rank);
+  } else if (RankEvidence& own = evidence_.rank(rank);
+             loggers_.contains(rank) && !own.error.empty()) {
+    own.error.clear();
+    own.place = nullptr;
+    raisers_.erase(rank);
+  }
 }
 
 const SourcePlace* LogReader::place_of(const Stack& stack) {

@@ -39,6 +39,7 @@ class LogReader {
 
   void end_message();
   void add_traceback_line(Rank rank, std::string_view text);
+  void add_other_line(Rank rank, std::string_view text);
   bool add_watchdog_frame(std::string_view line);
   [[nodiscard]] const SourcePlace* place_of(const Stack& stack);
   void add_fingerprints();
@@ -54,6 +55,7 @@ class LogReader {
   bool has_spoken_ = false;
   bool is_barrier_in_subgroup_ = false;
   std::set<Rank> raisers_;
+  std::set<Rank> loggers_;   ///< They print more than tracebacks behind their prefix.
   std::set<Rank> troubled_;  ///< A call of theirs has failed so far.
   Rank spawned_rank_ = -1;   ///< Whose traceback is being printed without prefixes.
   std::vector<LoggedStatus> statuses_;

@@ -441,14 +441,18 @@ std::optional<Cause> find_idle_ranks(const Evidence& evidence, Waits& waits) {
   for (const Rank rank : absent) places.push_back(last_place_of(evidence, rank));
   // A pasted log may lack most of the ranks that wait.
   const bool has_all = evidence.is_world_certain || evidence.dump_count > 0;
-  // Ranks that were last in a group of their own may all have stopped for one of them.
-  const bool are_independent = std::ranges::all_of(absent, [&](Rank rank) {
+  // Ranks that were last in a group of their own may all have stopped for one of them, so they
+  // share a vote.
+  std::size_t votes = 0;
+  std::set<const Group*> own_groups;
+  for (const Rank rank : absent) {
     const auto own = evidence.ranks.find(rank);
-    return own == evidence.ranks.end() || own->second.last_group == nullptr ||
-           own->second.last_group->tracks.contains(first.waiting[0]);
-  });
-  const bool is_extra =
-      has_all && are_independent && direct.size() == 1 && idle.size() > others.size();
+    const Group* const last = own == evidence.ranks.end() ? nullptr : own->second.last_group;
+    if (last == nullptr || last->tracks.contains(first.waiting[0]) ||
+        own_groups.insert(last).second)
+      ++votes;
+  }
+  const bool is_extra = has_all && direct.size() == 1 && votes > others.size();
   const bool is_tie = !is_extra && idle.size() >= waiting.size();
   const std::string headline =
       is_extra ? fmt::format("{} made a call that {} never made, unless all of those stopped early",

@@ -9,7 +9,8 @@ function waitRow({ call, waiting, absent, unknown }, isAtFault, placesOf) {
     side(waiting.length === 1 ? 'this rank waits' : 'these ranks wait', rankCells('waits', waiting, isAtFault)),
     el('div.stall-arrow', el('small', 'in'), el('span', call)),
     absent.length > 0 && side('for', rankCells('absent', absent, isAtFault),
-      el('small', onward.length > 0 ? `waiting in turn, in ${ranges(onward)}` : 'which wait in no call')),
+      el('small', onward.length > 0 ? `waiting in turn, in row ${ranges(onward)}` : 'in no call'),
+      absent.some(isAtFault) && el('small', el('b', `the finding names ${ranksNamed(absent.filter(isAtFault))}`))),
     unknown.length > 0 && side('perhaps for', rankCells('unknown', unknown, isAtFault), el('small', 'of which nothing is known')),
     absent.length + unknown.length === 0 && side('for', el('b', 'no rank that is known')));
 }

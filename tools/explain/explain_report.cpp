@@ -8,6 +8,7 @@
 #include "shardsim/core/text.h"
 #include "shardsim/report/document.h"
 #include "shardsim/report/html/html_report.h"
+#include "shardsim/report/terminal.h"
 #include "tools/torchrec/printed_plan_report.h"
 
 namespace shardsim::explain {
@@ -116,12 +117,7 @@ void add_report(sim::Page& page, const Explanation& explanation, std::string_vie
   add_notes(page, "Unchecked", explanation.unchecked, Tone::Caution);
   add_notes(page, "Not covered", explanation.not_covered, Tone::Quiet);
   page.blank_line();
-  const sim::Judgement judgement = explanation.judgement();
-  const sim::Cell word = judgement == sim::Judgement::Pass ? sim::Cell{"PASS ", Tone::Good}
-                         : judgement == sim::Judgement::Fail
-                             ? sim::Cell{"FAIL ", Tone::Bad}
-                             : sim::Cell{"UNCHECKED ", Tone::Caution};
-  page.line({word, {headline_of(explanation)}});
+  page.line({sim::verdict_word(explanation.judgement()), {headline_of(explanation)}});
   page.line({{"To run it on a laptop, add its arguments to: ", Tone::Quiet},
              {shell_command(program, explanation.reproduce)}});
 }

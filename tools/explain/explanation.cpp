@@ -70,14 +70,15 @@ class Explainer {
     const std::vector<Cause> errors = errors_of(evidence_);
     // After a mismatch or an error, who waits for whom is only its consequence. But a rank that
     // went on to wait for an idle one has outlived its error.
-    const auto could_cause_hang = [&](const auto& own) {
-      return !own.second.error.empty() && (!own.second.outlived_error ||
-                                           std::ranges::any_of(hang->finding.ranks, [&](Rank rank) {
-                                             return is_waiting(rank);
-                                           }));
-    };
-    if (hang && !comparison_.may_have_stopped_the_job &&
-        std::ranges::none_of(evidence_.ranks, could_cause_hang)) {
+    const bool ends_at_idle_ranks =
+        hang &&
+        std::ranges::none_of(hang->finding.ranks, [&](Rank rank) { return is_waiting(rank); });
+    const bool is_explained =
+        comparison_.may_have_stopped_the_job ||
+        std::ranges::any_of(evidence_.ranks, [&](const auto& own) {
+          return !own.second.error.empty() && !(own.second.outlived_error && ends_at_idle_ranks);
+        });
+    if (hang && !is_explained) {
       causes.push_back(std::move(*hang));
     } else if ((causes.empty() && errors.empty()) || waits_.waits.size() != 1 ||
                !waits_.waits[0].absent.empty()) {
@@ -216,8 +217,7 @@ class Explainer {
     if (evidence_.has_wrapped)
       add("wrapped",
           "The oldest calls were not kept, so they and finished sends and receives are not "
-          "compared. "
-          "TORCH_FR_BUFFER_SIZE says how many calls are.");
+          "compared. TORCH_FR_BUFFER_SIZE says how many calls are.");
     if (!is_cleared && evidence_.script.empty()) {
       add("frames",
           "The dumps have no lines of yours. A pickle has them under TORCH_INCLUDE_STACK_TRACE=1, "

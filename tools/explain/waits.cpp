@@ -114,29 +114,38 @@ class WaitFinder {
     if (fewest < latest && (group.is_gloo || number == kNever))
       number = std::min(number, fewest + 1);
     if (group.is_gloo) doubt_gloos_last_calls(group, members);
-    if (group.is_gloo && number == kNever) number = first_outwaited(group);
+    if (group.is_gloo && number == kNever) number = first_with_late_ranks(group);
     if (number != kNever) add_wait(group, members, number);
   }
 
-  /// The first call that a member made more than a timeout after another, who must have given up.
-  [[nodiscard]] static std::int64_t first_outwaited(const Group& group) {
-    std::map<std::int64_t, std::int64_t> deadlines;
+  /// Those that made the call more than a timeout after another member, who must have given up.
+  [[nodiscard]] static std::vector<Rank> late_ranks(const Group& group, std::int64_t number) {
+    std::vector<std::pair<Rank, std::int64_t>> times;
+    std::int64_t deadline_ns = kNever;
+    for (const auto& [rank, track] : group.tracks) {
+      const Entry* const entry = track.find(number);
+      if (entry == nullptr || entry->time_ns <= 0) continue;
+      times.emplace_back(rank, entry->time_ns);
+      deadline_ns = std::min(deadline_ns, entry->time_ns + track.timeout_ns);
+    }
+    std::vector<Rank> late;
+    for (const auto& [rank, time_ns] : times) {
+      if (time_ns > deadline_ns) late.push_back(rank);
+    }
+    return late;
+  }
+
+  [[nodiscard]] static std::int64_t first_with_late_ranks(const Group& group) {
+    std::set<std::int64_t> numbers;
     for (const auto& [rank, track] : group.tracks) {
       for (const Entry& entry : track.entries) {
-        if (entry.time_ns <= 0 || entry.state == CallState::Finished) continue;
-        std::int64_t& deadline = deadlines.try_emplace(entry.number, kNever).first->second;
-        deadline = std::min(deadline, entry.time_ns + track.timeout_ns);
+        if (entry.state != CallState::Finished) numbers.insert(entry.number);
       }
     }
-    std::int64_t number = kNever;
-    for (const auto& [rank, track] : group.tracks) {
-      for (const Entry& entry : track.entries) {
-        const auto deadline = deadlines.find(entry.number);
-        if (deadline != deadlines.end() && entry.time_ns > deadline->second)
-          number = std::min(number, entry.number);
-      }
+    for (const std::int64_t number : numbers) {
+      if (!late_ranks(group, number).empty()) return number;
     }
-    return number;
+    return kNever;
   }
 
   /// Whether ranks can have gone beyond this call, though a member never made it.
@@ -239,17 +248,7 @@ class WaitFinder {
   }
 
   [[nodiscard]] static std::string late_arrivals(const Group& group, std::int64_t number) {
-    std::map<Rank, std::int64_t> times;
-    std::int64_t deadline_ns = kNever;
-    for (const auto& [rank, track] : group.tracks) {
-      const Entry* const entry = track.find(number);
-      if (entry != nullptr && entry->time_ns > 0)
-        deadline_ns = std::min(deadline_ns, (times[rank] = entry->time_ns) + track.timeout_ns);
-    }
-    std::vector<Rank> late;
-    for (const auto& [rank, time_ns] : times) {
-      if (time_ns > deadline_ns) late.push_back(rank);
-    }
+    const std::vector<Rank> late = late_ranks(group, number);
     if (late.empty()) return "";
     return describe_ranks(late) +
            " made it only after the first rank's timeout, by the hosts' clocks, so find what was "

@@ -105,10 +105,12 @@ class PrintedPlan(unittest.TestCase):
     def test_no_cut_gives_a_wrong_size(self):
         start = PLAN.index("grid  | [0, 0]")
         for end in [*range(PLAN.index("words"), start, 97), *range(start, len(PLAN), 7)]:
-            plan = json.loads(self.show(PLAN[:end], "--json").stdout)
+            done = self.show(PLAN[:end], "--json")
+            plan = json.loads(done.stdout)
             is_cut = any(size is None for name, size in sizes_in(plan).items() if name != "tiny")
             is_cut |= "unreadable" in messages(plan["dropped"])
             self.assertEqual(plan["verdict"], "unchecked" if is_cut else "pass", end)
+            self.assertEqual(done.returncode, 3 if is_cut else 0, end)
             warned = {warning["table"] for warning in plan["warnings"]}
             for name, size in sizes_in(plan).items():
                 self.assertTrue(name in warned if size is None else size == SIZES[name], end)
@@ -130,6 +132,10 @@ class PrintedPlan(unittest.TestCase):
                 "lacks shards of 1 of 9", messages(self.read(text, status=3)["unchecked"])
             )
         self.assertIn("UNCHECKED the text lacks", self.show(cut).stdout)
+
+    def test_a_plan_does_not_pass_if_a_tables_only_row_is_unreadable(self):
+        plan = self.read(PLAN.replace("data_parallel", "data_paral"), status=3)
+        self.assertIn("cannot be read", messages(plan["unchecked"]))
 
     def test_a_garbled_row_does_no_harm_where_another_rank_printed_it_whole(self):
         self.assertEqual(
@@ -166,6 +172,7 @@ class PrintedPlan(unittest.TestCase):
     def test_statistics_give_every_size(self):
         sizes = SIZES | {"tiny": [10, 16]}
         alone = self.read(STATISTICS)
+        self.assertNotIn("verdict", alone)
         self.assertEqual(sizes_in(alone), sizes)
         self.assertEqual([table["shards"] for table in alone["tables"]], [[]] * 9)
         self.assertEqual(alone["dropped"][0]["field"], "statistics")

@@ -8,6 +8,7 @@
 #include "shardsim/report/html/drawing.h"
 #include "shardsim/report/html/html_report.h"
 #include "shardsim/report/shard_map.h"
+#include "shardsim/report/terminal.h"
 
 namespace shardsim::sim {
 namespace {
@@ -207,6 +208,11 @@ std::int64_t covered_count_of(const targets::PrintedPlan& plan) {
   });
 }
 
+/// A text that lists no shards, as the statistics do not, has nothing to pass.
+bool has_verdict(const targets::PrintedPlan& plan) {
+  return plan.judgement() != Judgement::Pass || covered_count_of(plan) > 0;
+}
+
 }  // namespace
 
 std::string describe_printed_verdict(const targets::PrintedPlan& plan) {
@@ -237,9 +243,7 @@ void add_printed_plan_report(Page& page, const targets::PrintedPlan& plan) {
     return page.line(
         {{"FAIL ", Tone::Bad}, {std::string(checks::name_of_check(checks::Check::ExactCover))}});
   }
-  page.line({!plan.gap.empty()             ? Cell{"UNCHECKED ", Tone::Caution}
-             : covered_count_of(plan) == 0 ? Cell{"PLAN ", Tone::Accent}
-                                           : Cell{"PASS ", Tone::Good},
+  page.line({has_verdict(plan) ? verdict_word(plan.judgement()) : Cell{"PLAN ", Tone::Accent},
              {describe_printed_verdict(plan)}});
 }
 
@@ -254,17 +258,18 @@ Json printed_plan_json(const targets::PrintedPlan& plan) {
   };
   std::vector<Unchecked> unchecked;
   if (!plan.gap.empty()) unchecked.push_back({"plan", plan.gap});
-  return json_document(plan.judgement(),
-                       {{"printed_plan", plan.path},
-                        {"world_size", plan.world_size},
-                        {"local_world_size", value_or_null(plan.local_world_size)},
-                        {"tables", array_of(plan.tables, printed_table_json)},
-                        {"loads", array_of(plan.loads, load_json)},
-                        {"assumed", array_of(plan.assumed, note_json)},
-                        {"dropped", array_of(plan.dropped, note_json)},
-                        {"warnings", notes_json(plan.warnings)},
-                        {"unchecked", notes_json(unchecked)},
-                        {"findings", findings_json(plan.findings, replay_of(plan))}});
+  Json members = {{"printed_plan", plan.path},
+                  {"world_size", plan.world_size},
+                  {"local_world_size", value_or_null(plan.local_world_size)},
+                  {"tables", array_of(plan.tables, printed_table_json)},
+                  {"loads", array_of(plan.loads, load_json)},
+                  {"assumed", array_of(plan.assumed, note_json)},
+                  {"dropped", array_of(plan.dropped, note_json)},
+                  {"warnings", notes_json(plan.warnings)},
+                  {"unchecked", notes_json(unchecked)},
+                  {"findings", findings_json(plan.findings, replay_of(plan))}};
+  return has_verdict(plan) ? json_document(plan.judgement(), std::move(members))
+                           : json_document(true, std::move(members));
 }
 
 std::string printed_plan_html(const targets::PrintedPlan& plan, std::string_view program) {

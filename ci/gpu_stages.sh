@@ -34,7 +34,7 @@ run_device_tests() {
   test_count=0
   for program in "${device_test_programs[@]}"; do
     first_line=$(($(wc -l <"$log") + 1))
-    logged "$program" --gtest_filter="*/${device/-/_}" --gtest_color=no --gtest_brief=1 ||
+    logged "$program" --gtest_filter="*/${device/-/_}" --gtest_color=no ||
       { fail "$program failed" && return 1; }
     passed=$(tail -n "+$first_line" -- "$log" | sed -nE 's/^\[  PASSED  \] ([0-9]+) tests?\.$/\1/p')
     if ((${passed:-0} == 0)) || grep -q '^\[  SKIPPED \]' -- "$log"; then
@@ -53,7 +53,7 @@ stage_fuzz() {
   local length=(--seconds "$((stage_seconds * 2 / 3))")
   if rehearsing; then length=(--cases 5); fi
   detail="generated cases against the oracle (${length[*]})"
-  logged shardsim fuzz --device "$device" "${length[@]}" --world 1..8 --jobs 2 \
+  logged shardsim fuzz --device "$device" "${length[@]}" --world 1..8 \
     --out "$out/fuzz-failures" || fail "exit status $?"
 }
 
@@ -104,10 +104,12 @@ stage_nccl() {
     skip "NCCL or MPI is missing; see nccl.log" && return
   fi
   if ((outcome != 0)); then fail "exit status $outcome on one rank" && return; fi
-  mapfile -t worlds < <(seq "$((gpu_count < 8 ? gpu_count : 8))")
-  run_scenarios nccl "${worlds[@]}"
-  if [[ $status == pass ]] && ((gpu_count == 1)); then
-    detail+="; with one GPU, nothing was sent between ranks"
+  if ((gpu_count == 1)); then
+    SHARDSIM_SHARE_GPUS=1 NCCL_NET=Socket run_scenarios nccl 1 2 3
+    detail+="; the ranks shared the one GPU, and sent over loopback sockets"
+  else
+    mapfile -t worlds < <(seq "$((gpu_count < 8 ? gpu_count : 8))")
+    run_scenarios nccl "${worlds[@]}"
   fi
 }
 

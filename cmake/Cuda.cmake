@@ -33,8 +33,7 @@ message(STATUS "CUDA kernels compiled by nvcc: ${SHARDSIM_HAS_NVCC}")
 # Makes an object library of .cu files. It takes none of the directory's flags, which are g++'s.
 function(shardsim_add_nvcc_objects name)
   add_library(${name} OBJECT ${ARGN})
-  # A fused multiply-add would round differently from the CPU. A spill to local memory costs a
-  # lookup its bandwidth, so it fails the build.
+  # A fused multiply-add would round differently from the CPU.
   set(options --fmad=false --expt-relaxed-constexpr -Xcompiler=-ffp-contract=off,-Wall)
   if(SHARDSIM_WARNINGS_AS_ERRORS)
     list(APPEND options --Werror=all-warnings)
@@ -44,8 +43,13 @@ function(shardsim_add_nvcc_objects name)
   set(lookups ${ARGN})
   list(FILTER lookups INCLUDE REGEX "/kernels/cuda/")
   list(FILTER lookups EXCLUDE REGEX "_vendor\\.cu$")
-  set_source_files_properties(${lookups} PROPERTIES
-                              COMPILE_OPTIONS "-Xptxas=--warn-on-spills,--warning-as-error")
+  # A spill to local memory costs a lookup speed. The kernels use all their registers, so it is an
+  # error for the toolkit and the chips that they were tuned for, and must not stop other builds.
+  set(spills -Xptxas=--warn-on-spills)
+  if(CUDAToolkit_VERSION MATCHES "^13\\.0\\." AND CMAKE_CUDA_ARCHITECTURES STREQUAL "80-real;90")
+    string(APPEND spills ,--warning-as-error)
+  endif()
+  set_source_files_properties(${lookups} PROPERTIES COMPILE_OPTIONS ${spills})
 endfunction()
 
 # Gives the library its CUDA device and kernels, or the files that say that it has none.

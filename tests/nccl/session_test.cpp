@@ -245,6 +245,19 @@ TEST_F(NcclOverStandIns, each_rank_needs_a_gpu_among_those_that_it_sees) {
   EXPECT_THAT(run(2, "", program), testing::StartsWith("destroyed rank 0; destroyed rank 1; |"));
 }
 
+TEST_F(NcclOverStandIns, ranks_that_may_share_a_gpu_tell_nccl_of_different_machines) {
+  const auto program = [](MpiSession& mpi, NcclOptions options) {
+    options.gpu_ids.resize(1);
+    ::setenv("SHARDSIM_SHARE_GPUS", "0", 1);
+    EXPECT_THROW(static_cast<void>(start_nccl(mpi, options)), EnvironmentError);
+    ::setenv("SHARDSIM_SHARE_GPUS", "1", 1);
+    start_nccl(mpi, options).reset();
+    EXPECT_THAT(cuda_stand_in::take_contexts(), testing::ElementsAre(0));
+    EXPECT_STREQ(std::getenv("NCCL_HOSTID"), std::to_string(mpi.world().rank()).c_str());
+  };
+  EXPECT_THAT(run(2, "", program), testing::StartsWith("destroyed rank 0; destroyed rank 1; |"));
+}
+
 TEST_F(NcclOverStandIns, a_rank_leaves_a_gpu_to_one_that_sees_no_other_and_touches_only_its_own) {
   const auto program = [](MpiSession& mpi, NcclOptions options) {
     options.gpu_ids.resize(2 - mpi.world().rank());

@@ -84,6 +84,14 @@ class CiGpuTest(unittest.TestCase):
             self.mock(shardsim=f'case "$*" in *nccl*) echo {words}; exit 3;; esac')
             self.expect("nccl", "skipped")
 
+    def test_ranks_share_a_gpu_over_nccl_only_where_there_is_one(self):
+        self.mock(shardsim='echo "shares=$SHARDSIM_SHARE_GPUS $*"')
+        for count, shares, worlds in (1, "1", "1,2,3"), (2, "", "1,2"):
+            self.mock(gpu_bench=f"echo {count} x mock")
+            self.expect("nccl", "pass")
+            log = (self.folder / "out" / "nccl.log").read_text()
+            self.assertRegex(log, f"shares={shares} run .*pools.toml .* --world {worlds}\n")
+
     def test_an_error_inside_nccl_fails_the_stage_though_it_too_exits_3(self):
         self.mock(shardsim='case "$*" in *nccl*) echo ncclGroupEnd failed; exit 3;; esac')
         self.expect("nccl", "fail", "exit status 3")

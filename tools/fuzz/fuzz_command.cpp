@@ -90,11 +90,9 @@ std::int32_t largest_world_of(const sim::fuzz::CaseSpace& space) {
 }
 
 std::int32_t usual_worker_count(const Arguments& arguments) {
-  // Each has a CUDA context of its own, which takes hundreds of MiB of the one GPU.
-  constexpr std::int32_t kMostOnGpu = 4;
-  if (arguments.has("--target")) return 1;
-  const std::int32_t cores = usable_core_count();
-  return device_from(arguments) == sim::ComputeDevice::Cuda ? std::min(cores, kMostOnGpu) : cores;
+  // Processes take turns on a GPU, and each of a case's many waits would lose a turn.
+  const bool is_on_gpu = device_from(arguments) == sim::ComputeDevice::Cuda;
+  return is_on_gpu || arguments.has("--target") ? 1 : usable_core_count();
 }
 
 sim::fuzz::CampaignOptions campaign_from(const Arguments& arguments) {
@@ -263,48 +261,48 @@ ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
 }  // namespace
 
 Command fuzz_command() {
-  return {.name = "fuzz",
-          .summary = "Run generated scenarios, and shrink any that fails to a small file",
-          .flags =
-              {
-                  {"--cases", "N", "How many cases to run (default 1000)"},
-                  {"--seconds", "N", "Start cases for this long", Occurs::Optional, {"--cases"}},
-                  {"--seed", "N", "Decides every case (default 1)"},
-                  {"--world", "SIZES", "World sizes to draw from: 4, 1..8, 2,3,16 or a mix"},
-                  file_flag(FileRole::Input, {"--around", "SCENARIO",
-                                              "Keep this scenario's model, and vary the rest"}),
-                  {"--inject", "BUG", "Substitute a known fault; `repro --list` names them"},
-                  target_flag(),
-                  factory_flag(),
-                  target_log_flag(),
-                  {"--avoid-known", "", "Keep clear of the faults that `run --as torchrec` knows"},
-                  {"--device",
-                   "NAME",
-                   "Run every case on cpu, cuda or cuda-emu (default: a few on cuda-emu)",
-                   Occurs::Optional,
-                   {"--target"}},
-                  file_flag(FileRole::OutputFolder,
-                            {"--out", "DIR", "Where failing scenarios go (default fuzz-failures)"}),
-                  {"--jobs", "N",
-                   "Worker processes (default: one for each core, up to 4 on cuda, or one with a "
-                   "target)"},
-                  {"--timeout", "SECONDS",
-                   "Processor time after which a case has hung (60 per 16 ranks); for a target, "
-                   "time for each answer (300)"},
-                  {"--fail-fast", "", "Stop at the first case that fails"},
-                  {"--no-shrink", "", "Write failing cases as they were generated"},
-                  junit_flag(),
-                  html_flag(),
-              },
-          .examples = {{"Search for a minute", "fuzz --seconds 60"},
-                       {"Keep your model, and vary its world, plan and data",
-                        "fuzz --around model.toml --world 1..8 --cases 20"},
-                       {"Watch a known bug being found and shrunk",
-                        "fuzz --inject mch-global-size-from-local --fail-fast --html fuzz.html"},
-                       {"Search TorchRec for faults that are not yet known",
-                        "fuzz --target torchrec --world 1..4 --avoid-known"}},
-          .memory_remedy = "Use fewer --jobs, or a smaller --world.",
-          .execute = execute_fuzz};
+  return {
+      .name = "fuzz",
+      .summary = "Run generated scenarios, and shrink any that fails to a small file",
+      .flags =
+          {
+              {"--cases", "N", "How many cases to run (default 1000)"},
+              {"--seconds", "N", "Start cases for this long", Occurs::Optional, {"--cases"}},
+              {"--seed", "N", "Decides every case (default 1)"},
+              {"--world", "SIZES", "World sizes to draw from: 4, 1..8, 2,3,16 or a mix"},
+              file_flag(FileRole::Input,
+                        {"--around", "SCENARIO", "Keep this scenario's model, and vary the rest"}),
+              {"--inject", "BUG", "Substitute a known fault; `repro --list` names them"},
+              target_flag(),
+              factory_flag(),
+              target_log_flag(),
+              {"--avoid-known", "", "Keep clear of the faults that `run --as torchrec` knows"},
+              {"--device",
+               "NAME",
+               "Run every case on cpu, cuda or cuda-emu (default: a few on cuda-emu)",
+               Occurs::Optional,
+               {"--target"}},
+              file_flag(FileRole::OutputFolder,
+                        {"--out", "DIR", "Where failing scenarios go (default fuzz-failures)"}),
+              {"--jobs", "N",
+               "Worker processes (default: one for each core, or one on cuda or with a target)"},
+              {"--timeout", "SECONDS",
+               "Processor time after which a case has hung (60 per 16 ranks); for a target, "
+               "time for each answer (300)"},
+              {"--fail-fast", "", "Stop at the first case that fails"},
+              {"--no-shrink", "", "Write failing cases as they were generated"},
+              junit_flag(),
+              html_flag(),
+          },
+      .examples = {{"Search for a minute", "fuzz --seconds 60"},
+                   {"Keep your model, and vary its world, plan and data",
+                    "fuzz --around model.toml --world 1..8 --cases 20"},
+                   {"Watch a known bug being found and shrunk",
+                    "fuzz --inject mch-global-size-from-local --fail-fast --html fuzz.html"},
+                   {"Search TorchRec for faults that are not yet known",
+                    "fuzz --target torchrec --world 1..4 --avoid-known"}},
+      .memory_remedy = "Use fewer --jobs, or a smaller --world.",
+      .execute = execute_fuzz};
 }
 
 }  // namespace shardsim::cli

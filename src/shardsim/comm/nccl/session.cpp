@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <cstdio>
+#include <cstdlib>
 #include <memory>
 #include <mutex>
 #include <numeric>
 #include <set>
+#include <string_view>
 #include <utility>
 
 #include "shardsim/comm/nccl/link.h"
@@ -123,6 +125,12 @@ class Transport final : public GpuTransport {
   GpuAdder add_;
 };
 
+/// Whether ranks may share a GPU, so that a machine with one can test what is sent between them.
+bool ranks_may_share_gpus() {
+  const char* const value = std::getenv("SHARDSIM_SHARE_GPUS");
+  return value != nullptr && std::string_view(value) == "1";
+}
+
 /// A scheduler may show each rank other GPUs under the same numbers, so they go by UUID. Ranks that
 /// see fewer choose first, and each takes the first of its GPUs that is left.
 std::int32_t choose_gpu(Stream& host, Communicator& world, const std::vector<std::string>& ids) {
@@ -140,7 +148,8 @@ std::int32_t choose_gpu(Stream& host, Communicator& world, const std::vector<std
     const std::vector<std::int64_t>& gpus = seen[rank];
     const auto left =
         std::ranges::find_if(gpus, [&](auto gpu) { return taken.insert(gpu).second; });
-    if (rank == world.rank()) chosen = static_cast<std::int32_t>(left - gpus.begin());
+    if (rank == world.rank() && left != gpus.end())
+      chosen = static_cast<std::int32_t>(left - gpus.begin());
     if (left != gpus.end()) continue;
     const auto rivals = std::ranges::count_if(seen, [&](const auto& others) {
       return &others == &gpus || std::ranges::find_first_of(others, gpus) != others.end();
@@ -159,6 +168,9 @@ std::vector<std::byte> share_unique_id(Stream& host, Communicator& world) {
 class OneGpuSession final : public NcclSession {
  public:
   OneGpuSession(MpiSession& mpi, const NcclOptions& options) : mpi_(mpi) {
+    // NCCL refuses two ranks on one GPU unless it takes them to be on different machines.
+    if (ranks_may_share_gpus())
+      ::setenv("NCCL_HOSTID", std::to_string(mpi.world().rank()).c_str(), 1);
     require_nccl();
     const std::unique_ptr<Stream> host = make_cpu_device()->create_stream("NCCL start");
     gpu_ = options.open_gpu(choose_gpu(*host, mpi.world(), options.gpu_ids));
@@ -204,7 +216,7 @@ class OneGpuSession final : public NcclSession {
 }  // namespace nccl
 
 void require_gpu_per_rank(std::int32_t rank_count, std::int32_t gpu_count) {
-  if (rank_count <= gpu_count) return;
+  if (rank_count <= gpu_count || (gpu_count > 0 && nccl::ranks_may_share_gpus())) return;
   throw EnvironmentError(fmt::format(
       "NCCL needs a GPU for each rank, but this machine has {} for {}\n"
       "  use fewer ranks, or run any number on one GPU with --backend sim --device cuda",

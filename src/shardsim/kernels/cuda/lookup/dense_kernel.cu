@@ -156,7 +156,7 @@ void dense_update(Launcher& gpu, const PlacedBatch& batch, Span<const float> gra
         {gpu.scratch<std::int64_t>(count), gpu.scratch<float>(count * batch.stores[i].width)});
   }
   const Span<const GradientList> lists = gpu.upload(room);
-  for (const SortedRows& sorted : sort_rows(gpu, batch, gradients)) {
+  for (const SortedRows& sorted : sort_rows(gpu, batch)) {
     const DenseLists sums = dense_lists(gpu, batch, sorted, gradients, lists);
     const Grid grid = grid_for_rows(gpu, sorted, 1, true);
     gpu.launch("dense_step_rows", dense_step_rows, grid, sums, steps,
@@ -167,7 +167,7 @@ void dense_update(Launcher& gpu, const PlacedBatch& batch, Span<const float> gra
 void dense_row_gradients(Launcher& gpu, const PlacedBatch& batch, Span<const float> gradients,
                          const std::vector<GradientList>& results) {
   const Span<const GradientList> lists = gpu.upload(results);
-  for (const SortedRows& sorted : sort_rows(gpu, batch, gradients)) {
+  for (const SortedRows& sorted : sort_rows(gpu, batch)) {
     const DenseLists sums = dense_lists(gpu, batch, sorted, gradients, lists);
     pad_lists(gpu, sorted, sums.first_rows, results, lists);
   }

@@ -35,6 +35,8 @@ struct RowSums {
   std::int64_t window_count;
   std::int64_t quads_per_window;
   Team team;
+  /// Whether each quad of each of their gradients is whole and aligned.
+  bool has_whole_quads;
 
   /// Those of the stores' sorted rows that fall to this team.
   [[nodiscard]] __device__ Strided own_rows() const {
@@ -43,37 +45,40 @@ struct RowSums {
     return rows;
   }
 
-  template <bool kWhole>
+  [[nodiscard]] __device__ __forceinline__ float weight_of(std::int64_t occurrence) const {
+    return sorted.weights.empty() ? 1.0F : sorted.weights.load(occurrence);
+  }
+
+  /// Most rows occur once or twice, so a short sum must not pay for the loads of a long one.
+  template <bool kWhole, int kInFlight>
   [[nodiscard]] __device__ __forceinline__ Quad sum_as(Range summed, int column, int count) const {
-    constexpr int kInFlight = kWhole ? 4 : 2;
+    const auto term_of = [&](std::int64_t i) {
+      return load_as_known<kWhole>(gradients, sorted.vector_offsets.load(i) + column, count);
+    };
     Quad sum{};
-    for (std::int64_t first = summed.begin; first < summed.end; first += kInFlight) {
-      std::int64_t offsets[kInFlight] = {};
-      float weights[kInFlight];
-      Quad terms[kInFlight] = {};
+    std::int64_t next = summed.begin;
+    int left = static_cast<int>(summed.size());
+#pragma unroll 1
+    for (; kInFlight > 1 && left >= kInFlight; left -= kInFlight, next += kInFlight) {
+      Quad terms[kInFlight];
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        const bool reads = first + i < summed.end;
-        if (reads) offsets[i] = sorted.vector_offsets.load(first + i);
-        weights[i] = reads && !sorted.weights.empty() ? sorted.weights.load(first + i) : 1.0F;
-      }
+      for (int i = 0; i < kInFlight; ++i) terms[i] = term_of(next + i);
 #pragma unroll
-      for (int i = 0; i < kInFlight; ++i) {
-        if (first + i >= summed.end) continue;
-        terms[i] = load_as_known<kWhole>(gradients, offsets[i] + column, count);
-      }
-#pragma unroll
-      for (int i = 0; i < kInFlight; ++i) sum = sum + weights[i] * terms[i];
+      for (int i = 0; i < kInFlight; ++i) sum = sum + weight_of(next + i) * terms[i];
     }
+#pragma unroll 1
+    for (; left > 0; --left, ++next) sum = sum + weight_of(next) * term_of(next);
     return sum;
   }
 
+  /// With `kWhole`, the caller knows that `has_whole_quads` holds.
+  template <bool kWhole, int kInFlight>
   [[nodiscard]] __device__ __forceinline__ Quad of_chunk(const RowOccurrences& row,
                                                          std::int64_t first, int column,
                                                          int count) const {
     const Range chunk{first, std::min(first + sorted.chunk_ids(), row.occurrences.end)};
-    return row.has_whole_quads ? sum_as<true>(chunk, column, count)
-                               : sum_as<false>(chunk, column, count);
+    return kWhole || has_whole_quads ? sum_as<true, kInFlight>(chunk, column, count)
+                                     : sum_as<false, kInFlight / 4>(chunk, column, count);
   }
 
   [[nodiscard]] __device__ __forceinline__ std::int64_t place_of(std::int64_t chunk_start,
@@ -82,10 +87,11 @@ struct RowSums {
   }
 
   /// Requires a count above 0.
+  template <bool kWhole = false>
   [[nodiscard]] __device__ __forceinline__ Quad of_row(const RowOccurrences& row, int column,
                                                        int count) const {
-    Quad sum = of_chunk(row, row.occurrences.begin, column, count);
-#pragma unroll 4
+    Quad sum = of_chunk<kWhole, 4>(row, row.occurrences.begin, column, count);
+#pragma unroll 1
     for (std::int64_t first = row.occurrences.begin + sorted.chunk_ids();
          first < row.occurrences.end; first += sorted.chunk_ids()) {
       sum = sum + chunk_sums.load(place_of(first, column));
@@ -94,7 +100,8 @@ struct RowSums {
   }
 };
 
-__global__ void __launch_bounds__(Launcher::kBlockThreads)
+// Few teams find a chunk, so each needs many loads on their way, and has the registers for them.
+__global__ void __launch_bounds__(Launcher::kBlockThreads, 2)
     sum_later_chunks(RowSums sums, Span<const RowAccessor> stores) {
   for (const std::int64_t window : sums.team.items(sums.window_count)) {
     const std::int64_t start = window * sums.sorted.chunk_ids();
@@ -107,8 +114,9 @@ __global__ void __launch_bounds__(Launcher::kBlockThreads)
     if (chunk == 0 || first >= row.occurrences.end || !sums.stores.contains(row.store)) continue;
     const int width = static_cast<int>(stores[row.store].width);
     for (int column = sums.team.first_column(); column < width; column += sums.team.tile_width()) {
-      sums.chunk_sums.store(sums.place_of(first, column),
-                            sums.of_chunk(row, first, column, columns_within(width, column)));
+      sums.chunk_sums.store(
+          sums.place_of(first, column),
+          sums.of_chunk<false, 16>(row, first, column, columns_within(width, column)));
     }
   }
 }
@@ -118,6 +126,7 @@ template <typename T>
 __device__ __forceinline__ void prefetch_row([[maybe_unused]] Span<T> row,
                                              [[maybe_unused]] Team team) {
 #ifdef __CUDA_ARCH__
+#pragma unroll 1
   for (int column = team.first_column(); column < row.size(); column += team.tile_width()) {
     asm volatile("prefetch.L2 [%0];" : : "l"(row.data() + column));
   }
@@ -146,8 +155,12 @@ __device__ __forceinline__ void store_fp16(const RowAccessor& store, const Store
   store_quad(row_of<std::uint16_t>(store, place.slot), tile.column, tile.count, halves);
 }
 
-// Left to itself, ptxas aims at four blocks to a multiprocessor, and spills to get there.
-__global__ void __launch_bounds__(Launcher::kBlockThreads, 3)
+// It is bound by its instructions and by how many rows are under way, not by bandwidth. So the
+// usual table, whose rows are one tile of whole quads, has a form of its own with fewer
+// instructions and registers. The bounds are the most blocks to a multiprocessor that need no
+// spill.
+template <bool kWholeTile>
+__global__ void __launch_bounds__(Launcher::kBlockThreads, kWholeTile ? 4 : 3)
     update_rows(RowSums sums, Span<const RowAccessor> stores, Span<const StoreStep> steps,
                 Span<Quad> gradient_tiles, Span<Quad> weight_tiles, LateFault fault) {
   __shared__ TeamBoard board;
@@ -157,21 +170,34 @@ __global__ void __launch_bounds__(Launcher::kBlockThreads, 3)
     const RowAccessor& store = stores[found.store];
     const StoreStep& step = steps[found.store];
     const std::int64_t slot = slot_of(store, found.row);
-    store.fp16 ? prefetch_row(row_of<std::uint16_t>(store, slot), sums.team)
-               : prefetch_row(row_of<float>(store, slot), sums.team);
-    prefetch_row(momentum1_of(store, slot), sums.team);
-    prefetch_row(exp_avg_sq_of(store, slot), sums.team);
+    if (step.optimizer.type != OptimizerType::Sgd) {
+      prefetch_row(momentum1_of(store, slot), sums.team);
+      prefetch_row(exp_avg_sq_of(store, slot), sums.team);
+    }
 
-    FusedRow row{sums.team, &board, static_cast<int>(store.width), LaneVector(gradient_tiles),
+    FusedRow row{sums.team,
+                 &board,
+                 static_cast<int>(store.width),
+                 kWholeTile,
+                 LaneVector(gradient_tiles),
                  LaneVector(weight_tiles)};
     row.for_tiles([&](LaneTile tile) {
-      const Quad g = tile.count > 0 ? sums.of_row(found, tile.column, tile.count) : Quad{};
+      // The weights are asked for first and used last, so that they come while gradients are
+      // summed.
+      Pack<std::uint16_t, kQuad> halves{};
+      Quad floats{};
+      if (store.fp16) {
+        if (tile.count > 0) {
+          halves = load_as_known<kWholeTile>(row_of<std::uint16_t>(store, slot), tile.column,
+                                             tile.count);
+        }
+      } else if (tile.count > 0) {
+        floats = load_as_known<kWholeTile>(row_of<float>(store, slot), tile.column, tile.count);
+      }
+      const Quad g =
+          tile.count > 0 ? sums.of_row<kWholeTile>(found, tile.column, tile.count) : Quad{};
       row.g.set(tile, step.gradient_divisor == 1 ? g : g / step.gradient_divisor);
-    });
-    row.for_tiles([&](LaneTile tile) {
-      row.w.set(tile, store.fp16 ? as_floats(load_quad(row_of<std::uint16_t>(store, slot),
-                                                       tile.column, tile.count))
-                                 : load_quad(row_of<float>(store, slot), tile.column, tile.count));
+      row.w.set(tile, store.fp16 ? as_floats(halves) : floats);
     });
     row.momentum1 = momentum1_of(store, slot);
     row.exp_avg_sq = exp_avg_sq_of(store, slot);
@@ -179,6 +205,7 @@ __global__ void __launch_bounds__(Launcher::kBlockThreads, 3)
     row.for_tiles([&](LaneTile tile) {
       if (tile.count == 0) return;
       if (store.fp16) return store_fp16(store, step, {found.row, slot}, tile, row.w.at(tile));
+      if (kWholeTile) return row_of<float>(store, slot).store_pack(tile.column, row.w.at(tile));
       store_quad(row_of<float>(store, slot), tile.column, tile.count, row.w.at(tile));
     });
   }
@@ -211,13 +238,20 @@ std::vector<RowSums> sum_hot_rows(Launcher& gpu, const PlacedBatch& batch, const
     if (batch.id_counts[store] == 0) continue;
     const std::int64_t width = batch.stores[store].width;
     if (sets.empty() || sets.back().team.size != row_team_size(width)) {
-      sets.push_back({sorted, {store, store}, gradients, {}, windows, 0, {row_team_size(width)}});
+      sets.push_back(
+          {sorted, {store, store}, gradients, {}, windows, 0, {row_team_size(width)}, true});
     }
     RowSums& sums = sets.back();
     sums.stores.end = store + 1;
     sums.quads_per_window = std::max(sums.quads_per_window, units_covering(width, kQuad));
   }
   for (RowSums& sums : sets) {
+    for (const BagRun& run : batch.runs) {
+      if (run.ids.size() == 0 || !sums.stores.contains(run.store)) continue;
+      sums.has_whole_quads &= gradients.is_aligned<kQuad>(run.vector_offset) &&
+                              run.vector_stride % kQuad == 0 &&
+                              batch.stores[run.store].width % kQuad == 0;
+    }
     sums.chunk_sums = gpu.scratch<Quad>(windows * sums.quads_per_window);
     gpu.launch("sum_later_chunks", sum_later_chunks, gpu.grid_for(windows, sums.team.size), sums,
                batch.device.stores);
@@ -228,15 +262,16 @@ std::vector<RowSums> sum_hot_rows(Launcher& gpu, const PlacedBatch& batch, const
 void fused_update(Launcher& gpu, const PlacedBatch& batch, Span<const float> gradients,
                   Span<const StoreStep> steps) {
   if (batch.totals().first_id == 0) return check_batch(gpu, batch);
-  for (const SortedRows& sorted : sort_rows(gpu, batch, gradients)) {
+  for (const SortedRows& sorted : sort_rows(gpu, batch)) {
     for (const RowSums& sums : sum_hot_rows(gpu, batch, sorted, gradients)) {
       const std::int64_t later_tiles =
           std::max<std::int64_t>(units_covering(sums.quads_per_window, sums.team.size) - 1, 0);
       const Grid grid = grid_for_rows(gpu, sorted, sums.team.size, later_tiles > 0);
       const auto gradient_tiles = gpu.scratch<Quad>(later_tiles * grid.blocks * grid.threads);
       const auto weight_tiles = gpu.scratch<Quad>(gradient_tiles.size());
-      gpu.launch("update_rows", update_rows, grid, sums, batch.device.stores, steps, gradient_tiles,
-                 weight_tiles, batch.device.fault);
+      const bool is_whole_tile = later_tiles == 0 && sums.has_whole_quads;
+      gpu.launch("update_rows", is_whole_tile ? update_rows<true> : update_rows<false>, grid, sums,
+                 batch.device.stores, steps, gradient_tiles, weight_tiles, batch.device.fault);
     }
   }
 }
@@ -244,7 +279,7 @@ void fused_update(Launcher& gpu, const PlacedBatch& batch, Span<const float> gra
 void fused_row_gradients(Launcher& gpu, const PlacedBatch& batch, Span<const float> gradients,
                          const std::vector<GradientList>& results) {
   const Span<const GradientList> lists = gpu.upload(results);
-  for (const SortedRows& sorted : sort_rows(gpu, batch, gradients)) {
+  for (const SortedRows& sorted : sort_rows(gpu, batch)) {
     const Span<const std::int64_t> first_rows = first_rows_of(gpu, sorted);
     for (const RowSums& sums : sum_hot_rows(gpu, batch, sorted, gradients)) {
       gpu.launch("write_row_sums", write_row_sums,

@@ -47,6 +47,9 @@ struct FusedRow {
   Team team;
   TeamBoard* board;
   int width;
+  /// Whether it is one tile of whole quads. As a constant of the kernel, this compiles away the
+  /// loops over tiles and the scratch memory.
+  bool is_whole_tile;
   LaneVector g;
   LaneVector w;
   Span<float> momentum1;
@@ -55,6 +58,9 @@ struct FusedRow {
   /// Every lane visits every tile, so `visit` may meet the team.
   template <typename Visit>
   __device__ __forceinline__ void for_tiles(Visit visit) const {
+    if (is_whole_tile) {
+      return visit(LaneTile{0, team.first_column(), team.first_column() < width ? kQuad : 0});
+    }
 #pragma unroll 1
     for (int number = 0; number * team.tile_width() < width; ++number) {
       const int column = number * team.tile_width() + team.first_column();

@@ -10,21 +10,13 @@ namespace {
 /// Stores whose keys fit one sort.
 struct SortGroup {
   Range stores;
-  Range ids;  ///< Among those of all the runs.
-  std::vector<StoreKeys> keys;
+  Range ids;                             ///< Among those of all the runs.
+  std::vector<std::int64_t> first_keys;  ///< By store, and for the end.
   std::int64_t key_count = 0;
   std::int64_t widest = 0;
 };
 
-std::vector<SortGroup> sort_groups(const PlacedBatch& batch, Span<const float> gradients) {
-  std::vector<bool> has_whole_quads(batch.stores.size(), true);
-  for (const BagRun& run : batch.runs) {
-    if (run.ids.size() == 0) continue;
-    if (!gradients.is_aligned<kQuad>(run.vector_offset) || run.vector_stride % kQuad != 0 ||
-        batch.stores[run.store].width % kQuad != 0) {
-      has_whole_quads[run.store] = false;
-    }
-  }
+std::vector<SortGroup> sort_groups(const PlacedBatch& batch) {
   std::vector<SortGroup> groups(1);
   for (std::int64_t store = 0; store < count_of(batch.stores); ++store) {
     const bool has_ids = batch.id_counts[store] > 0;
@@ -34,13 +26,13 @@ std::vector<SortGroup> sort_groups(const PlacedBatch& batch, Span<const float> g
       groups.push_back({.stores = {store, store}, .ids = {first_id, first_id}});
     }
     SortGroup& group = groups.back();
-    group.keys.push_back({group.key_count, has_whole_quads[store]});
+    group.first_keys.push_back(group.key_count);
     group.key_count += key_count;
     group.ids.end += batch.id_counts[store];
     ++group.stores.end;
     if (has_ids) group.widest = std::max(group.widest, batch.stores[store].width);
   }
-  for (SortGroup& group : groups) group.keys.push_back({group.key_count});
+  for (SortGroup& group : groups) group.first_keys.push_back(group.key_count);
   return groups;
 }
 
@@ -52,14 +44,14 @@ struct IdTerms {
 /// The sort carries one value for each key. Without weights that is the vector's offset itself.
 /// With them it is the id's place in `terms`. It also checks the bags of `checked_count` vectors.
 __global__ void list_ids(DeviceBatch batch, Range ids, std::int64_t first_store,
-                         Span<const StoreKeys> stores, Span<std::uint64_t> keys,
+                         Span<const std::int64_t> first_keys, Span<std::uint64_t> keys,
                          Span<std::int64_t> values, IdTerms terms, std::int64_t checked_count) {
   batch.check_bags(checked_count);
-  const std::int64_t no_key = stores.load(stores.size() - 1).first_key;
+  const std::int64_t no_key = first_keys.load(first_keys.size() - 1);
   for (const std::int64_t i : thread_items(ids.size())) {
     const IdPlace place = batch.id_at(ids.begin + i);
     const std::int64_t row = batch.rows.load(place.id);
-    const std::int64_t first_key = stores.load(place.run->store - first_store).first_key;
+    const std::int64_t first_key = first_keys.load(place.run->store - first_store);
     keys.store(i, row == kNoRow || !batch.accepts_row(*place.run, row) ? no_key : first_key + row);
     values.store(i, terms.weights.empty() ? place.vector_offset : i);
     if (terms.weights.empty()) continue;
@@ -77,10 +69,15 @@ __global__ void gather_terms(IdTerms by_id, IdTerms sorted) {
   }
 }
 
-__global__ void list_rows(SortedKeys keys, Span<const std::int64_t> rows_before,
+__global__ void list_rows(SortedKeys keys, std::int64_t first_store,
+                          Span<const std::int64_t> first_keys, Span<const std::int64_t> rows_before,
                           Span<DistinctRow> rows) {
   for (const std::int64_t i : thread_items(rows_before.size())) {
-    if (keys.changes_at(i)) rows.store(rows_before.load(i), {keys.at(i), i});
+    if (!keys.changes_at(i)) continue;
+    const std::int64_t key = keys.at(i);
+    const std::int64_t store =
+        place_holding(key, first_keys.size(), [&](std::int64_t s) { return first_keys.load(s); });
+    rows.store(rows_before.load(i), {first_store + store, key - first_keys.load(store), i});
   }
 }
 
@@ -109,13 +106,13 @@ SortedRows sort_group(Launcher& gpu, const PlacedBatch& batch, const SortGroup& 
   const bool weighted = std::any_of(batch.runs.begin(), batch.runs.end(),
                                     [](const BagRun& run) { return run.weighted; });
   const std::int64_t weight_count = weighted ? count : 0;
-  const Span<const StoreKeys> stores = gpu.constant(group.keys);
+  const Span<const std::int64_t> first_keys = gpu.constant(group.first_keys);
   const auto keys = gpu.scratch<std::uint64_t>(count);
   const auto values = gpu.scratch<std::int64_t>(count);
   const IdTerms by_id{gpu.scratch<std::int64_t>(weight_count), gpu.scratch<float>(weight_count)};
   const std::int64_t checked_count = group.stores.begin == 0 ? batch.totals().first_vector : 0;
   gpu.launch("list_ids", list_ids, gpu.grid_for(std::max(count, checked_count)), batch.device,
-             group.ids, group.stores.begin, stores, keys, values, by_id, checked_count);
+             group.ids, group.stores.begin, first_keys, keys, values, by_id, checked_count);
 
   const auto sorted_keys = gpu.scratch<std::uint64_t>(count);
   const IdTerms terms{gpu.scratch<std::int64_t>(count), gpu.scratch<float>(weight_count)};
@@ -127,10 +124,10 @@ SortedRows sort_group(Launcher& gpu, const PlacedBatch& batch, const SortGroup& 
   const auto rows_before = gpu.scratch<std::int64_t>(count + 1);
   const auto rows = gpu.scratch<DistinctRow>(std::min(count, group.key_count) + 1);
   gpu.count_distinct(sorted, rows_before);
-  gpu.launch("list_rows", list_rows, gpu.grid_for(count + 1), sorted, rows_before, rows);
+  gpu.launch("list_rows", list_rows, gpu.grid_for(count + 1), sorted, group.stores.begin,
+             first_keys, rows_before, rows);
   return {.stores = group.stores,
           .widest = group.widest,
-          .keys = stores,
           .rows = rows,
           .rows_before = rows_before,
           .vector_offsets = terms.vector_offsets,
@@ -139,10 +136,9 @@ SortedRows sort_group(Launcher& gpu, const PlacedBatch& batch, const SortGroup& 
 
 }  // namespace
 
-std::vector<SortedRows> sort_rows(Launcher& gpu, const PlacedBatch& batch,
-                                  Span<const float> gradients) {
+std::vector<SortedRows> sort_rows(Launcher& gpu, const PlacedBatch& batch) {
   std::vector<SortedRows> sorted;
-  for (const SortGroup& group : sort_groups(batch, gradients)) {
+  for (const SortGroup& group : sort_groups(batch)) {
     sorted.push_back(sort_group(gpu, batch, group));
   }
   return sorted;
@@ -151,14 +147,16 @@ std::vector<SortedRows> sort_rows(Launcher& gpu, const PlacedBatch& batch,
 Grid grid_for_rows(const Launcher& gpu, const SortedRows& sorted, int lanes, bool has_scratch) {
   Grid grid = gpu.grid_for(sorted.rows.size() - 1, lanes);
   if (has_scratch) {
-    const std::int64_t filling_warps = gpu.queue().filling_block_count();
-    grid.blocks = std::min(grid.blocks, units_covering(filling_warps, grid.threads / kWarpSize));
+    // A multiprocessor holds 24 warps of such a kernel, where the filling count allows it 32
+    // blocks.
+    const std::int64_t resident_warps = units_covering(3 * gpu.queue().filling_block_count(), 4);
+    grid.blocks = std::min(grid.blocks, units_covering(resident_warps, grid.threads / kWarpSize));
   }
   return grid;
 }
 
 Span<const std::int64_t> first_rows_of(Launcher& gpu, const SortedRows& sorted) {
-  const auto first_rows = gpu.scratch<std::int64_t>(sorted.keys.size());
+  const auto first_rows = gpu.scratch<std::int64_t>(sorted.stores.size() + 1);
   gpu.launch("find_first_rows", find_first_rows, gpu.grid_for(first_rows.size()), sorted,
              first_rows);
   return first_rows;

@@ -10,29 +10,23 @@
 // its number after the rows of the stores before it, so one sort serves all the tables.
 namespace shardsim::SHARDSIM_GPU::table_lookup {
 
-struct StoreKeys {
-  std::int64_t first_key = 0;
-  /// Whether each quad of each of the store's gradients is whole and aligned.
-  bool has_whole_quads = false;
-};
-
-struct alignas(16) DistinctRow {
-  std::int64_t key;
+/// One thread finds a row's store, so that the lanes of its team need not each search for it.
+struct DistinctRow {
+  std::int64_t store;  ///< In the batch.
+  std::int64_t row;
   std::int64_t first_occurrence;
 };
 
 struct RowOccurrences {
-  std::int64_t store;  ///< In the batch.
+  std::int64_t store;
   std::int64_t row;
   Range occurrences;
-  bool has_whole_quads;
 };
 
 struct SortedRows {
-  Range stores;                ///< In the batch.
-  std::int64_t widest = 0;     ///< Of those stores that have ids.
-  Span<const StoreKeys> keys;  ///< One for each of `stores`, and one for the end.
-  /// Ascending. After the last row comes an entry that ends it.
+  Range stores;             ///< In the batch.
+  std::int64_t widest = 0;  ///< Of those stores that have ids.
+  /// By store and row. After the last row comes an entry that ends it.
   Span<const DistinctRow> rows;
   /// For each occurrence and for the end, the number of rows that begin before it.
   Span<const std::int64_t> rows_before;
@@ -50,24 +44,18 @@ struct SortedRows {
     if (store == stores.begin) return 0;
     if (store == stores.end) return row_count();
     // Place p stands for "the first p rows are of earlier stores".
-    const auto start_of = [&](std::int64_t p) { return rows.load(p - 1).key + 1; };
-    return place_holding(keys.load(store - stores.begin).first_key, row_count() + 1, start_of);
+    const auto start_of = [&](std::int64_t p) { return rows[p - 1].store + 1; };
+    return place_holding(store, row_count() + 1, start_of);
   }
   [[nodiscard]] __device__ RowOccurrences row_at(std::int64_t i) const {
     const DistinctRow row = rows.load(i);
-    const std::int64_t store = owner_of(row.key, keys, &StoreKeys::first_key);
-    const StoreKeys own = keys.load(store);
-    return {stores.begin + store,
-            row.key - own.first_key,
-            {row.first_occurrence, rows.load(i + 1).first_occurrence},
-            own.has_whole_quads};
+    return {row.store, row.row, {row.first_occurrence, rows[i + 1].first_occurrence}};
   }
 };
 
 /// One result, unless the stores have more than 2^63 rows between them. It checks the batch, and
 /// what it gives is safe to read even if that raises a fault.
-[[nodiscard]] std::vector<SortedRows> sort_rows(Launcher& gpu, const PlacedBatch& batch,
-                                                Span<const float> gradients);
+[[nodiscard]] std::vector<SortedRows> sort_rows(Launcher& gpu, const PlacedBatch& batch);
 
 /// For a kernel with `lanes` threads on each row. The number of distinct rows is known only on the
 /// GPU, so this goes by a bound. If each thread has scratch memory, there are only about as many

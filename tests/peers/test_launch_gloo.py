@@ -25,6 +25,9 @@ def make(kind, rows, base):
     plain = torch.arange(rows * 3.0).view(rows, 3) + base + 100 * rank
     if kind == "strided":
         return torch.stack([plain, -plain], -1)[..., 0]
+    if kind in ("images", "channels_last"):
+        images = plain[..., None, None] + torch.arange(4).view(2, 2) / 4
+        return images if kind == "images" else images.contiguous(memory_format=torch.channels_last)
     return plain.t().contiguous().t() if kind == "transposed" else plain
 def run(inward, outward):
     source = lambda rows=2, base=0: make(inward, rows, base)
@@ -45,7 +48,21 @@ def run(inward, outward):
     }[call]
     getattr(dist, call)(*arguments)
     return [each.tolist() for each in result]
-print(run("plain", "plain") == run(*kinds.split()))
+usual = "images" if "channels_last" in kinds else "plain"
+print(run(usual, usual) == run(*kinds.split()))
+"""
+
+COMPLEX = """
+one, many = torch.full([2], 1 + 2j), [torch.full([2], 3j) for _ in range(2)]
+calls = [("gather", one, None if rank else many)]
+for op in dist.ReduceOp.SUM, dist.ReduceOp.PRODUCT, dist.ReduceOp.MAX:
+    calls += [("reduce", one.clone(), 0, op), ("reduce_scatter", one, many, op)]
+for name, *arguments in calls:
+    try:
+        getattr(dist, name)(*arguments)
+        print(name, one.tolist())
+    except RuntimeError:
+        print(name, "raises")
 """
 
 
@@ -109,12 +126,21 @@ class Gloo(LaunchCase):
                 "transposed transposed",
                 "strided plain",
                 "plain strided",
+                "channels_last images",
+                "channels_last channels_last",
             ]:
                 is_right = self.on_gloo(2, script, call, kinds) == ["True\n"] * 2
                 run = self.launched(2, script, call, kinds)
                 self.assertEqual(run["verdict"], "pass" if is_right else "fail", (call, kinds))
                 if is_right:
                     self.assertEqual([each["stdout"] for each in run["outputs"]], ["True\n"] * 2)
+
+    def test_complex_tensors_raise_exactly_where_gloo_does(self):
+        self.write(COMPLEX)
+        script = str(self.folder / "train.py")
+        ours = [each["stdout"] for each in self.launched(2, script)["outputs"]]
+        self.assertEqual(ours, self.on_gloo(2, script))
+        self.assertIn("gather raises", ours[0])
 
 
 class KnownBugs(LaunchCase):

@@ -95,6 +95,7 @@ class _Description:
         """A part that gathers shares into one tensor, or reduces and scatters one."""
         self.rules.require_multiple(whole, share, "output" if gathers else "input")
         one, view = [self.use(share, not gathers)], self.use(whole, gathers)
+        self.rules.require_one_order(*((share, whole) if gathers else (whole, share)))
         if view.is_contiguous():
             many = list(view.view(self.size, share.numel()))
         else:
@@ -144,7 +145,7 @@ def _collective(name: str, arity: int) -> Callable[[Callable[..., None]], Callab
                 link.unsupported(f"this form of ProcessGroup.{describe.__name__}")
             if options is not None and not hasattr(options, "timeout"):
                 options = _options_of(options)
-            description = self.described(name, describe, _plain_all(arguments[:arity]), options)
+            description = self.described(name, describe, arguments[:arity], options)
             blocks = not getattr(options, "asyncOp", True)
             return self.issue([description.call], "", blocks, description.used)
 
@@ -188,6 +189,8 @@ class Group(dist.ProcessGroup):
     ) -> _Description:
         if link.process.rank < 0:
             link.unsupported("a collective in a child process of a rank")
+        has_complex = any(each.is_complex() for each in buffers.tensors_in(arguments))
+        arguments = _plain_all(arguments)
         # Which device a tensor is on is not always known, so either backend may accept the call.
         is_nccl_first = len(self.backends) > 1 and any(
             map(cuda.is_on_device, buffers.tensors_in(arguments))
@@ -198,6 +201,10 @@ class Group(dist.ProcessGroup):
             try:
                 with buffers.unobserved():
                     describe(description, *arguments)
+                if has_complex:
+                    description.rules.require_complex_support(
+                        description.call.details.get("operator")
+                    )
                 break
             except RuntimeError:
                 if backend == backends[-1]:
@@ -337,6 +344,7 @@ class Group(dist.ProcessGroup):
         call.rules.require_apart([source], [output])
         sent = call.rules.split(call.use(source, False), input_sizes, "input")
         received = call.rules.split(call.use(output, True), output_sizes, "output")
+        call.rules.require_one_order(source, output)
         call.add(Part(source.dtype, sent, received))
         call.call.result = [output]
 
@@ -372,7 +380,7 @@ class Group(dist.ProcessGroup):
             call.lists([tensor] * (name == "send"), [tensor] * (name == "recv"))
             call.call.details |= {"peer": peer, "tag": tag if call.is_gloo else 0}
 
-        description = self.described(name, describe, [_plain(_only(tensors))], None)
+        description = self.described(name, describe, [_only(tensors)], None)
         call = description.call
         call.group = dict(self.identity)  # A barrier does not wait for it.
         if description.is_gloo:

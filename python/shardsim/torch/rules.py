@@ -2,7 +2,7 @@
 
 A simulated collective would give the right answer for any of them, and so hide what the real one
 does. Gloo's rules were read off torch 2.14, and tests/peers/test_launch_gloo.py holds them to it.
-NCCL's follow PyTorch's source and NCCL's manual.
+NCCL's were recorded on a GPU with torch 2.11, and test_launch_nccl.py holds them to that record.
 """
 
 from collections.abc import Sequence
@@ -18,12 +18,13 @@ from shardsim.torch.buffers import Tensor
 class Layout(Enum):
     ANY = auto()  # The backend copies it.
     CLONED = auto()  # Copied, but a dense one keeps its order in memory.
-    DENSE = auto()  # Its memory is sent as it lies. Gloo does not check that it has no gaps.
+    DENSE = auto()  # Its memory is sent as it lies. Nothing checks that it has no gaps.
+    GAPLESS = auto()  # The same, but an error if it has.
     PACKED = auto()  # Taken for contiguous, unchecked.
-    CHECKED = auto()  # An error unless it is contiguous or, for NCCL, channels-last.
+    CHECKED = auto()  # An error unless it is contiguous.
 
 
-_ANY, _CLONED, _DENSE, _PACKED, _CHECKED = Layout
+_ANY, _CLONED, _DENSE, _GAPLESS, _PACKED, _CHECKED = Layout
 # Of the inputs and of the outputs.
 _LAYOUTS = {
     "gloo": {
@@ -40,16 +41,28 @@ _LAYOUTS = {
     "nccl": {
         "all_gather": (_CHECKED, _ANY),
         "reduce_scatter": (_ANY, _CHECKED),
-        "all_to_all": (_DENSE, _DENSE),
-        "gather": (_DENSE, _DENSE),
+        "reduce_scatter_tensor": (_PACKED, _PACKED),
+        "gather": (_CHECKED, _DENSE),
         "scatter": (_DENSE, _DENSE),
-        "send": (_DENSE, _DENSE),
-        "recv": (_DENSE, _DENSE),
+        "send": (_GAPLESS, _GAPLESS),
+        "recv": (_GAPLESS, _GAPLESS),
         "": (_CHECKED, _CHECKED),
     },
 }
 _DTYPES = frozenset("bool uint8 int8 int32 int64 float16 bfloat16 float32 float64".split())
+_COPY_IT = "Pass a contiguous() copy, and copy any result back."
+# For the other calls, PyTorch views a complex tensor as real ones.
+_WITHOUT_COMPLEX = {
+    "gloo": ("gather",),
+    "nccl": ("gather", "reduce_scatter", "reduce_scatter_tensor"),
+}
 _BITWISE = ("BAND", "BOR", "BXOR")
+
+
+def _inner_order(tensor: Tensor) -> list[int]:
+    """How the axes after the first lie in memory. Empty if they are in their own order."""
+    axes = [axis for axis in buffers.memory_order(tensor) if axis > 0 and tensor.shape[axis] > 1]
+    return [] if axes == sorted(axes) or tensor.numel() == 0 else axes
 
 
 class Rules:
@@ -58,6 +71,8 @@ class Rules:
     def __init__(self, backend: str, call: str, group_size: int) -> None:
         self.backend, self._call, self._group_size = backend, call, group_size
         self._layouts = _LAYOUTS[backend].get(call, _LAYOUTS[backend][""])
+        # Such a call takes channels-last for contiguous, and never copies by index.
+        self._cuts_memory = backend == "nccl" or call == "all_to_all_single"
 
     def refuse(self, cause: str) -> NoReturn:
         error = RuntimeError(f"{self._call} on {self.backend} {cause}")
@@ -80,21 +95,17 @@ class Rules:
         if tensor.is_contiguous() or layout is _ANY:
             return tensor.detach()
         is_dense = buffers.is_dense(tensor)
-        is_channels_last = any(
+        is_packed = self._cuts_memory and any(
             tensor.is_contiguous(memory_format=each)
             for each in (torch.channels_last, torch.channels_last_3d)
         )
         view = f"{buffers.describe(tensor)} with strides {tensor.stride()}"
-        remedy = "Pass a contiguous() copy, and copy any result back"
-        if self.backend == "nccl":
-            is_legal = is_channels_last if layout is _CHECKED else is_dense
-            self.require(is_legal, f"needs a contiguous tensor, and got {view}. {remedy}.")
-        elif layout is _CHECKED:
-            self.refuse(f"needs a contiguous tensor, and got {view}. {remedy}.")
-        elif layout is _PACKED or (layout is _DENSE and not is_dense):
+        if (layout is _CHECKED and not is_packed) or (layout is _GAPLESS and not is_dense):
+            self.refuse(f"needs a contiguous tensor, and got {view}. {_COPY_IT}")
+        elif (layout is _PACKED and not is_packed) or (layout is _DENSE and not is_dense):
             self._misreads(
-                f"a strided view, {view}. Gloo takes it for contiguous memory, and moves other "
-                f"elements than the view's. {remedy}."
+                f"a strided view, {view}. The backend takes it for contiguous memory, and moves "
+                f"other elements than the view's. {_COPY_IT}"
             )
         return (
             tensor.detach().permute(buffers.memory_order(tensor)) if is_dense else tensor.detach()
@@ -105,10 +116,26 @@ class Rules:
         if self.backend == "gloo":
             is_legal = name in _DTYPES or self._call in ("send", "recv")
         else:
-            # NCCL moves anything as bytes where PyTorch sends pair by pair.
             is_legal = name in _DTYPES or name.startswith(("float8", "float4"))
-            is_legal |= self._call in ("send", "recv") and name.startswith("complex")
         self.require(is_legal, f"does not take {name}. Convert it, or view it as uint8.")
+
+    def require_complex_support(self, operator: str | None) -> None:
+        self.require(
+            self._call not in _WITHOUT_COMPLEX[self.backend],
+            "does not take complex tensors. Pass torch.view_as_real() of them.",
+        )
+        self.require(
+            operator in (None, "SUM", "AVG", "PREMUL_SUM"), f"has no {operator} of complex tensors"
+        )
+
+    def require_one_order(self, source: Tensor, output: Tensor) -> None:
+        """For calls that cut one tensor's memory into pieces, and join those in another's."""
+        if self._cuts_memory and _inner_order(source) != _inner_order(output):
+            self._misreads(
+                f"an input with strides {source.stride()} and an output with strides "
+                f"{output.stride()}. The backend copies memory as it lies, so elements land in other "
+                "places. Give both one memory format."
+            )
 
     def require_operator(self, operator: str, dtype: Any) -> None:
         is_float = dtype.is_floating_point

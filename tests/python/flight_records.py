@@ -1,4 +1,4 @@
-"""Writes flight-recorder dumps and watchdog lines in NCCL's forms, which need GPUs to come by."""
+"""Writes flight-recorder dumps and watchdog lines in NCCL's forms, which need a GPU to come by."""
 
 import json
 import pickle

@@ -57,6 +57,28 @@ class Findings(ExplainCase):
             ]
             self.assert_blames("collective-match", ranks, self.write_dumps(gathers), tie=tie)
 
+    def test_nccls_gather_and_scatter_have_the_own_piece_as_input_and_show_the_root(self):
+        def dumps(name, roots, sizes=(4, 4, 4)):
+            ranks = job(3)
+            for each, size in zip(ranks, sizes, strict=True):
+                listed = {"output_sizes": [[size]] * 3, "output_dtypes": ["Float"] * 3}
+                unlisted = {"output_sizes": [[0]], "output_dtypes": ["UNKNOWN_SCALAR"]}
+                each.call(name, [size], **(listed if each.rank in roots else unlisted))
+            return self.write_dumps(ranks)
+
+        for name in "gather", "scatter":
+            self.explain("pass", dumps(name, [1]))
+            self.assert_blames("collective-match", [2], dumps(name, [1], (4, 4, 5)))
+            self.assert_blames("collective-match", [0, 1], dumps(name, [0, 1]), tie=True)
+            self.assert_blames("collective-match", [], dumps(name, []))
+
+    def test_an_all_to_all_of_lists_is_compared_pair_by_pair(self):
+        ranks = job(3)
+        for each in ranks:
+            sizes = [[8 if each.rank == 1 else 4]] * 3
+            each.call("all_to_all", input_sizes=sizes, output_sizes=sizes)
+        self.assert_blames("collective-match", [1], self.write_dumps(ranks))
+
     def test_one_ranks_extra_call_is_blamed_where_the_others_were_last_in_subgroups(self):
         ranks = job(8, low=range(4), high=range(4, 8))
         for each in ranks:
@@ -175,6 +197,12 @@ class ThinEvidence(ExplainCase):
         for ranks in one_absent(absent=3), job(4):
             self.assert_unchecked("is from rank 3", self.write_dumps(ranks[:3]))
         self.assert_unchecked("none could be compared", self.write_dumps(job(1)))
+
+    def test_an_empty_folder_hides_no_other_evidence_and_is_a_gap(self):
+        (self.folder / "empty").mkdir()
+        self.assert_blames("no-deadlock", [2], "empty", self.write_dumps(one_absent()))
+        self.assert_unchecked("The folder empty is empty.", "empty", self.write_dumps(job(3)))
+        self.assertIn("no flight-recorder dump", self.shardsim("explain", "empty", status=2).stderr)
 
     def test_a_call_that_all_made_blames_nobody_however_far_their_hosts_ran_ahead(self):
         ranks = [each.calls(1 + each.rank, **OPEN) for each in job(3)]

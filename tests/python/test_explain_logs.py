@@ -155,6 +155,14 @@ class Watchdog(ExplainCase):
         self.assert_unchecked("the splits", self.write_log(lines))
         self.assert_blames("collective-match", [], "job.log", "--world", 3)
 
+    def test_a_scatters_own_piece_is_its_input_and_only_the_root_has_an_output(self):
+        def log(*counts):
+            ranks = [stuck(r, 7, operation="SCATTER", counts=each) for r, each in enumerate(counts)]
+            return self.write_log([line for lines in ranks for line in lines])
+
+        self.explain("unchecked", log((48, 144), (48, 0), (48, 0)))
+        self.assert_blames("collective-match", [2], log((48, 144), (48, 0), (24, 0)))
+
     def test_sends_and_batches_are_not_compared_with_collectives(self):
         for call in {"operation": "RECV"}, {"operation": "COALESCED", "counts": [2**64 - 1] * 2}:
             lines = [*stuck(0, 5), *stuck(1, 5), *stuck(2, 5, **call)]

@@ -180,7 +180,9 @@ class DumpReader {
   }
 
   Call call_of(Value json, std::string_view operation, Dump::Calls& calls, Entry& entry) {
-    const Shared shared = shared_in(operation);
+    // NCCL records a scatter like a gather: the rank's own piece, and then the root's list.
+    const bool is_like_gather = operation == "gather" || (operation == "scatter" && !calls.is_gloo);
+    const Shared shared = shared_in(is_like_gather ? "gather" : operation);
     Call call{.name = std::string(operation.empty() ? "a collective" : operation)};
     if (shared == Shared::Nothing) return call;
     const std::vector<Shape> inputs = shapes_at(json, "input_sizes");
@@ -192,7 +194,7 @@ class DumpReader {
     };
     if (shared == Shared::Dtype) {
       if (!dtypes.empty()) call.parts.push_back(part_of(dtype(0), std::nullopt));
-      if (trusts_all_to_all_) count_all_to_all(inputs, outputs, calls.is_gloo, entry);
+      if (trusts_all_to_all_) count_all_to_all(inputs, outputs, calls, entry);
       return call;
     }
     const bool is_flat = shared == Shared::InputCount || shared == Shared::OutputCount;
@@ -205,7 +207,13 @@ class DumpReader {
       for (const Shape& shape : outputs)
         entry.expected = saturating_add(entry.expected, elements_of(shape));
     }
-    if (!calls.is_gloo) return call;
+    if (!calls.is_gloo) {
+      // In place of the list, the other ranks have one tensor without a dtype.
+      const auto listed = data_.items(data_.at(json, "output_dtypes"));
+      const bool has_no_list = listed.size() == 1 && data_.text(listed[0]) == "UNKNOWN_SCALAR";
+      if (is_like_gather && (has_no_list || outputs.size() > 1)) entry.is_root = !has_no_list;
+      return call;
+    }
     if (operation == "gather") entry.is_root = !outputs.empty();
     if (operation == "scatter") entry.is_root = !inputs.empty();
     if (operation == "all_gather" && outputs.size() == 1 && !outputs[0].empty()) {
@@ -215,7 +223,7 @@ class DumpReader {
   }
 
   void count_all_to_all(const std::vector<Shape>& inputs, const std::vector<Shape>& outputs,
-                        bool is_gloo, Entry& entry) {
+                        const Dump::Calls& calls, Entry& entry) {
     Shape counts;
     for (const auto& [shapes, total] :
          {std::pair{&inputs, &entry.sent}, {&outputs, &entry.expected}}) {
@@ -224,7 +232,8 @@ class DumpReader {
         *total = saturating_add(*total, counts.emplace_back(elements_of(shape)));
       }
     }
-    if (is_gloo && inputs.size() > 1 && inputs.size() == outputs.size()) {
+    if (inputs.size() > 1 && inputs.size() == outputs.size() &&
+        std::ranges::is_sorted(calls.listed)) {
       entry.by_peer = &evidence_.peer_counts.emplace_back(std::move(counts));
     }
   }

@@ -38,9 +38,9 @@ struct Entry {
   const SourcePlace* place = nullptr;  ///< Null if it is not known.
   std::int64_t sent = -1;              ///< Elements of an all-to-all, if they can be trusted.
   std::int64_t expected = -1;          ///< Also those of an all-gather's output.
-  /// The same by member, those sent first. Only gloo's list form has them.
+  /// The same by member, those sent first. Only the list form has them.
   const std::vector<std::int64_t>* by_peer = nullptr;
-  std::optional<bool> is_root;  ///< Only gloo's gather and scatter show it.
+  std::optional<bool> is_root;  ///< Only a gather and a scatter show it.
   CallState state = CallState::Queued;
 
   [[nodiscard]] bool is_unfinished() const { return state >= CallState::Queued; }

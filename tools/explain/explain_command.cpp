@@ -2,6 +2,7 @@
 #include <sys/stat.h>
 
 #include <algorithm>
+#include <filesystem>
 
 #include "shardsim/core/text.h"
 #include "shardsim/readers/data_files.h"
@@ -42,6 +43,11 @@ class EvidenceFiles {
       static_cast<void>(logs_.end_file());
       unreadable_.push_back(error);
     }
+  }
+
+  void add_empty_folder(const std::string& path) {
+    evidence_.note_gap("empty-folder",
+                       fmt::format("The folder {} is empty.", escape_controls(path)));
   }
 
   explain::Explanation finish(const Arguments& arguments) {
@@ -143,7 +149,15 @@ ExitStatus execute_explain(const Arguments& arguments, Console& console) {
   OutputFile html(arguments, "--html");
   EvidenceFiles files(console);
   const std::set<std::string> named(paths.begin(), paths.end());
-  for (const sim::DataFile& file : sim::list_data_files(paths))
+  // A job that is killed writes no dumps, and its log can still explain it.
+  std::vector<std::string> filled;
+  for (const std::string& path : paths) {
+    std::error_code unreadable;
+    const bool is_empty = std::filesystem::is_directory(path, unreadable) &&
+                          std::filesystem::is_empty(path, unreadable);
+    is_empty ? files.add_empty_folder(path) : filled.push_back(path);
+  }
+  for (const sim::DataFile& file : sim::list_data_files(filled))
     files.add(file.path, named.contains(file.path));
   explain::Explanation explanation = files.finish(arguments);
   explanation.subject =

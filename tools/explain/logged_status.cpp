@@ -83,10 +83,11 @@ Group* group_of(const LoggedStatus& status, Rank rank, Evidence& evidence,
 
 void add_call(const LoggedStatus& status, Group& group, Entry& entry, Evidence& evidence) {
   const std::string& name = status.operation;
-  const bool shares_input = name == "all_reduce" || name == "broadcast" || name == "reduce" ||
-                            name == "gather" || name == "_all_gather_base" || name == "all_gather";
-  const bool shares_output =
-      name == "scatter" || name.ends_with("reduce_scatter") || name == "_reduce_scatter_base";
+  // A scatter's own piece is logged as its input.
+  const bool shares_input = name == "scatter" || name == "all_reduce" || name == "broadcast" ||
+                            name == "reduce" || name == "gather" || name == "_all_gather_base" ||
+                            name == "all_gather";
+  const bool shares_output = name.ends_with("reduce_scatter") || name == "_reduce_scatter_base";
   const std::int64_t count = shares_input    ? status.input_count
                              : shares_output ? status.output_count
                                              : -1;

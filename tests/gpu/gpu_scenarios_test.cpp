@@ -7,12 +7,14 @@
 namespace shardsim::sim {
 namespace {
 
-/// Returns how many had only exact values.
-int expect_like_the_cpu(const std::string& folder, ComputeDevice device) {
+/// Returns how many had only exact values. A world size of 0 leaves each its own.
+int expect_like_the_cpu(const std::string& folder, ComputeDevice device,
+                        std::int32_t world_size = 0) {
   int exact_count = 0;
   for (const auto& file : std::filesystem::directory_iterator(folder)) {
     SCOPED_TRACE(file.path());
-    const Scenario scenario = load_scenario(file.path());
+    Scenario scenario = load_scenario(file.path());
+    if (world_size > 0) scenario = with_world(scenario, world_size);
     // MLPerf's model on 128 ranks takes many seconds even without an emulator.
     if (file.path().stem() == "dlrm-v2") continue;
     const RunResult result = run_scenario(scenario, {.device = device});
@@ -29,6 +31,10 @@ using GpuScenarios = GpuTest;
 
 TEST_P(GpuScenarios, the_fixtures_pass_with_the_cpus_digest_where_exact) {
   EXPECT_GT(expect_like_the_cpu("fixtures/scenarios", GetParam()), 0);
+}
+
+TEST_P(GpuScenarios, eight_ranks_give_the_cpus_digest_where_exact) {
+  EXPECT_GT(expect_like_the_cpu("fixtures/scenarios", GetParam(), 8), 0);
 }
 
 TEST(EmulatedScenarios, the_shared_ones_pass_with_the_cpus_digest_where_exact) {

@@ -28,13 +28,14 @@ logged() {
 }
 wrapper=()
 
-# A test that was skipped, or that the filter missed, has checked nothing.
+# A test that was skipped, or that the filter missed, has checked nothing. The argument is a
+# pattern of tests to leave out.
 run_device_tests() {
   local program passed first_line
   test_count=0
   for program in "${device_test_programs[@]}"; do
     first_line=$(($(wc -l <"$log") + 1))
-    logged "$program" --gtest_filter="*/${device/-/_}" --gtest_color=no ||
+    logged "$program" --gtest_filter="*/${device/-/_}${1:+-$1}" --gtest_color=no ||
       { fail "$program failed" && return 1; }
     passed=$(tail -n "+$first_line" -- "$log" | sed -nE 's/^\[  PASSED  \] ([0-9]+) tests?\.$/\1/p')
     if ((${passed:-0} == 0)) || grep -q '^\[  SKIPPED \]' -- "$log"; then
@@ -46,15 +47,15 @@ run_device_tests() {
 }
 
 stage_kernels() {
-  if run_device_tests; then detail="$test_count tests"; fi
+  if run_device_tests ''; then detail="$test_count tests"; fi
 }
 
 stage_fuzz() {
   local length=(--seconds "$((stage_seconds * 2 / 3))")
   if rehearsing; then length=(--cases 5); fi
   detail="generated cases against the oracle (${length[*]})"
-  logged shardsim fuzz --device "$device" "${length[@]}" --world 1..8 \
-    --out "$out/fuzz-failures" || fail "exit status $?"
+  logged shardsim fuzz --device "$device" "${length[@]}" --world 1..8 --out "$out/fuzz-failures" ||
+    fail "exit status $?"
 }
 
 # Prints those of the given world sizes that a scenario is legal on, with commas between.
@@ -123,11 +124,12 @@ sanitize() {
     skip "compute-sanitizer does not support this device" && return
   fi
   if ((outcome != 0)); then fail "sharding-types.toml" && return; fi
-  if run_device_tests; then detail="$test_count tests and a scenario"; fi
+  if run_device_tests "${2:-}"; then detail="$test_count tests and a scenario"; fi
 }
 
 stage_memcheck() { sanitize memcheck; }
-stage_racecheck() { sanitize racecheck; }
+# It makes each launch a hundred times slower, so the sweeps of scenarios would take ten minutes.
+stage_racecheck() { sanitize racecheck 'GpuScenarios.*'; }
 stage_synccheck() { sanitize synccheck; }
 
 # Times what gpu_bench's arguments choose, and then PyTorch on the same shapes.

@@ -39,6 +39,11 @@ TEST(Repro, every_bug_is_caught_and_clean_without_its_fault) {
   EXPECT_EQ(call({"repro", "--list", "--json"}).json()["bugs"].size(), bugs.size());
 }
 
+TEST(Repro, every_bug_is_caught_on_a_gpu_too) {
+  const Outcome outcome = call({"repro", "--all", "--device", "cuda-emu"});
+  EXPECT_EQ(outcome.status, 0) << outcome.out;
+}
+
 TEST(Repro, every_fault_is_caught_under_other_schedules) {
   for (const sim::KnownBug& bug : cli::load_known_bugs(kFixtures)) {
     if (bug.form != sim::BugForm::Substitute) continue;

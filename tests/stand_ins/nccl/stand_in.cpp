@@ -119,19 +119,23 @@ ncclResult_t start_in_background(ncclComm& comm, std::function<bool()> work) {
 /// Ends when every rank has come to `stage`, and then knows their devices.
 std::function<bool()> rendezvous(ncclComm& comm, const std::string& stage) {
   return [&comm, prefix = comm.id + "-" + stage + "-", has_come = false]() mutable {
+    const char* const own_host = std::getenv("NCCL_HOSTID");
     require(std::exchange(has_come, true) ||
                 publish(prefix + std::to_string(comm.rank),
-                        std::to_string(comm.rank_count) + " " + std::to_string(comm.device)),
+                        std::to_string(comm.rank_count) + " " + std::to_string(comm.device) + " " +
+                            (own_host != nullptr ? own_host : "")),
             "two processes have the same rank");
     std::vector<int> devices;
+    std::set<std::pair<std::string, int>> taken;
     for (int rank = 0; rank < comm.rank_count; ++rank) {
       const std::optional<std::string> card = contents(prefix + std::to_string(rank));
       if (!card) return false;
       int rank_count = 0;
       int device = 0;
-      std::istringstream(*card) >> rank_count >> device;
+      std::string host;
+      std::istringstream(*card) >> rank_count >> device >> host;
       require(rank_count == comm.rank_count, "ranks disagree on how many they are");
-      require(std::ranges::count(devices, device) == 0, "two ranks share a device");
+      require(taken.emplace(host, device).second, "two ranks share a device");
       devices.push_back(device);
     }
     comm.devices = devices;

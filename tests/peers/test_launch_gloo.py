@@ -5,6 +5,7 @@ LAUNCH_SEED and LAUNCH_PROGRAMS choose other and more programs.
 
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -63,6 +64,34 @@ for name, *arguments in calls:
         print(name, one.tolist())
     except RuntimeError:
         print(name, "raises")
+"""
+
+# Each prints whether its result is that of contiguous tensors. `last` makes one channels-last.
+FORMATS = """
+def images(*shape):
+    return torch.arange(float(torch.Size(shape).numel())).view(shape) + 1000 * rank
+def run(last):
+    on_rank_0 = last if rank == 0 else torch.Tensor.contiguous
+    one_image = images(4, 5, 3).permute(2, 0, 1).unsqueeze(0)
+    to_rank_0 = [1 - rank] * 2, [1, 0]
+    call, output, *rest = {
+        "a2a": ("all_to_all_single", last(images(2, 3, 4, 5)), last(images(2, 3, 4, 5))),
+        "a2a, ranks differ": (
+            "all_to_all_single", on_rank_0(images(2, 3, 4, 5)), on_rank_0(images(2, 3, 4, 5))),
+        "a2a, reshaped": ("all_to_all_single", last(images(2, 6, 4, 5)), last(images(4, 3, 4, 5))),
+        "a2a, one empty": (
+            "all_to_all_single", last(images(2 - 2 * rank, 3, 4, 5)), last(one_image.contiguous()),
+            *to_rank_0),
+        "a2a, permuted image": (
+            "all_to_all_single", last(images(2 - 2 * rank, 3, 4, 5)),
+            one_image.contiguous() if last is torch.Tensor.contiguous else one_image, *to_rank_0),
+        "rs": ("reduce_scatter_tensor", images(1, 3, 4, 5), last(images(2, 3, 4, 5))),
+        "rs, ranks differ": (
+            "reduce_scatter_tensor", images(1, 3, 4, 5), on_rank_0(images(2, 3, 4, 5))),
+    }[sys.argv[1]]
+    getattr(dist, call)(output, *rest)
+    return output.tolist()
+print(run(torch.Tensor.contiguous) == run(lambda x: x.contiguous(memory_format=torch.channels_last)))
 """
 
 
@@ -134,6 +163,17 @@ class Gloo(LaunchCase):
                 self.assertEqual(run["verdict"], "pass" if is_right else "fail", (call, kinds))
                 if is_right:
                     self.assertEqual([each["stdout"] for each in run["outputs"]], ["True\n"] * 2)
+
+    def test_memory_formats_are_a_finding_exactly_where_gloo_gets_them_wrong(self):
+        self.write(FORMATS)
+        script = str(self.folder / "train.py")
+        for case in re.findall(r'^ {8}"(.*?)":', FORMATS, re.MULTILINE):
+            is_right = self.on_gloo(2, script, case) == ["True\n"] * 2
+            self.assertEqual(is_right, case in ("a2a", "a2a, one empty", "rs"), case)
+            run = self.launched(2, script, case)
+            self.assertEqual(run["verdict"], "pass" if is_right else "fail", case)
+            if is_right:
+                self.assertEqual([each["stdout"] for each in run["outputs"]], ["True\n"] * 2)
 
     def test_complex_tensors_raise_exactly_where_gloo_does(self):
         self.write(COMPLEX)

@@ -1,10 +1,14 @@
 """launch against what real NCCL did with each case of nccl_cases.py."""
 
+import itertools
 import json
 from pathlib import Path
 
 import nccl_cases
+import torch
 from launch_case import LaunchCase
+
+from shardsim.torch.buffers import permutation_of
 
 LINES = Path(__file__).with_name("nccl_outcomes.txt").read_text().splitlines()[1:]
 OUTCOMES = dict(line.rsplit(" ", 1) for line in LINES)
@@ -43,3 +47,39 @@ class Nccl(LaunchCase):
                 allowed = {"raises", "no-deadlock"}
             with self.subTest(case):
                 self.assertIn(*self.outcomes_of(case), allowed)
+
+
+class MemoryFormats(LaunchCase):
+    """These follow from PyTorch's source and from NCCL's copying memory, and were not recorded."""
+
+    def test_permutations_are_equal_exactly_where_copied_memory_keeps_each_elements_place(self):
+        def laid_out(shape, order):
+            tensor = torch.empty_permuted(shape, (0, *order), dtype=torch.int64)
+            return tensor.copy_(torch.arange(tensor.numel()).view(shape))
+
+        shapes = [(2, 2, 3, 4), (2, 2, 12), (2, 2, 3, 1, 4), (1, 4, 3, 4), (4, 1, 3, 4), (48,)]
+        tensors = [
+            laid_out(shape, order)
+            for shape in shapes
+            for order in itertools.permutations(range(1, len(shape)))
+        ]
+        for a, b in itertools.combinations(tensors, 2):
+            lie_alike = torch.equal(a.as_strided([48], [1]), b.as_strided([48], [1]))
+            self.assertEqual(
+                permutation_of(a) == permutation_of(b), lie_alike, (a.stride(), b.stride())
+            )
+
+    def test_a_list_of_uneven_tensors_is_not_copied_by_index(self):
+        body = """
+            def images(count, is_last):
+                layout = torch.channels_last if is_last else torch.contiguous_format
+                return torch.ones(count, 3, 4, 5).contiguous(memory_format=layout)
+            many = [images(2 + other, {}) for other in range(world)]
+            {}  # here
+        """
+        for call in "dist.all_gather(many, ONE)", "dist.reduce_scatter(ONE, many)":
+            call = call.replace("ONE", "images(2 + rank, True)")
+            self.passes(body.format(True, call), backend="nccl")
+            self.fails(
+                "collective-match", "axes in memory", body.format(False, call), backend="nccl"
+            )

@@ -51,7 +51,27 @@ def storages_of(tensors: Iterable[Tensor]) -> set[int]:
 
 
 def memory_order(tensor: Tensor) -> list[int]:
-    return sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))
+    """A first axis of size 1 stays first, whatever its stride, since tensors are split along it."""
+    kept = [0] if tensor.shape[:1] == (1,) else []
+    return kept + sorted(range(len(kept), tensor.dim()), key=lambda axis: -tensor.stride(axis))
+
+
+def permutation_of(tensor: Tensor) -> tuple[list[int], list[int]]:
+    """The sizes of the axes that a dense tensor has out of order, and their order in memory.
+
+    Axes that lie together count as one. So two tensors' memory can be copied from one to the other,
+    a stretch of rows at a time, exactly if these are equal.
+    """
+    if tensor.is_contiguous():
+        return [], []
+    axes: list[tuple[int, int]] = []
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        if size > 1:
+            is_joined = bool(axes) and axes[-1][1] == size * stride
+            axes.append((size * axes.pop()[0] if is_joined else size, stride))
+    if axes[0][1] == max(stride for _, stride in axes):
+        del axes[0]
+    return [size for size, _ in axes], sorted(range(len(axes)), key=lambda axis: -axes[axis][1])
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -1,5 +1,6 @@
 """The process group that stands in for every backend. Each method describes its call."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -95,14 +96,19 @@ class _Description:
         """A part that gathers shares into one tensor, or reduces and scatters one."""
         self.rules.require_multiple(whole, share, "output" if gathers else "input")
         one, view = [self.use(share, not gathers)], self.use(whole, gathers)
-        self.rules.require_one_order(*((share, whole) if gathers else (whole, share)))
+        common = _shape_of(share, one[0])
+        if not self.is_gloo:
+            self.rules.require_one_order(*((share, whole) if gathers else (whole, share)))
+        elif not gathers and not whole.is_contiguous() and buffers.is_dense(whole):
+            # Gloo reduces a clone of the input as it lies in memory, and then copies a share out.
+            common["order"] = _order_of(whole)
         if view.is_contiguous():
             many = list(view.view(self.size, share.numel()))
         else:
             many = list(view.tensor_split(self.size))
         sent, received = (one, many) if gathers else (many, one)
         self.require_apart(sent, received)
-        self.add(Part(share.dtype, sent, received, _shape_of(share, one[0])), not gathers)
+        self.add(Part(share.dtype, sent, received, common), not gathers)
         self.call.result = [*self.call.result, whole if gathers else share]
         if gathers and self.is_gloo:
             self.call.result = [*self.call.result[:-1], *whole.chunk(self.size)]
@@ -126,13 +132,29 @@ class _Description:
         self.call.name, self.call.result, self.call.finish = "sparse all_reduce", [tensor], finish
 
 
+def _order_of(tensor: Tensor) -> list[int]:
+    """That of its axes in memory, counting only those longer than 1."""
+    axes = [axis for axis in range(tensor.dim()) if tensor.shape[axis] > 1]
+    return [axes.index(axis) for axis in buffers.memory_order(tensor) if axis in axes]
+
+
 def _shape_of(tensor: Tensor, view: Tensor) -> Json:
     """`view` is the tensor as it is sent. Ranks must agree on that order too."""
     if view.stride() == tensor.stride():
         return {"shape": list(tensor.shape)}
-    axes = [axis for axis in range(tensor.dim()) if tensor.shape[axis] > 1]
-    order = [axes.index(axis) for axis in buffers.memory_order(tensor) if axis in axes]
-    return {"shape": list(tensor.shape), "order": order}
+    return {"shape": list(tensor.shape), "order": _order_of(tensor)}
+
+
+def _shapes_of_rows(tensor: Tensor, pieces: Tensors) -> list[Json]:
+    """Those of a tensor's pieces, as far as they decide where an element lands."""
+    sizes, order = buffers.permutation_of(tensor)
+    permuted = {"order": [0, *(axis + 1 for axis in order)]}
+    return [
+        {"shape": [each.numel() // math.prod(sizes), *sizes]} | permuted
+        if sizes and each.numel() > 0
+        else {"shape": [each.numel()]}
+        for each in pieces
+    ]
 
 
 def _collective(name: str, arity: int) -> Callable[[Callable[..., None]], Callable[..., Any]]:
@@ -260,7 +282,12 @@ class Group(dist.ProcessGroup):
         if call.is_gloo:
             call.rules.require_one_shape([_only(inputs), *_list(outputs)])
         call.require_apart([_only(inputs)], _list(outputs))
+        is_uneven = len({each.shape for each in _list(outputs)}) > 1
+        if is_uneven:
+            call.rules.take_lists_uncopied()
         call.lists([_only(inputs)], _list(outputs))
+        if is_uneven:
+            return
         # NCCL copies into the outputs after it has gathered, in the order of their indexes.
         part = call.call.parts[0]
         part.sent, part.sent_shapes = [_only(inputs).detach()], [{"shape": _only(inputs).shape}]
@@ -287,6 +314,8 @@ class Group(dist.ProcessGroup):
     def reduce_scatter(call: Any, outputs: Tensors, inputs: Any) -> None:
         call.rules.require_list(_list(inputs), "input")
         call.require_apart(_list(inputs), [_only(outputs)])
+        if not call.is_gloo and len({each.shape for each in _list(inputs)}) > 1:
+            call.rules.take_lists_uncopied()
         call.lists(_list(inputs), [_only(outputs)], reduces=True)
 
     @_collective("reduce_scatter_tensor", 2)
@@ -344,8 +373,8 @@ class Group(dist.ProcessGroup):
         call.rules.require_apart([source], [output])
         sent = call.rules.split(call.use(source, False), input_sizes, "input")
         received = call.rules.split(call.use(output, True), output_sizes, "output")
-        call.rules.require_one_order(source, output)
-        call.add(Part(source.dtype, sent, received))
+        shapes = _shapes_of_rows(source, sent), _shapes_of_rows(output, received)
+        call.add(Part(source.dtype, sent, received, None, *shapes))
         call.call.result = [output]
 
     _allgather_base = all_gather_single

@@ -10,6 +10,7 @@ from enum import Enum, auto
 from typing import Any, NoReturn
 
 import torch
+from torch._prims_common import suggest_memory_format
 
 from shardsim.torch import buffers, link
 from shardsim.torch.buffers import Tensor
@@ -19,8 +20,8 @@ class Layout(Enum):
     ANY = auto()  # The backend copies it.
     CLONED = auto()  # Copied, but a dense one keeps its order in memory.
     DENSE = auto()  # Its memory is sent as it lies. Nothing checks that it has no gaps.
-    GAPLESS = auto()  # The same, but an error if it has.
-    PACKED = auto()  # Taken for contiguous, unchecked.
+    GAPLESS = auto()  # As DENSE, but an error if it has gaps.
+    PACKED = auto()  # As DENSE, and cut along the first axis, which must be the outermost.
     CHECKED = auto()  # An error unless it is contiguous.
 
 
@@ -59,20 +60,17 @@ _WITHOUT_COMPLEX = {
 _BITWISE = ("BAND", "BOR", "BXOR")
 
 
-def _inner_order(tensor: Tensor) -> list[int]:
-    """How the axes after the first lie in memory. Empty if they are in their own order."""
-    axes = [axis for axis in buffers.memory_order(tensor) if axis > 0 and tensor.shape[axis] > 1]
-    return [] if axes == sorted(axes) or tensor.numel() == 0 else axes
-
-
 class Rules:
     """Those of one backend, for one call."""
 
     def __init__(self, backend: str, call: str, group_size: int) -> None:
         self.backend, self._call, self._group_size = backend, call, group_size
         self._layouts = _LAYOUTS[backend].get(call, _LAYOUTS[backend][""])
-        # Such a call takes channels-last for contiguous, and never copies by index.
-        self._cuts_memory = backend == "nccl" or call == "all_to_all_single"
+        self._takes_channels_last = backend == "nccl" or call == "all_to_all_single"
+
+    def take_lists_uncopied(self) -> None:
+        """NCCL copies a list's tensors by index only if they have one shape."""
+        self._layouts = (_DENSE, _DENSE)
 
     def refuse(self, cause: str) -> NoReturn:
         error = RuntimeError(f"{self._call} on {self.backend} {cause}")
@@ -95,12 +93,13 @@ class Rules:
         if tensor.is_contiguous() or layout is _ANY:
             return tensor.detach()
         is_dense = buffers.is_dense(tensor)
-        is_packed = self._cuts_memory and any(
-            tensor.is_contiguous(memory_format=each)
-            for each in (torch.channels_last, torch.channels_last_3d)
+        # For a single image, this is stricter than is_contiguous(memory_format=channels_last).
+        is_accepted = self._takes_channels_last and tensor.is_contiguous(
+            memory_format=suggest_memory_format(tensor)
         )
+        is_packed = is_dense and buffers.memory_order(tensor)[0] == 0
         view = f"{buffers.describe(tensor)} with strides {tensor.stride()}"
-        if (layout is _CHECKED and not is_packed) or (layout is _GAPLESS and not is_dense):
+        if (layout is _CHECKED and not is_accepted) or (layout is _GAPLESS and not is_dense):
             self.refuse(f"needs a contiguous tensor, and got {view}. {_COPY_IT}")
         elif (layout is _PACKED and not is_packed) or (layout is _DENSE and not is_dense):
             self._misreads(
@@ -130,11 +129,11 @@ class Rules:
 
     def require_one_order(self, source: Tensor, output: Tensor) -> None:
         """For calls that cut one tensor's memory into pieces, and join those in another's."""
-        if self._cuts_memory and _inner_order(source) != _inner_order(output):
+        if buffers.permutation_of(source) != buffers.permutation_of(output):
             self._misreads(
                 f"an input with strides {source.stride()} and an output with strides "
                 f"{output.stride()}. The backend copies memory as it lies, so elements land in other "
-                "places. Give both one memory format."
+                "places. Make both contiguous."
             )
 
     def require_operator(self, operator: str, dtype: Any) -> None:

@@ -204,6 +204,17 @@ class ThinEvidence(ExplainCase):
         self.assert_unchecked("The folder empty is empty.", "empty", self.write_dumps(job(3)))
         self.assertIn("no flight-recorder dump", self.shardsim("explain", "empty", status=2).stderr)
 
+    def test_dumps_without_dtypes_are_cleared_only_with_that_said(self):
+        ranks = job(3)
+        self.assertNotIn(
+            "dtypes", str(self.explain("pass", self.write_dumps(ranks))["not_covered"])
+        )
+        for each in ranks:
+            each.entries = [without(e, "input_dtypes", "output_dtypes") for e in each.entries]
+        self.assertIn(
+            "no dtypes", str(self.explain("pass", self.write_dumps(ranks))["not_covered"])
+        )
+
     def test_a_call_that_all_made_blames_nobody_however_far_their_hosts_ran_ahead(self):
         ranks = [each.calls(1 + each.rank, **OPEN) for each in job(3)]
         self.assert_unchecked("every member made the call", self.write_dumps(ranks))

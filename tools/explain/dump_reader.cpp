@@ -189,6 +189,7 @@ class DumpReader {
     const std::vector<Shape> outputs = shapes_at(json, "output_sizes");
     const bool is_output = shared == Shared::Output || shared == Shared::OutputCount;
     const auto dtypes = data_.items(data_.at(json, is_output ? "output_dtypes" : "input_dtypes"));
+    evidence_.lacks_dtypes |= dtypes.empty() && !(is_output ? outputs : inputs).empty();
     const auto dtype = [&](std::size_t i) {
       return i < dtypes.size() ? data_.text(dtypes[i]) : "";
     };

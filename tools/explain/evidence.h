@@ -108,6 +108,7 @@ struct Evidence {
   std::int64_t dump_count = 0;
   std::int64_t log_count = 0;
   bool has_wrapped = false;
+  bool lacks_dtypes = false;
   bool has_group_of_one = false;          ///< Among gloo's.
   bool has_unrecorded_transfers = false;  ///< The job sends and receives through gloo.
   /// What TORCH_DISTRIBUTED_DEBUG=DETAIL found, by rank.

@@ -209,6 +209,8 @@ class Explainer {
       add("unrecorded",
           "Dumps record no operators, roots, splits, waits or values. `launch` checks those.");
     }
+    if (result_.causes.empty() && evidence_.lacks_dtypes)
+      add("dtypes", "These dumps have no dtypes, so none were compared.");
     if (has_gloo && (result_.causes.empty() || result_.causes[0].finding.check == "no-deadlock")) {
       add("gloo",
           "Gloo records no sends or receives, so a rank may be stuck in one, and it records a "

@@ -91,7 +91,8 @@ def run(last):
     }[sys.argv[1]]
     getattr(dist, call)(output, *rest)
     return output.tolist()
-print(run(torch.Tensor.contiguous) == run(lambda x: x.contiguous(memory_format=torch.channels_last)))
+expected = run(torch.Tensor.contiguous)
+print(run(lambda tensor: tensor.contiguous(memory_format=torch.channels_last)) == expected)
 """
 
 

@@ -132,8 +132,8 @@ class Rules:
         if buffers.permutation_of(source) != buffers.permutation_of(output):
             self._misreads(
                 f"an input with strides {source.stride()} and an output with strides "
-                f"{output.stride()}. The backend copies memory as it lies, so elements land in other "
-                "places. Make both contiguous."
+                f"{output.stride()}. The backend copies memory as it lies, so elements land in "
+                "other places. Make both contiguous."
             )
 
     def require_operator(self, operator: str, dtype: Any) -> None:

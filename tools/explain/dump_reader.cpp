@@ -208,13 +208,13 @@ class DumpReader {
       for (const Shape& shape : outputs)
         entry.expected = saturating_add(entry.expected, elements_of(shape));
     }
-    if (!calls.is_gloo) {
+    if (!calls.is_gloo && is_like_gather) {
       // In place of the list, the other ranks have one tensor without a dtype.
       const auto listed = data_.items(data_.at(json, "output_dtypes"));
       const bool has_no_list = listed.size() == 1 && data_.text(listed[0]) == "UNKNOWN_SCALAR";
-      if (is_like_gather && (has_no_list || outputs.size() > 1)) entry.is_root = !has_no_list;
-      return call;
+      if (has_no_list || outputs.size() > 1) entry.is_root = !has_no_list;
     }
+    if (!calls.is_gloo) return call;
     if (operation == "gather") entry.is_root = !outputs.empty();
     if (operation == "scatter") entry.is_root = !inputs.empty();
     if (operation == "all_gather" && outputs.size() == 1 && !outputs[0].empty()) {

@@ -3,6 +3,7 @@
 A simulated collective would give the right answer for any of them, and so hide what the real one
 does. Gloo's rules were read off torch 2.14, and tests/peers/test_launch_gloo.py holds them to it.
 NCCL's were recorded on a GPU with torch 2.11, and test_launch_nccl.py holds them to that record.
+Those for uneven lists, single images and formats that differ by rank follow PyTorch's source.
 """
 
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ class Layout(Enum):
     DENSE = auto()  # Its memory is sent as it lies. Nothing checks that it has no gaps.
     GAPLESS = auto()  # As DENSE, but an error if it has gaps.
     PACKED = auto()  # As DENSE, and cut along the first axis, which must be the outermost.
-    CHECKED = auto()  # An error unless it is contiguous.
+    CHECKED = auto()  # An error unless it is contiguous or, in some calls, channels-last.
 
 
 _ANY, _CLONED, _DENSE, _GAPLESS, _PACKED, _CHECKED = Layout

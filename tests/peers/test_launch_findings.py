@@ -351,6 +351,18 @@ class Buffers(LaunchCase):
         ]:
             self.fails("shape-invariants", words, f"{start}{line}  # here", backend=backend)
 
+    def test_with_both_backends_a_tensor_on_the_gpu_is_held_to_nccls_rules(self):
+        start = "x = torch.ones(2, 2, dtype=torch.int32).cuda()\n"
+        for words, call in [
+            ("has no BOR of int32", "dist.all_reduce({}, dist.ReduceOp.BOR)"),
+            ("needs a contiguous tensor", "dist.all_reduce({}.t())"),
+        ]:
+            for backend in "cpu:gloo,cuda:nccl", "undefined":
+                body = start + call.format("x") + "  # here"
+                self.fails("shape-invariants", words, body, backend=backend)
+            for on_host in "x.cpu()", "torch.ones_like(x, device='cpu')":
+                self.passes(start + call.format(on_host), backend="cpu:gloo,cuda:nccl")
+
     def test_what_only_nccl_takes(self):
         body = """
         big = torch.arange(4.0) + 10 * rank

@@ -191,6 +191,8 @@ class Mapper(TorchFunctionMode):
             return _marked(func(*args, **(kwargs | {"device": device})))
         else:
             result = func(*args, **{k: v for k, v in kwargs.items() if k != "pin_memory"})
+            if kwargs.get("device") == "cpu":
+                return result
         if _current.is_asked_for and args and _is_plain(result) and is_on_device(args[0]):
             _marked(result)
         return result

@@ -213,11 +213,10 @@ class Group(dist.ProcessGroup):
             link.unsupported("a collective in a child process of a rank")
         has_complex = any(each.is_complex() for each in buffers.tensors_in(arguments))
         arguments = _plain_all(arguments)
-        # Which device a tensor is on is not always known, so either backend may accept the call.
-        is_nccl_first = len(self.backends) > 1 and any(
-            map(cuda.is_on_device, buffers.tensors_in(arguments))
-        )
-        backends = sorted(self.backends, reverse=is_nccl_first)
+        # A tensor that is not known to be on a GPU may still be, so either backend may accept it.
+        backends = self.backends
+        if len(backends) > 1 and any(map(cuda.is_on_device, buffers.tensors_in(arguments))):
+            backends = ["nccl"]
         for backend in backends:
             description = _Description(name, self, backend, options)
             try:

@@ -360,8 +360,29 @@ class Buffers(LaunchCase):
             for backend in "cpu:gloo,cuda:nccl", "undefined":
                 body = start + call.format("x") + "  # here"
                 self.fails("shape-invariants", words, body, backend=backend)
-            for on_host in "x.cpu()", "torch.ones_like(x, device='cpu')":
-                self.passes(start + call.format(on_host), backend="cpu:gloo,cuda:nccl")
+            body = start + call.format("torch.cat([x, x])") + "  # here"
+            self.fails("shape-invariants", words, body, backend="undefined")
+            self.passes(start + call.format("x.to(torch.device('cpu'))"), backend="undefined")
+
+    def test_with_both_backends_a_tensor_on_the_host_is_held_to_gloos_rules(self):
+        for start in "", "torch.cuda.set_device(rank)\n":
+            body = start + "dist.all_reduce(torch.ones(2).int(), dist.ReduceOp.AVG)  # here"
+            self.fails("shape-invariants", "on gloo has no AVG", body, backend="undefined")
+
+    def test_with_both_backends_a_call_that_depends_on_an_unknown_device_is_unchecked(self):
+        start = "x = torch.nn.Linear(2, 2).weight.detach().int()\n"
+        both = {"backend": "cpu:gloo,cuda:nccl"}
+        for call in (
+            "dist.all_reduce(x, dist.ReduceOp.BOR)",
+            "dist.all_reduce(x, dist.ReduceOp.AVG)",
+            "dist.scatter(x.t(), None if rank else [x.clone().t(), x.clone().t()])",
+            "dist.recv(x, 0) if rank else dist.send(x, 1)",
+        ):
+            self.is_unchecked("unknown-device", ".cpu() or .cuda()", start + call, **both)
+        self.passes(start + "dist.all_reduce(x)", **both)
+        self.passes(start + "dist.all_reduce(x.cpu(), dist.ReduceOp.BOR)", **both)
+        self.passes(start + "dist.all_reduce(x.cuda(), dist.ReduceOp.AVG)", **both)
+        self.fails("shape-invariants", "int16", start + "dist.all_reduce(x.short())", **both)
 
     def test_what_only_nccl_takes(self):
         body = """

@@ -1,5 +1,8 @@
 """PyTorch's and TorchRec's own distributed code runs as it is, and gives the right numbers."""
 
+from pathlib import Path
+
+import device_cases
 from launch_case import LaunchCase
 
 # Training on shares of a batch must end where training on all of it does.
@@ -256,6 +259,17 @@ class Cuda(LaunchCase):
         """
         run = self.passes(body, "--ranks-per-host", 2, world=4, backend="nccl")
         self.assertIn("asked for CUDA", str(run["not_covered"]))
+
+    def test_a_tensor_is_known_to_be_where_a_real_gpu_leaves_it(self):
+        body = """
+        from device_cases import ON_GPU, ON_HOST, expressions, value_of
+        from shardsim.torch.cuda import device_type_of
+        for text, kind in (ON_GPU, "cuda"), (ON_HOST, "cpu"):
+            wrong = [each for each in expressions(text) if device_type_of(value_of(each)) != kind]
+            assert not wrong, (kind, wrong)
+        """
+        self.write(Path(device_cases.__file__).read_text(), backend=None, name="device_cases.py")
+        self.passes(body, world=1, backend="nccl")
 
     def test_attention_can_be_sharded_by_head(self):
         body = """

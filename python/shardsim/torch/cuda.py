@@ -2,7 +2,8 @@
 
 The script's own code is told that it has GPUs, so that it takes the branches that it will take in
 production. Libraries are told the truth, or they would call CUDA. A CUDA device becomes a stand-in:
-a CPU device that is known by its identity.
+a CPU device that is known by its identity. A tensor's storage is marked with the kind of device that
+it would be on, where that is known.
 """
 
 import collections
@@ -13,11 +14,12 @@ import inspect
 import re
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+import torch.utils._device
 from torch.overrides import TorchFunctionMode
 
 from shardsim.protocol import Json
@@ -27,9 +29,12 @@ from shardsim.torch.patches import Original, around, when_imported
 
 _NAME = re.compile(r"cuda(?::(\d+))?")
 _MEMORY_BYTES = 80 << 30
+# A list of a GPU's scalars is only numbers to these.
+_FROM_NUMBERS = (torch.tensor, torch.as_tensor, torch.asarray)
 _real_type, _real_index = torch.device.type, torch.device.index
 _stand_ins: dict[int | None, Any] = {}
 _indexes: dict[int, int | None] = {}  # By the stand-in's id.
+_HOST = torch.device("cpu")  # As the script named it.
 _current = SimpleNamespace(index=0, is_asked_for=False)
 
 
@@ -76,56 +81,89 @@ def stand_in_for(device: object) -> Any:
     return _stand_in(device) if type(device) is int else None
 
 
-def is_on_device(tensor: Tensor) -> bool:
-    """As far as is known: the mark follows a function's first argument to its result."""
+def device_type_of(tensor: Tensor) -> str:
+    """It would be "cuda" or "cpu" in production. Empty if that is not known."""
     if not _current.is_asked_for:
-        return False
+        return "cpu"
     with torch._C.DisableTorchFunction():
-        return _is_plain(tensor) and hasattr(tensor.untyped_storage(), "is_on_device")
+        return getattr(tensor.untyped_storage(), "device_type", "") if _is_plain(tensor) else ""
+
+
+def _device_type_named(device: object) -> str:
+    """Where a library names the CPU, it may have named a GPU had it been told of one."""
+    if isinstance(device, torch.Tensor):
+        return device_type_of(device)
+    if stand_in_for(device):
+        return "cuda"
+    is_host = device is _HOST or (device == "cpu" and frames.caller_is_users())
+    return "cpu" if is_host else ""
 
 
 def _is_plain(value: Any) -> bool:
     return type(value) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(value)
 
 
-def _marked(value: Any) -> Any:
-    if _is_plain(value):
-        value.untyped_storage().is_on_device = True
-    return value
+def _marked(result: Any, device_type: str, inputs: Sequence[Tensor] = ()) -> Any:
+    """A view of an input, or the input itself, stays where it is."""
+    if _current.is_asked_for and device_type:
+        for tensor in filter(_is_plain, buffers.tensors_in(result)):
+            storage = tensor.untyped_storage()
+            if all(storage is not each.untyped_storage() for each in filter(_is_plain, inputs)):
+                storage.device_type = device_type
+    return result
 
 
-def _move(tensor: Tensor, moved: Tensor, to_device: bool) -> Tensor:
+def _device_type_of_result(func: Original, args: Any, inputs: Sequence[Tensor]) -> str:
+    """A GPU's tensors mix with the host's only where those are scalars or indexes."""
+    if inputs and (func not in _FROM_NUMBERS or (args and args[0] is inputs[0])):
+        types = set(map(device_type_of, inputs))
+        return "cuda" if "cuda" in types else "" if "" in types else _device_type_named("cpu")
+    return _device_type_named(torch.utils._device.CURRENT_DEVICE or "cpu")
+
+
+def _move(tensor: Tensor, moved: Tensor, device_type: str) -> Tensor:
     """A move between the host and a GPU is a copy, which a collective in place must not undo."""
-    crosses = is_on_device(tensor) != to_device and _is_plain(tensor)
-    if moved is tensor and crosses and frames.caller_is_users():
-        moved = tensor.clone()
-    return _marked(moved) if to_device else moved
+    if not _current.is_asked_for or not _is_plain(moved):
+        return moved
+    was_on_gpu = device_type_of(tensor) == "cuda"
+    if moved is tensor and device_type and was_on_gpu != (device_type == "cuda"):
+        moved = tensor.clone() if was_on_gpu or frames.caller_is_users() else tensor
+    # Libraries move a GPU's tensors to the CPU that they were told of, and mean the same GPU.
+    if device_type or moved is not tensor or not was_on_gpu:
+        moved.untyped_storage().device_type = device_type or "cuda" * was_on_gpu
+    return moved
 
 
 def _to(func: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    target = args[0] if args else kwargs.get("device")
+    target = args[0] if args else kwargs.get("device", kwargs.get("other"))
     if device := stand_in_for(target):
         args, kwargs = (
             ((device, *args[1:]), kwargs) if args else (args, kwargs | {"device": device})
         )
-    moved = func(tensor, *args, **kwargs)
-    is_host = isinstance(target, str) and target == "cpu"
-    return _move(tensor, moved, not is_host and (bool(device) or is_on_device(tensor)))
+    stays = target is None or isinstance(target, torch.dtype)
+    return _move(
+        tensor, func(tensor, *args, **kwargs), _device_type_named(tensor if stays else target)
+    )
 
 
 def _cuda(func: Original, tensor: Tensor, device: object = None, *args: Any, **kwargs: Any) -> Any:
-    return _move(tensor, tensor.to(stand_in_for(device) or _stand_in(None)), True)
+    return _move(tensor, tensor.to(stand_in_for(device) or _stand_in(None)), "cuda")
 
 
 def _device(func: Original, *args: Any, **kwargs: Any) -> Any:
     kind, index, *_ = (*args, *kwargs.values(), None, None)
     if isinstance(kind, str) and kind == "cuda":
         return _stand_in(index)
+    if index is None and _device_type_named(kind) == "cpu":
+        return _HOST
     return stand_in_for(kind) or func(*args, **kwargs)
 
 
 def _parse_to(func: Original, *args: Any, **kwargs: Any) -> Any:
-    device = stand_in_for(args[0] if args else kwargs.get("device"))
+    target = args[0] if args else kwargs.get("device")
+    device = stand_in_for(target)
+    if target is _HOST or (target == "cpu" and frames.caller_is_users(through=("nn/modules/",))):
+        device = _HOST
     if device is None:
         return func(*args, **kwargs)
     kwargs.pop("device", None)
@@ -134,14 +172,25 @@ def _parse_to(func: Original, *args: Any, **kwargs: Any) -> Any:
 
 def _if_on_device(answer: Callable[[], Any]) -> Original:
     return lambda func, tensor: (
-        answer() if is_on_device(tensor) and frames.caller_is_users() else func(tensor)
+        answer() if device_type_of(tensor) == "cuda" and frames.caller_is_users() else func(tensor)
     )
 
 
+def _device_of(func: Original, tensor: Tensor) -> Any:
+    """Libraries get the stand-in too, so that what they make on a tensor's device is marked."""
+    device = func(tensor)
+    if not _current.is_asked_for or _real_type.__get__(device) != "cpu":
+        return device
+    device_type = device_type_of(tensor)
+    return _stand_in(_current.index) if device_type == "cuda" else _HOST if device_type else device
+
+
 def _type(func: Original, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if getattr(dtype, "is_cuda", False):
-        dtype = dtype.dtype
-    return func(tensor, dtype.replace(".cuda", "") if isinstance(dtype, str) else dtype, *args)
+    if dtype is None or isinstance(dtype, torch.dtype):
+        return _marked(func(tensor, dtype, *args), device_type_of(tensor), [tensor])
+    name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"
+    moved = func(tensor, name.replace(".cuda", ""), *args)
+    return _move(tensor, moved, _device_type_named("cuda" if ".cuda" in name else "cpu"))
 
 
 def _attend(func: Original, *args: Any, **kwargs: Any) -> Any:
@@ -165,12 +214,13 @@ def _attend(func: Original, *args: Any, **kwargs: Any) -> Any:
 
 _HANDLERS: dict[Any, Original] = {
     torch.Tensor.to: _to,
+    torch.Tensor.type_as: _to,
     torch.Tensor.cuda: _cuda,
-    torch.Tensor.cpu: lambda func, tensor, **kwargs: _move(tensor, func(tensor, **kwargs), False),
+    torch.Tensor.cpu: lambda func, tensor, **kwargs: _move(tensor, func(tensor, **kwargs), "cpu"),
     torch.Tensor.type: _type,
     torch.Tensor.pin_memory: lambda func, tensor, *args, **kwargs: tensor,
     torch.Tensor.is_cuda.__get__: _if_on_device(lambda: True),
-    torch.Tensor.device.__get__: _if_on_device(lambda: _stand_in(_current.index)),
+    torch.Tensor.device.__get__: _device_of,
     torch.Tensor.get_device: _if_on_device(lambda: _current.index),
     torch.device: _device,
     torch.nn.functional.scaled_dot_product_attention: _attend,
@@ -185,17 +235,20 @@ class Mapper(TorchFunctionMode):
         races.check_function(func, args)
         if handler := _HANDLERS.get(func):
             return handler(func, *args, **(kwargs or {}))
-        if not kwargs:
-            result = func(*args)
-        elif device := stand_in_for(kwargs.get("device")):
-            return _marked(func(*args, **(kwargs | {"device": device})))
-        else:
-            result = func(*args, **{k: v for k, v in kwargs.items() if k != "pin_memory"})
-            if kwargs.get("device") == "cpu":
-                return result
-        if _current.is_asked_for and args and _is_plain(result) and is_on_device(args[0]):
-            _marked(result)
-        return result
+        device = None
+        if kwargs:
+            kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
+            if (device := kwargs.get("device")) is not None:
+                kwargs["device"] = stand_in_for(device) or device
+        result = func(*args, **(kwargs or {}))
+        if not _current.is_asked_for or not isinstance(result, torch.Tensor | tuple | list):
+            return result
+        inputs = list(buffers.tensors_in([*args, *(kwargs or {}).values()]))
+        if device is None:
+            return _marked(result, _device_type_of_result(func, args, inputs), inputs)
+        if func in _FROM_NUMBERS and inputs and result is inputs[0]:
+            return _move(result, result, _device_type_named(device))
+        return _marked(result, _device_type_named(device))
 
 
 class _Event:
@@ -234,6 +287,20 @@ class _Stream(contextlib.nullcontext[Any]):
         pass
 
     wait_stream = wait_event = synchronize
+
+
+class _GpuTensorType(type):
+    """Stands for torch.cuda.FloatTensor or the like, by its name."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        kwargs.pop("device", None)
+        return getattr(torch, cls.__name__)(*args, **kwargs).cuda()
+
+    def __instancecheck__(cls, value: Any) -> bool:
+        return isinstance(value, getattr(torch, cls.__name__)) and device_type_of(value) != "cpu"
+
+    def __getattr__(cls, name: str) -> Any:
+        return name == "is_cuda" or getattr(getattr(torch, cls.__name__), name)
 
 
 def _set_device(device: object) -> None:
@@ -279,7 +346,7 @@ def _answers() -> Json:
     ]
     answers = {name: answer for group, answer in names for name in group.split()}
     for kind in "Float Double Half BFloat16 Long Int Byte Bool".split():
-        answers[f"{kind}Tensor"] = getattr(torch, f"{kind}Tensor")
+        answers[f"{kind}Tensor"] = _GpuTensorType(f"{kind}Tensor", (), {"__module__": "torch.cuda"})
     return answers
 
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from shardsim.protocol import Json
 from shardsim.torch import buffers, cuda, frames, link, work
 from shardsim.torch.buffers import Tensor
-from shardsim.torch.rules import Rules
+from shardsim.torch.rules import MisreadError, Rules
 from shardsim.torch.work import Call, Part, Used, Work
 
 Tensors = Sequence[Tensor]
@@ -68,8 +68,10 @@ class _Description:
 
     def lists(self, inputs: Tensors, outputs: Tensors, reduces: bool = False) -> None:
         """A part whose pieces are whole tensors, compared pair by pair."""
+        # A backend refuses its one tensor before it can misread any in its list.
+        received = [self.use(each, True) for each in outputs if reduces]
         sent = [self.use(each, False) for each in inputs]
-        received = [self.use(each, True) for each in outputs]
+        received += [self.use(each, True) for each in outputs if not reduces]
         part = Part([*inputs, *outputs][0].dtype, sent, received)
         part.sent_shapes = list(map(_shape_of, inputs, sent))
         part.received_shapes = list(map(_shape_of, outputs, received))
@@ -78,6 +80,16 @@ class _Description:
 
     def own(self, tensors: Tensors) -> Tensor:
         return tensors[self.member if len(tensors) > 1 else 0]
+
+    def copy_own_piece(self, source: Tensor, output: Tensor) -> None:
+        """NCCL's root copies its own piece of a gather or a scatter by index."""
+        part = self.call.parts[0]
+        for tensor, views, shapes in (
+            (source, part.sent, part.sent_shapes),
+            (output, part.received, part.received_shapes),
+        ):
+            own = self.member if len(views) > 1 else 0
+            views[own], shapes[own] = tensor.detach(), {"shape": list(tensor.shape)}
 
     def require_apart(self, inputs: Tensors, outputs: Tensors) -> None:
         """But for NCCL's in-place form, in which a member's own piece stays where it is."""
@@ -176,6 +188,11 @@ def _collective(name: str, arity: int) -> Callable[[Callable[..., None]], Callab
     return decorate
 
 
+def _caller_is_users() -> bool:
+    """A library chooses its calls to suit its own tensors, so either backend may take those."""
+    return frames.caller_is_users(through=("c10d", "torch/overrides.py", "torch/utils/_device.py"))
+
+
 def _options_of(value: Any) -> Any:
     """A group's own methods also take a bare root or operator."""
     options = dist.ReduceOptions()
@@ -213,11 +230,9 @@ class Group(dist.ProcessGroup):
             link.unsupported("a collective in a child process of a rank")
         has_complex = any(each.is_complex() for each in buffers.tensors_in(arguments))
         arguments = _plain_all(arguments)
-        # A tensor that is not known to be on a GPU may still be, so either backend may accept it.
-        backends = self.backends
-        if len(backends) > 1 and any(map(cuda.is_on_device, buffers.tensors_in(arguments))):
-            backends = ["nccl"]
-        for backend in backends:
+        tensors = list(buffers.tensors_in(arguments))
+        accepted, errors = [], []
+        for backend in self._backends_for(tensors):
             description = _Description(name, self, backend, options)
             try:
                 with buffers.unobserved():
@@ -226,11 +241,31 @@ class Group(dist.ProcessGroup):
                     description.rules.require_complex_support(
                         description.call.details.get("operator")
                     )
-                break
-            except RuntimeError:
-                if backend == backends[-1]:
-                    raise
-        return description
+                accepted.append(description)
+            except (RuntimeError, MisreadError) as error:
+                errors.append(error)
+        if not accepted and isinstance(errors[0], MisreadError):
+            link.fail("shape-invariants", str(errors[0]))
+        if not accepted:
+            raise errors[0]
+        # The backends also order a pair's calls, and the elements of a view, differently.
+        depends_on_device = len(accepted) + len(errors) > 1 and (
+            errors or name in ("send", "recv") or not all(each.is_contiguous() for each in tensors)
+        )
+        if depends_on_device and _caller_is_users():
+            message = (
+                f"called {name} on a tensor that may be on the host or on a GPU, and gloo and NCCL "
+                "treat this call differently. Say which with .cpu() or .cuda(), or give the group "
+                "one backend"
+            )
+            link.stop({"unchecked": "unknown-device", "message": message})
+        return accepted[0]
+
+    def _backends_for(self, tensors: Tensors) -> Sequence[str]:
+        types = set(map(cuda.device_type_of, tensors)) if len(self.backends) > 1 else set()
+        if "cuda" in types:
+            return ["nccl"]
+        return ["gloo"] if "cpu" in types and _caller_is_users() else self.backends
 
     def issue(self, calls: Sequence[Call], lane: str, blocks: bool, used: Used) -> Work:
         """Calls on one lane of a group run in order."""
@@ -334,6 +369,8 @@ class Group(dist.ProcessGroup):
         call.rules.require_one_shape([_only(inputs), *outputs])
         call.require_apart([_only(inputs)], outputs)
         call.lists([_only(inputs)], outputs)
+        if outputs and not call.is_gloo:
+            call.copy_own_piece(_only(inputs), call.own(outputs))
 
     @_collective("gather_into_tensor", 2)
     def gather_single(call: Any, output: Tensor, share: Tensor) -> None:
@@ -355,6 +392,8 @@ class Group(dist.ProcessGroup):
         call.rules.require_one_shape([_only(outputs), *inputs])
         call.require_apart(inputs, [_only(outputs)])
         call.lists(inputs, [_only(outputs)])
+        if inputs and not call.is_gloo:
+            call.copy_own_piece(call.own(inputs), _only(outputs))
 
     @_collective("all_to_all", 2)
     def alltoall(call: Any, outputs: Tensors, inputs: Tensors) -> None:

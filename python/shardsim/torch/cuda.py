@@ -2,8 +2,8 @@
 
 The script's own code is told that it has GPUs, so that it takes the branches that it will take in
 production. Libraries are told the truth, or they would call CUDA. A CUDA device becomes a stand-in:
-a CPU device that is known by its identity. A tensor's storage is marked with the kind of device that
-it would be on, where that is known.
+a CPU device that is known by its identity. A tensor's storage is marked with the kind of device
+that it would be on, where that is known.
 """
 
 import collections

@@ -4,6 +4,7 @@ Run on a machine with a GPU, this file checks its own lists.
 """
 
 import copy
+import io
 
 import torch
 
@@ -18,7 +19,8 @@ ON_GPU = """
     torch.nn.Linear(2, 2).cuda().bias; torch.nn.Linear(2, 2, device="cuda").weight.data
     torch.nn.functional.one_hot(gpu.long()); torch.nn.utils.get_total_norm([gpu])
     torch.nn.utils.parameters_to_vector([gpu]); torch.nn.utils.rnn.pad_sequence([gpu, gpu])
-    gradient(gpu); by_default("cuda")
+    gradient(gpu); by_default("cuda"); reloaded(host, "cuda"); host.type(gpu.type()); gpu.sum() * 2
+    torch.nn.Linear(2, 2).to(gpu).bias; by_default_type(torch.cuda.FloatTensor)
 """
 ON_HOST = """
     torch.ones(2); torch.arange(3) * 2; torch.stack([host, host]); host.sort()[1]; host.to(host)
@@ -28,7 +30,9 @@ ON_HOST = """
     host.view_as(gpu); host.t().reshape_as(gpu); host.clone().copy_(gpu); host.expand_as(gpu)
     torch.tensor([gpu.sum(), gpu.max()]); torch.tensor(gpu.tolist()); torch.tensor(gpu.shape)
     torch.nn.Linear(2, 2).cuda().cpu().bias; torch.nn.Linear(2, 2).cuda().to("cpu").bias
-    gradient(host); by_default("cpu"); torch.as_tensor(gpu, device="cpu")
+    gradient(host); by_default("cpu"); torch.as_tensor(gpu, device="cpu"); torch.zeros(two + 1)
+    torch.arange(two); torch.full([2], two); host.repeat(two, 1); host.new_tensor(gpu)
+    torch.nn.functional.pad(host, (0, two)); by_default_type(torch.FloatTensor)
 """
 
 
@@ -47,11 +51,24 @@ def by_default(device):
         return torch.ones(2)
 
 
+def by_default_type(kind):
+    torch.set_default_tensor_type(kind)
+    tensor = torch.ones(2)
+    torch.set_default_tensor_type(torch.FloatTensor)
+    return tensor
+
+
+def reloaded(tensor, device):
+    file = io.BytesIO()
+    torch.save(tensor, file)
+    return torch.load(io.BytesIO(file.getvalue()), map_location=device)
+
+
 def value_of(expression):
     host = torch.ones(2, 2)
-    names = {"copy": copy, "torch": torch, "gradient": gradient, "by_default": by_default}
+    names = {"copy": copy, "host": host, "gpu": host.cuda(), "two": torch.tensor(2).cuda()}
     # Under this file's name, so that launch takes it for the user's code.
-    return eval(compile(expression, __file__, "eval"), names | {"host": host, "gpu": host.cuda()})
+    return eval(compile(expression, __file__, "eval"), globals() | names)
 
 
 if __name__ == "__main__":

@@ -29,12 +29,13 @@ from shardsim.torch.patches import Original, around, when_imported
 
 _NAME = re.compile(r"cuda(?::(\d+))?")
 _MEMORY_BYTES = 80 << 30
-# A list of a GPU's scalars is only numbers to these.
-_FROM_NUMBERS = (torch.tensor, torch.as_tensor, torch.asarray)
+_PYTHON_FUNCTIONS = ("torch/overrides.py", "torch/_tensor.py", "/functional.py")
+_CONVERTERS = (torch.tensor, torch.as_tensor, torch.asarray)
 _real_type, _real_index = torch.device.type, torch.device.index
 _stand_ins: dict[int | None, Any] = {}
 _indexes: dict[int, int | None] = {}  # By the stand-in's id.
 _HOST = torch.device("cpu")  # As the script named it.
+_LITERAL_CPU = sys.intern("cpu")
 _current = SimpleNamespace(index=0, is_asked_for=False)
 
 
@@ -89,13 +90,14 @@ def device_type_of(tensor: Tensor) -> str:
         return getattr(tensor.untyped_storage(), "device_type", "") if _is_plain(tensor) else ""
 
 
-def _device_type_named(device: object) -> str:
-    """Where a library names the CPU, it may have named a GPU had it been told of one."""
+def _device_type_named(device: object, through: tuple[str, ...] = ()) -> str:
     if isinstance(device, torch.Tensor):
         return device_type_of(device)
     if stand_in_for(device):
         return "cuda"
-    is_host = device is _HOST or (device == "cpu" and frames.caller_is_users())
+    # Only the script's own literal is certain. A library may have named a GPU had it been told of
+    # one, and so may a string that was computed, as by str(stand_in).
+    is_host = device is _HOST or (device is _LITERAL_CPU and frames.caller_is_users(through))
     return "cpu" if is_host else ""
 
 
@@ -114,11 +116,15 @@ def _marked(result: Any, device_type: str, inputs: Sequence[Tensor] = ()) -> Any
 
 
 def _device_type_of_result(func: Original, args: Any, inputs: Sequence[Tensor]) -> str:
-    """A GPU's tensors mix with the host's only where those are scalars or indexes."""
-    if inputs and (func not in _FROM_NUMBERS or (args and args[0] is inputs[0])):
-        types = set(map(device_type_of, inputs))
-        return "cuda" if "cuda" in types else "" if "" in types else _device_type_named("cpu")
-    return _device_type_named(torch.utils._device.CURRENT_DEVICE or "cpu")
+    converts = func in _CONVERTERS and args and isinstance(args[0], torch.Tensor)
+    if not inputs or (func in torch.utils._device._device_constructors() and not converts):
+        return _device_type_named(torch.utils._device.CURRENT_DEVICE or "cpu")
+    # A scalar, which may be a size, mixes with any device. So do indexes, which never come first.
+    decisive = [each for each in inputs if _is_plain(each) and each.dim() > 0]
+    types = list(map(device_type_of, decisive or inputs))
+    if "cuda" in types and not (decisive and types[0] == "cpu"):
+        return "cuda"
+    return "" if "" in types else _device_type_named("cpu", _PYTHON_FUNCTIONS)
 
 
 def _move(tensor: Tensor, moved: Tensor, device_type: str) -> Tensor:
@@ -161,9 +167,10 @@ def _device(func: Original, *args: Any, **kwargs: Any) -> Any:
 
 def _parse_to(func: Original, *args: Any, **kwargs: Any) -> Any:
     target = args[0] if args else kwargs.get("device")
-    device = stand_in_for(target)
-    if target is _HOST or (target == "cpu" and frames.caller_is_users(through=("nn/modules/",))):
-        device = _HOST
+    device_type = _device_type_named(target, through=("nn/modules/",))
+    if device_type and isinstance(target, torch.Tensor):
+        return (_HOST if device_type == "cpu" else _stand_in(None), *func(*args, **kwargs)[1:])
+    device = _HOST if device_type == "cpu" else stand_in_for(target)
     if device is None:
         return func(*args, **kwargs)
     kwargs.pop("device", None)
@@ -182,13 +189,23 @@ def _device_of(func: Original, tensor: Tensor) -> Any:
     if not _current.is_asked_for or _real_type.__get__(device) != "cpu":
         return device
     device_type = device_type_of(tensor)
-    return _stand_in(_current.index) if device_type == "cuda" else _HOST if device_type else device
+    if device_type == "cpu" and frames.caller_is_users():
+        # The script may compare it with a stand-in, which is equal, and so skip a move.
+        tensor.untyped_storage().device_type = ""
+        return _HOST
+    return _stand_in(_current.index) if device_type == "cuda" else device
+
+
+def _name_of_type(kind: Any) -> str:
+    return kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
 
 
 def _type(func: Original, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if dtype is None or isinstance(dtype, torch.dtype):
+    if dtype is None:
+        return _if_on_device(lambda: func(tensor).replace(".", ".cuda.", 1))(func, tensor)
+    if isinstance(dtype, torch.dtype):
         return _marked(func(tensor, dtype, *args), device_type_of(tensor), [tensor])
-    name = dtype if isinstance(dtype, str) else f"{dtype.__module__}.{dtype.__name__}"
+    name = _name_of_type(dtype)
     moved = func(tensor, name.replace(".cuda", ""), *args)
     return _move(tensor, moved, _device_type_named("cuda" if ".cuda" in name else "cpu"))
 
@@ -220,6 +237,7 @@ _HANDLERS: dict[Any, Original] = {
     torch.Tensor.type: _type,
     torch.Tensor.pin_memory: lambda func, tensor, *args, **kwargs: tensor,
     torch.Tensor.is_cuda.__get__: _if_on_device(lambda: True),
+    torch.Tensor.is_cpu.__get__: _if_on_device(lambda: False),
     torch.Tensor.device.__get__: _device_of,
     torch.Tensor.get_device: _if_on_device(lambda: _current.index),
     torch.device: _device,
@@ -246,7 +264,7 @@ class Mapper(TorchFunctionMode):
         inputs = list(buffers.tensors_in([*args, *(kwargs or {}).values()]))
         if device is None:
             return _marked(result, _device_type_of_result(func, args, inputs), inputs)
-        if func in _FROM_NUMBERS and inputs and result is inputs[0]:
+        if func in _CONVERTERS and inputs and result is inputs[0]:
             return _move(result, result, _device_type_named(device))
         return _marked(result, _device_type_named(device))
 
@@ -396,7 +414,20 @@ def _on_cpu(device: Any) -> Any:
     if stand_in_for(device) is None:
         return device
     note_request()
-    return "cpu"
+    return "CPU".lower()  # Not the literal, since the script can read it back.
+
+
+def _restore_location(original: Original, storage: Any, location: Any) -> Any:
+    restored = original(storage, _on_cpu(location))
+    if stand_in_for(location):
+        restored.device_type = "cuda"
+    return restored
+
+
+def _set_default_tensor_type(original: Original, kind: Any) -> None:
+    name = _name_of_type(kind)
+    original(name.replace(".cuda", ""))
+    torch.set_default_device(_stand_in(None) if ".cuda" in name else None)
 
 
 def _plan_for(device: str) -> str:
@@ -424,7 +455,8 @@ def install() -> None:
     torch.overrides.is_tensor_method_or_property(torch.Tensor.add)
     around(torch.autograd, "_engine_run_backward", _backward)
     around(torch.autocast, "__init__", _changing(device_type=_on_cpu))
-    around(torch.serialization, "default_restore_location", _changing(location=_on_cpu))
+    around(torch.serialization, "default_restore_location", _restore_location)
+    around(torch, "set_default_tensor_type", _set_default_tensor_type)
     around(torch.amp.GradScaler, "__init__", _changing(device=_on_cpu))
     around(torch.random, "fork_rng", _changing(devices=_giving([]), device_type=_giving("cuda")))
     torch.Tensor.record_stream = _giving(None)

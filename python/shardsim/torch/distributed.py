@@ -29,7 +29,7 @@ _named: dict[Group, str] = {}  # It also keeps alive the Python half of what C++
 
 
 def _backends_in(name: str) -> list[str]:
-    names = [each.rpartition(":")[2] for each in name.replace("undefined", _BOTH).split(",")]
+    names = [each.rpartition(":")[2] for each in name.split(",") if each != "undefined"]
     for each in names:
         if each not in ("gloo", "nccl"):
             link.unsupported(f'the backend "{each}"')
@@ -60,7 +60,7 @@ def _make_group(original: Original, *args: Any, **kwargs: Any) -> Any:
         members = list(range(given["group_size"]))
     key = f"{_world_number} {given['group_name']} {members}"
     identity = {"key": key, "members": members, "is_default": is_default}
-    identity["has_nccl"] = "nccl" in backends
+    identity["has_nccl"] = backends != ["gloo"]
     _next_group.update(identity=identity, backends=backends)
     given |= {"backend": c10d.Backend(_BACKEND), "device_id": None}
     group, group_store = original(*call.args, **call.kwargs)
@@ -82,7 +82,7 @@ def _new_group(original: Original, *args: Any, **kwargs: Any) -> Any:
         given["backend"] = _named[default]
     elif (
         given["backend"] == "gloo"
-        and "nccl" in default.backends
+        and default.identity["has_nccl"]
         and not frames.caller_is_users(through=("c10d",))
     ):
         given["backend"] = _BOTH  # It may be passing on what get_backend told it.

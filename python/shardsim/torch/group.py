@@ -216,12 +216,17 @@ def _list(tensors: Any) -> Tensors:
 
 class Group(dist.ProcessGroup):
     def __init__(self, member: int, identity: Json, backends: Sequence[str], store: Any) -> None:
-        """`backends` has both names if the script gave one for each kind of device."""
+        """`backends` has a name for each kind of device, or none if the script gave none."""
         super().__init__(member, len(identity["members"]))
-        self.identity, self.backends, self._store = identity, backends, store
+        self.identity, self._backends, self._store = identity, backends, store
         self._name = self._description = ""
         self._batch: list[tuple[Call, Used]] | None = None
         self._batched_works: list[Work] = []
+
+    @property
+    def backends(self) -> Sequence[str]:
+        """Without a name, PyTorch takes NCCL alone on a machine with GPUs."""
+        return self._backends or ["nccl" if cuda.is_asked_for() else "gloo"]
 
     def described(
         self, name: str, describe: Callable[..., None], arguments: Sequence[Any], options: Any
@@ -232,7 +237,8 @@ class Group(dist.ProcessGroup):
         arguments = _plain_all(arguments)
         tensors = list(buffers.tensors_in(arguments))
         accepted, errors = [], []
-        for backend in self._backends_for(tensors):
+        backends = self._backends_for(name, tensors)
+        for backend in backends:
             description = _Description(name, self, backend, options)
             try:
                 with buffers.unobserved():
@@ -249,7 +255,7 @@ class Group(dist.ProcessGroup):
         if not accepted:
             raise errors[0]
         # The backends also order a pair's calls, and the elements of a view, differently.
-        depends_on_device = len(accepted) + len(errors) > 1 and (
+        depends_on_device = len(backends) > 1 and (
             errors or name in ("send", "recv") or not all(each.is_contiguous() for each in tensors)
         )
         if depends_on_device and _caller_is_users():
@@ -259,13 +265,26 @@ class Group(dist.ProcessGroup):
                 "one backend"
             )
             link.stop({"unchecked": "unknown-device", "message": message})
+        call = accepted[0].call
+        if len(backends) < len(self.backends):
+            call.details["backend"] = backends[0]
+            if backends == ["gloo"]:  # Neither a barrier nor the GPU need wait for it.
+                call.group = self.identity | {"has_nccl": False}
         return accepted[0]
 
-    def _backends_for(self, tensors: Tensors) -> Sequence[str]:
-        types = set(map(cuda.device_type_of, tensors)) if len(self.backends) > 1 else set()
-        if "cuda" in types:
+    def _backends_for(self, name: str, tensors: Tensors) -> Sequence[str]:
+        if "nccl" not in self.backends:
+            return self.backends
+        types = set(map(cuda.device_type_of, tensors))
+        is_on_host = "cpu" in types and _caller_is_users()
+        if is_on_host and "cuda" in types:
+            Rules("nccl", name, self.size()).refuse("got tensors on both the host and a GPU")
+        if is_on_host and self.backends == ["nccl"]:
+            problem = f"gave {name} a tensor on the host, which NCCL refuses. Move it with .cuda()."
+            link.find("", problem, warning="host-tensor")
+        if "cuda" in types or self.backends == ["nccl"]:
             return ["nccl"]
-        return ["gloo"] if "cpu" in types and _caller_is_users() else self.backends
+        return ["gloo"] if is_on_host else self.backends
 
     def issue(self, calls: Sequence[Call], lane: str, blocks: bool, used: Used) -> Work:
         """Calls on one lane of a group run in order."""
@@ -275,7 +294,7 @@ class Group(dist.ProcessGroup):
         else:
             link.process.positions[self.identity["key"]] += 1
         issued = Work(calls, lane, blocks, used)
-        if "peer" in calls[0].details and self.backends == ["gloo"]:
+        if "peer" in calls[0].details and not calls[0].group["has_nccl"]:
             issued = work.GlooPairWork(issued, calls[0].name)
         if self._batch is not None:
             self._batched_works.append(issued)
@@ -449,7 +468,8 @@ class Group(dist.ProcessGroup):
 
         description = self.described(name, describe, [_only(tensors)], None)
         call = description.call
-        call.group = dict(self.identity)  # A barrier does not wait for it.
+        # A barrier does not wait for it.
+        call.group = call.group | {"has_nccl": "nccl" in self.backends and call.group["has_nccl"]}
         if description.is_gloo:
             return self.issue([call], f"{name} {peer}, tag {tag}", False, description.used)
         # NCCL ignores tags, and runs a pair's calls in order unless they are in one batch.

@@ -45,7 +45,8 @@ class Call:
     name: str
     group: Json
     parts: Sequence[Part] = ()
-    details: Json = field(default_factory=dict)  # "operator", "root", "peer", "tag", "setting".
+    # "operator", "root", "peer", "tag", "setting", "backend".
+    details: Json = field(default_factory=dict)
     result: Sequence[Tensor] = ()
     finish: Callable[[], None] | None = None
 

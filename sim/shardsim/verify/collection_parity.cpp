@@ -71,12 +71,13 @@ std::string write_pretrained(const TableConfig& table, Random random,
 }
 
 /// The library's own arithmetic, given as a user's, which takes another way through it.
-OwnParts plain_own_parts() {
+OwnParts plain_own_parts(bool has_kernel) {
   const auto descend = [](const RowUpdate<float>& row) {
     for (std::size_t i = 0; i < row.weights.size(); ++i)
       row.weights[i] -= row.config.learning_rate * row.gradient[i];
   };
-  return {.kernel = std::make_shared<BagKernel>(), .optimizer = {OptimizerType::Sgd, descend}};
+  return {.kernel = has_kernel ? std::make_shared<BagKernel>() : nullptr,
+          .optimizer = {OptimizerType::Sgd, descend}};
 }
 
 class CollectionRun {
@@ -124,7 +125,11 @@ class CollectionRun {
     }
     check_resuming(rank, tables);
     if (untrained) check_going_back(own, tables, *untrained);
-    if (pretrained_ != nullptr) check_pretrained(own, tables);
+    if (pretrained_ == nullptr) return;
+    if (!untrained) return check_pretrained(own, tables);
+    tables = make(rank, 1);
+    check_pretrained(own, tables);
+    check_untrained_after_load(own, tables, untrained->forward(first_features(own), false));
   }
 
   std::int64_t compared = 0;
@@ -153,6 +158,13 @@ class CollectionRun {
                       : EmbeddingCollection(std::move(config), rank.device(), options);
   }
 
+  /// As the plain kernel does. A GPU adds a hot row's gradients chunk by chunk.
+  [[nodiscard]] bool sums_in_order(const StepInputs& step) const {
+    std::int64_t id_count = 0;
+    for (const RankInputs& own : step.ranks) id_count += count_of(own.features.values);
+    return is_on_cpu_ || id_count <= std::int64_t{1} << scenario_.tuning.gpu_chunk_bits;
+  }
+
   /// The right rates hold only for the backward pass itself.
   void train(EmbeddingCollection& tables, const RankInputs& inputs, float rate_factor) const {
     for (const TableConfig& table : config_.tables) {
@@ -176,9 +188,8 @@ class CollectionRun {
     const RankInputs& inputs = step->ranks[own];
     const TrainingState state{.position = {5, 3, 1}, .tensors = {{"dense", {{2}, {0.5F, -1}}}}};
     tables.save(folder_.path() / "checkpoint", state);
-    // A GPU adds a hot row's gradients in another order than the plain kernel does.
-    const bool has_own_parts = is_on_cpu_ && scenario_.seed % 2 == 0;
-    EmbeddingCollection resumed = make(rank, 0.5F, has_own_parts ? plain_own_parts() : OwnParts());
+    EmbeddingCollection resumed = make(
+        rank, 0.5F, sums_in_order(*step) ? plain_own_parts(scenario_.seed % 4 != 0) : OwnParts());
     static_cast<void>(resumed.forward(inputs.features));
     resumed.backward(inputs.gradients);
     if (resumed.load(folder_.path() / "checkpoint").state != state) {
@@ -198,17 +209,24 @@ class CollectionRun {
 
   /// A checkpoint leaves out untouched rows, which must lose what they have learnt or loaded since.
   void check_going_back(Rank rank, EmbeddingCollection& tables, EmbeddingCollection& untrained) {
-    const JaggedBatch& features = steps_.front().ranks[rank].features;
-    const std::vector<Vectors> expected = untrained.forward(features, false);
+    const std::vector<Vectors> expected = untrained.forward(first_features(rank), false);
     untrained.save(folder_.path() / "untrained");
     const std::filesystem::path trained = folder_.path() / "checkpoint";
     if (std::filesystem::exists(trained)) static_cast<void>(untrained.load(trained));
-    for (EmbeddingCollection* collection : {&tables, &untrained}) {
-      static_cast<void>(collection->load(folder_.path() / "untrained"));
-      const std::vector<Vectors> outputs = collection->forward(features, false);
-      for (std::size_t i = 0; i < lookups_.size(); ++i)
-        compare(outputs[i], expected[i], i, rank, "that of the untrained tables which it loaded");
-    }
+    check_untrained_after_load(rank, tables, expected);
+    check_untrained_after_load(rank, untrained, expected);
+  }
+
+  void check_untrained_after_load(Rank rank, EmbeddingCollection& tables,
+                                  const std::vector<Vectors>& expected) {
+    static_cast<void>(tables.load(folder_.path() / "untrained"));
+    const std::vector<Vectors> outputs = tables.forward(first_features(rank), false);
+    for (std::size_t i = 0; i < lookups_.size(); ++i)
+      compare(outputs[i], expected[i], i, rank, "that of the untrained tables which it loaded");
+  }
+
+  [[nodiscard]] const JaggedBatch& first_features(Rank rank) const {
+    return steps_.front().ranks[rank].features;
   }
 
   void check_pretrained(Rank rank, EmbeddingCollection& tables) {

@@ -387,9 +387,9 @@ class Buffers(LaunchCase):
 
     def test_without_a_backend_a_script_gets_nccl_alone_if_it_uses_gpus(self):
         gpu, host = "torch.cuda.set_device(rank)\n", "dist.all_reduce(torch.ones(2))\n"
-        self.assertEqual(
-            self.passes(host + "dist.monitored_barrier()", backend="undefined")["warnings"], []
-        )
+        run = self.passes(host + "dist.monitored_barrier()", backend="undefined")
+        self.assertEqual(run["warnings"], [])
+        self.assertIn("names no backend", str(run["not_covered"]))
         self.fails(
             "shape-invariants",
             "does not exist",

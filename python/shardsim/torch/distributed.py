@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from shardsim.protocol import Json
-from shardsim.torch import cuda, frames, link, rank, store
+from shardsim.torch import devices, frames, link, rank, store
 from shardsim.torch.group import Group
 from shardsim.torch.patches import Original, around, replace, when_imported
+from shardsim.torch.rules import Rules
 
 _BACKEND = "shardsim"
 _BOTH = "cpu:gloo,cuda:nccl"
@@ -54,7 +55,7 @@ def _make_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     name, members = str(given["backend"]), list(given["global_ranks_in_group"])
     backends, is_default = _backends_in(name), not members
     if "nccl" in name and (is_default or len(backends) == 1):
-        cuda.note_request()
+        devices.note_request()
     if is_default:
         _world_number = rank.join(given["group_rank"], given["group_size"])
         members = list(range(given["group_size"]))
@@ -71,7 +72,7 @@ def _make_group(original: Original, *args: Any, **kwargs: Any) -> Any:
         c10d._world.pg_backend_config[group] = "cpu:gloo"
         setting = [" and ".join(backends), _address_of(given["store"]) if is_default else ""]
         call_name = "init_process_group" if is_default else "new_group"
-        group.meet(call_name, ", ".join(filter(None, setting)))
+        group.meet_first(call_name, ", ".join(filter(None, setting)))
     return group, group_store
 
 
@@ -97,7 +98,7 @@ def _new_group(original: Original, *args: Any, **kwargs: Any) -> Any:
 def _init_process_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     given = call.arguments
-    if (device := given.pop("device_id", None)) is not None and cuda.stand_in_for(device):
+    if (device := given.pop("device_id", None)) is not None and devices.stand_in_for(device):
         given["backend"] = given.get("backend") or "nccl"
     if link.process.role == "helper":
         rank.refuse_child()
@@ -116,7 +117,7 @@ def _get_backend(original: Original, group: Any = None) -> Any:
 
 
 def _default_backend(original: Original, device: object) -> Any:
-    return "nccl" if frames.caller_is_users() and cuda.stand_in_for(device) else original(device)
+    return "nccl" if frames.caller_is_users() and devices.stand_in_for(device) else original(device)
 
 
 def _barrier(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -135,6 +136,15 @@ def _batch_isend_irecv(original: Original, p2p_op_list: Sequence[Any]) -> list[A
     finally:
         works: list[Any] = group.end_batch()
     return works
+
+
+def _async_save(original: Original, *args: Any, **kwargs: Any) -> Any:
+    group = kwargs.get("process_group") or dist.group.WORLD
+    if group is not None and group.backends == ["nccl"]:
+        Rules("nccl", "async_save", group.size()).refuse(
+            f'does not exist. Give it a gloo group, or use the backend "{_BOTH}".'
+        )
+    return original(*args, **kwargs)
 
 
 def _refuse(name: str) -> Original:
@@ -163,5 +173,9 @@ def install() -> None:
     for name in _REAL_BACKENDS:
         if hasattr(dist, name):
             getattr(dist, name).__init__ = _refuse(f"{name} directly")
+    when_imported(
+        "torch.distributed.checkpoint.state_dict_saver",
+        lambda saver: around(saver, "async_save", _async_save),
+    )
     for name in _UNSUPPORTED:
         when_imported(name, _refuse_unsupported)

@@ -1,6 +1,8 @@
 """The process group that stands in for every backend. Each method describes its call."""
 
 import math
+import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from shardsim.protocol import Json
-from shardsim.torch import buffers, cuda, frames, link, work
+from shardsim.torch import buffers, devices, frames, link, work
 from shardsim.torch.buffers import Tensor
 from shardsim.torch.rules import MisreadError, Rules
 from shardsim.torch.work import Call, Part, Used, Work
@@ -83,13 +85,17 @@ class _Description:
 
     def copy_own_piece(self, source: Tensor, output: Tensor) -> None:
         """NCCL's root copies its own piece of a gather or a scatter by index."""
+
+        def with_own(pieces: Sequence[Any] | None, own: Any) -> list[Any]:
+            changed = list(pieces or ())
+            changed[self.member if len(changed) > 1 else 0] = own
+            return changed
+
         part = self.call.parts[0]
-        for tensor, views, shapes in (
-            (source, part.sent, part.sent_shapes),
-            (output, part.received, part.received_shapes),
-        ):
-            own = self.member if len(views) > 1 else 0
-            views[own], shapes[own] = tensor.detach(), {"shape": list(tensor.shape)}
+        part.sent = with_own(part.sent, source.detach())
+        part.sent_shapes = with_own(part.sent_shapes, {"shape": list(source.shape)})
+        part.received = with_own(part.received, output.detach())
+        part.received_shapes = with_own(part.received_shapes, {"shape": list(output.shape)})
 
     def require_apart(self, inputs: Tensors, outputs: Tensors) -> None:
         """But for NCCL's in-place form, in which a member's own piece stays where it is."""
@@ -219,6 +225,7 @@ class Group(dist.ProcessGroup):
         """`backends` has a name for each kind of device, or none if the script gave none."""
         super().__init__(member, len(identity["members"]))
         self.identity, self._backends, self._store = identity, backends, store
+        self._threads_identity = identity | {"key": f"{identity['key']} gloo", "has_nccl": False}
         self._name = self._description = ""
         self._batch: list[tuple[Call, Used]] | None = None
         self._batched_works: list[Work] = []
@@ -226,7 +233,13 @@ class Group(dist.ProcessGroup):
     @property
     def backends(self) -> Sequence[str]:
         """Without a name, PyTorch takes NCCL alone on a machine with GPUs."""
-        return self._backends or ["nccl" if cuda.is_asked_for() else "gloo"]
+        if self._backends or devices.is_asked_for():
+            return self._backends or ["nccl"]
+        link.process.notes.add(
+            "NCCL's rules, for calls before any use of CUDA: a group that names no backend has "
+            "NCCL alone on a machine with GPUs"
+        )
+        return ["gloo"]
 
     def described(
         self, name: str, describe: Callable[..., None], arguments: Sequence[Any], options: Any
@@ -270,12 +283,20 @@ class Group(dist.ProcessGroup):
             call.details["backend"] = backends[0]
             if backends == ["gloo"]:  # Neither a barrier nor the GPU need wait for it.
                 call.group = self.identity | {"has_nccl": False}
+        # A thread's objects, as of an asynchronous save, go by gloo while NCCL's calls go on.
+        is_main = threading.current_thread() is threading.main_thread()
+        if (
+            len(backends) > 1
+            and not is_main
+            and frames.sends_objects(frames.stack_of(sys._getframe()))
+        ):
+            call.group = self._threads_identity
         return accepted[0]
 
     def _backends_for(self, name: str, tensors: Tensors) -> Sequence[str]:
         if "nccl" not in self.backends:
             return self.backends
-        types = set(map(cuda.device_type_of, tensors))
+        types = set(map(devices.device_type_of, tensors))
         is_on_host = "cpu" in types and _caller_is_users()
         if is_on_host and "cuda" in types:
             Rules("nccl", name, self.size()).refuse("got tensors on both the host and a GPU")
@@ -292,7 +313,7 @@ class Group(dist.ProcessGroup):
         if "peer" in calls[0].details:
             link.process.counts["pairwise_calls"] += 1
         else:
-            link.process.positions[self.identity["key"]] += 1
+            link.process.positions[calls[0].group["key"]] += 1
         issued = Work(calls, lane, blocks, used)
         if "peer" in calls[0].details and not calls[0].group["has_nccl"]:
             issued = work.GlooPairWork(issued, calls[0].name)
@@ -302,6 +323,12 @@ class Group(dist.ProcessGroup):
 
     def meet(self, name: str, setting: str = "") -> None:
         self.issue([Call(name, self.identity, details={"setting": setting})], "", True, [])
+
+    def meet_first(self, name: str, setting: str) -> None:
+        """The call that makes the group."""
+        self.meet(name, setting)
+        if len(self._backends) > 1:
+            self.issue([Call(name, self._threads_identity)], "", True, [])
 
     @_collective("all_reduce", 1)
     def allreduce(call: Any, tensors: Tensors) -> None:

@@ -70,11 +70,12 @@ std::string write_pretrained(const TableConfig& table, Random random,
   return path;
 }
 
-/// The library's own arithmetic, given as a user's, which takes another way through it.
+/// The library's own arithmetic, given as a user's, which takes another way through it. Its SGD
+/// doubles the rate, so that it cannot be left out unseen.
 OwnParts plain_own_parts(bool has_kernel) {
   const auto descend = [](const RowUpdate<float>& row) {
     for (std::size_t i = 0; i < row.weights.size(); ++i)
-      row.weights[i] -= row.config.learning_rate * row.gradient[i];
+      row.weights[i] -= 2 * row.config.learning_rate * row.gradient[i];
   };
   return {.kernel = has_kernel ? std::make_shared<BagKernel>() : nullptr,
           .optimizer = {OptimizerType::Sgd, descend}};
@@ -145,6 +146,8 @@ class CollectionRun {
     EmbeddingsConfig config = config_;
     for (TableConfig& table : config.tables) {
       table.optimizer.learning_rate *= rate_factor;
+      if (parts.optimizer.update && table.optimizer.type == parts.optimizer.replaces)
+        table.optimizer.learning_rate /= 2;
       // On a GPU it would otherwise fill every table that fits.
       const std::int64_t most_rows = config.flat_shard_limit_bytes / 4 / table.embedding_dim;
       if (table.storage == RowStorage::Auto && table.num_embeddings > most_rows)

@@ -243,7 +243,8 @@ __global__ void increment(Ints values) { values.store(0, values.load(0) + 1); }
 
 /// Runs `body` as work that declares its operand in no way, as a read, and as a write.
 template <typename Make, typename Body>
-std::vector<std::string> failures_by_declaration(std::shared_ptr<Gpu> gpu, Make make, Body body) {
+std::vector<std::string> failures_by_declaration(const std::shared_ptr<Gpu>& gpu, Make make,
+                                                 Body body) {
   std::vector<std::string> messages;
   for (std::vector<Region> Work::*list : {decltype(&Work::reads)(), &Work::reads, &Work::writes}) {
     const sim::RuntimeReport report = sim::simulate({.gpu = gpu}, [&](sim::RankContext& rank) {

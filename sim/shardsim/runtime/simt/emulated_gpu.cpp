@@ -20,9 +20,8 @@ class PassedMark final : public GpuMark {
   void await() const override {}
 };
 
-void require_device_bytes(const char* command, const void* data, std::size_t size_bytes,
-                          bool writes) {
-  if (simt::find_allocation(reinterpret_cast<std::uintptr_t>(data), size_bytes, writes)) return;
+void require_device_bytes(const char* command, const void* data, std::size_t size_bytes) {
+  if (simt::find_allocation(reinterpret_cast<std::uintptr_t>(data), size_bytes)) return;
   throw KernelFault(
       fmt::format("{} of {} bytes is not within a block of the GPU's memory", command, size_bytes));
 }
@@ -88,7 +87,7 @@ class EmulatedQueue final : public GpuQueue {
   void fill(void* to, std::uint8_t byte, std::size_t size_bytes) override {
     if (size_bytes == 0) return;
     defer([=] {
-      require_device_bytes("a fill", to, size_bytes, true);
+      require_device_bytes("a fill", to, size_bytes);
       std::memset(reach(to), byte, size_bytes);
     });
   }
@@ -101,8 +100,8 @@ class EmulatedQueue final : public GpuQueue {
       throw KernelFault(fmt::format("a copy of {} bytes overlaps its source", size_bytes));
     }
     defer([=] {
-      require_device_bytes("the source of a copy", from, size_bytes, false);
-      require_device_bytes("the target of a copy", to, size_bytes, true);
+      require_device_bytes("the source of a copy", from, size_bytes);
+      require_device_bytes("the target of a copy", to, size_bytes);
       std::memcpy(reach(to), reach(from), size_bytes);
     });
   }
@@ -110,7 +109,7 @@ class EmulatedQueue final : public GpuQueue {
   void upload(void* to, const void* from, std::size_t size_bytes) override {
     if (size_bytes == 0) return;
     defer([to, bytes = std::string(static_cast<const char*>(from), size_bytes)] {
-      require_device_bytes("the target of a copy", to, bytes.size(), true);
+      require_device_bytes("the target of a copy", to, bytes.size());
       std::memcpy(reach(to), bytes.data(), bytes.size());
     });
   }
@@ -118,7 +117,7 @@ class EmulatedQueue final : public GpuQueue {
   void download(void* to, const void* from, std::size_t size_bytes) override {
     if (size_bytes == 0) return;
     drain();
-    require_device_bytes("the source of a copy", from, size_bytes, false);
+    require_device_bytes("the source of a copy", from, size_bytes);
     std::memcpy(to, reach(from), size_bytes);
   }
 

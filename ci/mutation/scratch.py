@@ -59,31 +59,39 @@ class Scratch:
         """The mutated program, or None if the mutant does not compile."""
         path = self.root / mutant.file
         original = path.read_text()
-        unit = self._unit_of(path)
-        compiler = [*self._compile_commands[unit], "-c", str(unit)]
+        units = self._units_of(path)
+        objects = [f"mutant{number}.o" for number in range(len(units))]
+        try:
+            path.write_text(mutant.applied_to(original))
+            if not all(map(self._compiles, units, objects)):
+                return None
+        finally:
+            path.write_text(original)
+        # An object that comes before an archive stands in for the archive's own.
+        output_of([self._link_command[0], *objects, *self._link_command[1:]], self._build)
+        return self._build / "bin/mutant"
+
+    def _compiles(self, unit: Path, output: str) -> bool:
+        compiler = [*self._compile_commands[unit], "-c", str(unit), "-o", output]
         # After a precompiled header, GCC 12 cannot compile prefetches without optimising.
         if not unit.stem.endswith("_simd"):
             compiler += ["-include", "common.h"]
-        try:
-            path.write_text(mutant.applied_to(original))
-            compiled = run([*compiler, "-o", "mutant.o"], self._build, _COMPILE_SECONDS)
-        finally:
-            path.write_text(original)
-        if compiled.status != 0:
-            return None
-        # An object that comes before an archive stands in for the archive's own.
-        output_of([self._link_command[0], "mutant.o", *self._link_command[1:]], self._build)
-        return self._build / "bin/mutant"
+        return run(compiler, self._build, _COMPILE_SECONDS).status == 0
 
-    def _unit_of(self, path: Path) -> Path:
+    def _units_of(self, path: Path) -> list[Path]:
         if path in self._compile_commands:
-            return path
+            return [path]
         if path.suffix == ".cu":
-            return self._build / f"sim/emulated/{path.relative_to(self.root / 'src')}.cpp"
-        for unit in sorted(path.parent.glob("*.cpp")):
-            if f'/{path.name}"' in unit.read_text():
-                return unit
+            return [self._build / f"sim/emulated/{path.relative_to(self.root / 'src')}.cpp"]
+        if units := includers_of(path):
+            return units
         raise CannotRunError(f"no source file compiles {path.relative_to(self.root)}")
+
+
+def includers_of(header: Path) -> list[Path]:
+    """Each runs its own part of the header, so all must get the mutation."""
+    units = sorted(header.parent.glob("*.cpp"))
+    return [unit for unit in units if f'/{header.name}"' in unit.read_text()]
 
 
 @contextlib.contextmanager

@@ -10,6 +10,8 @@
 #include <set>
 
 #include "shardsim/checks/judge/judge.h"
+#include "shardsim/device/host_work.h"
+#include "shardsim/kernels/row_store.h"
 #include "shardsim/runtime/simt/emulated_gpu.h"
 #include "shardsim/runtime/simulation.h"
 #include "shardsim/scenario/format/format.h"
@@ -235,6 +237,61 @@ TEST(FaultyKernel, in_a_simulation_it_is_a_finding_of_the_check_that_it_breaks) 
               HasSubstr(R"(shape-invariants: rank 0, in "try" on stream "main": kernel tried)"));
   EXPECT_THAT(finding_of(reverse_twice<true, false>), HasSubstr("happens-before: "));
   EXPECT_THAT(finding_of(leave_before_barrier), HasSubstr("no-deadlock: "));
+}
+
+__global__ void increment(Ints values) { values.store(0, values.load(0) + 1); }
+
+/// Runs `body` as work that declares its operand in no way, as a read, and as a write.
+template <typename Make, typename Body>
+std::vector<std::string> failures_by_declaration(const std::shared_ptr<Gpu>& gpu, Make make,
+                                                 Body body) {
+  std::vector<std::string> messages;
+  for (std::vector<Region> Work::*list : {decltype(&Work::reads)(), &Work::reads, &Work::writes}) {
+    const sim::RuntimeReport report = sim::simulate({.gpu = gpu}, [&](sim::RankContext& rank) {
+      const auto stream = rank.device().create_stream("main");
+      auto operand = make(*stream);
+      Work work{.label = "try"};
+      if (list != nullptr) work.*list = {operand.region()};
+      body(*stream, std::move(work), operand);
+      stream->synchronize();
+    });
+    messages.push_back(report.failure ? report.failure->message : "");
+  }
+  return messages;
+}
+
+TEST(UndeclaredUse, of_a_tensor_by_a_kernel_or_a_copy_is_caught) {
+  const auto make = [](Stream& stream) { return upload(stream, std::vector{1}, "counter"); };
+  const auto launch = [](Stream& stream, Work work, const Tensor<int>& tensor) {
+    enqueue(stream, std::move(work), [values = span_of(tensor)](Launcher& gpu) {
+      gpu.launch("increment", increment, {1, 1}, values);
+    });
+  };
+  const auto copy = [](Stream& stream, Work work, const Tensor<int>& tensor) {
+    enqueue(stream, std::move(work), [values = span_of(tensor)](Launcher& gpu) {
+      gpu.fill_bytes(values, gpu.read(values)[0]);
+    });
+  };
+  const auto expected =
+      ElementsAre(HasSubstr(R"(it reads "counter", which is not among the work's operands)"),
+                  HasSubstr(R"(it writes "counter", which is not among the work's writes)"), "");
+  EXPECT_THAT(failures_by_declaration(sim::make_emulated_gpu(0), make, launch), expected);
+  EXPECT_THAT(failures_by_declaration(sim::make_emulated_gpu(0), make, copy), expected);
+}
+
+TEST(UndeclaredUse, of_a_tables_rows_is_caught_on_any_device) {
+  const TableConfig table{.name = "t", .num_embeddings = 4, .embedding_dim = 4};
+  const auto make = [&](Stream& stream) { return RowStore(stream, {}, table, {0, 4}, {0, 4}); };
+  const auto rewrite = [](Stream& stream, Work work, RowStore& store) {
+    enqueue_on_host(stream, std::move(work), [&](HostAccess& /*host*/) {
+      store.write(store.read(std::vector<std::int64_t>{2}));
+    });
+  };
+  for (const auto& gpu : {std::shared_ptr<Gpu>(), sim::make_emulated_gpu(0)}) {
+    EXPECT_THAT(
+        failures_by_declaration(gpu, make, rewrite),
+        ElementsAre(HasSubstr(R"(reads "table rows")"), HasSubstr(R"(writes "table rows")"), ""));
+  }
 }
 
 // The expected lanes follow the rules of CUDA's programming guide, for two groups of four.

@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from mutation.mutants import all_mutants, draw, mutants_of
+from mutation.scratch import includers_of
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -76,6 +77,11 @@ class Library(unittest.TestCase):
         folders = {Path(mutant.file).parent.name for mutant in draw(self.mutants, 1, 300)}
         parts = "shardsim plan collision embedding sharded train comm kernels cpu cuda lookup"
         self.assertEqual(folders, set(parts.split()))
+
+    def test_a_mutated_header_goes_into_both_kernels_that_include_it(self):
+        units = includers_of(ROOT / "src/shardsim/kernels/cpu/fused_rows-inl.h")
+        names = [unit.name for unit in units]
+        self.assertEqual(names, ["fused_backward_simd.cpp", "fused_forward_simd.cpp"])
 
     def test_a_seed_decides_the_draw_and_a_longer_one_extends_it(self):
         self.assertEqual(draw(self.mutants, 1, 20), draw(self.mutants[::-1], 1, 40)[:20])

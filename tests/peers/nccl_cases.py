@@ -25,34 +25,46 @@ MOVING = (
 CALLS = ["broadcast", *REDUCING, *MOVING]
 LAYOUTS = "transposed strided channels_last offset".split()
 DTYPES = "bool int8 int16 uint16 uint32 uint64 bfloat16 complex64 float8_e4m3fn".split()
+# Each of these is a layout on one rank, and plain on the other.
+ON_ONE_RANK = ["channels_last@0", "channels_last@1"]
 OPERATORS = "SUM AVG PRODUCT MAX BAND BXOR PREMUL_SUM".split()
 # The outputs differ from the inputs in one of these ways, which is not a matter of layout.
 CHANGES = "longer flat int32 float64".split()
-PROBE = ("all_to_all_single", "plain", "plain", "float32", "SUM")
+PROBE = ("all_to_all_single", "plain", "plain", "float32", "SUM", "2")
+
+
+def layout_cases(call, layouts, rows):
+    yield call, "plain", "plain", "float32", "SUM", rows
+    for layout in layouts:
+        yield call, layout, layout, "float32", "SUM", rows
+        if call not in IN_PLACE:
+            yield call, layout, "plain", "float32", "SUM", rows
+            yield call, "plain", layout, "float32", "SUM", rows
 
 
 def cases():
-    """Each is a call, the form of its inputs, that of its outputs, a dtype and an operator."""
+    """Each is a call, the forms of its inputs and outputs, a dtype, an operator, and how many rows
+    a member's share has."""
     for call in CALLS:
-        yield call, "plain", "plain", "float32", "SUM"
-        for layout in LAYOUTS:
-            yield call, layout, layout, "float32", "SUM"
-            if call not in IN_PLACE:
-                yield call, layout, "plain", "float32", "SUM"
-                yield call, "plain", layout, "float32", "SUM"
+        layouts = LAYOUTS + (ON_ONE_RANK if call in ("gather", "scatter") else ON_ONE_RANK[:1])
+        yield from layout_cases(call, layouts, "2")
+        yield from layout_cases(call, ["channels_last"], "1")
+        if call in ("all_gather", "reduce_scatter"):
+            yield from layout_cases(call, layouts, "uneven")
         for change in (
             [] if call in IN_PLACE else CHANGES[1:3] if call in ("ring", "all_to_all") else CHANGES
         ):
-            yield call, "plain", change, "float32", "SUM"
+            yield call, "plain", change, "float32", "SUM", "2"
         for dtype in DTYPES:
-            yield call, "plain", "plain", dtype, "SUM"
+            yield call, "plain", "plain", dtype, "SUM", "2"
     for call in "all_reduce", "reduce_scatter_tensor":
         for operator in OPERATORS[1:]:
             for dtype in "bool", "int32", "float32", "complex64":
-                yield call, "plain", "plain", dtype, operator
+                yield call, "plain", "plain", dtype, operator, "2"
 
 
 def make(form, dtype, rows, base):
+    form = form.removesuffix(f"@{dist.get_rank()}")
     shape = (2 * rows if form == "longer" else rows, 3, 2, 2)
     # Small even numbers are exact in every type, as are their sums and averages.
     values = (torch.arange(shape[0] * 12) * 5 // 3 + base + dist.get_rank()) % 4 * 2
@@ -68,12 +80,14 @@ def make(form, dtype, rows, base):
     return plain.flatten() if form == "flat" else plain
 
 
-def start(call, inward, outward, dtype, operator):
+def start(call, inward, outward, dtype, operator, rows):
     """Returns the outputs, which the GPU may not yet have written."""
     rank = dist.get_rank()
-    source, sources = make(inward, dtype, 2, 0), [make(inward, dtype, 2, base) for base in (1, 2)]
-    whole_source, whole = make(inward, dtype, 4, 0), make(outward, dtype, 4, 3)
-    one, *many = (make(outward, dtype, 2, 3) for _ in range(3))
+    shares = [2, 3] if rows == "uneven" else [int(rows)] * 2
+    source = make(inward, dtype, shares[rank], 0)
+    sources = [make(inward, dtype, share, base) for base, share in enumerate(shares, 1)]
+    whole_source, whole = make(inward, dtype, sum(shares), 0), make(outward, dtype, sum(shares), 3)
+    one, *many = (make(outward, dtype, share, 3) for share in (shares[rank], *shares))
     op = (
         dist._make_nccl_premul_sum(2.0)
         if operator == "PREMUL_SUM"
@@ -161,7 +175,7 @@ def record(folder):
     for number, case in enumerate(cases()):
         answers = pair.answers_to(case)
         errors = [each for each in answers if isinstance(each, list)]
-        is_layout = {*case[1:3]} <= {"plain", *LAYOUTS}
+        is_layout = {*case[1:3]} <= {"plain", *LAYOUTS, *ON_ONE_RANK}
         if errors or None in answers:
             outcome = "raises" if errors else "hangs"
             print(*case, *errors[:1], file=sys.stderr)

@@ -4,6 +4,8 @@ import textwrap
 
 from launch_case import LaunchCase
 
+BOTH = "cpu:gloo,cuda:nccl"
+
 
 class Mismatches(LaunchCase):
     def test_members_must_agree(self):
@@ -357,11 +359,66 @@ class Buffers(LaunchCase):
             ("has no BOR of int32", "dist.all_reduce({}, dist.ReduceOp.BOR)"),
             ("needs a contiguous tensor", "dist.all_reduce({}.t())"),
         ]:
-            for backend in "cpu:gloo,cuda:nccl", "undefined":
+            for backend in BOTH, "undefined":
                 body = start + call.format("x") + "  # here"
                 self.fails("shape-invariants", words, body, backend=backend)
-            for on_host in "x.cpu()", "torch.ones_like(x, device='cpu')":
-                self.passes(start + call.format(on_host), backend="cpu:gloo,cuda:nccl")
+            body = start + call.format("torch.cat([x, x])") + "  # here"
+            self.fails("shape-invariants", words, body, backend=BOTH)
+            self.passes(start + call.format("x.to(torch.device('cpu'))"), backend=BOTH)
+
+    def test_with_both_backends_a_tensor_on_the_host_is_held_to_gloos_rules(self):
+        body = "dist.all_reduce(torch.ones(2).int(), dist.ReduceOp.AVG)  # here"
+        self.fails("shape-invariants", "on gloo has no AVG", body, backend=BOTH)
+        for no_wait in "torch.cuda.synchronize()", "dist.barrier(device_ids=[rank])":
+            body = f"x = torch.ones(2); dist.all_reduce(x, async_op=True); {no_wait}; print(x)"
+            self.fails("happens-before", "all_reduce", body, backend=BOTH)
+
+    def test_with_both_backends_ranks_must_choose_the_same(self):
+        start = "x = [torch.nn.Linear(1, 1).bias.data, torch.ones(1), torch.ones(1).cuda()][rank]\n"
+        body = start + "dist.broadcast(x, 0)  # here"
+        self.fails("collective-match", ["the backend", "on nccl"], body, backend=BOTH, world=3)
+        self.passes(body, backend=BOTH)
+        body = "dist.send(torch.ones(1).cuda(), 0) if rank else dist.recv(torch.ones(1), 1)  # here"
+        self.fails(
+            "collective-match", "on nccl to rank 0, which expects it on gloo", body, backend=BOTH
+        )
+        body = "dist.all_gather([torch.ones(1), torch.ones(1)], torch.ones(1).cuda())  # here"
+        self.fails("shape-invariants", "both the host and a GPU", body, backend=BOTH)
+
+    def test_without_a_backend_a_script_gets_nccl_alone_if_it_uses_gpus(self):
+        gpu, host = "torch.cuda.set_device(rank)\n", "dist.all_reduce(torch.ones(2))\n"
+        run = self.passes(host + "dist.monitored_barrier()", backend="undefined")
+        self.assertEqual(run["warnings"], [])
+        self.assertIn("names no backend", str(run["not_covered"]))
+        self.fails(
+            "shape-invariants",
+            "does not exist",
+            gpu + "dist.monitored_barrier()",
+            backend="undefined",
+        )
+        for backend in "undefined", "nccl":
+            (warning,) = self.passes(gpu + host, backend=backend)["warnings"]
+            self.assertEqual(warning["kind"], "host-tensor")
+
+    def test_with_both_backends_a_call_that_depends_on_an_unknown_device_is_unchecked(self):
+        start = "x = torch.nn.Linear(2, 2).weight.detach().int()\n"
+        both = {"backend": BOTH}
+        for call in (
+            "dist.all_reduce(x, dist.ReduceOp.BOR)",
+            "dist.all_reduce(x, dist.ReduceOp.AVG)",
+            "dist.scatter(x.t(), None if rank else [x.clone().t(), x.clone().t()])",
+            "dist.recv(x, 0) if rank else dist.send(x, 1)",
+        ):
+            self.is_unchecked("unknown-device", ".cpu() or .cuda()", start + call, **both)
+        # A GPU's stand-in is named "cpu", and equals the host's device.
+        start_on_host = "x, gpu = torch.ones(2).int(), torch.ones(2).cuda().device\n"
+        for move in "x.to(str(gpu))", "x.to(gpu) if x.device != gpu else x":
+            body = start_on_host + f"dist.all_reduce({move}, dist.ReduceOp.BOR)"
+            self.is_unchecked("unknown-device", "all_reduce", body, **both)
+        self.passes(start + "dist.all_reduce(x)", **both)
+        self.passes(start + "dist.all_reduce(x.cpu(), dist.ReduceOp.BOR)", **both)
+        self.passes(start + "dist.all_reduce(x.cuda(), dist.ReduceOp.AVG)", **both)
+        self.fails("shape-invariants", "int16", start + "dist.all_reduce(x.short())", **both)
 
     def test_what_only_nccl_takes(self):
         body = """

@@ -1,5 +1,8 @@
 """PyTorch's and TorchRec's own distributed code runs as it is, and gives the right numbers."""
 
+from pathlib import Path
+
+import device_cases
 from launch_case import LaunchCase
 
 # Training on shares of a batch must end where training on all of it does.
@@ -256,6 +259,40 @@ class Cuda(LaunchCase):
         """
         run = self.passes(body, "--ranks-per-host", 2, world=4, backend="nccl")
         self.assertIn("asked for CUDA", str(run["not_covered"]))
+
+    def test_a_tensor_is_known_to_be_where_a_real_gpu_leaves_it(self):
+        body = """
+        from device_cases import ON_GPU, ON_HOST, expressions, value_of
+        from shardsim.torch.devices import device_type_of
+        for text, kind in (ON_GPU, "cuda"), (ON_HOST, "cpu"):
+            wrong = [each for each in expressions(text) if device_type_of(value_of(each)) != kind]
+            assert not wrong, (kind, wrong)
+        """
+        self.write(Path(device_cases.__file__).read_text(), backend=None, name="device_cases.py")
+        self.passes(body, world=1, backend="nccl")
+
+    def test_a_move_copies_exactly_where_it_changes_the_device(self):
+        body = """
+        host = torch.ones(2); gpu = host.cuda()
+        named = "CPU".lower()  # As if it were read from a file.
+        assert gpu.to(named) is not gpu and gpu.to(torch.nn.Linear(1, 1).bias.device) is gpu
+        moved = torch.nn.Module(); moved.register_buffer("x", host); moved.cuda()
+        assert moved.x.is_cuda and gpu.is_cuda and not host.is_cuda and not gpu.to("meta").is_cuda
+        """
+        self.passes(body, world=1, backend="nccl")
+
+    def test_an_asynchronous_save_needs_gloo_and_then_overlaps_nccls_calls(self):
+        body = """
+        import torch.distributed.checkpoint as dcp
+        x = torch.ones(2).cuda()
+        saving = dcp.async_save({"x": x}, checkpoint_id="saved")  # here
+        if rank == 0: saving.result()
+        dist.all_reduce(x)
+        saving.result()
+        """
+        self.passes(body, "--schedules", 3, backend="cpu:gloo,cuda:nccl")
+        for backend in "nccl", "undefined":
+            self.fails("shape-invariants", "Give it a gloo group", body, backend=backend)
 
     def test_attention_can_be_sharded_by_head(self):
         body = """

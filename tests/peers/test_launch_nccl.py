@@ -50,8 +50,6 @@ class Nccl(LaunchCase):
 
 
 class MemoryFormats(LaunchCase):
-    """These follow from PyTorch's source and from NCCL's copying memory, and were not recorded."""
-
     def test_permutations_are_equal_exactly_where_copied_memory_keeps_each_elements_place(self):
         def laid_out(shape, order):
             tensor = torch.empty_permuted(shape, (0, *order), dtype=torch.int64)
@@ -67,19 +65,4 @@ class MemoryFormats(LaunchCase):
             lie_alike = torch.equal(a.as_strided([48], [1]), b.as_strided([48], [1]))
             self.assertEqual(
                 permutation_of(a) == permutation_of(b), lie_alike, (a.stride(), b.stride())
-            )
-
-    def test_a_list_of_uneven_tensors_is_not_copied_by_index(self):
-        body = """
-            def images(count, is_last):
-                layout = torch.channels_last if is_last else torch.contiguous_format
-                return torch.ones(count, 3, 4, 5).contiguous(memory_format=layout)
-            many = [images(2 + other, {}) for other in range(world)]
-            {}  # here
-        """
-        for call in "dist.all_gather(many, ONE)", "dist.reduce_scatter(ONE, many)":
-            call = call.replace("ONE", "images(2 + rank, True)")
-            self.passes(body.format(True, call), backend="nccl")
-            self.fails(
-                "collective-match", "axes in memory", body.format(False, call), backend="nccl"
             )

@@ -61,6 +61,7 @@ TEST(PoolChecks, catch_a_wrong_entry_or_call) {
   EXPECT_EQ(failed_by([](auto& call) { call.ids.pop_back(); }), "shape-invariants");
   EXPECT_EQ(failed_by([](auto& call) { call.call = 0; }), "exactly-once");
   EXPECT_EQ(failed_by([](auto& call) { ++call.call; }), "exactly-once");
+  EXPECT_EQ(failed_by([](auto& call) { call.is_update = true; }), "exactly-once");
 }
 
 TEST(PoolChecks, catch_calls_that_no_rank_reports) {

@@ -15,7 +15,7 @@ from shardsim.protocol import Json
 from shardsim.torch import (
     buffers,
     coverage,
-    cuda,
+    devices,
     exchange,
     frames,
     gradients,
@@ -217,7 +217,7 @@ class Call(Exchange):
 
         args, kwargs = nests.restored(self._arguments, restore)
         torch.set_rng_state(self._random)
-        with cuda.Mapper():
+        with devices.Mapper():
             output = module(*args, **kwargs)
         torch.set_autocast_enabled("cpu", False)
         attached = {path: each for path, each in nests.leaves(output).items() if each.requires_grad}

@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from shardsim.protocol import Json
-from shardsim.torch import cuda, frames, link, rank, store
+from shardsim.torch import devices, frames, link, rank, store
 from shardsim.torch.group import Group
 from shardsim.torch.patches import Original, around, replace, when_imported
+from shardsim.torch.rules import Rules
 
 _BACKEND = "shardsim"
 _BOTH = "cpu:gloo,cuda:nccl"
@@ -29,7 +30,7 @@ _named: dict[Group, str] = {}  # It also keeps alive the Python half of what C++
 
 
 def _backends_in(name: str) -> list[str]:
-    names = [each.rpartition(":")[2] for each in name.replace("undefined", _BOTH).split(",")]
+    names = [each.rpartition(":")[2] for each in name.split(",") if each != "undefined"]
     for each in names:
         if each not in ("gloo", "nccl"):
             link.unsupported(f'the backend "{each}"')
@@ -54,13 +55,13 @@ def _make_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     name, members = str(given["backend"]), list(given["global_ranks_in_group"])
     backends, is_default = _backends_in(name), not members
     if "nccl" in name and (is_default or len(backends) == 1):
-        cuda.note_request()
+        devices.note_request()
     if is_default:
         _world_number = rank.join(given["group_rank"], given["group_size"])
         members = list(range(given["group_size"]))
     key = f"{_world_number} {given['group_name']} {members}"
     identity = {"key": key, "members": members, "is_default": is_default}
-    identity["has_nccl"] = "nccl" in backends
+    identity["has_nccl"] = backends != ["gloo"]
     _next_group.update(identity=identity, backends=backends)
     given |= {"backend": c10d.Backend(_BACKEND), "device_id": None}
     group, group_store = original(*call.args, **call.kwargs)
@@ -71,7 +72,7 @@ def _make_group(original: Original, *args: Any, **kwargs: Any) -> Any:
         c10d._world.pg_backend_config[group] = "cpu:gloo"
         setting = [" and ".join(backends), _address_of(given["store"]) if is_default else ""]
         call_name = "init_process_group" if is_default else "new_group"
-        group.meet(call_name, ", ".join(filter(None, setting)))
+        group.meet_first(call_name, ", ".join(filter(None, setting)))
     return group, group_store
 
 
@@ -82,7 +83,7 @@ def _new_group(original: Original, *args: Any, **kwargs: Any) -> Any:
         given["backend"] = _named[default]
     elif (
         given["backend"] == "gloo"
-        and "nccl" in default.backends
+        and default.identity["has_nccl"]
         and not frames.caller_is_users(through=("c10d",))
     ):
         given["backend"] = _BOTH  # It may be passing on what get_backend told it.
@@ -97,7 +98,7 @@ def _new_group(original: Original, *args: Any, **kwargs: Any) -> Any:
 def _init_process_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
     given = call.arguments
-    if (device := given.pop("device_id", None)) is not None and cuda.stand_in_for(device):
+    if (device := given.pop("device_id", None)) is not None and devices.stand_in_for(device):
         given["backend"] = given.get("backend") or "nccl"
     if link.process.role == "helper":
         rank.refuse_child()
@@ -116,7 +117,7 @@ def _get_backend(original: Original, group: Any = None) -> Any:
 
 
 def _default_backend(original: Original, device: object) -> Any:
-    return "nccl" if frames.caller_is_users() and cuda.stand_in_for(device) else original(device)
+    return "nccl" if frames.caller_is_users() and devices.stand_in_for(device) else original(device)
 
 
 def _barrier(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -135,6 +136,15 @@ def _batch_isend_irecv(original: Original, p2p_op_list: Sequence[Any]) -> list[A
     finally:
         works: list[Any] = group.end_batch()
     return works
+
+
+def _async_save(original: Original, *args: Any, **kwargs: Any) -> Any:
+    group = kwargs.get("process_group") or dist.group.WORLD
+    if group is not None and group.backends == ["nccl"]:
+        Rules("nccl", "async_save", group.size()).refuse(
+            f'does not exist. Give it a gloo group, or use the backend "{_BOTH}".'
+        )
+    return original(*args, **kwargs)
 
 
 def _refuse(name: str) -> Original:
@@ -163,5 +173,9 @@ def install() -> None:
     for name in _REAL_BACKENDS:
         if hasattr(dist, name):
             getattr(dist, name).__init__ = _refuse(f"{name} directly")
+    when_imported(
+        "torch.distributed.checkpoint.state_dict_saver",
+        lambda saver: around(saver, "async_save", _async_save),
+    )
     for name in _UNSUPPORTED:
         when_imported(name, _refuse_unsupported)

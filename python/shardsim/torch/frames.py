@@ -88,6 +88,13 @@ def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
     return tuple(frames)
 
 
+def sends_objects(stack: tuple[Frame, ...]) -> bool:
+    return any(
+        function.endswith(("_object", "_object_list")) and file.endswith("_c10d.py")
+        for file, _, function in stack
+    )
+
+
 def here() -> Json:
     return place_of(stack_of(sys._getframe(1)))
 

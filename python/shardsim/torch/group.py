@@ -1,6 +1,8 @@
 """The process group that stands in for every backend. Each method describes its call."""
 
 import math
+import sys
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,9 +10,9 @@ import torch
 import torch.distributed as dist
 
 from shardsim.protocol import Json
-from shardsim.torch import buffers, cuda, frames, link, work
+from shardsim.torch import buffers, devices, frames, link, work
 from shardsim.torch.buffers import Tensor
-from shardsim.torch.rules import Rules
+from shardsim.torch.rules import MisreadError, Rules
 from shardsim.torch.work import Call, Part, Used, Work
 
 Tensors = Sequence[Tensor]
@@ -68,8 +70,10 @@ class _Description:
 
     def lists(self, inputs: Tensors, outputs: Tensors, reduces: bool = False) -> None:
         """A part whose pieces are whole tensors, compared pair by pair."""
+        # A backend refuses its one tensor before it can misread any in its list.
+        received = [self.use(each, True) for each in outputs if reduces]
         sent = [self.use(each, False) for each in inputs]
-        received = [self.use(each, True) for each in outputs]
+        received += [self.use(each, True) for each in outputs if not reduces]
         part = Part([*inputs, *outputs][0].dtype, sent, received)
         part.sent_shapes = list(map(_shape_of, inputs, sent))
         part.received_shapes = list(map(_shape_of, outputs, received))
@@ -78,6 +82,20 @@ class _Description:
 
     def own(self, tensors: Tensors) -> Tensor:
         return tensors[self.member if len(tensors) > 1 else 0]
+
+    def copy_own_piece(self, source: Tensor, output: Tensor) -> None:
+        """NCCL's root copies its own piece of a gather or a scatter by index."""
+
+        def with_own(pieces: Sequence[Any] | None, own: Any) -> list[Any]:
+            changed = list(pieces or ())
+            changed[self.member if len(changed) > 1 else 0] = own
+            return changed
+
+        part = self.call.parts[0]
+        part.sent = with_own(part.sent, source.detach())
+        part.sent_shapes = with_own(part.sent_shapes, {"shape": list(source.shape)})
+        part.received = with_own(part.received, output.detach())
+        part.received_shapes = with_own(part.received_shapes, {"shape": list(output.shape)})
 
     def require_apart(self, inputs: Tensors, outputs: Tensors) -> None:
         """But for NCCL's in-place form, in which a member's own piece stays where it is."""
@@ -176,6 +194,11 @@ def _collective(name: str, arity: int) -> Callable[[Callable[..., None]], Callab
     return decorate
 
 
+def _caller_is_users() -> bool:
+    """A library chooses its calls to suit its own tensors, so either backend may take those."""
+    return frames.caller_is_users(through=("c10d", "torch/overrides.py", "torch/utils/_device.py"))
+
+
 def _options_of(value: Any) -> Any:
     """A group's own methods also take a bare root or operator."""
     options = dist.ReduceOptions()
@@ -199,12 +222,24 @@ def _list(tensors: Any) -> Tensors:
 
 class Group(dist.ProcessGroup):
     def __init__(self, member: int, identity: Json, backends: Sequence[str], store: Any) -> None:
-        """`backends` has both names if the script gave one for each kind of device."""
+        """`backends` has a name for each kind of device, or none if the script gave none."""
         super().__init__(member, len(identity["members"]))
-        self.identity, self.backends, self._store = identity, backends, store
+        self.identity, self._backends, self._store = identity, backends, store
+        self._threads_identity = identity | {"key": f"{identity['key']} gloo", "has_nccl": False}
         self._name = self._description = ""
         self._batch: list[tuple[Call, Used]] | None = None
         self._batched_works: list[Work] = []
+
+    @property
+    def backends(self) -> Sequence[str]:
+        """Without a name, PyTorch takes NCCL alone on a machine with GPUs."""
+        if self._backends or devices.is_asked_for():
+            return self._backends or ["nccl"]
+        link.process.notes.add(
+            "NCCL's rules, for calls before any use of CUDA: a group that names no backend has "
+            "NCCL alone on a machine with GPUs"
+        )
+        return ["gloo"]
 
     def described(
         self, name: str, describe: Callable[..., None], arguments: Sequence[Any], options: Any
@@ -213,10 +248,9 @@ class Group(dist.ProcessGroup):
             link.unsupported("a collective in a child process of a rank")
         has_complex = any(each.is_complex() for each in buffers.tensors_in(arguments))
         arguments = _plain_all(arguments)
-        # A tensor that is not known to be on a GPU may still be, so either backend may accept it.
-        backends = self.backends
-        if len(backends) > 1 and any(map(cuda.is_on_device, buffers.tensors_in(arguments))):
-            backends = ["nccl"]
+        tensors = list(buffers.tensors_in(arguments))
+        accepted, errors = [], []
+        backends = self._backends_for(name, tensors)
         for backend in backends:
             description = _Description(name, self, backend, options)
             try:
@@ -226,11 +260,52 @@ class Group(dist.ProcessGroup):
                     description.rules.require_complex_support(
                         description.call.details.get("operator")
                     )
-                break
-            except RuntimeError:
-                if backend == backends[-1]:
-                    raise
-        return description
+                accepted.append(description)
+            except (RuntimeError, MisreadError) as error:
+                errors.append(error)
+        if not accepted and isinstance(errors[0], MisreadError):
+            link.fail("shape-invariants", str(errors[0]))
+        if not accepted:
+            raise errors[0]
+        # The backends also order a pair's calls, and the elements of a view, differently.
+        depends_on_device = len(backends) > 1 and (
+            errors or name in ("send", "recv") or not all(each.is_contiguous() for each in tensors)
+        )
+        if depends_on_device and _caller_is_users():
+            message = (
+                f"called {name} on a tensor that may be on the host or on a GPU, and gloo and NCCL "
+                "treat this call differently. Say which with .cpu() or .cuda(), or give the group "
+                "one backend"
+            )
+            link.stop({"unchecked": "unknown-device", "message": message})
+        call = accepted[0].call
+        if len(backends) < len(self.backends):
+            call.details["backend"] = backends[0]
+            if backends == ["gloo"]:  # Neither a barrier nor the GPU need wait for it.
+                call.group = self.identity | {"has_nccl": False}
+        # A thread's objects, as of an asynchronous save, go by gloo while NCCL's calls go on.
+        is_main = threading.current_thread() is threading.main_thread()
+        if (
+            len(backends) > 1
+            and not is_main
+            and frames.sends_objects(frames.stack_of(sys._getframe()))
+        ):
+            call.group = self._threads_identity
+        return accepted[0]
+
+    def _backends_for(self, name: str, tensors: Tensors) -> Sequence[str]:
+        if "nccl" not in self.backends:
+            return self.backends
+        types = set(map(devices.device_type_of, tensors))
+        is_on_host = "cpu" in types and _caller_is_users()
+        if is_on_host and "cuda" in types:
+            Rules("nccl", name, self.size()).refuse("got tensors on both the host and a GPU")
+        if is_on_host and self.backends == ["nccl"]:
+            problem = f"gave {name} a tensor on the host, which NCCL refuses. Move it with .cuda()."
+            link.find("", problem, warning="host-tensor")
+        if "cuda" in types or self.backends == ["nccl"]:
+            return ["nccl"]
+        return ["gloo"] if is_on_host else self.backends
 
     def issue(self, calls: Sequence[Call], lane: str, blocks: bool, used: Used) -> Work:
         """Calls on one lane of a group run in order."""
@@ -238,9 +313,9 @@ class Group(dist.ProcessGroup):
         if "peer" in calls[0].details:
             link.process.counts["pairwise_calls"] += 1
         else:
-            link.process.positions[self.identity["key"]] += 1
+            link.process.positions[calls[0].group["key"]] += 1
         issued = Work(calls, lane, blocks, used)
-        if "peer" in calls[0].details and self.backends == ["gloo"]:
+        if "peer" in calls[0].details and not calls[0].group["has_nccl"]:
             issued = work.GlooPairWork(issued, calls[0].name)
         if self._batch is not None:
             self._batched_works.append(issued)
@@ -248,6 +323,12 @@ class Group(dist.ProcessGroup):
 
     def meet(self, name: str, setting: str = "") -> None:
         self.issue([Call(name, self.identity, details={"setting": setting})], "", True, [])
+
+    def meet_first(self, name: str, setting: str) -> None:
+        """The call that makes the group."""
+        self.meet(name, setting)
+        if len(self._backends) > 1:
+            self.issue([Call(name, self._threads_identity)], "", True, [])
 
     @_collective("all_reduce", 1)
     def allreduce(call: Any, tensors: Tensors) -> None:
@@ -334,6 +415,8 @@ class Group(dist.ProcessGroup):
         call.rules.require_one_shape([_only(inputs), *outputs])
         call.require_apart([_only(inputs)], outputs)
         call.lists([_only(inputs)], outputs)
+        if outputs and not call.is_gloo:
+            call.copy_own_piece(_only(inputs), call.own(outputs))
 
     @_collective("gather_into_tensor", 2)
     def gather_single(call: Any, output: Tensor, share: Tensor) -> None:
@@ -355,6 +438,8 @@ class Group(dist.ProcessGroup):
         call.rules.require_one_shape([_only(outputs), *inputs])
         call.require_apart(inputs, [_only(outputs)])
         call.lists(inputs, [_only(outputs)])
+        if inputs and not call.is_gloo:
+            call.copy_own_piece(call.own(inputs), _only(outputs))
 
     @_collective("all_to_all", 2)
     def alltoall(call: Any, outputs: Tensors, inputs: Tensors) -> None:
@@ -410,7 +495,8 @@ class Group(dist.ProcessGroup):
 
         description = self.described(name, describe, [_only(tensors)], None)
         call = description.call
-        call.group = dict(self.identity)  # A barrier does not wait for it.
+        # A barrier does not wait for it.
+        call.group = call.group | {"has_nccl": "nccl" in self.backends and call.group["has_nccl"]}
         if description.is_gloo:
             return self.issue([call], f"{name} {peer}, tag {tag}", False, description.used)
         # NCCL ignores tags, and runs a pair's calls in order unless they are in one batch.

@@ -3,7 +3,6 @@
 A simulated collective would give the right answer for any of them, and so hide what the real one
 does. Gloo's rules were read off torch 2.14, and tests/peers/test_launch_gloo.py holds them to it.
 NCCL's were recorded on a GPU with torch 2.11, and test_launch_nccl.py holds them to that record.
-Those for uneven lists, single images and formats that differ by rank follow PyTorch's source.
 """
 
 from collections.abc import Sequence
@@ -61,6 +60,10 @@ _WITHOUT_COMPLEX = {
 _BITWISE = ("BAND", "BOR", "BXOR")
 
 
+class MisreadError(Exception):
+    """The backend would go on, with wrong values."""
+
+
 class Rules:
     """Those of one backend, for one call."""
 
@@ -71,7 +74,8 @@ class Rules:
 
     def take_lists_uncopied(self) -> None:
         """NCCL copies a list's tensors by index only if they have one shape."""
-        self._layouts = (_DENSE, _DENSE)
+        inputs, outputs = (_DENSE if each is _ANY else each for each in self._layouts)
+        self._layouts = (inputs, outputs)
 
     def refuse(self, cause: str) -> NoReturn:
         error = RuntimeError(f"{self._call} on {self.backend} {cause}")
@@ -82,9 +86,8 @@ class Rules:
             self.refuse(cause)
 
     def _misreads(self, cause: str) -> None:
-        """The backend would go on, with wrong values. One rank alone moves nothing."""
-        if self._group_size > 1:
-            link.fail("shape-invariants", f"gave {self._call} on {self.backend} {cause}")
+        if self._group_size > 1:  # One rank alone moves nothing.
+            raise MisreadError(f"gave {self._call} on {self.backend} {cause}")
 
     def as_sent(self, tensor: Tensor, is_output: bool) -> Tensor:
         """A view whose indexes are in the order in which the backend moves the elements."""

@@ -16,7 +16,7 @@ from typing import Any
 import torch
 
 from shardsim.protocol import Json
-from shardsim.torch import buffers, cuda, faults, frames, gradients, link, untrained
+from shardsim.torch import buffers, devices, faults, frames, gradients, link, untrained
 from shardsim.torch.buffers import Tensor
 from shardsim.torch.coverage import Coverage, NotComparable
 from shardsim.torch.lookups import ROUNDING, SMALLEST, Lookup, wire_of
@@ -215,7 +215,7 @@ class Updates:
         decay = float(settings.get("weight_decay", 0)) if decays else 0.0
         max_norm = float(settings.get("max_norm", 0)) if traits.has_max_norm else 0.0
         has_empty_shard = any(each.local_rows == 0 for each in kernel.config.embedding_tables)
-        if cuda.is_asked_for() and (decay or max_norm or has_empty_shard):
+        if devices.is_asked_for() and (decay or max_norm or has_empty_shard):
             raise NotComparable("only a GPU's kernel takes weight decay, max_norm or empty shards")
         taken = {
             "weight_decay": decays,
@@ -271,7 +271,7 @@ class Updates:
         touched = lookup.ids_of(name).unique() if is_replicated else lookup.all_ids[name]
         if ((touched < 0) | (touched >= table.num_embeddings)).any():
             raise NotComparable("an id is beyond its table")
-        if self._is_undivided(table) and cuda.is_asked_for():
+        if self._is_undivided(table) and devices.is_asked_for():
             raise NotComparable("only a GPU's kernel divides a weighted mean's gradient")
         touched = touched[(touched >= first) & (touched < first + height)] - first
         most = max(_MOST_WEIGHTS // width, 2)

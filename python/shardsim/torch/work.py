@@ -45,7 +45,8 @@ class Call:
     name: str
     group: Json
     parts: Sequence[Part] = ()
-    details: Json = field(default_factory=dict)  # "operator", "root", "peer", "tag", "setting".
+    # "operator", "root", "peer", "tag", "setting", "backend".
+    details: Json = field(default_factory=dict)
     result: Sequence[Tensor] = ()
     finish: Callable[[], None] | None = None
 
@@ -126,10 +127,7 @@ class Work(dist.Work):
             payload = [piece for call in calls for piece in call.payload()]
             request = {"id": self._id, "lane": lane, "calls": [call.describe() for call in calls]}
         # Pickles hold temporary paths and random ids, which would make each digest different.
-        request["is_pickled"] = any(
-            function.endswith(("_object", "_object_list")) and file.endswith("_c10d.py")
-            for file, _, function in stack
-        )
+        request["is_pickled"] = frames.sends_objects(stack)
         request["is_shadow"] = is_shadow
         _undelivered[self._id] = self
         _ask("call", request | {"place": place, "ids": [self._id] * blocks}, payload)

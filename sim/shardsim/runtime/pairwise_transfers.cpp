@@ -33,6 +33,7 @@ class NotedTransfers final : public Transfers {
   void note(const Payload& payload) {
     member_ = payload.member;
     round_ = 0;
+    unfinished_.clear();
     move_payload(*this, payload);
   }
 
@@ -44,12 +45,20 @@ class NotedTransfers final : public Transfers {
   }
 
   void send(Rank member, const std::byte* from, std::size_t size_bytes) override {
-    round().pairs[{member_, member}].sends.emplace_back(from, size_bytes);
+    unfinished_.emplace_back([=, this] {
+      round().pairs[{member_, member}].sends.emplace_back(from, size_bytes);
+    });
   }
   void receive(Rank member, std::byte* to, std::size_t size_bytes) override {
-    round().pairs[{member, member_}].receives.emplace_back(to, size_bytes);
+    unfinished_.emplace_back([=, this] {
+      round().pairs[{member, member_}].receives.emplace_back(to, size_bytes);
+    });
   }
-  void finish() override { ++round_; }
+  void finish() override {
+    for (const std::function<void()>& post : unfinished_) post();
+    unfinished_.clear();
+    ++round_;
+  }
   void copy(std::byte* to, const std::byte* from, std::size_t size_bytes) override {
     round().local_work.emplace_back([=, this] { copy_on(gpu_, to, from, size_bytes); });
   }
@@ -84,6 +93,7 @@ class NotedTransfers final : public Transfers {
   Rank member_ = 0;
   std::size_t round_ = 0;
   std::vector<TransferRound> rounds_;
+  std::vector<std::function<void()>> unfinished_;  ///< A real transport need not start these.
   std::deque<std::vector<std::byte>> scratch_;
 };
 

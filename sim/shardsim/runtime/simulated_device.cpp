@@ -13,6 +13,7 @@
 #include "shardsim/device/block_cache.h"
 #include "shardsim/device/device.h"
 #include "shardsim/runtime/happens_before.h"
+#include "shardsim/runtime/simt/machine.h"
 #include "shardsim/runtime/stream_queue.h"
 
 namespace shardsim::sim::runtime {
@@ -67,7 +68,9 @@ class SimulatedAllocation final : public Allocation {
         queue_(std::move(queue)),
         heap_(std::move(heap)),
         lease_(std::move(lease)),
-        inherited_(heap_->freed_accesses) {}
+        inherited_(heap_->freed_accesses) {
+    if (lease_->block->gpu()) simt::guard_block(data(), label, require_declared);
+  }
 
   ~SimulatedAllocation() override {
     history_.for_each_latest([&](const Access& access) {
@@ -91,6 +94,8 @@ class SimulatedAllocation final : public Allocation {
       recorded_.push_back(user);
     }
   }
+
+  void note_use(bool writes) const override { require_declared(data(), label(), writes); }
 
   [[nodiscard]] const StreamQueue& owner() const { return *queue_; }
   [[nodiscard]] const std::shared_ptr<Lease>& lease() const { return lease_; }
@@ -186,6 +191,7 @@ class SimulatedStream final : public Stream {
     Task task{.label = work.label, .step = work.step};
     task.leases.reserve(work.reads.size() + work.writes.size());
     for (const Region& region : work.reads) check_operand(work, stamp, region, false, task);
+    task.read_count = task.leases.size();
     for (const Region& region : work.writes) check_operand(work, stamp, region, true, task);
     if (const auto* transport = work.run.target<JointWorkTransport>()) {
       task.joint = transport->work;

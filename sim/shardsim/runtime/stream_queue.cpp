@@ -3,6 +3,9 @@
 #include <fmt/core.h>
 
 #include <algorithm>
+#include <span>
+
+#include "shardsim/runtime/simt/emulated_gpu.h"
 
 namespace shardsim::sim::runtime {
 namespace {
@@ -28,7 +31,20 @@ void poison_once(Lease& lease, GpuQueue* gpu) {
   block.fence_off_after(lease.size_bytes);
 }
 
+constinit thread_local const Task* running_task = nullptr;
+
 }  // namespace
+
+void require_declared(const std::byte* data, const char* label, bool writes) {
+  if (running_task == nullptr) return;
+  const auto leases =
+      std::span(running_task->leases).subspan(writes ? running_task->read_count : 0);
+  if (std::ranges::any_of(leases, [&](const auto& lease) { return lease->block->data() == data; }))
+    return;
+  throw KernelFault(fmt::format(R"(it {} "{}", which is not among the work's {})",
+                                writes ? "writes" : "reads", label, writes ? "writes" : "operands"),
+                    KernelFault::Kind::Order);
+}
 
 void JointWorkTransport::operator()() const {
   throw InvariantError("a simulated communicator needs a stream of a simulated device");
@@ -86,6 +102,7 @@ void StreamQueue::pass_wait(const Task& task) {
 
 void StreamQueue::run_work(const Task& task) {
   try {
+    running_task = &task;
     if (task.launch) {
       run_launch(*gpu_, task.launch);
       gpu_->drain();
@@ -93,7 +110,9 @@ void StreamQueue::run_work(const Task& task) {
     } else if (task.run) {
       task.run();
     }
+    running_task = nullptr;
   } catch (...) {
+    running_task = nullptr;
     const std::string work =
         host_->describe({.lane = lane(), .label = task.label, .step = task.step});
     RuntimeFailure failure = failure_of(

@@ -49,11 +49,16 @@ struct Task {
   std::shared_ptr<JointWork> joint;
   StreamQueue* awaited = nullptr;
   std::int64_t awaited_position = 0;
-  std::vector<std::shared_ptr<Lease>> leases;
+  std::vector<std::shared_ptr<Lease>> leases;  ///< Those that it only reads come first.
+  std::size_t read_count = 0;
   std::vector<std::shared_ptr<void>> kept;
   std::size_t size_bytes = 0;
   std::int64_t enqueued_ns = 0;
 };
+
+/// Throws KernelFault if this thread is running work that has not declared such a use of the block
+/// at `data`. Races are found from what work declares, so an omission would hide them.
+void require_declared(const std::byte* data, const char* label, bool writes);
 
 /// The tasks of one simulated stream, run one at a step. A position counts tasks. On a GPU, a step
 /// lasts until its commands are done, so the schedule seed still decides the whole order.

@@ -70,13 +70,15 @@ std::string write_pretrained(const TableConfig& table, Random random,
   return path;
 }
 
-/// The library's own arithmetic, given as a user's, which takes another way through it.
-OwnParts plain_own_parts() {
+/// The library's own arithmetic, given as a user's, which takes another way through it. Its SGD
+/// doubles the rate, so that it cannot be left out unseen.
+OwnParts plain_own_parts(bool has_kernel) {
   const auto descend = [](const RowUpdate<float>& row) {
     for (std::size_t i = 0; i < row.weights.size(); ++i)
-      row.weights[i] -= row.config.learning_rate * row.gradient[i];
+      row.weights[i] -= 2 * row.config.learning_rate * row.gradient[i];
   };
-  return {.kernel = std::make_shared<BagKernel>(), .optimizer = {OptimizerType::Sgd, descend}};
+  return {.kernel = has_kernel ? std::make_shared<BagKernel>() : nullptr,
+          .optimizer = {OptimizerType::Sgd, descend}};
 }
 
 class CollectionRun {
@@ -124,7 +126,11 @@ class CollectionRun {
     }
     check_resuming(rank, tables);
     if (untrained) check_going_back(own, tables, *untrained);
-    if (pretrained_ != nullptr) check_pretrained(own, tables);
+    if (pretrained_ == nullptr) return;
+    if (!untrained) return check_pretrained(own, tables);
+    tables = make(rank, 1);
+    check_pretrained(own, tables);
+    check_untrained_after_load(own, tables, untrained->forward(first_features(own), false));
   }
 
   std::int64_t compared = 0;
@@ -140,6 +146,8 @@ class CollectionRun {
     EmbeddingsConfig config = config_;
     for (TableConfig& table : config.tables) {
       table.optimizer.learning_rate *= rate_factor;
+      if (parts.optimizer.update && table.optimizer.type == parts.optimizer.replaces)
+        table.optimizer.learning_rate /= 2;
       // On a GPU it would otherwise fill every table that fits.
       const std::int64_t most_rows = config.flat_shard_limit_bytes / 4 / table.embedding_dim;
       if (table.storage == RowStorage::Auto && table.num_embeddings > most_rows)
@@ -151,6 +159,13 @@ class CollectionRun {
       return {std::move(config), rank.communicator(), rank.device(), options};
     return is_on_cpu_ ? EmbeddingCollection(std::move(config), options)
                       : EmbeddingCollection(std::move(config), rank.device(), options);
+  }
+
+  /// As the plain kernel does. A GPU adds a hot row's gradients chunk by chunk.
+  [[nodiscard]] bool sums_in_order(const StepInputs& step) const {
+    std::int64_t id_count = 0;
+    for (const RankInputs& own : step.ranks) id_count += count_of(own.features.values);
+    return is_on_cpu_ || id_count <= std::int64_t{1} << scenario_.tuning.gpu_chunk_bits;
   }
 
   /// The right rates hold only for the backward pass itself.
@@ -176,9 +191,8 @@ class CollectionRun {
     const RankInputs& inputs = step->ranks[own];
     const TrainingState state{.position = {5, 3, 1}, .tensors = {{"dense", {{2}, {0.5F, -1}}}}};
     tables.save(folder_.path() / "checkpoint", state);
-    // A GPU adds a hot row's gradients in another order than the plain kernel does.
-    const bool has_own_parts = is_on_cpu_ && scenario_.seed % 2 == 0;
-    EmbeddingCollection resumed = make(rank, 0.5F, has_own_parts ? plain_own_parts() : OwnParts());
+    EmbeddingCollection resumed = make(
+        rank, 0.5F, sums_in_order(*step) ? plain_own_parts(scenario_.seed % 4 != 0) : OwnParts());
     static_cast<void>(resumed.forward(inputs.features));
     resumed.backward(inputs.gradients);
     if (resumed.load(folder_.path() / "checkpoint").state != state) {
@@ -198,17 +212,24 @@ class CollectionRun {
 
   /// A checkpoint leaves out untouched rows, which must lose what they have learnt or loaded since.
   void check_going_back(Rank rank, EmbeddingCollection& tables, EmbeddingCollection& untrained) {
-    const JaggedBatch& features = steps_.front().ranks[rank].features;
-    const std::vector<Vectors> expected = untrained.forward(features, false);
+    const std::vector<Vectors> expected = untrained.forward(first_features(rank), false);
     untrained.save(folder_.path() / "untrained");
     const std::filesystem::path trained = folder_.path() / "checkpoint";
     if (std::filesystem::exists(trained)) static_cast<void>(untrained.load(trained));
-    for (EmbeddingCollection* collection : {&tables, &untrained}) {
-      static_cast<void>(collection->load(folder_.path() / "untrained"));
-      const std::vector<Vectors> outputs = collection->forward(features, false);
-      for (std::size_t i = 0; i < lookups_.size(); ++i)
-        compare(outputs[i], expected[i], i, rank, "that of the untrained tables which it loaded");
-    }
+    check_untrained_after_load(rank, tables, expected);
+    check_untrained_after_load(rank, untrained, expected);
+  }
+
+  void check_untrained_after_load(Rank rank, EmbeddingCollection& tables,
+                                  const std::vector<Vectors>& expected) {
+    static_cast<void>(tables.load(folder_.path() / "untrained"));
+    const std::vector<Vectors> outputs = tables.forward(first_features(rank), false);
+    for (std::size_t i = 0; i < lookups_.size(); ++i)
+      compare(outputs[i], expected[i], i, rank, "that of the untrained tables which it loaded");
+  }
+
+  [[nodiscard]] const JaggedBatch& first_features(Rank rank) const {
+    return steps_.front().ranks[rank].features;
   }
 
   void check_pretrained(Rank rank, EmbeddingCollection& tables) {

@@ -203,9 +203,10 @@ std::int64_t Ranking::draw_sample(bool of_watched) {
   std::ranges::reverse(sample_);
 
   // About i × stride residents are below sample i, give or take sqrt(i) × stride.
+  const auto margin = static_cast<double>(tuning().mch_cutoff_margin);
   const auto too_low = [&](const Contender& cutoff) {
     const auto below = static_cast<double>(&cutoff - sample_.data());
-    return std::max(below - 2 * std::sqrt(below), 0.0) * static_cast<double>(stride) <
+    return std::max(below - margin * std::sqrt(below), 0.0) * static_cast<double>(stride) <
            static_cast<double>(challenger_count(cutoff));
   };
   // Each try reads all the candidates, and where they are that many the last usually settles it.

@@ -37,7 +37,8 @@ class PlainHash final : public Remapper {
     return {};
   }
 
-  [[nodiscard]] ResidentChanges take_changes() override { return changes_.take(*this); }
+  /// Always from scratch, since no device needs a copy to find an id's row.
+  [[nodiscard]] ResidentChanges take_changes() override { return ChangeLog().take(*this); }
   [[nodiscard]] RemapCounts last_counts() const override { return counts_; }
   [[nodiscard]] std::int64_t slot_count() const override { return rows_.size(); }
   [[nodiscard]] std::int64_t step_count() const override { return 0; }
@@ -71,7 +72,6 @@ class PlainHash final : public Remapper {
     }
     owners_ = std::move(owners);
     by_row_ = std::move(by_row);
-    changes_ = {};
   }
 
  private:
@@ -89,10 +89,7 @@ class PlainHash final : public Remapper {
       counts_.ids += run.occurrences(i);
       const std::int64_t owner =
           writes ? by_row_.insert(run.rows[i], count_of(owners_)) : by_row_.find(run.rows[i]);
-      if (owner == count_of(owners_)) {
-        owners_.push_back(run.ids[i]);
-        changes_.note(run.ids[i], run.rows[i]);
-      }
+      if (owner == count_of(owners_)) owners_.push_back(run.ids[i]);
       if (owner == PositionIndex::kAbsent || owners_[owner] != run.ids[i]) {
         counts_.misses += run.occurrences(i);
       } else if (owner < old_owner_count) {
@@ -107,7 +104,6 @@ class PlainHash final : public Remapper {
   Range rows_;
   std::vector<std::int64_t> owners_;  ///< In the order in which they came.
   PositionIndex by_row_;
-  ChangeLog changes_;
   RemapCounts counts_;
 };
 

@@ -26,6 +26,8 @@ struct Tuning {
   std::int32_t dense_exchange_ranks = 16;
 
   std::int64_t mch_sample_size = 256;  ///< Residents from which MCH estimates a cutoff.
+  /// Standard deviations by which that cutoff errs high, so that it seldom takes a second try.
+  std::int64_t mch_cutoff_margin = 2;
   /// Fewer residents are read sooner than a watch list is kept.
   std::int64_t mch_watched_residents = 4096;
   std::int64_t mch_longest_watch = 4096;  ///< In steps.

@@ -41,6 +41,9 @@ class Allocation {
   /// Keeps the block from being reused until the work that `stream` has when the block is freed is
   /// done. Needed before any stream but the allocating one uses it.
   virtual void record_stream(Stream& stream) = 0;
+  /// Says that the state which this stands for is being used. A simulated device throws if that is
+  /// by work which has not declared it.
+  virtual void note_use(bool /*writes*/) const {}
 
  private:
   std::byte* data_;

@@ -200,6 +200,8 @@ class StateToken {
 
   [[nodiscard]] Region region() const { return byte_.region(); }
   void record_stream(Stream& stream) const { byte_.record_stream(stream); }
+  void note_read() const { region().allocation->note_use(false); }
+  void note_write() const { region().allocation->note_use(true); }
   /// Where the state must lie for a GPU's kernels to reach it. Null if the device is not a GPU.
   [[nodiscard]] std::shared_ptr<Gpu> gpu() const { return byte_.region().allocation->gpu(); }
 

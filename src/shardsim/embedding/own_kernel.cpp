@@ -34,6 +34,10 @@ class GatheredBatch {
   [[nodiscard]] std::int32_t store_count() const {
     return static_cast<std::int32_t>(stores_.size());
   }
+  /// Work declares no other store.
+  [[nodiscard]] bool uses(std::int32_t store) const {
+    return std::ranges::count(runs_, store, &BagRun::store) > 0;
+  }
   [[nodiscard]] RowStore& store(std::int32_t store) const { return *stores_[store]; }
 
   /// Distinct and ascending.
@@ -167,7 +171,7 @@ class OwnLookupKernel final : public LookupKernel {
                       in.bring_to(host);
                       float* const out = host.modify(to).data();
                       for (std::int32_t store = 0; store < in.store_count(); ++store) {
-                        pool_store(*kernel, in, store, out);
+                        if (in.uses(store)) pool_store(*kernel, in, store, out);
                       }
                     });
   }

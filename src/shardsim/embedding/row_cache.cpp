@@ -30,6 +30,7 @@ RowCache::RowCache(Stream& stream, const EmbeddingsConfig& config, TableConfig t
 }
 
 RowCache::Swap RowCache::prefetch(std::span<const std::int64_t> rows, const RowStore& backing) {
+  directory_.note_write();
   std::vector<std::int64_t> missing;
   for (const std::int64_t row : rows) {
     const auto entry = entries_.find(row);

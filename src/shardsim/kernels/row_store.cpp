@@ -170,6 +170,7 @@ void RowStore::move_on_gpu(Values& values) const {
 }
 
 RowValues RowStore::read(std::span<const std::int64_t> rows) const {
+  token_.note_read();
   require_rows(rows);
   RowValues values{.rows = {rows.begin(), rows.end()},
                    .weights = std::vector<float>(count_of(rows) * width()),
@@ -202,6 +203,7 @@ RowValues RowStore::read(std::span<const std::int64_t> rows) const {
 }
 
 void RowStore::write(const RowValues& values) {
+  token_.note_write();
   const std::int64_t count = count_of(values.rows);
   require_rows(values.rows);
   require_size("written weights", count_of(values.weights), count * width());
@@ -221,6 +223,7 @@ void RowStore::write(const RowValues& values) {
 }
 
 void RowStore::reset(std::span<const std::int64_t> rows) {
+  token_.note_write();
   if (gpu_) return reset_on_gpu(place(rows));
   require_rows(rows);
   for (std::int64_t i = 0; i < count_of(rows); ++i) {
@@ -238,6 +241,7 @@ void RowStore::reset(std::span<const std::int64_t> rows) {
 }
 
 void RowStore::erase(std::span<const std::int64_t> rows) {
+  token_.note_write();
   for (const std::int64_t row : rows) {
     SHARDSIM_ASSERT(sparse_ && holds(row));
     free_slots_.push_back(index_.find(row));
@@ -258,6 +262,7 @@ void RowStore::require_rows_or_none(std::span<const std::int64_t> rows) const {
 void RowStore::hold(std::span<const std::int64_t> rows) {
   require_rows_or_none(rows);
   if (!sparse_) return;
+  token_.note_write();
   std::vector<std::int64_t> made;
   for (const std::int64_t row : rows) {
     if (row == kNoRow || index_.find(row) != kNoRow) continue;

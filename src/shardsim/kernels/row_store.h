@@ -100,7 +100,10 @@ class RowStore {
   /// Makes those of `rows` that are not held, so that a kernel can reach them. Skips kNoRow.
   void hold(std::span<const std::int64_t> rows);
   /// For kernels. Its pointers change when a sparse store makes a row.
-  [[nodiscard]] const RowAccessor& accessor() { return accessor_; }
+  [[nodiscard]] const RowAccessor& accessor() {
+    token_.note_read();
+    return accessor_;
+  }
   /// The part of it that never changes.
   [[nodiscard]] RowAccessor sizes() const {
     return {.row_count = row_count(), .width = width(), .table_name = accessor_.table_name};

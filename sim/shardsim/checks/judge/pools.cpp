@@ -122,6 +122,12 @@ void PoolChecks::add(Rank rank, PoolCalled report) {
 }
 
 void PoolChecks::check_call(Pool& pool, Rank rank, const PoolCalled& call) {
+  // A lookup that was taken for an update would never be compared.
+  if (call.call < count_of(is_update_due_) && call.is_update != is_update_due_[call.call]) {
+    return fail(Check::ExactlyOnce, pool, {rank},
+                fmt::format("call {} of rank {} is not the {} that was due", call.call, rank,
+                            call.is_update ? "lookup" : "update"));
+  }
   auto entries = oracle::entries_of(pool.config, call);
   results_.count(Check::ShapeInvariants, 1);
   if (!entries) {
@@ -154,7 +160,7 @@ void PoolChecks::require_everything() {
   for (const Pool& pool : pools_) {
     if (count_of(pool.layouts) < world_.size) {
       fail(Check::GlobalSizeAgreement, pool, {}, "not every rank published its shards");
-    } else if (!pool.open_calls.empty() || pool.next_call < due_call_count_) {
+    } else if (!pool.open_calls.empty() || pool.next_call < count_of(is_update_due_)) {
       fail(Check::ExactlyOnce, pool, {},
            fmt::format("not every rank made call {}", pool.next_call));
     }

@@ -18,7 +18,10 @@ class PoolChecks {
   PoolChecks(const Scenario& scenario, CheckResults& results);
 
   /// Each step looks every pool up, and a training step updates it first.
-  void expect_step(bool training) { due_call_count_ += training ? 2 : 1; }
+  void expect_step(bool training) {
+    if (training) is_update_due_.push_back(true);
+    is_update_due_.push_back(false);
+  }
   void add(Rank rank, PoolPublished report);
   void add(Rank rank, PoolCalled report);
   /// After a run that was not cut short: every rank must have reported every call.
@@ -44,7 +47,7 @@ class PoolChecks {
   World world_;
   CheckResults& results_;
   std::vector<Pool> pools_;
-  std::int64_t due_call_count_ = 0;
+  std::vector<bool> is_update_due_;  ///< By call.
   std::uint64_t digest_ = 0;
 };
 

@@ -178,11 +178,21 @@ Scenario model_itself(const CaseSpace& space, const Scenario& model) {
              : with_world(model, std::ranges::max(sizes));
 }
 
+/// Whether it runs GPU code that few cases do: a user's parts, or evictions from a batch in flight.
+bool is_rare_on_gpus(const Scenario& scenario) {
+  const auto collides = [](const TableConfig& table) {
+    return table.managed_collision.has_value();
+  };
+  return scenario.collection || (scenario.pipeline == PipelineType::SemiSync &&
+                                 std::ranges::any_of(scenario.embeddings.tables, collides));
+}
+
 // The draw is apart from the case's own, so the case is the same on any device.
 ComputeDevice choose_device(const CaseSpace& space, std::int64_t number, const Scenario& scenario) {
   if (space.device) return *space.device;
   const bool is_small = !space.around && is_light(scenario);
-  const bool is_drawn = Random(space.seed).at(number).at(-1).below(kSmallCasesPerEmulation) == 0;
+  const std::int64_t odds = is_rare_on_gpus(scenario) ? 2 : kSmallCasesPerEmulation;
+  const bool is_drawn = Random(space.seed).at(number).at(-1).below(odds) == 0;
   return is_small && is_drawn ? ComputeDevice::CudaEmu : ComputeDevice::Cpu;
 }
 

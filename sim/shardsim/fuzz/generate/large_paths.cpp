@@ -114,6 +114,7 @@ Tuning choose_tuning(Choices& choices) {
   lower(tuning.gpu_chunk_bits, {0, 1, 2});
   lower(tuning.gpu_part_floats, {1, 40});
   lower(tuning.gpu_pinned_bytes, {0});
+  lower(tuning.mch_cutoff_margin, {0});
   return tuning;
 }
 

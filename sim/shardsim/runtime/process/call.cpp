@@ -57,8 +57,13 @@ bool are_alike(const Piece& a, const Piece& b) {
   return (a.count() == 0 && b.count() == 0) || (axes_of(a) == axes_of(b) && a.order == b.order);
 }
 
+bool may_share_backend(const Call& a, const Call& b) {
+  return a.backend.empty() || b.backend.empty() || a.backend == b.backend;
+}
+
 /// Such as "dtype". Empty if the two agree on all that members must have in common.
 std::string_view difference_of(const Call& a, const Call& b) {
+  if (!may_share_backend(a, b)) return "backend";
   if (a.name != b.name) return "operation";
   if (a.reduction != b.reduction) return "operator";
   if (a.root != b.root) return "root";
@@ -129,7 +134,7 @@ std::int64_t Piece::count() const {
 
 std::string Call::describe() const {
   std::string text = name + (reduction.empty() ? "" : "(" + reduction + ")");
-  if (!setting.empty()) text += " on " + setting;
+  if (!setting.empty() || !backend.empty()) text += " on " + setting + backend;
   for (std::size_t i = 0; i < std::min(parts.size(), kMostPartsShown); ++i) {
     const CallPart& part = parts[i];
     const std::vector<Piece>& own = part.sent.empty() ? part.expected : part.sent;
@@ -166,6 +171,7 @@ std::vector<Call> read_calls(const Json& request,
                                 .members = group.at("members"),
                                 .reduction = json.value("operator", ""),
                                 .setting = json.value("setting", ""),
+                                .backend = json.value("backend", ""),
                                 .tag = json.value("tag", std::int64_t{0}),
                                 .place = read_place(request.at("place"), request.at("rank")),
                                 .payload = payload});
@@ -209,6 +215,8 @@ std::optional<RuntimeFailure> find_mismatch(std::span<const Call* const> sides,
   const Call& first = *present.front();
   const std::string title = number == 0 ? "the call that makes " + first.group_name
                                         : fmt::format("call {} of {}", number, first.group_name);
+  // A side of unknown backend agrees with both, and so must not stand for the others.
+  std::ranges::stable_partition(present, [](const Call* side) { return !side->backend.empty(); });
   if (auto failure = find_disagreement(present, title)) return failure;
 
   std::string pairs;
@@ -243,6 +251,12 @@ std::optional<RuntimeFailure> find_mismatch(std::span<const Call* const> sides,
 }
 
 std::optional<RuntimeFailure> find_mismatch(const Call& send, const Call& receive) {
+  if (!may_share_backend(send, receive)) {
+    return mismatch_at(
+        fmt::format("in {}, {}", send.group_name,
+                    describe_pair(send, "on " + send.backend, receive, "it on " + receive.backend)),
+        {send.place, receive.place});
+  }
   const CallPart& sent = send.parts.at(0);
   const CallPart& expected = receive.parts.at(0);
   if (sent.dtype == expected.dtype && are_alike(sent.sent.at(0), expected.expected.at(0))) {

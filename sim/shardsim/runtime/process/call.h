@@ -41,6 +41,7 @@ struct Call {
   std::vector<Rank> members;  ///< Their ranks in the world, by their ranks in the group.
   std::string reduction;      ///< "SUM" and so on, or empty.
   std::string setting;        ///< What else the members must agree on.
+  std::string backend;        ///< In a group that has two, if the tensors' device is known.
   Rank root = -1;             ///< In the world.
   Rank peer = -1;             ///< In the world. -1 also for a receive from anyone.
   std::int64_t tag = 0;

@@ -20,8 +20,9 @@ class PassedMark final : public GpuMark {
   void await() const override {}
 };
 
-void require_device_bytes(const char* command, const void* data, std::size_t size_bytes) {
-  if (simt::find_allocation(reinterpret_cast<std::uintptr_t>(data), size_bytes)) return;
+void require_device_bytes(const char* command, const void* data, std::size_t size_bytes,
+                          bool writes) {
+  if (simt::find_allocation(reinterpret_cast<std::uintptr_t>(data), size_bytes, writes)) return;
   throw KernelFault(
       fmt::format("{} of {} bytes is not within a block of the GPU's memory", command, size_bytes));
 }
@@ -87,7 +88,7 @@ class EmulatedQueue final : public GpuQueue {
   void fill(void* to, std::uint8_t byte, std::size_t size_bytes) override {
     if (size_bytes == 0) return;
     defer([=] {
-      require_device_bytes("a fill", to, size_bytes);
+      require_device_bytes("a fill", to, size_bytes, true);
       std::memset(reach(to), byte, size_bytes);
     });
   }
@@ -100,8 +101,8 @@ class EmulatedQueue final : public GpuQueue {
       throw KernelFault(fmt::format("a copy of {} bytes overlaps its source", size_bytes));
     }
     defer([=] {
-      require_device_bytes("the source of a copy", from, size_bytes);
-      require_device_bytes("the target of a copy", to, size_bytes);
+      require_device_bytes("the source of a copy", from, size_bytes, false);
+      require_device_bytes("the target of a copy", to, size_bytes, true);
       std::memcpy(reach(to), reach(from), size_bytes);
     });
   }
@@ -109,7 +110,7 @@ class EmulatedQueue final : public GpuQueue {
   void upload(void* to, const void* from, std::size_t size_bytes) override {
     if (size_bytes == 0) return;
     defer([to, bytes = std::string(static_cast<const char*>(from), size_bytes)] {
-      require_device_bytes("the target of a copy", to, bytes.size());
+      require_device_bytes("the target of a copy", to, bytes.size(), true);
       std::memcpy(reach(to), bytes.data(), bytes.size());
     });
   }
@@ -117,7 +118,7 @@ class EmulatedQueue final : public GpuQueue {
   void download(void* to, const void* from, std::size_t size_bytes) override {
     if (size_bytes == 0) return;
     drain();
-    require_device_bytes("the source of a copy", from, size_bytes);
+    require_device_bytes("the source of a copy", from, size_bytes, false);
     std::memcpy(to, reach(from), size_bytes);
   }
 

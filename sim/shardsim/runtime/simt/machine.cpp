@@ -23,35 +23,50 @@ BlockRunner& calling_block() {
 
 class RecordedMemory {
  public:
-  std::optional<AddressRange> find(std::uintptr_t address, std::size_t size_bytes) {
+  std::optional<AddressRange> find(std::uintptr_t address, std::size_t size_bytes, bool writes) {
     const std::lock_guard lock(mutex_);
-    const auto block = begins_by_end_.upper_bound(address);
-    if (block == begins_by_end_.end() || address < block->second ||
-        size_bytes > block->first - address) {
-      return std::nullopt;
-    }
-    return AddressRange{block->second, block->first};
+    const auto found = blocks_by_end_.upper_bound(address);
+    if (found == blocks_by_end_.end()) return std::nullopt;
+    const auto& [end, block] = *found;
+    const auto begin = reinterpret_cast<std::uintptr_t>(block.data);
+    if (address < begin || size_bytes > end - address) return std::nullopt;
+    if (block.guard != nullptr) block.guard(block.data, block.label, writes);
+    return AddressRange{begin, end, writes || block.guard == nullptr};
+  }
+
+  void guard(const std::byte* data, const char* label, BlockGuard guard) {
+    const std::lock_guard lock(mutex_);
+    const auto found = blocks_by_end_.upper_bound(reinterpret_cast<std::uintptr_t>(data));
+    if (found != blocks_by_end_.end() && found->second.data == data)
+      found->second = {data, label, guard};
   }
 
   std::byte* allocate(std::size_t size_bytes) {
     void* const data = ::operator new(size_bytes, kAlignment);
     const std::uintptr_t begin = reinterpret_cast<std::uintptr_t>(data) | kDeviceAddressBit;
+    auto* const tagged = reinterpret_cast<std::byte*>(begin);  // NOLINT(performance-no-int-to-ptr)
     const std::lock_guard lock(mutex_);
-    begins_by_end_[begin + size_bytes] = begin;
-    return reinterpret_cast<std::byte*>(begin);  // NOLINT(performance-no-int-to-ptr)
+    blocks_by_end_[begin + size_bytes] = {tagged};
+    return tagged;
   }
 
   void free(std::byte* data, std::size_t size_bytes) {
     const std::lock_guard lock(mutex_);
-    begins_by_end_.erase(reinterpret_cast<std::uintptr_t>(data) + size_bytes);
+    blocks_by_end_.erase(reinterpret_cast<std::uintptr_t>(data) + size_bytes);
     ::operator delete(reach(data), kAlignment);
   }
 
  private:
   static constexpr std::align_val_t kAlignment{64};
 
+  struct Entry {
+    const std::byte* data = nullptr;
+    const char* label = "";
+    BlockGuard guard = nullptr;
+  };
+
   std::mutex mutex_;
-  std::map<std::uintptr_t, std::uintptr_t> begins_by_end_;
+  std::map<std::uintptr_t, Entry> blocks_by_end_;
 };
 
 RecordedMemory& recorded_memory() {
@@ -125,7 +140,8 @@ void examine(const SpanAccess& access) {
     }
     return;
   }
-  const std::optional<AddressRange> allocation = find_allocation(access.address, access.size_bytes);
+  const std::optional<AddressRange> allocation =
+      find_allocation(access.address, access.size_bytes, access.kind != Access::Load);
   if (!allocation) {
     block.fail(KernelFault::Kind::Access,
                fmt::format("out-of-bounds access: {}, which is not in the GPU's memory", action()));
@@ -149,8 +165,13 @@ void free_device(std::byte* data, std::size_t size_bytes) {
   recorded_memory().free(data, size_bytes);
 }
 
-std::optional<AddressRange> find_allocation(std::uintptr_t address, std::size_t size_bytes) {
-  return recorded_memory().find(address, size_bytes);
+void guard_block(const std::byte* data, const char* label, BlockGuard guard) {
+  recorded_memory().guard(data, label, guard);
+}
+
+std::optional<AddressRange> find_allocation(std::uintptr_t address, std::size_t size_bytes,
+                                            bool writes) {
+  return recorded_memory().find(address, size_bytes, writes);
 }
 
 }  // namespace shardsim::sim::simt

@@ -86,6 +86,7 @@ struct SpanAccess {
 struct AddressRange {
   std::uintptr_t begin = 0;
   std::uintptr_t end = 0;
+  bool is_writable = false;
 };
 
 /// Allocations that this launch has been seen to use, by a few bits of an address in them.
@@ -114,8 +115,13 @@ template <typename T>
 [[nodiscard]] std::byte* allocate_device(std::size_t size_bytes);
 void free_device(std::byte* data, std::size_t size_bytes);
 
-/// The block that has all of these bytes.
+/// Gets the start and the label of a block that a command is about to use, and may throw.
+using BlockGuard = void (*)(const std::byte* data, const char* label, bool writes);
+/// Does nothing unless the block is on record.
+void guard_block(const std::byte* data, const char* label, BlockGuard guard);
+
+/// The block that has all of these bytes, once its guard has allowed the use.
 [[nodiscard]] std::optional<AddressRange> find_allocation(std::uintptr_t address,
-                                                          std::size_t size_bytes);
+                                                          std::size_t size_bytes, bool writes);
 
 }  // namespace shardsim::sim::simt

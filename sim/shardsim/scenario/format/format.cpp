@@ -97,6 +97,7 @@ void tuning_keys(Section& keys, Tuning& values) {
              kAtLeastOne);
   keys.field("mch_sample_size", values.mch_sample_size, base.mch_sample_size, {1, 65536});
   keys.field("mch_watched_residents", values.mch_watched_residents, base.mch_watched_residents);
+  keys.field("mch_cutoff_margin", values.mch_cutoff_margin, base.mch_cutoff_margin, {0, kMost});
   keys.field("mch_longest_watch", values.mch_longest_watch, base.mch_longest_watch, {0, kMost});
   keys.field("mch_cached_ages", values.mch_cached_ages, base.mch_cached_ages, {0, 0x1p24});
   keys.field("mch_insertion_sort_ids", values.mch_insertion_sort_ids, base.mch_insertion_sort_ids,

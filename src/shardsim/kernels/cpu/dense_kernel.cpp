@@ -100,6 +100,7 @@ void dense_update_store(const RowAccessor& store, const StoreGradients& input,
 void dense_update(const LaunchedBatch& batch, const float* gradients,
                   std::span<const UpdateStep> steps) {
   for (std::int64_t store = 0; store < batch.store_count(); ++store) {
+    if (!batch.uses(store)) continue;
     dense_update_store(batch.accessor(store), batch.gradients_of(store, gradients),
                        with_bias_corrections(steps[store]));
   }

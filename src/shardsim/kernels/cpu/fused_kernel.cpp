@@ -83,6 +83,7 @@ CacheUse cache_use_of(const LaunchedBatch& batch) {
   std::int64_t table_bytes = 0;
   std::int64_t output_bytes = 0;
   for (std::int64_t i = 0; i < batch.store_count(); ++i) {
+    if (!batch.uses(i)) continue;
     const RowAccessor& store = batch.accessor(i);
     table_bytes += store.slot_count * store.width * (store.fp16 ? 2 : 4);
   }

@@ -43,6 +43,11 @@ class LaunchedBatch {
   [[nodiscard]] std::int64_t store_count() const { return count_of(stores_); }
   [[nodiscard]] std::span<const BagRun> runs() const { return runs_; }
   [[nodiscard]] const IdArrays& ids() const { return ids_; }
+  /// Work declares no other store, so another stream may be changing those.
+  [[nodiscard]] bool uses(std::int64_t store) const {
+    return run_ends_[store] > (store == 0 ? 0 : run_ends_[store - 1]);
+  }
+  /// Requires a store that it uses.
   [[nodiscard]] const RowAccessor& accessor(std::int64_t store) const {
     return stores_[store]->accessor();
   }

@@ -121,7 +121,7 @@ void check_batch(Launcher& gpu, const PlacedBatch& batch);
 /// `store.slot_of(row)`, for a row of the batch.
 __device__ __forceinline__ std::int64_t slot_of(const RowAccessor& store, std::int64_t row) {
   if (!store.indexed()) return row;
-  const RowIndexView index{backend::reach(store.index.entries), store.index.bits};
+  const RowIndexView index{&Span(store.index.entries, 1)[0], store.index.bits};
   return index.entries[index.position_of(row)].slot;
 }
 

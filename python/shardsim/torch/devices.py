@@ -1,0 +1,291 @@
+"""Stands in for CUDA's devices, and follows which kind of device each tensor would be on.
+
+A stand-in is a CPU device that is known by its identity. A tensor's storage is marked "cuda" or
+"cpu" where that is certain.
+"""
+
+import ctypes
+import gc
+import re
+import sys
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.utils._device
+from torch.overrides import TorchFunctionMode
+
+from shardsim.protocol import Json
+from shardsim.torch import buffers, frames, link, races
+from shardsim.torch.buffers import Tensor
+from shardsim.torch.patches import Original
+
+_NAME = re.compile(r"cuda(?::(\d+))?")
+_PYTHON_FUNCTIONS = ("torch/overrides.py", "torch/_tensor.py", "/functional.py")
+_CONVERTERS = (torch.tensor, torch.as_tensor, torch.asarray)
+_real_type, _real_index = torch.device.type, torch.device.index
+_stand_ins: dict[int | None, Any] = {}
+_indexes: dict[int, int | None] = {}  # By the stand-in's id.
+_HOST = torch.device("cpu")  # As the script named it.
+_LITERAL_CPU = sys.intern("cpu")
+_current = SimpleNamespace(index=0, is_asked_for=False)
+
+
+def is_asked_for() -> bool:
+    return bool(_current.is_asked_for)
+
+
+def note_request() -> None:
+    if _current.is_asked_for:
+        return
+    _current.is_asked_for = True
+    frames.expect_a_gpu()
+    link.process.notes.add(
+        "the script asked for CUDA, and ran on the CPU: CUDA's kernels, memory and streams, and "
+        "which device each tensor is on"
+    )
+
+
+def device_count() -> int:
+    return int(link.process.settings["device_count"])
+
+
+def stand_in(index: int | None) -> Any:
+    if (index or 0) >= device_count() and link.process.settings["counts_devices"]:
+        error = RuntimeError(f"invalid device ordinal {index} on a host of {device_count()} GPUs")
+        raise link.failing("rank-error", error)
+    if frames.caller_is_users():
+        note_request()
+    if index not in _stand_ins:
+        with torch._C.DisableTorchFunction():
+            _stand_ins[index] = torch.device("cpu")
+        _indexes[id(_stand_ins[index])] = index
+    return _stand_ins[index]
+
+
+def stand_in_for(device: object) -> Any:
+    """None unless it names a CUDA device."""
+    if isinstance(device, torch.device):
+        if _real_type.__get__(device) == "cuda":
+            return stand_in(_real_index.__get__(device))
+        return device if id(device) in _indexes else None
+    if isinstance(device, str) and (name := _NAME.fullmatch(device)):
+        return stand_in(int(name[1]) if name[1] else None)
+    return stand_in(device) if type(device) is int else None
+
+
+def device_type_of(tensor: Tensor) -> str:
+    """It would be "cuda" or "cpu" in production. Empty if that is not known."""
+    if not _current.is_asked_for:
+        return "cpu"
+    with torch._C.DisableTorchFunction():
+        return getattr(tensor.untyped_storage(), "device_type", "") if _is_plain(tensor) else ""
+
+
+def _device_type_named(device: object, through: tuple[str, ...] = ()) -> str:
+    if isinstance(device, torch.Tensor):
+        return device_type_of(device)
+    if stand_in_for(device):
+        return "cuda"
+    # Only the script's own literal is certain. A library may have named a GPU had it been told of
+    # one, and so may a string that was computed, as by str(stand_in).
+    is_host = device is _HOST or (device is _LITERAL_CPU and frames.caller_is_users(through))
+    return "cpu" if is_host else ""
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(value)
+
+
+def _marked(result: Any, device_type: str, inputs: Sequence[Tensor] = ()) -> Any:
+    """A view of an input, or the input itself, stays where it is."""
+    if _current.is_asked_for and device_type:
+        for tensor in filter(_is_plain, buffers.tensors_in(result)):
+            storage = tensor.untyped_storage()
+            if all(storage is not each.untyped_storage() for each in filter(_is_plain, inputs)):
+                storage.device_type = device_type
+    return result
+
+
+def _device_type_of_result(func: Original, args: Any, inputs: Sequence[Tensor]) -> str:
+    converts = func in _CONVERTERS and args and isinstance(args[0], torch.Tensor)
+    if not inputs or (func in torch.utils._device._device_constructors() and not converts):
+        return _device_type_named(torch.utils._device.CURRENT_DEVICE or "cpu")
+    # A scalar, which may be a size, mixes with any device. So do indexes, which never come first.
+    decisive = [each for each in inputs if _is_plain(each) and each.dim() > 0]
+    types = list(map(device_type_of, decisive or inputs))
+    if "cuda" in types and not (decisive and types[0] == "cpu"):
+        return "cuda"
+    return "" if "" in types else _device_type_named("cpu", _PYTHON_FUNCTIONS)
+
+
+def _move(tensor: Tensor, moved: Tensor, device_type: str) -> Tensor:
+    """A move between the host and a GPU is a copy, which a collective in place must not undo."""
+    if not _current.is_asked_for or not _is_plain(moved) or moved.is_meta:
+        return moved
+    before = device_type_of(tensor)
+    crosses = (before == "cuda") != (device_type == "cuda")
+    if moved is tensor and crosses and (before or frames.caller_is_users()):
+        moved = tensor.clone()
+    moved.untyped_storage().device_type = device_type
+    return moved
+
+
+def _to(func: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    target = args[0] if args else kwargs.get("device", kwargs.get("other"))
+    if device := stand_in_for(target):
+        args, kwargs = (
+            ((device, *args[1:]), kwargs) if args else (args, kwargs | {"device": device})
+        )
+    device_type = _device_type_named(target)
+    # Where a GPU's tensor is sent to a CPU device of unknown origin, that stands for the same GPU.
+    is_named = isinstance(target, str) and frames.caller_is_users()
+    if target is None or isinstance(target, torch.dtype):
+        device_type = device_type_of(tensor)
+    elif not device_type and not is_named and device_type_of(tensor) == "cuda":
+        device_type = "cuda"
+    return _move(tensor, func(tensor, *args, **kwargs), device_type)
+
+
+def _cuda(func: Original, tensor: Tensor, device: object = None, *args: Any, **kwargs: Any) -> Any:
+    return _move(tensor, tensor.to(stand_in_for(device) or stand_in(None)), "cuda")
+
+
+def _device(func: Original, *args: Any, **kwargs: Any) -> Any:
+    kind, index, *_ = (*args, *kwargs.values(), None, None)
+    if isinstance(kind, str) and kind == "cuda":
+        return stand_in(index)
+    if index is None and _device_type_named(kind) == "cpu":
+        return _HOST
+    return stand_in_for(kind) or func(*args, **kwargs)
+
+
+def _parse_to(func: Original, *args: Any, **kwargs: Any) -> Any:
+    target = args[0] if args else kwargs.get("device")
+    device_type = _device_type_named(target, through=("nn/modules/",))
+    if device_type and isinstance(target, torch.Tensor):
+        return (_HOST if device_type == "cpu" else stand_in(None), *func(*args, **kwargs)[1:])
+    device = _HOST if device_type == "cpu" else stand_in_for(target)
+    if device is None:
+        return func(*args, **kwargs)
+    kwargs.pop("device", None)
+    return (device, *func(device, *args[1:], **kwargs)[1:])
+
+
+def _if_on_device(answer: Callable[[], Any]) -> Original:
+    return lambda func, tensor: (
+        answer() if device_type_of(tensor) == "cuda" and frames.caller_is_users() else func(tensor)
+    )
+
+
+def _device_of(func: Original, tensor: Tensor) -> Any:
+    """Libraries get the stand-in too, so that what they make on a tensor's device is marked."""
+    device = func(tensor)
+    if not _current.is_asked_for or _real_type.__get__(device) != "cpu":
+        return device
+    device_type = device_type_of(tensor)
+    if device_type == "cpu" and frames.caller_is_users():
+        # The script may compare it with a stand-in, which is equal, and so skip a move.
+        tensor.untyped_storage().device_type = ""
+        return _HOST
+    return stand_in(_current.index) if device_type == "cuda" else device
+
+
+def name_of_type(kind: Any) -> str:
+    return kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+
+
+def _type(func: Original, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if dtype is None:
+        return _if_on_device(lambda: func(tensor).replace(".", ".cuda.", 1))(func, tensor)
+    if isinstance(dtype, torch.dtype):
+        return _marked(func(tensor, dtype, *args), device_type_of(tensor), [tensor])
+    name = name_of_type(dtype)
+    moved = func(tensor, name.replace(".cuda", ""), *args)
+    return _move(tensor, moved, _device_type_named("cuda" if ".cuda" in name else "cpu"))
+
+
+def _attend(func: Original, *args: Any, **kwargs: Any) -> Any:
+    """DTensor can shard CUDA's attention by sample and by head, but has no rule for the CPU's."""
+    layouts = {
+        getattr(each, "placements", None) for each in buffers.tensors_in([*args, *kwargs.values()])
+    }
+    layout = layouts.pop() if len(layouts) == 1 and len(args) >= 3 else None
+    if (
+        not _current.is_asked_for
+        or layout is None
+        or not all(each.is_replicate() or each.is_shard(0) or each.is_shard(1) for each in layout)
+    ):
+        return func(*args, **kwargs)
+    local = func(*(each.to_local() for each in args[:3]), *args[3:], **kwargs).contiguous()
+    whole = torch.empty(*args[0].shape[:-1], local.shape[-1], device="meta")
+    return type(args[0]).from_local(
+        local, args[0].device_mesh, layout, shape=whole.shape, stride=whole.stride()
+    )
+
+
+_HANDLERS: dict[Any, Original] = {
+    torch.Tensor.to: _to,
+    torch.Tensor.type_as: _to,
+    torch.Tensor.cuda: _cuda,
+    torch.Tensor.cpu: lambda func, tensor, **kwargs: _move(tensor, func(tensor, **kwargs), "cpu"),
+    torch.Tensor.type: _type,
+    torch.Tensor.pin_memory: lambda func, tensor, *args, **kwargs: tensor,
+    torch.Tensor.is_cuda.__get__: _if_on_device(lambda: True),
+    torch.Tensor.is_cpu.__get__: _if_on_device(lambda: False),
+    torch.Tensor.device.__get__: _device_of,
+    torch.Tensor.get_device: _if_on_device(lambda: _current.index),
+    torch.device: _device,
+    torch.nn.functional.scaled_dot_product_attention: _attend,
+    torch._C._nn._parse_to: _parse_to,
+}
+
+
+class Mapper(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Original, types: object, args: Any = (), kwargs: Json | None = None
+    ) -> Any:
+        races.check_function(func, args)
+        if handler := _HANDLERS.get(func):
+            return handler(func, *args, **(kwargs or {}))
+        device = None
+        if kwargs:
+            kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
+            if (device := kwargs.get("device")) is not None:
+                kwargs["device"] = stand_in_for(device) or device
+        result = func(*args, **(kwargs or {}))
+        if not _current.is_asked_for or not isinstance(result, torch.Tensor | tuple | list):
+            return result
+        inputs = list(buffers.tensors_in([*args, *(kwargs or {}).values()]))
+        if device is None:
+            return _marked(result, _device_type_of_result(func, args, inputs), inputs)
+        if func in _CONVERTERS and inputs and result is inputs[0]:
+            return _to(torch.Tensor.to, result, device)
+        return _marked(result, _device_type_named(device))
+
+
+def set_device(device: object) -> None:
+    if chosen := stand_in_for(device):
+        _current.index = _indexes[id(chosen)] or 0
+
+
+def current_index() -> int:
+    return int(_current.index)
+
+
+def disguise_stand_ins() -> None:
+    """Scripts branch on `device.type`, and torch.device can be neither subclassed nor patched."""
+
+    def attribute(real: Any, pretended: Original) -> property:
+        def get(device: Any) -> Any:
+            if id(device) in _indexes and frames.is_users(sys._getframe(1).f_code.co_filename):
+                return pretended(device)
+            return real.__get__(device)
+
+        return property(get)
+
+    (attributes,) = gc.get_referents(vars(torch.device))
+    attributes["type"] = attribute(_real_type, lambda device: "cuda")
+    attributes["index"] = attribute(_real_index, lambda device: _indexes[id(device)])
+    ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.device))

@@ -115,6 +115,18 @@ TEST_F(OnProcesses, a_job_that_cannot_start_is_no_failed_check) {
   EXPECT_THAT(outcome.json().dump(), HasSubstr("could not start"));
 }
 
+// An mpirun that runs the real one and then, like it after a rank died while connecting, never
+// ends.
+TEST_F(OnProcesses, an_mpirun_that_hangs_after_a_failed_start_is_ended) {
+  const ScratchFolder folder;
+  folder.write("mpirun", "#!/bin/sh\ntrap '' TERM\n\"$REAL\" \"$@\"\nexec sleep 900\n");
+  const Outcome outcome = run_in_shell(
+      folder, "chmod +x mpirun; REAL=$(command -v mpirun) PATH=$PWD:$PATH OMPI_MCA_pml=absent " +
+                  command(kUnevenScenario, {"--world", "1"}));
+  EXPECT_EQ(outcome.status, 3) << outcome.err;
+  EXPECT_THAT(outcome.json().dump(), HasSubstr("could not start"));
+}
+
 TEST_F(OnProcesses, training_saving_and_loading_give_the_simulators_results) {
   const ScratchFolder folder;
   const std::string scenario = write_clicks(folder, clicks_csv(300));

@@ -1,13 +1,14 @@
 #include "tools/cli/backend.h"
 
+#include <fcntl.h>
 #include <fmt/core.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
-#include <fstream>
 #include <ostream>
 #include <random>
 
@@ -18,6 +19,7 @@
 #include "shardsim/core/error.h"
 #include "shardsim/kernels/gpu_sum.h"
 #include "shardsim/os/atomic_file.h"
+#include "shardsim/os/descriptor.h"
 #include "shardsim/os/interruption.h"
 #include "shardsim/os/spool.h"
 #include "shardsim/readers/data_files.h"
@@ -30,9 +32,11 @@ namespace {
 constexpr const char* kColourVariable = "SHARDSIM_JOB_COLOUR";
 constexpr const char* kProgressVariable = "SHARDSIM_JOB_PROGRESS";
 constexpr const char* kOwnerVariable = "SHARDSIM_JOB_OWNER";
-// Names a file that rank 0 writes once it has joined. mpirun's status does not tell a job that
-// never started from one that failed.
-constexpr const char* kJoinedVariable = "SHARDSIM_JOB_JOINED";
+// Names a file in which each rank marks that it has started, and rank 0 that all have joined.
+// mpirun's status does not tell a job that never started from one that failed.
+constexpr const char* kStartVariable = "SHARDSIM_JOB_START";
+constexpr char kStarted = 's';
+constexpr char kJoined = 'j';
 // Names the file that is the starter's standard input. mpirun would give it to rank 0 alone.
 constexpr const char* kInputVariable = "SHARDSIM_JOB_INPUT";
 
@@ -82,8 +86,32 @@ std::string text_in(std::FILE& file) {
   return text;
 }
 
+// The file stays open, so that the rank holds a lock on it for as long as it lives.
+void mark_start(char stage) {
+  const char* const path = std::getenv(kStartVariable);
+  if (path == nullptr) return;
+  static const Descriptor marks(::open(path, O_WRONLY | O_APPEND | O_CLOEXEC));
+  ::flock(marks.get(), LOCK_SH);
+  write_all(marks.get(), {&stage, 1});
+}
+
+bool has_joined(std::FILE& marks) { return text_in(marks).find(kJoined) != std::string::npos; }
+
+// Open MPI's mpirun deadlocks on its way out if a rank died while connecting to it, as one may when
+// another cannot start or on Ctrl-C. So it gets about five seconds to exit after such a job's
+// ranks.
+std::function<bool()> outlives_failed_start(std::FILE& marks) {
+  return [&marks, polls_left = 500]() mutable {
+    if (text_in(marks).empty() || has_joined(marks)) return false;
+    if (::flock(::fileno(&marks), LOCK_EX | LOCK_NB) != 0) return false;
+    ::flock(::fileno(&marks), LOCK_UN);
+    return --polls_left < 0;
+  };
+}
+
 // mpirun kills ranks before they can remove their unfinished files, so that is done here.
-int launch_and_clean_up(const Arguments& arguments, sim::MpiLaunch launch, int output_descriptor) {
+int launch_and_clean_up(const Arguments& arguments, sim::MpiLaunch launch, std::FILE& output,
+                        std::FILE& marks) {
   const io::SaveDirectory saves(local_file_system(), arguments.text("--save").value_or(""));
   if (const auto directory = arguments.text("--save")) saves.files().make_directory(*directory);
   const std::int64_t first_save = arguments.has("--save") ? saves.next_generation() : 0;
@@ -92,7 +120,8 @@ int launch_and_clean_up(const Arguments& arguments, sim::MpiLaunch launch, int o
   launch.environment.push_back(fmt::format("{}={}", kOwnerVariable, analysis.owner));
 
   const SignalHold hold;
-  const int status = sim::run_mpi_launch(launch, output_descriptor);
+  const int status =
+      sim::run_mpi_launch(launch, ::fileno(&output), STDERR_FILENO, outlives_failed_start(marks));
   if (arguments.has("--save")) saves.remove_leftovers(first_save);
   if (arguments.has("--out")) remove_leftovers(analysis);
   return status;
@@ -126,6 +155,7 @@ void require_implementation_of(const Arguments& arguments, sim::ComputeDevice de
 std::unique_ptr<sim::MpiJob> join_mpi_job(const Arguments& arguments, Console& console) {
   const MpiOptions options = mpi_options_from(arguments);
   if (!uses_processes(arguments) || !sim::is_under_mpi_launcher()) return nullptr;
+  mark_start(kStarted);
   auto job = std::make_unique<sim::MpiJob>(options);
   console.job = job.get();
   console.out_style.colour = std::getenv(kColourVariable) != nullptr;
@@ -136,8 +166,8 @@ std::unique_ptr<sim::MpiJob> join_mpi_job(const Arguments& arguments, Console& c
     console.progress = {};
     console.out.setstate(std::ios::failbit);
     console.err.setstate(std::ios::failbit);
-  } else if (const char* const joined = std::getenv(kJoinedVariable)) {
-    std::ofstream(joined) << "joined";
+  } else {
+    mark_start(kJoined);
   }
   return job;
 }
@@ -187,12 +217,12 @@ std::optional<ExitStatus> run_as_mpi_job(const Arguments& arguments, Console& co
   launch.environment.emplace_back("OMPI_MCA_orte_execute_quiet=1");
   // In memory, because mpirun would lose the results in silence on a full disk.
   const auto output = file_in_memory();
-  const auto joined = file_in_memory();
+  const auto marks = file_in_memory();
   launch.environment.push_back(
-      fmt::format("{}=/proc/{}/fd/{}", kJoinedVariable, ::getpid(), ::fileno(joined.get())));
-  const int status = launch_and_clean_up(arguments, launch, ::fileno(output.get()));
+      fmt::format("{}=/proc/{}/fd/{}", kStartVariable, ::getpid(), ::fileno(marks.get())));
+  const int status = launch_and_clean_up(arguments, launch, *output, *marks);
   const std::string results = text_in(*output);
-  if (results.empty() && status != 0 && text_in(*joined).empty()) {
+  if (results.empty() && status != 0 && !has_joined(*marks)) {
     throw EnvironmentError(
         "MPI could not start the job; standard error has what it said\n  It needs room for files "
         "in /tmp and /dev/shm. --backend sim needs no MPI.");

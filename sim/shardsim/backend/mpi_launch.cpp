@@ -77,12 +77,13 @@ MpiLaunch plan_local_mpi_launch(std::int32_t rank_count, const std::vector<std::
   return launch;
 }
 
-int run_mpi_launch(const MpiLaunch& launch, int output_descriptor, int error_descriptor) {
+int run_mpi_launch(const MpiLaunch& launch, int output_descriptor, int error_descriptor,
+                   const std::function<bool()>& is_stuck) {
   try {
     Subprocess launcher(
         {launch.arguments, launch.environment, {STDIN_FILENO, output_descriptor, error_descriptor}},
         Subprocess::Cleanup::ByProgram);
-    const Termination end = launcher.wait_forwarding_signals();
+    const Termination end = launcher.wait_forwarding_signals(is_stuck);
     if (launcher.exec_error() == 0) return end.signal == 0 ? end.exit_code : 128 + end.signal;
     throw EnvironmentError(
         fmt::format("{} could not be started: {}\n  install Open MPI (apt install openmpi-bin)",

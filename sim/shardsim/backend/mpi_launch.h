@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -25,8 +26,10 @@ struct MpiLaunch {
 
 /// Runs the job and returns its exit status, or 128 plus the signal that ended it. Its standard
 /// output and error go to these descriptors. Throws EnvironmentError if there is no mpirun.
-/// Under a SignalHold, a signal to this process ends the job first.
+/// Under a SignalHold, a signal to this process ends the job first. mpirun is killed once
+/// `is_stuck` says so.
 [[nodiscard]] int run_mpi_launch(const MpiLaunch& launch, int output_descriptor = 1,
-                                 int error_descriptor = 2);
+                                 int error_descriptor = 2,
+                                 const std::function<bool()>& is_stuck = {});
 
 }  // namespace shardsim::sim

@@ -202,11 +202,12 @@ Termination Subprocess::wait_briefly() {
   return reap();
 }
 
-Termination Subprocess::wait_forwarding_signals() {
+Termination Subprocess::wait_forwarding_signals(const std::function<bool()>& is_stuck) {
   SHARDSIM_ASSERT(is_unreaped() && lifeline_.get() < 0);
   const auto on_pause = std::signal(SIGTSTP, [](int) { is_asked_to_pause = 1; });
   for (bool is_ending = false; !has_exited(child_);) {
     if (is_interrupted() && !is_ending) is_ending = ::kill(child_, SIGTERM) == 0;
+    if (is_stuck && is_stuck()) ::kill(child_, SIGKILL);
     if (is_asked_to_pause != 0) {
       is_asked_to_pause = 0;
       ::kill(child_, SIGTSTP);

@@ -62,7 +62,8 @@ class Subprocess {
   /// ByProgram: the errno with which the program could not be run, or 0.
   [[nodiscard]] int exec_error() const { return exec_error_; }
   /// ByProgram: passes Ctrl-Z on, and sends SIGTERM once if a SignalHold has put a signal off.
-  Termination wait_forwarding_signals();
+  /// Kills it once `is_stuck`, which is asked every 10 ms, says so.
+  Termination wait_forwarding_signals(const std::function<bool()>& is_stuck = {});
 
  private:
   Termination reap();

@@ -396,9 +396,35 @@ class Buffers(LaunchCase):
             gpu + "dist.monitored_barrier()",
             backend="undefined",
         )
-        for backend in "undefined", "nccl":
-            (warning,) = self.passes(gpu + host, backend=backend)["warnings"]
-            self.assertEqual(warning["kind"], "host-tensor")
+
+    def test_a_script_for_gpus_must_not_give_nccl_a_tensor_on_the_host(self):
+        host = "x = torch.ones(2); print(x); dist.all_reduce(x)  # here\n"
+        for gpu in "torch.cuda.set_device(rank)\n", "torch.nn.Linear(1, 1).cuda()\n":
+            for backend in "undefined", "nccl":
+                for body in gpu + host, host + gpu:
+                    self.fails("shape-invariants", "a tensor on the host", body, backend=backend)
+            self.passes(host + gpu + host, backend=BOTH)
+        (warning,) = self.passes(host, backend="nccl")["warnings"]
+        self.assertEqual(warning["kind"], "host-tensor")
+
+    def test_a_tensor_that_a_library_would_move_to_the_gpu_is_not_on_the_host(self):
+        body = """
+        from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+        from torch.distributed.tensor import DTensor
+        class Counting(torch.nn.Linear):
+            def forward(self, batch):
+                dist.all_reduce(batch["x"].sum())
+                return super().forward(batch["x"])
+        mesh = dist.init_device_mesh("cuda", (world,))
+        for model in (
+            torch.nn.parallel.DistributedDataParallel(Counting(2, 2).cuda(), device_ids=[rank]),
+            fully_shard(Counting(2, 2), mesh=mesh),
+            FullyShardedDataParallel(Counting(2, 2), device_id=rank),
+        ):
+            model(batch={"x": torch.ones(2)})
+        dist.all_reduce(DTensor.from_local(torch.ones(2), mesh).to_local())
+        """
+        self.assertEqual(self.passes(body, backend="nccl")["warnings"], [])
 
     def test_with_both_backends_a_call_that_depends_on_an_unknown_device_is_unchecked(self):
         start = "x = torch.nn.Linear(2, 2).weight.detach().int()\n"
@@ -422,6 +448,7 @@ class Buffers(LaunchCase):
 
     def test_what_only_nccl_takes(self):
         body = """
+        torch.set_default_device("cuda")
         big = torch.arange(4.0) + 10 * rank
         dist.all_gather_into_tensor(big, big[2 * rank : 2 * rank + 2])
         assert big.tolist() == [0, 1, 12, 13]

@@ -180,6 +180,13 @@ def _backward(original: Original, *args: Any, **kwargs: Any) -> Any:
         return original(*args, **kwargs)
 
 
+def _moving_inputs(original: Original, /, *args: Any, **kwargs: Any) -> Any:
+    """Stands around the methods in which DDP and FSDP2 would move a model's inputs to its GPU."""
+    if devices.is_asked_for():
+        devices.forget_host((args, kwargs))
+    return original(*args, **kwargs)
+
+
 def install() -> None:
     for module in (torch.cuda, torch.accelerator):
         _answer_by_caller(module, _answers())
@@ -202,6 +209,11 @@ def install() -> None:
         torch.nn.parallel.DistributedDataParallel,
         "__init__",
         _changing(device_ids=_giving(None), output_device=_giving(None)),
+    )
+    around(torch.nn.parallel.DistributedDataParallel, "_pre_forward", _moving_inputs)
+    when_imported(
+        "torch.distributed.fsdp._fully_shard._fsdp_state",
+        lambda state: around(state.FSDPState, "_root_pre_forward", _moving_inputs),
     )
     when_imported(
         "torch.distributed.fsdp",

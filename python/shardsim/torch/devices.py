@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 import torch.utils._device
+import torch.utils._pytree
 from torch.overrides import TorchFunctionMode
 
 from shardsim.protocol import Json
@@ -23,17 +24,29 @@ from shardsim.torch.patches import Original
 
 _NAME = re.compile(r"cuda(?::(\d+))?")
 _PYTHON_FUNCTIONS = ("torch/overrides.py", "torch/_tensor.py", "/functional.py")
+_NEVER_MOVE = (*_PYTHON_FUNCTIONS, "c10d", "torch/_tensor_str.py", "torch/serialization.py")
 _CONVERTERS = (torch.tensor, torch.as_tensor, torch.asarray)
 _real_type, _real_index = torch.device.type, torch.device.index
 _stand_ins: dict[int | None, Any] = {}
 _indexes: dict[int, int | None] = {}  # By the stand-in's id.
 _HOST = torch.device("cpu")  # As the script named it.
 _LITERAL_CPU = sys.intern("cpu")
-_current = SimpleNamespace(index=0, is_asked_for=False)
+_current = SimpleNamespace(index=0, is_asked_for=False, is_gpu_named=False)
+_at_first_gpu: list[Callable[[], None]] = []
 
 
 def is_asked_for() -> bool:
     return bool(_current.is_asked_for)
+
+
+def is_gpu_named() -> bool:
+    """Whether the script has named a CUDA device, and not just NCCL."""
+    return bool(_current.is_gpu_named)
+
+
+def at_first_gpu(action: Callable[[], None]) -> None:
+    """Only the first action that is given is kept."""
+    _at_first_gpu[:] = _at_first_gpu or [action]
 
 
 def note_request() -> None:
@@ -55,8 +68,11 @@ def stand_in(index: int | None) -> Any:
     if (index or 0) >= device_count() and link.process.settings["counts_devices"]:
         error = RuntimeError(f"invalid device ordinal {index} on a host of {device_count()} GPUs")
         raise link.failing("rank-error", error)
-    if frames.caller_is_users():
+    if not _current.is_gpu_named and frames.caller_is_users(through=("nn/modules/",)):
         note_request()
+        _current.is_gpu_named = True
+        for action in _at_first_gpu:
+            action()
     if index not in _stand_ins:
         with torch._C.DisableTorchFunction():
             _stand_ins[index] = torch.device("cpu")
@@ -96,6 +112,14 @@ def _device_type_named(device: object, through: tuple[str, ...] = ()) -> str:
 
 def _is_plain(value: Any) -> bool:
     return type(value) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(value)
+
+
+def forget_host(tensors: Any) -> None:
+    """For tensors that might have been moved to a GPU, had there been one."""
+    with torch._C.DisableTorchFunction():
+        for tensor in filter(_is_plain, torch.utils._pytree.tree_leaves(tensors)):
+            if device_type_of(tensor) == "cpu":
+                tensor.untyped_storage().device_type = ""
 
 
 def _marked(result: Any, device_type: str, inputs: Sequence[Tensor] = ()) -> Any:
@@ -185,10 +209,12 @@ def _device_of(func: Original, tensor: Tensor) -> Any:
     if not _current.is_asked_for or _real_type.__get__(device) != "cpu":
         return device
     device_type = device_type_of(tensor)
+    # The caller may compare it with a stand-in, which is equal, and so skip a move.
     if device_type == "cpu" and frames.caller_is_users():
-        # The script may compare it with a stand-in, which is equal, and so skip a move.
-        tensor.untyped_storage().device_type = ""
+        forget_host(tensor)
         return _HOST
+    if device_type == "cpu" and not frames.caller_is_users(through=_NEVER_MOVE):
+        forget_host(tensor)
     return stand_in(_current.index) if device_type == "cuda" else device
 
 

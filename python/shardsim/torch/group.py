@@ -294,18 +294,28 @@ class Group(dist.ProcessGroup):
         return accepted[0]
 
     def _backends_for(self, name: str, tensors: Tensors) -> Sequence[str]:
-        if "nccl" not in self.backends:
-            return self.backends
+        if self._backends and "nccl" not in self._backends:
+            return self._backends
         types = set(map(devices.device_type_of, tensors))
         is_on_host = "cpu" in types and _caller_is_users()
         if is_on_host and "cuda" in types:
             Rules("nccl", name, self.size()).refuse("got tensors on both the host and a GPU")
-        if is_on_host and self.backends == ["nccl"]:
-            problem = f"gave {name} a tensor on the host, which NCCL refuses. Move it with .cuda()."
-            link.find("", problem, warning="host-tensor")
+        if is_on_host and "gloo" not in self._backends:
+            self._refuse_host_tensor(name)
         if "cuda" in types or self.backends == ["nccl"]:
             return ["nccl"]
         return ["gloo"] if is_on_host else self.backends
+
+    def _refuse_host_tensor(self, name: str) -> None:
+        """A script that never names a GPU is one for the CPU, tried under NCCL's other rules."""
+        remedy = "Move it with .cuda(), or give the group gloo too, as with cpu:gloo,cuda:nccl"
+        if devices.is_gpu_named():
+            Rules("nccl", name, self.size()).refuse(f"got a tensor on the host. {remedy}")
+        problem = f"gave {name} a tensor on the host, which NCCL refuses. {remedy}."
+        place = frames.here()
+        devices.at_first_gpu(lambda: link.find("shape-invariants", problem, place=place))
+        if self._backends:
+            link.find("", problem, warning="host-tensor")
 
     def issue(self, calls: Sequence[Call], lane: str, blocks: bool, used: Used) -> Work:
         """Calls on one lane of a group run in order."""

@@ -42,6 +42,21 @@ TEST(CollectionParity, fails_if_one_output_is_not_that_of_the_verified_run) {
   EXPECT_EQ(verdict.findings[0].ranks, std::vector{1});
 }
 
+TEST(CollectionParity, a_users_own_stages_hold_only_with_their_waits) {
+  for (const std::string pipeline : {"none", "prefetch"}) {
+    Scenario scenario = with_collection("eval_steps = [1]\npipeline = '" + pipeline + "'");
+    scenario.collection.emplace();
+    scenario.steps = 5;
+    EXPECT_TRUE(passes(run_scenario(scenario, {})));
+    for (const std::string wait :
+         {"splits wait for the last ids", "backward waits for gradients"}) {
+      const RunResult result = run_scenario(scenario, {.dropped_waits = {wait}});
+      ASSERT_EQ(result.verdict.findings.size(), 1) << wait;
+      EXPECT_EQ(result.verdict.findings[0].check, "happens-before");
+    }
+  }
+}
+
 TEST(CollectionParity, is_unchecked_where_the_class_cannot_do_the_same) {
   const RunResult result = run_scenario(with_collection(R"(pipeline = "semi_sync")"), {});
   ASSERT_EQ(result.verdict.unchecked.size(), 1);

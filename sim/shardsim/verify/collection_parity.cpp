@@ -1,6 +1,6 @@
 #include "shardsim/verify/collection_parity.h"
 
-#include <fmt/core.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <bit>
@@ -9,9 +9,11 @@
 #include "shardsim/checks/runtime_checks.h"
 #include "shardsim/core/half.h"
 #include "shardsim/core/lookup.h"
+#include "shardsim/embedding/sharded/sharded_embeddings.h"
 #include "shardsim/embeddings.h"
 #include "shardsim/os/temporary_folder.h"
 #include "shardsim/scenario/batches/batch_loader.h"
+#include "shardsim/train/staged_pipeline.h"
 
 namespace shardsim::sim {
 namespace {
@@ -81,6 +83,11 @@ OwnParts plain_own_parts(bool has_kernel) {
           .optimizer = {OptimizerType::Sgd, descend}};
 }
 
+/// A user's own work, which races with any stream that still uses what this one has freed.
+void reuse_memory(Stream& stream) {
+  static_cast<void>(upload(stream, std::vector<float>(1), "user's tensor"));
+}
+
 class CollectionRun {
  public:
   CollectionRun(const Scenario& scenario, const Record& record, std::vector<StepInputs> steps,
@@ -124,6 +131,7 @@ class CollectionRun {
       }
       if (steps_[step].info.training) train(tables, inputs, 1);
     }
+    if (!untrained) check_own_stages(rank);
     check_resuming(rank, tables);
     if (untrained) check_going_back(own, tables, *untrained);
     if (pretrained_ == nullptr) return;
@@ -179,6 +187,74 @@ class CollectionRun {
     }
     tables.backward(gradients);
     tables.set_learning_rate(7);
+  }
+
+  /// A user's StagedPipeline, which changes stream wherever it may, and is flushed once.
+  void check_own_stages(RankContext& rank) {
+    const Rank own = rank.communicator().rank();
+    const std::unique_ptr<Stream> main = rank.device().create_stream("model");
+    const std::unique_ptr<Stream> side = rank.device().create_stream("gradients");
+    ShardedEmbeddings embeddings(config_, rank.communicator(), *main,
+                                 {.local_world_size = scenario_.local_world_size,
+                                  .parts = parts_for(*main),
+                                  .gpu_use = {.decides_storage = false}});
+    if (scenario_.pipeline == PipelineType::Prefetch) embeddings.enable_row_caches(*main);
+    const auto copy = [](Stream& stream, InFlightBatch& step) {
+      step.batch = step.batch.to(stream);
+    };
+    std::shared_ptr<Event> ids_sent;
+    const auto split = [&](Stream& stream, InFlightBatch& step) {
+      reuse_memory(stream);
+      // The two phases share a communicator.
+      if (ids_sent) stream.wait(ids_sent, "splits wait for the last ids");
+      step.context = embeddings.start_splits(stream, step.batch.features, step.batch.step);
+    };
+    const auto send = [&](Stream& stream, InFlightBatch& step) {
+      embeddings.distribute_ids(stream, *step.context);
+      ids_sent = stream.record();
+    };
+    StagedPipeline pipeline(rank.device(), *main, rank.communicator(),
+                            {{"copy", copy}, {"splits", split}, {"ids", send}});
+    std::size_t loaded = 0;
+    BatchIterator batches([&]() -> std::optional<Batch> {
+      if (loaded == steps_.size()) return std::nullopt;
+      const StepInputs& step = steps_[loaded++];
+      return Batch{.features = step.ranks[own].features,
+                   .training = step.info.training,
+                   .clock = step.info.clock};
+    });
+
+    constexpr std::size_t kInFlight = 3;
+    std::size_t done = 0;
+    std::vector<std::size_t> flushed_after;
+    while (const std::optional<InFlightBatch> step = pipeline.progress(batches)) {
+      reuse_memory(*side);
+      const bool is_draining = done < kInFlight;
+      if (loaded != std::min(steps_.size(), (is_draining ? 0 : done) + kInFlight))
+        fail(own, "", fmt::format("StagedPipeline has loaded {} batches in step {}", loaded, done));
+      embeddings.lookup(*main, *step->context);
+      const Embeddings outputs = embeddings.distribute_output(*main, *step->context);
+      const std::vector<Vectors> vectors = unpack(download(*main, outputs.values), outputs.blocks);
+      for (std::size_t i = 0; i < lookups_.size(); ++i) {
+        compare(vectors[i], record_.steps[done].ranks[own][i].output, i, own,
+                fmt::format("that of the verified run in step {}, under StagedPipeline", done));
+      }
+      if (step->batch.step.training) {
+        const Tensor<float> gradients = upload(
+            *side, pack(steps_[done].ranks[own].gradients, outputs.blocks), "output gradients");
+        main->wait_for(*side, "backward waits for gradients");
+        embeddings.backward(*main, *step->context, gradients);
+      } else {
+        embeddings.finish_evaluation(*main, *step->context);
+      }
+      if (done++ == 0) pipeline.set_flush([&] { flushed_after.push_back(done); });
+    }
+    main->synchronize();
+    if (done != steps_.size() || flushed_after != std::vector{std::min(done, kInFlight)}) {
+      fail(own, "",
+           fmt::format("StagedPipeline gave {} of {} batches, and ended its flush after [{}]", done,
+                       steps_.size(), fmt::join(flushed_after, ", ")));
+    }
   }
 
   /// A collection whose rates are halved must go on as one that was made with those rates, and has
@@ -327,10 +403,12 @@ void check_collection_parity(const Scenario& scenario, const RunOptions& options
     return;
   }
   CollectionRun run(scenario, record, std::move(steps), options.device == ComputeDevice::Cpu);
-  const RuntimeReport report = backend_of(nullptr).run(
-      {.ranks = {.world = world_of(scenario), .schedule_seed = options.schedule_seed},
-       .device = options.device},
-      [&](RankContext& rank) { run.run_rank(rank); });
+  const RuntimeReport report =
+      backend_of(nullptr).run({.ranks = {.world = world_of(scenario),
+                                         .schedule_seed = options.schedule_seed,
+                                         .dropped_waits = options.dropped_waits},
+                               .device = options.device},
+                              [&](RankContext& rank) { run.run_rank(rank); });
   result.compared = result.exact = run.compared;
   result.status = CheckStatus::Pass;
   if (report.failure && !run.finding) {

@@ -8,7 +8,8 @@
 // the oracle has verified, and must give that run's outputs bit for bit.
 //
 // On the way its rates are set anew at each step, it may have frozen tables, it is saved and
-// loaded, also by one with a user's kernel, and a table gets pretrained weights. A fault that the
+// loaded, also by one with a user's kernel, and a table gets pretrained weights. Unless a table is
+// frozen, the batches also go through a StagedPipeline with a user's stages. A fault that the
 // verified run shares is that run's to show.
 namespace shardsim::sim {
 

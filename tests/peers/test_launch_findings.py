@@ -216,6 +216,7 @@ class Errors(LaunchCase):
             self.assertEqual(self.fails("rank-error", words, body)["ranks"], [1])
         self.fails("rank-error", "signal 9", "if rank: os.kill(os.getpid(), 9)\ndist.barrier()")
         self.fails("rank-error", "SyntaxError", "x = (  # here")
+        self.fails("rank-error", "AssertionError", "assert torch.ones(2).cuda().sum() == 5  # here")
 
     def test_a_clean_exit_is_no_error(self):
         self.passes("dist.barrier()\nos._exit(0) if rank else sys.exit()")
@@ -399,13 +400,29 @@ class Buffers(LaunchCase):
 
     def test_a_script_for_gpus_must_not_give_nccl_a_tensor_on_the_host(self):
         host = "x = torch.ones(2); print(x); dist.all_reduce(x)  # here\n"
-        for gpu in "torch.cuda.set_device(rank)\n", "torch.nn.Linear(1, 1).cuda()\n":
+        for gpu in (
+            "torch.cuda.set_device(rank)\n",
+            "torch.nn.Linear(1, 1).cuda()\n",
+            "dist.init_device_mesh('cuda', (world,))\n",
+        ):
             for backend in "undefined", "nccl":
                 for body in gpu + host, host + gpu:
                     self.fails("shape-invariants", "a tensor on the host", body, backend=backend)
             self.passes(host + gpu + host, backend=BOTH)
         (warning,) = self.passes(host, backend="nccl")["warnings"]
         self.assertEqual(warning["kind"], "host-tensor")
+
+    def test_a_host_tensor_is_known_however_it_was_made_or_its_call_is_not_covered(self):
+        start = "import numpy; torch.cuda.set_device(rank); torch.save(torch.ones(2), str(rank))\n"
+        for made in (
+            "torch.Tensor([1, 2])",
+            "torch.from_numpy(numpy.ones(2))",
+            "torch.load(str(rank), map_location='cpu')",
+        ):
+            body = start + f"dist.all_reduce({made})  # here"
+            self.fails("shape-invariants", "a tensor on the host", body, backend="nccl")
+        run = self.passes(start + "dist.all_reduce(torch.LongTensor([1]))", backend="nccl")
+        self.assertIn("whether all_reduce at train.py:7 got tensors", str(run["not_covered"]))
 
     def test_a_tensor_that_a_library_would_move_to_the_gpu_is_not_on_the_host(self):
         body = """
@@ -423,6 +440,14 @@ class Buffers(LaunchCase):
         ):
             model(batch={"x": torch.ones(2)})
         dist.all_reduce(DTensor.from_local(torch.ones(2), mesh).to_local())
+        from tensordict import TensorDict
+        dist.all_reduce(TensorDict({"x": torch.ones(2)}).to(torch.device("cuda", rank))["x"])
+        @torch.jit.script
+        def beside(x: torch.Tensor, other: torch.Tensor): return x.to(other.device)
+        dist.all_reduce(beside(torch.ones(2), torch.ones(2).cuda()))
+        hosts = torch.ones(2), torch.ones(2)
+        torch.set_default_device("cuda")
+        dist.all_reduce(torch.as_tensor(hosts[0])), dist.all_reduce(torch.tensor(hosts[1]))
         """
         self.assertEqual(self.passes(body, backend="nccl")["warnings"], [])
 

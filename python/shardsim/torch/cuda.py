@@ -150,10 +150,29 @@ def _on_cpu(device: Any) -> Any:
     return "CPU".lower()  # Not the literal, since the script can read it back.
 
 
+def _mesh_on_cpu(device_type: Any) -> Any:
+    if devices.stand_in_for(device_type):
+        devices.note_gpu_named()
+    return _on_cpu(device_type)
+
+
+def _init_tensor(tensor: Any, *args: Any, **kwargs: Any) -> None:
+    """torch.Tensor([1, 2]) is on the host, unless the default type is a GPU's."""
+    is_from_values = not kwargs and not any(isinstance(each, torch.Tensor) for each in args)
+    if (
+        type(tensor) is torch.Tensor
+        and is_from_values
+        and torch.utils._device.CURRENT_DEVICE is None
+    ):
+        devices.on_host(tensor)
+
+
 def _restore_location(original: Original, storage: Any, location: Any) -> Any:
     restored = original(storage, _on_cpu(location))
     if devices.stand_in_for(location):
         restored.device_type = "cuda"
+    elif devices.names_host(location):
+        restored.device_type = "cpu"
     return restored
 
 
@@ -181,7 +200,7 @@ def _backward(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def _moving_inputs(original: Original, /, *args: Any, **kwargs: Any) -> Any:
-    """Stands around the methods in which DDP and FSDP2 would move a model's inputs to its GPU."""
+    """Stands around what may move its inputs to a GPU unseen: DDP, FSDP2 and TorchScript."""
     if devices.is_asked_for():
         devices.forget_host((args, kwargs))
     return original(*args, **kwargs)
@@ -204,13 +223,17 @@ def install() -> None:
     gpu_modules.install(devices.is_asked_for)
     around(torch.cuda.nvtx, "range_push", _giving(0))
     around(torch.cuda.nvtx, "range_pop", _giving(0))
-    around(torch.distributed.DeviceMesh, "__init__", _changing(device_type=_on_cpu))
+    around(torch.distributed.DeviceMesh, "__init__", _changing(device_type=_mesh_on_cpu))
     around(
         torch.nn.parallel.DistributedDataParallel,
         "__init__",
         _changing(device_ids=_giving(None), output_device=_giving(None)),
     )
     around(torch.nn.parallel.DistributedDataParallel, "_pre_forward", _moving_inputs)
+    for scripted in torch.jit.ScriptFunction, torch._C.ScriptMethod:
+        around(scripted, "__call__", _moving_inputs)
+    around(torch, "from_numpy", lambda original, array: devices.on_host(original(array)))
+    torch.Tensor.__init__ = _init_tensor
     when_imported(
         "torch.distributed.fsdp._fully_shard._fsdp_state",
         lambda state: around(state.FSDPState, "_root_pre_forward", _moving_inputs),

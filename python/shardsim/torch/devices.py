@@ -60,6 +60,13 @@ def note_request() -> None:
     )
 
 
+def note_gpu_named() -> None:
+    note_request()
+    _current.is_gpu_named = True
+    while _at_first_gpu:
+        _at_first_gpu.pop()()
+
+
 def device_count() -> int:
     return int(link.process.settings["device_count"])
 
@@ -69,10 +76,7 @@ def stand_in(index: int | None) -> Any:
         error = RuntimeError(f"invalid device ordinal {index} on a host of {device_count()} GPUs")
         raise link.failing("rank-error", error)
     if not _current.is_gpu_named and frames.caller_is_users(through=("nn/modules/",)):
-        note_request()
-        _current.is_gpu_named = True
-        for action in _at_first_gpu:
-            action()
+        note_gpu_named()
     if index not in _stand_ins:
         with torch._C.DisableTorchFunction():
             _stand_ins[index] = torch.device("cpu")
@@ -120,6 +124,16 @@ def forget_host(tensors: Any) -> None:
         for tensor in filter(_is_plain, torch.utils._pytree.tree_leaves(tensors)):
             if device_type_of(tensor) == "cpu":
                 tensor.untyped_storage().device_type = ""
+
+
+def on_host(result: Any) -> Any:
+    """For what is made on the host by a call that no function mode sees."""
+    with torch._C.DisableTorchFunction():
+        return _marked(result, "cpu" if frames.caller_is_users() else "")
+
+
+def names_host(device: object) -> bool:
+    return device is _HOST or device is _LITERAL_CPU
 
 
 def _marked(result: Any, device_type: str, inputs: Sequence[Tensor] = ()) -> Any:
@@ -197,10 +211,20 @@ def _parse_to(func: Original, *args: Any, **kwargs: Any) -> Any:
     return (device, *func(device, *args[1:], **kwargs)[1:])
 
 
+def _note_question(tensor: Tensor) -> None:
+    """A library that asks where a tensor is takes every GPU for the host, and may skip a move."""
+    is_on_host = _current.is_asked_for and device_type_of(tensor) == "cpu"
+    if is_on_host and not frames.caller_is_users(through=_NEVER_MOVE):
+        forget_host(tensor)
+
+
 def _if_on_device(answer: Callable[[], Any]) -> Original:
-    return lambda func, tensor: (
-        answer() if device_type_of(tensor) == "cuda" and frames.caller_is_users() else func(tensor)
-    )
+    def handle(func: Original, tensor: Tensor) -> Any:
+        _note_question(tensor)
+        is_told = device_type_of(tensor) == "cuda" and frames.caller_is_users()
+        return answer() if is_told else func(tensor)
+
+    return handle
 
 
 def _device_of(func: Original, tensor: Tensor) -> Any:
@@ -209,12 +233,11 @@ def _device_of(func: Original, tensor: Tensor) -> Any:
     if not _current.is_asked_for or _real_type.__get__(device) != "cpu":
         return device
     device_type = device_type_of(tensor)
-    # The caller may compare it with a stand-in, which is equal, and so skip a move.
     if device_type == "cpu" and frames.caller_is_users():
+        # The script may compare it with a stand-in, which is equal, and so skip a move.
         forget_host(tensor)
         return _HOST
-    if device_type == "cpu" and not frames.caller_is_users(through=_NEVER_MOVE):
-        forget_host(tensor)
+    _note_question(tensor)
     return stand_in(_current.index) if device_type == "cuda" else device
 
 
@@ -280,6 +303,8 @@ class Mapper(TorchFunctionMode):
             kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
             if (device := kwargs.get("device")) is not None:
                 kwargs["device"] = stand_in_for(device) or device
+        if device is None and func in _CONVERTERS:
+            device = torch.utils._device.CURRENT_DEVICE
         result = func(*args, **(kwargs or {}))
         if not _current.is_asked_for or not isinstance(result, torch.Tensor | tuple | list):
             return result

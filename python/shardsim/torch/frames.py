@@ -165,6 +165,7 @@ def stop_for(error: BaseException) -> Json:
         message = f"made a call that launch does not simulate ({summary})"
         return stop | {"unchecked": "unsupported-call", "message": message}
     asserted = place["text"].partition(": ")[2] if isinstance(error, AssertionError) else ""
+    asserted = asserted.replace(".cuda(", "(")  # A move works here too.
     # A known fault is about the CPU only if its name says so.
     clues = known.partition(". ")[0] or f"{summary} {asserted.splitlines()[:1]}"
     is_about_a_gpu = re.search("|".join(_gpu_words), clues, re.I)

@@ -302,6 +302,9 @@ class Group(dist.ProcessGroup):
             Rules("nccl", name, self.size()).refuse("got tensors on both the host and a GPU")
         if is_on_host and "gloo" not in self._backends:
             self._refuse_host_tensor(name)
+        if "" in types and self.backends == ["nccl"] and _caller_is_users():
+            line = frames.here()["text"].partition(": ")[0]
+            link.process.notes.add(f"whether {name} at {line} got tensors on a GPU, as NCCL needs")
         if "cuda" in types or self.backends == ["nccl"]:
             return ["nccl"]
         return ["gloo"] if is_on_host else self.backends

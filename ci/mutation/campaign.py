@@ -84,7 +84,11 @@ def judge(mutant: Mutant, ending: Ending, equivalents: Equivalents) -> Result:
         return Result(mutant, KILLED, "resources")
     if ending.status != 1:
         raise CannotRunError(f"the fuzzer could not judge {mutant.id}:\n{ending.errors}")
-    failure = json.loads(ending.output)["failures"][0]
+    document = json.loads(ending.output)
+    # The generator plans its cases, so the library may fail before any case runs.
+    if "error" in document:
+        return Result(mutant, KILLED, "error")
+    failure = document["failures"][0]
     return Result(mutant, KILLED, failure["check"], failure["case"])
 
 

@@ -4,6 +4,7 @@ import unittest
 from collections import Counter
 from pathlib import Path
 
+from mutation.campaign import Ending, judge
 from mutation.mutants import all_mutants, draw, mutants_of
 from mutation.scratch import includers_of
 
@@ -91,3 +92,10 @@ class Library(unittest.TestCase):
         mutants = mutants_in("g();\nx = 1 + 2 + 3 + 4 + 5;")
         lines = Counter(draw(mutants, seed, 1)[0].line for seed in range(400))
         self.assertGreater(min(lines.values()), 160)
+
+
+class Outcomes(unittest.TestCase):
+    def test_an_error_before_any_case_kills(self):
+        ending = Ending(status=1, output='{"error": {"kind": "invariant"}}', errors="")
+        result = judge(mutants_in("g();")[0], ending, {})
+        self.assertEqual((result.outcome, result.detail), ("killed", "error"))

@@ -83,6 +83,11 @@ OwnParts plain_own_parts(bool has_kernel) {
           .optimizer = {OptimizerType::Sgd, descend}};
 }
 
+/// A rank with nothing to look up need not name the features, like one whose data has run out.
+JaggedBatch without_needless_keys(const JaggedBatch& batch) {
+  return batch.stride == 0 && batch.values.empty() ? JaggedBatch() : batch;
+}
+
 /// A user's own work, which races with any stream that still uses what this one has freed.
 void reuse_memory(Stream& stream) {
   static_cast<void>(upload(stream, std::vector<float>(1), "user's tensor"));
@@ -117,7 +122,7 @@ class CollectionRun {
     for (std::size_t step = 0; step < steps_.size(); ++step) {
       const RankInputs& inputs = steps_[step].ranks[own];
       const std::vector<Vectors> outputs =
-          tables.forward(inputs.features, steps_[step].info.training);
+          tables.forward(without_needless_keys(inputs.features), steps_[step].info.training);
       const std::vector<Vectors> frozen =
           untrained ? untrained->forward(inputs.features, false) : std::vector<Vectors>();
       for (std::size_t i = 0; i < lookups_.size(); ++i) {
@@ -219,7 +224,7 @@ class CollectionRun {
     BatchIterator batches([&]() -> std::optional<Batch> {
       if (loaded == steps_.size()) return std::nullopt;
       const StepInputs& step = steps_[loaded++];
-      return Batch{.features = step.ranks[own].features,
+      return Batch{.features = without_needless_keys(step.ranks[own].features),
                    .training = step.info.training,
                    .clock = step.info.clock};
     });

@@ -57,7 +57,6 @@ void InputDist::record_stream(Stream& stream) const {
   routed_.weights.record_stream(stream);
   routed_.vector_offsets.record_stream(stream);
   routed_.filled_bags.record_stream(stream);
-  routed_.offsets.record_stream(stream);
 }
 
 void InputDist::start_splits(Stream& stream, Communicator& group) {

@@ -174,9 +174,13 @@ class SimulatedStream final : public Stream {
   std::shared_ptr<Allocation> allocate(std::size_t size_bytes, const char* label) override {
     auto lease = std::make_shared<Lease>();
     lease->size_bytes = size_bytes;
-    lease->block = heap_->cache->take(size_bytes, [this](std::shared_ptr<Block> stale) {
-      queue_->keep_until_passed(std::move(stale));
-    });
+    lease->label = label;
+    // The emulator checks a GPU's accesses, and a guard could add a quarter to a large block.
+    constexpr std::size_t kMostGuardedBytes = 64U << 10U;
+    if (queue_->gpu() == nullptr && size_bytes < kMostGuardedBytes) lease->guard_bytes = 16;
+    lease->block = heap_->cache->take(
+        size_bytes + lease->guard_bytes,
+        [this](std::shared_ptr<Block> stale) { queue_->keep_until_passed(std::move(stale)); });
     return std::make_shared<SimulatedAllocation>(queue_, heap_, std::move(lease), device_, label);
   }
 

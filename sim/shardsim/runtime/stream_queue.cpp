@@ -26,9 +26,20 @@ void poison_once(Lease& lease, GpuQueue* gpu) {
     gpu->drain();
   } else {
     std::fill_n(reinterpret_cast<std::uint64_t*>(block.data()),
-                (lease.size_bytes + sizeof(kPoison) - 1) / sizeof(kPoison), kPoison);
+                (lease.size_bytes + lease.guard_bytes + sizeof(kPoison) - 1) / sizeof(kPoison),
+                kPoison);
   }
   block.fence_off_after(lease.size_bytes);
+}
+
+// A CPU kernel that wrote a little past a tensor's end would otherwise hit only spare room.
+[[gnu::no_sanitize_address]] void require_guard_intact(const Lease& lease) {
+  const std::byte* const data = lease.block->data();
+  for (std::size_t at = lease.size_bytes; at < lease.size_bytes + lease.guard_bytes; ++at) {
+    if (data[at] == static_cast<std::byte>(kPoison >> (at % sizeof(kPoison) * 8))) continue;
+    throw ShapeError(fmt::format(R"(it writes byte {} of "{}", which has {})", at, lease.label,
+                                 lease.size_bytes));
+  }
 }
 
 constinit thread_local const Task* running_task = nullptr;
@@ -109,6 +120,8 @@ void StreamQueue::run_work(const Task& task) {
       gpu_->throw_any_fault();
     } else if (task.run) {
       task.run();
+      for (const auto& lease : std::span(task.leases).subspan(task.read_count))
+        require_guard_intact(*lease);
     }
     running_task = nullptr;
   } catch (...) {

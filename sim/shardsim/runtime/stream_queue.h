@@ -37,6 +37,8 @@ struct JointWorkTransport {
 struct Lease {
   std::shared_ptr<Block> block;
   std::size_t size_bytes = 0;
+  std::size_t guard_bytes = 0;  ///< After those. No work may change them.
+  const char* label = "";
   bool is_poisoned = false;
 };
 

@@ -147,6 +147,23 @@ TEST(SimulatedMemory, work_beyond_its_buffer_never_runs) {
   EXPECT_THROW(std::rethrow_exception(failure.error), ShapeError);
 }
 
+TEST(SimulatedMemory, a_write_just_past_a_tensors_end_is_caught) {
+  for (const std::int64_t size : {3, 16}) {
+    const RuntimeFailure failure =
+        expect_fails(FailureKind::RankError, ranks(1), [&](RankContext& /*rank*/, Stream& main) {
+          const Tensor<float> tensor(main, size, "short");
+          // Under ASan, such a write would end the test before the simulator saw it.
+          const auto overrun = [end = tensor.span().data() + size]()
+              __attribute__((no_sanitize_address)) {
+            *end = 1;
+          };
+          main.enqueue({.writes = {tensor.region()}, .run = overrun});
+        });
+    EXPECT_THROW(std::rethrow_exception(failure.error), ShapeError);
+    EXPECT_NE(failure.message.find("byte " + std::to_string(4 * size)), std::string::npos);
+  }
+}
+
 TEST(SimulatedMemory, streams_and_tensors_may_outlive_the_run) {
   std::unique_ptr<Stream> stream;
   Tensor<float> tensor;

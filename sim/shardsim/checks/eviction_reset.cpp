@@ -45,13 +45,11 @@ void check_reset_rows(const Site& site, const oracle::ShardModel& shard,
 void check_counts(const Site& site, const RemapCounts& actual, const RemapCounts& expected,
                   CheckResults& results) {
   const auto text_of = [](const RemapCounts& counts) {
-    return fmt::format("{} ids, {} hits, {} misses and {} evictions", counts.ids, counts.hits,
-                       counts.misses, counts.evictions);
+    return fmt::format("{} ids, {} hits, {} misses, {} inserts, {} evictions and {} empty slots",
+                       counts.ids, counts.hits, counts.misses, counts.inserts, counts.evictions,
+                       counts.empty_slots);
   };
-  const auto compared = [](const RemapCounts& counts) {
-    return std::array{counts.ids, counts.hits, counts.misses, counts.evictions};
-  };
-  if (compared(actual) == compared(expected)) return;
+  if (actual == expected) return;
   results.fail(Check::EvictionReset, site,
                fmt::format("rank {} counts {}, where the oracle has {}", site.rank, text_of(actual),
                            text_of(expected)));

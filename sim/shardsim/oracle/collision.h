@@ -42,6 +42,8 @@ class CollisionModel {
   [[nodiscard]] virtual Admissions train(std::span<const WrittenId> ids, std::int64_t clock) = 0;
   /// The local row that an id without one of its own reads, or kNoRow.
   [[nodiscard]] virtual std::int64_t fallback_row(std::int64_t id) const = 0;
+  /// Rows that are neither a resident's nor count as empty slots.
+  [[nodiscard]] virtual std::int64_t spare_row_count() const { return 0; }
   /// MCH's t.
   [[nodiscard]] virtual std::int64_t step_count() const = 0;
 

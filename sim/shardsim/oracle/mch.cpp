@@ -43,6 +43,10 @@ class MchModel final : public CollisionModel {
     return admissions;
   }
 
+  [[nodiscard]] std::int64_t spare_row_count() const override {
+    return row_count_ - std::max<std::int64_t>(slot_count_ - 1, 0);
+  }
+
   [[nodiscard]] std::int64_t fallback_row(std::int64_t id) const override {
     const auto fallback_count = static_cast<std::uint64_t>(row_count_ - slot_count_);
     if (fallback_count == 0) return slot_count_ - 1;

@@ -156,7 +156,11 @@ void TableModel::remap(const StepInfo& info, std::int32_t row_shard, TableStep& 
     }
   }
   RemapCounts& counts = step.counts.emplace_back(RemapCounts{.ids = count_of(arrived)});
+  const std::int64_t old_resident_count = count_of(collision.residents());
   if (info.training) reset(collision.train(written, info.clock), row_shard, step);
+  counts.inserts = count_of(collision.residents()) - old_resident_count;
+  counts.empty_slots = shard({.row_shard = row_shard}).rows().size() - collision.spare_row_count() -
+                       count_of(collision.residents());
   for (SentId* sent : arrived) {
     const std::int64_t row = collision.own_row(sent->id);
     if (row == kNoRow) ++counts.misses;

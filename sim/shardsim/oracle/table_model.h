@@ -21,8 +21,8 @@ namespace shardsim::sim::oracle {
 struct TableStep {
   std::vector<std::vector<RoutedFeature>> features;   ///< By feature, then by rank.
   std::vector<std::vector<std::int64_t>> reset_rows;  ///< By row shard; local and ascending.
-  std::vector<RemapCounts> counts;  ///< By row shard: the ids, hits, misses and evictions.
-  bool admitting = false;           ///< Whether new ids could get a row.
+  std::vector<RemapCounts> counts;                    ///< By row shard.
+  bool admitting = false;                             ///< Whether new ids could get a row.
   std::int64_t trained_evictions = 0;
 
   /// Rows that a later lookup has reset get none of this step's gradients.

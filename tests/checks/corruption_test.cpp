@@ -349,6 +349,8 @@ TEST(EvictionReset, follows_rows_state_and_residents) {
                   [](Tape& t) { t.report<LookupDone>(1).evictions.push_back({.table = 1}); }},
                  {"counts .* hits, .* where the oracle has",
                   [](Tape& t) { ++t.report<LookupDone>(1).evictions.at(0).counts.hits; }},
+                 {"counts .* empty slots, where the oracle has",
+                  [](Tape& t) { ++t.report<LookupDone>(1).evictions.at(0).counts.empty_slots; }},
                  {"the same local row",
                   [&](Tape& t) { last(t).residents[0].row = last(t).residents[1].row; }},
                  {"where the oracle has id", [&](Tape& t) { ++last(t).residents[0].count; }},

@@ -116,6 +116,21 @@ TEST(FaultyKernel, a_race_is_caught_even_if_every_order_gives_one_result) {
       {1, 2}, AllOf(HasSubstr("shared-memory race"), HasSubstr("atomically updates")));
 }
 
+template <bool kWaits>
+__global__ void pass_through_global_memory(Ints out) {
+  if (threadIdx.x == 0) out.store(0, 7);
+  if (kWaits) __syncthreads();
+  if (threadIdx.x == 40) out.store(0, out.load(0) + 1);
+}
+
+TEST(FaultyKernel, a_race_in_global_memory_is_caught_within_and_between_blocks) {
+  const auto is_race = HasSubstr("global-memory race");
+  EXPECT_EQ(result_of(pass_through_global_memory<true>, {1, 64})[0], 8);
+  expect_fault(pass_through_global_memory<false>, {1, 64}, is_race);
+  expect_fault(pass_through_global_memory<true>, {2, 64}, is_race);
+  expect_fault([](Ints out) { out.store(threadIdx.x / 2, 1); }, {1, 2}, is_race);
+}
+
 TEST(FaultyKernel, a_write_races_with_an_earlier_read) {
   expect_fault(
       [](Ints /*unused*/) {

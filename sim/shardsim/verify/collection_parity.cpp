@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <fstream>
 
@@ -74,8 +75,10 @@ std::string write_pretrained(const TableConfig& table, Random random,
 
 /// The library's own arithmetic, given as a user's, which takes another way through it. Its SGD
 /// doubles the rate, so that it cannot be left out unseen.
-OwnParts plain_own_parts(bool has_kernel) {
-  const auto descend = [](const RowUpdate<float>& row) {
+OwnParts plain_own_parts(bool has_kernel,
+                         const std::shared_ptr<std::atomic<std::int64_t>>& update_count) {
+  const auto descend = [update_count](const RowUpdate<float>& row) {
+    ++*update_count;
     for (std::size_t i = 0; i < row.weights.size(); ++i)
       row.weights[i] -= 2 * row.config.learning_rate * row.gradient[i];
   };
@@ -272,13 +275,16 @@ class CollectionRun {
     const RankInputs& inputs = step->ranks[own];
     const TrainingState state{.position = {5, 3, 1}, .tensors = {{"dense", {{2}, {0.5F, -1}}}}};
     tables.save(folder_.path() / "checkpoint", state);
-    EmbeddingCollection resumed = make(
-        rank, 0.5F, sums_in_order(*step) ? plain_own_parts(scenario_.seed % 4 != 0) : OwnParts());
+    const auto update_count = std::make_shared<std::atomic<std::int64_t>>();
+    const OwnParts parts = plain_own_parts(scenario_.seed % 3 != 0, update_count);
+    EmbeddingCollection resumed = make(rank, 0.5F, sums_in_order(*step) ? parts : OwnParts());
     static_cast<void>(resumed.forward(inputs.features));
     resumed.backward(inputs.gradients);
+    const std::int64_t updated_in_time = *update_count;
     if (resumed.load(folder_.path() / "checkpoint").state != state) {
       fail(own, "", "the training state that was saved comes back changed");
     }
+    if (*update_count != updated_in_time) fail(own, "", "backward returned before its last update");
     static_cast<void>(tables.forward(inputs.features));
     train(tables, inputs, 0.5F);
     static_cast<void>(resumed.forward(inputs.features));

@@ -229,7 +229,7 @@ class TableGenerator {
     }
     if (table_.managed_collision->kind != CollisionKind::Hash && choices_.one_in(4)) {
       table_.managed_collision->input_hash_size =
-          choices_.one_of<std::int64_t>({7, 1000, 1LL << 62});
+          choices_.one_of<std::int64_t>({1, 7, 7, 1000, 1000, 1LL << 62});
     }
     if (table_.feature_names.size() > 1 && choices_.one_in(2)) {
       table_.managed_collision->read_only_features = {table_.feature_names.back()};

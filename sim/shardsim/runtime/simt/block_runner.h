@@ -25,6 +25,7 @@ class SharedMemory {
     std::int64_t index = 0;
   };
 
+  void start_launch() { launch_time_ = ++time_; }
   void start_block(int thread_count);
   void note_block_barrier() { barrier_time_ = ++time_; }
   void note_warp_barrier(int warp, unsigned mask);
@@ -35,6 +36,13 @@ class SharedMemory {
   /// What is wrong with the access, if anything.
   [[nodiscard]] std::optional<std::string> note(int thread, const SharedArray& array,
                                                 std::int64_t index, Access access);
+
+  /// The same barriers order global memory, and nothing orders two blocks of a launch.
+  [[nodiscard]] bool follows(const GlobalStore& store, int thread) const {
+    return store.time < launch_time_ ||
+           (store.time >= block_time_ && precedes({store.time, store.thread}, thread));
+  }
+  [[nodiscard]] std::uint64_t time() const { return time_; }
 
  private:
   // Time counts barriers, and never restarts, so that nothing needs clearing between blocks.
@@ -61,6 +69,7 @@ class SharedMemory {
 
   std::vector<Shadow> shadows_;
   Time time_ = 0;
+  Time launch_time_ = 0;
   Time block_time_ = 0;
   Time barrier_time_ = 0;
   std::array<Time, 32> whole_warp_times_{};

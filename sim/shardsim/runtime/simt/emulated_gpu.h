@@ -22,7 +22,7 @@ class KernelFault : public InvariantError {
  public:
   enum class Kind : std::uint8_t {
     Access,      ///< Out of bounds or misaligned.
-    Order,       ///< A race in shared memory, a read of it before any write, or an undeclared use.
+    Order,       ///< A race, a read of unset shared memory, or an undeclared use.
     Divergence,  ///< A barrier, shuffle or vote that not all its threads reach alike.
   };
 

@@ -90,6 +90,7 @@ void run_grid(const char* name, Grid grid, Random order, const std::function<voi
     }
   } const running;
 
+  runner.shared().start_launch();
   gridDim = {static_cast<unsigned>(grid.blocks), static_cast<unsigned>(grid.rows), 1};
   blockDim = {static_cast<unsigned>(grid.threads), 1, 1};
   // Steps of a size that is coprime to the count visit every block once.
@@ -116,6 +117,20 @@ void access_shared(const SharedArray& array, std::int64_t index, Access access) 
     const bool is_within = 0 <= index && index < array.size;
     block.fail(is_within ? KernelFault::Kind::Order : KernelFault::Kind::Access, *fault);
   }
+}
+
+void access_global(std::uintptr_t address, std::int64_t index, Access access) {
+  if ((address & kDeviceAddressBit) == 0) return;
+  BlockRunner& block = calling_block();
+  const auto thread = static_cast<int>(threadIdx.x);
+  GlobalStore& last = global_store(address);
+  if (last.address == address && !block.shared().follows(last, thread)) {
+    block.fail(KernelFault::Kind::Order,
+               fmt::format("global-memory race: it {} element {} of a span, which another thread "
+                           "writes with no barrier in between",
+                           verb_of(access), index));
+  }
+  if (access == Access::Store) last = {address, block.shared().time(), thread};
 }
 
 void examine(const SpanAccess& access) {

@@ -96,6 +96,22 @@ inline constinit thread_local std::array<AddressRange, 256> seen_allocations;
   return seen_allocations[((address >> 6U) ^ (address >> 14U)) % 256];
 }
 
+/// The last plain store to an address in global memory. Addresses share entries, so
+/// a large launch forgets some, and may hide a race but never shows a false one.
+struct GlobalStore {
+  std::uintptr_t address = 0;
+  std::uint64_t time = 0;  ///< In barriers and blocks.
+  int thread = 0;
+};
+inline constinit thread_local std::array<GlobalStore, 2048> global_stores;
+
+[[nodiscard]] inline GlobalStore& global_store(std::uintptr_t address) {
+  return global_stores[((address >> 2U) ^ (address >> 13U)) % 2048];
+}
+
+/// For a store, or another access to the address of a `global_store`.
+void access_global(std::uintptr_t address, std::int64_t index, Access access);
+
 /// The slow path, for an access that is wrong or is outside `seen_allocation`.
 void examine(const SpanAccess& access);
 [[noreturn]] void fail_part(std::int64_t size, std::int64_t begin, std::int64_t count);

@@ -51,6 +51,8 @@ void check_span(const T* data, std::int64_t size, std::int64_t index, int count,
       [[unlikely]] {
     sim::simt::examine({address, size_bytes, alignment, size, index, count, access});
   }
+  if (access == MemoryAccess::Store || sim::simt::global_store(address).address == address)
+    sim::simt::access_global(address, index, access);
 }
 
 inline void check_part(std::int64_t size, std::int64_t begin, std::int64_t count) {

@@ -178,13 +178,17 @@ Scenario model_itself(const CaseSpace& space, const Scenario& model) {
              : with_world(model, std::ranges::max(sizes));
 }
 
-/// Whether it runs GPU code that few cases do: a user's parts, or evictions from a batch in flight.
+/// Whether it runs GPU code that few cases do: a user's parts, the averaging of cached rows, or
+/// evictions from a batch in flight.
 bool is_rare_on_gpus(const Scenario& scenario) {
   const auto collides = [](const TableConfig& table) {
     return table.managed_collision.has_value();
   };
-  return scenario.collection || (scenario.pipeline == PipelineType::SemiSync &&
-                                 std::ranges::any_of(scenario.embeddings.tables, collides));
+  const std::int32_t group_size = scenario.embeddings.replication.sharding_group_size;
+  const bool has_replicas = 0 < group_size && group_size < scenario.world_size;
+  return scenario.collection || (scenario.pipeline == PipelineType::Prefetch && has_replicas) ||
+         (scenario.pipeline == PipelineType::SemiSync &&
+          std::ranges::any_of(scenario.embeddings.tables, collides));
 }
 
 // The draw is apart from the case's own, so the case is the same on any device.

@@ -1,6 +1,6 @@
 #include "shardsim/verify/collection_parity.h"
 
-#include <fmt/format.h>
+#include <fmt/core.h>
 
 #include <algorithm>
 #include <atomic>
@@ -10,11 +10,10 @@
 #include "shardsim/checks/runtime_checks.h"
 #include "shardsim/core/half.h"
 #include "shardsim/core/lookup.h"
-#include "shardsim/embedding/sharded/sharded_embeddings.h"
 #include "shardsim/embeddings.h"
 #include "shardsim/os/temporary_folder.h"
 #include "shardsim/scenario/batches/batch_loader.h"
-#include "shardsim/train/staged_pipeline.h"
+#include "shardsim/verify/own_stages.h"
 
 namespace shardsim::sim {
 namespace {
@@ -84,16 +83,6 @@ OwnParts plain_own_parts(bool has_kernel,
   };
   return {.kernel = has_kernel ? std::make_shared<BagKernel>() : nullptr,
           .optimizer = {OptimizerType::Sgd, descend}};
-}
-
-/// A rank with nothing to look up need not name the features, like one whose data has run out.
-JaggedBatch without_needless_keys(const JaggedBatch& batch) {
-  return batch.stride == 0 && batch.values.empty() ? JaggedBatch() : batch;
-}
-
-/// A user's own work, which races with any stream that still uses what this one has freed.
-void reuse_memory(Stream& stream) {
-  static_cast<void>(upload(stream, std::vector<float>(1), "user's tensor"));
 }
 
 class CollectionRun {
@@ -197,71 +186,14 @@ class CollectionRun {
     tables.set_learning_rate(7);
   }
 
-  /// A user's StagedPipeline, which changes stream wherever it may, and is flushed once.
   void check_own_stages(RankContext& rank) {
     const Rank own = rank.communicator().rank();
-    const std::unique_ptr<Stream> main = rank.device().create_stream("model");
-    const std::unique_ptr<Stream> side = rank.device().create_stream("gradients");
-    ShardedEmbeddings embeddings(config_, rank.communicator(), *main,
-                                 {.local_world_size = scenario_.local_world_size,
-                                  .parts = parts_for(*main),
-                                  .gpu_use = {.decides_storage = false}});
-    if (scenario_.pipeline == PipelineType::Prefetch) embeddings.enable_row_caches(*main);
-    const auto copy = [](Stream& stream, InFlightBatch& step) {
-      step.batch = step.batch.to(stream);
-    };
-    std::shared_ptr<Event> ids_sent;
-    const auto split = [&](Stream& stream, InFlightBatch& step) {
-      reuse_memory(stream);
-      // The two phases share a communicator.
-      if (ids_sent) stream.wait(ids_sent, "splits wait for the last ids");
-      step.context = embeddings.start_splits(stream, step.batch.features, step.batch.step);
-    };
-    const auto send = [&](Stream& stream, InFlightBatch& step) {
-      embeddings.distribute_ids(stream, *step.context);
-      ids_sent = stream.record();
-    };
-    StagedPipeline pipeline(rank.device(), *main, rank.communicator(),
-                            {{"copy", copy}, {"splits", split}, {"ids", send}});
-    std::size_t loaded = 0;
-    BatchIterator batches([&]() -> std::optional<Batch> {
-      if (loaded == steps_.size()) return std::nullopt;
-      const StepInputs& step = steps_[loaded++];
-      return Batch{.features = without_needless_keys(step.ranks[own].features),
-                   .training = step.info.training,
-                   .clock = step.info.clock};
-    });
-
-    constexpr std::size_t kInFlight = 3;
-    std::size_t done = 0;
-    std::vector<std::size_t> flushed_after;
-    while (const std::optional<InFlightBatch> step = pipeline.progress(batches)) {
-      reuse_memory(*side);
-      const bool is_draining = done < kInFlight;
-      if (loaded != std::min(steps_.size(), (is_draining ? 0 : done) + kInFlight))
-        fail(own, "", fmt::format("StagedPipeline has loaded {} batches in step {}", loaded, done));
-      embeddings.lookup(*main, *step->context);
-      const Embeddings outputs = embeddings.distribute_output(*main, *step->context);
-      const std::vector<Vectors> vectors = unpack(download(*main, outputs.values), outputs.blocks);
+    const std::vector<std::vector<Vectors>> outputs = run_own_stages(rank, scenario_, steps_);
+    for (std::size_t step = 0; step < outputs.size(); ++step) {
       for (std::size_t i = 0; i < lookups_.size(); ++i) {
-        compare(vectors[i], record_.steps[done].ranks[own][i].output, i, own,
-                fmt::format("that of the verified run in step {}, under StagedPipeline", done));
+        compare(outputs[step][i], record_.steps[step].ranks[own][i].output, i, own,
+                fmt::format("that of the verified run in step {}, under StagedPipeline", step));
       }
-      if (step->batch.step.training) {
-        const Tensor<float> gradients = upload(
-            *side, pack(steps_[done].ranks[own].gradients, outputs.blocks), "output gradients");
-        main->wait_for(*side, "backward waits for gradients");
-        embeddings.backward(*main, *step->context, gradients);
-      } else {
-        embeddings.finish_evaluation(*main, *step->context);
-      }
-      if (done++ == 0) pipeline.set_flush([&] { flushed_after.push_back(done); });
-    }
-    main->synchronize();
-    if (done != steps_.size() || flushed_after != std::vector{std::min(done, kInFlight)}) {
-      fail(own, "",
-           fmt::format("StagedPipeline gave {} of {} batches, and ended its flush after [{}]", done,
-                       steps_.size(), fmt::join(flushed_after, ", ")));
     }
   }
 

@@ -38,6 +38,8 @@ struct Tuning {
   /// A GPU sums a row's gradients in chunks of 2 to this power, in the batch's order from the row's
   /// first, and then adds the chunks in order. Inexact sums depend on it.
   std::int32_t gpu_chunk_bits = 8;
+  /// A GPU sorts the ids of several tables together while those have at most this many rows.
+  std::int64_t gpu_sorted_rows = INT64_MAX;
   /// Rows go between the host and a GPU in parts, since it need not have room for a table twice.
   std::int64_t gpu_part_floats = std::int64_t{4} << 20U;
   /// A larger download goes through pageable memory, and blocks its stream.

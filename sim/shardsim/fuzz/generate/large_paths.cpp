@@ -115,6 +115,7 @@ Tuning choose_tuning(Choices& choices) {
   lower(tuning.gpu_part_floats, {1, 40});
   lower(tuning.gpu_pinned_bytes, {0});
   lower(tuning.mch_cutoff_margin, {0});
+  lower(tuning.gpu_sorted_rows, {0, 100});
   return tuning;
 }
 

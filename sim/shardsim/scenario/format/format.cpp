@@ -104,6 +104,7 @@ void tuning_keys(Section& keys, Tuning& values) {
              kAtLeastOne);
   keys.field("mch_matched_ids", values.mch_matched_ids, base.mch_matched_ids, {1, 128});
   keys.field("gpu_chunk_bits", values.gpu_chunk_bits, base.gpu_chunk_bits, {0, 30});
+  keys.field("gpu_sorted_rows", values.gpu_sorted_rows, base.gpu_sorted_rows, {0, 0x1p63});
   keys.field("gpu_part_floats", values.gpu_part_floats, base.gpu_part_floats, {0, kMost});
   keys.field("gpu_pinned_bytes", values.gpu_pinned_bytes, base.gpu_pinned_bytes);
 }

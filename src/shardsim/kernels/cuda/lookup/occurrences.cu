@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <bit>
-#include <limits>
 
+#include "shardsim/core/tuning.h"
 #include "shardsim/kernels/cuda/lookup/occurrences.cuh"
 
 namespace shardsim::SHARDSIM_GPU::table_lookup {
@@ -21,7 +21,8 @@ std::vector<SortGroup> sort_groups(const PlacedBatch& batch) {
   for (std::int64_t store = 0; store < count_of(batch.stores); ++store) {
     const bool has_ids = batch.id_counts[store] > 0;
     const std::int64_t key_count = has_ids ? batch.stores[store].row_count : 0;
-    if (key_count > std::numeric_limits<std::int64_t>::max() - groups.back().key_count) {
+    const std::int64_t taken = groups.back().key_count;
+    if (has_ids && taken > 0 && key_count > tuning().gpu_sorted_rows - taken) {
       const std::int64_t first_id = groups.back().ids.end;
       groups.push_back({.stores = {store, store}, .ids = {first_id, first_id}});
     }

@@ -1,0 +1,122 @@
+#include "shardsim/verify/own_stages.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "shardsim/device/host_work.h"
+#include "shardsim/embedding/sharded/sharded_embeddings.h"
+#include "shardsim/train/staged_pipeline.h"
+
+namespace shardsim::sim {
+namespace {
+
+/// A user's own work, which races with any stream that still uses what this one has freed.
+Tensor<float> make_own_tensor(Stream& stream) {
+  return upload(stream, std::vector<float>(1), "user's tensor");
+}
+
+std::vector<PipelineStage> own_stages_of(ShardedEmbeddings& embeddings) {
+  const auto ids_sent = std::make_shared<std::shared_ptr<Event>>();
+  const auto copy = [](Stream& stream, InFlightBatch& step) { step.batch = step.batch.to(stream); };
+  const auto split = [&embeddings, ids_sent](Stream& stream, InFlightBatch& step) {
+    make_own_tensor(stream);
+    // The two phases share a communicator.
+    if (*ids_sent) stream.wait(*ids_sent, "splits wait for the last ids");
+    step.context = embeddings.start_splits(stream, step.batch.features, step.batch.step);
+  };
+  const auto send = [&embeddings, ids_sent](Stream& stream, InFlightBatch& step) {
+    embeddings.distribute_ids(stream, *step.context);
+    step.embeddings.values = make_own_tensor(stream);
+    *ids_sent = stream.record();
+  };
+  return {{"copy", copy}, {"splits", split}, {"ids", send}};
+}
+
+Batch numbered_batch(const Scenario& scenario, const StepInputs& step, Rank rank) {
+  // A scenario's clock is mostly its step, which is also what a lost one would default to.
+  const bool reads_clock = std::ranges::any_of(
+      scenario.embeddings.tables,
+      [](const TableConfig& table) { return table.managed_collision.has_value(); });
+  return {.features = without_needless_keys(step.ranks[rank].features),
+          .dense = {static_cast<float>(step.info.step)},
+          .labels = {-1},
+          .training = step.info.training,
+          .clock = reads_clock ? step.info.clock : step.info.step + 1};
+}
+
+std::vector<Vectors> run_own_model(ShardedEmbeddings& embeddings, Stream& main, Stream& side,
+                                   const InFlightBatch& step, const RankInputs& inputs) {
+  make_own_tensor(side);
+  embeddings.lookup(main, *step.context);
+  const Embeddings outputs = embeddings.distribute_output(main, *step.context);
+  std::vector<Vectors> vectors = unpack(download(main, outputs.values), outputs.blocks);
+  if (step.batch.step.training) {
+    const Tensor<float> gradients =
+        upload(side, pack(inputs.gradients, outputs.blocks), "output gradients");
+    main.wait_for(side, "backward waits for gradients");
+    embeddings.backward(main, *step.context, gradients);
+  } else {
+    embeddings.finish_evaluation(main, *step.context);
+  }
+  enqueue_on_host(main,
+                  {.label = "user's model",
+                   .reads = {step.batch.dense.region(), step.batch.labels.region(),
+                             step.embeddings.values.region()}},
+                  [](HostAccess&) {});
+  return vectors;
+}
+
+}  // namespace
+
+JaggedBatch without_needless_keys(const JaggedBatch& batch) {
+  return batch.stride == 0 && batch.values.empty() ? JaggedBatch() : batch;
+}
+
+std::vector<std::vector<Vectors>> run_own_stages(RankContext& rank, const Scenario& scenario,
+                                                 std::span<const StepInputs> steps) {
+  const Rank own = rank.communicator().rank();
+  const std::unique_ptr<Stream> main = rank.device().create_stream("model");
+  const std::unique_ptr<Stream> side = rank.device().create_stream("gradients");
+  ShardedEmbeddings embeddings(embeddings_of(scenario), rank.communicator(), *main,
+                               {.local_world_size = scenario.local_world_size,
+                                .parts = parts_for(*main),
+                                .gpu_use = {.decides_storage = false}});
+  if (scenario.pipeline == PipelineType::Prefetch) embeddings.enable_row_caches(*main);
+  const std::vector<PipelineStage> stages = own_stages_of(embeddings);
+  StagedPipeline pipeline(rank.device(), *main, rank.communicator(), stages);
+  std::size_t loaded = 0;
+  BatchIterator batches([&]() -> std::optional<Batch> {
+    if (loaded == steps.size()) return std::nullopt;
+    return numbered_batch(scenario, steps[loaded++], own);
+  });
+
+  std::vector<std::vector<Vectors>> outputs;
+  const auto expect = [&](bool holds, const char* otherwise) {
+    if (holds) return;
+    throw InvariantError(
+        fmt::format("after {} steps, StagedPipeline {}", outputs.size(), otherwise));
+  };
+  std::vector<std::size_t> flushed_after;
+  while (const std::optional<InFlightBatch> step = pipeline.progress(batches)) {
+    const std::size_t done = outputs.size();
+    const bool is_draining = done < stages.size();
+    expect(loaded == std::min(steps.size(), (is_draining ? 0 : done) + stages.size()),
+           "has loaded too few or too many batches");
+    expect(done < steps.size(), "gives a batch too many");
+    const Batch given = numbered_batch(scenario, steps[done], own);
+    expect(download(*main, step->batch.dense) == given.dense &&
+               download(*main, step->batch.labels) == given.labels &&
+               step->batch.step.clock == given.clock,
+           "gives other dense features, labels or clock than it was given");
+    outputs.push_back(run_own_model(embeddings, *main, *side, *step, steps[done].ranks[own]));
+    if (done == 0) pipeline.set_flush([&] { flushed_after.push_back(outputs.size()); });
+  }
+  main->synchronize();
+  expect(outputs.size() == steps.size(), "has ended early");
+  expect(flushed_after == std::vector{std::min(steps.size(), stages.size())},
+         "has not ended its flush once, as it ran empty");
+  return outputs;
+}
+
+}  // namespace shardsim::sim

@@ -1,6 +1,7 @@
 #include <gtest/gtest.h>
 
 #include <atomic>
+#include <cstdint>
 #include <cstdlib>
 #include <thread>
 
@@ -22,7 +23,9 @@ constexpr bool kHasThreadSanitizer = false;
 /// Two streams add to one number, one after the other in time. The turns are relaxed atomics, which
 /// order nothing else.
 [[noreturn]] void add_on_two_streams(bool with_wait) {
-  int sum = 0;
+  // ThreadSanitizer remembers four accesses to each 8-byte word. If the sum shared its word with
+  // the turn, the spinning could push out the first addition.
+  std::int64_t sum = 0;
   {
     std::atomic<int> turn = 0;
     const auto add_in_turn = [&](int own) {

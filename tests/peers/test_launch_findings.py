@@ -404,13 +404,65 @@ class Buffers(LaunchCase):
             "torch.cuda.set_device(rank)\n",
             "torch.nn.Linear(1, 1).cuda()\n",
             "dist.init_device_mesh('cuda', (world,))\n",
+            "with torch.cuda.device(rank): pass\n",
+            "torch.save(torch.ones(1), str(rank)); torch.load(str(rank), map_location='cuda')\n",
+            "dist.barrier(device_ids=[rank])\n",
+            "torch.cuda.Stream(rank)\n",
         ):
             for backend in "undefined", "nccl":
                 for body in gpu + host, host + gpu:
                     self.fails("shape-invariants", "a tensor on the host", body, backend=backend)
             self.passes(host + gpu + host, backend=BOTH)
-        (warning,) = self.passes(host, backend="nccl")["warnings"]
-        self.assertEqual(warning["kind"], "host-tensor")
+        for start in "", "torch.amp.GradScaler(enabled=False)\n":
+            (warning,) = self.passes(start + host, backend="nccl")["warnings"]
+            self.assertEqual(warning["kind"], "host-tensor")
+
+    def test_a_tensor_from_before_the_group_is_on_the_host(self):
+        for backend in "'nccl'", "":
+            body = f"""
+            import torch, torch.distributed as dist
+            x = torch.ones(2)
+            dist.init_process_group({backend})
+            torch.cuda.set_device(dist.get_rank())
+            dist.all_reduce(x)  # here
+            """
+            self.fails("shape-invariants", "a tensor on the host", body, backend=None)
+
+    def test_a_model_that_was_never_moved_is_refused_by_ddp_on_nccl(self):
+        start = "torch.cuda.set_device(rank); DDP = torch.nn.parallel.DistributedDataParallel\n"
+        body = start + "DDP(torch.nn.Linear(2, 2))  # here"
+        self.fails("shape-invariants", "a tensor on the host", body, backend="nccl")
+        self.passes(body, backend=BOTH)
+        body = start + "DDP(torch.nn.Linear(2, 2), device_ids=[rank])  # here"
+        self.fails("rank-error", "device_ids for a model on the host", body, backend=BOTH)
+
+    def test_two_ranks_of_a_host_must_not_give_nccl_one_gpu(self):
+        reduce = "dist.all_reduce(torch.ones(1).cuda())  # here\n"
+        own = "dist.all_reduce(torch.ones(1).cuda(rank))\n"
+        four = {"backend": "nccl", "world": 4}
+        for ranks, body in (
+            ("ranks 0-3", reduce),
+            ("ranks 0-3", "torch.cuda.set_device(rank)\n" + reduce.replace("cuda()", "cuda(0)")),
+            ("ranks 2-3", "torch.cuda.set_device(min(rank, 2))\n" + reduce),
+            ("ranks 0-3", own + "dist.all_gather_object([0] * world, rank)  # here"),
+            ("ranks 0-3", "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda())"),
+        ):
+            self.fails("shape-invariants", ranks + " used GPU", body, "--ranks-per-host", 4, **four)
+        (warning,) = self.passes(reduce, **four)["warnings"]
+        self.assertEqual(warning["kind"], "shared-gpu")
+        self.passes(reduce, "--ranks-per-host", 1, **four)
+        for body in (
+            own + "dist.barrier()",
+            "torch.cuda.set_device(3 - rank)\n" + reduce,
+            "with torch.cuda.device(rank): " + reduce,
+            "os.environ['CUDA_VISIBLE_DEVICES'] = str(rank)\n" + reduce,
+            "dist.init_device_mesh('cuda', (world,))\n" + reduce,
+            "dist.all_reduce(torch.ones(1, device=torch.ones(1).cuda(rank).device))",
+            "import library\n" + reduce,
+        ):
+            self.write("import torch\ntorch.cuda.is_available()", None, "site-packages/library.py")
+            body = "sys.path.append(os.path.abspath('site-packages'))\n" + body
+            self.assertEqual(self.passes(body, "--ranks-per-host", 4, **four)["warnings"], [])
 
     def test_a_host_tensor_is_known_however_it_was_made_or_its_call_is_not_covered(self):
         start = "import numpy; torch.cuda.set_device(rank); torch.save(torch.ones(2), str(rank))\n"
@@ -418,6 +470,8 @@ class Buffers(LaunchCase):
             "torch.Tensor([1, 2])",
             "torch.from_numpy(numpy.ones(2))",
             "torch.load(str(rank), map_location='cpu')",
+            "torch.nn.Linear(2, 2)(torch.ones(2)).detach()",
+            "next(iter(torch.utils.data.DataLoader(range(4))))",
         ):
             body = start + f"dist.all_reduce({made})  # here"
             self.fails("shape-invariants", "a tensor on the host", body, backend="nccl")
@@ -452,7 +506,7 @@ class Buffers(LaunchCase):
         self.assertEqual(self.passes(body, backend="nccl")["warnings"], [])
 
     def test_with_both_backends_a_call_that_depends_on_an_unknown_device_is_unchecked(self):
-        start = "x = torch.nn.Linear(2, 2).weight.detach().int()\n"
+        start = "x = torch.IntTensor([[1, 2], [3, 4]])\n"
         both = {"backend": BOTH}
         for call in (
             "dist.all_reduce(x, dist.ReduceOp.BOR)",

@@ -101,8 +101,9 @@ bool has_joined(std::FILE& marks) { return text_in(marks).find(kJoined) != std::
 // another cannot start or on Ctrl-C. So it gets about five seconds to exit after such a job's
 // ranks.
 std::function<bool()> outlives_failed_start(std::FILE& marks) {
-  return [&marks, polls_left = 500]() mutable {
-    if (text_in(marks).empty() || has_joined(marks)) return false;
+  return [&marks, polls_left = 500, has_started = false]() mutable {
+    has_started = has_started || has_joined(marks);
+    if (has_started || text_in(marks).empty()) return false;
     if (::flock(::fileno(&marks), LOCK_EX | LOCK_NB) != 0) return false;
     ::flock(::fileno(&marks), LOCK_UN);
     return --polls_left < 0;

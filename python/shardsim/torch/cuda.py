@@ -7,6 +7,7 @@ production. Libraries are told the truth, or they would call CUDA.
 import collections
 import contextlib
 import inspect
+import re
 import sys
 import time
 from types import ModuleType, SimpleNamespace
@@ -19,6 +20,8 @@ from shardsim.torch import devices, frames, gpu_modules, link, work
 from shardsim.torch.patches import Original, around, when_imported
 
 _MEMORY_BYTES = 80 << 30
+# The libraries that are known to leave the choice of a GPU to the script.
+_SET_NO_DEVICE = re.compile(r"/(torch|torchrec|torchmetrics|fbgemm_gpu|tensordict)/")
 
 
 class _Event:
@@ -44,8 +47,9 @@ class _Stream(contextlib.nullcontext[Any]):
     cuda_stream = 0
     device: Any
 
-    def __init__(self, *args: object, **kwargs: object) -> None:
+    def __init__(self, device: object = None, *args: object, **kwargs: object) -> None:
         super().__init__(self)
+        devices.stand_in_for(device)
 
     def record_event(self, event: _Event | None = None) -> _Event:
         return event or _Event()
@@ -96,7 +100,8 @@ def _answers() -> Json:
         ("current_accelerator", lambda check_available=False: devices.stand_in(None)),
         # It waits for NCCL's streams too.
         ("synchronize", lambda device=None: work.wait_for_all(lambda group: group["has_nccl"])),
-        ("Stream current_stream default_stream stream device device_index", _Stream),
+        ("Stream current_stream default_stream stream", _Stream),
+        ("device device_index", devices.Using),
         ("Event", _Event),
         ("get_device_properties", _properties),
         ("get_device_name", _giving("simulated GPU")),
@@ -121,8 +126,12 @@ def _answers() -> Json:
 def _answer_by_caller(module: ModuleType, answers: Json) -> None:
     def attribute(name: str) -> property:
         def get(self: ModuleType) -> Any:
-            is_users = frames.is_users(sys._getframe(1).f_code.co_filename)
-            return answers[name] if is_users else vars(self)[name]
+            file = sys._getframe(1).f_code.co_filename
+            if frames.is_users(file):
+                return answers[name]
+            if not _SET_NO_DEVICE.search(file):
+                devices.note_library_question()
+            return vars(self)[name]
 
         return property(get, lambda self, value: vars(self).update({name: value}))
 
@@ -143,17 +152,34 @@ def _changing(**changes: Original) -> Original:
     return wrapper
 
 
-def _on_cpu(device: Any) -> Any:
-    if devices.stand_in_for(device) is None:
-        return device
+def _on_cpu(device_type: Any) -> Any:
+    """For a kind of device, which names no GPU: scripts for the CPU make a GradScaler too."""
+    if not (isinstance(device_type, str) and device_type.startswith("cuda")):
+        return device_type
     devices.note_request()
     return "CPU".lower()  # Not the literal, since the script can read it back.
 
 
 def _mesh_on_cpu(device_type: Any) -> Any:
     if devices.stand_in_for(device_type):
-        devices.note_gpu_named()
+        devices.set_device_by_rank()
     return _on_cpu(device_type)
+
+
+def _init_ddp(original: Original, *args: Any, **kwargs: Any) -> None:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    given = call.arguments
+    gpus = [devices.stand_in_for(each) for each in given.pop("device_ids", None) or ()]
+    given.pop("output_device", None)
+    group = given.get("process_group") or torch.distributed.group.WORLD
+    types = set(map(devices.device_type_of, given["module"].parameters()))
+    if types == {"cpu"} and frames.caller_is_users():
+        if any(gpus):
+            error = ValueError("DistributedDataParallel got device_ids for a model on the host")
+            raise link.failing("rank-error", error)
+        if group is not None and not given.get("device_mesh"):
+            group.require_host_backend("DistributedDataParallel")
+    original(**given)
 
 
 def _init_tensor(tensor: Any, *args: Any, **kwargs: Any) -> None:
@@ -168,11 +194,11 @@ def _init_tensor(tensor: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _restore_location(original: Original, storage: Any, location: Any) -> Any:
-    restored = original(storage, _on_cpu(location))
-    if devices.stand_in_for(location):
-        restored.device_type = "cuda"
-    elif devices.names_host(location):
-        restored.device_type = "cpu"
+    device_type = devices.place_on(location, through=("torch/serialization.py", "unpickler.py"))
+    if device_type == "cuda":
+        devices.note_request()
+    restored = original(storage, "cpu" if device_type else location)
+    restored.device_type = device_type
     return restored
 
 
@@ -224,11 +250,7 @@ def install() -> None:
     around(torch.cuda.nvtx, "range_push", _giving(0))
     around(torch.cuda.nvtx, "range_pop", _giving(0))
     around(torch.distributed.DeviceMesh, "__init__", _changing(device_type=_mesh_on_cpu))
-    around(
-        torch.nn.parallel.DistributedDataParallel,
-        "__init__",
-        _changing(device_ids=_giving(None), output_device=_giving(None)),
-    )
+    around(torch.nn.parallel.DistributedDataParallel, "__init__", _init_ddp)
     around(torch.nn.parallel.DistributedDataParallel, "_pre_forward", _moving_inputs)
     for scripted in torch.jit.ScriptFunction, torch._C.ScriptMethod:
         around(scripted, "__call__", _moving_inputs)

@@ -6,6 +6,7 @@ A stand-in is a CPU device that is known by its identity. A tensor's storage is 
 
 import ctypes
 import gc
+import os
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -23,7 +24,10 @@ from shardsim.torch.buffers import Tensor
 from shardsim.torch.patches import Original
 
 _NAME = re.compile(r"cuda(?::(\d+))?")
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 _PYTHON_FUNCTIONS = ("torch/overrides.py", "torch/_tensor.py", "/functional.py")
+# These put a tensor where their caller says, with or without a GPU.
+_OBEDIENT = (*_PYTHON_FUNCTIONS, "torch/nn/modules/", "torch/utils/data/")
 _NEVER_MOVE = (*_PYTHON_FUNCTIONS, "c10d", "torch/_tensor_str.py", "torch/serialization.py")
 _CONVERTERS = (torch.tensor, torch.as_tensor, torch.asarray)
 _real_type, _real_index = torch.device.type, torch.device.index
@@ -31,7 +35,9 @@ _stand_ins: dict[int | None, Any] = {}
 _indexes: dict[int, int | None] = {}  # By the stand-in's id.
 _HOST = torch.device("cpu")  # As the script named it.
 _LITERAL_CPU = sys.intern("cpu")
-_current = SimpleNamespace(index=0, is_asked_for=False, is_gpu_named=False)
+_current = SimpleNamespace(is_followed=True, is_asked_for=False, is_gpu_named=False)
+_gpu = SimpleNamespace(index=0, is_set=False, may_be_set_unseen=False)  # The current one.
+_used_indexes: set[int | None] = set()  # The GPUs that have had tensors. None is an unknown one.
 _at_first_gpu: list[Callable[[], None]] = []
 
 
@@ -52,7 +58,7 @@ def at_first_gpu(action: Callable[[], None]) -> None:
 def note_request() -> None:
     if _current.is_asked_for:
         return
-    _current.is_asked_for = True
+    _current.is_asked_for = _current.is_followed = True
     frames.expect_a_gpu()
     link.process.notes.add(
         "the script asked for CUDA, and ran on the CPU: CUDA's kernels, memory and streams, and "
@@ -60,7 +66,12 @@ def note_request() -> None:
     )
 
 
-def note_gpu_named() -> None:
+def expect_no_gpu() -> None:
+    """Following every tensor is slow, and of no use to a script that has chosen gloo."""
+    _current.is_followed = _current.is_asked_for
+
+
+def _note_gpu_named() -> None:
     note_request()
     _current.is_gpu_named = True
     while _at_first_gpu:
@@ -75,8 +86,8 @@ def stand_in(index: int | None) -> Any:
     if (index or 0) >= device_count() and link.process.settings["counts_devices"]:
         error = RuntimeError(f"invalid device ordinal {index} on a host of {device_count()} GPUs")
         raise link.failing("rank-error", error)
-    if not _current.is_gpu_named and frames.caller_is_users(through=("nn/modules/",)):
-        note_gpu_named()
+    if not _current.is_gpu_named and frames.caller_is_users(through=(_TORCH,)):
+        _note_gpu_named()
     if index not in _stand_ins:
         with torch._C.DisableTorchFunction():
             _stand_ins[index] = torch.device("cpu")
@@ -97,7 +108,7 @@ def stand_in_for(device: object) -> Any:
 
 def device_type_of(tensor: Tensor) -> str:
     """It would be "cuda" or "cpu" in production. Empty if that is not known."""
-    if not _current.is_asked_for:
+    if not _current.is_followed:
         return "cpu"
     with torch._C.DisableTorchFunction():
         return getattr(tensor.untyped_storage(), "device_type", "") if _is_plain(tensor) else ""
@@ -112,6 +123,14 @@ def _device_type_named(device: object, through: tuple[str, ...] = ()) -> str:
     # one, and so may a string that was computed, as by str(stand_in).
     is_host = device is _HOST or (device is _LITERAL_CPU and frames.caller_is_users(through))
     return "cpu" if is_host else ""
+
+
+def place_on(device: object, through: tuple[str, ...] = ()) -> str:
+    """The kind of a device that is about to get a tensor."""
+    if gpu := stand_in_for(device):
+        index = _indexes[id(gpu)]
+        _used_indexes.add(certain_index() if index is None else index)
+    return _device_type_named(device, through)
 
 
 def _is_plain(value: Any) -> bool:
@@ -132,13 +151,9 @@ def on_host(result: Any) -> Any:
         return _marked(result, "cpu" if frames.caller_is_users() else "")
 
 
-def names_host(device: object) -> bool:
-    return device is _HOST or device is _LITERAL_CPU
-
-
 def _marked(result: Any, device_type: str, inputs: Sequence[Tensor] = ()) -> Any:
     """A view of an input, or the input itself, stays where it is."""
-    if _current.is_asked_for and device_type:
+    if _current.is_followed and device_type:
         for tensor in filter(_is_plain, buffers.tensors_in(result)):
             storage = tensor.untyped_storage()
             if all(storage is not each.untyped_storage() for each in filter(_is_plain, inputs)):
@@ -149,18 +164,18 @@ def _marked(result: Any, device_type: str, inputs: Sequence[Tensor] = ()) -> Any
 def _device_type_of_result(func: Original, args: Any, inputs: Sequence[Tensor]) -> str:
     converts = func in _CONVERTERS and args and isinstance(args[0], torch.Tensor)
     if not inputs or (func in torch.utils._device._device_constructors() and not converts):
-        return _device_type_named(torch.utils._device.CURRENT_DEVICE or "cpu")
+        return place_on(torch.utils._device.CURRENT_DEVICE or "cpu", _OBEDIENT)
     # A scalar, which may be a size, mixes with any device. So do indexes, which never come first.
     decisive = [each for each in inputs if _is_plain(each) and each.dim() > 0]
     types = list(map(device_type_of, decisive or inputs))
     if "cuda" in types and not (decisive and types[0] == "cpu"):
         return "cuda"
-    return "" if "" in types else _device_type_named("cpu", _PYTHON_FUNCTIONS)
+    return "" if "" in types else _device_type_named("cpu", _OBEDIENT)
 
 
 def _move(tensor: Tensor, moved: Tensor, device_type: str) -> Tensor:
     """A move between the host and a GPU is a copy, which a collective in place must not undo."""
-    if not _current.is_asked_for or not _is_plain(moved) or moved.is_meta:
+    if not _current.is_followed or not _is_plain(moved) or moved.is_meta:
         return moved
     before = device_type_of(tensor)
     crosses = (before == "cuda") != (device_type == "cuda")
@@ -176,7 +191,7 @@ def _to(func: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         args, kwargs = (
             ((device, *args[1:]), kwargs) if args else (args, kwargs | {"device": device})
         )
-    device_type = _device_type_named(target)
+    device_type = place_on(target)
     # Where a GPU's tensor is sent to a CPU device of unknown origin, that stands for the same GPU.
     is_named = isinstance(target, str) and frames.caller_is_users()
     if target is None or isinstance(target, torch.dtype):
@@ -187,7 +202,7 @@ def _to(func: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _cuda(func: Original, tensor: Tensor, device: object = None, *args: Any, **kwargs: Any) -> Any:
-    return _move(tensor, tensor.to(stand_in_for(device) or stand_in(None)), "cuda")
+    return _to(torch.Tensor.to, tensor, stand_in_for(device) or stand_in(None))
 
 
 def _device(func: Original, *args: Any, **kwargs: Any) -> Any:
@@ -213,7 +228,7 @@ def _parse_to(func: Original, *args: Any, **kwargs: Any) -> Any:
 
 def _note_question(tensor: Tensor) -> None:
     """A library that asks where a tensor is takes every GPU for the host, and may skip a move."""
-    is_on_host = _current.is_asked_for and device_type_of(tensor) == "cpu"
+    is_on_host = _current.is_followed and device_type_of(tensor) == "cpu"
     if is_on_host and not frames.caller_is_users(through=_NEVER_MOVE):
         forget_host(tensor)
 
@@ -230,7 +245,7 @@ def _if_on_device(answer: Callable[[], Any]) -> Original:
 def _device_of(func: Original, tensor: Tensor) -> Any:
     """Libraries get the stand-in too, so that what they make on a tensor's device is marked."""
     device = func(tensor)
-    if not _current.is_asked_for or _real_type.__get__(device) != "cpu":
+    if not _current.is_followed or _real_type.__get__(device) != "cpu":
         return device
     device_type = device_type_of(tensor)
     if device_type == "cpu" and frames.caller_is_users():
@@ -238,7 +253,7 @@ def _device_of(func: Original, tensor: Tensor) -> Any:
         forget_host(tensor)
         return _HOST
     _note_question(tensor)
-    return stand_in(_current.index) if device_type == "cuda" else device
+    return stand_in(_index_of_tensors()) if device_type == "cuda" else device
 
 
 def name_of_type(kind: Any) -> str:
@@ -252,7 +267,7 @@ def _type(func: Original, tensor: Tensor, dtype: Any = None, *args: Any, **kwarg
         return _marked(func(tensor, dtype, *args), device_type_of(tensor), [tensor])
     name = name_of_type(dtype)
     moved = func(tensor, name.replace(".cuda", ""), *args)
-    return _move(tensor, moved, _device_type_named("cuda" if ".cuda" in name else "cpu"))
+    return _move(tensor, moved, place_on("cuda" if ".cuda" in name else "cpu"))
 
 
 def _attend(func: Original, *args: Any, **kwargs: Any) -> Any:
@@ -284,7 +299,7 @@ _HANDLERS: dict[Any, Original] = {
     torch.Tensor.is_cuda.__get__: _if_on_device(lambda: True),
     torch.Tensor.is_cpu.__get__: _if_on_device(lambda: False),
     torch.Tensor.device.__get__: _device_of,
-    torch.Tensor.get_device: _if_on_device(lambda: _current.index),
+    torch.Tensor.get_device: _if_on_device(lambda: _index_of_tensors()),
     torch.device: _device,
     torch.nn.functional.scaled_dot_product_attention: _attend,
     torch._C._nn._parse_to: _parse_to,
@@ -306,23 +321,63 @@ class Mapper(TorchFunctionMode):
         if device is None and func in _CONVERTERS:
             device = torch.utils._device.CURRENT_DEVICE
         result = func(*args, **(kwargs or {}))
-        if not _current.is_asked_for or not isinstance(result, torch.Tensor | tuple | list):
+        if not _current.is_followed or not isinstance(result, torch.Tensor | tuple | list):
             return result
         inputs = list(buffers.tensors_in([*args, *(kwargs or {}).values()]))
         if device is None:
             return _marked(result, _device_type_of_result(func, args, inputs), inputs)
         if func in _CONVERTERS and inputs and result is inputs[0]:
             return _to(torch.Tensor.to, result, device)
-        return _marked(result, _device_type_named(device))
+        return _marked(result, place_on(device, _OBEDIENT))
 
 
 def set_device(device: object) -> None:
-    if chosen := stand_in_for(device):
-        _current.index = _indexes[id(chosen)] or 0
+    if device != -1 and (chosen := stand_in_for(device)) and _indexes[id(chosen)] is not None:
+        _gpu.index, _gpu.is_set = _indexes[id(chosen)], True
+
+
+class Using:
+    """Stands for torch.cuda.device."""
+
+    def __init__(self, device: object) -> None:
+        self._device = device
+
+    def __enter__(self) -> None:
+        self._before = _gpu.index, _gpu.is_set
+        set_device(self._device)
+
+    def __exit__(self, *error: object) -> None:
+        _gpu.index, _gpu.is_set = self._before
+
+
+def set_device_by_rank() -> None:
+    """As a DeviceMesh does, unless CUDA is in use already."""
+    if not _gpu.is_set and not _used_indexes:
+        set_device(int(os.environ.get("LOCAL_RANK", max(link.process.rank, 0) % device_count())))
+
+
+def note_library_question() -> None:
+    """A library that is told of no GPU might have chosen one for the rank."""
+    _gpu.may_be_set_unseen = True
 
 
 def current_index() -> int:
-    return int(_current.index)
+    return int(_gpu.index)
+
+
+def certain_index() -> int | None:
+    """The current GPU, if it would be that in production too."""
+    return current_index() if _gpu.is_set or not _gpu.may_be_set_unseen else None
+
+
+def only_index() -> int | None:
+    """The GPU that has all of this rank's tensors, if there is just one."""
+    return next(iter(_used_indexes)) if len(_used_indexes) == 1 else None
+
+
+def _index_of_tensors() -> int:
+    index = only_index()
+    return current_index() if index is None else index
 
 
 def disguise_stand_ins() -> None:

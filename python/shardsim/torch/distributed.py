@@ -56,6 +56,8 @@ def _make_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     backends, is_default = _backends_in(name), not members
     if "nccl" in name and (is_default or len(backends) == 1):
         devices.note_request()
+    if is_default and backends == ["gloo"]:
+        devices.expect_no_gpu()
     if is_default:
         _world_number = rank.join(given["group_rank"], given["group_size"])
         members = list(range(given["group_size"]))
@@ -122,7 +124,8 @@ def _default_backend(original: Original, device: object) -> Any:
 
 def _barrier(original: Original, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
-    call.arguments.pop("device_ids", None)
+    for each in call.arguments.pop("device_ids", None) or ():
+        devices.stand_in_for(each)
     return original(*call.args, **call.kwargs)
 
 

@@ -1,6 +1,7 @@
 """The process group that stands in for every backend. Each method describes its call."""
 
 import math
+import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -229,6 +230,7 @@ class Group(dist.ProcessGroup):
         self._name = self._description = ""
         self._batch: list[tuple[Call, Used]] | None = None
         self._batched_works: list[Work] = []
+        self._claimed_gpus: set[int] = set()
 
     @property
     def backends(self) -> Sequence[str]:
@@ -296,21 +298,44 @@ class Group(dist.ProcessGroup):
     def _backends_for(self, name: str, tensors: Tensors) -> Sequence[str]:
         if self._backends and "nccl" not in self._backends:
             return self._backends
-        types = set(map(devices.device_type_of, tensors))
+        types = {devices.device_type_of(x) if devices.is_asked_for() else "cpu" for x in tensors}
         is_on_host = "cpu" in types and _caller_is_users()
         if is_on_host and "cuda" in types:
             Rules("nccl", name, self.size()).refuse("got tensors on both the host and a GPU")
-        if is_on_host and "gloo" not in self._backends:
-            self._refuse_host_tensor(name)
+        if is_on_host:
+            self.require_host_backend(name)
         if "" in types and self.backends == ["nccl"] and _caller_is_users():
             line = frames.here()["text"].partition(": ")[0]
             link.process.notes.add(f"whether {name} at {line} got tensors on a GPU, as NCCL needs")
         if "cuda" in types or self.backends == ["nccl"]:
+            self._claim_gpu()
             return ["nccl"]
         return ["gloo"] if is_on_host else self.backends
 
-    def _refuse_host_tensor(self, name: str) -> None:
+    def _claim_gpu(self) -> None:
+        """NCCL refuses two members on one GPU. Objects go by the current one."""
+        if not devices.is_gpu_named() or os.environ.get("CUDA_VISIBLE_DEVICES"):
+            return
+        sends_objects = frames.sends_objects(frames.stack_of(sys._getframe()))
+        index = devices.certain_index() if sends_objects else devices.only_index()
+        if index is None or index in self._claimed_gpus:
+            return
+        self._claimed_gpus.add(index)
+        host = link.process.rank // devices.device_count()
+        problem = (
+            f"used GPU {index} of one host in one group, which NCCL refuses. Call "
+            "torch.cuda.set_device(LOCAL_RANK) first, or pass --ranks-per-host 1 if each process "
+            "will see only its own GPU."
+        )
+        # Without --ranks-per-host, the script may be one for a launcher that hides the other GPUs.
+        kind = {} if link.process.settings["counts_devices"] else {"warning": "shared-gpu"}
+        resource = f"{self.identity['key']} host {host} GPU {index}"
+        link.find("shape-invariants", problem, if_shared=resource, **kind)
+
+    def require_host_backend(self, name: str) -> None:
         """A script that never names a GPU is one for the CPU, tried under NCCL's other rules."""
+        if "gloo" in self._backends:
+            return
         remedy = "Move it with .cuda(), or give the group gloo too, as with cpu:gloo,cuda:nccl"
         if devices.is_gpu_named():
             Rules("nccl", name, self.size()).refuse(f"got a tensor on the host. {remedy}")

@@ -27,16 +27,19 @@ void Claims::add(const Json& claim, Rank rank) {
   rank = claim.value("rank", rank);
   if (claim.contains("update"))
     return updates_.push_back({claim.at("update"), read_place(claim.at("place"), rank)});
-  if (claim.contains("problem")) {
-    std::vector<Claim>& known = problems_[claim.value("check", "") + claim.value("warning", "")];
-    if (std::ranges::count(known, rank, &Claim::rank) == 0) known.push_back({claim, rank});
-    return;
-  }
+  if (claim.contains("if_shared")) return users_[claim.at("if_shared")].push_back({claim, rank});
+  if (claim.contains("problem")) return add_problem({claim, rank});
   const auto entry = open_.try_emplace(claim.at("key")).first;
   entry->second.push_back({claim, rank});
   if (entry->second.size() < claim.at("size")) return;
   compare(std::move(entry->second));
   open_.erase(entry);
+}
+
+void Claims::add_problem(const Claim& claim) {
+  std::vector<Claim>& known =
+      problems_[claim.json.value("check", "") + claim.json.value("warning", "")];
+  if (std::ranges::count(known, claim.rank, &Claim::rank) == 0) known.push_back(claim);
 }
 
 void Claims::add_summary(const Json& request, JobReport& job) {
@@ -134,6 +137,10 @@ void Claims::find_file_race() {
 
 void Claims::close(JobReport& job) {
   for (auto& [key, claims] : open_) compare(std::move(claims));
+  for (const auto& [resource, claims] : users_) {
+    if (claims.size() < 2) continue;
+    for (const Claim& claim : claims) add_problem(claim);
+  }
   for (auto& [check, claims] : problems_) {
     std::ranges::sort(claims, {}, &Claim::rank);
     const Json& first = claims.front().json;

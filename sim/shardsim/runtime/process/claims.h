@@ -15,7 +15,8 @@ class Claims {
  public:
   /// A claim has a text for each of some names, and is compared with the other claims of its key.
   /// One with a "problem" is a rank's own finding, and an "update" is left to the oracle. One with
-  /// a "rank" was made on that rank's behalf.
+  /// a "rank" was made on that rank's behalf. A problem with "if_shared" counts only if another
+  /// rank names the same resource there.
   void add(const Json& claim, Rank rank);
   /// What a rank says as it ends: its counts, coverage, records, files and unwaited calls.
   void add_summary(const Json& request, JobReport& job);
@@ -29,6 +30,7 @@ class Claims {
     Rank rank;
   };
 
+  void add_problem(const Claim& claim);
   void compare(std::vector<Claim> claims);
   void report(const Json& claim, JobFinding finding);
   void find_file_race();
@@ -36,6 +38,7 @@ class Claims {
   std::map<std::string, std::vector<Claim>> open_;
   std::map<std::string, std::vector<Claim>> problems_;  ///< By check: each rank's first.
   std::map<std::string, std::vector<Claim>> accesses_;  ///< By path.
+  std::map<std::string, std::vector<Claim>> users_;     ///< By resource.
   std::vector<ReportedUpdate> updates_;
   std::map<std::string, std::int64_t> counts_;
   std::map<std::string, JobFinding> findings_;

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 
 #include "shardsim/scenario/format/format.h"
+#include "shardsim/verify/own_stages.h"
 #include "tests/verify/run_support.h"
 
 namespace shardsim::sim {
@@ -45,16 +46,87 @@ TEST(CollectionParity, fails_if_one_output_is_not_that_of_the_verified_run) {
 TEST(CollectionParity, a_users_own_stages_hold_only_with_their_waits) {
   for (const std::string pipeline : {"none", "prefetch"}) {
     Scenario scenario = with_collection("eval_steps = [1]\npipeline = '" + pipeline + "'");
-    scenario.collection.emplace();
     scenario.steps = 5;
     EXPECT_TRUE(passes(run_scenario(scenario, {})));
-    for (const std::string wait :
-         {"splits wait for the last ids", "backward waits for gradients"}) {
+    for (const std::string wait : {"splits wait for the last ids", "backward waits for gradients",
+                                   "outputs wait for lookup"}) {
       const RunResult result = run_scenario(scenario, {.dropped_waits = {wait}});
       ASSERT_EQ(result.verdict.findings.size(), 1) << wait;
       EXPECT_EQ(result.verdict.findings[0].check, "happens-before");
     }
   }
+}
+
+std::string failure_of(const RankProgram& program) {
+  const RuntimeReport report = simulate({.world = {3, 3}}, program);
+  return report.failure ? report.failure->message : "";
+}
+
+std::string failure_of_stages(const ProgressFunction& progress) {
+  Scenario scenario = with_collection();
+  scenario.steps = 6;
+  std::vector<StepInputs> steps;
+  const std::unique_ptr<BatchLoader> loader = make_batch_loader(scenario);
+  while (std::optional<StepInputs> step = loader->next()) steps.push_back(std::move(*step));
+  return failure_of([&](RankContext& rank) {
+    static_cast<void>(run_own_stages(rank, scenario, steps, progress));
+  });
+}
+
+TEST(CollectionParity, a_users_own_stages_fail_if_the_pipeline_loses_anything) {
+  using testing::HasSubstr;
+  EXPECT_EQ(failure_of_stages(&StagedPipeline::progress), "");
+  EXPECT_THAT(failure_of_stages([](StagedPipeline& pipeline, BatchIterator& batches) {
+                static_cast<void>(batches.next());
+                return pipeline.progress(batches);
+              }),
+              HasSubstr("too few or too many batches"));
+  EXPECT_THAT(failure_of_stages([](StagedPipeline& pipeline, BatchIterator& batches) {
+                std::optional<InFlightBatch> step = pipeline.progress(batches);
+                if (step) step->batch.labels = step->batch.dense;
+                return step;
+              }),
+              HasSubstr("other dense features, labels or clock"));
+  EXPECT_THAT(failure_of_stages([](StagedPipeline&, BatchIterator&) { return std::nullopt; }),
+              HasSubstr("ended early"));
+  EXPECT_THAT(failure_of_stages([](StagedPipeline& pipeline, BatchIterator& batches) {
+                std::optional<InFlightBatch> step = pipeline.progress(batches);
+                if (step && step->batch.step.step == 1) pipeline.set_flush(nullptr);
+                return step;
+              }),
+              HasSubstr("not ended its flush"));
+}
+
+/// Leaves out every collective of one kind.
+class SkippingCommunicator final : public Communicator {
+ public:
+  SkippingCommunicator(Communicator& inner, CollectiveKind kind) : inner_(&inner), kind_(kind) {}
+
+  Rank rank() const override { return inner_->rank(); }
+  std::int32_t size() const override { return inner_->size(); }
+  void enqueue(Stream& stream, Collective collective) override {
+    if (collective.kind != kind_) inner_->enqueue(stream, std::move(collective));
+  }
+  std::unique_ptr<Communicator> subgroup(const std::vector<Rank>& members,
+                                         const std::string& name) override {
+    return inner_->subgroup(members, name);
+  }
+
+ private:
+  Communicator* inner_;
+  CollectiveKind kind_;
+};
+
+TEST(CollectionParity, a_users_own_collectives_fail_if_one_moves_nothing) {
+  const auto failure_without = [](CollectiveKind kind) {
+    return failure_of([kind](RankContext& rank) {
+      SkippingCommunicator world(rank.communicator(), kind);
+      check_own_collectives(*rank.device().create_stream("test"), world, Random(1));
+    });
+  };
+  EXPECT_EQ(failure_without(CollectiveKind::Barrier), "");
+  EXPECT_THAT(failure_without(CollectiveKind::Broadcast), testing::HasSubstr("root's values"));
+  EXPECT_THAT(failure_without(CollectiveKind::AllReduce), testing::HasSubstr("wrong sums"));
 }
 
 TEST(CollectionParity, is_unchecked_where_the_class_cannot_do_the_same) {

@@ -10,15 +10,25 @@ namespace {
 
 class EchoingModel final : public DenseModel {
  public:
-  void forward(Stream& /*stream*/, const DeviceBatch& /*batch*/,
-               const Embeddings& /*embeddings*/) override {}
+  /// It tells the watch of each forward pass `count` times.
+  EchoingModel(PipelineWatch& watch, int count) : watch_(&watch), count_(count) {}
+
+  void forward(Stream& /*stream*/, const DeviceBatch& batch,
+               const Embeddings& /*embeddings*/) override {
+    for (int i = 0; i < count_; ++i) watch_->note_forward(batch.step.step);
+  }
   Tensor<float> backward(Stream& /*stream*/, const DeviceBatch& /*batch*/,
                          const Embeddings& embeddings) override {
     return embeddings.values;
   }
+
+ private:
+  PipelineWatch* watch_;
+  int count_;
 };
 
-std::string broken_promise(PipelineType ran, PipelineType watched, bool shows_caches = true) {
+std::string broken_promise(PipelineType ran, PipelineType watched, bool shows_caches = true,
+                           int forward_count = 1) {
   const auto device = make_cpu_device();
   const auto world = make_single_rank_communicator();
   const auto main = device->create_stream("main");
@@ -28,8 +38,8 @@ std::string broken_promise(PipelineType ran, PipelineType watched, bool shows_ca
                                             .sharding_type = ShardingType::RowWise}}};
   ShardedEmbeddings embeddings(config, *world, *main);
   const ShardedEmbeddings uncached(config, *world, *main);
-  EchoingModel model;
   PipelineWatch watch(*device, {.type = watched});
+  EchoingModel model(watch, forward_count);
   BatchIterator batches([&watch, left = 6]() mutable {
     Batch batch;
     batch.features.add("t", {{1, 2}});
@@ -62,6 +72,8 @@ TEST(PipelineWatch, names_what_a_pipeline_lacks) {
   EXPECT_THAT(broken_promise(Base, Staged), HasSubstr("dist stream no work of step 0"));
   EXPECT_THAT(broken_promise(SparseDist, Prefetch), HasSubstr("prefetch stream no work of step 1"));
   EXPECT_THAT(broken_promise(Prefetch, Prefetch, false), HasSubstr("no cache for table \"t\""));
+  for (const int forward_count : {0, 2})
+    EXPECT_THAT(broken_promise(None, None, true, forward_count), HasSubstr("given the model"));
 }
 
 }  // namespace

@@ -128,7 +128,7 @@ class CollectionRun {
       }
       if (steps_[step].info.training) train(tables, inputs, 1);
     }
-    if (!untrained) check_own_stages(rank);
+    check_own_stages(rank);
     check_resuming(rank, tables);
     if (untrained) check_going_back(own, tables, *untrained);
     if (pretrained_ == nullptr) return;
@@ -188,6 +188,8 @@ class CollectionRun {
 
   void check_own_stages(RankContext& rank) {
     const Rank own = rank.communicator().rank();
+    check_own_collectives(*rank.device().create_stream("dense"), rank.communicator(),
+                          Random(scenario_.seed));
     const std::vector<std::vector<Vectors>> outputs = run_own_stages(rank, scenario_, steps_);
     for (std::size_t step = 0; step < outputs.size(); ++step) {
       for (std::size_t i = 0; i < lookups_.size(); ++i) {

@@ -4,9 +4,10 @@
 
 #include <algorithm>
 
+#include "shardsim/core/half.h"
 #include "shardsim/device/host_work.h"
 #include "shardsim/embedding/sharded/sharded_embeddings.h"
-#include "shardsim/train/staged_pipeline.h"
+#include "shardsim/spmd.h"
 
 namespace shardsim::sim {
 namespace {
@@ -48,8 +49,15 @@ Batch numbered_batch(const Scenario& scenario, const StepInputs& step, Rank rank
 std::vector<Vectors> run_own_model(ShardedEmbeddings& embeddings, Stream& main, Stream& side,
                                    const InFlightBatch& step, const RankInputs& inputs) {
   make_own_tensor(side);
-  embeddings.lookup(main, *step.context);
+  if (step.batch.step.step % 2 == 0) {
+    embeddings.lookup(main, *step.context);
+  } else {
+    side.wait_for(main, "lookup waits for the last step");
+    embeddings.lookup(side, *step.context);
+    main.wait_for(side, "outputs wait for lookup");
+  }
   const Embeddings outputs = embeddings.distribute_output(main, *step.context);
+  make_own_tensor(side);
   std::vector<Vectors> vectors = unpack(download(main, outputs.values), outputs.blocks);
   if (step.batch.step.training) {
     const Tensor<float> gradients =
@@ -67,14 +75,59 @@ std::vector<Vectors> run_own_model(ShardedEmbeddings& embeddings, Stream& main, 
   return vectors;
 }
 
+/// `encode` makes an element of a whole number up to 255, which every type holds exactly.
+template <typename T, typename Encode>
+void check_own_sum(Stream& stream, Communicator& world, Random random, ElementType type,
+                   Encode encode) {
+  constexpr Rank kMostTerms = 16;
+  std::vector<T> terms;
+  std::vector<T> sums;
+  for (std::int64_t i = 0; i < random.below(40); ++i) {
+    const auto term_of = [&](Rank rank) {
+      return rank < kMostTerms ? static_cast<float>(random.at(i).at(rank).below(16)) : 0.0F;
+    };
+    float sum = 0;
+    for (Rank rank = 0; rank < world.size(); ++rank) sum += term_of(rank);
+    terms.push_back(static_cast<T>(encode(term_of(world.rank()))));
+    sums.push_back(static_cast<T>(encode(sum)));
+  }
+  const Tensor<T> values = upload(stream, terms, "user's terms");
+  world.enqueue(stream, {.kind = CollectiveKind::AllReduce,
+                         .label = "user's sum",
+                         .type = type,
+                         .send = values.region(),
+                         .receive = values.region()});
+  if (download(stream, values) != sums) throw InvariantError("a user's all-reduce has wrong sums");
+}
+
 }  // namespace
+
+void check_own_collectives(Stream& stream, Communicator& world, Random random) {
+  const auto root = static_cast<Rank>(random.at(0).below(world.size()));
+  const auto values_of = [&](Rank rank) {
+    return std::vector<float>(1 + random.at(1).below(9), static_cast<float>(rank + 1));
+  };
+  const Tensor<float> values = upload(stream, values_of(world.rank()), "user's parameters");
+  broadcast(stream, world, {"user's parameters"}, values, root);
+  if (download(stream, values) != values_of(root))
+    throw InvariantError("a user's broadcast does not give the root's values");
+
+  using enum ElementType;
+  check_own_sum<std::uint8_t>(stream, world, random.at(2), Byte, std::identity());
+  check_own_sum<std::int32_t>(stream, world, random.at(3), Int32, std::identity());
+  check_own_sum<std::int64_t>(stream, world, random.at(4), Int64, std::identity());
+  check_own_sum<std::uint16_t>(stream, world, random.at(5), Fp16, to_fp16);
+  check_own_sum<std::uint16_t>(stream, world, random.at(6), Bf16, to_bf16);
+  check_own_sum<double>(stream, world, random.at(7), Fp64, std::identity());
+}
 
 JaggedBatch without_needless_keys(const JaggedBatch& batch) {
   return batch.stride == 0 && batch.values.empty() ? JaggedBatch() : batch;
 }
 
 std::vector<std::vector<Vectors>> run_own_stages(RankContext& rank, const Scenario& scenario,
-                                                 std::span<const StepInputs> steps) {
+                                                 std::span<const StepInputs> steps,
+                                                 const ProgressFunction& progress) {
   const Rank own = rank.communicator().rank();
   const std::unique_ptr<Stream> main = rank.device().create_stream("model");
   const std::unique_ptr<Stream> side = rank.device().create_stream("gradients");
@@ -98,7 +151,7 @@ std::vector<std::vector<Vectors>> run_own_stages(RankContext& rank, const Scenar
         fmt::format("after {} steps, StagedPipeline {}", outputs.size(), otherwise));
   };
   std::vector<std::size_t> flushed_after;
-  while (const std::optional<InFlightBatch> step = pipeline.progress(batches)) {
+  while (const std::optional<InFlightBatch> step = progress(pipeline, batches)) {
     const std::size_t done = outputs.size();
     const bool is_draining = done < stages.size();
     expect(loaded == std::min(steps.size(), (is_draining ? 0 : done) + stages.size()),

@@ -72,6 +72,8 @@ std::optional<Batch> PipelineWatch::note_load(std::optional<Batch> batch) {
 }
 
 void PipelineWatch::note_step(std::int64_t step, const ShardedEmbeddings& embeddings) {
+  expect(std::exchange(forwarded_steps_, {}) == std::vector{step}, step,
+         "has not given the model that step, once and alone");
   if (latest_steps_.empty() || embeddings.lookups().empty()) return;
   waiting_count_ = std::max<std::int64_t>(waiting_count_ - 1, 0);
   const Overlap overlap = promised_overlap(type_, embeddings.plan());

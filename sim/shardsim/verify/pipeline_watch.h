@@ -5,6 +5,7 @@
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "shardsim/train/pipeline.h"
 
@@ -14,7 +15,7 @@ namespace shardsim::sim {
 /// the right values, and would leave the checks of its streams and caches with nothing to judge.
 ///
 /// It is the device that the pipeline is given, and sees how far ahead each of its streams works.
-/// A plain loop that takes no stream from it is no pipeline, and promises nothing.
+/// A plain loop that takes no stream from it promises only to call the model.
 class PipelineWatch final : public Device {
  public:
   PipelineWatch(Device& device, const PipelineOptions& options)
@@ -23,8 +24,12 @@ class PipelineWatch final : public Device {
   [[nodiscard]] DeviceId id() const override { return device_->id(); }
   [[nodiscard]] std::unique_ptr<Stream> create_stream(std::string name) override;
 
+  [[nodiscard]] PipelineType type() const { return type_; }
+
   /// Passes on what the pipeline's loader has answered.
   [[nodiscard]] std::optional<Batch> note_load(std::optional<Batch> batch);
+  /// Called when the model is given `step`.
+  void note_forward(std::int64_t step) { forwarded_steps_.push_back(step); }
   /// Called when the pipeline has returned `step`.
   void note_step(std::int64_t step, const ShardedEmbeddings& embeddings);
   /// Throws InvariantError for the first promise that was broken. A wrong value says more, so
@@ -41,6 +46,7 @@ class PipelineWatch final : public Device {
   std::string stream_prefix_;
   std::map<std::string, std::int64_t> latest_steps_;  ///< Of the work on each stream.
   std::int64_t waiting_count_ = 0;                    ///< Batches loaded and not yet returned.
+  std::vector<std::int64_t> forwarded_steps_;         ///< Since the last step was returned.
   bool has_ended_ = false;
   std::string broken_promise_;
 };

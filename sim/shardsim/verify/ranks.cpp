@@ -87,7 +87,8 @@ struct RankEnvironment {
 // Stands where a real model would, and answers each output with the gradient from the inputs.
 class InputGradients final : public DenseModel {
  public:
-  InputGradients(StepFeed& feed, Rank rank) : feed_(&feed), rank_(rank) {}
+  InputGradients(StepFeed& feed, Rank rank, PipelineWatch& watch)
+      : feed_(&feed), rank_(rank), watch_(&watch) {}
 
   std::optional<Batch> next_batch() {
     if (has_ended_) {
@@ -98,16 +99,19 @@ class InputGradients final : public DenseModel {
     if (!step) return std::nullopt;
     next_sample_ = position_after(*step).sample;
     if (step->info.training) awaiting_backward_.push_back(step);
+    // The evaluating pipeline must not train, whatever its batches say.
     return Batch{.features = step->ranks[rank_].features,
-                 .training = step->info.training,
+                 .training = step->info.training || watch_->type() == PipelineType::Eval,
                  .clock = step->info.clock};
   }
 
   /// Nothing before the first batch.
   [[nodiscard]] std::optional<std::int64_t> next_sample() const { return next_sample_; }
 
-  void forward(Stream& /*stream*/, const DeviceBatch& /*batch*/,
-               const Embeddings& /*embeddings*/) override {}
+  void forward(Stream& /*stream*/, const DeviceBatch& batch,
+               const Embeddings& /*embeddings*/) override {
+    watch_->note_forward(batch.step.step);
+  }
 
   Tensor<float> backward(Stream& stream, const DeviceBatch& /*batch*/,
                          const Embeddings& embeddings) override {
@@ -121,6 +125,7 @@ class InputGradients final : public DenseModel {
  private:
   StepFeed* feed_;
   Rank rank_;
+  PipelineWatch* watch_;
   std::int64_t taken_count_ = 0;
   bool has_ended_ = false;
   std::optional<std::int64_t> next_sample_;
@@ -141,8 +146,8 @@ class ModelRun {
       : world_(parts.world),
         main_(environment.context.device().create_stream(pipeline.stream_prefix + "main")),
         embeddings_(plan_once(parts, planned), *world_, *main_, parts.sharding),
-        model_(environment.feed, world_->rank()),
         watch_(environment.context.device(), pipeline),
+        model_(environment.feed, world_->rank(), watch_),
         batches_([this] { return watch_.note_load(model_.next_batch()); }) {
     if (checkpoint.load) load(checkpoint);
     pipeline.first_step = position_.step;
@@ -190,8 +195,8 @@ class ModelRun {
   std::shared_ptr<Communicator> world_;
   std::unique_ptr<Stream> main_;
   ShardedEmbeddings embeddings_;
-  InputGradients model_;
   PipelineWatch watch_;
+  InputGradients model_;
   BatchIterator batches_;
   std::unique_ptr<TrainPipeline> pipeline_;
   DataPosition position_;

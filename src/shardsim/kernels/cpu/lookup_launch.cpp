@@ -104,9 +104,12 @@ void LaunchedBatch::prepare(StoreUse use) const {
   for (const BagRun& run : runs_) {
     RowStore& store = *stores_[run.store];
     const std::span rows(ids_.rows + run.ids.begin, ids_.rows + run.ids.end);
-    // The slower checks find the fault, and name it.
-    if (!bags_tile_ids(run, ids_.offsets)) require_bags_tile_ids(run, store, ids_.offsets);
-    if (!rows_are_within(rows, store.row_count())) store.require_rows_or_none(rows);
+    if (!bags_tile_ids(run, ids_.offsets) || !rows_are_within(rows, store.row_count())) {
+      // The slower checks find the fault, and name it.
+      require_bags_tile_ids(run, store, ids_.offsets);
+      store.require_rows_or_none(rows);
+      throw InvariantError("the fast and the slow check of a lookup's bags disagree");
+    }
     if (use != StoreUse::SizesOnly && store.sparse()) store.hold(rows);
   }
 }

@@ -433,8 +433,23 @@ class Buffers(LaunchCase):
         body = start + "DDP(torch.nn.Linear(2, 2))  # here"
         self.fails("shape-invariants", "a tensor on the host", body, backend="nccl")
         self.passes(body, backend=BOTH)
-        body = start + "DDP(torch.nn.Linear(2, 2), device_ids=[rank])  # here"
-        self.fails("rank-error", "device_ids for a model on the host", body, backend=BOTH)
+        for arguments in (
+            "torch.nn.Linear(2, 2), device_ids=[rank]",
+            "torch.nn.Sequential(torch.nn.Linear(2, 2).cuda(), torch.nn.Linear(2, 2))",
+        ):
+            body = start + f"DDP({arguments})  # here"
+            self.fails("rank-error", "parameters on the host", body, backend=BOTH)
+
+    def test_a_metric_that_was_never_moved_is_refused_by_nccl(self):
+        body = """
+        import torchmetrics
+        torch.cuda.set_device(rank)
+        metric = torchmetrics.MeanMetric(){}
+        metric.update(1.0)
+        metric.compute()  # here
+        """
+        self.fails("shape-invariants", "a tensor on the host", body.format(""), backend="nccl")
+        self.passes(body.format(".cuda()"), backend="nccl")
 
     def test_two_ranks_of_a_host_must_not_give_nccl_one_gpu(self):
         reduce = "dist.all_reduce(torch.ones(1).cuda())  # here\n"
@@ -444,17 +459,26 @@ class Buffers(LaunchCase):
             ("ranks 0-3", reduce),
             ("ranks 0-3", "torch.cuda.set_device(rank)\n" + reduce.replace("cuda()", "cuda(0)")),
             ("ranks 2-3", "torch.cuda.set_device(min(rank, 2))\n" + reduce),
+            ("ranks 0-3", own + reduce),
+            ("ranks 0-3", "torch.ones(1).cuda(); dist.all_reduce(torch.LongTensor([1]))  # here"),
             ("ranks 0-3", own + "dist.all_gather_object([0] * world, rank)  # here"),
-            ("ranks 0-3", "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda())"),
+            (
+                "ranks 0-3",
+                "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda())",
+            ),
         ):
             self.fails("shape-invariants", ranks + " used GPU", body, "--ranks-per-host", 4, **four)
         (warning,) = self.passes(reduce, **four)["warnings"]
         self.assertEqual(warning["kind"], "shared-gpu")
         self.passes(reduce, "--ranks-per-host", 1, **four)
         for body in (
-            own + "dist.barrier()",
+            own + "dist.broadcast_object_list([0], 0, device=torch.device('cuda', rank))",
+            "x = torch.ones(1).cuda(rank); x.cuda(0); dist.all_reduce(x + 1)",
+            "import torch.distributed.fsdp as f; f.fully_shard(torch.nn.Linear(4, 4))\n" + reduce,
             "torch.cuda.set_device(3 - rank)\n" + reduce,
             "with torch.cuda.device(rank): " + reduce,
+            "with torch.cuda.stream(torch.cuda.Stream(rank)): " + reduce,
+            "with torch.cuda.device_of(torch.ones(1).cuda(rank)): " + reduce,
             "os.environ['CUDA_VISIBLE_DEVICES'] = str(rank)\n" + reduce,
             "dist.init_device_mesh('cuda', (world,))\n" + reduce,
             "dist.all_reduce(torch.ones(1, device=torch.ones(1).cuda(rank).device))",

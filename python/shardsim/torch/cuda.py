@@ -5,7 +5,6 @@ production. Libraries are told the truth, or they would call CUDA.
 """
 
 import collections
-import contextlib
 import inspect
 import re
 import sys
@@ -43,13 +42,15 @@ class _Event:
     synchronize = wait
 
 
-class _Stream(contextlib.nullcontext[Any]):
+class _Stream(devices.Using):
+    """Using a stream makes its GPU the current one."""
+
     cuda_stream = 0
     device: Any
 
     def __init__(self, device: object = None, *args: object, **kwargs: object) -> None:
-        super().__init__(self)
-        devices.stand_in_for(device)
+        index = devices.place_named(device).partition(":")[2]
+        super().__init__(int(index) if index else None)
 
     def record_event(self, event: _Event | None = None) -> _Event:
         return event or _Event()
@@ -100,7 +101,10 @@ def _answers() -> Json:
         ("current_accelerator", lambda check_available=False: devices.stand_in(None)),
         # It waits for NCCL's streams too.
         ("synchronize", lambda device=None: work.wait_for_all(lambda group: group["has_nccl"])),
-        ("Stream current_stream default_stream stream", _Stream),
+        ("Stream current_stream default_stream", _Stream),
+        ("stream", lambda stream: stream if isinstance(stream, _Stream) else _Stream()),
+        ("set_stream", lambda stream: stream.choose() if isinstance(stream, _Stream) else None),
+        ("device_of", lambda tensor: devices.Using(devices.index_of(tensor))),
         ("device device_index", devices.Using),
         ("Event", _Event),
         ("get_device_properties", _properties),
@@ -110,7 +114,7 @@ def _answers() -> Json:
         ("memory_allocated max_memory_allocated memory_reserved max_memory_reserved", _giving(0)),
         ("memory_summary", _giving("")),
         ("memory_stats", lambda device=None: collections.defaultdict(int)),
-        ("init set_stream empty_cache reset_peak_memory_stats ipc_collect", _giving(None)),
+        ("init empty_cache reset_peak_memory_stats ipc_collect", _giving(None)),
         ("reset_max_memory_allocated set_per_process_memory_fraction", _giving(None)),
         ("manual_seed manual_seed_all", lambda seed: None),
         ("get_rng_state", lambda device=None: torch.get_rng_state()),
@@ -161,7 +165,8 @@ def _on_cpu(device_type: Any) -> Any:
 
 
 def _mesh_on_cpu(device_type: Any) -> Any:
-    if devices.stand_in_for(device_type):
+    # A library's own mesh would be on the GPUs too.
+    if devices.stand_in_for(device_type) or not frames.caller_is_users(through=("device_mesh",)):
         devices.set_device_by_rank()
     return _on_cpu(device_type)
 
@@ -172,13 +177,16 @@ def _init_ddp(original: Original, *args: Any, **kwargs: Any) -> None:
     gpus = [devices.stand_in_for(each) for each in given.pop("device_ids", None) or ()]
     given.pop("output_device", None)
     group = given.get("process_group") or torch.distributed.group.WORLD
-    types = set(map(devices.device_type_of, given["module"].parameters()))
-    if types == {"cpu"} and frames.caller_is_users():
-        if any(gpus):
-            error = ValueError("DistributedDataParallel got device_ids for a model on the host")
-            raise link.failing("rank-error", error)
-        if group is not None and not given.get("device_mesh"):
-            group.require_host_backend("DistributedDataParallel")
+    ignored = getattr(given["module"], "_ddp_params_and_buffers_to_ignore", ())
+    tensors = [each for name, each in given["module"].named_parameters() if name not in ignored]
+    types = set(map(devices.device_type_of, tensors))
+    if "cpu" in types and (any(gpus) or "cuda" in types) and frames.caller_is_users():
+        error = ValueError(
+            "DistributedDataParallel got a model for a GPU with parameters on the host"
+        )
+        raise link.failing("rank-error", error)
+    if group is not None and not given.get("device_mesh"):
+        group.backends_for("DistributedDataParallel", tensors)
     original(**given)
 
 
@@ -194,11 +202,11 @@ def _init_tensor(tensor: Any, *args: Any, **kwargs: Any) -> None:
 
 
 def _restore_location(original: Original, storage: Any, location: Any) -> Any:
-    device_type = devices.place_on(location, through=("torch/serialization.py", "unpickler.py"))
-    if device_type == "cuda":
+    place = devices.place_named(location, through=("torch/serialization.py", "unpickler.py"))
+    if place.startswith("cuda"):
         devices.note_request()
-    restored = original(storage, "cpu" if device_type else location)
-    restored.device_type = device_type
+    restored = original(storage, "cpu" if place else location)
+    devices.mark(restored, place)
     return restored
 
 

@@ -1,7 +1,7 @@
-"""Stands in for CUDA's devices, and follows which kind of device each tensor would be on.
+"""Stands in for CUDA's devices, and follows which device each tensor would be on.
 
-A stand-in is a CPU device that is known by its identity. A tensor's storage is marked "cuda" or
-"cpu" where that is certain.
+A stand-in is a CPU device that is known by its identity. A tensor's storage is marked with its
+place as far as that is certain: "cpu", "cuda:1", "cuda" for some GPU, or "".
 """
 
 import ctypes
@@ -11,7 +11,7 @@ import re
 import sys
 from collections.abc import Callable, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, Self
 
 import torch
 import torch.utils._device
@@ -24,11 +24,19 @@ from shardsim.torch.buffers import Tensor
 from shardsim.torch.patches import Original
 
 _NAME = re.compile(r"cuda(?::(\d+))?")
+# torchmetrics leaves every move to the script. Its calls pass through the other two.
+METRICS = ("/torchmetrics/", "/lightning_utilities/", "/contextlib.py")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _PYTHON_FUNCTIONS = ("torch/overrides.py", "torch/_tensor.py", "/functional.py")
 # These put a tensor where their caller says, with or without a GPU.
-_OBEDIENT = (*_PYTHON_FUNCTIONS, "torch/nn/modules/", "torch/utils/data/")
-_NEVER_MOVE = (*_PYTHON_FUNCTIONS, "c10d", "torch/_tensor_str.py", "torch/serialization.py")
+_OBEDIENT = (*_PYTHON_FUNCTIONS, "torch/nn/modules/", "torch/utils/data/", *METRICS)
+_NEVER_MOVE = (
+    *_PYTHON_FUNCTIONS,
+    "c10d",
+    "torch/_tensor_str.py",
+    "torch/serialization.py",
+    *METRICS,
+)
 _CONVERTERS = (torch.tensor, torch.as_tensor, torch.asarray)
 _real_type, _real_index = torch.device.type, torch.device.index
 _stand_ins: dict[int | None, Any] = {}
@@ -36,8 +44,9 @@ _indexes: dict[int, int | None] = {}  # By the stand-in's id.
 _HOST = torch.device("cpu")  # As the script named it.
 _LITERAL_CPU = sys.intern("cpu")
 _current = SimpleNamespace(is_followed=True, is_asked_for=False, is_gpu_named=False)
-_gpu = SimpleNamespace(index=0, is_set=False, may_be_set_unseen=False)  # The current one.
-_used_indexes: set[int | None] = set()  # The GPUs that have had tensors. None is an unknown one.
+# The current GPU.
+_gpu = SimpleNamespace(index=0, is_set=False, may_be_set_unseen=False)
+_used_places: set[str] = set()
 _at_first_gpu: list[Callable[[], None]] = []
 
 
@@ -106,31 +115,40 @@ def stand_in_for(device: object) -> Any:
     return stand_in(device) if type(device) is int else None
 
 
-def device_type_of(tensor: Tensor) -> str:
-    """It would be "cuda" or "cpu" in production. Empty if that is not known."""
+def _place_of(tensor: Tensor) -> str:
     if not _current.is_followed:
         return "cpu"
     with torch._C.DisableTorchFunction():
-        return getattr(tensor.untyped_storage(), "device_type", "") if _is_plain(tensor) else ""
+        return getattr(tensor.untyped_storage(), "place", "") if _is_plain(tensor) else ""
 
 
-def _device_type_named(device: object, through: tuple[str, ...] = ()) -> str:
+def device_type_of(tensor: Tensor) -> str:
+    """It would be "cuda" or "cpu" in production. Empty if that is not known."""
+    return _place_of(tensor).partition(":")[0]
+
+
+def index_of(tensor: Tensor) -> int | None:
+    """That of the GPU which it would be on, if that is known."""
+    index = _place_of(tensor).partition(":")[2]
+    return int(index) if index else None
+
+
+def place_named(device: object, through: tuple[str, ...] = ()) -> str:
     if isinstance(device, torch.Tensor):
-        return device_type_of(device)
-    if stand_in_for(device):
-        return "cuda"
+        return _place_of(device)
+    if gpu := stand_in_for(device):
+        index = certain_index() if _indexes[id(gpu)] is None else _indexes[id(gpu)]
+        return "cuda" if index is None else f"cuda:{index}"
     # Only the script's own literal is certain. A library may have named a GPU had it been told of
     # one, and so may a string that was computed, as by str(stand_in).
     is_host = device is _HOST or (device is _LITERAL_CPU and frames.caller_is_users(through))
     return "cpu" if is_host else ""
 
 
-def place_on(device: object, through: tuple[str, ...] = ()) -> str:
-    """The kind of a device that is about to get a tensor."""
-    if gpu := stand_in_for(device):
-        index = _indexes[id(gpu)]
-        _used_indexes.add(certain_index() if index is None else index)
-    return _device_type_named(device, through)
+def mark(storage: Any, place: str) -> None:
+    storage.place = place
+    if place.startswith("cuda"):
+        _used_places.add(place)
 
 
 def _is_plain(value: Any) -> bool:
@@ -142,7 +160,7 @@ def forget_host(tensors: Any) -> None:
     with torch._C.DisableTorchFunction():
         for tensor in filter(_is_plain, torch.utils._pytree.tree_leaves(tensors)):
             if device_type_of(tensor) == "cpu":
-                tensor.untyped_storage().device_type = ""
+                mark(tensor.untyped_storage(), "")
 
 
 def on_host(result: Any) -> Any:
@@ -151,37 +169,39 @@ def on_host(result: Any) -> Any:
         return _marked(result, "cpu" if frames.caller_is_users() else "")
 
 
-def _marked(result: Any, device_type: str, inputs: Sequence[Tensor] = ()) -> Any:
+def _marked(result: Any, place: str, inputs: Sequence[Tensor] = ()) -> Any:
     """A view of an input, or the input itself, stays where it is."""
-    if _current.is_followed and device_type:
+    if _current.is_followed and place:
         for tensor in filter(_is_plain, buffers.tensors_in(result)):
             storage = tensor.untyped_storage()
             if all(storage is not each.untyped_storage() for each in filter(_is_plain, inputs)):
-                storage.device_type = device_type
+                mark(storage, place)
     return result
 
 
-def _device_type_of_result(func: Original, args: Any, inputs: Sequence[Tensor]) -> str:
+def _place_of_result(func: Original, args: Any, inputs: Sequence[Tensor]) -> str:
     converts = func in _CONVERTERS and args and isinstance(args[0], torch.Tensor)
     if not inputs or (func in torch.utils._device._device_constructors() and not converts):
-        return place_on(torch.utils._device.CURRENT_DEVICE or "cpu", _OBEDIENT)
+        return place_named(torch.utils._device.CURRENT_DEVICE or "cpu", _OBEDIENT)
     # A scalar, which may be a size, mixes with any device. So do indexes, which never come first.
     decisive = [each for each in inputs if _is_plain(each) and each.dim() > 0]
-    types = list(map(device_type_of, decisive or inputs))
-    if "cuda" in types and not (decisive and types[0] == "cpu"):
-        return "cuda"
-    return "" if "" in types else _device_type_named("cpu", _OBEDIENT)
+    places = list(map(_place_of, decisive or inputs))
+    gpus = {each for each in places if each.startswith("cuda")}
+    if gpus and not (decisive and places[0] == "cpu"):
+        return gpus.pop() if len(gpus) == 1 else "cuda"
+    return "" if "" in places else place_named("cpu", _OBEDIENT)
 
 
-def _move(tensor: Tensor, moved: Tensor, device_type: str) -> Tensor:
-    """A move between the host and a GPU is a copy, which a collective in place must not undo."""
+def _move(tensor: Tensor, moved: Tensor, place: str) -> Tensor:
+    """A move to or from a GPU is a copy, which a collective in place must not undo."""
     if not _current.is_followed or not _is_plain(moved) or moved.is_meta:
         return moved
-    before = device_type_of(tensor)
-    crosses = (before == "cuda") != (device_type == "cuda")
+    before = _place_of(tensor)
+    crosses = before.startswith("cuda") != place.startswith("cuda")
+    crosses |= ":" in before and ":" in place and before != place
     if moved is tensor and crosses and (before or frames.caller_is_users()):
         moved = tensor.clone()
-    moved.untyped_storage().device_type = device_type
+    mark(moved.untyped_storage(), place)
     return moved
 
 
@@ -191,14 +211,13 @@ def _to(func: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         args, kwargs = (
             ((device, *args[1:]), kwargs) if args else (args, kwargs | {"device": device})
         )
-    device_type = place_on(target)
+    place = place_named(target)
     # Where a GPU's tensor is sent to a CPU device of unknown origin, that stands for the same GPU.
     is_named = isinstance(target, str) and frames.caller_is_users()
-    if target is None or isinstance(target, torch.dtype):
-        device_type = device_type_of(tensor)
-    elif not device_type and not is_named and device_type_of(tensor) == "cuda":
-        device_type = "cuda"
-    return _move(tensor, func(tensor, *args, **kwargs), device_type)
+    stays = not place and not is_named and device_type_of(tensor) == "cuda"
+    if stays or target is None or isinstance(target, torch.dtype):
+        place = _place_of(tensor)
+    return _move(tensor, func(tensor, *args, **kwargs), place)
 
 
 def _cuda(func: Original, tensor: Tensor, device: object = None, *args: Any, **kwargs: Any) -> Any:
@@ -209,17 +228,17 @@ def _device(func: Original, *args: Any, **kwargs: Any) -> Any:
     kind, index, *_ = (*args, *kwargs.values(), None, None)
     if isinstance(kind, str) and kind == "cuda":
         return stand_in(index)
-    if index is None and _device_type_named(kind) == "cpu":
+    if index is None and place_named(kind) == "cpu":
         return _HOST
     return stand_in_for(kind) or func(*args, **kwargs)
 
 
 def _parse_to(func: Original, *args: Any, **kwargs: Any) -> Any:
     target = args[0] if args else kwargs.get("device")
-    device_type = _device_type_named(target, through=("nn/modules/",))
-    if device_type and isinstance(target, torch.Tensor):
-        return (_HOST if device_type == "cpu" else stand_in(None), *func(*args, **kwargs)[1:])
-    device = _HOST if device_type == "cpu" else stand_in_for(target)
+    place = place_named(target, through=("nn/modules/",))
+    if place and isinstance(target, torch.Tensor):
+        return (_HOST if place == "cpu" else stand_in(index_of(target)), *func(*args, **kwargs)[1:])
+    device = _HOST if place == "cpu" else stand_in_for(target)
     if device is None:
         return func(*args, **kwargs)
     kwargs.pop("device", None)
@@ -233,11 +252,11 @@ def _note_question(tensor: Tensor) -> None:
         forget_host(tensor)
 
 
-def _if_on_device(answer: Callable[[], Any]) -> Original:
+def _if_on_device(answer: Callable[[Tensor], Any]) -> Original:
     def handle(func: Original, tensor: Tensor) -> Any:
         _note_question(tensor)
         is_told = device_type_of(tensor) == "cuda" and frames.caller_is_users()
-        return answer() if is_told else func(tensor)
+        return answer(tensor) if is_told else func(tensor)
 
     return handle
 
@@ -253,7 +272,7 @@ def _device_of(func: Original, tensor: Tensor) -> Any:
         forget_host(tensor)
         return _HOST
     _note_question(tensor)
-    return stand_in(_index_of_tensors()) if device_type == "cuda" else device
+    return stand_in(index_of(tensor)) if device_type == "cuda" else device
 
 
 def name_of_type(kind: Any) -> str:
@@ -262,12 +281,12 @@ def name_of_type(kind: Any) -> str:
 
 def _type(func: Original, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
     if dtype is None:
-        return _if_on_device(lambda: func(tensor).replace(".", ".cuda.", 1))(func, tensor)
+        return _if_on_device(lambda _: func(tensor).replace(".", ".cuda.", 1))(func, tensor)
     if isinstance(dtype, torch.dtype):
-        return _marked(func(tensor, dtype, *args), device_type_of(tensor), [tensor])
+        return _marked(func(tensor, dtype, *args), _place_of(tensor), [tensor])
     name = name_of_type(dtype)
     moved = func(tensor, name.replace(".cuda", ""), *args)
-    return _move(tensor, moved, place_on("cuda" if ".cuda" in name else "cpu"))
+    return _move(tensor, moved, place_named("cuda" if ".cuda" in name else "cpu"))
 
 
 def _attend(func: Original, *args: Any, **kwargs: Any) -> Any:
@@ -296,10 +315,10 @@ _HANDLERS: dict[Any, Original] = {
     torch.Tensor.cpu: lambda func, tensor, **kwargs: _move(tensor, func(tensor, **kwargs), "cpu"),
     torch.Tensor.type: _type,
     torch.Tensor.pin_memory: lambda func, tensor, *args, **kwargs: tensor,
-    torch.Tensor.is_cuda.__get__: _if_on_device(lambda: True),
-    torch.Tensor.is_cpu.__get__: _if_on_device(lambda: False),
+    torch.Tensor.is_cuda.__get__: _if_on_device(lambda _: True),
+    torch.Tensor.is_cpu.__get__: _if_on_device(lambda _: False),
     torch.Tensor.device.__get__: _device_of,
-    torch.Tensor.get_device: _if_on_device(lambda: _index_of_tensors()),
+    torch.Tensor.get_device: _if_on_device(lambda tensor: index_of(tensor) or 0),
     torch.device: _device,
     torch.nn.functional.scaled_dot_product_attention: _attend,
     torch._C._nn._parse_to: _parse_to,
@@ -325,10 +344,10 @@ class Mapper(TorchFunctionMode):
             return result
         inputs = list(buffers.tensors_in([*args, *(kwargs or {}).values()]))
         if device is None:
-            return _marked(result, _device_type_of_result(func, args, inputs), inputs)
+            return _marked(result, _place_of_result(func, args, inputs), inputs)
         if func in _CONVERTERS and inputs and result is inputs[0]:
             return _to(torch.Tensor.to, result, device)
-        return _marked(result, place_on(device, _OBEDIENT))
+        return _marked(result, place_named(device, _OBEDIENT))
 
 
 def set_device(device: object) -> None:
@@ -341,19 +360,24 @@ class Using:
 
     def __init__(self, device: object) -> None:
         self._device = device
+        self._before: list[tuple[int, bool]] = []
 
-    def __enter__(self) -> None:
-        self._before = _gpu.index, _gpu.is_set
+    def choose(self) -> None:
         set_device(self._device)
 
+    def __enter__(self) -> Self:
+        self._before.append((_gpu.index, _gpu.is_set))
+        self.choose()
+        return self
+
     def __exit__(self, *error: object) -> None:
-        _gpu.index, _gpu.is_set = self._before
+        _gpu.index, _gpu.is_set = self._before.pop()
 
 
 def set_device_by_rank() -> None:
     """As a DeviceMesh does, unless CUDA is in use already."""
-    if not _gpu.is_set and not _used_indexes:
-        set_device(int(os.environ.get("LOCAL_RANK", max(link.process.rank, 0) % device_count())))
+    if not _gpu.is_set and not _used_places:
+        _gpu.index, _gpu.is_set = max(link.process.rank, 0) % device_count(), True
 
 
 def note_library_question() -> None:
@@ -371,13 +395,8 @@ def certain_index() -> int | None:
 
 
 def only_index() -> int | None:
-    """The GPU that has all of this rank's tensors, if there is just one."""
-    return next(iter(_used_indexes)) if len(_used_indexes) == 1 else None
-
-
-def _index_of_tensors() -> int:
-    index = only_index()
-    return current_index() if index is None else index
+    """The current GPU, if it has had tensors and no other has."""
+    return certain_index() if _used_places == {f"cuda:{_gpu.index}"} else None
 
 
 def disguise_stand_ins() -> None:

@@ -197,7 +197,9 @@ def _collective(name: str, arity: int) -> Callable[[Callable[..., None]], Callab
 
 def _caller_is_users() -> bool:
     """A library chooses its calls to suit its own tensors, so either backend may take those."""
-    return frames.caller_is_users(through=("c10d", "torch/overrides.py", "torch/utils/_device.py"))
+    return frames.caller_is_users(
+        through=("c10d", "torch/overrides.py", "torch/utils/_device.py", *devices.METRICS)
+    )
 
 
 def _options_of(value: Any) -> Any:
@@ -252,7 +254,7 @@ class Group(dist.ProcessGroup):
         arguments = _plain_all(arguments)
         tensors = list(buffers.tensors_in(arguments))
         accepted, errors = [], []
-        backends = self._backends_for(name, tensors)
+        backends = self.backends_for(name, tensors)
         for backend in backends:
             description = _Description(name, self, backend, options)
             try:
@@ -295,7 +297,7 @@ class Group(dist.ProcessGroup):
             call.group = self._threads_identity
         return accepted[0]
 
-    def _backends_for(self, name: str, tensors: Tensors) -> Sequence[str]:
+    def backends_for(self, name: str, tensors: Tensors) -> Sequence[str]:
         if self._backends and "nccl" not in self._backends:
             return self._backends
         types = {devices.device_type_of(x) if devices.is_asked_for() else "cpu" for x in tensors}
@@ -303,36 +305,41 @@ class Group(dist.ProcessGroup):
         if is_on_host and "cuda" in types:
             Rules("nccl", name, self.size()).refuse("got tensors on both the host and a GPU")
         if is_on_host:
-            self.require_host_backend(name)
-        if "" in types and self.backends == ["nccl"] and _caller_is_users():
+            self._require_host_backend(name)
+        # Objects go by the current GPU, unless the call names one.
+        uses_current = "" in types and frames.sends_objects(frames.stack_of(sys._getframe()))
+        uses_current &= "cuda" not in types
+        if "" in types and not uses_current and self.backends == ["nccl"] and _caller_is_users():
             line = frames.here()["text"].partition(": ")[0]
             link.process.notes.add(f"whether {name} at {line} got tensors on a GPU, as NCCL needs")
         if "cuda" in types or self.backends == ["nccl"]:
-            self._claim_gpu()
+            known = set(map(devices.index_of, tensors)) - {None}
+            for index in known or [
+                devices.certain_index() if uses_current else devices.only_index()
+            ]:
+                self._claim_gpu(index)
             return ["nccl"]
         return ["gloo"] if is_on_host else self.backends
 
-    def _claim_gpu(self) -> None:
-        """NCCL refuses two members on one GPU. Objects go by the current one."""
-        if not devices.is_gpu_named() or os.environ.get("CUDA_VISIBLE_DEVICES"):
-            return
-        sends_objects = frames.sends_objects(frames.stack_of(sys._getframe()))
-        index = devices.certain_index() if sends_objects else devices.only_index()
+    def _claim_gpu(self, index: int | None) -> None:
+        """NCCL refuses two members on one GPU."""
         if index is None or index in self._claimed_gpus:
+            return
+        if not devices.is_gpu_named() or os.environ.get("CUDA_VISIBLE_DEVICES"):
             return
         self._claimed_gpus.add(index)
         host = link.process.rank // devices.device_count()
         problem = (
             f"used GPU {index} of one host in one group, which NCCL refuses. Call "
-            "torch.cuda.set_device(LOCAL_RANK) first, or pass --ranks-per-host 1 if each process "
-            "will see only its own GPU."
+            "torch.cuda.set_device(LOCAL_RANK) first and name no other GPU, or pass "
+            "--ranks-per-host 1 if each process will see only its own."
         )
         # Without --ranks-per-host, the script may be one for a launcher that hides the other GPUs.
         kind = {} if link.process.settings["counts_devices"] else {"warning": "shared-gpu"}
         resource = f"{self.identity['key']} host {host} GPU {index}"
         link.find("shape-invariants", problem, if_shared=resource, **kind)
 
-    def require_host_backend(self, name: str) -> None:
+    def _require_host_backend(self, name: str) -> None:
         """A script that never names a GPU is one for the CPU, tried under NCCL's other rules."""
         if "gloo" in self._backends:
             return

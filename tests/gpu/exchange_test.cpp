@@ -23,11 +23,13 @@ std::vector<float> values_to_move(Random random) {
   return values;
 }
 
-/// Strides of every kind: apart, shared with other moves, overlapping, zero and negative.
-VectorPlaces random_places(Stream& stream, Random random, std::int64_t count, std::int64_t width) {
-  const std::int64_t strides[] = {width, 48, 48, 48, width + 1, 1, 0, -width};
-  VectorPlaces places{.offset = random.at(0).below(48), .stride = strides[random.at(1).below(8)]};
-  if (random.at(2).below(2) == 0) places.offset += kMovedSize / 2;
+/// Strides of every kind: tight, shared with other moves, negative, and for a source overlapping.
+/// Sources lie in the first half of a tensor, and targets in the second.
+VectorPlaces random_places(Stream& stream, Random random, std::int64_t count, std::int64_t width,
+                           bool is_target) {
+  const std::int64_t strides[] = {width, 48, 48, 48, width + 1, -width, 1, 0};
+  VectorPlaces places{.offset = random.at(0).below(48) + (is_target ? kMovedSize / 2 : 0),
+                      .stride = strides[random.at(1).below(is_target ? 6 : 8)]};
   if (places.stride < 0) places.offset += count * width;
   if (random.at(3).below(2) == 0) return places;
   std::vector<std::int64_t> index(count);
@@ -45,11 +47,9 @@ std::vector<float> after_random_moves(Stream& stream, const ExchangeKernel& kern
     const Random own = random.at(3).at(i);
     const std::int64_t count = own.at(0).below(39);
     const std::int64_t width = own.at(1).below(25);
-    // The CPU's plain copy leaves open what a vector that overlaps its own source becomes.
-    const bool clamps = in_place || own.at(2).below(2) == 0;
-    moves.push_back({count, width, random_places(stream, own.at(3), count, width),
-                     random_places(stream, own.at(4), count, width), own.at(5).below(2) == 0,
-                     clamps ? 0.7F : 0.0F});
+    moves.push_back({count, width, random_places(stream, own.at(3), count, width, false),
+                     random_places(stream, own.at(4), count, width, true), own.at(5).below(2) == 0,
+                     own.at(2).below(2) == 0 ? 0.7F : 0.0F});
   }
   kernel.move_vectors(stream, from, to, moves);
   return download(stream, to);
@@ -191,10 +191,7 @@ TEST(MoveWaves, the_answers_of_row_wise_tables_take_a_wave_for_each_rank) {
   ASSERT_EQ(waves.size(), 3);
   for (std::int64_t rank = 0; rank < 3; ++rank) {
     ASSERT_EQ(waves[rank].size(), 5);
-    for (const WaveMove& member : waves[rank]) {
-      EXPECT_EQ(member.move % 3, rank);
-      EXPECT_FALSE(member.is_tangled);
-    }
+    for (const std::int64_t move : waves[rank]) EXPECT_EQ(move % 3, rank);
   }
 }
 

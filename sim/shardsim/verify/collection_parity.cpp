@@ -175,8 +175,12 @@ class CollectionRun {
 
   /// The right rates hold only for the backward pass itself.
   void train(EmbeddingCollection& tables, const RankInputs& inputs, float rate_factor) const {
+    const float common_rate =
+        scenario_.seed % 2 == 0 ? config_.tables.front().optimizer.learning_rate : 5;
+    tables.set_learning_rate(common_rate * rate_factor);
     for (const TableConfig& table : config_.tables) {
-      tables.set_learning_rate(table.name, table.optimizer.learning_rate * rate_factor);
+      const float rate = table.optimizer.learning_rate;
+      if (rate != common_rate) tables.set_learning_rate(table.name, rate * rate_factor);
     }
     std::vector<Vectors> gradients = inputs.gradients;
     for (std::size_t i = 0; i < lookups_.size(); i += 2) {

@@ -135,7 +135,8 @@ std::vector<std::vector<Vectors>> run_own_stages(RankContext& rank, const Scenar
                                {.local_world_size = scenario.local_world_size,
                                 .parts = parts_for(*main),
                                 .gpu_use = {.decides_storage = false}});
-  if (scenario.pipeline == PipelineType::Prefetch) embeddings.enable_row_caches(*main);
+  const bool has_caches = scenario.pipeline == PipelineType::Prefetch;
+  if (has_caches) embeddings.enable_row_caches(*main);
   const std::vector<PipelineStage> stages = own_stages_of(embeddings);
   StagedPipeline pipeline(rank.device(), *main, rank.communicator(), stages);
   std::size_t loaded = 0;
@@ -162,6 +163,8 @@ std::vector<std::vector<Vectors>> run_own_stages(RankContext& rank, const Scenar
                download(*main, step->batch.labels) == given.labels &&
                step->batch.step.clock == given.clock,
            "gives other dense features, labels or clock than it was given");
+    // Without this, the lookup fills the caches itself.
+    if (has_caches && done % 3 == 1) embeddings.prefetch(*main, *step->context);
     outputs.push_back(run_own_model(embeddings, *main, *side, *step, steps[done].ranks[own]));
     if (done == 0) pipeline.set_flush([&] { flushed_after.push_back(outputs.size()); });
   }

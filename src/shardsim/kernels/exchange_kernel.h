@@ -53,7 +53,8 @@ class ExchangeKernel {
   virtual ~ExchangeKernel() = default;
 
   virtual void fill(Stream& stream, const Tensor<float>& values, float value) const = 0;
-  /// Makes the moves one after another. `from` may be `to`.
+  /// Makes the moves one after another. `from` may be `to`, if no move reads what any of them
+  /// writes. One move's targets do not overlap, except that an index may name one twice.
   virtual void move_vectors(Stream& stream, const Tensor<float>& from, const Tensor<float>& to,
                             const std::vector<VectorMove>& moves) const = 0;
   virtual void divide_by_lengths(Stream& stream, const Tensor<float>& vectors,

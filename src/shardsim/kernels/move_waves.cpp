@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include <algorithm>
-#include <cstdlib>
 
 namespace shardsim {
 namespace {
@@ -12,8 +11,7 @@ bool ranges_meet(Range a, Range b) { return a.begin < b.end && b.begin < a.end; 
 
 Range hull_of(Range a, Range b) { return {std::min(a.begin, b.begin), std::max(a.end, b.end)}; }
 
-/// What one side of a move may touch. It counts floats from address 0, so that it also serves for
-/// tensors that share memory.
+/// The elements that a move may write.
 struct Footprint {
   Range reach;
   std::int64_t first = 0;
@@ -29,56 +27,30 @@ struct Footprint {
   }
 };
 
-Footprint footprint_of(const Tensor<float>& tensor, const VectorPlaces& places,
-                       const VectorMove& move) {
-  const auto base = static_cast<std::int64_t>(
-      reinterpret_cast<std::uintptr_t>(tensor.span().data()) / sizeof(float));
-  Footprint footprint{
-      {base, base + tensor.size()}, base + places.offset, places.stride, move.width};
+void require_vectors_fit(const VectorPlaces& places, const VectorMove& move, std::int64_t size) {
+  if (!places.index.empty()) return;
+  for (const std::int64_t position : {std::int64_t{0}, move.count - 1})
+    require_vector_fits(places.offset, places.stride, position, move.width, size);
+}
+
+Footprint footprint_of(const VectorMove& move, std::int64_t size) {
+  const VectorPlaces& places = move.to;
+  Footprint footprint{{0, size}, places.offset, places.stride, move.width};
   if (!places.index.empty()) return footprint;
-  for (const std::int64_t position : {std::int64_t{0}, move.count - 1}) {
-    require_vector_fits(places.offset, places.stride, position, move.width, tensor.size());
-  }
   const std::int64_t last = footprint.first + places.stride * (move.count - 1);
   footprint.reach = {std::min(footprint.first, last), std::max(footprint.first, last) + move.width};
   return footprint;
 }
 
-struct MoveFootprints {
-  Footprint read;
-  Footprint written;
-
-  [[nodiscard]] bool conflicts_with(const MoveFootprints& other) const {
-    return written.may_meet(other.written) || written.may_meet(other.read) ||
-           read.may_meet(other.written);
-  }
-};
-
 struct WaveFootprints {
-  MoveFootprints hull;  ///< Spares most moves the comparison with each of `moves`.
-  std::vector<MoveFootprints> moves;
+  Range hull;  ///< Spares most moves the comparison with each of `moves`.
+  std::vector<Footprint> moves;
 
-  [[nodiscard]] bool conflicts_with(const MoveFootprints& move) const {
-    return hull.conflicts_with(move) && std::ranges::any_of(moves, [&](const MoveFootprints& own) {
-             return own.conflicts_with(move);
-           });
-  }
-  void add(const MoveFootprints& move) {
-    hull.read.reach = hull_of(moves.empty() ? move.read.reach : hull.read.reach, move.read.reach);
-    hull.written.reach =
-        hull_of(moves.empty() ? move.written.reach : hull.written.reach, move.written.reach);
-    moves.push_back(move);
+  [[nodiscard]] bool may_meet(const Footprint& move) const {
+    return ranges_meet(hull, move.reach) &&
+           std::ranges::any_of(moves, [&](const Footprint& own) { return own.may_meet(move); });
   }
 };
-
-bool is_tangled_move(const VectorMove& move, const MoveFootprints& own) {
-  const bool is_indexed = !move.to.index.empty();
-  if (!is_indexed && move.count > 1 && std::abs(move.to.stride) < move.width) return true;
-  const bool is_in_place = !is_indexed && move.from.index.empty() &&
-                           own.read.first == own.written.first &&
-                           own.read.stride == own.written.stride;
-  return !is_in_place && own.read.may_meet(own.written);
-}
 
 }  // namespace
 
@@ -90,22 +62,25 @@ void require_vector_fits(std::int64_t offset, std::int64_t stride, std::int64_t 
                   offset, stride, position, size));
 }
 
-std::vector<std::vector<WaveMove>> waves_of(const Tensor<float>& from, const Tensor<float>& to,
-                                            const std::vector<VectorMove>& moves) {
-  std::vector<std::vector<WaveMove>> waves;
+std::vector<std::vector<std::int64_t>> waves_of(const Tensor<float>& from, const Tensor<float>& to,
+                                                const std::vector<VectorMove>& moves) {
+  std::vector<std::vector<std::int64_t>> waves;
   std::vector<WaveFootprints> footprints;
   for (std::int64_t i = 0; i < count_of(moves); ++i) {
     const VectorMove& move = moves[i];
     if (move.count <= 0) continue;
-    const MoveFootprints own{footprint_of(from, move.from, move), footprint_of(to, move.to, move)};
+    require_vectors_fit(move.from, move, from.size());
+    require_vectors_fit(move.to, move, to.size());
+    const Footprint own = footprint_of(move, to.size());
     std::size_t wave = waves.size();
-    while (wave > 0 && !footprints[wave - 1].conflicts_with(own)) --wave;
+    while (wave > 0 && !footprints[wave - 1].may_meet(own)) --wave;
     if (wave == waves.size()) {
       waves.emplace_back();
-      footprints.emplace_back();
+      footprints.push_back({own.reach});
     }
-    waves[wave].push_back({i, is_tangled_move(move, own)});
-    footprints[wave].add(own);
+    waves[wave].push_back(i);
+    footprints[wave].hull = hull_of(footprints[wave].hull, own.reach);
+    footprints[wave].moves.push_back(own);
   }
   return waves;
 }

@@ -6,8 +6,7 @@
 #include "shardsim/kernels/exchange_kernel.h"
 
 // Moves must seem to be made one after another, but a launch for each would cost more than the
-// moves do. A *wave* is moves that cannot touch what another of them writes, so they share a
-// launch.
+// moves do. A *wave* is moves that cannot write to the same place, so they share a launch.
 namespace shardsim {
 
 /// Whether the vector at offset + stride × position lies within `size` elements.
@@ -23,16 +22,10 @@ namespace shardsim {
 void require_vector_fits(std::int64_t offset, std::int64_t stride, std::int64_t position,
                          std::int64_t width, std::int64_t size);
 
-struct WaveMove {
-  std::int64_t move = 0;  ///< Its place among those given.
-  /// One of its vectors may touch what another writes, in a way that sorting would not untangle.
-  bool is_tangled = false;
-};
-
-/// The waves in their order, without the moves that have no vectors. A vector that has no index and
-/// lies outside its tensor is a ShapeError.
-[[nodiscard]] std::vector<std::vector<WaveMove>> waves_of(const Tensor<float>& from,
-                                                          const Tensor<float>& to,
-                                                          const std::vector<VectorMove>& moves);
+/// The waves in their order, as places in `moves`, without the moves that have no vectors. A vector
+/// that has no index and lies outside its tensor is a ShapeError.
+[[nodiscard]] std::vector<std::vector<std::int64_t>> waves_of(const Tensor<float>& from,
+                                                              const Tensor<float>& to,
+                                                              const std::vector<VectorMove>& moves);
 
 }  // namespace shardsim

@@ -85,25 +85,15 @@ void move_apart(const PlacedMove& move, std::span<float> from, std::span<float> 
 }
 
 void run_move(const PlacedMove& move, std::span<float> from, std::span<float> to) {
-  const bool are_apart = std::less_equal()(from.data() + from.size(), to.data()) ||
-                         std::less_equal()(to.data() + to.size(), from.data());
-  if (are_apart && move.clamp <= 0) {
-    if (move.add) return move_apart(move, from, to, std::plus());
-    return move_apart(move, from, to, [](float /*old*/, float value) { return value; });
-  }
-  for (std::int64_t vector = 0; vector < move.count; ++vector) {
-    const float* const source = move.from.at(from, vector, move.width);
-    float* const target = move.to.at(to, vector, move.width);
-    if (move.clamp > 0) {
-      for (std::int64_t i = 0; i < move.width; ++i) {
-        const float value = std::clamp(source[i], -move.clamp, move.clamp);
-        target[i] = move.add ? target[i] + value : value;
-      }
-    } else if (move.add) {
-      for (std::int64_t i = 0; i < move.width; ++i) target[i] += source[i];
-    } else {
-      std::copy(source, source + move.width, target);
-    }
+  if (move.clamp > 0) {
+    move_apart(move, from, to, [limit = move.clamp, add = move.add](float old, float value) {
+      const float clamped = std::clamp(value, -limit, limit);
+      return add ? old + clamped : clamped;
+    });
+  } else if (move.add) {
+    move_apart(move, from, to, std::plus());
+  } else {
+    move_apart(move, from, to, [](float /*old*/, float value) { return value; });
   }
 }
 

@@ -15,7 +15,6 @@ namespace {
 
 // Each wave of moves is one launch, with a lane for each quad. An index may name a target twice, so
 // indexed targets are sorted first, and the lane of the first of equals takes them all in order.
-// A move that is still tangled with itself is made by one thread. No step of the library has one.
 
 using namespace quads;
 
@@ -57,7 +56,6 @@ struct PlacedMove {
   std::int64_t first_key = 0;      ///< A target's key is this and its start.
   float clamp = 0;
   bool add = false;
-  bool is_tangled = false;
 
   [[nodiscard]] __device__ __forceinline__ Quad shaped(std::int64_t vector, Quad quad) const {
     const float limit = clamp;
@@ -76,7 +74,6 @@ struct MoveLaunch {
   Span<const PlacedMove> moves;
   Span<const std::uint64_t> sorted_keys;
   Span<const std::int64_t> sorted_vectors;
-  Span<std::int32_t> has_overlaps;  ///< By move; empty if no targets were sorted.
   LateFault fault;
 };
 
@@ -95,27 +92,6 @@ __global__ void check_indexes(MoveLaunch in, std::int64_t indexed_count, Span<st
         move.bags.fits(vector, 1, move.lengths.size(), in.fault) && !move.to.index.empty()) {
       keys.store(move.first_target + vector, move.first_key + move.to.start_of(vector));
       vectors.store(move.first_target + vector, vector);
-    }
-  }
-}
-
-__global__ void find_overlaps(MoveLaunch in) {
-  for (const std::int64_t i : thread_items(in.sorted_keys.size())) {
-    const std::int64_t number = owner_of(i, in.moves, &PlacedMove::first_target);
-    const PlacedMove& move = in.moves[number];
-    if (i == move.first_target) continue;
-    const auto gap = static_cast<std::int64_t>(in.sorted_keys.load(i) - in.sorted_keys.load(i - 1));
-    if (0 < gap && gap < move.width) in.has_overlaps.atomic_or(number, 1);
-  }
-}
-
-__device__ void move_in_turn(const MoveLaunch& in, const PlacedMove& move) {
-  for (std::int64_t vector = 0; vector < move.count; ++vector) {
-    for (std::int64_t column = 0; column < move.width; ++column) {
-      const Quad read{{in.from.load(move.from.start_of(vector) + column)}};
-      const float value = move.shaped(vector, read)[0];
-      const std::int64_t target = move.to.start_of(vector) + column;
-      in.to.store(target, move.add ? in.to.load(target) + value : value);
     }
   }
 }
@@ -174,14 +150,10 @@ __device__ __forceinline__ void move_apart(const MoveLaunch& in, const PlacedMov
 __global__ void __launch_bounds__(Launcher::kBlockThreads) move_wave(MoveLaunch in, Range warps) {
   if (in.fault.is_raised()) return;
   for (const std::int64_t i : warp_items(warps.size())) {
-    const std::int64_t number = owner_of(warps.begin + i, in.moves, &PlacedMove::first_warp);
-    const PlacedMove& move = in.moves[number];
+    const PlacedMove& move = in.moves[owner_of(warps.begin + i, in.moves, &PlacedMove::first_warp)];
     const std::int64_t first_quad =
         (warps.begin + i - move.first_warp) * kQuadsPerWarp + lane_index();
-    const bool is_sorted = !move.to.index.empty();
-    if (move.is_tangled || (is_sorted && in.has_overlaps.load(number) != 0)) {
-      if (first_quad == 0) move_in_turn(in, move);
-    } else if (is_sorted) {
+    if (!move.to.index.empty()) {
       for (std::int64_t step = 0; step < kQuadsPerWarp; step += kWarpSize) {
         const MovedQuad at = quad_at(move, first_quad + step);
         if (at.count > 0) move_sorted(in, move, at);
@@ -202,12 +174,9 @@ class LaunchedMoves {
   LaunchedMoves(const Tensor<float>& from, const Tensor<float>& to,
                 const std::vector<VectorMove>& moves, const std::vector<MeanDivision>& divisions)
       : from_(span_of(from)), to_(span_of(to)), moves_(1) {
-    for (const std::vector<WaveMove>& wave : waves_of(from, to, moves)) {
+    for (const std::vector<std::int64_t>& wave : waves_of(from, to, moves)) {
       const std::int64_t first_warp = totals().first_warp;
-      for (const WaveMove& member : wave) {
-        add(moves[member.move], divisions.empty() ? nullptr : &divisions[member.move],
-            member.is_tangled);
-      }
+      for (const std::int64_t i : wave) add(moves[i], divisions.empty() ? nullptr : &divisions[i]);
       waves_.push_back({first_warp, totals().first_warp});
     }
   }
@@ -228,7 +197,7 @@ class LaunchedMoves {
  private:
   [[nodiscard]] const PlacedMove& totals() const { return moves_.back(); }
 
-  void add(const VectorMove& move, const MeanDivision* division, bool is_tangled) {
+  void add(const VectorMove& move, const MeanDivision* division) {
     PlacedMove next = totals();
     PlacedMove& placed = moves_.back();
     placed.count = move.count;
@@ -237,7 +206,6 @@ class LaunchedMoves {
     placed.to = places_of(move.to);
     placed.clamp = move.clamp;
     placed.add = move.add;
-    placed.is_tangled = is_tangled;
     if (division != nullptr) {
       placed.bags = {0, 1, span_of(division->bag_of_vector)};
       placed.lengths = span_of(division->lengths);
@@ -270,9 +238,6 @@ class LaunchedMoves {
     gpu.sort_pairs(keys, sorted_keys, vectors, sorted_vectors, static_cast<int>(key_bits));
     launch.sorted_keys = sorted_keys;
     launch.sorted_vectors = sorted_vectors;
-    launch.has_overlaps = gpu.scratch<std::int32_t>(count_of(moves_));
-    gpu.fill_bytes(launch.has_overlaps, 0);
-    gpu.launch("find_overlaps", find_overlaps, gpu.grid_for(count), launch);
   }
 
   Span<const float> from_;

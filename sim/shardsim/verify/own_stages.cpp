@@ -19,12 +19,16 @@ Tensor<float> make_own_tensor(Stream& stream) {
 
 std::vector<PipelineStage> own_stages_of(ShardedEmbeddings& embeddings) {
   const auto ids_sent = std::make_shared<std::shared_ptr<Event>>();
-  const auto copy = [](Stream& stream, InFlightBatch& step) { step.batch = step.batch.to(stream); };
+  // The features stay on the host until the splits, so the queue never sees their copy.
+  const auto copy = [](Stream& stream, InFlightBatch& step) {
+    step.batch.dense = step.batch.dense.to(stream);
+    step.batch.labels = step.batch.labels.to(stream);
+  };
   const auto split = [&embeddings, ids_sent](Stream& stream, InFlightBatch& step) {
     make_own_tensor(stream);
     // The two phases share a communicator.
     if (*ids_sent) stream.wait(*ids_sent, "splits wait for the last ids");
-    step.context = embeddings.start_splits(stream, step.batch.features, step.batch.step);
+    step.context = embeddings.start_splits(stream, step.batch.features.to(stream), step.batch.step);
   };
   const auto send = [&embeddings, ids_sent](Stream& stream, InFlightBatch& step) {
     embeddings.distribute_ids(stream, *step.context);

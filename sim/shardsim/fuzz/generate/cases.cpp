@@ -191,11 +191,18 @@ bool is_rare_on_gpus(const Scenario& scenario) {
           std::ranges::any_of(scenario.embeddings.tables, collides));
 }
 
+/// The emulator would spend ten cases' time on making and reading their rows, a warp for each.
+bool has_long_flat_shards(const TableConfig& table) {
+  return table.storage != RowStorage::Sparse && table.num_embeddings > 1000 &&
+         table.num_embeddings < 1 << 20;
+}
+
 // The draw is apart from the case's own, so the case is the same on any device.
 ComputeDevice choose_device(const CaseSpace& space, std::int64_t number, const Scenario& scenario) {
   if (space.device) return *space.device;
   const bool is_small = !space.around && is_light(scenario);
-  const std::int64_t odds = is_rare_on_gpus(scenario) ? 2 : kSmallCasesPerEmulation;
+  std::int64_t odds = is_rare_on_gpus(scenario) ? 2 : kSmallCasesPerEmulation;
+  if (std::ranges::any_of(scenario.embeddings.tables, has_long_flat_shards)) odds *= 8;
   const bool is_drawn = Random(space.seed).at(number).at(-1).below(odds) == 0;
   return is_small && is_drawn ? ComputeDevice::CudaEmu : ComputeDevice::Cpu;
 }
@@ -236,6 +243,9 @@ Case case_at(const CaseSpace& space, std::int64_t number) {
       // A stretched case costs as much as several others already.
       .is_rerun = number % kCasesPerRerun == 0 && !is_stretched};
   if (extras.one_in(2)) drawn.scenario.tuning = choose_tuning(extras);
+  // Only a long run fills an MCH shard and outlasts a watch list, so few may go without one.
+  if (drawn.scenario.steps >= 8 && !extras.one_in(4))
+    shorten_mch_lists(extras, drawn.scenario.tuning);
   if (!space.around) add_extras(extras, is_stretched, drawn.scenario);
   drawn.device = choose_device(space, number, drawn.scenario);
   return drawn;

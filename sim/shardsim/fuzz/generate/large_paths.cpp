@@ -88,6 +88,13 @@ Scenario generate_stretched(Choices& choices, std::int32_t world_size, const Str
   return scenario;
 }
 
+void shorten_mch_lists(Choices& choices, Tuning& tuning) {
+  tuning.mch_sample_size = choices.one_of({2, 4, 4, 8, 16});
+  if (!choices.one_in(4)) tuning.mch_watched_residents = 0;
+  if (!choices.one_in(4)) tuning.mch_longest_watch = choices.one_of({1, 2, 4});
+  if (!choices.one_in(4)) tuning.mch_cutoff_margin = 0;
+}
+
 Tuning choose_tuning(Choices& choices) {
   Tuning tuning;
   const auto lower = [&]<typename Size>(Size& size, std::initializer_list<int> values) {
@@ -103,18 +110,13 @@ Tuning choose_tuning(Choices& choices) {
   lower(tuning.cached_output_bytes, {0});
   lower(tuning.dense_exchange_ranks, {1});
   lower(tuning.repeated_rows, {0, 3});
-  if (!choices.one_in(3)) {
-    tuning.mch_sample_size = choices.one_of({2, 8, 8, 16});
-    tuning.mch_watched_residents = 0;
-  }
-  lower(tuning.mch_longest_watch, {1, 4});
+  if (!choices.one_in(3)) shorten_mch_lists(choices, tuning);
   lower(tuning.mch_cached_ages, {0, 2});
   lower(tuning.mch_insertion_sort_ids, {1, 3});
   lower(tuning.mch_matched_ids, {1, 3});
   lower(tuning.gpu_chunk_bits, {0, 1, 2});
   lower(tuning.gpu_part_floats, {1, 40});
   lower(tuning.gpu_pinned_bytes, {0});
-  lower(tuning.mch_cutoff_margin, {0});
   lower(tuning.gpu_sorted_rows, {0, 100});
   return tuning;
 }

@@ -16,4 +16,7 @@ namespace shardsim::sim {
 /// Lowers about half of the library's thresholds.
 [[nodiscard]] Tuning choose_tuning(Choices& choices);
 
+/// Makes a small MCH shard sample its residents, watch some, and at times sample too few.
+void shorten_mch_lists(Choices& choices, Tuning& tuning);
+
 }  // namespace shardsim::sim

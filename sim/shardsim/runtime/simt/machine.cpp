@@ -16,6 +16,11 @@ namespace {
 /// Null outside a kernel.
 constinit thread_local BlockRunner* running_block = nullptr;
 
+/// The last few allocations that this launch found, since `seen_allocation` misses on each new
+/// line.
+constinit thread_local std::array<AddressRange, 16> found_allocations;
+constinit thread_local std::size_t found_count = 0;
+
 BlockRunner& calling_block() {
   if (running_block == nullptr) throw InvariantError("host code did what only a kernel may do");
   return *running_block;
@@ -87,6 +92,7 @@ void run_grid(const char* name, Grid grid, Random order, const std::function<voi
     [[gnu::noinline]] ~Running() {
       running_block = nullptr;
       seen_allocations.fill({});
+      found_allocations.fill({});
     }
   } const running;
 
@@ -149,6 +155,13 @@ void examine(const SpanAccess& access) {
                fmt::format("misaligned access: {}, {} bytes past a multiple of {}", action(),
                            excess, access.alignment_bytes));
   }
+  for (const AddressRange& found : found_allocations) {
+    if (access.address < found.begin || access.address + access.size_bytes > found.end ||
+        (access.kind != Access::Load && !found.is_writable))
+      continue;
+    seen_allocation(access.address) = found;
+    return;
+  }
   if (const auto element = block.shared().find(access.address)) {
     for (std::size_t i = 0; i * element->array.element_bytes < access.size_bytes; ++i) {
       access_shared(element->array, element->index + static_cast<std::int64_t>(i), access.kind);
@@ -162,6 +175,7 @@ void examine(const SpanAccess& access) {
                fmt::format("out-of-bounds access: {}, which is not in the GPU's memory", action()));
   }
   seen_allocation(access.address) = *allocation;
+  found_allocations[found_count++ % found_allocations.size()] = *allocation;
 }
 
 void fail_part(std::int64_t size, std::int64_t begin, std::int64_t count) {

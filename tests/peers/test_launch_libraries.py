@@ -10,6 +10,7 @@ TRAINING = """
 import copy
 torch.manual_seed(0)
 device = "cuda" if dist.get_backend() == "nccl" else "cpu"
+if device == "cuda": torch.cuda.set_device(rank)
 layers = [torch.nn.Linear(6, 12), torch.nn.ReLU(), torch.nn.Linear(12, 6)]
 model = torch.nn.Sequential(*layers).to(device)
 whole, data = copy.deepcopy(model), torch.randn(12, 6, device=device)
@@ -36,6 +37,7 @@ from torchrec.distributed.planner import EmbeddingShardingPlanner, ParameterCons
 from torchrec.distributed.model_parallel import get_default_sharders
 from torchrec.models.dlrm import DLRM, DLRMTrain
 device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if dist.get_backend() == "nccl" else "cpu")
+if device.type == "cuda": torch.cuda.set_device(device)
 def build(types=None):
     configs = [EmbeddingBagConfig(100, 16, name, feature_names=[name]) for name in "ab"]
     tables = EmbeddingBagCollection(configs, device=torch.device("meta"))
@@ -275,7 +277,8 @@ class Cuda(LaunchCase):
         body = """
         host = torch.ones(2); gpu = host.cuda()
         named = "CPU".lower()  # As if it were read from a file.
-        assert gpu.to(named) is not gpu and gpu.to(torch.nn.Linear(1, 1).bias.device) is gpu
+        assert gpu.to(named) is not gpu and gpu.to(torch.LongTensor(1).device) is gpu
+        assert not gpu.to(torch.nn.Linear(1, 1).bias.device).is_cuda
         moved = torch.nn.Module(); moved.register_buffer("x", host); moved.cuda()
         assert moved.x.is_cuda and gpu.is_cuda and not host.is_cuda and not gpu.to("meta").is_cuda
         """

@@ -330,7 +330,7 @@ class Group(dist.ProcessGroup):
         self._claimed_gpus.add(index)
         host = link.process.rank // devices.device_count()
         problem = (
-            f"used GPU {index} of one host in one group, which NCCL refuses. Call "
+            f"used GPU {index} as another member on the same host did, which NCCL refuses. Call "
             "torch.cuda.set_device(LOCAL_RANK) first and name no other GPU, or pass "
             "--ranks-per-host 1 if each process will see only its own."
         )

@@ -49,6 +49,7 @@ std::string broken_promise(PipelineType ran, PipelineType watched, bool shows_ca
   while (const auto step = pipeline->progress(batches)) {
     watch.note_step(step->step, shows_caches ? embeddings : uncached);
   }
+  watch.note_end(6);
   try {
     watch.require_promises_kept();
     return "";
@@ -61,6 +62,16 @@ TEST(PipelineWatch, passes_each_pipeline_as_itself) {
   for (int value = 0; value <= static_cast<int>(PipelineType::Eval); ++value) {
     const auto type = static_cast<PipelineType>(value);
     EXPECT_EQ(broken_promise(type, type), "");
+  }
+}
+
+TEST(PipelineWatch, fails_a_pipeline_that_ends_before_its_loader) {
+  const auto device = make_cpu_device();
+  for (const int loaded : {0, 1}) {
+    PipelineWatch watch(*device, {});
+    if (loaded > 0) static_cast<void>(watch.note_load(Batch()));
+    watch.note_end(loaded);
+    EXPECT_THROW(watch.require_promises_kept(), InvariantError);
   }
 }
 

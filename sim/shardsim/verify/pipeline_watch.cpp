@@ -87,6 +87,12 @@ void PipelineWatch::note_step(std::int64_t step, const ShardedEmbeddings& embedd
   if (type_ == PipelineType::Prefetch) expect_caches(step, embeddings);
 }
 
+void PipelineWatch::note_end(std::int64_t step) {
+  if (has_ended_ || !broken_promise_.empty()) return;
+  broken_promise_ = fmt::format("before step {}, the {} pipeline ends, though its loader has not",
+                                step, name_of(type_));
+}
+
 void PipelineWatch::require_promises_kept() const {
   if (!broken_promise_.empty()) throw InvariantError(broken_promise_);
 }

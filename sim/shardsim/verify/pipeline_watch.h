@@ -15,7 +15,7 @@ namespace shardsim::sim {
 /// the right values, and would leave the checks of its streams and caches with nothing to judge.
 ///
 /// It is the device that the pipeline is given, and sees how far ahead each of its streams works.
-/// A plain loop that takes no stream from it promises only to call the model.
+/// A plain loop that takes no stream from it promises only to give the model every batch.
 class PipelineWatch final : public Device {
  public:
   PipelineWatch(Device& device, const PipelineOptions& options)
@@ -32,6 +32,9 @@ class PipelineWatch final : public Device {
   void note_forward(std::int64_t step) { forwarded_steps_.push_back(step); }
   /// Called when the pipeline has returned `step`.
   void note_step(std::int64_t step, const ShardedEmbeddings& embeddings);
+  /// Called when it has returned nothing in place of `step`. The checks never hear of a batch that
+  /// was not loaded, so a run that ends early would otherwise pass.
+  void note_end(std::int64_t step);
   /// Throws InvariantError for the first promise that was broken. A wrong value says more, so
   /// this waits for the end of the run.
   void require_promises_kept() const;

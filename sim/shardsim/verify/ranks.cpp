@@ -160,7 +160,10 @@ class ModelRun {
 
   std::optional<StepInfo> step() {
     const std::optional<StepInfo> step = pipeline_->progress(batches_);
-    if (!step) return step;
+    if (!step) {
+      watch_.note_end(position_.step);
+      return step;
+    }
     position_.step = step->step + 1;
     watch_.note_step(step->step, embeddings_);
     return step;

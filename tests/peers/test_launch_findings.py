@@ -408,11 +408,15 @@ class Buffers(LaunchCase):
             "torch.save(torch.ones(1), str(rank)); torch.load(str(rank), map_location='cuda')\n",
             "dist.barrier(device_ids=[rank])\n",
             "torch.cuda.Stream(rank)\n",
+            "import torchrec; torchrec.JaggedTensor.empty().to(f'cuda:{rank}')\n",
         ):
             for backend in "undefined", "nccl":
                 for body in gpu + host, host + gpu:
                     self.fails("shape-invariants", "a tensor on the host", body, backend=backend)
             self.passes(host + gpu + host, backend=BOTH)
+        for move in ".to('cuda')", ".cuda()":
+            body = f"import tensordict; tensordict.TensorDict(x=torch.ones(1)){move}\n" + host
+            self.fails("shape-invariants", "a tensor on the host", body, backend="nccl")
         for start in "", "torch.amp.GradScaler(enabled=False)\n":
             (warning,) = self.passes(start + host, backend="nccl")["warnings"]
             self.assertEqual(warning["kind"], "host-tensor")
@@ -455,11 +459,15 @@ class Buffers(LaunchCase):
         reduce = "dist.all_reduce(torch.ones(1).cuda())  # here\n"
         own = "dist.all_reduce(torch.ones(1).cuda(rank))\n"
         four = {"backend": "nccl", "world": 4}
+        visible = "os.environ['CUDA_VISIBLE_DEVICES'] = "
         for ranks, body in (
             ("ranks 0-3", reduce),
             ("ranks 0-3", "torch.cuda.set_device(rank)\n" + reduce.replace("cuda()", "cuda(0)")),
             ("ranks 2-3", "torch.cuda.set_device(min(rank, 2))\n" + reduce),
             ("ranks 0-3", own + reduce),
+            ("ranks 0-3", visible + "'3,2,1,0'\n" + reduce),
+            ("ranks 0-3", "torch.ones(1).cuda()\n" + visible + "str(rank)\n" + reduce),
+            ("ranks 0, 3", visible + "'4, 5, 6, 4'; torch.cuda.set_device(rank)\n" + reduce),
             ("ranks 0-3", "torch.ones(1).cuda(); dist.all_reduce(torch.LongTensor([1]))  # here"),
             ("ranks 0-3", own + "dist.all_gather_object([0] * world, rank)  # here"),
             (
@@ -479,14 +487,32 @@ class Buffers(LaunchCase):
             "with torch.cuda.device(rank): " + reduce,
             "with torch.cuda.stream(torch.cuda.Stream(rank)): " + reduce,
             "with torch.cuda.device_of(torch.ones(1).cuda(rank)): " + reduce,
-            "os.environ['CUDA_VISIBLE_DEVICES'] = str(rank)\n" + reduce,
+            visible
+            + "str(rank); torch.cuda.set_device(rank % torch.cuda.device_count())\n"
+            + reduce,
+            visible + "'4,5,6,7'; torch.cuda.set_device(rank)\n" + reduce,
             "dist.init_device_mesh('cuda', (world,))\n" + reduce,
             "dist.all_reduce(torch.ones(1, device=torch.ones(1).cuda(rank).device))",
-            "import library\n" + reduce,
         ):
-            self.write("import torch\ntorch.cuda.is_available()", None, "site-packages/library.py")
-            body = "sys.path.append(os.path.abspath('site-packages'))\n" + body
             self.assertEqual(self.passes(body, "--ranks-per-host", 4, **four)["warnings"], [])
+
+    def test_a_gpu_that_a_library_may_have_chosen_is_unknown(self):
+        self.write("import torch\ntorch.cuda.is_available()", None, "site-packages/library.py")
+        start = "sys.path.append(os.path.abspath('site-packages')); import library\n"
+        reduce = "dist.all_reduce(torch.ones(1).cuda())\n"
+        choose = "torch.cuda.set_device(rank)\n"
+        flag, nccl = "--ranks-per-host", {"backend": "nccl"}
+        for body in (
+            reduce,
+            "x = torch.ones(1).cuda()\n" + choose + "dist.all_reduce(x)",
+            "torch.ones(1).cuda(); dist.all_gather_object([0, 0], rank)",
+        ):
+            self.is_unchecked("unknown-device", "set_device", start + body, flag, 2, **nccl)
+            (warning,) = self.passes(start + body, **nccl)["warnings"]
+            self.assertIn("unless an installed library", warning["message"])
+        self.passes(start + reduce, flag, 1, **nccl)
+        for before in choose, "os.environ['CUDA_VISIBLE_DEVICES'] = str(rank)\n":
+            self.assertEqual(self.passes(start + before + reduce, flag, 2, **nccl)["warnings"], [])
 
     def test_a_host_tensor_is_known_however_it_was_made_or_its_call_is_not_covered(self):
         start = "import numpy; torch.cuda.set_device(rank); torch.save(torch.ones(2), str(rank))\n"

@@ -265,7 +265,7 @@ class Cuda(LaunchCase):
     def test_a_tensor_is_known_to_be_where_a_real_gpu_leaves_it(self):
         body = """
         from device_cases import ON_GPU, ON_HOST, expressions, value_of
-        from shardsim.torch.devices import device_type_of
+        from shardsim.torch.places import device_type_of
         for text, kind in (ON_GPU, "cuda"), (ON_HOST, "cpu"):
             wrong = [each for each in expressions(text) if device_type_of(value_of(each)) != kind]
             assert not wrong, (kind, wrong)
@@ -315,3 +315,8 @@ class Cuda(LaunchCase):
         self.passes(body, world=4, backend="nccl")
         finding = self.fails("rank-error", "ordinal 2", body, "--ranks-per-host", 2, world=4)
         self.assertEqual(finding["ranks"], [2, 3])
+
+    def test_a_gpu_that_the_script_has_hidden_is_no_device(self):
+        body = "os.environ['CUDA_VISIBLE_DEVICES'] = str(rank); torch.cuda.set_device(rank)  # here"
+        finding = self.fails("rank-error", "ordinal 1 with CUDA_VISIBLE_DEVICES=1", body)
+        self.assertEqual(finding["ranks"], [1])

@@ -6,7 +6,6 @@ production. Libraries are told the truth, or they would call CUDA.
 
 import collections
 import inspect
-import re
 import sys
 import time
 from types import ModuleType, SimpleNamespace
@@ -15,12 +14,10 @@ from typing import Any
 import torch
 
 from shardsim.protocol import Json
-from shardsim.torch import devices, frames, gpu_modules, link, work
+from shardsim.torch import devices, frames, gpu_modules, link, places, work
 from shardsim.torch.patches import Original, around, when_imported
 
 _MEMORY_BYTES = 80 << 30
-# The libraries that are known to leave the choice of a GPU to the script.
-_SET_NO_DEVICE = re.compile(r"/(torch|torchrec|torchmetrics|fbgemm_gpu|tensordict)/")
 
 
 class _Event:
@@ -49,7 +46,7 @@ class _Stream(devices.Using):
     device: Any
 
     def __init__(self, device: object = None, *args: object, **kwargs: object) -> None:
-        index = devices.place_named(device).partition(":")[2]
+        index = places.place_named(device).partition(":")[2]
         super().__init__(int(index) if index else None)
 
     def record_event(self, event: _Event | None = None) -> _Event:
@@ -74,7 +71,7 @@ class _GpuTensorType(type):
     def __instancecheck__(cls, value: Any) -> bool:
         return (
             isinstance(value, getattr(torch, cls.__name__))
-            and devices.device_type_of(value) != "cpu"
+            and places.device_type_of(value) != "cpu"
         )
 
     def __getattr__(cls, name: str) -> Any:
@@ -104,7 +101,7 @@ def _answers() -> Json:
         ("Stream current_stream default_stream", _Stream),
         ("stream", lambda stream: stream if isinstance(stream, _Stream) else _Stream()),
         ("set_stream", lambda stream: stream.choose() if isinstance(stream, _Stream) else None),
-        ("device_of", lambda tensor: devices.Using(devices.index_of(tensor))),
+        ("device_of", lambda tensor: devices.Using(places.index_of(tensor))),
         ("device device_index", devices.Using),
         ("Event", _Event),
         ("get_device_properties", _properties),
@@ -133,8 +130,7 @@ def _answer_by_caller(module: ModuleType, answers: Json) -> None:
             file = sys._getframe(1).f_code.co_filename
             if frames.is_users(file):
                 return answers[name]
-            if not _SET_NO_DEVICE.search(file):
-                devices.note_library_question()
+            devices.note_question(file)
             return vars(self)[name]
 
         return property(get, lambda self, value: vars(self).update({name: value}))
@@ -179,14 +175,14 @@ def _init_ddp(original: Original, *args: Any, **kwargs: Any) -> None:
     group = given.get("process_group") or torch.distributed.group.WORLD
     ignored = getattr(given["module"], "_ddp_params_and_buffers_to_ignore", ())
     tensors = [each for name, each in given["module"].named_parameters() if name not in ignored]
-    types = set(map(devices.device_type_of, tensors))
+    types = set(map(places.device_type_of, tensors))
     if "cpu" in types and (any(gpus) or "cuda" in types) and frames.caller_is_users():
         error = ValueError(
             "DistributedDataParallel got a model for a GPU with parameters on the host"
         )
         raise link.failing("rank-error", error)
     if group is not None and not given.get("device_mesh"):
-        group.backends_for("DistributedDataParallel", tensors)
+        group.backends.choose("DistributedDataParallel", tensors)
     original(**given)
 
 
@@ -198,20 +194,20 @@ def _init_tensor(tensor: Any, *args: Any, **kwargs: Any) -> None:
         and is_from_values
         and torch.utils._device.CURRENT_DEVICE is None
     ):
-        devices.on_host(tensor)
+        places.on_host(tensor)
 
 
 def _restore_location(original: Original, storage: Any, location: Any) -> Any:
-    place = devices.place_named(location, through=("torch/serialization.py", "unpickler.py"))
+    place = places.place_named(location, through=("torch/serialization.py", "unpickler.py"))
     if place.startswith("cuda"):
         devices.note_request()
     restored = original(storage, "cpu" if place else location)
-    devices.mark(restored, place)
+    places.mark(restored, place)
     return restored
 
 
 def _set_default_tensor_type(original: Original, kind: Any) -> None:
-    name = devices.name_of_type(kind)
+    name = places.name_of_type(kind)
     original(name.replace(".cuda", ""))
     torch.set_default_device(devices.stand_in(None) if ".cuda" in name else None)
 
@@ -221,6 +217,8 @@ def _plan_for(device: str) -> str:
     chosen = link.process.settings["plan_for"]
     if not chosen and device == "cpu" and devices.is_asked_for() and not frames.caller_is_users():
         chosen = "cuda"
+    if (chosen or device) == "cuda":
+        devices.note_plan_for_cuda()
     link.process.notes.add(
         f"TorchRec planned for {chosen or device}; --plan-for checks other plans"
     )
@@ -229,14 +227,14 @@ def _plan_for(device: str) -> str:
 
 def _backward(original: Original, *args: Any, **kwargs: Any) -> Any:
     # A mode is off within a function that it has seen, and backward runs the script's hooks.
-    with devices.Mapper():
+    with places.Mapper():
         return original(*args, **kwargs)
 
 
 def _moving_inputs(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     """Stands around what may move its inputs to a GPU unseen: DDP, FSDP2 and TorchScript."""
     if devices.is_asked_for():
-        devices.forget_host((args, kwargs))
+        places.forget_host((args, kwargs))
     return original(*args, **kwargs)
 
 
@@ -262,7 +260,7 @@ def install() -> None:
     around(torch.nn.parallel.DistributedDataParallel, "_pre_forward", _moving_inputs)
     for scripted in torch.jit.ScriptFunction, torch._C.ScriptMethod:
         around(scripted, "__call__", _moving_inputs)
-    around(torch, "from_numpy", lambda original, array: devices.on_host(original(array)))
+    around(torch, "from_numpy", lambda original, array: places.on_host(original(array)))
     torch.Tensor.__init__ = _init_tensor
     when_imported(
         "torch.distributed.fsdp._fully_shard._fsdp_state",

@@ -15,12 +15,12 @@ from shardsim.protocol import Json
 from shardsim.torch import (
     buffers,
     coverage,
-    devices,
     exchange,
     frames,
     gradients,
     link,
     nests,
+    places,
     replicas,
     untrained,
     updates,
@@ -217,7 +217,7 @@ class Call(Exchange):
 
         args, kwargs = nests.restored(self._arguments, restore)
         torch.set_rng_state(self._random)
-        with devices.Mapper():
+        with places.Mapper():
             output = module(*args, **kwargs)
         torch.set_autocast_enabled("cpu", False)
         attached = {path: each for path, each in nests.leaves(output).items() if each.requires_grad}

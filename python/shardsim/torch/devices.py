@@ -1,7 +1,6 @@
-"""Stands in for CUDA's devices, and follows which device each tensor would be on.
+"""Stands in for CUDA's devices, and knows which of them a rank has chosen and used.
 
-A stand-in is a CPU device that is known by its identity. A tensor's storage is marked with its
-place as far as that is certain: "cpu", "cuda:1", "cuda" for some GPU, or "".
+A stand-in is a CPU device that is known by its identity. A GPU's place is "cuda:1", or UNSEEN.
 """
 
 import ctypes
@@ -9,54 +8,43 @@ import gc
 import os
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
-import torch.utils._device
-import torch.utils._pytree
-from torch.overrides import TorchFunctionMode
 
-from shardsim.protocol import Json
-from shardsim.torch import buffers, frames, link, races
-from shardsim.torch.buffers import Tensor
+from shardsim.torch import frames, link
 from shardsim.torch.patches import Original
 
+# The current GPU, where a library that is told of none might have chosen one in production.
+UNSEEN = "cuda"
 _NAME = re.compile(r"cuda(?::(\d+))?")
-# torchmetrics leaves every move to the script. Its calls pass through the other two.
-METRICS = ("/torchmetrics/", "/lightning_utilities/", "/contextlib.py")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_PYTHON_FUNCTIONS = ("torch/overrides.py", "torch/_tensor.py", "/functional.py")
-# These put a tensor where their caller says, with or without a GPU.
-_OBEDIENT = (*_PYTHON_FUNCTIONS, "torch/nn/modules/", "torch/utils/data/", *METRICS)
-_NEVER_MOVE = (
-    *_PYTHON_FUNCTIONS,
-    "c10d",
-    "torch/_tensor_str.py",
-    "torch/serialization.py",
-    *METRICS,
-)
-_CONVERTERS = (torch.tensor, torch.as_tensor, torch.asarray)
-_real_type, _real_index = torch.device.type, torch.device.index
+# These libraries are known to leave the choice of a GPU to the script.
+_CHOOSE_NONE = re.compile(r"/(torch|torchrec|torchmetrics|fbgemm_gpu|tensordict)/")
+real_type, _real_index = torch.device.type, torch.device.index
 _stand_ins: dict[int | None, Any] = {}
 _indexes: dict[int, int | None] = {}  # By the stand-in's id.
-_HOST = torch.device("cpu")  # As the script named it.
-_LITERAL_CPU = sys.intern("cpu")
-_current = SimpleNamespace(is_followed=True, is_asked_for=False, is_gpu_named=False)
-# The current GPU.
-_gpu = SimpleNamespace(index=0, is_set=False, may_be_set_unseen=False)
+_cuda = SimpleNamespace(
+    may_be_used=True, is_asked_for=False, is_gpu_named=False, is_planned_for=False, listed=None
+)
+_current = SimpleNamespace(index=0, is_set=False, may_be_set_unseen=False)
 _used_places: set[str] = set()
 _at_first_gpu: list[Callable[[], None]] = []
 
 
+def may_be_used() -> bool:
+    return bool(_cuda.may_be_used)
+
+
 def is_asked_for() -> bool:
-    return bool(_current.is_asked_for)
+    return bool(_cuda.is_asked_for)
 
 
 def is_gpu_named() -> bool:
     """Whether the script has named a CUDA device, and not just NCCL."""
-    return bool(_current.is_gpu_named)
+    return bool(_cuda.is_gpu_named)
 
 
 def at_first_gpu(action: Callable[[], None]) -> None:
@@ -65,9 +53,9 @@ def at_first_gpu(action: Callable[[], None]) -> None:
 
 
 def note_request() -> None:
-    if _current.is_asked_for:
+    if _cuda.is_asked_for:
         return
-    _current.is_asked_for = _current.is_followed = True
+    _cuda.is_asked_for = _cuda.may_be_used = True
     frames.expect_a_gpu()
     link.process.notes.add(
         "the script asked for CUDA, and ran on the CPU: CUDA's kernels, memory and streams, and "
@@ -77,25 +65,74 @@ def note_request() -> None:
 
 def expect_no_gpu() -> None:
     """Following every tensor is slow, and of no use to a script that has chosen gloo."""
-    _current.is_followed = _current.is_asked_for
+    _cuda.may_be_used = _cuda.is_asked_for
+
+
+def note_plan_for_cuda() -> None:
+    """TorchRec then puts shards on GPUs, even for a script that names none."""
+    _cuda.is_planned_for = True
+
+
+def note_use(place: str) -> None:
+    """Libraries are told of no GPU, so one that uses any was given it by the script."""
+    if place in _used_places:
+        return
+    _used_places.add(place)
+    _start_cuda()
+    if not _cuda.is_planned_for:
+        _note_gpu_named()
 
 
 def _note_gpu_named() -> None:
     note_request()
-    _current.is_gpu_named = True
+    _cuda.is_gpu_named = True
     while _at_first_gpu:
         _at_first_gpu.pop()()
 
 
-def device_count() -> int:
+def _listed() -> list[str]:
+    """The GPUs in the script's own CUDA_VISIBLE_DEVICES, which starts empty."""
+    if _cuda.listed is not None:
+        return list(_cuda.listed)
+    return os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
+
+
+def _start_cuda() -> None:
+    """CUDA reads CUDA_VISIBLE_DEVICES once, as it starts."""
+    _cuda.listed = _listed()
+
+
+def ranks_per_host() -> int:
     return int(link.process.settings["device_count"])
 
 
+def device_count() -> int:
+    return min(len(_listed()) or ranks_per_host(), ranks_per_host())
+
+
+def name_on_host(place: str) -> str:
+    """The GPU's name for all of a host's processes."""
+    index, listed = int(place.partition(":")[2] or 0), _listed()
+    return listed[index] if index < len(listed) else str(index)
+
+
+def _require_gpu(index: int) -> None:
+    listed, count = _listed(), ranks_per_host()
+    if listed and index >= len(listed):
+        reason = f"with CUDA_VISIBLE_DEVICES={','.join(listed)}"
+    elif index >= count and link.process.settings["counts_devices"]:
+        reason = f"on a host of {count} GPUs"
+    else:
+        return
+    raise link.failing("rank-error", RuntimeError(f"invalid device ordinal {index} {reason}"))
+
+
 def stand_in(index: int | None) -> Any:
-    if (index or 0) >= device_count() and link.process.settings["counts_devices"]:
-        error = RuntimeError(f"invalid device ordinal {index} on a host of {device_count()} GPUs")
-        raise link.failing("rank-error", error)
-    if not _current.is_gpu_named and frames.caller_is_users(through=(_TORCH,)):
+    if index:
+        _require_gpu(index)
+    # In a script for NCCL, a library names a GPU on the script's behalf.
+    is_for_script = _cuda.is_asked_for and not _cuda.is_planned_for
+    if not _cuda.is_gpu_named and (is_for_script or frames.caller_is_users(through=(_TORCH,))):
         _note_gpu_named()
     if index not in _stand_ins:
         with torch._C.DisableTorchFunction():
@@ -107,7 +144,7 @@ def stand_in(index: int | None) -> Any:
 def stand_in_for(device: object) -> Any:
     """None unless it names a CUDA device."""
     if isinstance(device, torch.device):
-        if _real_type.__get__(device) == "cuda":
+        if real_type.__get__(device) == "cuda":
             return stand_in(_real_index.__get__(device))
         return device if id(device) in _indexes else None
     if isinstance(device, str) and (name := _NAME.fullmatch(device)):
@@ -115,244 +152,15 @@ def stand_in_for(device: object) -> Any:
     return stand_in(device) if type(device) is int else None
 
 
-def _place_of(tensor: Tensor) -> str:
-    if not _current.is_followed:
-        return "cpu"
-    with torch._C.DisableTorchFunction():
-        return getattr(tensor.untyped_storage(), "place", "") if _is_plain(tensor) else ""
-
-
-def device_type_of(tensor: Tensor) -> str:
-    """It would be "cuda" or "cpu" in production. Empty if that is not known."""
-    return _place_of(tensor).partition(":")[0]
-
-
-def index_of(tensor: Tensor) -> int | None:
-    """That of the GPU which it would be on, if that is known."""
-    index = _place_of(tensor).partition(":")[2]
-    return int(index) if index else None
-
-
-def place_named(device: object, through: tuple[str, ...] = ()) -> str:
-    if isinstance(device, torch.Tensor):
-        return _place_of(device)
-    if gpu := stand_in_for(device):
-        index = certain_index() if _indexes[id(gpu)] is None else _indexes[id(gpu)]
-        return "cuda" if index is None else f"cuda:{index}"
-    # Only the script's own literal is certain. A library may have named a GPU had it been told of
-    # one, and so may a string that was computed, as by str(stand_in).
-    is_host = device is _HOST or (device is _LITERAL_CPU and frames.caller_is_users(through))
-    return "cpu" if is_host else ""
-
-
-def mark(storage: Any, place: str) -> None:
-    storage.place = place
-    if place.startswith("cuda"):
-        _used_places.add(place)
-
-
-def _is_plain(value: Any) -> bool:
-    return type(value) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(value)
-
-
-def forget_host(tensors: Any) -> None:
-    """For tensors that might have been moved to a GPU, had there been one."""
-    with torch._C.DisableTorchFunction():
-        for tensor in filter(_is_plain, torch.utils._pytree.tree_leaves(tensors)):
-            if device_type_of(tensor) == "cpu":
-                mark(tensor.untyped_storage(), "")
-
-
-def on_host(result: Any) -> Any:
-    """For what is made on the host by a call that no function mode sees."""
-    with torch._C.DisableTorchFunction():
-        return _marked(result, "cpu" if frames.caller_is_users() else "")
-
-
-def _marked(result: Any, place: str, inputs: Sequence[Tensor] = ()) -> Any:
-    """A view of an input, or the input itself, stays where it is."""
-    if _current.is_followed and place:
-        for tensor in filter(_is_plain, buffers.tensors_in(result)):
-            storage = tensor.untyped_storage()
-            if all(storage is not each.untyped_storage() for each in filter(_is_plain, inputs)):
-                mark(storage, place)
-    return result
-
-
-def _place_of_result(func: Original, args: Any, inputs: Sequence[Tensor]) -> str:
-    converts = func in _CONVERTERS and args and isinstance(args[0], torch.Tensor)
-    if not inputs or (func in torch.utils._device._device_constructors() and not converts):
-        return place_named(torch.utils._device.CURRENT_DEVICE or "cpu", _OBEDIENT)
-    # A scalar, which may be a size, mixes with any device. So do indexes, which never come first.
-    decisive = [each for each in inputs if _is_plain(each) and each.dim() > 0]
-    places = list(map(_place_of, decisive or inputs))
-    gpus = {each for each in places if each.startswith("cuda")}
-    if gpus and not (decisive and places[0] == "cpu"):
-        return gpus.pop() if len(gpus) == 1 else "cuda"
-    return "" if "" in places else place_named("cpu", _OBEDIENT)
-
-
-def _move(tensor: Tensor, moved: Tensor, place: str) -> Tensor:
-    """A move to or from a GPU is a copy, which a collective in place must not undo."""
-    if not _current.is_followed or not _is_plain(moved) or moved.is_meta:
-        return moved
-    before = _place_of(tensor)
-    crosses = before.startswith("cuda") != place.startswith("cuda")
-    crosses |= ":" in before and ":" in place and before != place
-    if moved is tensor and crosses and (before or frames.caller_is_users()):
-        moved = tensor.clone()
-    mark(moved.untyped_storage(), place)
-    return moved
-
-
-def _to(func: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    target = args[0] if args else kwargs.get("device", kwargs.get("other"))
-    if device := stand_in_for(target):
-        args, kwargs = (
-            ((device, *args[1:]), kwargs) if args else (args, kwargs | {"device": device})
-        )
-    place = place_named(target)
-    # Where a GPU's tensor is sent to a CPU device of unknown origin, that stands for the same GPU.
-    is_named = isinstance(target, str) and frames.caller_is_users()
-    stays = not place and not is_named and device_type_of(tensor) == "cuda"
-    if stays or target is None or isinstance(target, torch.dtype):
-        place = _place_of(tensor)
-    return _move(tensor, func(tensor, *args, **kwargs), place)
-
-
-def _cuda(func: Original, tensor: Tensor, device: object = None, *args: Any, **kwargs: Any) -> Any:
-    return _to(torch.Tensor.to, tensor, stand_in_for(device) or stand_in(None))
-
-
-def _device(func: Original, *args: Any, **kwargs: Any) -> Any:
-    kind, index, *_ = (*args, *kwargs.values(), None, None)
-    if isinstance(kind, str) and kind == "cuda":
-        return stand_in(index)
-    if index is None and place_named(kind) == "cpu":
-        return _HOST
-    return stand_in_for(kind) or func(*args, **kwargs)
-
-
-def _parse_to(func: Original, *args: Any, **kwargs: Any) -> Any:
-    target = args[0] if args else kwargs.get("device")
-    place = place_named(target, through=("nn/modules/",))
-    if place and isinstance(target, torch.Tensor):
-        return (_HOST if place == "cpu" else stand_in(index_of(target)), *func(*args, **kwargs)[1:])
-    device = _HOST if place == "cpu" else stand_in_for(target)
-    if device is None:
-        return func(*args, **kwargs)
-    kwargs.pop("device", None)
-    return (device, *func(device, *args[1:], **kwargs)[1:])
-
-
-def _note_question(tensor: Tensor) -> None:
-    """A library that asks where a tensor is takes every GPU for the host, and may skip a move."""
-    is_on_host = _current.is_followed and device_type_of(tensor) == "cpu"
-    if is_on_host and not frames.caller_is_users(through=_NEVER_MOVE):
-        forget_host(tensor)
-
-
-def _if_on_device(answer: Callable[[Tensor], Any]) -> Original:
-    def handle(func: Original, tensor: Tensor) -> Any:
-        _note_question(tensor)
-        is_told = device_type_of(tensor) == "cuda" and frames.caller_is_users()
-        return answer(tensor) if is_told else func(tensor)
-
-    return handle
-
-
-def _device_of(func: Original, tensor: Tensor) -> Any:
-    """Libraries get the stand-in too, so that what they make on a tensor's device is marked."""
-    device = func(tensor)
-    if not _current.is_followed or _real_type.__get__(device) != "cpu":
-        return device
-    device_type = device_type_of(tensor)
-    if device_type == "cpu" and frames.caller_is_users():
-        # The script may compare it with a stand-in, which is equal, and so skip a move.
-        forget_host(tensor)
-        return _HOST
-    _note_question(tensor)
-    return stand_in(index_of(tensor)) if device_type == "cuda" else device
-
-
-def name_of_type(kind: Any) -> str:
-    return kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
-
-
-def _type(func: Original, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
-    if dtype is None:
-        return _if_on_device(lambda _: func(tensor).replace(".", ".cuda.", 1))(func, tensor)
-    if isinstance(dtype, torch.dtype):
-        return _marked(func(tensor, dtype, *args), _place_of(tensor), [tensor])
-    name = name_of_type(dtype)
-    moved = func(tensor, name.replace(".cuda", ""), *args)
-    return _move(tensor, moved, place_named("cuda" if ".cuda" in name else "cpu"))
-
-
-def _attend(func: Original, *args: Any, **kwargs: Any) -> Any:
-    """DTensor can shard CUDA's attention by sample and by head, but has no rule for the CPU's."""
-    layouts = {
-        getattr(each, "placements", None) for each in buffers.tensors_in([*args, *kwargs.values()])
-    }
-    layout = layouts.pop() if len(layouts) == 1 and len(args) >= 3 else None
-    if (
-        not _current.is_asked_for
-        or layout is None
-        or not all(each.is_replicate() or each.is_shard(0) or each.is_shard(1) for each in layout)
-    ):
-        return func(*args, **kwargs)
-    local = func(*(each.to_local() for each in args[:3]), *args[3:], **kwargs).contiguous()
-    whole = torch.empty(*args[0].shape[:-1], local.shape[-1], device="meta")
-    return type(args[0]).from_local(
-        local, args[0].device_mesh, layout, shape=whole.shape, stride=whole.stride()
-    )
-
-
-_HANDLERS: dict[Any, Original] = {
-    torch.Tensor.to: _to,
-    torch.Tensor.type_as: _to,
-    torch.Tensor.cuda: _cuda,
-    torch.Tensor.cpu: lambda func, tensor, **kwargs: _move(tensor, func(tensor, **kwargs), "cpu"),
-    torch.Tensor.type: _type,
-    torch.Tensor.pin_memory: lambda func, tensor, *args, **kwargs: tensor,
-    torch.Tensor.is_cuda.__get__: _if_on_device(lambda _: True),
-    torch.Tensor.is_cpu.__get__: _if_on_device(lambda _: False),
-    torch.Tensor.device.__get__: _device_of,
-    torch.Tensor.get_device: _if_on_device(lambda tensor: index_of(tensor) or 0),
-    torch.device: _device,
-    torch.nn.functional.scaled_dot_product_attention: _attend,
-    torch._C._nn._parse_to: _parse_to,
-}
-
-
-class Mapper(TorchFunctionMode):
-    def __torch_function__(
-        self, func: Original, types: object, args: Any = (), kwargs: Json | None = None
-    ) -> Any:
-        races.check_function(func, args)
-        if handler := _HANDLERS.get(func):
-            return handler(func, *args, **(kwargs or {}))
-        device = None
-        if kwargs:
-            kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
-            if (device := kwargs.get("device")) is not None:
-                kwargs["device"] = stand_in_for(device) or device
-        if device is None and func in _CONVERTERS:
-            device = torch.utils._device.CURRENT_DEVICE
-        result = func(*args, **(kwargs or {}))
-        if not _current.is_followed or not isinstance(result, torch.Tensor | tuple | list):
-            return result
-        inputs = list(buffers.tensors_in([*args, *(kwargs or {}).values()]))
-        if device is None:
-            return _marked(result, _place_of_result(func, args, inputs), inputs)
-        if func in _CONVERTERS and inputs and result is inputs[0]:
-            return _to(torch.Tensor.to, result, device)
-        return _marked(result, place_named(device, _OBEDIENT))
+def place_of(gpu: Any) -> str:
+    """That of a stand-in."""
+    return current_place() if _indexes[id(gpu)] is None else f"cuda:{_indexes[id(gpu)]}"
 
 
 def set_device(device: object) -> None:
     if device != -1 and (chosen := stand_in_for(device)) and _indexes[id(chosen)] is not None:
-        _gpu.index, _gpu.is_set = _indexes[id(chosen)], True
+        _current.index, _current.is_set = _indexes[id(chosen)], True
+        _start_cuda()
 
 
 class Using:
@@ -366,37 +174,36 @@ class Using:
         set_device(self._device)
 
     def __enter__(self) -> Self:
-        self._before.append((_gpu.index, _gpu.is_set))
+        self._before.append((_current.index, _current.is_set))
         self.choose()
         return self
 
     def __exit__(self, *error: object) -> None:
-        _gpu.index, _gpu.is_set = self._before.pop()
+        _current.index, _current.is_set = self._before.pop()
 
 
 def set_device_by_rank() -> None:
     """As a DeviceMesh does, unless CUDA is in use already."""
-    if not _gpu.is_set and not _used_places:
-        _gpu.index, _gpu.is_set = max(link.process.rank, 0) % device_count(), True
+    if not _current.is_set and not _used_places:
+        _current.index, _current.is_set = max(link.process.rank, 0) % device_count(), True
 
 
-def note_library_question() -> None:
-    """A library that is told of no GPU might have chosen one for the rank."""
-    _gpu.may_be_set_unseen = True
+def note_question(library_file: str) -> None:
+    _current.may_be_set_unseen |= not _CHOOSE_NONE.search(library_file)
 
 
 def current_index() -> int:
-    return int(_gpu.index)
+    return int(_current.index)
 
 
-def certain_index() -> int | None:
-    """The current GPU, if it would be that in production too."""
-    return current_index() if _gpu.is_set or not _gpu.may_be_set_unseen else None
+def current_place() -> str:
+    is_certain = _current.is_set or not _current.may_be_set_unseen
+    return f"cuda:{_current.index}" if is_certain else UNSEEN
 
 
-def only_index() -> int | None:
-    """The current GPU, if it has had tensors and no other has."""
-    return certain_index() if _used_places == {f"cuda:{_gpu.index}"} else None
+def only_place() -> set[str]:
+    """That of the current GPU, if it has had tensors and no other has."""
+    return set(_used_places) if _used_places == {current_place()} else set()
 
 
 def disguise_stand_ins() -> None:
@@ -411,6 +218,6 @@ def disguise_stand_ins() -> None:
         return property(get)
 
     (attributes,) = gc.get_referents(vars(torch.device))
-    attributes["type"] = attribute(_real_type, lambda device: "cuda")
+    attributes["type"] = attribute(real_type, lambda device: "cuda")
     attributes["index"] = attribute(_real_index, lambda device: _indexes[id(device)])
     ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.device))

@@ -143,7 +143,7 @@ def _batch_isend_irecv(original: Original, p2p_op_list: Sequence[Any]) -> list[A
 
 def _async_save(original: Original, *args: Any, **kwargs: Any) -> Any:
     group = kwargs.get("process_group") or dist.group.WORLD
-    if group is not None and group.backends == ["nccl"]:
+    if group is not None and group.backends.all() == ["nccl"]:
         Rules("nccl", "async_save", group.size()).refuse(
             f'does not exist. Give it a gloo group, or use the backend "{_BOTH}".'
         )

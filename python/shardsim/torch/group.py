@@ -1,7 +1,6 @@
 """The process group that stands in for every backend. Each method describes its call."""
 
 import math
-import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
@@ -11,7 +10,8 @@ import torch
 import torch.distributed as dist
 
 from shardsim.protocol import Json
-from shardsim.torch import buffers, devices, frames, link, work
+from shardsim.torch import buffers, frames, link, work
+from shardsim.torch.backends import Backends, caller_is_users
 from shardsim.torch.buffers import Tensor
 from shardsim.torch.rules import MisreadError, Rules
 from shardsim.torch.work import Call, Part, Used, Work
@@ -195,13 +195,6 @@ def _collective(name: str, arity: int) -> Callable[[Callable[..., None]], Callab
     return decorate
 
 
-def _caller_is_users() -> bool:
-    """A library chooses its calls to suit its own tensors, so either backend may take those."""
-    return frames.caller_is_users(
-        through=("c10d", "torch/overrides.py", "torch/utils/_device.py", *devices.METRICS)
-    )
-
-
 def _options_of(value: Any) -> Any:
     """A group's own methods also take a bare root or operator."""
     options = dist.ReduceOptions()
@@ -225,25 +218,12 @@ def _list(tensors: Any) -> Tensors:
 
 class Group(dist.ProcessGroup):
     def __init__(self, member: int, identity: Json, backends: Sequence[str], store: Any) -> None:
-        """`backends` has a name for each kind of device, or none if the script gave none."""
         super().__init__(member, len(identity["members"]))
-        self.identity, self._backends, self._store = identity, backends, store
+        self.identity, self.backends, self._store = identity, Backends(backends, identity), store
         self._threads_identity = identity | {"key": f"{identity['key']} gloo", "has_nccl": False}
         self._name = self._description = ""
         self._batch: list[tuple[Call, Used]] | None = None
         self._batched_works: list[Work] = []
-        self._claimed_gpus: set[int] = set()
-
-    @property
-    def backends(self) -> Sequence[str]:
-        """Without a name, PyTorch takes NCCL alone on a machine with GPUs."""
-        if self._backends or devices.is_asked_for():
-            return self._backends or ["nccl"]
-        link.process.notes.add(
-            "NCCL's rules, for calls before any use of CUDA: a group that names no backend has "
-            "NCCL alone on a machine with GPUs"
-        )
-        return ["gloo"]
 
     def described(
         self, name: str, describe: Callable[..., None], arguments: Sequence[Any], options: Any
@@ -254,7 +234,7 @@ class Group(dist.ProcessGroup):
         arguments = _plain_all(arguments)
         tensors = list(buffers.tensors_in(arguments))
         accepted, errors = [], []
-        backends = self.backends_for(name, tensors)
+        backends = self.backends.choose(name, tensors)
         for backend in backends:
             description = _Description(name, self, backend, options)
             try:
@@ -275,7 +255,7 @@ class Group(dist.ProcessGroup):
         depends_on_device = len(backends) > 1 and (
             errors or name in ("send", "recv") or not all(each.is_contiguous() for each in tensors)
         )
-        if depends_on_device and _caller_is_users():
+        if depends_on_device and caller_is_users():
             message = (
                 f"called {name} on a tensor that may be on the host or on a GPU, and gloo and NCCL "
                 "treat this call differently. Say which with .cpu() or .cuda(), or give the group "
@@ -283,7 +263,7 @@ class Group(dist.ProcessGroup):
             )
             link.stop({"unchecked": "unknown-device", "message": message})
         call = accepted[0].call
-        if len(backends) < len(self.backends):
+        if len(backends) < len(self.backends.all()):
             call.details["backend"] = backends[0]
             if backends == ["gloo"]:  # Neither a barrier nor the GPU need wait for it.
                 call.group = self.identity | {"has_nccl": False}
@@ -296,61 +276,6 @@ class Group(dist.ProcessGroup):
         ):
             call.group = self._threads_identity
         return accepted[0]
-
-    def backends_for(self, name: str, tensors: Tensors) -> Sequence[str]:
-        if self._backends and "nccl" not in self._backends:
-            return self._backends
-        types = {devices.device_type_of(x) if devices.is_asked_for() else "cpu" for x in tensors}
-        is_on_host = "cpu" in types and _caller_is_users()
-        if is_on_host and "cuda" in types:
-            Rules("nccl", name, self.size()).refuse("got tensors on both the host and a GPU")
-        if is_on_host:
-            self._require_host_backend(name)
-        # Objects go by the current GPU, unless the call names one.
-        uses_current = "" in types and frames.sends_objects(frames.stack_of(sys._getframe()))
-        uses_current &= "cuda" not in types
-        if "" in types and not uses_current and self.backends == ["nccl"] and _caller_is_users():
-            line = frames.here()["text"].partition(": ")[0]
-            link.process.notes.add(f"whether {name} at {line} got tensors on a GPU, as NCCL needs")
-        if "cuda" in types or self.backends == ["nccl"]:
-            known = set(map(devices.index_of, tensors)) - {None}
-            for index in known or [
-                devices.certain_index() if uses_current else devices.only_index()
-            ]:
-                self._claim_gpu(index)
-            return ["nccl"]
-        return ["gloo"] if is_on_host else self.backends
-
-    def _claim_gpu(self, index: int | None) -> None:
-        """NCCL refuses two members on one GPU."""
-        if index is None or index in self._claimed_gpus:
-            return
-        if not devices.is_gpu_named() or os.environ.get("CUDA_VISIBLE_DEVICES"):
-            return
-        self._claimed_gpus.add(index)
-        host = link.process.rank // devices.device_count()
-        problem = (
-            f"used GPU {index} as another member on the same host did, which NCCL refuses. Call "
-            "torch.cuda.set_device(LOCAL_RANK) first and name no other GPU, or pass "
-            "--ranks-per-host 1 if each process will see only its own."
-        )
-        # Without --ranks-per-host, the script may be one for a launcher that hides the other GPUs.
-        kind = {} if link.process.settings["counts_devices"] else {"warning": "shared-gpu"}
-        resource = f"{self.identity['key']} host {host} GPU {index}"
-        link.find("shape-invariants", problem, if_shared=resource, **kind)
-
-    def _require_host_backend(self, name: str) -> None:
-        """A script that never names a GPU is one for the CPU, tried under NCCL's other rules."""
-        if "gloo" in self._backends:
-            return
-        remedy = "Move it with .cuda(), or give the group gloo too, as with cpu:gloo,cuda:nccl"
-        if devices.is_gpu_named():
-            Rules("nccl", name, self.size()).refuse(f"got a tensor on the host. {remedy}")
-        problem = f"gave {name} a tensor on the host, which NCCL refuses. {remedy}."
-        place = frames.here()
-        devices.at_first_gpu(lambda: link.find("shape-invariants", problem, place=place))
-        if self._backends:
-            link.find("", problem, warning="host-tensor")
 
     def issue(self, calls: Sequence[Call], lane: str, blocks: bool, used: Used) -> Work:
         """Calls on one lane of a group run in order."""
@@ -372,7 +297,7 @@ class Group(dist.ProcessGroup):
     def meet_first(self, name: str, setting: str) -> None:
         """The call that makes the group."""
         self.meet(name, setting)
-        if len(self._backends) > 1:
+        if len(self.backends.named) > 1:
             self.issue([Call(name, self._threads_identity)], "", True, [])
 
     @_collective("all_reduce", 1)
@@ -522,7 +447,7 @@ class Group(dist.ProcessGroup):
         return issued
 
     def monitored_barrier(self, timeout: object = None, wait_all_ranks: bool = False) -> None:
-        if "gloo" not in self.backends:
+        if "gloo" not in self.backends.all():
             Rules("nccl", "monitored_barrier", self.size()).refuse("does not exist")
         self.meet("monitored_barrier")
 
@@ -541,7 +466,9 @@ class Group(dist.ProcessGroup):
         description = self.described(name, describe, [_only(tensors)], None)
         call = description.call
         # A barrier does not wait for it.
-        call.group = call.group | {"has_nccl": "nccl" in self.backends and call.group["has_nccl"]}
+        call.group = call.group | {
+            "has_nccl": "nccl" in self.backends.all() and call.group["has_nccl"]
+        }
         if description.is_gloo:
             return self.issue([call], f"{name} {peer}, tag {tag}", False, description.used)
         # NCCL ignores tags, and runs a pair's calls in order unless they are in one batch.
@@ -578,7 +505,7 @@ class Group(dist.ProcessGroup):
         return "shardsim"  # DDP would look for a real backend behind "gloo" or "nccl".
 
     def name(self) -> str:
-        return self.backends[0] if frames.caller_is_users() else "gloo"
+        return self.backends.all()[0] if frames.caller_is_users() else "gloo"
 
     _get_backend_name = name
 

@@ -26,7 +26,7 @@ from typing import Any, NoReturn
 import torch
 
 from shardsim.protocol import Json
-from shardsim.torch import coverage, devices, frames, link, races, work
+from shardsim.torch import coverage, frames, link, places, races, work
 from shardsim.torch.link import file_of, process
 from shardsim.torch.patches import Original, around
 
@@ -153,7 +153,7 @@ def _observed() -> Iterator[None]:
     # Pushed directly, the watcher sets none of the flags by which PyTorch tells that it is traced.
     torch._C._push_on_torch_dispatch_stack(_WATCHER)
     try:
-        with devices.Mapper():
+        with places.Mapper():
             yield
     finally:
         torch._C._pop_torch_dispatch_stack(None)

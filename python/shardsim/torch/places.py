@@ -1,0 +1,272 @@
+"""Follows which device each tensor would be on.
+
+A tensor's storage is marked with its place as far as that is certain: "cpu", a GPU's place as
+devices.py names it, or "".
+"""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.utils._device
+import torch.utils._pytree
+from torch.overrides import TorchFunctionMode
+
+from shardsim.protocol import Json
+from shardsim.torch import buffers, devices, frames, races
+from shardsim.torch.buffers import Tensor
+from shardsim.torch.devices import stand_in, stand_in_for
+from shardsim.torch.patches import Original
+
+# A call counts as the script's own if it comes through these only. They neither move a tensor nor
+# choose a device: torchmetrics leaves that to the script, and its calls pass through the next two.
+PASSIVE = (
+    "/torchmetrics/",
+    "/lightning_utilities/",
+    "/contextlib.py",
+    "torch/overrides.py",
+    "torch/_tensor.py",
+    "/functional.py",
+)
+# These make tensors where their caller says, with or without a GPU.
+_OBEDIENT = (*PASSIVE, "torch/nn/modules/", "torch/utils/data/")
+# These ask where a tensor is, and leave it there.
+_NEVER_MOVE = (*PASSIVE, "c10d", "torch/_tensor_str.py", "torch/serialization.py")
+_CONVERTERS = (torch.tensor, torch.as_tensor, torch.asarray)
+_HOST = torch.device("cpu")  # As the script named it.
+_LITERAL_CPU = sys.intern("cpu")
+
+
+def place_of(tensor: Tensor) -> str:
+    if not devices.may_be_used():
+        return "cpu"
+    with torch._C.DisableTorchFunction():
+        return getattr(tensor.untyped_storage(), "place", "") if _is_plain(tensor) else ""
+
+
+def device_type_of(tensor: Tensor) -> str:
+    """It would be "cuda" or "cpu" in production. Empty if that is not known."""
+    return place_of(tensor).partition(":")[0]
+
+
+def index_of(tensor: Tensor) -> int | None:
+    """That of the GPU which it would be on, if that is known."""
+    index = place_of(tensor).partition(":")[2]
+    return int(index) if index else None
+
+
+def place_named(device: object, through: tuple[str, ...] = ()) -> str:
+    if isinstance(device, torch.Tensor):
+        return place_of(device)
+    if gpu := stand_in_for(device):
+        return devices.place_of(gpu)
+    # Only the script's own literal is certain. A library may have named a GPU had it been told of
+    # one, and so may a string that was computed, as by str(stand_in).
+    is_host = device is _HOST or (device is _LITERAL_CPU and frames.caller_is_users(through))
+    return "cpu" if is_host else ""
+
+
+def mark(storage: Any, place: str) -> None:
+    storage.place = place
+    if place.startswith("cuda"):
+        devices.note_use(place)
+
+
+def _is_plain(value: Any) -> bool:
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and torch._C._has_storage(value)
+
+
+def forget_host(tensors: Any) -> None:
+    """For tensors that might have been moved to a GPU, had there been one."""
+    with torch._C.DisableTorchFunction():
+        for tensor in filter(_is_plain, torch.utils._pytree.tree_leaves(tensors)):
+            if device_type_of(tensor) == "cpu":
+                mark(tensor.untyped_storage(), "")
+
+
+def on_host(result: Any) -> Any:
+    """For what is made on the host by a call that no function mode sees."""
+    with torch._C.DisableTorchFunction():
+        return _marked(result, "cpu" if frames.caller_is_users() else "")
+
+
+def _marked(result: Any, place: str, inputs: Sequence[Tensor] = ()) -> Any:
+    """A view of an input, or the input itself, stays where it is."""
+    if devices.may_be_used() and place:
+        for tensor in filter(_is_plain, buffers.tensors_in(result)):
+            storage = tensor.untyped_storage()
+            if all(storage is not each.untyped_storage() for each in filter(_is_plain, inputs)):
+                mark(storage, place)
+    return result
+
+
+def _place_of_result(func: Original, args: Any, inputs: Sequence[Tensor]) -> str:
+    converts = func in _CONVERTERS and args and isinstance(args[0], torch.Tensor)
+    if not inputs or (func in torch.utils._device._device_constructors() and not converts):
+        return place_named(torch.utils._device.CURRENT_DEVICE or "cpu", _OBEDIENT)
+    # A scalar, which may be a size, mixes with any device. So do indexes, which never come first.
+    decisive = [each for each in inputs if _is_plain(each) and each.dim() > 0]
+    places = list(map(place_of, decisive or inputs))
+    gpus = [each for each in places if each.startswith("cuda")]
+    if gpus and not (decisive and places[0] == "cpu"):
+        return max(gpus, key=len)  # One with an index, if there is one.
+    return "" if "" in places else place_named("cpu", _OBEDIENT)
+
+
+def _move(tensor: Tensor, moved: Tensor, place: str) -> Tensor:
+    """A move to or from a GPU is a copy, which a collective in place must not undo."""
+    if not devices.may_be_used() or not _is_plain(moved) or moved.is_meta:
+        return moved
+    before = place_of(tensor)
+    crosses = before.startswith("cuda") != place.startswith("cuda")
+    crosses |= ":" in before and ":" in place and before != place
+    if moved is tensor and crosses and (before or frames.caller_is_users()):
+        moved = tensor.clone()
+    mark(moved.untyped_storage(), place)
+    return moved
+
+
+def _to(func: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    target = args[0] if args else kwargs.get("device", kwargs.get("other"))
+    if device := stand_in_for(target):
+        args, kwargs = (
+            ((device, *args[1:]), kwargs) if args else (args, kwargs | {"device": device})
+        )
+    place = place_named(target)
+    # Where a GPU's tensor is sent to a CPU device of unknown origin, that stands for the same GPU.
+    is_named = isinstance(target, str) and frames.caller_is_users()
+    stays = not place and not is_named and device_type_of(tensor) == "cuda"
+    if stays or target is None or isinstance(target, torch.dtype):
+        place = place_of(tensor)
+    return _move(tensor, func(tensor, *args, **kwargs), place)
+
+
+def _cuda(func: Original, tensor: Tensor, device: object = None, *args: Any, **kwargs: Any) -> Any:
+    return _to(torch.Tensor.to, tensor, stand_in_for(device) or stand_in(None))
+
+
+def _device(func: Original, *args: Any, **kwargs: Any) -> Any:
+    kind, index, *_ = (*args, *kwargs.values(), None, None)
+    if isinstance(kind, str) and kind == "cuda":
+        return stand_in(index)
+    if index is None and place_named(kind) == "cpu":
+        return _HOST
+    return stand_in_for(kind) or func(*args, **kwargs)
+
+
+def _parse_to(func: Original, *args: Any, **kwargs: Any) -> Any:
+    target = args[0] if args else kwargs.get("device")
+    place = place_named(target, through=("nn/modules/",))
+    if place and isinstance(target, torch.Tensor):
+        return (_HOST if place == "cpu" else stand_in(index_of(target)), *func(*args, **kwargs)[1:])
+    device = _HOST if place == "cpu" else stand_in_for(target)
+    if device is None:
+        return func(*args, **kwargs)
+    kwargs.pop("device", None)
+    return (device, *func(device, *args[1:], **kwargs)[1:])
+
+
+def _note_question(tensor: Tensor) -> None:
+    """A library that asks where a tensor is takes every GPU for the host, and may skip a move."""
+    is_on_host = devices.may_be_used() and device_type_of(tensor) == "cpu"
+    if is_on_host and not frames.caller_is_users(through=_NEVER_MOVE):
+        forget_host(tensor)
+
+
+def _if_on_device(answer: Callable[[Tensor], Any]) -> Original:
+    def handle(func: Original, tensor: Tensor) -> Any:
+        _note_question(tensor)
+        is_told = device_type_of(tensor) == "cuda" and frames.caller_is_users()
+        return answer(tensor) if is_told else func(tensor)
+
+    return handle
+
+
+def _device_of(func: Original, tensor: Tensor) -> Any:
+    """Libraries get the stand-in too, so that what they make on a tensor's device is marked."""
+    device = func(tensor)
+    if not devices.may_be_used() or devices.real_type.__get__(device) != "cpu":
+        return device
+    device_type = device_type_of(tensor)
+    if device_type == "cpu" and frames.caller_is_users():
+        # The script may compare it with a stand-in, which is equal, and so skip a move.
+        forget_host(tensor)
+        return _HOST
+    _note_question(tensor)
+    return stand_in(index_of(tensor)) if device_type == "cuda" else device
+
+
+def name_of_type(kind: Any) -> str:
+    return kind if isinstance(kind, str) else f"{kind.__module__}.{kind.__name__}"
+
+
+def _type(func: Original, tensor: Tensor, dtype: Any = None, *args: Any, **kwargs: Any) -> Any:
+    if dtype is None:
+        return _if_on_device(lambda _: func(tensor).replace(".", ".cuda.", 1))(func, tensor)
+    if isinstance(dtype, torch.dtype):
+        return _marked(func(tensor, dtype, *args), place_of(tensor), [tensor])
+    name = name_of_type(dtype)
+    moved = func(tensor, name.replace(".cuda", ""), *args)
+    return _move(tensor, moved, place_named("cuda" if ".cuda" in name else "cpu"))
+
+
+def _attend(func: Original, *args: Any, **kwargs: Any) -> Any:
+    """DTensor can shard CUDA's attention by sample and by head, but has no rule for the CPU's."""
+    layouts = {
+        getattr(each, "placements", None) for each in buffers.tensors_in([*args, *kwargs.values()])
+    }
+    layout = layouts.pop() if len(layouts) == 1 and len(args) >= 3 else None
+    if (
+        not devices.is_asked_for()
+        or layout is None
+        or not all(each.is_replicate() or each.is_shard(0) or each.is_shard(1) for each in layout)
+    ):
+        return func(*args, **kwargs)
+    local = func(*(each.to_local() for each in args[:3]), *args[3:], **kwargs).contiguous()
+    whole = torch.empty(*args[0].shape[:-1], local.shape[-1], device="meta")
+    return type(args[0]).from_local(
+        local, args[0].device_mesh, layout, shape=whole.shape, stride=whole.stride()
+    )
+
+
+_HANDLERS: dict[Any, Original] = {
+    torch.Tensor.to: _to,
+    torch.Tensor.type_as: _to,
+    torch.Tensor.cuda: _cuda,
+    torch.Tensor.cpu: lambda func, tensor, **kwargs: _move(tensor, func(tensor, **kwargs), "cpu"),
+    torch.Tensor.type: _type,
+    torch.Tensor.pin_memory: lambda func, tensor, *args, **kwargs: tensor,
+    torch.Tensor.is_cuda.__get__: _if_on_device(lambda _: True),
+    torch.Tensor.is_cpu.__get__: _if_on_device(lambda _: False),
+    torch.Tensor.device.__get__: _device_of,
+    torch.Tensor.get_device: _if_on_device(lambda tensor: index_of(tensor) or 0),
+    torch.device: _device,
+    torch.nn.functional.scaled_dot_product_attention: _attend,
+    torch._C._nn._parse_to: _parse_to,
+}
+
+
+class Mapper(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Original, types: object, args: Any = (), kwargs: Json | None = None
+    ) -> Any:
+        races.check_function(func, args)
+        if handler := _HANDLERS.get(func):
+            return handler(func, *args, **(kwargs or {}))
+        device = None
+        if kwargs:
+            kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
+            if (device := kwargs.get("device")) is not None:
+                kwargs["device"] = stand_in_for(device) or device
+        if device is None and func in _CONVERTERS:
+            device = torch.utils._device.CURRENT_DEVICE
+        result = func(*args, **(kwargs or {}))
+        if not devices.may_be_used() or not isinstance(result, torch.Tensor | tuple | list):
+            return result
+        inputs = list(buffers.tensors_in([*args, *(kwargs or {}).values()]))
+        if device is None:
+            return _marked(result, _place_of_result(func, args, inputs), inputs)
+        if func in _CONVERTERS and inputs and result is inputs[0]:
+            return _to(torch.Tensor.to, result, device)
+        return _marked(result, place_named(device, _OBEDIENT))

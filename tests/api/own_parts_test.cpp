@@ -93,6 +93,27 @@ TEST(OwnParts, any_split_that_tiles_passes_and_a_lost_row_shrinks_to_a_scenario_
   EXPECT_EQ(again.message, outcome.message);
 }
 
+TEST(OwnParts, a_checkpoint_is_resharded_by_the_users_rule_unless_that_loses_a_row) {
+  const auto rule = std::make_shared<GrowingShards>();
+  const auto check_resumed_on = [&](int world_size) {
+    return sim::check_scenario_text(R"(
+      [[tables]]
+      name = "z"
+      num_embeddings = 9
+      embedding_dim = 1
+      sharding_type = "row_wise"
+      managed_collision = {}
+      [checkpoint]
+      reshard = true
+      world_size = )" + std::to_string(world_size),
+                                    {.parts = {.split_rule = rule}}, {{3}});
+  };
+  EXPECT_TRUE(sim::passes(check_resumed_on(2)));
+  rule->loses_row = true;
+  EXPECT_TRUE(sim::passes(check_resumed_on(3)));
+  EXPECT_TRUE(sim::fails(check_resumed_on(2), "exact-cover"));
+}
+
 TEST(OwnParts, another_order_of_sums_passes_unless_the_bits_must_agree) {
   sim::UnderTest tested{.parts = {.kernel = std::make_shared<BackwardsKernel>()}};
   EXPECT_TRUE(sim::passes(sim::check_scenario_text(kFloatScenario, tested)));

@@ -129,7 +129,7 @@ class PartsBench {
     RunOptions options{.schedule_seed = schedule_seed,
                        .runs_unfused = !computes || tested_.bit_exact};
     options.replace_parts = [&](Parts& parts) { use_own_parts(own, parts); };
-    options.has_own_split_rule = own.split_rule != nullptr;
+    options.own_split_rule = own.split_rule.get();
     options.own_formula = &formula_;
     const Verdict verdict = run_scenario(scenario, options).verdict;
 

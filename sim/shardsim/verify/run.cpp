@@ -148,7 +148,7 @@ class Launches {
                            .has_unfused = options.runs_unfused && !options.metadata_only,
                            .record = is_first_launch_ ? options.record : nullptr,
                            .link = link,
-                           .has_own_split_rule = options.has_own_split_rule,
+                           .has_own_split_rule = options.own_split_rule != nullptr,
                            .own_formula = options.own_formula,
                            .tally = &tally});
     RuntimeReport runtime = run_ranks(scenario, options, loader, judge, records_timeline_);
@@ -301,14 +301,25 @@ class Launches {
     tally_.verdict.findings = std::move(tally.verdict.findings);
   }
 
+  [[nodiscard]] bool has_sound_layouts(const Scenario& scenario) const {
+    const RunOptions options{.metadata_only = true,
+                             .replace_parts = options_.replace_parts,
+                             .own_split_rule = options_.own_split_rule};
+    return Launches(scenario, options, false).run(scenario).verdict.findings.empty();
+  }
+
   void reshard_for(const Scenario& scenario) {
+    const SplitRule* const own_rule = options_.own_split_rule;
+    // Nothing can be converted to shards that do not tile. The next launch reports those.
+    if (own_rule != nullptr && !has_sound_layouts(scenario)) return;
     // Some shards are then written whole, and some keep their saved form.
     constexpr std::int64_t kWholeShardBytes = 1024;
     const EmbeddingsConfig config = embeddings_of(scenario);
+    const ShardingPlan plan = own_rule != nullptr ? make_plan(config, world_of(scenario), *own_rule)
+                                                  : make_plan(config, world_of(scenario));
     const CheckpointPlace converted{&memory_, "resharded"};
     try {
-      resharded_ = reshard_checkpoint(memory_, source_.directory, config,
-                                      make_plan(config, world_of(scenario)),
+      resharded_ = reshard_checkpoint(memory_, source_.directory, config, plan,
                                       {converted.directory, kWholeShardBytes})
                        .tables;
       source_ = converted;

@@ -17,6 +17,7 @@
 
 namespace shardsim {
 struct Parts;
+class SplitRule;
 }
 
 namespace shardsim::sim {
@@ -70,7 +71,8 @@ struct RunOptions {
   ComputeDevice device = ComputeDevice::Cpu;
   /// Puts a user's parts into the model. The unfused reference keeps the library's.
   std::function<void(Parts&)> replace_parts;
-  bool has_own_split_rule = false;  ///< Shards need only tile a table, however they are cut.
+  /// The one that `replace_parts` puts in, if any. Shards then need only tile a table.
+  const SplitRule* own_split_rule = nullptr;
   const oracle::OwnFormula* own_formula = nullptr;
 };
 

@@ -33,6 +33,8 @@ add_compile_options(-fmacro-prefix-map=${PROJECT_SOURCE_DIR}/=)
 
 # A contracted multiply-add rounds once instead of twice, so results would depend on the chip.
 add_compile_options(-ffp-contract=off -Wall -Wextra -Wno-missing-field-initializers)
+# At -O2, GCC vectorises few loops unless they are marked. This links no OpenMP runtime.
+add_compile_options(-fopenmp-simd)
 # A new sharding type or optimizer must not compile until every switch over them handles it.
 add_compile_options(-Werror=switch)
 if(SHARDSIM_WARNINGS_AS_ERRORS)

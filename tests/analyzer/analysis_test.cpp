@@ -109,7 +109,7 @@ TEST(SampleSort, keeps_the_ranks_balanced_whatever_the_values) {
 }
 
 TEST(RecordSorter, is_stable_for_keys_of_any_spread) {
-  for (const unsigned key_bits : {1U, 7U, 20U, 64U}) {
+  for (const unsigned key_bits : {1U, 7U, 11U, 12U, 20U, 64U}) {
     MemoryFileSystem files;
     RecordSorter sorter({.files = &files, .directory = "out", .batch_size = 700});
     std::multimap<std::int64_t, std::int64_t> expected;
@@ -118,6 +118,10 @@ TEST(RecordSorter, is_stable_for_keys_of_any_spread) {
       sorter.add(key, -i);
       expected.emplace(key, -i);
     }
+    std::vector<std::int64_t> keys;
+    for (const auto& [key, value] : expected) keys.push_back(~key);
+    sorter.add_numbered(keys, 7);
+    for (std::int64_t i = 0; i < count_of(keys); ++i) expected.emplace(keys[i], 7 + i);
     std::vector<std::pair<const std::int64_t, std::int64_t>> taken;
     while (sorter.size() > 0) {
       const auto numbers = sorter.take(std::min<std::int64_t>(sorter.size(), 333));

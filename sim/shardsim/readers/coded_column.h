@@ -28,12 +28,16 @@ class CodedColumn {
     auto size = static_cast<std::int32_t>(rows);
     const std::int16_t present = chunk_->descr()->max_definition_level();
     // Only the start of the next list shows that one has ended, so some levels are left over.
-    while (rows <= row_count && (level < level_count_ || (has_lists && read_levels(kBlockRows)))) {
-      // Without branches on the levels, because bags of varying length would mispredict them.
-      for (; level < level_count_; ++level) {
+    while (level < level_count_ || (has_lists && read_levels(kBlockRows))) {
+      if (rows == row_count && repeats_[level] == 0) break;
+      // These levels cannot start too many rows. They take no branch, because bags of varying
+      // length would mispredict it.
+      const std::int64_t end =
+          std::min(level_count_, level + std::max<std::int64_t>(row_count - rows, 1));
+#pragma GCC unroll 4
+      for (; level < end; ++level) {
         offsets[rows] = size;
         rows += repeats_[level] == 0 ? 1 : 0;
-        if (rows > row_count) break;
         size += definitions_[level] == present ? 1 : 0;
       }
     }

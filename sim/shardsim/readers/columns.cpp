@@ -44,9 +44,10 @@ Column flatten(Column values, std::vector<std::int64_t>& offsets) {
       values->type()->field(0)->type()->num_fields() == 0) {
     // The commonest kind of bag has its offsets ready.
     const auto& lists = static_cast<const arrow::ListArray&>(*values);
-    std::transform(lists.raw_value_offsets(), lists.raw_value_offsets() + offsets.size(),
-                   offsets.begin(),
-                   [first = lists.value_offset(0)](auto at) { return at - first; });
+    const std::int32_t* const given = lists.raw_value_offsets();
+    const std::int32_t first = given[0];
+#pragma omp simd
+    for (std::size_t i = 0; i < offsets.size(); ++i) offsets[i] = given[i] - first;
     return checked(lists.Flatten(pool()));
   }
   std::iota(offsets.begin(), offsets.end(), std::int64_t{0});

@@ -90,6 +90,8 @@ class RecordSorter {
     ++size_;
     if (count_of(unsorted_) == run_length_) end_run();
   }
+  /// Adds each of the keys, with the values from `first_value` up.
+  void add_numbered(std::span<const std::int64_t> keys, std::int64_t first_value);
   /// How many records are left.
   [[nodiscard]] std::int64_t size() const { return size_; }
   /// The next `count` records, each as its key and then its value.

@@ -1,5 +1,6 @@
 #include "shardsim/os/packed_integers.h"
 
+#include <array>
 #include <cstring>
 
 namespace shardsim {
@@ -29,26 +30,40 @@ void with_integer_type(IntegerType type, Action action) {
 
 }  // namespace
 
+std::uint64_t bits_used_by(std::span<const std::int64_t> values, std::uint64_t bias) {
+  std::uint64_t bits = 0;
+#pragma omp simd reduction(| : bits)
+  for (std::size_t i = 0; i < values.size(); ++i)
+    bits |= static_cast<std::uint64_t>(values[i]) + bias;
+  return bits;
+}
+
 void append_packed(IntegerType type, std::span<const std::int64_t> values, std::string& bytes) {
   const std::size_t start = bytes.size();
   bytes.resize(start + values.size() * bytes_of(type));
   with_integer_type(type, [&](auto zero) {
-    char* next = bytes.data() + start;
-    for (const std::int64_t value : values) {
-      std::memcpy(next, &value, sizeof zero);
-      next += sizeof zero;
+    const std::int64_t* const from = values.data();
+    char* const to = bytes.data() + start;
+    const std::size_t count = values.size();
+#pragma omp simd
+    for (std::size_t i = 0; i < count; ++i) {
+      const auto stored = static_cast<decltype(zero)>(from[i]);
+      std::memcpy(to + i * sizeof zero, &stored, sizeof zero);
     }
   });
 }
 
 void unpack(IntegerType type, std::string_view bytes, std::vector<std::int64_t>& values) {
   values.resize(bytes.size() / bytes_of(type));
-  with_integer_type(type, [&](auto stored) {
-    const char* next = bytes.data();
-    for (std::int64_t& value : values) {
-      std::memcpy(&stored, next, sizeof stored);
-      value = +stored;
-      next += sizeof stored;
+  with_integer_type(type, [&](auto zero) {
+    const char* const from = bytes.data();
+    std::int64_t* const to = values.data();
+    const std::size_t count = values.size();
+#pragma omp simd
+    for (std::size_t i = 0; i < count; ++i) {
+      std::array<char, sizeof zero> stored{};
+      std::memcpy(stored.data(), from + i * sizeof zero, sizeof zero);
+      to[i] = +std::bit_cast<decltype(zero)>(stored);
     }
   });
 }

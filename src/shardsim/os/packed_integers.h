@@ -43,6 +43,9 @@ enum class IntegerType : std::uint8_t { U8 = 1, I8, I16, I32, I64, U16, U32, U64
   return I64;
 }
 
+/// Each bit that any of the values has once `bias` is added to it.
+[[nodiscard]] std::uint64_t bits_used_by(std::span<const std::int64_t> values,
+                                         std::uint64_t bias = 0);
 /// Appends the low bytes of each value.
 void append_packed(IntegerType type, std::span<const std::int64_t> values, std::string& bytes);
 /// Replaces `values`.

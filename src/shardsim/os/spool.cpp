@@ -88,9 +88,7 @@ Spool::Spool(Workspace workspace) : workspace_(std::move(workspace)) {}
 
 // A block is its type and its length, as two 64-bit numbers, and then its values.
 void Spool::append(std::span<const std::int64_t> block) {
-  std::uint64_t used_bits = 0;
-  for (const std::int64_t value : block) used_bits |= static_cast<std::uint64_t>(value);
-  const auto most = static_cast<std::int64_t>(used_bits);
+  const auto most = static_cast<std::int64_t>(bits_used_by(block));
   const IntegerType type = most < 0 ? IntegerType::I64 : fitting_type(0, most);
   append_packed(IntegerType::I64, std::array{static_cast<std::int64_t>(type), count_of(block)},
                 tail_);

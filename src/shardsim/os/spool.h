@@ -35,7 +35,7 @@ class Spool {
     [[nodiscard]] std::vector<std::int64_t> get(std::int64_t count);
     /// At least one value and at most `count`. Valid until the next call.
     [[nodiscard]] std::span<const std::int64_t> get_some(std::int64_t count);
-    /// Of a spool that was filled by `append_bytes`, in the pieces that it was given.
+    /// What `append_bytes` was given, in the same pieces. They may lie between whole blocks.
     void read_bytes(std::span<char> bytes);
 
    private:
@@ -58,7 +58,7 @@ class Spool {
   ~Spool() = default;
 
   void append(std::span<const std::int64_t> block);
-  /// In place of blocks, for a caller that packs its own.
+  /// For a caller that packs its own values.
   void append_bytes(std::string_view bytes);
   /// Where the next block goes.
   [[nodiscard]] std::int64_t position() const { return spilled_bytes_ + count_of(tail_); }

@@ -78,7 +78,8 @@ void Exchange::broadcast(const char* label, std::int64_t record_count, std::int6
 void Exchange::sample_sort(const Spool& values, Range samples, RecordSorter& sorted) {
   Spool::Reader reader = values.read();
   if (world_.size() == 1) {
-    for (std::int64_t i = samples.begin; i < samples.end; ++i) sorted.add(reader.get(), i);
+    while (!reader.at_end())
+      sorted.add_numbered(reader.next_block(), samples.begin + sorted.size());
     return;
   }
   const std::vector<Splitter> splitters = choose_splitters(values, samples);

@@ -52,9 +52,7 @@ void IndexedDatasetBuilder::add_elements(std::span<const std::int64_t> elements)
   // From the type's least value, each must be within its width. That is quicker than comparing.
   const std::int64_t bits = 8 * bytes_of(type_);
   const std::uint64_t half = is_signed(type_) ? std::uint64_t{1} << (bits - 1) : 0;
-  std::uint64_t used_bits = 0;
-  for (const std::int64_t value : elements) used_bits |= static_cast<std::uint64_t>(value) + half;
-  if (bits < 64 && used_bits >> bits != 0) {
+  if (bits < 64 && bits_used_by(elements, half) >> bits != 0) {
     const std::int64_t value =
         *std::ranges::find_if(elements, [&](auto each) { return as_stored(type_, each) != each; });
     throw InputError(fmt::format("{} does not fit the dataset's element type", value),

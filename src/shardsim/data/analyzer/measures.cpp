@@ -22,11 +22,11 @@ struct LargeId {
 };
 
 /// Comes before a column's lists in `Measurements::indexed_bags`: the indices of a new dictionary's
-/// ids, the bags' ends, the ids, and the large ids.
+/// ids, a block of the bags' lengths, the ids, and the large ids.
 struct StoredColumn {
   std::int64_t sample_count = 0;
   std::int64_t dictionary_size = 0;
-  std::int64_t end_count = 0;  ///< Most columns have one id in every bag, and need none.
+  std::int64_t has_lengths = 0;  ///< Most columns have one id in every bag, and need none.
   std::int64_t id_count = 0;
   std::int64_t large_count = 0;
   std::int64_t is_coded = 0;  ///< The ids are places in the last dictionary, and else indices.
@@ -50,16 +50,6 @@ template <typename T>
 std::span<const T> load(Spool::Reader& spool, std::int64_t count, std::vector<T>& values) {
   spool.read_bytes({reinterpret_cast<char*>(room_for(count, values).data()), count * sizeof(T)});
   return room_for(count, values);
-}
-
-void copy_low_bits(std::span<const std::uint32_t> ids, std::span<std::uint16_t> low) {
-  // Groups of a fixed length are vectorised.
-  constexpr std::size_t kGroup = 32;
-  std::size_t done = 0;
-  for (; done + kGroup <= ids.size(); done += kGroup) {
-    for (std::size_t i = 0; i < kGroup; ++i) low[done + i] = ids[done + i];
-  }
-  for (; done < ids.size(); ++done) low[done] = ids[done];
 }
 
 /// Adds blocks of samples to tallies, which are whole after `finish`.
@@ -111,8 +101,10 @@ class BlockCounter {
                  column.offsets.back());
     if (column.has_one_id_each) return 1;
     std::int64_t longest = 0;
+    bag_lengths_.resize(lengths_.size());
     for (std::size_t i = 0; i < lengths_.size(); ++i) {
       const std::int64_t length = column.offsets[i + 1] - column.offsets[i];
+      bag_lengths_[i] = length;
       lengths_[i] += length;
       longest = std::max(longest, length);
     }
@@ -139,6 +131,7 @@ class BlockCounter {
       own.counts.assign(own.indices.size(), 0);
     }
     const std::span<std::uint8_t> counts = own.counts;
+#pragma GCC unroll 4
     for (const std::uint32_t code : column.codes) {
       if (++counts[code] == 0) frequencies.add_by_index(own.indices[code], UINT8_MAX + 1);
     }
@@ -156,29 +149,29 @@ class BlockCounter {
     const std::span<const std::uint32_t> dictionary = dictionaries_[feature].indices;
     SHARDSIM_ASSERT(ids.size() <= UINT32_MAX);
     const std::span<std::uint16_t> small = room_for(count_of(ids), small_ids_);
-    copy_low_bits(ids, small);
+#pragma omp simd
+    for (std::size_t i = 0; i < ids.size(); ++i) small[i] = ids[i];
     const std::span<LargeId> large = room_for(count_of(ids), large_ids_);
     std::int64_t large_count = 0;
     if (!column.dictionary || dictionary.size() > UINT16_MAX) {
       // Each is written and few are kept, because a branch would mispredict.
-      for (std::uint32_t place = 0; place < ids.size(); ++place) {
+#pragma GCC unroll 4
+      for (std::size_t place = 0; place < ids.size(); ++place) {
         large[large_count].place = place;
         large_count += ids[place] > UINT16_MAX ? 1 : 0;
       }
     }
     for (LargeId& each : large.first(large_count)) each.id = ids[each.place];
     const bool has_one_id_each = longest == 1 && ids.size() == lengths_.size();
-    const auto ends = column.offsets.last(has_one_id_each ? 0 : lengths_.size());
-    ends_.assign(ends.begin(), ends.end());
     const StoredColumn stored{.sample_count = count_of(lengths_),
                               .dictionary_size = is_new ? count_of(dictionary) : 0,
-                              .end_count = count_of(ends),
+                              .has_lengths = has_one_id_each ? 0 : 1,
                               .id_count = count_of(ids),
                               .large_count = large_count,
                               .is_coded = column.dictionary ? 1 : 0};
     store(std::span(&stored, 1), *indexed_bags_);
     store(dictionary.first(stored.dictionary_size), *indexed_bags_);
-    store(std::span(ends_), *indexed_bags_);
+    if (!has_one_id_each) indexed_bags_->append(bag_lengths_);
     if (stored.has_whole_ids()) return store(ids, *indexed_bags_);
     store(small, *indexed_bags_);
     store(large.first(large_count), *indexed_bags_);
@@ -189,9 +182,9 @@ class BlockCounter {
   std::vector<Dictionary> dictionaries_;
   Spool* indexed_bags_;
   std::vector<std::int64_t> lengths_;
+  std::vector<std::int64_t> bag_lengths_;  ///< Of the last column that has bags.
   std::vector<std::int64_t> rows_;
   std::vector<std::uint32_t> indices_;
-  std::vector<std::uint32_t> ends_;
   std::vector<std::uint16_t> small_ids_;
   std::vector<LargeId> large_ids_;
 };
@@ -217,7 +210,6 @@ class RarityAdder {
   struct Buffers {
     std::vector<StoredColumn> stored;
     std::vector<std::uint32_t> indices;
-    std::vector<std::uint32_t> ends;
     std::vector<std::uint16_t> small_ids;
     std::vector<LargeId> large_ids;
     std::vector<std::int16_t> rarities;
@@ -233,30 +225,35 @@ class RarityAdder {
     for (const std::uint32_t index : load(bags, stored.dictionary_size, buffers.indices))
       by_code_.push_back(by_index_[index]);
     const std::span<const std::int16_t> by_id = stored.is_coded != 0 ? by_code_ : by_index_;
-    const auto ends = load(bags, stored.end_count, buffers.ends);
+    const auto lengths =
+        stored.has_lengths != 0 ? bags.next_block() : std::span<const std::int64_t>();
     const std::span<std::int16_t> rarities = room_for(stored.id_count, buffers.rarities);
-    const auto rarity_of = [by_id](std::uint32_t id) { return by_id[id]; };
+    const auto look_up = [=, count = stored.id_count](auto ids) {
+#pragma GCC unroll 8
+      for (std::int64_t i = 0; i < count; ++i) rarities[i] = by_id[ids[i]];
+    };
     if (stored.has_whole_ids()) {
-      std::ranges::transform(load(bags, stored.id_count, buffers.indices), rarities.begin(),
-                             rarity_of);
+      look_up(load(bags, stored.id_count, buffers.indices));
     } else {
-      std::ranges::transform(load(bags, stored.id_count, buffers.small_ids), rarities.begin(),
-                             rarity_of);
+      look_up(load(bags, stored.id_count, buffers.small_ids));
       for (const LargeId& large : load(bags, stored.large_count, buffers.large_ids))
-        rarities[large.place] = rarity_of(large.id);
+        rarities[large.place] = by_id[large.id];
     }
-    if (ends.empty()) {
+    if (lengths.empty()) {
+#pragma omp simd
       for (std::size_t i = 0; i < rarities.size(); ++i) sums[i] += rarities[i];
       return;
     }
     // Differences of a running sum, because a loop for each bag would mispredict its end.
     const std::span<std::int64_t> running = room_for(stored.id_count + 1, buffers.running);
     std::int64_t sum = 0;
+#pragma GCC unroll 8
     for (std::size_t i = 0; i < rarities.size(); ++i) running[i + 1] = sum += rarities[i];
-    std::int64_t before = 0;
-    for (std::size_t i = 0; i < ends.size(); ++i) {
-      sums[i] += running[ends[i]] - before;
-      before = running[ends[i]];
+    std::int64_t begin = 0;
+    for (std::size_t i = 0; i < lengths.size(); ++i) {
+      const std::int64_t end = begin + lengths[i];
+      sums[i] += running[end] - running[begin];
+      begin = end;
     }
   }
 

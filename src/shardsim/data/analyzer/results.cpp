@@ -70,7 +70,9 @@ class PerSampleFiles {
                           fitting_type(bounds.least, bounds.most)),
         index_to_metric_(staged, stem_ + "_index_to_metric",
                          fitting_type(bounds.least, bounds.most)),
-        index_to_sample_(staged, stem_ + "_index_to_sample", fitting_type(0, sample_count - 1)) {}
+        index_to_sample_(staged, stem_ + "_index_to_sample", fitting_type(0, sample_count - 1)),
+        percentile_merged_(staged, stem_ + "_index_to_sample_percentile_merged",
+                           fitting_type(0, sample_count - 1)) {}
 
   /// The values of the next samples.
   void add_by_sample(std::span<const std::int64_t> values) {
@@ -106,6 +108,7 @@ class PerSampleFiles {
     profile_.distinct_count += count_of(new_values);
     add_each_as_item(index_to_metric_, new_values);
     index_to_sample_.add_elements(samples_);
+    percentile_merged_.add_elements(samples_);
   }
 
   [[nodiscard]] MetricProfile finalize() {
@@ -124,8 +127,6 @@ class PerSampleFiles {
   void write_percentiles() {
     const IndexedDataset lists(*staged_.workspace().files,
                                staged_.draft_path(stem_ + "_index_to_sample"));
-    IndexedDatasetBuilder joined(staged_, stem_ + "_index_to_sample_percentile_merged",
-                                 lists.type());
     const std::int64_t lists_per_item = std::max<std::int64_t>(1, lists.item_count() / 100);
     std::int64_t list_count = 0;
     std::int64_t length = 0;
@@ -133,13 +134,11 @@ class PerSampleFiles {
       for (const std::int64_t next : lengths) {
         length += next;
         if (++list_count % lists_per_item != 0 && list_count != lists.item_count()) continue;
-        joined.add_length(length);
+        percentile_merged_.add_length(length);
         length = 0;
       }
     });
-    lists.scan_elements(
-        [&](std::span<const std::int64_t> samples) { joined.add_elements(samples); });
-    joined.finalize();
+    percentile_merged_.finalize();
   }
 
   StagedFiles& staged_;
@@ -149,6 +148,7 @@ class PerSampleFiles {
   IndexedDatasetBuilder sample_to_metric_;
   IndexedDatasetBuilder index_to_metric_;
   IndexedDatasetBuilder index_to_sample_;
+  IndexedDatasetBuilder percentile_merged_;
   std::vector<std::int64_t> samples_;
   std::int64_t listed_count_ = 0;
   std::int64_t sorted_count_ = 0;

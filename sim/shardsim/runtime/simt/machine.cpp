@@ -156,9 +156,7 @@ void examine(const SpanAccess& access) {
                            excess, access.alignment_bytes));
   }
   for (const AddressRange& found : found_allocations) {
-    if (access.address < found.begin || access.address + access.size_bytes > found.end ||
-        (access.kind != Access::Load && !found.is_writable))
-      continue;
+    if (!found.allows(access.address, access.size_bytes, access.kind != Access::Load)) continue;
     seen_allocation(access.address) = found;
     return;
   }

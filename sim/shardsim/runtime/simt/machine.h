@@ -87,6 +87,10 @@ struct AddressRange {
   std::uintptr_t begin = 0;
   std::uintptr_t end = 0;
   bool is_writable = false;
+
+  [[nodiscard]] bool allows(std::uintptr_t address, std::size_t size_bytes, bool writes) const {
+    return address >= begin && address + size_bytes <= end && (!writes || is_writable);
+  }
 };
 
 /// Allocations that this launch has been seen to use, by a few bits of an address in them.

@@ -46,9 +46,8 @@ void check_span(const T* data, std::int64_t size, std::int64_t index, int count,
   const std::size_t size_bytes = sizeof(T) * count;
   const std::size_t alignment = count == 1 ? alignof(T) : size_bytes;
   const sim::simt::AddressRange& seen = sim::simt::seen_allocation(address);
-  if (index < 0 || index > size - count || address % alignment != 0 || address < seen.begin ||
-      address + size_bytes > seen.end || (access != MemoryAccess::Load && !seen.is_writable))
-      [[unlikely]] {
+  if (index < 0 || index > size - count || address % alignment != 0 ||
+      !seen.allows(address, size_bytes, access != MemoryAccess::Load)) [[unlikely]] {
     sim::simt::examine({address, size_bytes, alignment, size, index, count, access});
   }
   if (access == MemoryAccess::Store || sim::simt::global_store(address).address == address)

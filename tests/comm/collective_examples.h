@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "shardsim/comm/communicator.h"
+#include "shardsim/comm/tensor_collectives.h"
 #include "shardsim/device/tensor.h"
 
 // Per-rank programs that every transport must run alike.
@@ -20,11 +20,7 @@ template <typename T>
 std::vector<T> all_reduce(Communicator& group, Stream& stream, ElementType type,
                           const std::vector<T>& terms) {
   const Tensor<T> sums = upload(stream, terms, "terms");
-  group.enqueue(stream, {.kind = CollectiveKind::AllReduce,
-                         .label = "sum",
-                         .type = type,
-                         .send = sums.region(),
-                         .receive = sums.region()});
+  shardsim::all_reduce(stream, group, {"sum"}, sums, type);
   return download(stream, sums);
 }
 

@@ -96,11 +96,7 @@ void check_own_sum(Stream& stream, Communicator& world, Random random, ElementTy
     sums.push_back(static_cast<T>(encode(sum)));
   }
   const Tensor<T> values = upload(stream, terms, "user's terms");
-  world.enqueue(stream, {.kind = CollectiveKind::AllReduce,
-                         .label = "user's sum",
-                         .type = type,
-                         .send = values.region(),
-                         .receive = values.region()});
+  all_reduce(stream, world, {"user's sum"}, values, type);
   if (download(stream, values) != sums) throw InvariantError("a user's all-reduce has wrong sums");
 }
 
@@ -122,7 +118,8 @@ void check_own_collectives(Stream& stream, Communicator& world, Random random) {
   check_own_sum<std::int64_t>(stream, world, random.at(4), Int64, std::identity());
   check_own_sum<std::uint16_t>(stream, world, random.at(5), Fp16, to_fp16);
   check_own_sum<std::uint16_t>(stream, world, random.at(6), Bf16, to_bf16);
-  check_own_sum<double>(stream, world, random.at(7), Fp64, std::identity());
+  check_own_sum<float>(stream, world, random.at(7), Fp32, std::identity());
+  check_own_sum<double>(stream, world, random.at(8), Fp64, std::identity());
 }
 
 JaggedBatch without_needless_keys(const JaggedBatch& batch) {

@@ -108,14 +108,14 @@ template <typename T>
                     std::vector<std::int64_t>(group.size(), send.size()));
 }
 
-/// Replaces `values` by the sum, in rank order, of every member's.
+/// Replaces `values` by the sum, in rank order, of every member's. Floats of 16 bits need `type`.
 template <typename T>
 void all_reduce(Stream& stream, Communicator& group, const CollectiveName& name,
-                const Tensor<T>& values) {
+                const Tensor<T>& values, ElementType type = element_type_of<T>()) {
   group.enqueue(stream, {.kind = CollectiveKind::AllReduce,
                          .label = name.label,
                          .step = name.step,
-                         .type = element_type_of<T>(),
+                         .type = type,
                          .send = values.region(),
                          .receive = values.region()});
 }

@@ -61,10 +61,10 @@ class Mch final : public Remapper {
  public:
   Mch(std::uint64_t seed, const TableConfig& table, const Shard& shard)
       : seed_(seed),
-        table_name_(table.name),
+        table_(table),
+        shard_(shard),
         config_(table.managed_collision.value()),
         access_(table),
-        slot_count_(shard.zch_slots.size()),
         capacity_(resident_capacity(shard)),
         fallback_(fallback_rule_of(shard)),
         ranking_(config_) {}
@@ -99,7 +99,7 @@ class Mch final : public Remapper {
 
   [[nodiscard]] ResidentChanges take_changes() override { return changes_.take(*this); }
   [[nodiscard]] RemapCounts last_counts() const override { return counts_; }
-  [[nodiscard]] std::int64_t slot_count() const override { return slot_count_; }
+  [[nodiscard]] std::int64_t slot_count() const override { return shard_.zch_slots.size(); }
   [[nodiscard]] std::int64_t step_count() const override { return step_count_; }
 
   [[nodiscard]] std::vector<Resident> residents() const override {
@@ -125,10 +125,8 @@ class Mch final : public Remapper {
   }
 
   void import_state(const RemapperState& state) override {
-    require_possible_step(table_name_, state.step_count);
-    Mch imported = *this;
-    imported.changes_ = {};
-    imported.ranking_ = Ranking(config_);
+    require_possible_step(table_.name, state.step_count);
+    Mch imported(seed_, table_, shard_);
     imported.step_count_ = state.step_count;
     imported.import_residents(state.residents);
     imported.import_history(state);
@@ -343,17 +341,16 @@ class Mch final : public Remapper {
   void import_residents(const std::vector<Resident>& residents) {
     const Range held{capacity_ - count_of(residents), capacity_};
     if (held.begin < 0) {
-      throw bad_state(table_name_, fmt::format("{} residents are in a shard with room for {}",
+      throw bad_state(table_.name, fmt::format("{} residents are in a shard with room for {}",
                                                residents.size(), capacity_));
     }
-    residents_ = {};
     residents_.extend(count_of(residents));
     for (const Resident& resident : residents) {
       const Usage usage{resident.id, resident.count, resident.time};
-      require_possible_usage(table_name_, usage, step_count_);
+      require_possible_usage(table_.name, usage, step_count_);
       if (!held.contains(resident.row) || residents_[mirror(resident.row)].count > 0 ||
           residents_.find(resident.id) != TagIndex::kAbsent) {
-        throw bad_state(table_name_,
+        throw bad_state(table_.name,
                         fmt::format("id {} is at row {}, but rows {} to {} must hold distinct ids",
                                     resident.id, resident.row, held.begin, held.end - 1));
       }
@@ -362,12 +359,10 @@ class Mch final : public Remapper {
   }
 
   void import_history(const RemapperState& state) {
-    history_ = {};
-    occurrence_count_ = 0;
     history_capacity_ = config_.history == CollisionHistory::All ? -1 : state.history_capacity;
     history_.make_room(count_of(state.history), count_of(state.history));
     for (const auto& [id, count, time] : state.history) {
-      require_possible_usage(table_name_, {id, count, time}, step_count_);
+      require_possible_usage(table_.name, {id, count, time}, step_count_);
       const std::int64_t old_size = history_.size();
       if (const std::int64_t position = residents_.find(id); position != TagIndex::kAbsent) {
         history_.add_resident(residents_[position], {id, count, time, position});
@@ -375,17 +370,17 @@ class Mch final : public Remapper {
         history_.add_candidate(TagIndex::hash_of(id), {id, count, time, fallback_.miss_row(id)});
       }
       if (history_.size() == old_size) {
-        throw bad_state(table_name_, fmt::format("id {} is in the history twice", id));
+        throw bad_state(table_.name, fmt::format("id {} is in the history twice", id));
       }
       occurrence_count_ = std::min(occurrence_count_ + count, kMaxTally);
     }
   }
 
   std::uint64_t seed_;
-  std::string table_name_;
+  TableConfig table_;
+  Shard shard_;
   ManagedCollisionConfig config_;
   WriteAccess access_;
-  std::int64_t slot_count_;
   std::int64_t capacity_;
   FallbackRule fallback_;
   Ranking ranking_;

@@ -3,14 +3,12 @@
 namespace shardsim {
 namespace {
 
-// Moves read a slice each of the same few tensors, so one region per tensor stands for them all.
+// Moves read a slice each of the same few tensors, so each tensor is declared once, and whole.
 void declare_read(Region region, Work& work) {
-  const auto same = std::ranges::find(work.reads, region.allocation, &Region::allocation);
-  if (same == work.reads.end()) return work.reads.push_back(region);
-  const std::size_t end =
-      std::max(same->offset_bytes + same->size_bytes, region.offset_bytes + region.size_bytes);
-  same->offset_bytes = std::min(same->offset_bytes, region.offset_bytes);
-  same->size_bytes = end - same->offset_bytes;
+  if (region.allocation == nullptr ||
+      std::ranges::count(work.reads, region.allocation, &Region::allocation) > 0)
+    return;
+  work.reads.push_back({region.allocation, 0, region.allocation->size_bytes()});
 }
 
 void declare_index(const Tensor<std::int64_t>& index, std::int64_t count, Work& work) {

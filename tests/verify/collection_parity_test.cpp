@@ -4,6 +4,7 @@
 
 #include "shardsim/scenario/format/format.h"
 #include "shardsim/verify/own_stages.h"
+#include "tests/support/scratch_folder.h"
 #include "tests/verify/run_support.h"
 
 namespace shardsim::sim {
@@ -95,6 +96,27 @@ TEST(CollectionParity, a_users_own_stages_fail_if_the_pipeline_loses_anything) {
                 return step;
               }),
               HasSubstr("not ended its flush"));
+}
+
+TEST(CollectionParity, a_failed_load_must_be_refused_and_leave_no_changed_table_in_use) {
+  const test::ScratchFolder folder;
+  const auto failure_if = [&](bool refuses, float change) {
+    return failure_of([&](RankContext& rank) {
+      float weight = 0;
+      check_failed_load(
+          rank, folder.path(),
+          [&](const std::string&) {
+            weight += change;
+            if (refuses) throw InputError("damaged", "");
+          },
+          [&] {
+            return std::vector<Vectors>{{1, 1, {weight}}};
+          });
+    });
+  };
+  EXPECT_EQ(failure_if(true, 0), "");
+  EXPECT_THAT(failure_if(false, 0), testing::HasSubstr("loaded a damaged file"));
+  EXPECT_THAT(failure_if(true, 1), testing::HasSubstr("goes on with changed tables"));
 }
 
 /// Leaves out every collective of one kind.

@@ -85,6 +85,32 @@ OwnParts plain_own_parts(bool has_kernel,
           .optimizer = {OptimizerType::Sgd, descend}};
 }
 
+/// Collective. The bit is in the header of rank 0's first file, which every load reads.
+void flip_saved_bit(RankContext& rank, const std::filesystem::path& checkpoint) {
+  for (const std::filesystem::path& path : std::filesystem::directory_iterator(checkpoint)) {
+    if (rank.communicator().rank() != 0 || !path.string().ends_with("-rank0-part0.safetensors"))
+      continue;
+    std::fstream file(path, std::ios::in | std::ios::out | std::ios::binary);
+    const int byte = file.seekg(10).get();
+    file.seekp(10).put(static_cast<char>(byte ^ 1));
+  }
+  const std::unique_ptr<Stream> stream = rank.device().create_stream("damage");
+  rank.communicator().enqueue(*stream, {.kind = CollectiveKind::Barrier, .label = "damage"});
+  stream->synchronize();
+}
+
+bool are_same_vectors(const Vectors& one, const Vectors& other) {
+  const auto is_same = [](float a, float b) { return a == b || (std::isnan(a) && std::isnan(b)); };
+  return one.count == other.count && std::ranges::equal(one.values, other.values, is_same);
+}
+
+bool is_refused(const auto& call) try {
+  call();
+  return false;
+} catch (const InputError&) {
+  return true;
+}
+
 class CollectionRun {
  public:
   CollectionRun(const Scenario& scenario, const Record& record, std::vector<StepInputs> steps,
@@ -219,6 +245,12 @@ class CollectionRun {
     static_cast<void>(resumed.forward(inputs.features));
     resumed.backward(inputs.gradients);
     const std::int64_t updated_in_time = *update_count;
+    if (scenario_.seed % 4 == 0) {
+      check_failed_load(
+          rank, folder_.path() / "checkpoint",
+          [&](const std::string& path) { static_cast<void>(resumed.load(path)); },
+          [&] { return resumed.forward(inputs.features, false); });
+    }
     if (resumed.load(folder_.path() / "checkpoint").state != state) {
       fail(own, "", "the training state that was saved comes back changed");
     }
@@ -291,12 +323,7 @@ class CollectionRun {
   void compare(const Vectors& actual, const Vectors& expected, std::size_t lookup, Rank rank,
                const std::string& what) {
     compared += count_of(expected.values);
-    const auto is_same = [](float a, float b) {
-      return a == b || (std::isnan(a) && std::isnan(b));
-    };
-    if (actual.count == expected.count &&
-        std::ranges::equal(actual.values, expected.values, is_same))
-      return;
+    if (are_same_vectors(actual, expected)) return;
     fail(rank, config_.tables[lookups_[lookup].table].name,
          fmt::format("its output {:?} is not {}", lookups_[lookup].output_name, what));
   }
@@ -322,6 +349,19 @@ class CollectionRun {
 };
 
 }  // namespace
+
+void check_failed_load(RankContext& rank, const std::string& checkpoint,
+                       const std::function<void(const std::string&)>& load,
+                       const std::function<std::vector<Vectors>()>& evaluate) {
+  const std::vector<Vectors> before = evaluate();
+  flip_saved_bit(rank, checkpoint);
+  if (!is_refused([&] { load(checkpoint); })) throw InvariantError("it loaded a damaged file");
+  flip_saved_bit(rank, checkpoint);
+  std::vector<Vectors> after;
+  if (is_refused([&] { after = evaluate(); })) return;
+  if (!std::ranges::equal(after, before, are_same_vectors))
+    throw InvariantError("after a load that failed, it goes on with changed tables");
+}
 
 void check_collection_parity(const Scenario& scenario, const RunOptions& options,
                              const Record& record, Verdict& verdict) {

@@ -226,6 +226,9 @@ Features choose_features(Choices& choices) {
   for (const Feature feature : {Feature::Optimizers, Feature::Pipelines}) {
     if (choices.one_in(2)) features.insert(feature);
   }
+  // Most forms of a rank list need several hosts.
+  if (features.contains(Feature::ExplicitShards) && choices.one_in(2))
+    features.insert(Feature::Hosts);
   // One such case costs as much as several others.
   if (!choices.one_in(5)) features.erase(Feature::LargeSizes);
   return features;

@@ -266,7 +266,7 @@ class TableGenerator {
       if (has_buckets) table_.managed_collision->total_num_buckets = table_.num_embeddings;
       table_.row_sizes = choose_sizes(table_.num_embeddings, shard_count, 0);
     } else if (choices_.one_in(2)) {
-      table_.row_capacities = choose_sizes(10 * shard_count, shard_count, 1);
+      table_.row_capacities = choose_sizes(choices_.between(1, 10 * shard_count), shard_count, 0);
     }
   }
 
@@ -305,6 +305,7 @@ class TableGenerator {
   void choose_constraints() {
     if (!choices_.one_in(2)) {
       table_.min_partition = choices_.one_of<std::int64_t>({0, 0, 4, 8});
+      if (has(Feature::ExplicitShards)) table_.ranks = choose_ranks(0, group_.size);
       return;
     }
     // The planner would seldom cut tables this small unless it had to.

@@ -460,6 +460,8 @@ class Buffers(LaunchCase):
         own = "dist.all_reduce(torch.ones(1).cuda(rank))\n"
         four = {"backend": "nccl", "world": 4}
         visible = "os.environ['CUDA_VISIBLE_DEVICES'] = "
+        default = "os.environ.setdefault('CUDA_VISIBLE_DEVICES', {})\n"
+        if_unset = "if 'CUDA_VISIBLE_DEVICES' not in os.environ: "
         for ranks, body in (
             ("ranks 0-3", reduce),
             ("ranks 0-3", "torch.cuda.set_device(rank)\n" + reduce.replace("cuda()", "cuda(0)")),
@@ -468,6 +470,7 @@ class Buffers(LaunchCase):
             ("ranks 0-3", visible + "'3,2,1,0'\n" + reduce),
             ("ranks 0-3", "torch.ones(1).cuda()\n" + visible + "str(rank)\n" + reduce),
             ("ranks 0, 3", visible + "'4, 5, 6, 4'; torch.cuda.set_device(rank)\n" + reduce),
+            ("ranks 0, 3", default.format("'4,5,6,4'") + "torch.cuda.set_device(rank)\n" + reduce),
             ("ranks 0-3", "torch.ones(1).cuda(); dist.all_reduce(torch.LongTensor([1]))  # here"),
             ("ranks 0-3", own + "dist.all_gather_object([0] * world, rank)  # here"),
             (
@@ -491,6 +494,9 @@ class Buffers(LaunchCase):
             + "str(rank); torch.cuda.set_device(rank % torch.cuda.device_count())\n"
             + reduce,
             visible + "'4,5,6,7'; torch.cuda.set_device(rank)\n" + reduce,
+            default.format("str(rank)") + default.format("'0'") + reduce,
+            if_unset + visible + "str(rank)\n" + reduce,
+            visible + "os.getenv('CUDA_VISIBLE_DEVICES', '0,1,2,3').split(',')[rank]\n" + reduce,
             "dist.init_device_mesh('cuda', (world,))\n" + reduce,
             "dist.all_reduce(torch.ones(1, device=torch.ones(1).cuda(rank).device))",
         ):

@@ -19,6 +19,7 @@ from shardsim.torch.patches import Original
 
 # The current GPU, where a library that is told of none might have chosen one in production.
 UNSEEN = "cuda"
+_VISIBLE = "CUDA_VISIBLE_DEVICES"
 _NAME = re.compile(r"cuda(?::(\d+))?")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 # These libraries are known to leave the choice of a GPU to the script.
@@ -90,11 +91,33 @@ def _note_gpu_named() -> None:
         _at_first_gpu.pop()()
 
 
+def hide_empty_list() -> None:
+    """An empty CUDA_VISIBLE_DEVICES keeps libraries off real GPUs. The script finds it unset."""
+
+    def is_hidden(key: object) -> bool:
+        is_empty = key == _VISIBLE and os.environb.get(_VISIBLE.encode()) == b""
+        return is_empty and frames.caller_is_users(through=("<frozen os>", os.__file__))
+
+    class Environment(type(os.environ)):  # type: ignore[misc]
+        def __contains__(self, key: object) -> bool:
+            return not is_hidden(key) and super().__contains__(key)
+
+        def get(self, key: str, default: Any = None) -> Any:
+            return default if is_hidden(key) else super().get(key, default)
+
+        def setdefault(self, key: str, value: str) -> Any:
+            if is_hidden(key):
+                self[key] = value
+            return super().setdefault(key, value)
+
+    os.environ.__class__ = Environment
+
+
 def _listed() -> list[str]:
-    """The GPUs in the script's own CUDA_VISIBLE_DEVICES, which starts empty."""
+    """The GPUs in the script's own CUDA_VISIBLE_DEVICES."""
     if _cuda.listed is not None:
         return list(_cuda.listed)
-    return os.environ.get("CUDA_VISIBLE_DEVICES", "").replace(",", " ").split()
+    return os.environ.get(_VISIBLE, "").replace(",", " ").split()
 
 
 def _start_cuda() -> None:
@@ -119,7 +142,7 @@ def name_on_host(place: str) -> str:
 def _require_gpu(index: int) -> None:
     listed, count = _listed(), ranks_per_host()
     if listed and index >= len(listed):
-        reason = f"with CUDA_VISIBLE_DEVICES={','.join(listed)}"
+        reason = f"with {_VISIBLE}={','.join(listed)}"
     elif index >= count and link.process.settings["counts_devices"]:
         reason = f"on a host of {count} GPUs"
     else:

@@ -26,7 +26,7 @@ from typing import Any, NoReturn
 import torch
 
 from shardsim.protocol import Json
-from shardsim.torch import coverage, frames, link, places, races, work
+from shardsim.torch import coverage, devices, frames, link, places, races, work
 from shardsim.torch.link import file_of, process
 from shardsim.torch.patches import Original, around
 
@@ -180,6 +180,7 @@ def run(rank: int, world_size: int) -> NoReturn:
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False
     _reseed(rank)
+    devices.hide_empty_list()
     link.ask("join", {"world_size": world_size})
     ending, pid = None, os.getpid()
     with _observed():

@@ -18,7 +18,7 @@
 namespace shardsim {
 struct Parts;
 class SplitRule;
-}
+}  // namespace shardsim
 
 namespace shardsim::sim {
 

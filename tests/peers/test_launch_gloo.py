@@ -12,6 +12,7 @@ import sys
 
 import forked_python
 import random_collectives
+import torch
 import torch.distributed as dist
 from launch_case import PROGRAM, ROOT, LaunchCase
 
@@ -110,8 +111,10 @@ class Gloo(LaunchCase):
             )
             sys.argv = [script, *map(str, arguments)]
             runpy.run_path(script, run_name="__main__")
+            # No rank may leave before its peers are done. Gloo's barrier would at times raise the
+            # error of an earlier call again, although the script has caught it.
             if dist.is_initialized():
-                dist.barrier()
+                dist.all_reduce(torch.zeros(1))
 
         (self.folder / "store").unlink(missing_ok=True)
         pids = [forked_python.fork(run_rank, rank) for rank in range(world)]

@@ -65,6 +65,19 @@ TEST(Around, starts_with_the_model_and_keeps_its_sizes_among_the_variations) {
   EXPECT_GT(with_batch, 3);
 }
 
+std::vector<std::string> needs_after_shrinking(const Case& failing,
+                                               bool (*fails)(const CaseSize&)) {
+  const Case smallest = shrink(failing, [&](const Case& candidate) {
+    try {
+      preflight(candidate.scenario);
+    } catch (const InputError&) {
+      return Trial::DoesNot;
+    }
+    return fails(size_of(candidate.scenario)) ? Trial::StillFails : Trial::DoesNot;
+  });
+  return needs_of(size_of(smallest.scenario));
+}
+
 TEST(Needs, name_the_size_that_could_not_be_shrunk) {
   const Case failing{parse_scenario(R"(
     world_size = 3
@@ -72,15 +85,20 @@ TEST(Needs, name_the_size_that_could_not_be_shrunk) {
     batch_size = 2
     tuning = { radix_digit_bits = 1 }
     tables = [{ name = "t", num_embeddings = 500, embedding_dim = 16, bag_length = 400 }])")};
-  const Case smallest = shrink(failing, [](const Case& candidate) {
-    try {
-      preflight(candidate.scenario);
-    } catch (const InputError&) {
-      return Trial::DoesNot;
-    }
-    return size_of(candidate.scenario).bag > 256 ? Trial::StillFails : Trial::DoesNot;
-  });
-  EXPECT_THAT(needs_of(size_of(smallest.scenario)), testing::ElementsAre("257 ids in a bag"));
+  EXPECT_THAT(needs_after_shrinking(failing, [](const CaseSize& size) { return size.bag > 256; }),
+              testing::ElementsAre("257 ids in a bag"));
+}
+
+TEST(Needs, are_exact_far_from_a_power_of_two) {
+  const Case failing{parse_scenario(R"(
+    steps = 90
+    batch_size = 200
+    tables = [{ name = "t", num_embeddings = 900000, embedding_dim = 1, bag_length = 1 }])")};
+  const auto fails = [](const CaseSize& size) {
+    return size.steps >= 53 && size.batch >= 171 && size.rows >= 700'001;
+  };
+  EXPECT_THAT(needs_after_shrinking(failing, fails),
+              testing::ElementsAre("53 steps", "171 samples in a batch", "700,001 rows"));
 }
 
 }  // namespace

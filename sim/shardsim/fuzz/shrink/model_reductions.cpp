@@ -312,8 +312,9 @@ std::vector<std::int64_t> numbers_below(std::int64_t number) {
   const auto power =
       static_cast<std::int64_t>(std::bit_floor(static_cast<std::uint64_t>(number - 1)));
   std::set<std::int64_t> numbers = {0, 1, 2, 3, 4, 5, number / 2, number / 2 + 1, power, power + 1};
-  // From a large number, steps of one would use up the effort.
-  numbers.insert(number <= 32 ? number - 1 : number - number / 4);
+  // Ever smaller cuts find a threshold exactly, where cuts of one would use up the effort.
+  for (std::int64_t cut = number / 4; cut > 1; cut /= 4) numbers.insert(number - cut);
+  numbers.insert(number - 1);
   return {numbers.begin(), numbers.lower_bound(number)};
 }
 

@@ -309,14 +309,3 @@ class Cuda(LaunchCase):
         torch.testing.assert_close(out, attend(whole, whole, whole, is_causal=True))
         """
         self.passes(body, backend="nccl")
-
-    def test_a_global_rank_is_no_device_on_a_second_host(self):
-        body = "torch.cuda.set_device(rank)  # here"
-        self.passes(body, world=4, backend="nccl")
-        finding = self.fails("rank-error", "ordinal 2", body, "--ranks-per-host", 2, world=4)
-        self.assertEqual(finding["ranks"], [2, 3])
-
-    def test_a_gpu_that_the_script_has_hidden_is_no_device(self):
-        body = "os.environ['CUDA_VISIBLE_DEVICES'] = str(rank); torch.cuda.set_device(rank)  # here"
-        finding = self.fails("rank-error", "ordinal 1 with CUDA_VISIBLE_DEVICES=1", body)
-        self.assertEqual(finding["ranks"], [1])

@@ -70,7 +70,7 @@ ForkServer::ForkServer(UserProgram program) : program_(std::move(program)) {
                   {"plan_for", program_.plan_for},
                   {"seed", program_.seed},
                   {"timeout", program_.timeout_seconds},
-                  {"counts_devices", program_.ranks_per_host.has_value()},
+                  {"gpus_per_host", program_.ranks_per_host.value_or(0)},
                   {"left_out", Json::array()}};
   for (;;) {
     process_.emplace(server_command(program_.seed), "");

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from shardsim.protocol import Json
-from shardsim.torch import devices, frames, link, places
+from shardsim.torch import devices, frames, link, places, visible
 from shardsim.torch.buffers import Tensor
 from shardsim.torch.rules import Rules
 
@@ -61,6 +61,13 @@ class Backends:
                 self._claim_gpu(name, place)
         return ["nccl"]
 
+    def claim_named_gpu(self, name: str, device: object) -> None:
+        """For a call that takes a device in place of a tensor."""
+        gpu = devices.stand_in_for(device)
+        if gpu and "nccl" in self.all() and caller_is_users():
+            for place in {devices.place_of(gpu)} - self._claimed_places:
+                self._claim_gpu(name, place)
+
     def _refuse(self, name: str, problem: str) -> None:
         Rules("nccl", name, len(self._identity["members"])).refuse(problem)
 
@@ -77,14 +84,15 @@ class Backends:
     def _claim_gpu(self, name: str, place: str) -> None:
         """NCCL refuses two members on one GPU."""
         self._claimed_places.add(place)
-        host, gpu = link.process.rank // devices.ranks_per_host(), devices.name_on_host(place)
+        host = link.process.rank // visible.ranks_per_host()
+        gpu = visible.name_on_host(int(place.partition(":")[2] or 0))
         problem = f"used GPU {gpu} as another member on the same host did, which NCCL refuses"
         # Without --ranks-per-host, the script may be one for a launcher that hides the other GPUs.
-        kind = {} if link.process.settings["counts_devices"] else {"warning": "shared-gpu"}
+        kind = {} if link.process.settings["gpus_per_host"] else {"warning": "shared-gpu"}
         # A rank that sees one GPU leaves a library no choice.
-        if place == devices.UNSEEN and devices.device_count() > 1:
+        if place == devices.UNSEEN and visible.device_count() > 1:
             problem += ", unless an installed library would have chosen the GPU"
-            hosts = [each // devices.ranks_per_host() for each in self._identity["members"]]
+            hosts = [each // visible.ranks_per_host() for each in self._identity["members"]]
             if not kind and hosts.count(host) > 1:
                 message = (
                     f"called {name} on a GPU that it did not choose. That is GPU {gpu} on every "

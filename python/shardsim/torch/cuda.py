@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from shardsim.protocol import Json
-from shardsim.torch import devices, frames, gpu_modules, link, places, work
+from shardsim.torch import devices, frames, gpu_modules, link, places, visible, work
 from shardsim.torch.patches import Original, around, when_imported
 
 _MEMORY_BYTES = 80 << 30
@@ -46,7 +46,8 @@ class _Stream(devices.Using):
     device: Any
 
     def __init__(self, device: object = None, *args: object, **kwargs: object) -> None:
-        index = places.place_named(device).partition(":")[2]
+        place = devices.current_place() if device is None else places.place_named(device)
+        index = place.partition(":")[2]
         super().__init__(int(index) if index else None)
 
     def record_event(self, event: _Event | None = None) -> _Event:
@@ -91,15 +92,16 @@ def _giving(value: object) -> Original:
 def _answers() -> Json:
     """What the script's own code finds in torch.cuda and torch.accelerator."""
     names: list[tuple[str, Any]] = [
-        ("is_available is_initialized is_bf16_supported", _giving(True)),
-        ("device_count", devices.device_count),
+        ("is_available", visible.is_available),
+        ("is_initialized is_bf16_supported", _giving(True)),
+        ("device_count", visible.device_count),
         ("current_device current_device_index current_device_idx", devices.current_index),
         ("set_device set_device_index set_device_idx", devices.set_device),
         ("current_accelerator", lambda check_available=False: devices.stand_in(None)),
         # It waits for NCCL's streams too.
         ("synchronize", lambda device=None: work.wait_for_all(lambda group: group["has_nccl"])),
         ("Stream current_stream default_stream", _Stream),
-        ("stream", lambda stream: stream if isinstance(stream, _Stream) else _Stream()),
+        ("stream", lambda stream: stream if isinstance(stream, _Stream) else devices.Using(None)),
         ("set_stream", lambda stream: stream.choose() if isinstance(stream, _Stream) else None),
         ("device_of", lambda tensor: devices.Using(places.index_of(tensor))),
         ("device device_index", devices.Using),
@@ -181,6 +183,14 @@ def _init_ddp(original: Original, *args: Any, **kwargs: Any) -> None:
             "DistributedDataParallel got a model for a GPU with parameters on the host"
         )
         raise link.failing("rank-error", error)
+    held = {each for each in map(places.place_of, tensors) if ":" in each}
+    for named in map(devices.place_of, filter(None, gpus)):
+        if ":" in named and held - {named} and frames.caller_is_users():
+            error = ValueError(
+                f"DistributedDataParallel got device_ids of {named}, where it moves the inputs, "
+                f"and parameters on {min(held - {named})}"
+            )
+            raise link.failing("rank-error", error)
     if group is not None and not given.get("device_mesh"):
         group.backends.choose("DistributedDataParallel", tensors)
     original(**given)

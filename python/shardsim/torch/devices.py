@@ -8,18 +8,18 @@ import gc
 import os
 import re
 import sys
+import threading
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any, Self
 
 import torch
 
-from shardsim.torch import frames, link
+from shardsim.torch import frames, link, visible
 from shardsim.torch.patches import Original
 
 # The current GPU, where a library that is told of none might have chosen one in production.
 UNSEEN = "cuda"
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
 _NAME = re.compile(r"cuda(?::(\d+))?")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 # These libraries are known to leave the choice of a GPU to the script.
@@ -28,11 +28,31 @@ real_type, _real_index = torch.device.type, torch.device.index
 _stand_ins: dict[int | None, Any] = {}
 _indexes: dict[int, int | None] = {}  # By the stand-in's id.
 _cuda = SimpleNamespace(
-    may_be_used=True, is_asked_for=False, is_gpu_named=False, is_planned_for=False, listed=None
+    may_be_used=True, is_asked_for=False, is_gpu_named=False, is_planned_for=False
 )
-_current = SimpleNamespace(index=0, is_set=False, may_be_set_unseen=False)
 _used_places: set[str] = set()
 _at_first_gpu: list[Callable[[], None]] = []
+
+
+class _Choice:
+    """A thread's current GPU."""
+
+    index, is_set, may_be_set_unseen = 0, False, False
+
+
+class _Choices(threading.local):
+    """CUDA starts each thread on GPU 0. A library's own threads take over the main thread's GPU."""
+
+    def __init__(self) -> None:
+        is_main = threading.current_thread() is threading.main_thread()
+        self.own = _Choice() if not is_main and frames.thread_is_users() else None
+
+
+_main_choice, _choices = _Choice(), _Choices()
+
+
+def _current() -> _Choice:
+    return _choices.own or _main_choice
 
 
 def may_be_used() -> bool:
@@ -78,8 +98,8 @@ def note_use(place: str) -> None:
     """Libraries are told of no GPU, so one that uses any was given it by the script."""
     if place in _used_places:
         return
+    start_cuda()
     _used_places.add(place)
-    _start_cuda()
     if not _cuda.is_planned_for:
         _note_gpu_named()
 
@@ -91,68 +111,22 @@ def _note_gpu_named() -> None:
         _at_first_gpu.pop()()
 
 
-def hide_empty_list() -> None:
-    """An empty CUDA_VISIBLE_DEVICES keeps libraries off real GPUs. The script finds it unset."""
-
-    def is_hidden(key: object) -> bool:
-        is_empty = key == _VISIBLE and os.environb.get(_VISIBLE.encode()) == b""
-        return is_empty and frames.caller_is_users(through=("<frozen os>", os.__file__))
-
-    class Environment(type(os.environ)):  # type: ignore[misc]
-        def __contains__(self, key: object) -> bool:
-            return not is_hidden(key) and super().__contains__(key)
-
-        def get(self, key: str, default: Any = None) -> Any:
-            return default if is_hidden(key) else super().get(key, default)
-
-        def setdefault(self, key: str, value: str) -> Any:
-            if is_hidden(key):
-                self[key] = value
-            return super().setdefault(key, value)
-
-    os.environ.__class__ = Environment
+def start_cuda() -> None:
+    """For what needs a GPU, whichever it is."""
+    visible.start_cuda()
+    visible.require_gpu(0)
 
 
-def _listed() -> list[str]:
-    """The GPUs in the script's own CUDA_VISIBLE_DEVICES."""
-    if _cuda.listed is not None:
-        return list(_cuda.listed)
-    return os.environ.get(_VISIBLE, "").replace(",", " ").split()
-
-
-def _start_cuda() -> None:
-    """CUDA reads CUDA_VISIBLE_DEVICES once, as it starts."""
-    _cuda.listed = _listed()
-
-
-def ranks_per_host() -> int:
-    return int(link.process.settings["device_count"])
-
-
-def device_count() -> int:
-    return min(len(_listed()) or ranks_per_host(), ranks_per_host())
-
-
-def name_on_host(place: str) -> str:
-    """The GPU's name for all of a host's processes."""
-    index, listed = int(place.partition(":")[2] or 0), _listed()
-    return listed[index] if index < len(listed) else str(index)
-
-
-def _require_gpu(index: int) -> None:
-    listed, count = _listed(), ranks_per_host()
-    if listed and index >= len(listed):
-        reason = f"with {_VISIBLE}={','.join(listed)}"
-    elif index >= count and link.process.settings["counts_devices"]:
-        reason = f"on a host of {count} GPUs"
-    else:
-        return
-    raise link.failing("rank-error", RuntimeError(f"invalid device ordinal {index} {reason}"))
+def start_afresh() -> None:
+    """For a fork that stands for a new process."""
+    visible.forget_cuda()
+    _used_places.clear()
+    vars(_current()).clear()
 
 
 def stand_in(index: int | None) -> Any:
     if index:
-        _require_gpu(index)
+        visible.require_gpu(index)
     # In a script for NCCL, a library names a GPU on the script's behalf.
     is_for_script = _cuda.is_asked_for and not _cuda.is_planned_for
     if not _cuda.is_gpu_named and (is_for_script or frames.caller_is_users(through=(_TORCH,))):
@@ -182,8 +156,8 @@ def place_of(gpu: Any) -> str:
 
 def set_device(device: object) -> None:
     if device != -1 and (chosen := stand_in_for(device)) and _indexes[id(chosen)] is not None:
-        _current.index, _current.is_set = _indexes[id(chosen)], True
-        _start_cuda()
+        _current().index, _current().is_set = _indexes[id(chosen)], True
+        start_cuda()
 
 
 class Using:
@@ -197,31 +171,31 @@ class Using:
         set_device(self._device)
 
     def __enter__(self) -> Self:
-        self._before.append((_current.index, _current.is_set))
+        self._before.append((_current().index, _current().is_set))
         self.choose()
         return self
 
     def __exit__(self, *error: object) -> None:
-        _current.index, _current.is_set = self._before.pop()
+        _current().index, _current().is_set = self._before.pop()
 
 
 def set_device_by_rank() -> None:
     """As a DeviceMesh does, unless CUDA is in use already."""
-    if not _current.is_set and not _used_places:
-        _current.index, _current.is_set = max(link.process.rank, 0) % device_count(), True
+    if not _current().is_set and not _used_places and (count := visible.device_count()):
+        _current().index, _current().is_set = max(link.process.rank, 0) % count, True
 
 
 def note_question(library_file: str) -> None:
-    _current.may_be_set_unseen |= not _CHOOSE_NONE.search(library_file)
+    _current().may_be_set_unseen |= not _CHOOSE_NONE.search(library_file)
 
 
 def current_index() -> int:
-    return int(_current.index)
+    return int(_current().index)
 
 
 def current_place() -> str:
-    is_certain = _current.is_set or not _current.may_be_set_unseen
-    return f"cuda:{_current.index}" if is_certain else UNSEEN
+    is_certain = _current().is_set or not _current().may_be_set_unseen
+    return f"cuda:{_current().index}" if is_certain else UNSEEN
 
 
 def only_place() -> set[str]:

@@ -56,6 +56,7 @@ def _make_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     backends, is_default = _backends_in(name), not members
     if "nccl" in name and (is_default or len(backends) == 1):
         devices.note_request()
+        devices.start_cuda()
     if is_default and backends == ["gloo"]:
         devices.expect_no_gpu()
     if is_default:
@@ -97,14 +98,16 @@ def _new_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     return original(*call.args, **call.kwargs)
 
 
-def _init_process_group(original: Original, *args: Any, **kwargs: Any) -> Any:
+def _init_process_group(original: Original, *args: Any, **kwargs: Any) -> None:
     call = inspect.signature(original).bind(*args, **kwargs)
     given = call.arguments
     if (device := given.pop("device_id", None)) is not None and devices.stand_in_for(device):
         given["backend"] = given.get("backend") or "nccl"
     if link.process.role == "helper":
         rank.refuse_child()
-    return original(*call.args, **call.kwargs)
+    original(*call.args, **call.kwargs)
+    if isinstance(group := dist.group.WORLD, Group):
+        group.backends.claim_named_gpu("init_process_group", device)
 
 
 def _destroy_process_group(original: Original, *args: Any, **kwargs: Any) -> None:
@@ -124,8 +127,10 @@ def _default_backend(original: Original, device: object) -> Any:
 
 def _barrier(original: Original, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs)
-    for each in call.arguments.pop("device_ids", None) or ():
-        devices.stand_in_for(each)
+    group = call.arguments.get("group") or dist.group.WORLD
+    gpus = [devices.stand_in_for(each) for each in call.arguments.pop("device_ids", None) or ()]
+    if gpus and isinstance(group, Group):
+        group.backends.claim_named_gpu("barrier", gpus[0])
     return original(*call.args, **call.kwargs)
 
 

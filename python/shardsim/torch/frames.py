@@ -88,6 +88,12 @@ def stack_of(frame: FrameType | None) -> tuple[Frame, ...]:
     return tuple(frames)
 
 
+def thread_is_users() -> bool:
+    """Whether the thread entered the user's code before any library's."""
+    files = [file for file, _, _ in stack_of(sys._getframe()) if not is_standard(file)]
+    return any(map(is_users, [file for file in files if not file.startswith(_OWN)][-1:]))
+
+
 def sends_objects(stack: tuple[Frame, ...]) -> bool:
     return any(
         function.endswith(("_object", "_object_list")) and file.endswith("_c10d.py")

@@ -26,7 +26,7 @@ from typing import Any, NoReturn
 import torch
 
 from shardsim.protocol import Json
-from shardsim.torch import coverage, devices, frames, link, places, races, work
+from shardsim.torch import coverage, devices, frames, link, places, races, visible, work
 from shardsim.torch.link import file_of, process
 from shardsim.torch.patches import Original, around
 
@@ -180,7 +180,7 @@ def run(rank: int, world_size: int) -> NoReturn:
     for finalizer in list(weakref.finalize._registry):  # type: ignore[attr-defined]
         finalizer.atexit = False
     _reseed(rank)
-    devices.hide_empty_list()
+    visible.hide_empty_list()
     link.ask("join", {"world_size": world_size})
     ending, pid = None, os.getpid()
     with _observed():
@@ -249,6 +249,7 @@ def _spawn(original: Original, path: str, words: Sequence[str], descriptors: Any
         # Replaces a pool of threads that the fork lost, before two threads can race to.
         torch.set_num_threads(torch.get_num_threads())
         _reseed(_spawn_count + (1 << 20))
+        devices.start_afresh()
         for name, module in list(sys.modules.items()):
             if frames.is_users(vars(module).get("__file__") or "<") and name != "__main__":
                 del sys.modules[name]

@@ -1,0 +1,177 @@
+"""Which GPU each rank would use, and whether its host has it."""
+
+from launch_case import LaunchCase
+
+HOSTS = "--ranks-per-host"
+REDUCE = "dist.all_reduce(torch.ones(1).cuda())  # here\n"
+CHOOSE = "torch.cuda.set_device(rank)\n"
+# For scripts that do something before they join their group.
+START = "import os, sys, torch, torch.distributed as dist; rank = int(os.environ['RANK'])\n"
+JOIN = "dist.init_process_group('nccl')\n"
+VISIBLE = "os.environ['CUDA_VISIBLE_DEVICES'] = {}\n"
+LIBRARY = "sys.path.append(os.path.abspath('site-packages')); import library\n"
+IN_A_THREAD = """
+from concurrent.futures import ThreadPoolExecutor
+stream = torch.cuda.Stream()
+def load():
+    {}
+dist.all_reduce(ThreadPoolExecutor().submit(load).result())  # here
+"""
+
+
+class SharedGpus(LaunchCase):
+    def shares(self, ranks, body, backend="nccl"):
+        self.fails(
+            "shape-invariants", f"{ranks} used GPU", body, HOSTS, 4, world=4, backend=backend
+        )
+
+    def does_not_share(self, body, backend="nccl", gpus=4):
+        self.assertEqual(self.passes(body, HOSTS, gpus, world=4, backend=backend)["warnings"], [])
+
+    def test_two_ranks_of_a_host_must_not_give_nccl_one_gpu(self):
+        own = "dist.all_reduce(torch.ones(1).cuda(rank))\n"
+        self.shares("ranks 2-3", "torch.cuda.set_device(min(rank, 2))\n" + REDUCE)
+        for body in (
+            REDUCE,
+            CHOOSE + REDUCE.replace("cuda()", "cuda(0)"),
+            own + REDUCE,
+            "torch.ones(1).cuda(); dist.all_reduce(torch.LongTensor([1]))  # here",
+            own + "dist.all_gather_object([0] * world, rank)  # here",
+            "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda())",
+        ):
+            self.shares("ranks 0-3", body)
+        (warning,) = self.passes(REDUCE, world=4, backend="nccl")["warnings"]
+        self.assertEqual(warning["kind"], "shared-gpu")
+        self.passes(REDUCE, HOSTS, 1, world=4, backend="nccl")
+        for body in (
+            own + "dist.broadcast_object_list([0], 0, device=torch.device('cuda', rank))",
+            "x = torch.ones(1).cuda(rank); x.cuda(0); dist.all_reduce(x + 1)",
+            "import torch.distributed.fsdp as f; f.fully_shard(torch.nn.Linear(4, 4))\n" + REDUCE,
+            "torch.cuda.set_device(3 - rank)\n" + REDUCE,
+            "with torch.cuda.device(rank): " + REDUCE,
+            "with torch.cuda.stream(torch.cuda.Stream(rank)): " + REDUCE,
+            "with torch.cuda.device_of(torch.ones(1).cuda(rank)): " + REDUCE,
+            "dist.init_device_mesh('cuda', (world,))\n" + REDUCE,
+            "dist.all_reduce(torch.ones(1, device=torch.ones(1).cuda(rank).device))",
+        ):
+            self.does_not_share(body)
+
+    def test_a_call_may_name_its_gpu_without_a_tensor(self):
+        barrier = CHOOSE + "dist.barrier(device_ids=[{}])  # here"
+        self.shares("ranks 0-3", barrier.format(0))
+        self.does_not_share(barrier.format("rank"))
+        self.does_not_share(barrier.format(0), backend="gloo")
+        join = START + "dist.init_process_group(device_id=torch.device('cuda', {}))  # here"
+        self.shares("ranks 0-3", join.format(0), backend=None)
+        self.does_not_share(join.format("rank"), backend=None)
+
+    def test_ddp_must_be_given_the_gpu_of_its_model(self):
+        body = CHOOSE + "from torch.nn.parallel import DistributedDataParallel as DDP\n"
+        body += "DDP(torch.nn.Linear(1, 1).cuda(), device_ids=[{}])  # here"
+        finding = self.fails("rank-error", "parameters on cuda:1", body.format(0), backend="nccl")
+        self.assertEqual(finding["ranks"], [1])
+        for gpu in "rank", "torch.device('cuda')", "torch.cuda.current_device()":
+            self.does_not_share(body.format(gpu))
+
+    def test_a_new_thread_starts_on_gpu_0(self):
+        self.shares("ranks 0-3", CHOOSE + IN_A_THREAD.format("return torch.ones(1).cuda()"))
+        for line in (
+            "torch.cuda.set_device(rank); return torch.ones(1).cuda()",
+            "with torch.cuda.stream(stream): return torch.ones(1).cuda()",
+            "torch.cuda.set_device(0); return torch.ones(1).cuda(rank)",
+        ):
+            self.does_not_share(CHOOSE + IN_A_THREAD.format(line) + REDUCE)
+
+    def test_a_librarys_thread_is_taken_to_keep_the_gpu(self):
+        library = """
+        from concurrent.futures import ThreadPoolExecutor
+        def in_thread(work): return ThreadPoolExecutor().submit(lambda: work()).result()
+        """
+        self.write(library, None, "site-packages/library.py")
+        body = "dist.all_reduce(library.in_thread(lambda: torch.ones(1).cuda()))"
+        self.does_not_share(LIBRARY + CHOOSE + body)
+
+    def test_indexes_follow_the_scripts_list_of_visible_gpus(self):
+        default = "os.environ.setdefault('CUDA_VISIBLE_DEVICES', {})\n"
+        lists = "['0,1', '1,2', '3,0,2', '3,2,1,0'][rank]"
+        for ranks, before, after in (
+            ("ranks 0-3", VISIBLE.format("'3,2,1,0'"), ""),
+            ("ranks 0, 3", VISIBLE.format(lists), CHOOSE.replace("rank", "[0, 0, 2, 3][rank]")),
+            ("ranks 1-2", default.format(lists), CHOOSE.replace("rank", "[0, 1, 2, 0][rank]")),
+        ):
+            self.shares(ranks, START + before + JOIN + after + REDUCE, backend=None)
+        own = VISIBLE.format("str(rank)")
+        for before, after in (
+            (own, "torch.cuda.set_device(rank % torch.cuda.device_count())\n"),
+            (VISIBLE.format("'4, 5, 6, 7'"), CHOOSE),
+            (default.format("str(rank)") + default.format("'0'"), ""),
+            ("if 'CUDA_VISIBLE_DEVICES' not in os.environ: " + own, ""),
+            (VISIBLE.format("os.getenv('CUDA_VISIBLE_DEVICES', '0,1,2,3').split(',')[rank]"), ""),
+            ("os.environ.update(os.environ.copy())\n", CHOOSE),
+        ):
+            self.does_not_share(START + before + JOIN + after + REDUCE, backend=None, gpus=8)
+
+    def test_a_list_comes_too_late_once_cuda_has_started(self):
+        rest = VISIBLE.format("str(rank)") + JOIN + REDUCE
+        for first in "torch.ones(1).cuda()\n", "torch.cuda.is_available()\n":
+            self.shares("ranks 0-3", START + first + rest, backend=None)
+        self.shares("ranks 0-3", VISIBLE.format("str(rank)") + REDUCE)
+        by_nvml = "os.environ['PYTORCH_NVML_BASED_CUDA_CHECK'] = '1'; torch.cuda.is_available()\n"
+        for first in "torch.cuda.device_count()\n", by_nvml:
+            self.does_not_share(START + first + rest, backend=None)
+
+    def test_a_spawned_rank_starts_cuda_anew(self):
+        body = """
+        import os, torch, torch.distributed as dist
+        def run(rank):
+            os.environ["CUDA_VISIBLE_DEVICES"] = str(rank)
+            dist.init_process_group("nccl", "tcp://localhost:1", rank=rank, world_size=2)
+            dist.all_reduce(torch.ones(1).cuda())
+        if __name__ == "__main__" and torch.cuda.is_available():
+            torch.cuda.set_device(1)
+            torch.multiprocessing.spawn(run, nprocs=2)
+        """
+        self.assertEqual(self.passes(body, "--spawns", HOSTS, 2, backend=None)["warnings"], [])
+
+    def test_a_gpu_that_a_library_may_have_chosen_is_unknown(self):
+        self.write("import torch\ntorch.cuda.is_available()", None, "site-packages/library.py")
+        nccl = {"backend": "nccl"}
+        for body in (
+            REDUCE,
+            "x = torch.ones(1).cuda()\n" + CHOOSE + "dist.all_reduce(x)",
+            "torch.ones(1).cuda(); dist.all_gather_object([0, 0], rank)",
+        ):
+            self.is_unchecked("unknown-device", "set_device", LIBRARY + body, HOSTS, 2, **nccl)
+            (warning,) = self.passes(LIBRARY + body, **nccl)["warnings"]
+            self.assertIn("unless an installed library", warning["message"])
+        self.passes(LIBRARY + REDUCE, HOSTS, 1, **nccl)
+        self.does_not_share(LIBRARY + CHOOSE + REDUCE)
+        own = VISIBLE.format("str(rank)")
+        self.does_not_share(START + own + LIBRARY + JOIN + REDUCE, backend=None)
+
+
+class MissingGpus(LaunchCase):
+    def test_a_global_rank_is_no_device_on_a_second_host(self):
+        for words, body in (
+            ("ordinal 2", JOIN + "torch.cuda.set_device(rank)  # here"),
+            ("no GPU is visible", VISIBLE.format("str(rank)") + JOIN),
+        ):
+            self.passes(START + body, world=4, backend=None)
+            finding = self.fails("rank-error", words, START + body, HOSTS, 2, world=4, backend=None)
+            self.assertEqual(finding["ranks"], [2, 3])
+
+    def test_a_gpu_that_the_script_has_hidden_is_no_device(self):
+        body = VISIBLE.format("str(rank)") + "torch.cuda.set_device(rank)  # here"
+        finding = self.fails("rank-error", "ordinal 1 with CUDA_VISIBLE_DEVICES=1", body)
+        self.assertEqual(finding["ranks"], [1])
+
+    def test_a_script_may_hide_every_gpu(self):
+        on_the_host = (
+            "assert (torch.cuda.is_available(), torch.cuda.device_count()) == (False, 0)\n"
+            "dist.init_process_group('gloo'); dist.all_reduce(torch.ones(1))"
+        )
+        for none in "''", "'-1'", "'0,0'":
+            start = START + VISIBLE.format(none)
+            self.passes(start + on_the_host, backend=None)
+            for use in "torch.ones(1).cuda()", "torch.cuda.set_device(0)", JOIN.strip():
+                self.fails("rank-error", "no GPU is visible", f"{start}{use}  # here", backend=None)

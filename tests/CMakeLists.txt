@@ -53,13 +53,14 @@ if(Python3_FOUND)
 endif()
 
 # Each file is one test, run with the packages of ci/python-tests.txt. $SHARDSIM is the program.
-file(GLOB python_tests CONFIGURE_DEPENDS python/test_*.py)
+file(GLOB_RECURSE python_tests CONFIGURE_DEPENDS python/test_*.py)
 foreach(file IN LISTS python_tests)
   get_filename_component(name ${file} NAME_WE)
+  get_filename_component(folder ${file} DIRECTORY)
   add_test(NAME python.${name}
            COMMAND ${CMAKE_COMMAND} -E env SHARDSIM=$<TARGET_FILE:shardsim_program>
                    PYTHONPATH=${PROJECT_SOURCE_DIR}/python ${PROJECT_SOURCE_DIR}/ci/python -B -m
-                   unittest discover -s tests/python -p ${name}.py
+                   unittest discover -t tests/python -s ${folder} -p ${name}.py
            WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   # They are the longest, so they start first.
   set_tests_properties(python.${name} PROPERTIES COST 100)

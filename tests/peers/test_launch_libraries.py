@@ -265,7 +265,7 @@ class Cuda(LaunchCase):
     def test_a_tensor_is_known_to_be_where_a_real_gpu_leaves_it(self):
         body = """
         from device_cases import ON_GPU, ON_HOST, expressions, value_of
-        from shardsim.torch.places import device_type_of
+        from shardsim.torch.gpu.places import device_type_of
         for text, kind in (ON_GPU, "cuda"), (ON_HOST, "cpu"):
             wrong = [each for each in expressions(text) if device_type_of(value_of(each)) != kind]
             assert not wrong, (kind, wrong)

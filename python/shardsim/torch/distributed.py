@@ -9,7 +9,8 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from shardsim.protocol import Json
-from shardsim.torch import devices, frames, link, rank, store
+from shardsim.torch import frames, link, rank, store
+from shardsim.torch.gpu import devices
 from shardsim.torch.group import Group
 from shardsim.torch.patches import Original, around, replace, when_imported
 from shardsim.torch.rules import Rules

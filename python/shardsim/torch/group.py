@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from shardsim.protocol import Json
 from shardsim.torch import buffers, frames, link, work
-from shardsim.torch.backends import Backends, caller_is_users
 from shardsim.torch.buffers import Tensor
+from shardsim.torch.gpu.backends import Backends, caller_is_users
 from shardsim.torch.rules import MisreadError, Rules
 from shardsim.torch.work import Call, Part, Used, Work
 

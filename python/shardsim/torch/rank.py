@@ -26,9 +26,11 @@ from typing import Any, NoReturn
 import torch
 
 from shardsim.protocol import Json
-from shardsim.torch import coverage, devices, frames, link, places, races, visible, work
+from shardsim.torch import frames, link, races, work
+from shardsim.torch.gpu import devices, places, visible
 from shardsim.torch.link import file_of, process
 from shardsim.torch.patches import Original, around
+from shardsim.torch.values import coverage
 
 DUMP_SIGNAL = signal.SIGRTMIN + 7
 _WATCHER = races.Watcher()  # torch 2.10 frees a popped mode too early if nothing else holds it.

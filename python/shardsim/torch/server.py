@@ -32,8 +32,10 @@ _PR_SET_CHILD_SUBREAPER = 36
 # They remove the shared memory of processes that were killed, and then end by themselves.
 _CLEANERS = (b"multiprocessing.resource_tracker", b"torch_shm_manager")
 _CLEANING_SECONDS = 2.5
-_PATCHES = ["cuda", "distributed", "files", "races", "rank", "work"]
-_VALUE_CHECKS = ["embeddings", "parity", "pools", "replicas", "untrained"]
+_PATCHES = ["gpu.cuda", "distributed", "files", "races", "rank", "work"]
+_VALUE_CHECKS = [
+    f"values.{name}" for name in ("embeddings", "parity", "pools", "replicas", "untrained")
+]
 # The oracle judges the target's values, so these checks run on it only to be tested against that.
 _TARGET, _TARGET_CHECKS = "shardsim.torchrec_target.job", "SHARDSIM_CHECK_TARGET_VALUES"
 _MOST_OUTPUT_BYTES = 1 << 20

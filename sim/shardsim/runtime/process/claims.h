@@ -10,7 +10,7 @@
 namespace shardsim::sim::runtime {
 
 /// What ranks say of their own values and files, which is compared without stopping them.
-/// python/shardsim/torch/replicas.py makes the claims.
+/// python/shardsim/torch/values/replicas.py makes the claims.
 class Claims {
  public:
   /// A claim has a text for each of some names, and is compared with the other claims of its key.

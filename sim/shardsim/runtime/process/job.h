@@ -52,7 +52,7 @@ struct RecordedValue {
   SourcePlace place;
 };
 
-/// One step of a fused optimizer on a shard; see python/shardsim/torch/updates.py.
+/// One step of a fused optimizer on a shard; see python/shardsim/torch/values/updates.py.
 struct ReportedUpdate {
   Json description;
   SourcePlace place;

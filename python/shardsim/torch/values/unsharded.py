@@ -9,9 +9,9 @@ import torch
 from shardsim.protocol import Json
 from shardsim.torch import buffers
 from shardsim.torch.buffers import Tensor
-from shardsim.torch.coverage import NotComparable
-from shardsim.torch.exchange import Exchange
-from shardsim.torch.nests import Leaves
+from shardsim.torch.values.coverage import NotComparable
+from shardsim.torch.values.exchange import Exchange
+from shardsim.torch.values.nests import Leaves
 
 _MOST_ELEMENTS = 1 << 22  # Of a state that every rank puts together.
 _COLLECTIONS = ("EmbeddingBagCollection", "EmbeddingCollection")

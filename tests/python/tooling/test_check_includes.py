@@ -6,7 +6,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
-SCRIPT = Path(__file__).resolve().parents[2] / "ci" / "check_includes.py"
+SCRIPT = Path(__file__).resolve().parents[3] / "ci" / "check_includes.py"
 STEP_INPUTS = "sim/scenario/batches/step_inputs.h"
 
 

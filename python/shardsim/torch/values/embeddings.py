@@ -14,10 +14,12 @@ from typing import Any
 import torch
 
 from shardsim.protocol import Json
-from shardsim.torch import buffers, collisions, coverage, exchange, faults, frames, link, updates
+from shardsim.torch import buffers, faults, frames, link
 from shardsim.torch.buffers import Tensor
-from shardsim.torch.coverage import NotComparable
-from shardsim.torch.lookups import (
+from shardsim.torch.patches import Original, around, when_imported
+from shardsim.torch.values import collisions, coverage, exchange, updates
+from shardsim.torch.values.coverage import NotComparable
+from shardsim.torch.values.lookups import (
     MEAN_EPSILON,
     ROUNDING,
     Bags,
@@ -27,7 +29,6 @@ from shardsim.torch.lookups import (
     expected_output,
     wire_of,
 )
-from shardsim.torch.patches import Original, around, when_imported
 from shardsim.traits import LATE_MEAN_TYPES, ROW_SPLIT_TYPES
 
 _PHASES = ("input_dist", "compute", "output_dist", "compute_and_output_dist")

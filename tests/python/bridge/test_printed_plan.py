@@ -8,7 +8,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PLAN = (ROOT / "fixtures/printed/plan.txt").read_text()
 STATISTICS = (ROOT / "fixtures/printed/statistics.txt").read_text()
 SIZES = {

@@ -6,9 +6,10 @@ from typing import Any
 from torch.optim import optimizer as optimizers
 
 from shardsim.protocol import Json
-from shardsim.torch import buffers, frames, gradients, link
+from shardsim.torch import buffers, frames, link
 from shardsim.torch.buffers import Tensor
 from shardsim.torch.patches import Original, around
+from shardsim.torch.values import gradients
 
 _optimized_storages: set[int] = set()
 _stepped_storages: set[int] = set()  # At a rate other than 0.

@@ -9,8 +9,8 @@ import torch
 
 from shardsim.protocol import Json
 from shardsim.torch.buffers import Tensor
-from shardsim.torch.coverage import NotComparable
-from shardsim.torch.exchange import Exchange
+from shardsim.torch.values.coverage import NotComparable
+from shardsim.torch.values.exchange import Exchange
 
 ROUNDING = 2.0**-24
 SMALLEST = 2.0**-126

@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from shardsim.torch import link
-from shardsim.torch.coverage import NotComparable
+from shardsim.torch.values.coverage import NotComparable
 
 _module_counts: Counter[str] = Counter()
 

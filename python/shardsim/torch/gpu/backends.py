@@ -4,8 +4,9 @@ import sys
 from collections.abc import Sequence
 
 from shardsim.protocol import Json
-from shardsim.torch import devices, frames, link, places, visible
+from shardsim.torch import frames, link
 from shardsim.torch.buffers import Tensor
+from shardsim.torch.gpu import devices, places, visible
 from shardsim.torch.rules import Rules
 
 _HOST_REMEDY = "Move it with .cuda(), or give the group gloo too, as with cpu:gloo,cuda:nccl"

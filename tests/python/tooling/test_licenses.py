@@ -7,7 +7,7 @@ from pathlib import Path
 
 from command_case import PROGRAM, CommandCase
 
-SCRIPT = Path(__file__).resolve().parents[2] / "cmake/CarryLibraries.cmake"
+SCRIPT = Path(__file__).resolve().parents[3] / "cmake/CarryLibraries.cmake"
 
 
 class Licenses(CommandCase):

@@ -12,25 +12,15 @@ from typing import Any
 import torch
 
 from shardsim.protocol import Json
-from shardsim.torch import (
-    buffers,
-    coverage,
-    exchange,
-    frames,
-    gradients,
-    link,
-    nests,
-    places,
-    replicas,
-    untrained,
-    updates,
-)
+from shardsim.torch import buffers, frames, link
 from shardsim.torch.buffers import Tensor
-from shardsim.torch.coverage import NotComparable
-from shardsim.torch.exchange import Exchange
-from shardsim.torch.forks import Fork
+from shardsim.torch.gpu import places
 from shardsim.torch.patches import Original, around, when_imported
-from shardsim.torch.unsharded import (
+from shardsim.torch.values import coverage, exchange, gradients, nests, replicas, untrained, updates
+from shardsim.torch.values.coverage import NotComparable
+from shardsim.torch.values.exchange import Exchange
+from shardsim.torch.values.forks import Fork
+from shardsim.torch.values.unsharded import (
     Expectation,
     Noise,
     Unsharded,

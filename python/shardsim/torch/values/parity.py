@@ -14,23 +14,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardsim.protocol import Json
-from shardsim.torch import (
-    buffers,
-    coverage,
-    custom,
-    embeddings,
-    exchange,
-    frames,
-    link,
-    nests,
-    replicas,
-)
-from shardsim.torch.coverage import NotComparable
-from shardsim.torch.exchange import Exchange
-from shardsim.torch.forks import Fork
-from shardsim.torch.nests import Leaves
+from shardsim.torch import buffers, frames, link
 from shardsim.torch.patches import Original, around, when_imported
-from shardsim.torch.unsharded import Expectation, Noise, Unsharded, are_equal
+from shardsim.torch.values import coverage, custom, embeddings, exchange, nests, replicas
+from shardsim.torch.values.coverage import NotComparable
+from shardsim.torch.values.exchange import Exchange
+from shardsim.torch.values.forks import Fork
+from shardsim.torch.values.nests import Leaves
+from shardsim.torch.values.unsharded import Expectation, Noise, Unsharded, are_equal
 
 _EARLY_PASSES, _LATER_BASE = 2, 8
 _DRAWS = {"bernoulli": 1.0} | dict.fromkeys("rand randn normal uniform".split(), 0.5)

@@ -11,7 +11,7 @@ import torch
 
 from shardsim.torch import buffers
 from shardsim.torch.buffers import Tensor, is_a
-from shardsim.torch.coverage import NotComparable
+from shardsim.torch.values.coverage import NotComparable
 
 Leaves = dict[str, Tensor]  # By a path, such as "[0]['clicks'].values".
 Convert = Callable[[str, Tensor], Tensor]

@@ -15,7 +15,8 @@ from typing import Any, Self
 
 import torch
 
-from shardsim.torch import frames, link, visible
+from shardsim.torch import frames, link
+from shardsim.torch.gpu import visible
 from shardsim.torch.patches import Original
 
 # The current GPU, where a library that is told of none might have chosen one in production.
@@ -155,8 +156,9 @@ def place_of(gpu: Any) -> str:
 
 
 def set_device(device: object) -> None:
-    if device != -1 and (chosen := stand_in_for(device)) and _indexes[id(chosen)] is not None:
-        _current().index, _current().is_set = _indexes[id(chosen)], True
+    chosen = None if device == -1 else stand_in_for(device)
+    if chosen and (index := _indexes[id(chosen)]) is not None:
+        _current().index, _current().is_set = index, True
         start_cuda()
 
 

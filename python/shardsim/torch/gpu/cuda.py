@@ -14,7 +14,8 @@ from typing import Any
 import torch
 
 from shardsim.protocol import Json
-from shardsim.torch import devices, frames, gpu_modules, link, places, visible, work
+from shardsim.torch import frames, link, work
+from shardsim.torch.gpu import devices, gpu_modules, places, visible
 from shardsim.torch.patches import Original, around, when_imported
 
 _MEMORY_BYTES = 80 << 30

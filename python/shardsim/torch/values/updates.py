@@ -16,11 +16,13 @@ from typing import Any
 import torch
 
 from shardsim.protocol import Json
-from shardsim.torch import buffers, devices, faults, frames, gradients, link, untrained
+from shardsim.torch import buffers, faults, frames, link
 from shardsim.torch.buffers import Tensor
-from shardsim.torch.coverage import Coverage, NotComparable
-from shardsim.torch.lookups import ROUNDING, SMALLEST, Lookup, wire_of
+from shardsim.torch.gpu import devices
 from shardsim.torch.patches import Original, around, when_imported
+from shardsim.torch.values import gradients, untrained
+from shardsim.torch.values.coverage import Coverage, NotComparable
+from shardsim.torch.values.lookups import ROUNDING, SMALLEST, Lookup, wire_of
 from shardsim.traits import LATE_MEAN_TYPES, OPTIMIZERS
 
 _MOST_WEIGHTS = 1 << 14  # That are compared in one update of one shard.

@@ -8,7 +8,7 @@ import unittest
 from pathlib import Path
 from unittest.mock import patch
 
-SCRIPT = Path(__file__).resolve().parents[2] / "ci" / "gpu"
+SCRIPT = Path(__file__).resolve().parents[3] / "ci" / "gpu"
 PASSING = "echo '[  PASSED  ] 3 tests.'"
 DESCRIBING = 'if [ "$1" = --describe ]; then echo "2 x mock"; exit; fi'
 

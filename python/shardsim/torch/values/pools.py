@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from shardsim.torch import coverage, exchange, faults, frames, link
+from shardsim.torch import faults, frames, link
 from shardsim.torch.buffers import Tensor
-from shardsim.torch.coverage import NotComparable
-from shardsim.torch.exchange import Exchange
 from shardsim.torch.patches import Original, around, when_imported
+from shardsim.torch.values import coverage, exchange
+from shardsim.torch.values.coverage import NotComparable
+from shardsim.torch.values.exchange import Exchange
 
 _KINDS = ("ShardedTensorPool", "ShardedKeyedJaggedTensorPool")
 _names: dict[int, str] = {}  # By the pool's id.

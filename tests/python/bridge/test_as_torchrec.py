@@ -16,7 +16,7 @@ import skips_of_torchrec
 from command_case import PROGRAM, CommandCase
 from test_reference_pages import TAKES_KEY
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 PASS, FAIL, BAD_INPUT, UNCHECKED = 0, 1, 2, 3
 MEAN = "pooling='mean'"
 SEQUENCE = "pooling='none'"

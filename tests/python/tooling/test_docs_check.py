@@ -7,7 +7,7 @@ from pathlib import Path
 
 from command_case import PROGRAM, CommandCase
 
-SCRIPT = Path(__file__).resolve().parents[2] / "ci/docs"
+SCRIPT = Path(__file__).resolve().parents[3] / "ci/docs"
 SOURCE = "int one() {\n  prepare(1,\n          2);\n  check();\n  return 1;\n}\n"
 
 

@@ -12,9 +12,9 @@ import torch
 
 from shardsim.torch import faults, link
 from shardsim.torch.buffers import Tensor
-from shardsim.torch.coverage import Coverage, NotComparable
-from shardsim.torch.lookups import Lookup
 from shardsim.torch.patches import Original, around, when_imported
+from shardsim.torch.values.coverage import Coverage, NotComparable
+from shardsim.torch.values.lookups import Lookup
 
 NO_ID = 2**63 - 1  # That of a free slot.
 

@@ -8,7 +8,7 @@ import tempfile
 import unittest
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 COPIED = """shardsim environment.yml pyproject.toml cmake/Arrow.cmake
 ci/arrow.sh ci/conda.sh ci/dependencies.sh ci/setup.sh ci/test""".split()
 REAL = "awk bash cp cut dirname env grep ln mkdir mv nproc paste readlink rm sed sha256sum touch tr"

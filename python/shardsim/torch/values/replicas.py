@@ -18,9 +18,10 @@ import torch.distributed as dist
 from torch.optim import optimizer as optimizers
 
 from shardsim.protocol import Json
-from shardsim.torch import buffers, frames, link, untrained
+from shardsim.torch import buffers, frames, link
 from shardsim.torch.buffers import Tensor, is_a
 from shardsim.torch.patches import Original, around, when_imported
+from shardsim.torch.values import untrained
 
 _DDP_REMEDY = (
     "The ranks' updates differ, as after no_sync, a call of the inner module, a skipped step, or a "

@@ -14,9 +14,10 @@ import torch.utils._pytree
 from torch.overrides import TorchFunctionMode
 
 from shardsim.protocol import Json
-from shardsim.torch import buffers, devices, frames, races
+from shardsim.torch import buffers, frames, races
 from shardsim.torch.buffers import Tensor
-from shardsim.torch.devices import stand_in, stand_in_for
+from shardsim.torch.gpu import devices
+from shardsim.torch.gpu.devices import stand_in, stand_in_for
 from shardsim.torch.patches import Original
 
 # A call counts as the script's own if it comes through these only. They neither move a tensor nor

@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import torch
 
 from shardsim.torch import buffers, link
-from shardsim.torch.coverage import NotComparable, reason_for
+from shardsim.torch.values.coverage import NotComparable, reason_for
 
 _OUTWARD_EVENTS = frozenset(
     "os.mkdir os.remove os.rename os.rmdir os.system os.truncate socket.connect socket.sendto "

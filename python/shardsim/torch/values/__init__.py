@@ -1,0 +1,1 @@
+"""The checks of what ranks compute and hold, beyond their calls."""

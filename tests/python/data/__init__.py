@@ -1,0 +1,1 @@
+"""Tests of reading data files."""

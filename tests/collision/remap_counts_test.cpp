@@ -94,6 +94,14 @@ TEST(PlainHash, TakesTheUnsignedRemainderAndResetsNothing) {
   EXPECT_THROW(last.train({14}), ShapeError);
 }
 
+TEST(PlainHash, RefusesRunsOfTheWrongShape) {
+  ShardUnderTest shard(hashed_table(10));
+  const std::vector<std::int64_t> ids{1, 2};
+  std::vector<std::int64_t> rows(3);
+  EXPECT_THROW((void)shard.remapper->remap({}, {{{0, ids, rows}}}), ShapeError);
+  EXPECT_THROW(shard.step({ids, ids}), ShapeError);
+}
+
 TEST(PlainHash, RefusesImpossibleStateAndKeepsItsOwn) {
   ShardUnderTest shard(hashed_table(10), 2, 0);
   shard.train({3, 13, 24});

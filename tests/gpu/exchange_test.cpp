@@ -195,5 +195,16 @@ TEST(MoveWaves, the_answers_of_row_wise_tables_take_a_wave_for_each_rank) {
   }
 }
 
+TEST(MoveWaves, an_index_may_reach_any_row_and_a_stride_only_its_own) {
+  const auto stream = make_cpu_device()->create_stream("cpu");
+  const Tensor<float> from(*stream, 8, "from");
+  const Tensor<float> to(*stream, 40, "to");
+  const VectorMove last_rows{2, 4, {0, 4}, {32, 4}};
+  const VectorMove first_rows{2, 4, {0, 4}, {0, 4}};
+  const VectorMove indexed{2, 4, {0, 4}, {0, 4, Tensor<std::int64_t>(*stream, 2, "rows")}};
+  EXPECT_EQ(waves_of(from, to, {last_rows, first_rows}).size(), 1);
+  EXPECT_EQ(waves_of(from, to, {last_rows, indexed}).size(), 2);
+}
+
 }  // namespace
 }  // namespace shardsim

@@ -2,7 +2,9 @@
 
 #include <gmock/gmock.h>
 
+#include "shardsim/embeddings.h"
 #include "shardsim/scenario/format/format.h"
+#include "shardsim/verify/bad_batches.h"
 #include "shardsim/verify/own_stages.h"
 #include "tests/support/scratch_folder.h"
 #include "tests/verify/run_support.h"
@@ -117,6 +119,35 @@ TEST(CollectionParity, a_failed_load_must_be_refused_and_leave_no_changed_table_
   EXPECT_EQ(failure_if(true, 0), "");
   EXPECT_THAT(failure_if(false, 0), testing::HasSubstr("loaded a damaged file"));
   EXPECT_THAT(failure_if(true, 1), testing::HasSubstr("goes on with changed tables"));
+}
+
+TEST(CollectionParity, each_kind_of_bad_batch_must_be_refused_for_its_own_cause) {
+  using testing::HasSubstr;
+  JaggedBatch legal;
+  legal.add("t", {{1, 2}, {}, {3}}, {{1, 1}, {}, {1}});
+  const TableConfig plain{.name = "t", .num_embeddings = 9, .embedding_dim = 4};
+  // The collection has `actual`, where the check is told of `promised`.
+  const auto failure_if = [&](const TableConfig& promised, const TableConfig& actual) {
+    return failure_of([&](RankContext&) {
+      EmbeddingCollection tables({.tables = {actual}});
+      check_bad_batches({promised}, legal, Flaws::All, Random(1),
+                        [&](const JaggedBatch& bad) { static_cast<void>(tables.forward(bad)); });
+    });
+  };
+  TableConfig lenient = plain;
+  lenient.bounds_check = BoundsCheck::Modulo;
+  TableConfig weighted = plain;
+  weighted.weighted = true;
+  TableConfig processed = plain;
+  processed.feature_processor = {.max_length = 2};
+  for (const TableConfig& table : {plain, lenient, weighted, processed})
+    EXPECT_EQ(failure_if(table, table), "");
+  EXPECT_THAT(failure_if(plain, lenient), HasSubstr("took a batch with an id outside"));
+  EXPECT_THAT(failure_if(weighted, plain), HasSubstr("took a batch with its weights missing"));
+  EXPECT_THAT(failure_if(processed, plain), HasSubstr("took a batch with a bag longer"));
+  TableConfig small = plain;
+  small.num_embeddings = 3;
+  EXPECT_THAT(failure_if(weighted, small), HasSubstr("for another cause"));
 }
 
 /// Leaves out every collective of one kind.

@@ -13,6 +13,7 @@
 #include "shardsim/embeddings.h"
 #include "shardsim/os/temporary_folder.h"
 #include "shardsim/scenario/batches/batch_loader.h"
+#include "shardsim/verify/bad_batches.h"
 #include "shardsim/verify/own_stages.h"
 
 namespace shardsim::sim {
@@ -139,6 +140,7 @@ class CollectionRun {
     if (!options_.frozen_tables.empty()) untrained = make(rank, 1);
     for (std::size_t step = 0; step < steps_.size(); ++step) {
       const RankInputs& inputs = steps_[step].ranks[own];
+      check_refusals(own, tables, step);
       const std::vector<Vectors> outputs =
           tables.forward(without_needless_keys(inputs.features), steps_[step].info.training);
       const std::vector<Vectors> frozen =
@@ -214,6 +216,18 @@ class CollectionRun {
     }
     tables.backward(gradients);
     tables.set_learning_rate(7);
+  }
+
+  /// On one rank. The others are already in the step, and none may notice.
+  void check_refusals(Rank rank, EmbeddingCollection& tables, std::size_t step) const {
+    const Random random = Random(scenario_.seed).at(step);
+    if (random.below(scenario_.world_size) != rank) return;
+    const bool has_real_streams = is_on_cpu_ && scenario_.world_size == 1;
+    check_bad_batches(config_.tables, steps_[step].ranks[rank].features,
+                      has_real_streams ? Flaws::All : Flaws::FoundOnHost, random,
+                      [&](const JaggedBatch& bad) {
+                        static_cast<void>(tables.forward(bad, steps_[step].info.training));
+                      });
   }
 
   void check_own_stages(RankContext& rank) {

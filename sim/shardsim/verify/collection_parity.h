@@ -9,10 +9,10 @@
 // Users call EmbeddingCollection, which has no observer. So it is given the batches of a run that
 // the oracle has verified, and must give that run's outputs bit for bit.
 //
-// On the way its rates are set anew at each step, it may have frozen tables, it is saved and
-// loaded, also by one with a user's kernel or from a damaged file, and a table gets pretrained
-// weights. The batches also go through a StagedPipeline with a user's stages. A fault that the
-// verified run shares is that run's to show.
+// On the way its rates are set anew at each step, it must refuse bad batches, it may have frozen
+// tables, it is saved and loaded, also by one with a user's kernel or from a damaged file, and a
+// table gets pretrained weights. The batches also go through a StagedPipeline with a user's stages.
+// A fault that the verified run shares is that run's to show.
 namespace shardsim::sim {
 
 inline constexpr std::string_view kCollectionParity = "collection-parity";

@@ -153,6 +153,7 @@ std::vector<std::vector<Vectors>> run_own_stages(RankContext& rank, const Scenar
         fmt::format("after {} steps, StagedPipeline {}", outputs.size(), otherwise));
   };
   std::vector<std::size_t> flushed_after;
+  std::shared_ptr<BatchContext> kept;  // A user may hold on to a step that is over.
   while (const std::optional<InFlightBatch> step = progress(pipeline, batches)) {
     const std::size_t done = outputs.size();
     const bool is_draining = done < stages.size();
@@ -167,6 +168,7 @@ std::vector<std::vector<Vectors>> run_own_stages(RankContext& rank, const Scenar
     // Without this, the lookup fills the caches itself.
     if (has_caches && done % 3 == 1) embeddings.prefetch(*main, *step->context);
     outputs.push_back(run_own_model(embeddings, *main, *side, *step, steps[done].ranks[own]));
+    kept = done % 3 == 0 ? step->context : nullptr;
     if (done == 0) pipeline.set_flush([&] { flushed_after.push_back(outputs.size()); });
   }
   main->synchronize();

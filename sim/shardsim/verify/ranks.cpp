@@ -14,6 +14,7 @@
 #include "shardsim/checkpoint/checkpoint.h"
 #include "shardsim/comm/tensor_collectives.h"
 #include "shardsim/core/observer.h"
+#include "shardsim/device/host_work.h"
 #include "shardsim/embedding/sharded/pools.h"
 #include "shardsim/runtime/simulation.h"
 #include "shardsim/scenario/batches/batch_loader.h"
@@ -207,11 +208,11 @@ class ModelRun {
   std::map<std::string, SavedTensor> carried_tensors_;
 };
 
-// One rank's part in a scenario's pools.
+// One rank's part in a scenario's pools. It reports what it gave them, and what they returned.
 class PoolRun {
  public:
   PoolRun(const Scenario& scenario, Communicator& world, Device& device, const PoolOptions& options)
-      : scenario_(&scenario), rank_(world.rank()) {
+      : scenario_(&scenario), rank_(world.rank()), observer_(options.observer) {
     if (scenario.pools.empty()) return;
     stream_ = device.create_stream("pools");
     for (const PoolConfig& pool : scenario.pools) {
@@ -227,16 +228,27 @@ class PoolRun {
   void step(const StepInfo& step) {
     for (std::size_t index = 0; index < pools_.size(); ++index) {
       const PoolTraffic traffic = draw_pool_traffic(*scenario_, index, step.step, rank_);
+      const std::string& name = scenario_->pools[index].name;
+      PoolCalled update{name, call_count_, true, traffic.updated_ids, {}, traffic.bags};
+      PoolCalled lookup{name, call_count_ + (step.training ? 1 : 0), false, traffic.looked_up_ids};
       if (auto* tensors = std::get_if<TensorPool>(&pools_[index])) {
-        if (step.training)
-          tensors->update(traffic.updated_ids, upload(*stream_, traffic.values, "pool update"));
-        static_cast<void>(tensors->lookup(traffic.looked_up_ids));
+        if (step.training) {
+          const Tensor<float> values = upload(*stream_, traffic.values, "pool update");
+          tensors->update(update.ids, values);
+          report(std::move(update), values);
+        }
+        report(std::move(lookup), tensors->lookup(traffic.looked_up_ids));
       } else {
         auto& bags = std::get<KeyedJaggedTensorPool>(pools_[index]);
-        if (step.training) bags.update(traffic.updated_ids, traffic.bags);
-        static_cast<void>(bags.lookup(traffic.looked_up_ids));
+        if (step.training) {
+          bags.update(update.ids, update.bags);
+          observer_->observe(std::move(update));
+        }
+        lookup.bags = bags.lookup(lookup.ids);
+        observer_->observe(std::move(lookup));
       }
     }
+    call_count_ += step.training ? 2 : 1;
   }
 
   void finish() {
@@ -244,8 +256,19 @@ class PoolRun {
   }
 
  private:
+  void report(PoolCalled call, const Tensor<float>& values) {
+    enqueue_on_host(*stream_, {.label = "observe", .reads = {values.region()}},
+                    [observer = observer_, call = std::move(call),
+                     from = values.span()](HostAccess& host) mutable {
+                      call.values = host.copy_of(from);
+                      observer->observe(std::move(call));
+                    });
+  }
+
   const Scenario* scenario_;
   Rank rank_;
+  Observer* observer_;
+  std::int64_t call_count_ = 0;  ///< Of each pool.
   std::unique_ptr<Stream> stream_;
   std::vector<std::variant<TensorPool, KeyedJaggedTensorPool>> pools_;
 };

@@ -224,38 +224,18 @@ template class ShardedPool<std::int64_t>;
 
 TensorPool::TensorPool(const PoolConfig& config, Communicator& world, Stream& stream,
                        const PoolOptions& options)
-    : stream_(&stream),
-      observer_(options.observer),
-      rows_(of_kind(config, false), config.dim, world, stream, options) {}
+    : stream_(&stream), rows_(of_kind(config, false), config.dim, world, stream, options) {}
 
 void TensorPool::update(std::span<const std::int64_t> ids, const Tensor<float>& values) {
   values.record_stream(*stream_);
   rows_.update(ids, values);
-  report(true, ids, values);
 }
 
-Tensor<float> TensorPool::lookup(std::span<const std::int64_t> ids) {
-  Tensor<float> values = rows_.lookup(ids);
-  report(false, ids, values);
-  return values;
-}
-
-void TensorPool::report(bool is_update, std::span<const std::int64_t> ids,
-                        const Tensor<float>& values) {
-  if (observer_ == nullptr) return;
-  PoolCalled call{rows_.config().name, call_count_++, is_update, to_vector(ids)};
-  enqueue_on_host(*stream_, {.label = "observe", .reads = {values.region()}},
-                  [observer = observer_, call = std::move(call),
-                   from = values.span()](HostAccess& host) mutable {
-                    call.values = host.copy_of(from);
-                    observer->observe(std::move(call));
-                  });
-}
+Tensor<float> TensorPool::lookup(std::span<const std::int64_t> ids) { return rows_.lookup(ids); }
 
 KeyedJaggedTensorPool::KeyedJaggedTensorPool(const PoolConfig& config, Communicator& world,
                                              Stream& stream, const PoolOptions& options)
     : stream_(&stream),
-      observer_(options.observer),
       rows_(of_kind(config, true), words_per_row(config), world, stream, options) {}
 
 void KeyedJaggedTensorPool::update(std::span<const std::int64_t> ids, const JaggedBatch& bags) {
@@ -273,7 +253,6 @@ void KeyedJaggedTensorPool::update(std::span<const std::int64_t> ids, const Jagg
     first_word += words_of(config, feature);
   }
   rows_.update(ids, upload(*stream_, rows, "pool values"));
-  report(true, ids, bags);
 }
 
 JaggedBatch KeyedJaggedTensorPool::lookup(std::span<const std::int64_t> ids) {
@@ -284,15 +263,7 @@ JaggedBatch KeyedJaggedTensorPool::lookup(std::span<const std::int64_t> ids) {
     unpack_feature(rows_.config(), feature, rows, first_word, bags);
     first_word += words_of(rows_.config(), feature);
   }
-  report(false, ids, bags);
   return bags;
-}
-
-void KeyedJaggedTensorPool::report(bool is_update, std::span<const std::int64_t> ids,
-                                   const JaggedBatch& bags) {
-  if (observer_ == nullptr) return;
-  observer_->observe(
-      PoolCalled{rows_.config().name, call_count_++, is_update, to_vector(ids), {}, bags});
 }
 
 }  // namespace shardsim

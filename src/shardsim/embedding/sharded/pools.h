@@ -23,7 +23,7 @@ struct PoolOptions {
   std::function<Device&(DeviceId)> find_device;
   std::shared_ptr<const SplitRule> split_rule = std::make_shared<SplitRule>();
   std::shared_ptr<const PoolKernel> kernel = make_cpu_pool_kernel();
-  Observer* observer = nullptr;
+  Observer* observer = nullptr;  ///< Is told the pool's layout.
 };
 
 /// What both kinds of pool are underneath: rows of `width` elements, spread over ranks. Both calls
@@ -80,12 +80,8 @@ class TensorPool {
   [[nodiscard]] Tensor<float> lookup(std::span<const std::int64_t> ids);
 
  private:
-  void report(bool is_update, std::span<const std::int64_t> ids, const Tensor<float>& values);
-
   Stream* stream_;
-  Observer* observer_;
   ShardedPool<float> rows_;
-  std::int64_t call_count_ = 0;
 };
 
 class KeyedJaggedTensorPool {
@@ -100,12 +96,8 @@ class KeyedJaggedTensorPool {
   [[nodiscard]] JaggedBatch lookup(std::span<const std::int64_t> ids);
 
  private:
-  void report(bool is_update, std::span<const std::int64_t> ids, const JaggedBatch& bags);
-
   Stream* stream_;
-  Observer* observer_;
   ShardedPool<std::int64_t> rows_;
-  std::int64_t call_count_ = 0;
 };
 
 }  // namespace shardsim

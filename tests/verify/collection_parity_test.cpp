@@ -121,6 +121,18 @@ TEST(CollectionParity, a_failed_load_must_be_refused_and_leave_no_changed_table_
   EXPECT_THAT(failure_if(true, 1), testing::HasSubstr("goes on with changed tables"));
 }
 
+TEST(CollectionParity, no_update_may_run_after_backward_has_returned) {
+  std::atomic<std::int64_t> update_count = 3;
+  const auto check_with = [&](std::int64_t late_count) {
+    check_updates_are_over(update_count, [&] {
+      update_count += late_count;
+      return std::vector<Vectors>();
+    });
+  };
+  EXPECT_NO_THROW(check_with(0));
+  EXPECT_THROW(check_with(1), InvariantError);
+}
+
 TEST(CollectionParity, each_kind_of_bad_batch_must_be_refused_for_its_own_cause) {
   using testing::HasSubstr;
   JaggedBatch legal;

@@ -75,6 +75,23 @@ TEST(PipelineWatch, fails_a_pipeline_that_ends_before_its_loader) {
   }
 }
 
+TEST(PipelineWatch, fails_a_pipeline_that_loads_the_next_batch_only_after_backward) {
+  const auto device = make_cpu_device();
+  const auto world = make_single_rank_communicator();
+  const auto main = device->create_stream("main");
+  const ShardedEmbeddings embeddings(
+      {.tables = {{.name = "t", .num_embeddings = 8, .embedding_dim = 2}}}, *world, *main);
+  PipelineWatch watch(*device, {.type = PipelineType::Base});
+  const auto copy = watch.create_stream("copy");
+  static_cast<void>(watch.note_load(Batch()));
+  watch.note_forward(0);
+  watch.expect_overlap(0, embeddings);
+  static_cast<void>(watch.note_load(Batch()));
+  watch.note_step(0, embeddings);
+  EXPECT_THAT([&] { watch.require_promises_kept(); },
+              testing::ThrowsMessage<InvariantError>(testing::HasSubstr("loaded 0 batches ahead")));
+}
+
 TEST(PipelineWatch, names_what_a_pipeline_lacks) {
   using enum PipelineType;
   using testing::HasSubstr;

@@ -258,23 +258,22 @@ class CollectionRun {
     EmbeddingCollection resumed = make(rank, 0.5F, sums_in_order(*step) ? parts : OwnParts());
     static_cast<void>(resumed.forward(inputs.features));
     resumed.backward(inputs.gradients);
-    const std::int64_t updated_in_time = *update_count;
+    const auto evaluate = [&] { return resumed.forward(inputs.features, false); };
+    check_updates_are_over(*update_count, evaluate);
     if (scenario_.seed % 4 == 0) {
       check_failed_load(
           rank, folder_.path() / "checkpoint",
-          [&](const std::string& path) { static_cast<void>(resumed.load(path)); },
-          [&] { return resumed.forward(inputs.features, false); });
+          [&](const std::string& path) { static_cast<void>(resumed.load(path)); }, evaluate);
     }
     if (resumed.load(folder_.path() / "checkpoint").state != state) {
       fail(own, "", "the training state that was saved comes back changed");
     }
-    if (*update_count != updated_in_time) fail(own, "", "backward returned before its last update");
     static_cast<void>(tables.forward(inputs.features));
     train(tables, inputs, 0.5F);
     static_cast<void>(resumed.forward(inputs.features));
     resumed.backward(inputs.gradients);
     const std::vector<Vectors> outputs = tables.forward(inputs.features, false);
-    const std::vector<Vectors> expected = resumed.forward(inputs.features, false);
+    const std::vector<Vectors> expected = evaluate();
     for (std::size_t i = 0; i < lookups_.size(); ++i) {
       compare(outputs[i], expected[i], i, own,
               "that of a collection which loaded its checkpoint, a step later at half the rate");
@@ -363,6 +362,13 @@ class CollectionRun {
 };
 
 }  // namespace
+
+void check_updates_are_over(const std::atomic<std::int64_t>& update_count,
+                            const std::function<std::vector<Vectors>()>& evaluate) {
+  const std::int64_t before = update_count;
+  evaluate();
+  if (update_count != before) throw InvariantError("backward returned before its last update");
+}
 
 void check_failed_load(RankContext& rank, const std::string& checkpoint,
                        const std::function<void(const std::string&)>& load,

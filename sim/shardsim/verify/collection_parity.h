@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <string_view>
 
@@ -16,6 +17,10 @@
 namespace shardsim::sim {
 
 inline constexpr std::string_view kCollectionParity = "collection-parity";
+
+/// For just after `backward`. Throws InvariantError if an optimizer still runs during `evaluate`.
+void check_updates_are_over(const std::atomic<std::int64_t>& update_count,
+                            const std::function<std::vector<Vectors>()>& evaluate);
 
 /// Collective. Damages the checkpoint for one `load`, which must refuse it. `evaluate` must then be
 /// refused too, or give what it gave before. Throws InvariantError otherwise.

@@ -74,13 +74,17 @@ std::optional<Batch> PipelineWatch::note_load(std::optional<Batch> batch) {
 void PipelineWatch::note_step(std::int64_t step, const ShardedEmbeddings& embeddings) {
   expect(std::exchange(forwarded_steps_, {}) == std::vector{step}, step,
          "has not given the model that step, once and alone");
+  expect_overlap(step, embeddings);
+  waiting_count_ = ahead_count();
+}
+
+void PipelineWatch::expect_overlap(std::int64_t step, const ShardedEmbeddings& embeddings) {
   if (latest_steps_.empty() || embeddings.lookups().empty()) return;
-  waiting_count_ = std::max<std::int64_t>(waiting_count_ - 1, 0);
   const Overlap overlap = promised_overlap(type_, embeddings.plan());
   if (overlap.copy >= 0) {
     expect(latest_steps_.contains(stream_prefix_ + "copy"), step, "has no copy stream");
-    expect(has_ended_ || waiting_count_ >= overlap.copy, step,
-           fmt::format("has loaded {} batches ahead instead of {}", waiting_count_, overlap.copy));
+    expect(has_ended_ || ahead_count() >= overlap.copy, step,
+           fmt::format("has loaded {} batches ahead instead of {}", ahead_count(), overlap.copy));
   }
   expect_ahead("dist", step, overlap.dist);
   expect_ahead("prefetch", step, overlap.prefetch);
@@ -99,14 +103,13 @@ void PipelineWatch::require_promises_kept() const {
 
 void PipelineWatch::expect(bool kept, std::int64_t step, const std::string& otherwise) {
   if (kept || !broken_promise_.empty()) return;
-  broken_promise_ =
-      fmt::format("after step {}, the {} pipeline {}", step, name_of(type_), otherwise);
+  broken_promise_ = fmt::format("in step {}, the {} pipeline {}", step, name_of(type_), otherwise);
 }
 
 void PipelineWatch::expect_ahead(const std::string& stream, std::int64_t step,
                                  std::int64_t batch_count) {
   if (batch_count < 0) return;
-  const std::int64_t due = step + std::min(batch_count, waiting_count_);
+  const std::int64_t due = step + std::min(batch_count, ahead_count());
   const auto latest = latest_steps_.find(stream_prefix_ + stream);
   expect(latest != latest_steps_.end() && latest->second >= due, step,
          fmt::format("has given a {} stream no work of step {}", stream, due));

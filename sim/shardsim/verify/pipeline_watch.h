@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -30,6 +31,9 @@ class PipelineWatch final : public Device {
   [[nodiscard]] std::optional<Batch> note_load(std::optional<Batch> batch);
   /// Called when the model is given `step`.
   void note_forward(std::int64_t step) { forwarded_steps_.push_back(step); }
+  /// Called when the model is asked for the gradients of `step`. Later batches must be on their way
+  /// by then, or they have no backward pass to overlap.
+  void expect_overlap(std::int64_t step, const ShardedEmbeddings& embeddings);
   /// Called when the pipeline has returned `step`.
   void note_step(std::int64_t step, const ShardedEmbeddings& embeddings);
   /// Called when it has returned nothing in place of `step`. The checks never hear of a batch that
@@ -40,6 +44,10 @@ class PipelineWatch final : public Device {
   void require_promises_kept() const;
 
  private:
+  /// Of the batches that wait behind the current one.
+  [[nodiscard]] std::int64_t ahead_count() const {
+    return std::max<std::int64_t>(waiting_count_ - 1, 0);
+  }
   void expect(bool kept, std::int64_t step, const std::string& otherwise);
   void expect_ahead(const std::string& stream, std::int64_t step, std::int64_t batch_count);
   void expect_caches(std::int64_t step, const ShardedEmbeddings& embeddings);

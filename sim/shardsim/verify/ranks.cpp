@@ -88,8 +88,8 @@ struct RankEnvironment {
 // Stands where a real model would, and answers each output with the gradient from the inputs.
 class InputGradients final : public DenseModel {
  public:
-  InputGradients(StepFeed& feed, Rank rank, PipelineWatch& watch)
-      : feed_(&feed), rank_(rank), watch_(&watch) {}
+  InputGradients(StepFeed& feed, Rank rank, PipelineWatch& watch, const ShardedEmbeddings& tables)
+      : feed_(&feed), rank_(rank), watch_(&watch), tables_(&tables) {}
 
   std::optional<Batch> next_batch() {
     if (has_ended_) {
@@ -114,8 +114,9 @@ class InputGradients final : public DenseModel {
     watch_->note_forward(batch.step.step);
   }
 
-  Tensor<float> backward(Stream& stream, const DeviceBatch& /*batch*/,
+  Tensor<float> backward(Stream& stream, const DeviceBatch& batch,
                          const Embeddings& embeddings) override {
+    watch_->expect_overlap(batch.step.step, *tables_);
     SHARDSIM_ASSERT(!awaiting_backward_.empty());
     const std::shared_ptr<const StepInputs> step = std::move(awaiting_backward_.front());
     awaiting_backward_.pop_front();
@@ -127,6 +128,7 @@ class InputGradients final : public DenseModel {
   StepFeed* feed_;
   Rank rank_;
   PipelineWatch* watch_;
+  const ShardedEmbeddings* tables_;
   std::int64_t taken_count_ = 0;
   bool has_ended_ = false;
   std::optional<std::int64_t> next_sample_;
@@ -148,7 +150,7 @@ class ModelRun {
         main_(environment.context.device().create_stream(pipeline.stream_prefix + "main")),
         embeddings_(plan_once(parts, planned), *world_, *main_, parts.sharding),
         watch_(environment.context.device(), pipeline),
-        model_(environment.feed, world_->rank(), watch_),
+        model_(environment.feed, world_->rank(), watch_, embeddings_),
         batches_([this] { return watch_.note_load(model_.next_batch()); }) {
     if (checkpoint.load) load(checkpoint);
     pipeline.first_step = position_.step;

@@ -64,6 +64,11 @@ class SharedGpus(LaunchCase):
         join = START + "dist.init_process_group(device_id=torch.device('cuda', {}))  # here"
         self.shares("ranks 0-3", join.format(0), backend=None)
         self.does_not_share(join.format("rank"), backend=None)
+        group = CHOOSE + "dist.new_group(device_id=torch.device('cuda', {}))  # here"
+        self.shares("ranks 0-3", group.format(0))
+        self.does_not_share(group.format("rank"))
+        self.fails("rank-error", "with an index", join.format(None), backend=None)
+        self.fails("rank-error", "with an index", group.format(None), backend="nccl")
 
     def test_ddp_must_be_given_the_gpu_of_its_model(self):
         body = CHOOSE + "from torch.nn.parallel import DistributedDataParallel as DDP\n"
@@ -113,12 +118,21 @@ class SharedGpus(LaunchCase):
 
     def test_a_list_comes_too_late_once_cuda_has_started(self):
         rest = VISIBLE.format("str(rank)") + JOIN + REDUCE
-        for first in "torch.ones(1).cuda()\n", "torch.cuda.is_available()\n":
-            self.shares("ranks 0-3", START + first + rest, backend=None)
-        self.shares("ranks 0-3", VISIBLE.format("str(rank)") + REDUCE)
+        for first in "FloatTensor(1)", "is_available()", "current_device()", "Stream()":
+            self.shares("ranks 0-3", f"{START}torch.cuda.{first}\n{rest}", backend=None)
+        for join in JOIN, "dist.init_process_group()\n":
+            body = START + join + VISIBLE.format("str(rank)") + REDUCE
+            self.shares("ranks 0-3", body, backend=None)
         by_nvml = "os.environ['PYTORCH_NVML_BASED_CUDA_CHECK'] = '1'; torch.cuda.is_available()\n"
         for first in "torch.cuda.device_count()\n", by_nvml:
             self.does_not_share(START + first + rest, backend=None)
+
+    def test_a_subprocess_is_kept_off_real_gpus(self):
+        self.passes("""
+        import subprocess
+        for variables in None, os.environ.copy(), {**os.environ}:
+            subprocess.run(["printenv", "CUDA_VISIBLE_DEVICES"], env=variables, check=True)
+        """)
 
     def test_a_spawned_rank_starts_cuda_anew(self):
         body = """
@@ -175,3 +189,42 @@ class MissingGpus(LaunchCase):
             self.passes(start + on_the_host, backend=None)
             for use in "torch.ones(1).cuda()", "torch.cuda.set_device(0)", JOIN.strip():
                 self.fails("rank-error", "no GPU is visible", f"{start}{use}  # here", backend=None)
+
+
+class MixedDevices(LaunchCase):
+    SETUP = CHOOSE + "host, own = torch.ones(2), torch.ones(2).cuda()\n"
+
+    def test_an_operation_needs_its_tensors_on_one_device(self):
+        for words, line in (
+            ("add got tensors on cpu and cuda:", "own + host"),
+            ("mul got", "host *= own"),
+            ("cat got", "torch.cat([own, host])"),
+            ("linear got", "torch.nn.Linear(2, 1).cuda()(host)"),
+            ("embedding got", "torch.nn.Embedding(2, 1)(own.long())"),
+            ("mse_loss got", "torch.nn.MSELoss()(own, host)"),
+            ("Call .cpu()", "own.numpy()"),
+            ("Call .cpu()", "import numpy; numpy.asarray(own)"),
+        ):
+            self.fails("rank-error", words, f"{self.SETUP}{line}  # here", backend="nccl")
+        body = self.SETUP + "own - host.cuda(0)  # here"
+        self.assertEqual(self.fails("rank-error", "cuda:0 and cuda:1", body)["ranks"], [1])
+
+    def test_what_pytorch_takes_across_devices_passes(self):
+        body = """
+own * host.sum(); own[host.long()]; host.copy_(own); own.view_as(host); own + host.type_as(own)
+own.cpu().numpy(); own.numpy(force=True); own.tolist(); torch.cat([own.to("cpu"), host])
+model = torch.nn.Linear(2, 1).cuda()
+torch.nn.DataParallel(model, [rank])(torch.ones(2))
+torch.nn.parallel.DistributedDataParallel(model, [rank], output_device=0)(torch.ones(2)) + own
+"""
+        self.passes(self.SETUP + body, backend="nccl")
+
+    def test_a_tensor_that_a_library_may_have_moved_is_not_judged(self):
+        library = """
+        import torch
+        def to_gpu(x): return x.cuda() if torch.cuda.is_available() else x
+        def to_host(x): return x.to("cpu")
+        """
+        self.write(library, None, "site-packages/library.py")
+        for line in "own + library.to_gpu(host)", "(host + library.to_host(own)).numpy()":
+            self.passes(LIBRARY + self.SETUP + line, backend="nccl")

@@ -10,7 +10,7 @@ from torch.distributed import distributed_c10d as c10d
 
 from shardsim.protocol import Json
 from shardsim.torch import frames, link, rank, store
-from shardsim.torch.gpu import devices
+from shardsim.torch.gpu import devices, visible
 from shardsim.torch.group import Group
 from shardsim.torch.patches import Original, around, replace, when_imported
 from shardsim.torch.rules import Rules
@@ -58,6 +58,8 @@ def _make_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     if "nccl" in name and (is_default or len(backends) == 1):
         devices.note_request()
         devices.start_cuda()
+    elif not backends:
+        visible.is_available()  # PyTorch asks, in order to choose a backend.
     if is_default and backends == ["gloo"]:
         devices.expect_no_gpu()
     if is_default:
@@ -67,7 +69,7 @@ def _make_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     identity = {"key": key, "members": members, "is_default": is_default}
     identity["has_nccl"] = backends != ["gloo"]
     _next_group.update(identity=identity, backends=backends)
-    given |= {"backend": c10d.Backend(_BACKEND), "device_id": None}
+    given["backend"] = c10d.Backend(_BACKEND)
     group, group_store = original(*call.args, **call.kwargs)
     if isinstance(group, Group) and group not in _named:
         _named[group] = name
@@ -78,6 +80,15 @@ def _make_group(original: Original, *args: Any, **kwargs: Any) -> Any:
         call_name = "init_process_group" if is_default else "new_group"
         group.meet_first(call_name, ", ".join(filter(None, setting)))
     return group, group_store
+
+
+def _pop_gpu(name: str, given: Json) -> Any:
+    """Takes `device_id` out of a call's arguments."""
+    gpu = devices.stand_in_for(given.pop("device_id", None))
+    if gpu and gpu is devices.stand_in(None) and frames.caller_is_users(through=("c10d",)):
+        error = ValueError(f"{name} needs a device_id with an index, such as cuda:0")
+        raise link.failing("rank-error", error)
+    return gpu
 
 
 def _new_group(original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -91,24 +102,26 @@ def _new_group(original: Original, *args: Any, **kwargs: Any) -> Any:
         and not frames.caller_is_users(through=("c10d",))
     ):
         given["backend"] = _BOTH  # It may be passing on what get_backend told it.
-    given["device_id"] = None
+    gpu = _pop_gpu("new_group", given)
     if not given.get("use_local_synchronization"):
         ranks = given.get("ranks")
         members = [int(each) for each in (range(default.size()) if ranks is None else ranks)]
         link.ask("group", {"members": sorted(members)})
-    return original(*call.args, **call.kwargs)
+    if isinstance(group := original(*call.args, **call.kwargs), Group):
+        group.backends.claim_named_gpu("new_group", gpu)
+    return group
 
 
 def _init_process_group(original: Original, *args: Any, **kwargs: Any) -> None:
     call = inspect.signature(original).bind(*args, **kwargs)
     given = call.arguments
-    if (device := given.pop("device_id", None)) is not None and devices.stand_in_for(device):
+    if gpu := _pop_gpu("init_process_group", given):
         given["backend"] = given.get("backend") or "nccl"
     if link.process.role == "helper":
         rank.refuse_child()
     original(*call.args, **call.kwargs)
     if isinstance(group := dist.group.WORLD, Group):
-        group.backends.claim_named_gpu("init_process_group", device)
+        group.backends.claim_named_gpu("init_process_group", gpu)
 
 
 def _destroy_process_group(original: Original, *args: Any, **kwargs: Any) -> None:

@@ -58,16 +58,14 @@ class Backends:
             line = frames.here()["text"].partition(": ")[0]
             link.process.notes.add(f"whether {name} at {line} got tensors on a GPU, as NCCL needs")
         if devices.is_gpu_named():
-            for place in (gpus or devices.only_place()) - self._claimed_places:
+            for place in gpus or devices.only_place():
                 self._claim_gpu(name, place)
         return ["nccl"]
 
-    def claim_named_gpu(self, name: str, device: object) -> None:
-        """For a call that takes a device in place of a tensor."""
-        gpu = devices.stand_in_for(device)
+    def claim_named_gpu(self, name: str, gpu: object) -> None:
+        """For a call that takes a device in place of a tensor: a stand-in, or None."""
         if gpu and "nccl" in self.all() and caller_is_users():
-            for place in {devices.place_of(gpu)} - self._claimed_places:
-                self._claim_gpu(name, place)
+            self._claim_gpu(name, devices.place_of(gpu))
 
     def _refuse(self, name: str, problem: str) -> None:
         Rules("nccl", name, len(self._identity["members"])).refuse(problem)
@@ -84,9 +82,11 @@ class Backends:
 
     def _claim_gpu(self, name: str, place: str) -> None:
         """NCCL refuses two members on one GPU."""
+        if place in self._claimed_places:
+            return
         self._claimed_places.add(place)
         host = link.process.rank // visible.ranks_per_host()
-        gpu = visible.name_on_host(int(place.partition(":")[2] or 0))
+        gpu = visible.name_on_host(devices.index_in(place) or 0)
         problem = f"used GPU {gpu} as another member on the same host did, which NCCL refuses"
         # Without --ranks-per-host, the script may be one for a launcher that hides the other GPUs.
         kind = {} if link.process.settings["gpus_per_host"] else {"warning": "shared-gpu"}

@@ -19,6 +19,10 @@ from shardsim.torch.gpu import devices, gpu_modules, places, visible
 from shardsim.torch.patches import Original, around, when_imported
 
 _MEMORY_BYTES = 80 << 30
+# PyTorch starts CUDA to answer these.
+_START_CUDA = """init is_bf16_supported current_device current_device_index current_device_idx
+    synchronize ipc_collect get_device_properties get_device_name get_device_capability
+    mem_get_info set_per_process_memory_fraction get_rng_state get_rng_state_all""".split()
 
 
 class _Event:
@@ -47,9 +51,9 @@ class _Stream(devices.Using):
     device: Any
 
     def __init__(self, device: object = None, *args: object, **kwargs: object) -> None:
+        devices.start_cuda()
         place = devices.current_place() if device is None else places.place_named(device)
-        index = place.partition(":")[2]
-        super().__init__(int(index) if index else None)
+        super().__init__(devices.index_in(place))
 
     def record_event(self, event: _Event | None = None) -> _Event:
         return event or _Event()
@@ -90,6 +94,14 @@ def _giving(value: object) -> Original:
     return lambda *args, **kwargs: value
 
 
+def _starting_cuda(answer: Original) -> Original:
+    def start(*args: Any, **kwargs: Any) -> Any:
+        devices.start_cuda()
+        return answer(*args, **kwargs)
+
+    return start
+
+
 def _answers() -> Json:
     """What the script's own code finds in torch.cuda and torch.accelerator."""
     names: list[tuple[str, Any]] = [
@@ -122,6 +134,7 @@ def _answers() -> Json:
         ("set_rng_state set_rng_state_all", _giving(None)),
     ]
     answers = {name: answer for group, answer in names for name in group.split()}
+    answers |= {name: _starting_cuda(answers[name]) for name in _START_CUDA}
     for kind in "Float Double Half BFloat16 Long Int Byte Bool".split():
         answers[f"{kind}Tensor"] = _GpuTensorType(f"{kind}Tensor", (), {"__module__": "torch.cuda"})
     return answers
@@ -243,7 +256,7 @@ def _backward(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def _moving_inputs(original: Original, /, *args: Any, **kwargs: Any) -> Any:
-    """Stands around what may move its inputs to a GPU unseen: DDP, FSDP2 and TorchScript."""
+    """Stands around what may move its inputs to a GPU unseen, such as DDP and TorchScript."""
     if devices.is_asked_for():
         places.forget_host((args, kwargs))
     return original(*args, **kwargs)
@@ -269,9 +282,11 @@ def install() -> None:
     around(torch.distributed.DeviceMesh, "__init__", _changing(device_type=_mesh_on_cpu))
     around(torch.nn.parallel.DistributedDataParallel, "__init__", _init_ddp)
     around(torch.nn.parallel.DistributedDataParallel, "_pre_forward", _moving_inputs)
+    around(torch.nn.DataParallel, "forward", _moving_inputs)
     for scripted in torch.jit.ScriptFunction, torch._C.ScriptMethod:
         around(scripted, "__call__", _moving_inputs)
     around(torch, "from_numpy", lambda original, array: places.on_host(original(array)))
+    around(torch.Tensor, "numpy", places.to_numpy)
     torch.Tensor.__init__ = _init_tensor
     when_imported(
         "torch.distributed.fsdp._fully_shard._fsdp_state",

@@ -29,7 +29,7 @@ real_type, _real_index = torch.device.type, torch.device.index
 _stand_ins: dict[int | None, Any] = {}
 _indexes: dict[int, int | None] = {}  # By the stand-in's id.
 _cuda = SimpleNamespace(
-    may_be_used=True, is_asked_for=False, is_gpu_named=False, is_planned_for=False
+    may_be_used=True, is_asked_for=False, is_gpu_named=False, is_planned_for=False, is_guessed=False
 )
 _used_places: set[str] = set()
 _at_first_gpu: list[Callable[[], None]] = []
@@ -155,6 +155,11 @@ def place_of(gpu: Any) -> str:
     return current_place() if _indexes[id(gpu)] is None else f"cuda:{_indexes[id(gpu)]}"
 
 
+def index_in(place: str) -> int | None:
+    index = place.partition(":")[2]
+    return int(index) if index else None
+
+
 def set_device(device: object) -> None:
     chosen = None if device == -1 else stand_in_for(device)
     if chosen and (index := _indexes[id(chosen)]) is not None:
@@ -188,7 +193,18 @@ def set_device_by_rank() -> None:
 
 
 def note_question(library_file: str) -> None:
-    _current().may_be_set_unseen |= not _CHOOSE_NONE.search(library_file)
+    if not _CHOOSE_NONE.search(library_file):
+        _current().may_be_set_unseen = True
+        note_guess()
+
+
+def note_guess() -> None:
+    """A library may have moved a tensor between host and GPU, unseen."""
+    _cuda.is_guessed = True
+
+
+def are_places_certain() -> bool:
+    return bool(_cuda.is_gpu_named and not _cuda.is_guessed)
 
 
 def current_index() -> int:

@@ -14,7 +14,7 @@ import torch.utils._pytree
 from torch.overrides import TorchFunctionMode
 
 from shardsim.protocol import Json
-from shardsim.torch import buffers, frames, races
+from shardsim.torch import buffers, frames, link, races
 from shardsim.torch.buffers import Tensor
 from shardsim.torch.gpu import devices
 from shardsim.torch.gpu.devices import stand_in, stand_in_for
@@ -34,6 +34,14 @@ PASSIVE = (
 _OBEDIENT = (*PASSIVE, "torch/nn/modules/", "torch/utils/data/")
 # These ask where a tensor is, and leave it there.
 _NEVER_MOVE = (*PASSIVE, "c10d", "torch/_tensor_str.py", "torch/serialization.py")
+# PyTorch refuses these unless their tensors, apart from scalars, are on one device.
+_NEED_ONE_DEVICE = frozenset(
+    """add sub rsub mul div rdiv pow eq ne lt le gt ge and or maximum minimum where masked_fill
+    cat concat stack gather index_select index_add scatter scatter_add dot mm bmm addmm
+    matmul einsum linear embedding embedding_bag conv1d conv2d conv3d layer_norm batch_norm
+    mse_loss l1_loss nll_loss cross_entropy binary_cross_entropy binary_cross_entropy_with_logits
+    """.split()
+)
 _CONVERTERS = (torch.tensor, torch.as_tensor, torch.asarray)
 _HOST = torch.device("cpu")  # As the script named it.
 _LITERAL_CPU = sys.intern("cpu")
@@ -53,8 +61,7 @@ def device_type_of(tensor: Tensor) -> str:
 
 def index_of(tensor: Tensor) -> int | None:
     """That of the GPU which it would be on, if that is known."""
-    index = place_of(tensor).partition(":")[2]
-    return int(index) if index else None
+    return devices.index_in(place_of(tensor))
 
 
 def place_named(device: object, through: tuple[str, ...] = ()) -> str:
@@ -102,6 +109,19 @@ def _marked(result: Any, place: str, inputs: Sequence[Tensor] = ()) -> Any:
     return result
 
 
+def _require_one_device(func: Original, inputs: Sequence[Tensor]) -> None:
+    name = getattr(func, "__name__", "").strip("_")
+    if name not in _NEED_ONE_DEVICE or not devices.is_gpu_named():
+        return
+    found = {place_of(each) for each in inputs if _is_plain(each) and each.dim() and each.numel()}
+    if not devices.are_places_certain():
+        found.discard("cpu")
+    found -= {"", devices.UNSEEN}
+    if len(found) > 1 and frames.caller_is_users(through=_OBEDIENT):
+        problem = f"{name} got tensors on {' and '.join(sorted(found))}, and needs one device"
+        raise link.failing("rank-error", RuntimeError(f"{problem}. Move them with .to(device)."))
+
+
 def _place_of_result(func: Original, args: Any, inputs: Sequence[Tensor]) -> str:
     converts = func in _CONVERTERS and args and isinstance(args[0], torch.Tensor)
     if not inputs or (func in torch.utils._device._device_constructors() and not converts):
@@ -138,8 +158,11 @@ def _to(func: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     # Where a GPU's tensor is sent to a CPU device of unknown origin, that stands for the same GPU.
     is_named = isinstance(target, str) and frames.caller_is_users()
     stays = not place and not is_named and device_type_of(tensor) == "cuda"
-    if stays or target is None or isinstance(target, torch.dtype):
+    if target is None or isinstance(target, torch.dtype):
         place = place_of(tensor)
+    elif stays:
+        place = place_of(tensor)
+        devices.note_guess()
     return _move(tensor, func(tensor, *args, **kwargs), place)
 
 
@@ -196,6 +219,14 @@ def _device_of(func: Original, tensor: Tensor) -> Any:
         return _HOST
     _note_question(tensor)
     return stand_in(index_of(tensor)) if device_type == "cuda" else device
+
+
+def to_numpy(original: Original, tensor: Tensor, **kwargs: Any) -> Any:
+    is_on_gpu = devices.are_places_certain() and device_type_of(tensor) == "cuda"
+    if is_on_gpu and not kwargs.get("force") and frames.caller_is_users(through=PASSIVE):
+        error = TypeError(f"NumPy cannot read a tensor on {place_of(tensor)}. Call .cpu() first.")
+        raise link.failing("rank-error", error)
+    return original(tensor, **kwargs)
 
 
 def name_of_type(kind: Any) -> str:
@@ -267,6 +298,7 @@ class Mapper(TorchFunctionMode):
             return result
         inputs = list(buffers.tensors_in([*args, *(kwargs or {}).values()]))
         if device is None:
+            _require_one_device(func, inputs)
             return _marked(result, _place_of_result(func, args, inputs), inputs)
         if func in _CONVERTERS and inputs and result is inputs[0]:
             return _to(torch.Tensor.to, result, device)

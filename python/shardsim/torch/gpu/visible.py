@@ -2,7 +2,6 @@
 
 import itertools
 import os
-from collections.abc import Iterator
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +10,10 @@ from shardsim.torch import frames, link
 _VARIABLE = "CUDA_VISIBLE_DEVICES"
 _ENVIRON_FILES = ("<frozen os>", os.__file__, "_collections_abc")
 _state = SimpleNamespace(is_emptied_by_script=False, has_cuda_started=False, text_at_start=None)
+
+
+class _Unset(str):
+    """The empty list that the script did not set. It stays so through a copy of the environment."""
 
 
 def hide_empty_list() -> None:
@@ -23,13 +26,15 @@ def hide_empty_list() -> None:
         def __contains__(self, key: object) -> bool:
             return not is_hidden(key) and super().__contains__(key)
 
-        def __iter__(self) -> Iterator[str]:
-            return iter([key for key in super().__iter__() if not is_hidden(key)])
+        def __getitem__(self, key: str) -> Any:
+            value = super().__getitem__(key)
+            return _Unset() if key == _VARIABLE and _text_now() is None else value
 
         def __setitem__(self, key: str, value: str) -> None:
             super().__setitem__(key, value)
             if key == _VARIABLE:
-                _state.is_emptied_by_script = not value and frames.caller_is_users(_ENVIRON_FILES)
+                is_emptied = not value and not isinstance(value, _Unset)
+                _state.is_emptied_by_script = is_emptied and frames.caller_is_users(_ENVIRON_FILES)
 
         def get(self, key: str, default: Any = None) -> Any:
             return default if is_hidden(key) else super().get(key, default)

@@ -31,14 +31,14 @@ std::string broken_promise(PipelineType ran, PipelineType watched, bool shows_ca
                            int forward_count = 1) {
   const auto device = make_cpu_device();
   const auto world = make_single_rank_communicator();
+  PipelineWatch watch(*device, {.type = watched});
   const auto main = device->create_stream("main");
   const EmbeddingsConfig config{.tables = {{.name = "t",
                                             .num_embeddings = 8,
                                             .embedding_dim = 2,
                                             .sharding_type = ShardingType::RowWise}}};
-  ShardedEmbeddings embeddings(config, *world, *main);
+  ShardedEmbeddings embeddings(config, *world, *main, {.observer = &watch});
   const ShardedEmbeddings uncached(config, *world, *main);
-  PipelineWatch watch(*device, {.type = watched});
   EchoingModel model(watch, forward_count);
   BatchIterator batches([&watch, left = 6]() mutable {
     Batch batch;
@@ -90,6 +90,18 @@ TEST(PipelineWatch, fails_a_pipeline_that_loads_the_next_batch_only_after_backwa
   watch.note_step(0, embeddings);
   EXPECT_THAT([&] { watch.require_promises_kept(); },
               testing::ThrowsMessage<InvariantError>(testing::HasSubstr("loaded 0 batches ahead")));
+}
+
+TEST(PipelineWatch, fails_a_host_that_is_three_steps_ahead_of_its_device) {
+  const auto device = make_cpu_device();
+  PipelineWatch watch(*device, {});
+  const auto control = watch.create_stream("control");
+  for (const int step : {0, 1, 2}) watch.note_forward(step);
+  watch.observe(OutputProduced());
+  watch.note_forward(3);
+  EXPECT_NO_THROW(watch.require_promises_kept());
+  watch.note_forward(4);
+  EXPECT_THROW(watch.require_promises_kept(), InvariantError);
 }
 
 TEST(PipelineWatch, names_what_a_pipeline_lacks) {

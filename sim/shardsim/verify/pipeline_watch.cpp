@@ -65,6 +65,19 @@ std::unique_ptr<Stream> PipelineWatch::create_stream(std::string name) {
   return std::make_unique<WatchedStream>(device_->create_stream(std::move(name)), latest_step);
 }
 
+void PipelineWatch::observe(Observation observation) {
+  if (std::holds_alternative<OutputProduced>(observation)) --unfinished_count_;
+  if (next_ != nullptr) next_->observe(std::move(observation));
+}
+
+void PipelineWatch::note_forward(std::int64_t step) {
+  // The one that the device is at, and two ahead of it.
+  constexpr std::int64_t kMostUnfinishedSteps = 3;
+  forwarded_steps_.push_back(step);
+  expect(++unfinished_count_ <= kMostUnfinishedSteps || latest_steps_.empty(), step,
+         "is more than two steps ahead of its device");
+}
+
 std::optional<Batch> PipelineWatch::note_load(std::optional<Batch> batch) {
   has_ended_ = !batch;
   if (batch) ++waiting_count_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -8,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "shardsim/core/observer.h"
 #include "shardsim/train/pipeline.h"
 
 namespace shardsim::sim {
@@ -16,21 +18,28 @@ namespace shardsim::sim {
 /// the right values, and would leave the checks of its streams and caches with nothing to judge.
 ///
 /// It is the device that the pipeline is given, and sees how far ahead each of its streams works.
+/// As the embeddings' observer, it sees how far the host is ahead of the device.
 /// A plain loop that takes no stream from it promises only to give the model every batch.
-class PipelineWatch final : public Device {
+class PipelineWatch final : public Device, public Observer {
  public:
-  PipelineWatch(Device& device, const PipelineOptions& options)
-      : device_(&device), type_(options.type), stream_prefix_(options.stream_prefix) {}
+  /// Observations go on to `next`, which must want outputs.
+  PipelineWatch(Device& device, const PipelineOptions& options, Observer* next = nullptr)
+      : device_(&device), next_(next), type_(options.type), stream_prefix_(options.stream_prefix) {}
 
   [[nodiscard]] DeviceId id() const override { return device_->id(); }
   [[nodiscard]] std::unique_ptr<Stream> create_stream(std::string name) override;
+
+  void observe(Observation observation) override;
+  [[nodiscard]] bool wants(ObservationKind kind) const override {
+    return next_ == nullptr || next_->wants(kind);
+  }
 
   [[nodiscard]] PipelineType type() const { return type_; }
 
   /// Passes on what the pipeline's loader has answered.
   [[nodiscard]] std::optional<Batch> note_load(std::optional<Batch> batch);
   /// Called when the model is given `step`.
-  void note_forward(std::int64_t step) { forwarded_steps_.push_back(step); }
+  void note_forward(std::int64_t step);
   /// Called when the model is asked for the gradients of `step`. Later batches must be on their way
   /// by then, or they have no backward pass to overlap.
   void expect_overlap(std::int64_t step, const ShardedEmbeddings& embeddings);
@@ -53,11 +62,13 @@ class PipelineWatch final : public Device {
   void expect_caches(std::int64_t step, const ShardedEmbeddings& embeddings);
 
   Device* device_;
+  Observer* next_;
   PipelineType type_;
   std::string stream_prefix_;
   std::map<std::string, std::int64_t> latest_steps_;  ///< Of the work on each stream.
   std::int64_t waiting_count_ = 0;                    ///< Batches loaded and not yet returned.
   std::vector<std::int64_t> forwarded_steps_;         ///< Since the last step was returned.
+  std::atomic<std::int64_t> unfinished_count_ = 0;    ///< Steps whose outputs are still to come.
   bool has_ended_ = false;
   std::string broken_promise_;
 };

@@ -146,10 +146,10 @@ class ModelRun {
  public:
   ModelRun(const RankEnvironment& environment, RankParts parts, PipelineOptions pipeline,
            const CheckpointTask& checkpoint, std::shared_ptr<const PlannedModel>& planned)
-      : world_(parts.world),
+      : watch_(environment.context.device(), pipeline, parts.sharding.observer),
+        world_(parts.world),
         main_(environment.context.device().create_stream(pipeline.stream_prefix + "main")),
-        embeddings_(plan_once(parts, planned), *world_, *main_, parts.sharding),
-        watch_(environment.context.device(), pipeline),
+        embeddings_(plan_once(parts, planned), *world_, *main_, watched(parts.sharding)),
         model_(environment.feed, world_->rank(), watch_, embeddings_),
         batches_([this] { return watch_.note_load(model_.next_batch()); }) {
     if (checkpoint.load) load(checkpoint);
@@ -190,6 +190,11 @@ class ModelRun {
   }
 
  private:
+  [[nodiscard]] ShardingOptions watched(ShardingOptions options) {
+    options.observer = &watch_;
+    return options;
+  }
+
   void load(const CheckpointTask& task) {
     LoadedCheckpoint loaded =
         load_checkpoint(*main_, *world_, *task.load.files, task.load.directory, embeddings_);
@@ -198,10 +203,10 @@ class ModelRun {
     if (task.on_loaded) task.on_loaded(position_, loaded.conversions);
   }
 
+  PipelineWatch watch_;  ///< It observes the streams' work, so it outlives them.
   std::shared_ptr<Communicator> world_;
   std::unique_ptr<Stream> main_;
   ShardedEmbeddings embeddings_;
-  PipelineWatch watch_;
   InputGradients model_;
   BatchIterator batches_;
   std::unique_ptr<TrainPipeline> pipeline_;

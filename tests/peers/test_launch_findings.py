@@ -506,11 +506,14 @@ class Buffers(LaunchCase):
             "dist.recv(x, 0) if rank else dist.send(x, 1)",
         ):
             self.is_unchecked("unknown-device", ".cpu() or .cuda()", start + call, **both)
-        # A GPU's stand-in is named "cpu", and equals the host's device.
         start_on_host = "x, gpu = torch.ones(2).int(), torch.ones(2).cuda().device\n"
         for move in "x.to(str(gpu))", "x.to(gpu) if x.device != gpu else x":
             body = start_on_host + f"dist.all_reduce({move}, dist.ReduceOp.BOR)"
-            self.is_unchecked("unknown-device", "all_reduce", body, **both)
+            self.fails("shape-invariants", "nccl has no BOR", body, **both)
+        # The script skips a move to an unknown device, which it takes for the host.
+        body = start + "y = torch.ones(2).int()\nif y.device != x.device: y = y.to(x.device)\n"
+        body += "dist.all_reduce(y, dist.ReduceOp.BOR)"
+        self.is_unchecked("unknown-device", "all_reduce", body, **both)
         self.passes(start + "dist.all_reduce(x)", **both)
         self.passes(start + "dist.all_reduce(x.cpu(), dist.ReduceOp.BOR)", **both)
         self.passes(start + "dist.all_reduce(x.cuda(), dist.ReduceOp.AVG)", **both)

@@ -198,11 +198,22 @@ class MixedDevices(LaunchCase):
         for words, line in (
             ("add got tensors on cpu and cuda:", "own + host"),
             ("mul got", "host *= own"),
+            ("add got", "host += own.sum()"),
+            ("add got", "total = host.sum(); total += own.sum()"),
+            ("add got", "print(host.device); own + host"),
+            ("stack got", "torch.stack([own.sum(), host.sum()])"),
+            ("getitem got", "host[own.argsort()]"),
+            ("equal got", "torch.equal(own, host)"),
+            ("sub got", "[own - x for x in torch.utils.data.DataLoader(host, 2, num_workers=1)]"),
             ("cat got", "torch.cat([own, host])"),
             ("linear got", "torch.nn.Linear(2, 1).cuda()(host)"),
             ("embedding got", "torch.nn.Embedding(2, 1)(own.long())"),
             ("mse_loss got", "torch.nn.MSELoss()(own, host)"),
             ("Call .cpu()", "own.numpy()"),
+            (
+                "Call .cpu()",
+                "torch.save(host, f'{rank}'); torch.load(f'{rank}', own.device).numpy()",
+            ),
             ("Call .cpu()", "import numpy; numpy.asarray(own)"),
         ):
             self.fails("rank-error", words, f"{self.SETUP}{line}  # here", backend="nccl")
@@ -212,10 +223,21 @@ class MixedDevices(LaunchCase):
     def test_what_pytorch_takes_across_devices_passes(self):
         body = """
 own * host.sum(); own[host.long()]; host.copy_(own); own.view_as(host); own + host.type_as(own)
+host.sum() + own.sum(); host[own.argmax()]; host.masked_fill(host > 0, own.sum())
 own.cpu().numpy(); own.numpy(force=True); own.tolist(); torch.cat([own.to("cpu"), host])
 model = torch.nn.Linear(2, 1).cuda()
 torch.nn.DataParallel(model, [rank])(torch.ones(2))
 torch.nn.parallel.DistributedDataParallel(model, [rank], output_device=0)(torch.ones(2)) + own
+"""
+        self.passes(self.SETUP + body, backend="nccl")
+
+    def test_devices_compare_and_print_as_on_gpus(self):
+        body = """
+cpu, device = torch.device("cpu"), torch.device("cuda", rank)
+assert host.device == cpu != device == own.device != torch.device("cuda", 1 - rank)
+assert device != torch.device("cuda") and device != "cpu" and len({cpu, device, own.device}) == 2
+assert (str(device), f"{own.device}", str(cpu)) == (f"cuda:{rank}", f"cuda:{rank}", "cpu")
+assert repr(device) == f"device(type='cuda', index={rank})" and host.to(str(device)).is_cuda
 """
         self.passes(self.SETUP + body, backend="nccl")
 

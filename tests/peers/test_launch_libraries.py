@@ -110,6 +110,12 @@ for each in (model, whole): each[0].bias.requires_grad_(False)
         wrap += "model = FSDP(model, device_id=rank, sync_module_states=True)"
         self.passes(TRAINING.format(wrap=wrap), world=3, backend="nccl")
         body = """
+        from torch.distributed.fsdp import CPUOffload, FullyShardedDataParallel as FSDP
+        model = FSDP(torch.nn.Linear(4, 4), device_id=rank, cpu_offload=CPUOffload(True))
+        model(torch.rand(2, 4, device=rank)).sum().backward()
+        """
+        self.passes(body, backend="nccl")
+        body = """
         from torch.distributed.optim import ZeroRedundancyOptimizer
         model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
         optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)

@@ -6,12 +6,15 @@ production. Libraries are told the truth, or they would call CUDA.
 
 import collections
 import inspect
+import multiprocessing
 import sys
 import time
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import dataloader
 
 from shardsim.protocol import Json
 from shardsim.torch import frames, link, work
@@ -221,6 +224,25 @@ def _init_tensor(tensor: Any, *args: Any, **kwargs: Any) -> None:
         places.on_host(tensor)
 
 
+def _to_numpy(original: Original, tensor: Any, **kwargs: Any) -> Any:
+    is_on_gpu = devices.are_places_certain() and places.device_type_of(tensor) == "cuda"
+    if is_on_gpu and not kwargs.get("force") and frames.caller_is_users(through=places.PASSIVE):
+        error = TypeError(
+            f"NumPy cannot read a tensor on {places.place_of(tensor)}. Call .cpu() first."
+        )
+        raise link.failing("rank-error", error)
+    return original(tensor, **kwargs)
+
+
+def _from_worker(original: Original, iterator: Any, *args: Any) -> Any:
+    """A forked worker cannot use CUDA, so its batch is on the host."""
+    batch = original(iterator, *args)
+    is_forked = (iterator._workers[0]._start_method or multiprocessing.get_start_method()) == "fork"
+    if is_forked:
+        places.on_host(tree_leaves(batch), through=("torch/utils/data/", "/tqdm/"))
+    return batch
+
+
 def _restore_location(original: Original, storage: Any, location: Any) -> Any:
     place = places.place_named(location, through=("torch/serialization.py", "unpickler.py"))
     if place.startswith("cuda"):
@@ -275,6 +297,7 @@ def install() -> None:
     around(torch.amp.GradScaler, "__init__", _changing(device=_on_cpu))
     around(torch.random, "fork_rng", _changing(devices=_giving([]), device_type=_giving("cuda")))
     torch.Tensor.record_stream = _giving(None)
+    torch.cpu.Stream.synchronize = _giving(None)  # FSDP1 calls it when it offloads.
     torch.cpu.Stream.device = _Stream.device = torch.device("cpu")
     gpu_modules.install(devices.is_asked_for)
     around(torch.cuda.nvtx, "range_push", _giving(0))
@@ -286,7 +309,8 @@ def install() -> None:
     for scripted in torch.jit.ScriptFunction, torch._C.ScriptMethod:
         around(scripted, "__call__", _moving_inputs)
     around(torch, "from_numpy", lambda original, array: places.on_host(original(array)))
-    around(torch.Tensor, "numpy", places.to_numpy)
+    around(torch.Tensor, "numpy", _to_numpy)
+    around(dataloader._MultiProcessingDataLoaderIter, "_process_data", _from_worker)
     torch.Tensor.__init__ = _init_tensor
     when_imported(
         "torch.distributed.fsdp._fully_shard._fsdp_state",

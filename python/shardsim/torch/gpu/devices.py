@@ -4,7 +4,6 @@ A stand-in is a CPU device that is known by its identity. A GPU's place is "cuda
 """
 
 import ctypes
-import gc
 import os
 import re
 import sys
@@ -21,6 +20,8 @@ from shardsim.torch.patches import Original
 
 # The current GPU, where a library that is told of none might have chosen one in production.
 UNSEEN = "cuda"
+HOST = torch.device("cpu")  # As the script named it.
+_IMMUTABLE_TYPE = 1 << 8
 _NAME = re.compile(r"cuda(?::(\d+))?")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 # These libraries are known to leave the choice of a GPU to the script.
@@ -33,6 +34,7 @@ _cuda = SimpleNamespace(
 )
 _used_places: set[str] = set()
 _at_first_gpu: list[Callable[[], None]] = []
+_at_doubt: list[Callable[[], None]] = []
 
 
 class _Choice:
@@ -72,6 +74,11 @@ def is_gpu_named() -> bool:
 def at_first_gpu(action: Callable[[], None]) -> None:
     """Only the first action that is given is kept."""
     _at_first_gpu[:] = _at_first_gpu or [action]
+
+
+def at_doubt(action: Callable[[], None]) -> None:
+    """For when the script is told that HOST equals a device of unknown origin. The last is kept."""
+    _at_doubt[:] = [action]
 
 
 def note_request() -> None:
@@ -221,18 +228,57 @@ def only_place() -> set[str]:
     return set(_used_places) if _used_places == {current_place()} else set()
 
 
+def _would_be_equal(one: Any, other: Any) -> bool:
+    """For two CPU devices. One of unknown origin may stand for any."""
+    indexes = [_indexes[id(each)] for each in (one, other) if id(each) in _indexes]
+    if len(indexes) == 2:
+        return indexes[0] == indexes[1] or (None in indexes and not are_places_certain())
+    if indexes:
+        return one is not HOST and other is not HOST
+    while _at_doubt and (one is HOST) != (other is HOST):
+        _at_doubt.pop()()
+    return True
+
+
+def _text_of(device: Any) -> str:
+    index = _indexes[id(device)]
+    return "cuda" if index is None else f"cuda:{index}"
+
+
+def _representation_of(device: Any) -> str:
+    index = _indexes[id(device)]
+    return "device(type='cuda'" + (")" if index is None else f", index={index})")
+
+
+def _allow_changes(kind: type) -> None:
+    """Clears CPython's flag for a type that cannot be changed, wherever this version keeps it."""
+    words = (ctypes.c_ulong * 32).from_address(id(kind))
+    words[list(words).index(kind.__flags__)] &= ~_IMMUTABLE_TYPE
+
+
 def disguise_stand_ins() -> None:
-    """Scripts branch on `device.type`, and torch.device can be neither subclassed nor patched."""
+    """Scripts branch on devices, and torch.device cannot be subclassed."""
+    real_equal = torch.device.__eq__
 
-    def attribute(real: Any, pretended: Original) -> property:
-        def get(device: Any) -> Any:
-            if id(device) in _indexes and frames.is_users(sys._getframe(1).f_code.co_filename):
-                return pretended(device)
-            return real.__get__(device)
+    def is_told() -> bool:
+        file = sys._getframe(2).f_code.co_filename
+        # torch.load passes its map_location on as text.
+        return frames.is_users(file) or file == torch.serialization.__file__
 
-        return property(get)
+    def disguised(real: Original, pretended: Original) -> Original:
+        return lambda device: (pretended if id(device) in _indexes and is_told() else real)(device)
 
-    (attributes,) = gc.get_referents(vars(torch.device))
-    attributes["type"] = attribute(real_type, lambda device: "cuda")
-    attributes["index"] = attribute(_real_index, lambda device: _indexes[id(device)])
-    ctypes.pythonapi.PyType_Modified(ctypes.py_object(torch.device))
+    def comparison(wanted: bool) -> Original:
+        def compare(one: Any, other: Any) -> Any:
+            if (is_equal := real_equal(one, other)) is NotImplemented:
+                return NotImplemented
+            return wanted == (is_equal and (not is_told() or _would_be_equal(one, other)))
+
+        return compare
+
+    _allow_changes(torch.device)
+    torch.device.type = property(disguised(real_type.__get__, lambda device: "cuda"))
+    torch.device.index = property(disguised(_real_index.__get__, lambda each: _indexes[id(each)]))
+    torch.device.__str__ = disguised(torch.device.__str__, _text_of)
+    torch.device.__repr__ = disguised(torch.device.__repr__, _representation_of)
+    torch.device.__eq__, torch.device.__ne__ = comparison(True), comparison(False)

@@ -5,6 +5,7 @@ devices.py names it, or "".
 """
 
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,8 +17,8 @@ from torch.overrides import TorchFunctionMode
 from shardsim.protocol import Json
 from shardsim.torch import buffers, frames, link, races
 from shardsim.torch.buffers import Tensor
-from shardsim.torch.gpu import devices
-from shardsim.torch.gpu.devices import stand_in, stand_in_for
+from shardsim.torch.gpu import devices, mixing
+from shardsim.torch.gpu.devices import HOST, stand_in, stand_in_for
 from shardsim.torch.patches import Original
 
 # A call counts as the script's own if it comes through these only. They neither move a tensor nor
@@ -34,16 +35,7 @@ PASSIVE = (
 _OBEDIENT = (*PASSIVE, "torch/nn/modules/", "torch/utils/data/")
 # These ask where a tensor is, and leave it there.
 _NEVER_MOVE = (*PASSIVE, "c10d", "torch/_tensor_str.py", "torch/serialization.py")
-# PyTorch refuses these unless their tensors, apart from scalars, are on one device.
-_NEED_ONE_DEVICE = frozenset(
-    """add sub rsub mul div rdiv pow eq ne lt le gt ge and or maximum minimum where masked_fill
-    cat concat stack gather index_select index_add scatter scatter_add dot mm bmm addmm
-    matmul einsum linear embedding embedding_bag conv1d conv2d conv3d layer_norm batch_norm
-    mse_loss l1_loss nll_loss cross_entropy binary_cross_entropy binary_cross_entropy_with_logits
-    """.split()
-)
 _CONVERTERS = (torch.tensor, torch.as_tensor, torch.asarray)
-_HOST = torch.device("cpu")  # As the script named it.
 _LITERAL_CPU = sys.intern("cpu")
 
 
@@ -71,7 +63,7 @@ def place_named(device: object, through: tuple[str, ...] = ()) -> str:
         return devices.place_of(gpu)
     # Only the script's own literal is certain. A library may have named a GPU had it been told of
     # one, and so may a string that was computed, as by str(stand_in).
-    is_host = device is _HOST or (device is _LITERAL_CPU and frames.caller_is_users(through))
+    is_host = device is HOST or (device is _LITERAL_CPU and frames.caller_is_users(through))
     return "cpu" if is_host else ""
 
 
@@ -93,10 +85,10 @@ def forget_host(tensors: Any) -> None:
                 mark(tensor.untyped_storage(), "")
 
 
-def on_host(result: Any) -> Any:
+def on_host(result: Any, through: tuple[str, ...] = ()) -> Any:
     """For what is made on the host by a call that no function mode sees."""
     with torch._C.DisableTorchFunction():
-        return _marked(result, "cpu" if frames.caller_is_users() else "")
+        return _marked(result, "cpu" if frames.caller_is_users(through) else "")
 
 
 def _marked(result: Any, place: str, inputs: Sequence[Tensor] = ()) -> Any:
@@ -109,17 +101,12 @@ def _marked(result: Any, place: str, inputs: Sequence[Tensor] = ()) -> Any:
     return result
 
 
-def _require_one_device(func: Original, inputs: Sequence[Tensor]) -> None:
-    name = getattr(func, "__name__", "").strip("_")
-    if name not in _NEED_ONE_DEVICE or not devices.is_gpu_named():
-        return
-    found = {place_of(each) for each in inputs if _is_plain(each) and each.dim() and each.numel()}
-    if not devices.are_places_certain():
-        found.discard("cpu")
-    found -= {"", devices.UNSEEN}
-    if len(found) > 1 and frames.caller_is_users(through=_OBEDIENT):
-        problem = f"{name} got tensors on {' and '.join(sorted(found))}, and needs one device"
-        raise link.failing("rank-error", RuntimeError(f"{problem}. Move them with .to(device)."))
+def _require_one_device(name: str, arguments: Sequence[Any]) -> None:
+    placed = [(each, place_of(each)) for each in buffers.tensors_in(arguments)]
+    problem = len({place for _, place in placed}) > 1 and mixing.problem_with(name, placed)
+    if problem and frames.caller_is_users(through=_OBEDIENT):
+        error = RuntimeError(f"{problem}, and needs one device. Move them with .to(device).")
+        raise link.failing("rank-error", error)
 
 
 def _place_of_result(func: Original, args: Any, inputs: Sequence[Tensor]) -> str:
@@ -175,7 +162,7 @@ def _device(func: Original, *args: Any, **kwargs: Any) -> Any:
     if isinstance(kind, str) and kind == "cuda":
         return stand_in(index)
     if index is None and place_named(kind) == "cpu":
-        return _HOST
+        return HOST
     return stand_in_for(kind) or func(*args, **kwargs)
 
 
@@ -183,8 +170,8 @@ def _parse_to(func: Original, *args: Any, **kwargs: Any) -> Any:
     target = args[0] if args else kwargs.get("device")
     place = place_named(target, through=("nn/modules/",))
     if place and isinstance(target, torch.Tensor):
-        return (_HOST if place == "cpu" else stand_in(index_of(target)), *func(*args, **kwargs)[1:])
-    device = _HOST if place == "cpu" else stand_in_for(target)
+        return (HOST if place == "cpu" else stand_in(index_of(target)), *func(*args, **kwargs)[1:])
+    device = HOST if place == "cpu" else stand_in_for(target)
     if device is None:
         return func(*args, **kwargs)
     kwargs.pop("device", None)
@@ -214,19 +201,12 @@ def _device_of(func: Original, tensor: Tensor) -> Any:
         return device
     device_type = device_type_of(tensor)
     if device_type == "cpu" and frames.caller_is_users():
-        # The script may compare it with a stand-in, which is equal, and so skip a move.
-        forget_host(tensor)
-        return _HOST
+        # The script may then skip a move that it would make in production.
+        asked = weakref.ref(tensor.untyped_storage())
+        devices.at_doubt(lambda: mark(asked(), "") if asked() is not None else None)
+        return HOST
     _note_question(tensor)
     return stand_in(index_of(tensor)) if device_type == "cuda" else device
-
-
-def to_numpy(original: Original, tensor: Tensor, **kwargs: Any) -> Any:
-    is_on_gpu = devices.are_places_certain() and device_type_of(tensor) == "cuda"
-    if is_on_gpu and not kwargs.get("force") and frames.caller_is_users(through=PASSIVE):
-        error = TypeError(f"NumPy cannot read a tensor on {place_of(tensor)}. Call .cpu() first.")
-        raise link.failing("rank-error", error)
-    return original(tensor, **kwargs)
 
 
 def name_of_type(kind: Any) -> str:
@@ -286,6 +266,8 @@ class Mapper(TorchFunctionMode):
         races.check_function(func, args)
         if handler := _HANDLERS.get(func):
             return handler(func, *args, **(kwargs or {}))
+        if devices.is_gpu_named() and mixing.is_checked(called := getattr(func, "__name__", "")):
+            _require_one_device(called, [*args, *(kwargs or {}).values()])
         device = None
         if kwargs:
             kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
@@ -298,7 +280,6 @@ class Mapper(TorchFunctionMode):
             return result
         inputs = list(buffers.tensors_in([*args, *(kwargs or {}).values()]))
         if device is None:
-            _require_one_device(func, inputs)
             return _marked(result, _place_of_result(func, args, inputs), inputs)
         if func in _CONVERTERS and inputs and result is inputs[0]:
             return _to(torch.Tensor.to, result, device)

@@ -387,6 +387,11 @@ class FuzzingAModel(VerdictCase):
         model = self.write("small.toml", keys + "\n" + SMALL)
         return self.result("fuzz", "--around", model, "--cases", 4, *words, status=status)
 
+    def test_it_says_when_the_models_own_world_is_left_out(self):
+        (note,) = self.around("world_size = 5", "--world", "1..2", status=0)["not_covered"]
+        self.assertIn("world size of 5", note)
+        self.assertEqual(self.around("world_size = 5", "--world", 5, status=0)["not_covered"], [])
+
     def test_it_is_unchecked_where_a_run_is_or_a_rank_dies(self):
         for kind, keys in {
             "eval_steps": "eval_steps = [90]",

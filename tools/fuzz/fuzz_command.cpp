@@ -219,12 +219,17 @@ ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
   sim::FuzzReport report{options.space.seed, around.path, options.inject, options.worker_count};
   report.device = device_from(arguments);
   if (const auto& model = options.space.around) {
-    report.import_notes = import_notes_of(*model);
+    report.not_covered = import_notes_of(*model);
+    if (const std::vector<std::int32_t>& sizes = options.space.world_sizes;
+        !sizes.empty() && std::ranges::count(sizes, model->world_size) == 0) {
+      report.not_covered.push_back(fmt::format(
+          "the scenario's world size of {}, which --world leaves out", model->world_size));
+    }
     make_data_rereadable(*model, "fuzzing", console);
     report.data = sim::fuzz::read_data_of(options.space);
     if (const auto drawn =
             report.data ? sim::drawn_weights_of(*model, *report.data) : std::nullopt) {
-      report.import_notes.push_back(drawn->message);
+      report.not_covered.push_back(drawn->message);
     }
   }
   bool wants_scripts = false;

@@ -274,7 +274,7 @@ void add_fuzz_report(Page& page, const FuzzReport& report, std::string_view prog
     add_failure(page, report.result.failures[i], report.saved[i], program);
   }
   add_unchecked(page, report.unchecked());
-  add_not_covered(page, report.import_notes);
+  add_not_covered(page, report.not_covered);
   add_fuzz_verdict(page, report);
 }
 
@@ -296,7 +296,7 @@ Json fuzz_json(const FuzzReport& report) {
                         {"seconds", result.seconds},
                         {"interrupted", result.was_interrupted},
                         {"unchecked", notes_json(report.unchecked())},
-                        {"not_covered", report.import_notes},
+                        {"not_covered", report.not_covered},
                         {"data", report.data ? data_summary_json(*report.data) : Json()},
                         {"coverage", coverage_json(result.coverage)},
                         {"failures", std::move(failures)}});
@@ -304,7 +304,7 @@ Json fuzz_json(const FuzzReport& report) {
 
 std::string fuzz_junit(const FuzzReport& report, std::string_view program) {
   const fuzz::CampaignResult& result = report.result;
-  JunitSuite suite{"fuzz", result.seconds, {}, report.import_notes};
+  JunitSuite suite{"fuzz", result.seconds, {}, report.not_covered};
   for (const fuzz::Tally& check : result.coverage.checks) {
     suite.tests.push_back({check.name,
                            check.cases > 0 ? CheckStatus::Pass : CheckStatus::Skipped,

@@ -31,8 +31,8 @@ struct FuzzReport {
   std::vector<std::string> target_words;      ///< The arguments that reach it.
   ComputeDevice device = ComputeDevice::Cpu;  ///< That was asked for.
 
-  std::vector<std::string> import_notes;  ///< Of the scenario that the cases are around.
-  std::optional<DataSummary> data;        ///< Of the rows that those cases can reach.
+  std::vector<std::string> not_covered;  ///< Of the scenario that the cases are around.
+  std::optional<DataSummary> data;       ///< Of the rows that those cases can reach.
 
   [[nodiscard]] std::vector<Unchecked> unchecked() const;
   [[nodiscard]] Judgement judgement() const;

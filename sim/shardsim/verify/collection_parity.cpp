@@ -157,13 +157,15 @@ class CollectionRun {
       if (steps_[step].info.training) train(tables, inputs, 1);
     }
     check_own_stages(rank);
+    const std::vector<Vectors> trained =
+        untrained ? tables.forward(first_features(own), false) : std::vector<Vectors>();
     check_resuming(rank, tables);
-    if (untrained) check_going_back(own, tables, *untrained);
+    if (untrained) check_going_back(own, tables, *untrained, trained);
     if (pretrained_ == nullptr) return;
     if (!untrained) return check_pretrained(own, tables);
     tables = make(rank, 1);
     check_pretrained(own, tables);
-    check_untrained_after_load(own, tables, untrained->forward(first_features(own), false));
+    check_load(own, tables, "untrained", untrained->forward(first_features(own), false));
   }
 
   std::int64_t compared = 0;
@@ -281,21 +283,23 @@ class CollectionRun {
   }
 
   /// A checkpoint leaves out untouched rows, which must lose what they have learnt or loaded since.
-  void check_going_back(Rank rank, EmbeddingCollection& tables, EmbeddingCollection& untrained) {
+  /// A collection that has only evaluated is loaded in place, and must forget what it has seen too.
+  void check_going_back(Rank rank, EmbeddingCollection& tables, EmbeddingCollection& untrained,
+                        const std::vector<Vectors>& trained_outputs) {
     const std::vector<Vectors> expected = untrained.forward(first_features(rank), false);
     untrained.save(folder_.path() / "untrained");
-    const std::filesystem::path trained = folder_.path() / "checkpoint";
-    if (std::filesystem::exists(trained)) static_cast<void>(untrained.load(trained));
-    check_untrained_after_load(rank, tables, expected);
-    check_untrained_after_load(rank, untrained, expected);
+    if (std::filesystem::exists(folder_.path() / "checkpoint"))
+      check_load(rank, untrained, "checkpoint", trained_outputs);
+    check_load(rank, tables, "untrained", expected);
+    check_load(rank, untrained, "untrained", expected);
   }
 
-  void check_untrained_after_load(Rank rank, EmbeddingCollection& tables,
-                                  const std::vector<Vectors>& expected) {
-    static_cast<void>(tables.load(folder_.path() / "untrained"));
+  void check_load(Rank rank, EmbeddingCollection& tables, const std::string& checkpoint,
+                  const std::vector<Vectors>& expected) {
+    static_cast<void>(tables.load(folder_.path() / checkpoint));
     const std::vector<Vectors> outputs = tables.forward(first_features(rank), false);
     for (std::size_t i = 0; i < lookups_.size(); ++i)
-      compare(outputs[i], expected[i], i, rank, "that of the untrained tables which it loaded");
+      compare(outputs[i], expected[i], i, rank, "that of the tables whose checkpoint it loaded");
   }
 
   [[nodiscard]] const JaggedBatch& first_features(Rank rank) const {

@@ -171,6 +171,26 @@ TEST(Collection, survives_a_missing_checkpoint_and_serves_nothing_of_a_damaged_o
   EXPECT_THAT([&] { return rows_of(tables); }, is_refused_with("part of a checkpoint"));
 }
 
+TEST(Collection, warns_of_each_table_that_a_new_world_changes) {
+  EmbeddingsConfig config{.tables = {seven_by_eight(), seven_by_eight(ShardingType::RowWise, "u")}};
+  for (TableConfig& table : config.tables) {
+    table.num_embeddings = 64;
+    table.managed_collision.emplace();
+  }
+  const ScratchFolder folder;
+  EmbeddingCollection alone(config);
+  train_each_row(alone);
+  alone.save(folder.path());
+  EXPECT_TRUE(sim::ranks_pass(
+      [&](sim::RankContext& rank) {
+        EmbeddingCollection tables(config, rank.communicator(), rank.device());
+        const std::vector<std::string> warnings = tables.load(folder.path()).warnings;
+        for (const char* table : {"table \"t\"", "table \"u\""})
+          EXPECT_THAT(warnings, testing::Contains(testing::StartsWith(table)));
+      },
+      {{2}, 1}));
+}
+
 TEST(Collection, refuses_a_mistaken_call_and_goes_on_working) {
   EXPECT_THAT([] { EmbeddingCollection({.tables = {seven_by_eight()}}, {.frozen_tables = {"u"}}); },
               is_refused_with("no table \"u\""));

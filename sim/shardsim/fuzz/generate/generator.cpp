@@ -78,6 +78,11 @@ void choose_steps(Choices& choices, const Features& features, const Stretch& str
   if (stretch.dimension == Dimension::Slots) {
     scenario.steps = choices.between(8, 24);
     scenario.batch_sizes = {stretch.size / 8};
+    // So few at a time that one watch list serves for several rounds.
+    if (stretch.size < 200) {
+      scenario.steps = stretch.size;
+      scenario.batch_sizes = {choices.between(1, 3)};
+    }
   }
   if (features.contains(Feature::UnevenBatches)) {
     for (auto more = choices.between(1, 3); more > 0; --more) {

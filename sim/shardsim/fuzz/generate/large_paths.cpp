@@ -14,15 +14,17 @@ struct Reach {
   int most_bits;
 };
 
-constexpr std::array<Reach, 9> kReaches = {{{Dimension::Ranks, 4, 8},
-                                            {Dimension::Tables, 4, 9},
-                                            {Dimension::Steps, 5, 12},
-                                            {Dimension::Batch, 7, 16},
-                                            {Dimension::Bag, 7, 16},
-                                            {Dimension::Width, 7, 13},
-                                            {Dimension::Slots, 5, 12},
-                                            {Dimension::Rows, 7, 26},
-                                            {Dimension::IdShift, 8, 60}}};
+// Slots come twice, since only a small shard fills within a run and then evicts a few at a time.
+constexpr std::array<Reach, 10> kReaches = {{{Dimension::Ranks, 4, 8},
+                                             {Dimension::Tables, 4, 9},
+                                             {Dimension::Steps, 5, 12},
+                                             {Dimension::Batch, 7, 16},
+                                             {Dimension::Bag, 7, 16},
+                                             {Dimension::Width, 7, 13},
+                                             {Dimension::Slots, 5, 12},
+                                             {Dimension::Slots, 5, 7},
+                                             {Dimension::Rows, 7, 26},
+                                             {Dimension::IdShift, 8, 60}}};
 
 /// Gives each id one of two values in its low bits, and one of eight from `shift` up.
 void keep_only_high_bits(std::int64_t shift, Scenario& scenario) {
@@ -91,7 +93,7 @@ Scenario generate_stretched(Choices& choices, std::int32_t world_size, const Str
 void shorten_mch_lists(Choices& choices, Tuning& tuning) {
   tuning.mch_sample_size = choices.one_of({2, 4, 4, 8, 16});
   if (!choices.one_in(4)) tuning.mch_watched_residents = 0;
-  if (!choices.one_in(4)) tuning.mch_longest_watch = choices.one_of({1, 2, 4});
+  if (!choices.one_in(4)) tuning.mch_longest_watch = choices.one_of({1, 2, 4, 8});
   if (!choices.one_in(4)) tuning.mch_cutoff_margin = 0;
 }
 

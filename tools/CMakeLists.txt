@@ -24,7 +24,9 @@ foreach(target IN ITEMS shardsim_data_tools shardsim_tools)
   target_link_libraries(${target} PUBLIC shardsim_simulator PRIVATE ${outside})
 endforeach()
 
-add_executable(shardsim_program program/main.cpp)
+# The linker keeps the first copy of a template's code, so the fully optimised objects come first.
+add_executable(shardsim_program program/main.cpp $<TARGET_OBJECTS:shardsim>
+               $<TARGET_OBJECTS:shardsim_simulator> $<TARGET_OBJECTS:shardsim_data_tools>)
 add_executable(shardsim::program ALIAS shardsim_program)
 # An archive or a wheel carries its shared libraries in lib/shardsim. The path is set from the start,
 # since the room that CMake would leave for it makes the loader search the working directory.

@@ -27,6 +27,7 @@ class Scratch:
         self._build = root / "build/release"
         self.program = self._build / "bin/shardsim"
         self._compile_commands: dict[Path, list[str]] = {}
+        self._objects: dict[Path, str] = {}
         self._link_command: list[str] = []
 
     def build(self) -> None:
@@ -43,6 +44,7 @@ class Scratch:
             words = shlex.split(unit["command"])
             flags = [*words[: words.index("-o")], "-O0", "-w"]
             self._compile_commands[Path(unit["file"])] = flags
+            self._objects[Path(unit["file"])] = words[words.index("-o") + 1]
         last = output_of(["ninja", "-t", "commands", _TARGET], self._build).splitlines()[-1]
         # A shell would take the backslash off the run path's $ORIGIN.
         words = shlex.split(last.replace("\\$", "$"))
@@ -67,8 +69,12 @@ class Scratch:
                 return None
         finally:
             path.write_text(original)
-        # An object that comes before an archive stands in for the archive's own.
-        output_of([self._link_command[0], *objects, *self._link_command[1:]], self._build)
+        # They come last of the objects, so that their unoptimised templates serve no other file,
+        # and before the archives, whose own copies are then not used.
+        replaced = {self._objects[unit] for unit in units}
+        words = [word for word in self._link_command if word not in replaced]
+        end = words.index("-o")
+        output_of([*words[:end], *objects, *words[end:]], self._build)
         return self._build / "bin/mutant"
 
     def _compiles(self, unit: Path, output: str) -> bool:

@@ -162,6 +162,30 @@ TEST(CollectionParity, each_kind_of_bad_batch_must_be_refused_for_its_own_cause)
   EXPECT_THAT(failure_if(weighted, small), HasSubstr("for another cause"));
 }
 
+TEST(CollectionParity, a_batch_that_lacks_a_feature_or_an_id_must_be_refused_for_that) {
+  using testing::HasSubstr;
+  JaggedBatch legal;
+  legal.add("item", {{1, 2}, {}, {3}});
+  const TableConfig table{.name = "item", .num_embeddings = 9, .embedding_dim = 4};
+  const auto failure_if = [&](const std::function<void(JaggedBatch&)>& change) {
+    return failure_of([&](RankContext&) {
+      EmbeddingCollection tables({.tables = {table}});
+      check_bad_batches({table}, legal, Flaws::All, Random(1), [&](JaggedBatch bad) {
+        change(bad);
+        static_cast<void>(tables.forward(bad));
+      });
+    });
+  };
+  EXPECT_THAT(failure_if([&](JaggedBatch& bad) { bad.keys = legal.keys; }),
+              HasSubstr("took a batch with a feature missing"));
+  EXPECT_THAT(failure_if([&](JaggedBatch& bad) { bad.values = legal.values; }),
+              HasSubstr("took a batch with an id missing"));
+  const auto spoil_a_length_instead = [&](JaggedBatch& bad) {
+    if (bad.values != legal.values) bad.lengths[1] = -1;
+  };
+  EXPECT_THAT(failure_if(spoil_a_length_instead), HasSubstr("an id missing for another cause"));
+}
+
 /// Leaves out every collective of one kind.
 class SkippingCommunicator final : public Communicator {
  public:

@@ -220,8 +220,7 @@ ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
   report.device = device_from(arguments);
   if (const auto& model = options.space.around) {
     report.not_covered = import_notes_of(*model);
-    if (const std::vector<std::int32_t>& sizes = options.space.world_sizes;
-        !sizes.empty() && std::ranges::count(sizes, model->world_size) == 0) {
+    if (sim::fuzz::case_at(options.space, 0).scenario.world_size != model->world_size) {
       report.not_covered.push_back(fmt::format(
           "the scenario's world size of {}, which --world leaves out", model->world_size));
     }

@@ -50,7 +50,7 @@ std::vector<BadBatch> bad_batches_for(const TableConfig& table, const std::strin
   if (!key || key->ids.size() == 0 || legal.stride == 0) return bad;
   bad.push_back({legal, "a feature missing", feature});
   std::ranges::replace(bad.back().batch.keys, feature, std::string());
-  bad.push_back({legal, "an id missing", ""});
+  bad.push_back({legal, "an id missing", "sum of its lengths"});
   bad.back().batch.values.pop_back();
 
   const auto& processor = table.feature_processor;

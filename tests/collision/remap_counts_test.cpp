@@ -94,6 +94,14 @@ TEST(PlainHash, TakesTheUnsignedRemainderAndResetsNothing) {
   EXPECT_THROW(last.train({14}), ShapeError);
 }
 
+TEST(PlainHash, FitsEachResidentToTheRowThatItHad) {
+  const ShardUnderTest last(hashed_table(10), 2, 1);
+  const FittedResidents fitted =
+      fit_residents(hashed_table(10), last.plan, last.shard, {{17, 7}, {5, 5}}, 0);
+  EXPECT_THAT(fitted.residents, ElementsAre(Resident{5, 0}, Resident{17, 2}));
+  EXPECT_THAT(fitted.dropped, ElementsAre());
+}
+
 TEST(PlainHash, RefusesRunsOfTheWrongShape) {
   ShardUnderTest shard(hashed_table(10));
   const std::vector<std::int64_t> ids{1, 2};

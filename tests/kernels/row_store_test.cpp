@@ -2,6 +2,7 @@
 
 #include <gmock/gmock.h>
 
+#include "shardsim/embedding/row_cache.h"
 #include "tests/kernels/lookup_fixture.h"
 
 namespace shardsim {
@@ -74,6 +75,26 @@ TEST_F(RowStoreTest, auto_storage_is_flat_up_to_the_limit_with_state_counted) {
   EXPECT_EQ(whole_store(table_of(10, 4, OptimizerType::RowwiseAdagrad))->held_row_count(), 10);
   EXPECT_EQ(whole_store(table_of(11, 4, OptimizerType::RowwiseAdagrad))->held_row_count(), 0);
   EXPECT_THAT(whole_store(table_of(3, 4))->held_rows(), ElementsAre(0, 1, 2));
+  for (const std::int64_t row_count : {25, 26}) {
+    TableConfig halves = table_of(row_count, 4);
+    halves.data_type = Precision::Fp16;
+    EXPECT_EQ(whole_store(halves)->held_row_count(), row_count == 25 ? 25 : 0);
+  }
+}
+
+TEST_F(RowStoreTest, a_cache_keeps_its_share_of_the_latest_rows_or_one_whole_batch) {
+  TableConfig table = table_of(12, 4);
+  table.cache_load_factor = 0.25;
+  const auto backing = whole_store(table);
+  RowCache cache(*stream, config, table, {0, 12}, {0, 4});
+  const auto held_after = [&](const RowList& batch) {
+    cache.install(cache.prefetch(batch, *backing), *backing);
+    return cache.store()->held_rows();
+  };
+  EXPECT_THAT(held_after({0, 1, 2}), ElementsAre(0, 1, 2));
+  EXPECT_THAT(held_after({0, 7}), ElementsAre(0, 2, 7));
+  EXPECT_THAT(held_after({3, 4, 5, 6}), ElementsAre(3, 4, 5, 6));
+  EXPECT_THAT(held_after({3}), ElementsAre(3, 5, 6));
 }
 
 TEST_F(RowStoreTest, a_sparse_store_keeps_its_rows_as_it_grows) {

@@ -18,6 +18,8 @@ import torch.distributed as dist
 dist.init_process_group({backend!r})
 rank, world = dist.get_rank(), dist.get_world_size()
 """
+# An expression for a tensor whose device launch does not know.
+UNPLACED = "torch.from_dlpack(__import__('numpy').arange(4))"
 
 
 class LaunchCase(unittest.TestCase):

@@ -2,7 +2,7 @@
 
 import textwrap
 
-from launch_case import LaunchCase
+from launch_case import UNPLACED, LaunchCase
 
 BOTH = "cpu:gloo,cuda:nccl"
 
@@ -459,6 +459,8 @@ class Buffers(LaunchCase):
         start = "import numpy; torch.cuda.set_device(rank); torch.save(torch.ones(2), str(rank))\n"
         for made in (
             "torch.Tensor([1, 2])",
+            "torch.LongTensor([1])",
+            "__import__('copy').deepcopy(torch.nn.Linear(2, 2)).bias.data",
             "torch.from_numpy(numpy.ones(2))",
             "torch.load(str(rank), map_location='cpu')",
             "torch.nn.Linear(2, 2)(torch.ones(2)).detach()",
@@ -466,7 +468,7 @@ class Buffers(LaunchCase):
         ):
             body = start + f"dist.all_reduce({made})  # here"
             self.fails("shape-invariants", "a tensor on the host", body, backend="nccl")
-        run = self.passes(start + "dist.all_reduce(torch.LongTensor([1]))", backend="nccl")
+        run = self.passes(start + f"dist.all_reduce({UNPLACED})", backend="nccl")
         self.assertIn("whether all_reduce at train.py:7 got tensors", str(run["not_covered"]))
 
     def test_a_tensor_that_a_library_would_move_to_the_gpu_is_not_on_the_host(self):
@@ -497,7 +499,7 @@ class Buffers(LaunchCase):
         self.assertEqual(self.passes(body, backend="nccl")["warnings"], [])
 
     def test_with_both_backends_a_call_that_depends_on_an_unknown_device_is_unchecked(self):
-        start = "x = torch.IntTensor([[1, 2], [3, 4]])\n"
+        start = f"x = {UNPLACED}.view(2, 2)\n"
         both = {"backend": BOTH}
         for call in (
             "dist.all_reduce(x, dist.ReduceOp.BOR)",

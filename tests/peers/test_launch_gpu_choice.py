@@ -1,6 +1,6 @@
 """Which GPU each rank would use, and whether its host has it."""
 
-from launch_case import LaunchCase
+from launch_case import UNPLACED, LaunchCase
 
 HOSTS = "--ranks-per-host"
 REDUCE = "dist.all_reduce(torch.ones(1).cuda())  # here\n"
@@ -35,7 +35,7 @@ class SharedGpus(LaunchCase):
             REDUCE,
             CHOOSE + REDUCE.replace("cuda()", "cuda(0)"),
             own + REDUCE,
-            "torch.ones(1).cuda(); dist.all_reduce(torch.LongTensor([1]))  # here",
+            f"torch.ones(1).cuda(); dist.all_reduce({UNPLACED})  # here",
             own + "dist.all_gather_object([0] * world, rank)  # here",
             "torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1).cuda())",
         ):
@@ -69,6 +69,13 @@ class SharedGpus(LaunchCase):
         self.does_not_share(group.format("rank"))
         self.fails("rank-error", "with an index", join.format(None), backend=None)
         self.fails("rank-error", "with an index", group.format(None), backend="nccl")
+        on_the_host = group.replace("'cuda', {}", "'cpu'")
+        self.fails("rank-error", "a GPU with an index", on_the_host, backend="nccl")
+        bound = join.format("rank").replace("# here", "\n")
+        self.does_not_share(bound + group.format("rank"), backend=None)
+        self.fails(
+            "rank-error", "another device_id", bound + group.format("1 - rank"), backend=None
+        )
 
     def test_ddp_must_be_given_the_gpu_of_its_model(self):
         body = CHOOSE + "from torch.nn.parallel import DistributedDataParallel as DDP\n"
@@ -179,6 +186,11 @@ class MissingGpus(LaunchCase):
         finding = self.fails("rank-error", "ordinal 1 with CUDA_VISIBLE_DEVICES=1", body)
         self.assertEqual(finding["ranks"], [1])
 
+    def test_set_device_needs_an_index(self):
+        for device in "os.environ['LOCAL_RANK']", "torch.device('cuda')", "'cuda'", "'cpu'":
+            self.fails("rank-error", "with an index", f"torch.cuda.set_device({device})  # here")
+        self.passes("for each in -1, rank, f'cuda:{rank}': torch.cuda.set_device(each)")
+
     def test_a_script_may_hide_every_gpu(self):
         on_the_host = (
             "assert (torch.cuda.is_available(), torch.cuda.device_count()) == (False, 0)\n"
@@ -203,13 +215,30 @@ class MixedDevices(LaunchCase):
             ("add got", "print(host.device); own + host"),
             ("stack got", "torch.stack([own.sum(), host.sum()])"),
             ("getitem got", "host[own.argsort()]"),
-            ("equal got", "torch.equal(own, host)"),
+            ("equal got", "torch.equal(own.sum(), host.sum())"),
             ("sub got", "[own - x for x in torch.utils.data.DataLoader(host, 2, num_workers=1)]"),
             ("cat got", "torch.cat([own, host])"),
             ("linear got", "torch.nn.Linear(2, 1).cuda()(host)"),
             ("embedding got", "torch.nn.Embedding(2, 1)(own.long())"),
             ("mse_loss got", "torch.nn.MSELoss()(own, host)"),
+            ("floordiv got", "own // host"),
+            ("remainder got", "own % host"),
+            ("max got", "torch.max(own, host)"),
+            ("maximum got", "torch.maximum(host, own.sum())"),
+            ("add got", "own + torch.FloatTensor([1, 2])"),
+            ("linear got", "import copy; copy.deepcopy(torch.nn.Linear(2, 1))(own)"),
+            ("add got", f"(own * 2).to({UNPLACED}.device); own + host"),
+            ("gru got", "torch.nn.GRU(2, 2).cuda()(host[None])"),
+            ("lstm got", "torch.nn.LSTM(2, 2).cuda()(own[None], (host[None], host[None]))"),
+            (
+                "attention got",
+                "torch.nn.functional.scaled_dot_product_attention(*[own[:, None]] * 3, host[None])",
+            ),
+            ("pin_memory cannot", "own.pin_memory()"),
+            ("set_rng_state cannot", "torch.set_rng_state(torch.get_rng_state().cuda())"),
+            ("`lengths` cannot", "torch.nn.utils.rnn.pack_padded_sequence(own[None], own.long())"),
             ("Call .cpu()", "own.numpy()"),
+            ("Call .cpu()", "import numpy; numpy.mean([own.sum(), own.max()])"),
             (
                 "Call .cpu()",
                 "torch.save(host, f'{rank}'); torch.load(f'{rank}', own.device).numpy()",
@@ -217,19 +246,35 @@ class MixedDevices(LaunchCase):
             ("Call .cpu()", "import numpy; numpy.asarray(own)"),
         ):
             self.fails("rank-error", words, f"{self.SETUP}{line}  # here", backend="nccl")
-        body = self.SETUP + "own - host.cuda(0)  # here"
-        self.assertEqual(self.fails("rank-error", "cuda:0 and cuda:1", body)["ranks"], [1])
+        for line in "own - host.cuda(0)", "torch.nn.MSELoss()(own.sum(), host.cuda(0).sum())":
+            body = f"{self.SETUP}{line}  # here"
+            self.assertEqual(self.fails("rank-error", "cuda:0 and cuda:1", body)["ranks"], [1])
 
     def test_what_pytorch_takes_across_devices_passes(self):
         body = """
 own * host.sum(); own[host.long()]; host.copy_(own); own.view_as(host); own + host.type_as(own)
 host.sum() + own.sum(); host[own.argmax()]; host.masked_fill(host > 0, own.sum())
 own.cpu().numpy(); own.numpy(force=True); own.tolist(); torch.cat([own.to("cpu"), host])
+rnn = torch.nn.utils.rnn
+packed = rnn.pack_padded_sequence(own[None, :, None], host.long(), enforce_sorted=False)
+assert packed.data.is_cuda and packed.batch_sizes.numpy() == [2] and host.pin_memory().is_cpu
+steps, lengths = rnn.pad_packed_sequence(torch.nn.GRU(1, 1).cuda()(packed)[0])
+steps + own; lengths + host; lengths.numpy(); torch.cat([torch.empty(0), own]) + own
 model = torch.nn.Linear(2, 1).cuda()
 torch.nn.DataParallel(model, [rank])(torch.ones(2))
 torch.nn.parallel.DistributedDataParallel(model, [rank], output_device=0)(torch.ones(2)) + own
 """
         self.passes(self.SETUP + body, backend="nccl")
+
+    def test_a_gradient_comes_back_to_the_device_of_its_tensor(self):
+        body = """
+host.requires_grad_().register_hook(lambda gradient: print(gradient.numpy()))
+(host.cuda() * own).sum().backward()
+(host.to(own.device, torch.float64) * own).sum().backward()
+assert host.grad.tolist() == [2, 2]
+dist.all_reduce(host.grad)  # here
+"""
+        self.fails("shape-invariants", "a tensor on the host", self.SETUP + body, backend="nccl")
 
     def test_devices_compare_and_print_as_on_gpus(self):
         body = """
@@ -238,6 +283,10 @@ assert host.device == cpu != device == own.device != torch.device("cuda", 1 - ra
 assert device != torch.device("cuda") and device != "cpu" and len({cpu, device, own.device}) == 2
 assert (str(device), f"{own.device}", str(cpu)) == (f"cuda:{rank}", f"cuda:{rank}", "cpu")
 assert repr(device) == f"device(type='cuda', index={rank})" and host.to(str(device)).is_cuda
+import copy, pickle
+for again in copy.copy, copy.deepcopy, lambda each: pickle.loads(pickle.dumps(each)):
+    assert device == again(device) != cpu and again(device).index == rank
+assert copy.deepcopy({"device": cpu})["device"] != device
 """
         self.passes(self.SETUP + body, backend="nccl")
 
@@ -248,5 +297,11 @@ assert repr(device) == f"device(type='cuda', index={rank})" and host.to(str(devi
         def to_host(x): return x.to("cpu")
         """
         self.write(library, None, "site-packages/library.py")
-        for line in "own + library.to_gpu(host)", "(host + library.to_host(own)).numpy()":
-            self.passes(LIBRARY + self.SETUP + line, backend="nccl")
+        for call, line in (
+            ("add", "own + library.to_gpu(host)"),
+            ("add", "host + library.to_host(own) * 2"),
+            ("NumPy", "library.to_host(own).double().numpy()"),
+            ("sub", f"host - own.to({UNPLACED}.device).exp()"),
+        ):
+            run = self.passes(LIBRARY + self.SETUP + line, backend="nccl")
+            self.assertIn(f"whether {call} at train.py:9 got", str(run["not_covered"]))

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import device_cases
-from launch_case import LaunchCase
+from launch_case import UNPLACED, LaunchCase
 
 # Training on shares of a batch must end where training on all of it does.
 TRAINING = """
@@ -280,10 +280,10 @@ class Cuda(LaunchCase):
         self.passes(body, world=1, backend="nccl")
 
     def test_a_move_copies_exactly_where_it_changes_the_device(self):
-        body = """
+        body = f"""
         host = torch.ones(2); gpu = host.cuda()
         named = "CPU".lower()  # As if it were read from a file.
-        assert gpu.to(named) is not gpu and gpu.to(torch.LongTensor(1).device) is gpu
+        assert gpu.to(named) is not gpu and gpu.to({UNPLACED}.device) is gpu
         assert not gpu.to(torch.nn.Linear(1, 1).bias.device).is_cuda
         moved = torch.nn.Module(); moved.register_buffer("x", host); moved.cuda()
         assert moved.x.is_cuda and gpu.is_cuda and not host.is_cuda and not gpu.to("meta").is_cuda

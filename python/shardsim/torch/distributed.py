@@ -26,6 +26,7 @@ _UNSUPPORTED = {
 _REAL_BACKENDS = ["ProcessGroupGloo", "ProcessGroupNCCL", "ProcessGroupMPI"]
 
 _world_number = 0
+_default_gpu: Any = None  # The script's device_id for its default group.
 _next_group: Json = {}
 _named: dict[Group, str] = {}  # It also keeps alive the Python half of what C++ holds.
 
@@ -84,9 +85,11 @@ def _make_group(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 def _pop_gpu(name: str, given: Json) -> Any:
     """Takes `device_id` out of a call's arguments."""
-    gpu = devices.stand_in_for(given.pop("device_id", None))
-    if gpu and gpu is devices.stand_in(None) and frames.caller_is_users(through=("c10d",)):
-        error = ValueError(f"{name} needs a device_id with an index, such as cuda:0")
+    device = given.pop("device_id", None)
+    gpu = devices.stand_in_for(device)
+    lacks_index = device is devices.HOST or (gpu and gpu is devices.stand_in(None))
+    if lacks_index and frames.caller_is_users(through=("c10d",)):
+        error = ValueError(f"{name} needs a device_id that is a GPU with an index, such as cuda:0")
         raise link.failing("rank-error", error)
     return gpu
 
@@ -103,6 +106,10 @@ def _new_group(original: Original, *args: Any, **kwargs: Any) -> Any:
     ):
         given["backend"] = _BOTH  # It may be passing on what get_backend told it.
     gpu = _pop_gpu("new_group", given)
+    is_another = gpu and _default_gpu and gpu is not _default_gpu
+    if is_another and frames.caller_is_users(through=("c10d",)):
+        error = AssertionError("new_group got another device_id than init_process_group did")
+        raise link.failing("rank-error", error)
     if not given.get("use_local_synchronization"):
         ranks = given.get("ranks")
         members = [int(each) for each in (range(default.size()) if ranks is None else ranks)]
@@ -113,6 +120,7 @@ def _new_group(original: Original, *args: Any, **kwargs: Any) -> Any:
 
 
 def _init_process_group(original: Original, *args: Any, **kwargs: Any) -> None:
+    global _default_gpu
     call = inspect.signature(original).bind(*args, **kwargs)
     given = call.arguments
     if gpu := _pop_gpu("init_process_group", given):
@@ -120,6 +128,7 @@ def _init_process_group(original: Original, *args: Any, **kwargs: Any) -> None:
     if link.process.role == "helper":
         rank.refuse_child()
     original(*call.args, **call.kwargs)
+    _default_gpu = gpu if frames.caller_is_users() else None
     if isinstance(group := dist.group.WORLD, Group):
         group.backends.claim_named_gpu("init_process_group", gpu)
 

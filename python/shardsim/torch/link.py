@@ -177,6 +177,12 @@ def find(check: str, problem: str, **details: object) -> None:
     process.claims.append({"check": check, "problem": problem, "place": frames.here(), **details})
 
 
+def note_doubt(call: str, needed: str) -> None:
+    """For a call that passes only because what it got is not known."""
+    line = frames.here()["text"].partition(": ")[0]
+    process.notes.add(f"whether {call} at {line} got {needed}")
+
+
 def unsupported(name: str) -> NoReturn:
     message = f"used {name}, which launch does not simulate"
     stop({"unchecked": "unsupported-call", "message": message})

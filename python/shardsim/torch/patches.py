@@ -1,5 +1,6 @@
-"""Two ways to change a library from outside."""
+"""Ways to change a library from outside."""
 
+import ctypes
 import functools
 import importlib.abc
 import importlib.util
@@ -10,6 +11,8 @@ from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 Original = Callable[..., Any]
+
+_IMMUTABLE_TYPE = 1 << 8
 
 
 class _BuiltIn:
@@ -48,6 +51,12 @@ def replace(owner: object, name: str, replacement: object) -> None:
     for module_name, module in list(sys.modules.items()):
         if module_name.startswith("torch.distributed") and vars(module).get(name) is original:
             setattr(module, name, replacement)
+
+
+def allow_changes(kind: type) -> None:
+    """Clears CPython's flag for a type that cannot be changed, wherever this version keeps it."""
+    words = (ctypes.c_ulong * 32).from_address(id(kind))
+    words[list(words).index(kind.__flags__)] &= ~_IMMUTABLE_TYPE
 
 
 def when_imported(name: str, patch: Callable[[ModuleType], None]) -> None:

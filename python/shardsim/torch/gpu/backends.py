@@ -55,8 +55,7 @@ class Backends:
         if "" in found and not gpus and frames.sends_objects(frames.stack_of(sys._getframe())):
             gpus = {devices.current_place()}  # Objects go by it, unless the call names a GPU.
         elif "" in found and self.all() == ["nccl"] and caller_is_users():
-            line = frames.here()["text"].partition(": ")[0]
-            link.process.notes.add(f"whether {name} at {line} got tensors on a GPU, as NCCL needs")
+            link.note_doubt(name, "tensors on a GPU, as NCCL needs")
         if devices.is_gpu_named():
             for place in gpus or devices.only_place():
                 self._claim_gpu(name, place)

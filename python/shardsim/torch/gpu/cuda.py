@@ -19,7 +19,7 @@ from torch.utils.data import dataloader
 from shardsim.protocol import Json
 from shardsim.torch import frames, link, work
 from shardsim.torch.gpu import devices, gpu_modules, places, visible
-from shardsim.torch.patches import Original, around, when_imported
+from shardsim.torch.patches import Original, allow_changes, around, when_imported
 
 _MEMORY_BYTES = 80 << 30
 # PyTorch starts CUDA to answer these.
@@ -105,6 +105,17 @@ def _starting_cuda(answer: Original) -> Original:
     return start
 
 
+def _set_device(device: object) -> None:
+    if device == -1:
+        return
+    lacks_index = devices.stand_in_for(device) is devices.stand_in(None)
+    is_text_of_index = isinstance(device, str) and device.isdecimal()
+    if lacks_index or is_text_of_index or places.place_named(device) == "cpu":
+        error = ValueError("set_device needs an integer, or a GPU with an index such as cuda:0")
+        raise link.failing("rank-error", error)
+    devices.set_device(device)
+
+
 def _answers() -> Json:
     """What the script's own code finds in torch.cuda and torch.accelerator."""
     names: list[tuple[str, Any]] = [
@@ -112,7 +123,7 @@ def _answers() -> Json:
         ("is_initialized is_bf16_supported", _giving(True)),
         ("device_count", visible.device_count),
         ("current_device current_device_index current_device_idx", devices.current_index),
-        ("set_device set_device_index set_device_idx", devices.set_device),
+        ("set_device set_device_index set_device_idx", _set_device),
         ("current_accelerator", lambda check_available=False: devices.stand_in(None)),
         # It waits for NCCL's streams too.
         ("synchronize", lambda device=None: work.wait_for_all(lambda group: group["has_nccl"])),
@@ -213,25 +224,35 @@ def _init_ddp(original: Original, *args: Any, **kwargs: Any) -> None:
     original(**given)
 
 
+def _has_values_only(args: Any, kwargs: Json) -> bool:
+    return not kwargs and not any(isinstance(each, torch.Tensor) for each in args)
+
+
+def _make_typed_tensor(kind: type, *args: Any, **kwargs: Any) -> Any:
+    """torch.LongTensor and its like are on the host, whatever the default device."""
+    tensor = type.__call__(kind, *args, **kwargs)
+    return places.on_host(tensor) if _has_values_only(args, kwargs) else tensor
+
+
 def _init_tensor(tensor: Any, *args: Any, **kwargs: Any) -> None:
     """torch.Tensor([1, 2]) is on the host, unless the default type is a GPU's."""
-    is_from_values = not kwargs and not any(isinstance(each, torch.Tensor) for each in args)
     if (
         type(tensor) is torch.Tensor
-        and is_from_values
+        and _has_values_only(args, kwargs)
         and torch.utils._device.CURRENT_DEVICE is None
     ):
         places.on_host(tensor)
 
 
 def _to_numpy(original: Original, tensor: Any, **kwargs: Any) -> Any:
-    is_on_gpu = devices.are_places_certain() and places.device_type_of(tensor) == "cuda"
-    if is_on_gpu and not kwargs.get("force") and frames.caller_is_users(through=places.PASSIVE):
-        error = TypeError(
-            f"NumPy cannot read a tensor on {places.place_of(tensor)}. Call .cpu() first."
-        )
-        raise link.failing("rank-error", error)
+    if not kwargs.get("force"):
+        places.require_on_host("NumPy", tensor, TypeError)
     return original(tensor, **kwargs)
+
+
+def _set_rng_state(original: Original, new_state: Any) -> None:
+    places.require_on_host("set_rng_state", new_state, TypeError)
+    original(new_state)
 
 
 def _from_worker(original: Original, iterator: Any, *args: Any) -> Any:
@@ -310,8 +331,12 @@ def install() -> None:
         around(scripted, "__call__", _moving_inputs)
     around(torch, "from_numpy", lambda original, array: places.on_host(original(array)))
     around(torch.Tensor, "numpy", _to_numpy)
+    around(torch, "set_rng_state", _set_rng_state)
     around(dataloader._MultiProcessingDataLoaderIter, "_process_data", _from_worker)
     torch.Tensor.__init__ = _init_tensor
+    tensor_types: Any = type(torch.LongTensor)
+    allow_changes(tensor_types)
+    tensor_types.__call__ = _make_typed_tensor
     when_imported(
         "torch.distributed.fsdp._fully_shard._fsdp_state",
         lambda state: around(state.FSDPState, "_root_pre_forward", _moving_inputs),

@@ -3,7 +3,6 @@
 A stand-in is a CPU device that is known by its identity. A GPU's place is "cuda:1", or UNSEEN.
 """
 
-import ctypes
 import os
 import re
 import sys
@@ -16,12 +15,11 @@ import torch
 
 from shardsim.torch import frames, link
 from shardsim.torch.gpu import visible
-from shardsim.torch.patches import Original
+from shardsim.torch.patches import Original, allow_changes, around
 
 # The current GPU, where a library that is told of none might have chosen one in production.
 UNSEEN = "cuda"
 HOST = torch.device("cpu")  # As the script named it.
-_IMMUTABLE_TYPE = 1 << 8
 _NAME = re.compile(r"cuda(?::(\d+))?")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 # These libraries are known to leave the choice of a GPU to the script.
@@ -30,7 +28,11 @@ real_type, _real_index = torch.device.type, torch.device.index
 _stand_ins: dict[int | None, Any] = {}
 _indexes: dict[int, int | None] = {}  # By the stand-in's id.
 _cuda = SimpleNamespace(
-    may_be_used=True, is_asked_for=False, is_gpu_named=False, is_planned_for=False, is_guessed=False
+    may_be_used=True,
+    is_asked_for=False,
+    is_gpu_named=False,
+    is_planned_for=False,
+    has_library_asked=False,
 )
 _used_places: set[str] = set()
 _at_first_gpu: list[Callable[[], None]] = []
@@ -201,17 +203,12 @@ def set_device_by_rank() -> None:
 
 def note_question(library_file: str) -> None:
     if not _CHOOSE_NONE.search(library_file):
-        _current().may_be_set_unseen = True
-        note_guess()
-
-
-def note_guess() -> None:
-    """A library may have moved a tensor between host and GPU, unseen."""
-    _cuda.is_guessed = True
+        _current().may_be_set_unseen = _cuda.has_library_asked = True
 
 
 def are_places_certain() -> bool:
-    return bool(_cuda.is_gpu_named and not _cuda.is_guessed)
+    """A library that was told of no GPU may have left out a move between host and GPU."""
+    return bool(_cuda.is_gpu_named and not _cuda.has_library_asked)
 
 
 def current_index() -> int:
@@ -250,10 +247,12 @@ def _representation_of(device: Any) -> str:
     return "device(type='cuda'" + (")" if index is None else f", index={index})")
 
 
-def _allow_changes(kind: type) -> None:
-    """Clears CPython's flag for a type that cannot be changed, wherever this version keeps it."""
-    words = (ctypes.c_ulong * 32).from_address(id(kind))
-    words[list(words).index(kind.__flags__)] &= ~_IMMUTABLE_TYPE
+def _reduce(original: Original, device: Any) -> Any:
+    """The script's own pickles name the GPU, as they would in production."""
+    through = ("/pickle.py", torch.serialization.__file__, "c10d")
+    if id(device) in _indexes and frames.caller_is_users(through):
+        return torch.device, (_text_of(device),)
+    return original(device)
 
 
 def disguise_stand_ins() -> None:
@@ -276,7 +275,9 @@ def disguise_stand_ins() -> None:
 
         return compare
 
-    _allow_changes(torch.device)
+    allow_changes(torch.device)
+    around(torch.device, "__reduce__", _reduce)
+    torch.device.__copy__ = torch.device.__deepcopy__ = lambda device, memo=None: device
     torch.device.type = property(disguised(real_type.__get__, lambda device: "cuda"))
     torch.device.index = property(disguised(_real_index.__get__, lambda each: _indexes[id(each)]))
     torch.device.__str__ = disguised(torch.device.__str__, _text_of)

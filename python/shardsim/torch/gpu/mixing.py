@@ -5,37 +5,39 @@ from collections.abc import Sequence
 from shardsim.torch.buffers import Tensor
 from shardsim.torch.gpu import devices
 
+_NO_SCALARS = frozenset(["stack", "equal"])
 # These take a scalar from the host with any device, unless they write to it.
-_ELEMENTWISE = frozenset("add sub rsub mul div rdiv pow eq ne lt le gt ge and or where".split())
-# These take a scalar from anywhere, as a number.
-_OTHERS = frozenset(
-    """getitem maximum minimum lerp masked_fill equal allclose cat concat stack gather index_select
-    index_add scatter scatter_add dot mm bmm addmm matmul einsum linear embedding embedding_bag
-    conv1d conv2d conv3d layer_norm batch_norm mse_loss l1_loss nll_loss cross_entropy
+_HOST_SCALARS = frozenset(
+    """add sub rsub mul div rdiv floordiv remainder pow eq ne lt le gt ge and or xor where maximum
+    minimum mse_loss l1_loss smooth_l1_loss huber_loss nll_loss cross_entropy
     binary_cross_entropy binary_cross_entropy_with_logits""".split()
 )
+# These have a parameter for a number, which a scalar from anywhere can fill.
+_ANY_SCALARS = frozenset(
+    """getitem max min clamp lerp addcmul addcdiv masked_fill masked_select allclose cat concat
+    hstack vstack gather index_select index_add index_copy scatter scatter_add searchsorted
+    bucketize dot mv mm bmm addmm baddbmm matmul outer einsum cosine_similarity linear embedding
+    embedding_bag conv1d conv2d conv3d layer_norm batch_norm group_norm kl_div lstm gru
+    rnn_tanh rnn_relu lstm_cell gru_cell scaled_dot_product_attention""".split()
+)
+_CHECKED = _NO_SCALARS | _HOST_SCALARS | _ANY_SCALARS
 
 
 def is_checked(name: str) -> bool:
-    bare = name.strip("_")
-    return bare in _ELEMENTWISE or bare in _OTHERS
+    return name.strip("_") in _CHECKED
 
 
-def problem_with(name: str, placed: Sequence[tuple[Tensor, str]]) -> str:
-    """`placed` has each of the call's tensors with its place. Empty unless it surely fails."""
+def problem_with(name: str, tensors: Sequence[Tensor], places: Sequence[str]) -> str:
+    """`places` are those of the call's tensors. Empty unless it surely fails."""
     bare, writes_first = name.strip("_"), name.endswith("_") and not name.endswith("__")
 
     def counts(position: int, tensor: Tensor, place: str) -> bool:
-        if place == "cpu" and not devices.are_places_certain():
-            return False
         if place == "cpu" and bare == "getitem":
             return position == 0  # Indexes may stay on the host.
-        if tensor.dim() > 0 or bare == "stack":
+        if tensor.dim() > 0 or bare in _NO_SCALARS:
             return bool(tensor.numel())
-        return bare in _ELEMENTWISE and (place != "cpu" or (writes_first and position == 0))
+        return bare in _HOST_SCALARS and (place != "cpu" or (writes_first and position == 0))
 
-    found = {
-        place for position, (each, place) in enumerate(placed) if counts(position, each, place)
-    }
+    found = {place for at, place in enumerate(places) if counts(at, tensors[at], place)}
     found -= {"", devices.UNSEEN}
     return f"{bare} got tensors on {' and '.join(sorted(found))}" if len(found) > 1 else ""

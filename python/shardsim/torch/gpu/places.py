@@ -1,9 +1,11 @@
 """Follows which device each tensor would be on.
 
 A tensor's storage is marked with its place as far as that is certain: "cpu", a GPU's place as
-devices.py names it, or "".
+devices.py names it, or "". A GPU's tensor that was sent to an unknown device is taken to have
+stayed, but is marked as doubtful, and so is all that is computed from it.
 """
 
+import copy
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -27,14 +29,21 @@ PASSIVE = (
     "/torchmetrics/",
     "/lightning_utilities/",
     "/contextlib.py",
+    copy.__file__,
     "torch/overrides.py",
     "torch/_tensor.py",
     "/functional.py",
 )
 # These make tensors where their caller says, with or without a GPU.
-_OBEDIENT = (*PASSIVE, "torch/nn/modules/", "torch/utils/data/")
+_OBEDIENT = (*PASSIVE, "torch/nn/modules/", "torch/nn/parameter.py", "torch/utils/data/")
 # These ask where a tensor is, and leave it there.
-_NEVER_MOVE = (*PASSIVE, "c10d", "torch/_tensor_str.py", "torch/serialization.py")
+_NEVER_MOVE = (
+    *PASSIVE,
+    "c10d",
+    "nn/modules/",
+    "torch/_tensor_str.py",
+    "torch/serialization.py",
+)
 _CONVERTERS = (torch.tensor, torch.as_tensor, torch.asarray)
 _LITERAL_CPU = sys.intern("cpu")
 
@@ -44,6 +53,11 @@ def place_of(tensor: Tensor) -> str:
         return "cpu"
     with torch._C.DisableTorchFunction():
         return getattr(tensor.untyped_storage(), "place", "") if _is_plain(tensor) else ""
+
+
+def _is_surely_placed(tensor: Tensor) -> bool:
+    with torch._C.DisableTorchFunction():
+        return not (_is_plain(tensor) and hasattr(tensor.untyped_storage(), "is_doubtful"))
 
 
 def device_type_of(tensor: Tensor) -> str:
@@ -62,7 +76,7 @@ def place_named(device: object, through: tuple[str, ...] = ()) -> str:
     if gpu := stand_in_for(device):
         return devices.place_of(gpu)
     # Only the script's own literal is certain. A library may have named a GPU had it been told of
-    # one, and so may a string that was computed, as by str(stand_in).
+    # one, and a computed string may be a library's.
     is_host = device is HOST or (device is _LITERAL_CPU and frames.caller_is_users(through))
     return "cpu" if is_host else ""
 
@@ -94,19 +108,41 @@ def on_host(result: Any, through: tuple[str, ...] = ()) -> Any:
 def _marked(result: Any, place: str, inputs: Sequence[Tensor] = ()) -> Any:
     """A view of an input, or the input itself, stays where it is."""
     if devices.may_be_used() and place:
+        sources = [each.untyped_storage() for each in filter(_is_plain, inputs)]
         for tensor in filter(_is_plain, buffers.tensors_in(result)):
             storage = tensor.untyped_storage()
-            if all(storage is not each.untyped_storage() for each in filter(_is_plain, inputs)):
+            if all(storage is not each for each in sources):
                 mark(storage, place)
+                if any(hasattr(each, "is_doubtful") for each in sources):
+                    storage.is_doubtful = True
     return result
 
 
-def _require_one_device(name: str, arguments: Sequence[Any]) -> None:
-    placed = [(each, place_of(each)) for each in buffers.tensors_in(arguments)]
-    problem = len({place for _, place in placed}) > 1 and mixing.problem_with(name, placed)
-    if problem and frames.caller_is_users(through=_OBEDIENT):
+def _require_one_device(name: str, tensors: Sequence[Tensor]) -> None:
+    if not (devices.is_gpu_named() and mixing.is_checked(name)):
+        return
+    places = list(map(place_of, tensors))
+    is_mixed = len(set(places)) > 1 and mixing.problem_with(name, tensors, places)
+    if not (is_mixed and frames.caller_is_users(through=_OBEDIENT)):
+        return
+    for position, tensor in enumerate(tensors):
+        may_have_moved = places[position] == "cpu" and not devices.are_places_certain()
+        if may_have_moved or not _is_surely_placed(tensor):
+            places[position] = ""
+    if problem := mixing.problem_with(name, tensors, places):
         error = RuntimeError(f"{problem}, and needs one device. Move them with .to(device).")
         raise link.failing("rank-error", error)
+    link.note_doubt(name.strip("_"), "tensors on one device")
+
+
+def require_on_host(name: str, tensor: Any, kind: type[Exception] = RuntimeError) -> None:
+    is_on_gpu = devices.is_gpu_named() and device_type_of(tensor) == "cuda"
+    if not (is_on_gpu and frames.caller_is_users(through=(*_OBEDIENT, "/numpy/", "utils/rnn.py"))):
+        return
+    if _is_surely_placed(tensor) and devices.are_places_certain():
+        error = kind(f"{name} cannot take a tensor on {place_of(tensor)}. Call .cpu() first.")
+        raise link.failing("rank-error", error)
+    link.note_doubt(name, "a tensor on the host")
 
 
 def _place_of_result(func: Original, args: Any, inputs: Sequence[Tensor]) -> str:
@@ -117,7 +153,7 @@ def _place_of_result(func: Original, args: Any, inputs: Sequence[Tensor]) -> str
     decisive = [each for each in inputs if _is_plain(each) and each.dim() > 0]
     places = list(map(place_of, decisive or inputs))
     gpus = [each for each in places if each.startswith("cuda")]
-    if gpus and not (decisive and places[0] == "cpu"):
+    if gpus and not (decisive and places[0] == "cpu" and decisive[0].numel()):
         return max(gpus, key=len)  # One with an index, if there is one.
     return "" if "" in places else place_named("cpu", _OBEDIENT)
 
@@ -132,7 +168,18 @@ def _move(tensor: Tensor, moved: Tensor, place: str) -> Tensor:
     if moved is tensor and crosses and (before or frames.caller_is_users()):
         moved = tensor.clone()
     mark(moved.untyped_storage(), place)
+    if crosses and moved is not tensor and moved.grad_fn is not None:
+        moved.grad_fn.register_hook(lambda gradients, _: _moved_back(gradients[0], before))
     return moved
+
+
+def _moved_back(gradient: Tensor | None, place: str) -> tuple[Tensor] | None:
+    with torch._C.DisableTorchFunction():
+        if gradient is None or not _is_plain(gradient):
+            return None
+        copied = gradient.clone()
+        mark(copied.untyped_storage(), place)
+        return (copied,)
 
 
 def _to(func: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -146,11 +193,11 @@ def _to(func: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     is_named = isinstance(target, str) and frames.caller_is_users()
     stays = not place and not is_named and device_type_of(tensor) == "cuda"
     if target is None or isinstance(target, torch.dtype):
-        place = place_of(tensor)
-    elif stays:
-        place = place_of(tensor)
-        devices.note_guess()
-    return _move(tensor, func(tensor, *args, **kwargs), place)
+        return _marked(func(tensor, *args, **kwargs), place_of(tensor), [tensor])
+    moved = _move(tensor, func(tensor, *args, **kwargs), place_of(tensor) if stays else place)
+    if stays and _is_plain(moved):
+        moved.untyped_storage().is_doubtful = True
+    return moved
 
 
 def _cuda(func: Original, tensor: Tensor, device: object = None, *args: Any, **kwargs: Any) -> Any:
@@ -223,18 +270,30 @@ def _type(func: Original, tensor: Tensor, dtype: Any = None, *args: Any, **kwarg
     return _move(tensor, moved, place_named("cuda" if ".cuda" in name else "cpu"))
 
 
+def _pin(func: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    require_on_host("pin_memory", tensor)
+    return tensor
+
+
+def _repack(func: Original, steps: Tensor, lengths: Tensor, *args: Any) -> Any:
+    """A packed sequence keeps its lengths on the host."""
+    require_on_host("the argument `lengths`", lengths)
+    repacked, sizes = func(steps, lengths, *args)
+    return _marked(repacked, place_of(steps), [steps]), _marked(sizes, "cpu")
+
+
 def _attend(func: Original, *args: Any, **kwargs: Any) -> Any:
     """DTensor can shard CUDA's attention by sample and by head, but has no rule for the CPU's."""
-    layouts = {
-        getattr(each, "placements", None) for each in buffers.tensors_in([*args, *kwargs.values()])
-    }
+    inputs = list(buffers.tensors_in([*args, *kwargs.values()]))
+    _require_one_device(func.__name__, inputs)
+    layouts = {getattr(each, "placements", None) for each in inputs}
     layout = layouts.pop() if len(layouts) == 1 and len(args) >= 3 else None
     if (
         not devices.is_asked_for()
         or layout is None
         or not all(each.is_replicate() or each.is_shard(0) or each.is_shard(1) for each in layout)
     ):
-        return func(*args, **kwargs)
+        return _marked(func(*args, **kwargs), _place_of_result(func, args, inputs), inputs)
     local = func(*(each.to_local() for each in args[:3]), *args[3:], **kwargs).contiguous()
     whole = torch.empty(*args[0].shape[:-1], local.shape[-1], device="meta")
     return type(args[0]).from_local(
@@ -248,7 +307,9 @@ _HANDLERS: dict[Any, Original] = {
     torch.Tensor.cuda: _cuda,
     torch.Tensor.cpu: lambda func, tensor, **kwargs: _move(tensor, func(tensor, **kwargs), "cpu"),
     torch.Tensor.type: _type,
-    torch.Tensor.pin_memory: lambda func, tensor, *args, **kwargs: tensor,
+    torch.Tensor.pin_memory: _pin,
+    torch._pack_padded_sequence: _repack,
+    torch._pad_packed_sequence: _repack,
     torch.Tensor.is_cuda.__get__: _if_on_device(lambda _: True),
     torch.Tensor.is_cpu.__get__: _if_on_device(lambda _: False),
     torch.Tensor.device.__get__: _device_of,
@@ -266,8 +327,6 @@ class Mapper(TorchFunctionMode):
         races.check_function(func, args)
         if handler := _HANDLERS.get(func):
             return handler(func, *args, **(kwargs or {}))
-        if devices.is_gpu_named() and mixing.is_checked(called := getattr(func, "__name__", "")):
-            _require_one_device(called, [*args, *(kwargs or {}).values()])
         device = None
         if kwargs:
             kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
@@ -275,10 +334,14 @@ class Mapper(TorchFunctionMode):
                 kwargs["device"] = stand_in_for(device) or device
         if device is None and func in _CONVERTERS:
             device = torch.utils._device.CURRENT_DEVICE
-        result = func(*args, **(kwargs or {}))
-        if not devices.may_be_used() or not isinstance(result, torch.Tensor | tuple | list):
-            return result
+        if not devices.may_be_used():
+            return func(*args, **(kwargs or {}))
         inputs = list(buffers.tensors_in([*args, *(kwargs or {}).values()]))
+        if len(inputs) > 1:
+            _require_one_device(getattr(func, "__name__", ""), inputs)
+        result = func(*args, **(kwargs or {}))
+        if not isinstance(result, torch.Tensor | tuple | list):
+            return result
         if device is None:
             return _marked(result, _place_of_result(func, args, inputs), inputs)
         if func in _CONVERTERS and inputs and result is inputs[0]:

@@ -47,6 +47,21 @@ TEST(LoweredThresholds, are_saved_with_the_case_and_change_no_result) {
   }
 }
 
+TEST(Around, runs_the_model_unchanged_on_each_world_size_with_its_own_first) {
+  const Scenario model = parse_scenario(R"(
+    world_size = 2
+    steps = 300
+    tables = [{ name = "t", num_embeddings = 50, embedding_dim = 4 }])");
+  const CaseSpace space{.world_sizes = {1, 2, 3, 4, 3}, .around = model};
+  std::int64_t number = 0;
+  for (const std::int32_t size : {2, 4, 3, 1}) {
+    EXPECT_EQ(to_toml(case_at(space, number).scenario), to_toml(with_world(model, size)));
+    EXPECT_FALSE(is_unchanged_model(space, number + 1));
+    number += 2;
+  }
+  EXPECT_FALSE(is_unchanged_model(space, number));
+}
+
 TEST(Around, starts_with_the_model_and_keeps_its_sizes_among_the_variations) {
   const CaseSpace space{.around = parse_scenario(R"(
     world_size = 2

@@ -392,6 +392,19 @@ class FuzzingAModel(VerdictCase):
         self.assertIn("world size of 5", note)
         self.assertEqual(self.around("world_size = 5", "--world", 5, status=0)["not_covered"], [])
 
+    def test_it_says_when_too_few_cases_leave_a_world_without_the_model_itself(self):
+        (note,) = self.around("world_size = 2", "--world", "1..3", status=0)["not_covered"]
+        self.assertIn("on 1 of the world sizes, which takes 5 cases", note)
+
+    def test_it_gives_the_warnings_of_a_run(self):
+        keys = "batches = [{ features = { t = [[77]] } }]\n"
+        model = self.write("small.toml", keys + SMALL + 'bounds_check = "replace"\n')
+        line = ["fuzz", "--around", model, "--cases", 4, "--world", "1..2"]
+        warnings = self.result(*line)["warnings"]
+        (run,) = self.result("run", model)["runs"]
+        self.assertEqual(warnings, run["warnings"])
+        self.assertIn("outside the table", warnings[0]["message"])
+
     def test_it_is_unchecked_where_a_run_is_or_a_rank_dies(self):
         for kind, keys in {
             "eval_steps": "eval_steps = [90]",

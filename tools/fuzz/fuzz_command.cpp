@@ -220,7 +220,7 @@ ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
   report.device = device_from(arguments);
   if (const auto& model = options.space.around) {
     report.not_covered = import_notes_of(*model);
-    if (sim::fuzz::case_at(options.space, 0).scenario.world_size != model->world_size) {
+    if (sim::fuzz::unchanged_worlds(options.space).front() != model->world_size) {
       report.not_covered.push_back(fmt::format(
           "the scenario's world size of {}, which --world leaves out", model->world_size));
     }
@@ -245,6 +245,12 @@ ExitStatus execute_fuzz(const Arguments& arguments, Console& console) {
 
   const DeferredSignals signals;
   report.result = with_progress(options, console, sim::fuzz::run_campaign);
+  const std::vector<std::int32_t> worlds = sim::fuzz::unchanged_worlds(options.space);
+  if (const std::int64_t left = count_of(worlds) - (report.result.case_count + 1) / 2; left > 0) {
+    report.not_covered.push_back(
+        fmt::format("the unchanged scenario on {} of the world sizes, which takes {} cases", left,
+                    2 * worlds.size() - 1));
+  }
   if (wants_scripts && !report.result.was_interrupted)
     sim::fuzz::ask_for_scripts(*target, report.result);
   sim::save_failures(report, folder, console.program);

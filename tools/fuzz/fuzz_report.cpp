@@ -273,6 +273,11 @@ void add_fuzz_report(Page& page, const FuzzReport& report, std::string_view prog
   for (std::size_t i = 0; i < report.saved.size(); ++i) {
     add_failure(page, report.result.failures[i], report.saved[i], program);
   }
+  if (!report.result.warnings.empty()) page.heading("Warnings");
+  for (const Warning& each : report.result.warnings) {
+    page.line({{each.kind, Tone::Caution}}, 2);
+    page.paragraph({}, {each.message}, 4);
+  }
   add_unchecked(page, report.unchecked());
   add_not_covered(page, report.not_covered);
   add_fuzz_verdict(page, report);
@@ -297,6 +302,7 @@ Json fuzz_json(const FuzzReport& report) {
                         {"interrupted", result.was_interrupted},
                         {"unchecked", notes_json(report.unchecked())},
                         {"not_covered", report.not_covered},
+                        {"warnings", notes_json(result.warnings)},
                         {"data", report.data ? data_summary_json(*report.data) : Json()},
                         {"coverage", coverage_json(result.coverage)},
                         {"failures", std::move(failures)}});

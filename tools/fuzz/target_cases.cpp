@@ -173,7 +173,7 @@ void aim_at_target(const targets::TargetOptions& target, const TargetSpace& spac
   }
   options.space.draw = [space, plain, given = options.space](std::int64_t number) {
     // The model itself is not fitted to the target, so that what the target lacks is reported.
-    if (given.around && number == 0) return case_at(given, 0).scenario;
+    if (is_unchanged_model(given, number)) return case_at(given, number).scenario;
     std::string last_obstacle;
     return draw_case(space, plain, number, last_obstacle);
   };

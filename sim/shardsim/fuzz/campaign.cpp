@@ -191,24 +191,38 @@ class Search {
       if (!outcome.unsupported.empty()) ++result_.skipped[without_place(outcome.unsupported)];
       if (outcome.was_emulated) ++result_.emulated_count;
       if (outcome.has_run_fault) result_.has_run_fault = true;
-      if (number == 0 && options_.space.around) note_model(*options_.space.around, outcome);
+      if (options_.space.around && is_unchanged_model(options_.space, number))
+        note_model(*options_.space.around, outcome);
       if (outcome.failed()) note_failure(number, outcome);
     }
   }
 
-  /// The first case is the user's own model, so its bad data is the user's to fix.
+  /// Another world size mostly repeats a note with other numbers.
+  template <typename Note>
+  static void add_new_topics(std::vector<Note> notes, std::vector<Note>& known) {
+    std::erase_if(notes, [&](const Note& note) {
+      return std::ranges::any_of(
+          known, [&](const Note& old) { return old.kind == note.kind && old.table == note.table; });
+    });
+    known.insert(known.end(), notes.begin(), notes.end());
+  }
+
+  /// For the user's own model, whose bad data is the user's to fix.
   void note_model(const Scenario& model, const Outcome& outcome) {
     if (outcome.check == checks::name_of_check(checks::Check::Preflight) && !outcome.was_refused &&
         options_.inject.empty()) {
       throw InputError(outcome.message, "`shardsim run` on this scenario says how to fix that.");
     }
+    std::vector<Unchecked> unchecked = outcome.unchecked;
     // Another case may yet reach the injected bug.
-    std::ranges::copy_if(outcome.unchecked, std::back_inserter(result_.unchecked),
-                         [](const Unchecked& each) { return each.kind != "inject"; });
-    if (model.faults.dead_rank < 0) return;
-    result_.unchecked.push_back(
-        {"dead_rank",
-         "dead_rank ends a case before its values are compared. Remove it to fuzz this model."});
+    std::erase_if(unchecked, [](const Unchecked& each) { return each.kind == "inject"; });
+    if (model.faults.dead_rank >= 0) {
+      unchecked.push_back(
+          {"dead_rank",
+           "dead_rank ends a case before its values are compared. Remove it to fuzz this model."});
+    }
+    add_new_topics(std::move(unchecked), result_.unchecked);
+    add_new_topics(outcome.warnings, result_.warnings);
   }
 
   void note_failure(std::int64_t number, const Outcome& outcome) {

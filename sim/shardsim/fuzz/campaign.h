@@ -56,6 +56,7 @@ struct CampaignResult {
   bool was_interrupted = false;
   bool has_run_fault = false;        ///< Some case ran the faulty part of the injected bug.
   std::vector<Unchecked> unchecked;  ///< What the model of `around` asks for, and never happened.
+  std::vector<Warning> warnings;     ///< About that model.
   CoverageSummary coverage;
   std::vector<Failure> failures;  ///< By case number.
   /// How many of the cases a target did not run, for each reason.

@@ -12,7 +12,7 @@
 namespace shardsim::sim::fuzz {
 namespace {
 
-constexpr std::size_t kFixedFieldCount = 12;
+constexpr std::size_t kFixedFieldCount = 13;
 
 bool names_dead_rank(const Finding& finding, Rank rank) {
   return finding.check == checks::name_of_check(checks::Check::RankError) &&
@@ -85,6 +85,7 @@ class Examination {
     outcome_.was_emulated = first.device == name_of_device(ComputeDevice::CudaEmu);
     outcome_.has_run_fault = first.has_run_fault;
     outcome_.unchecked = first.verdict.unchecked;
+    outcome_.warnings = first.verdict.warnings;
     outcome_.reach = reach_of(case_.scenario, first.verdict, record);
     outcome_.was_rerun = case_.is_rerun && !outcome_.failed();
     if (!outcome_.was_rerun) return;
@@ -143,8 +144,11 @@ Message answer_with(const std::function<Outcome()>& examination) {
                        outcome.unsupported,
                        outcome.was_emulated ? "emulated" : "",
                        outcome.has_run_fault ? "fault" : "",
-                       std::to_string(outcome.unchecked.size())};
+                       std::to_string(outcome.unchecked.size()),
+                       std::to_string(outcome.warnings.size())};
     for (const Unchecked& each : outcome.unchecked)
+      message.insert(message.end(), {each.kind, each.message, each.table});
+    for (const Warning& each : outcome.warnings)
       message.insert(message.end(), {each.kind, each.message, each.table});
     for (const std::uint64_t features : outcome.reach.features) {
       message.push_back(std::to_string(features));
@@ -172,6 +176,9 @@ Outcome outcome_of(const Reply& reply) {
   std::size_t i = kFixedFieldCount;
   for (auto left = std::stoull(message[11]); left > 0; --left, i += 3) {
     outcome.unchecked.push_back({message.at(i), message.at(i + 1), message.at(i + 2)});
+  }
+  for (auto left = std::stoull(message[12]); left > 0; --left, i += 3) {
+    outcome.warnings.push_back({message.at(i), message.at(i + 1), message.at(i + 2)});
   }
   for (; i < message.size(); ++i) {
     outcome.reach.features.push_back(std::stoull(message[i]));

@@ -32,6 +32,7 @@ struct Outcome {
   bool was_emulated = false;
   bool has_run_fault = false;
   std::vector<Unchecked> unchecked;
+  std::vector<Warning> warnings;
 
   [[nodiscard]] bool failed() const { return !check.empty(); }
 };

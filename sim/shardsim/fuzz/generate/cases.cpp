@@ -171,13 +171,6 @@ void add_extras(Choices& choices, bool is_stretched, Scenario& scenario) {
   if (choices.one_in(kCasesPerCollection)) add_collection(choices, scenario);
 }
 
-Scenario model_itself(const CaseSpace& space, const Scenario& model) {
-  const std::vector<std::int32_t>& sizes = space.world_sizes;
-  return sizes.empty() || std::ranges::count(sizes, model.world_size) > 0
-             ? model
-             : with_world(model, std::ranges::max(sizes));
-}
-
 /// Whether it runs GPU code that few cases do: a user's parts, the averaging of cached rows, or
 /// evictions from a batch in flight.
 bool is_rare_on_gpus(const Scenario& scenario) {
@@ -226,11 +219,28 @@ std::optional<DataSummary> read_data_of(const CaseSpace& space) {
   return loader->summary();
 }
 
+std::vector<std::int32_t> unchanged_worlds(const CaseSpace& space) {
+  if (!space.around) return {};
+  const std::int32_t own = space.around->world_size;
+  std::vector<std::int32_t> sizes = space.world_sizes;
+  if (sizes.empty()) return {own};
+  std::ranges::sort(sizes, std::greater{},
+                    [own](std::int32_t size) { return std::pair(size == own, size); });
+  sizes.erase(std::ranges::unique(sizes).begin(), sizes.end());
+  return sizes;
+}
+
+bool is_unchanged_model(const CaseSpace& space, std::int64_t number) {
+  return number % 2 == 0 && number / 2 < count_of(unchanged_worlds(space));
+}
+
 Case case_at(const CaseSpace& space, std::int64_t number) {
   if (space.draw) return {.scenario = space.draw(number)};
   SeededChoices choices(Random(space.seed).at(number));
-  if (space.around && number == 0) {
-    return {.scenario = model_itself(space, *space.around),
+  if (space.around && is_unchanged_model(space, number)) {
+    const Scenario& model = *space.around;
+    const std::int32_t size = unchanged_worlds(space)[number / 2];
+    return {.scenario = size == model.world_size ? model : with_world(model, size),
             .device = space.device.value_or(ComputeDevice::Cpu)};
   }
   SeededChoices extras(Random(space.seed).at(number).at(-2));

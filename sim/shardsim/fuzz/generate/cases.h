@@ -22,8 +22,7 @@ struct Case {
 struct CaseSpace {
   std::uint64_t seed = 1;
   std::vector<std::int32_t> world_sizes;  ///< Empty: mostly small.
-  /// A model to keep, which is itself the first case. It must pass preflight on each of
-  /// `world_sizes`.
+  /// A model to keep. It must pass preflight on each of `world_sizes`.
   std::optional<Scenario> around;
   /// If given, it makes each case's scenario from the case's number, in place of all of the above.
   std::function<Scenario(std::int64_t)> draw;
@@ -31,6 +30,12 @@ struct CaseSpace {
   /// model.
   std::optional<ComputeDevice> device;
 };
+
+/// The world sizes on which the model of `around` runs unchanged, in their order: its own if that
+/// is allowed, and then the others from the largest. Empty without a model.
+[[nodiscard]] std::vector<std::int32_t> unchanged_worlds(const CaseSpace& space);
+/// Those runs are the first even cases, so that a short campaign has variations too.
+[[nodiscard]] bool is_unchanged_model(const CaseSpace& space, std::int64_t number);
 
 /// Depends on its arguments alone.
 [[nodiscard]] Case case_at(const CaseSpace& space, std::int64_t number);

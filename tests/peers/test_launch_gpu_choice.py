@@ -234,6 +234,12 @@ class MixedDevices(LaunchCase):
                 "attention got",
                 "torch.nn.functional.scaled_dot_product_attention(*[own[:, None]] * 3, host[None])",
             ),
+            ("attention_forward got", "torch.nn.MultiheadAttention(2, 1)(*[own[None]] * 3)"),
+            (
+                "attention_forward got",
+                "torch.nn.TransformerEncoderLayer(2, 1).cuda()(own[None], torch.zeros(1, 1))",
+            ),
+            ("add got", "own + torch.nn.utils.rnn.pad_sequence([host, host])"),
             ("pin_memory cannot", "own.pin_memory()"),
             ("set_rng_state cannot", "torch.set_rng_state(torch.get_rng_state().cuda())"),
             ("`lengths` cannot", "torch.nn.utils.rnn.pack_padded_sequence(own[None], own.long())"),
@@ -260,11 +266,26 @@ packed = rnn.pack_padded_sequence(own[None, :, None], host.long(), enforce_sorte
 assert packed.data.is_cuda and packed.batch_sizes.numpy() == [2] and host.pin_memory().is_cpu
 steps, lengths = rnn.pad_packed_sequence(torch.nn.GRU(1, 1).cuda()(packed)[0])
 steps + own; lengths + host; lengths.numpy(); torch.cat([torch.empty(0), own]) + own
+torch.nn.TransformerEncoderLayer(2, 1).cuda()(own[None], torch.zeros(1, 1), is_causal=True) + own
 model = torch.nn.Linear(2, 1).cuda()
 torch.nn.DataParallel(model, [rank])(torch.ones(2))
 torch.nn.parallel.DistributedDataParallel(model, [rank], output_device=0)(torch.ones(2)) + own
 """
         self.passes(self.SETUP + body, backend="nccl")
+
+    def test_an_optimizers_state_must_be_where_its_parameters_are(self):
+        body = """
+model = torch.nn.Linear(2, 1){}
+optimizer = torch.optim.{}(model.parameters(), 0.1)
+model.cuda()(own).sum().backward()
+optimizer.step()  # here
+torch.save(optimizer.state_dict(), f"{{rank}}")
+optimizer.load_state_dict(torch.load(f"{{rank}}", "cpu"))
+optimizer.step()
+"""
+        self.fails("rank-error", "addcmul got", self.SETUP + body.format("", "Adagrad"))
+        for move, kind in (".cuda()", "Adagrad"), ("", "Adam"):
+            self.passes(self.SETUP + body.format(move, kind))
 
     def test_a_gradient_comes_back_to_the_device_of_its_tensor(self):
         body = """

@@ -90,7 +90,7 @@ def note_request() -> None:
     frames.expect_a_gpu()
     link.process.notes.add(
         "the script asked for CUDA, and ran on the CPU: CUDA's kernels, memory and streams, and "
-        "which device each tensor is on"
+        "some mixes of devices"
     )
 
 

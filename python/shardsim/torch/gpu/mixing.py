@@ -18,7 +18,8 @@ _ANY_SCALARS = frozenset(
     hstack vstack gather index_select index_add index_copy scatter scatter_add searchsorted
     bucketize dot mv mm bmm addmm baddbmm matmul outer einsum cosine_similarity linear embedding
     embedding_bag conv1d conv2d conv3d layer_norm batch_norm group_norm kl_div lstm gru
-    rnn_tanh rnn_relu lstm_cell gru_cell scaled_dot_product_attention""".split()
+    rnn_tanh rnn_relu lstm_cell gru_cell scaled_dot_product_attention
+    multi_head_attention_forward""".split()
 )
 _CHECKED = _NO_SCALARS | _HOST_SCALARS | _ANY_SCALARS
 

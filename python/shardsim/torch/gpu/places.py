@@ -35,7 +35,15 @@ PASSIVE = (
     "/functional.py",
 )
 # These make tensors where their caller says, with or without a GPU.
-_OBEDIENT = (*PASSIVE, "torch/nn/modules/", "torch/nn/parameter.py", "torch/utils/data/")
+_OBEDIENT = (
+    *PASSIVE,
+    "torch/nn/modules/",
+    "torch/nn/parameter.py",
+    "torch/nn/utils/rnn.py",
+    "torch/optim/",
+    "torch/utils/_contextlib.py",
+    "torch/utils/data/",
+)
 # These ask where a tensor is, and leave it there.
 _NEVER_MOVE = (
     *PASSIVE,
@@ -137,7 +145,7 @@ def _require_one_device(name: str, tensors: Sequence[Tensor]) -> None:
 
 def require_on_host(name: str, tensor: Any, kind: type[Exception] = RuntimeError) -> None:
     is_on_gpu = devices.is_gpu_named() and device_type_of(tensor) == "cuda"
-    if not (is_on_gpu and frames.caller_is_users(through=(*_OBEDIENT, "/numpy/", "utils/rnn.py"))):
+    if not (is_on_gpu and frames.caller_is_users(through=(*_OBEDIENT, "/numpy/"))):
         return
     if _is_surely_placed(tensor) and devices.are_places_certain():
         error = kind(f"{name} cannot take a tensor on {place_of(tensor)}. Call .cpu() first.")
@@ -282,6 +290,14 @@ def _repack(func: Original, steps: Tensor, lengths: Tensor, *args: Any) -> Any:
     return _marked(repacked, place_of(steps), [steps]), _marked(sizes, "cpu")
 
 
+def _attend_by_heads(func: Original, *args: Any, **kwargs: Any) -> Any:
+    """A causal mask may go unread, and so may be anywhere."""
+    read = kwargs | {"attn_mask": None} if kwargs.get("is_causal") else kwargs
+    inputs = list(buffers.tensors_in([*args, *read.values()]))
+    _require_one_device(func.__name__, inputs)
+    return _marked(func(*args, **kwargs), _place_of_result(func, args, inputs), inputs)
+
+
 def _attend(func: Original, *args: Any, **kwargs: Any) -> Any:
     """DTensor can shard CUDA's attention by sample and by head, but has no rule for the CPU's."""
     inputs = list(buffers.tensors_in([*args, *kwargs.values()]))
@@ -316,6 +332,7 @@ _HANDLERS: dict[Any, Original] = {
     torch.Tensor.get_device: _if_on_device(lambda tensor: index_of(tensor) or 0),
     torch.device: _device,
     torch.nn.functional.scaled_dot_product_attention: _attend,
+    torch.nn.functional.multi_head_attention_forward: _attend_by_heads,
     torch._C._nn._parse_to: _parse_to,
 }
 

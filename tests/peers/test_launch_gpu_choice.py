@@ -224,6 +224,13 @@ class MixedDevices(LaunchCase):
             ("floordiv got", "own // host"),
             ("remainder got", "own % host"),
             ("max got", "torch.max(own, host)"),
+            ("max got", "torch.max(host, own.sum())"),
+            ("clamp got", "host.clamp(own.sum())"),
+            ("setitem got", "host[own.argsort()] = 0"),
+            ("assignment got", "own[own.argsort()] = host"),
+            ("assignment got", "own[..., [1, 0]] = host"),
+            ("assignment got", "own.requires_grad_().grad = host"),
+            ("add got", f"own.to({UNPLACED}.device); own.cuda() + host"),
             ("maximum got", "torch.maximum(host, own.sum())"),
             ("add got", "own + torch.FloatTensor([1, 2])"),
             ("linear got", "import copy; copy.deepcopy(torch.nn.Linear(2, 1))(own)"),
@@ -239,9 +246,17 @@ class MixedDevices(LaunchCase):
                 "attention_forward got",
                 "torch.nn.TransformerEncoderLayer(2, 1).cuda()(own[None], torch.zeros(1, 1))",
             ),
+            (
+                "attention_forward got",
+                "torch.nn.MultiheadAttention(2, 1).cuda()"
+                "(*[own[None]] * 3, attn_mask=torch.zeros(1, 1), is_causal=True)",
+            ),
             ("add got", "own + torch.nn.utils.rnn.pad_sequence([host, host])"),
             ("pin_memory cannot", "own.pin_memory()"),
             ("set_rng_state cannot", "torch.set_rng_state(torch.get_rng_state().cuda())"),
+            ("set_rng_state cannot", "torch.random.set_rng_state(torch.get_rng_state().cuda())"),
+            ("set_rng_state cannot", "torch.cuda.set_rng_state(torch.cuda.get_rng_state().cuda())"),
+            ("set_rng_state cannot", "torch.cuda.set_rng_state_all([own.byte()])"),
             ("`lengths` cannot", "torch.nn.utils.rnn.pack_padded_sequence(own[None], own.long())"),
             ("Call .cpu()", "own.numpy()"),
             ("Call .cpu()", "import numpy; numpy.mean([own.sum(), own.max()])"),
@@ -252,7 +267,11 @@ class MixedDevices(LaunchCase):
             ("Call .cpu()", "import numpy; numpy.asarray(own)"),
         ):
             self.fails("rank-error", words, f"{self.SETUP}{line}  # here", backend="nccl")
-        for line in "own - host.cuda(0)", "torch.nn.MSELoss()(own.sum(), host.cuda(0).sum())":
+        for line in (
+            "own - host.cuda(0)",
+            "torch.nn.MSELoss()(own.sum(), host.cuda(0).sum())",
+            f"own.to({UNPLACED}.device); own - host.cuda(0)",
+        ):
             body = f"{self.SETUP}{line}  # here"
             self.assertEqual(self.fails("rank-error", "cuda:0 and cuda:1", body)["ranks"], [1])
 
@@ -270,8 +289,48 @@ torch.nn.TransformerEncoderLayer(2, 1).cuda()(own[None], torch.zeros(1, 1), is_c
 model = torch.nn.Linear(2, 1).cuda()
 torch.nn.DataParallel(model, [rank])(torch.ones(2))
 torch.nn.parallel.DistributedDataParallel(model, [rank], output_device=0)(torch.ones(2)) + own
+own[:] = host; host[:] = own; own[host.long()] = own.clone(); own[own > 0] = host[:1]
+own[None][own.argmax()] = host; torch.ones(2).data = own
+torch.cuda.set_rng_state_all(torch.cuda.get_rng_state_all())
 """
-        self.passes(self.SETUP + body, backend="nccl")
+        run = self.passes(self.SETUP + body, backend="nccl")
+        self.assertNotIn("train.py", str(run["not_covered"]))
+
+    def test_a_tensor_that_is_saved_or_sent_as_an_object_comes_back_on_its_gpu(self):
+        for arrive in (
+            "rank or torch.save(own, 'file'); dist.barrier(); first = torch.load('file')",
+            "both = [0, 0]; dist.all_gather_object(both, {'a': own}); first = both[0]['a']",
+            "sent = [own]; dist.broadcast_object_list(sent); first = sent[0]",
+        ):
+            body = f"{self.SETUP}{arrive}\n"
+            found = self.fails("rank-error", "cuda:0 and cuda:1", body + "own + first  # here")
+            self.assertEqual(found["ranks"], [1])
+            self.passes(body + "own + first.cuda()", HOSTS, 2, backend="nccl")
+        load = "rank or torch.save(own, 'file'); dist.barrier(); own + torch.load('file', {})"
+        for location in "own.device", "{'cuda:0': f'cuda:{rank}'}", "lambda s, _: s":
+            self.passes(self.SETUP + load.format(location), HOSTS, 2, backend="nccl")
+
+    def test_a_functional_collective_goes_by_the_device_of_its_input(self):
+        start = f"{self.SETUP}from torch.distributed import _functional_collectives as calls\n"
+        for call in "all_reduce({}, 'sum', dist.group.WORLD)", "all_gather_tensor({}, 0, [0, 1])":
+            body = f"{start}print(calls.{call} * 2)  # here"
+            self.fails("shape-invariants", "on the host", body.format("host"), backend="nccl")
+            run = self.passes(body.format("own"), HOSTS, 2, backend="nccl")
+            self.assertNotIn("train.py", str(run["not_covered"]))
+            self.fails(
+                "shape-invariants",
+                "used GPU 0",
+                body.format("own.cuda(0)"),
+                HOSTS,
+                2,
+                backend="nccl",
+            )
+
+    def test_a_mix_without_a_known_rule_is_not_covered(self):
+        body = "torch.atan2(own, host); torch.rand(2, device='cuda', generator=torch.Generator())"
+        notes = str(self.passes(self.SETUP + body, backend="nccl")["not_covered"])
+        self.assertRegex(notes, "whether atan2 at train.py:[0-9]+ got tensors on one device")
+        self.assertRegex(notes, "whether rand at train.py:[0-9]+ got a generator on the GPU")
 
     def test_an_optimizers_state_must_be_where_its_parameters_are(self):
         body = """

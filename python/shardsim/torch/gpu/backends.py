@@ -9,6 +9,14 @@ from shardsim.torch.buffers import Tensor
 from shardsim.torch.gpu import devices, places, visible
 from shardsim.torch.rules import Rules
 
+_PASSING_ON = (
+    *places.PASSIVE,
+    "c10d",
+    "torch/_library/autograd.py",
+    "torch/_ops.py",
+    "torch/distributed/_functional_collectives.py",
+    "torch/utils/_device.py",
+)
 _HOST_REMEDY = "Move it with .cuda(), or give the group gloo too, as with cpu:gloo,cuda:nccl"
 _GPU_REMEDY = (
     "Call torch.cuda.set_device(LOCAL_RANK) first and name no other GPU, or pass "
@@ -18,7 +26,7 @@ _GPU_REMEDY = (
 
 def caller_is_users() -> bool:
     """A library chooses its calls to suit its own tensors, so either backend may take those."""
-    return frames.caller_is_users(through=(*places.PASSIVE, "c10d", "torch/utils/_device.py"))
+    return frames.caller_is_users(through=_PASSING_ON)
 
 
 class Backends:
@@ -43,6 +51,7 @@ class Backends:
         """Gives both backends where the tensors' device is unknown."""
         if self.named and "nccl" not in self.named:
             return self.named
+        tensors = places.functional_inputs.get() or tensors
         found = {places.place_of(x) if devices.is_asked_for() else "cpu" for x in tensors}
         gpus = found - {"", "cpu"}
         is_on_host = "cpu" in found and caller_is_users()

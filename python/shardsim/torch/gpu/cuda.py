@@ -9,6 +9,7 @@ import inspect
 import multiprocessing
 import sys
 import time
+from collections.abc import Iterable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -116,6 +117,11 @@ def _set_device(device: object) -> None:
     devices.set_device(device)
 
 
+def _require_host_states(new_states: Iterable[Any]) -> None:
+    for state in new_states:
+        places.require_on_host("set_rng_state", state, TypeError)
+
+
 def _answers() -> Json:
     """What the script's own code finds in torch.cuda and torch.accelerator."""
     names: list[tuple[str, Any]] = [
@@ -145,7 +151,8 @@ def _answers() -> Json:
         ("manual_seed manual_seed_all", lambda seed: None),
         ("get_rng_state", lambda device=None: torch.get_rng_state()),
         ("get_rng_state_all", lambda: [torch.get_rng_state()]),
-        ("set_rng_state set_rng_state_all", _giving(None)),
+        ("set_rng_state", lambda new_state, device=None: _require_host_states([new_state])),
+        ("set_rng_state_all", _require_host_states),
     ]
     answers = {name: answer for group, answer in names for name in group.split()}
     answers |= {name: _starting_cuda(answers[name]) for name in _START_CUDA}
@@ -251,7 +258,7 @@ def _to_numpy(original: Original, tensor: Any, **kwargs: Any) -> Any:
 
 
 def _set_rng_state(original: Original, new_state: Any) -> None:
-    places.require_on_host("set_rng_state", new_state, TypeError)
+    _require_host_states([new_state])
     original(new_state)
 
 
@@ -262,6 +269,12 @@ def _from_worker(original: Original, iterator: Any, *args: Any) -> Any:
     if is_forked:
         places.on_host(tree_leaves(batch), through=("torch/utils/data/", "/tqdm/"))
     return batch
+
+
+def _location_tag(original: Original, storage: Any) -> Any:
+    """A tensor that the script saves or sends as an object comes back on the GPU that it left."""
+    place = places.sure_place_of(storage)
+    return place if ":" in place and frames.caller_is_users(devices.PICKLING) else original(storage)
 
 
 def _restore_location(original: Original, storage: Any, location: Any) -> Any:
@@ -313,6 +326,7 @@ def install() -> None:
     torch.overrides.is_tensor_method_or_property(torch.Tensor.add)
     around(torch.autograd, "_engine_run_backward", _backward)
     around(torch.autocast, "__init__", _changing(device_type=_on_cpu))
+    around(torch.serialization, "location_tag", _location_tag)
     around(torch.serialization, "default_restore_location", _restore_location)
     around(torch, "set_default_tensor_type", _set_default_tensor_type)
     around(torch.amp.GradScaler, "__init__", _changing(device=_on_cpu))
@@ -331,7 +345,8 @@ def install() -> None:
         around(scripted, "__call__", _moving_inputs)
     around(torch, "from_numpy", lambda original, array: places.on_host(original(array)))
     around(torch.Tensor, "numpy", _to_numpy)
-    around(torch, "set_rng_state", _set_rng_state)
+    for module in torch, torch.random:
+        around(module, "set_rng_state", _set_rng_state)
     around(dataloader._MultiProcessingDataLoaderIter, "_process_data", _from_worker)
     torch.Tensor.__init__ = _init_tensor
     tensor_types: Any = type(torch.LongTensor)

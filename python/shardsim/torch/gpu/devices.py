@@ -20,6 +20,8 @@ from shardsim.torch.patches import Original, allow_changes, around
 # The current GPU, where a library that is told of none might have chosen one in production.
 UNSEEN = "cuda"
 HOST = torch.device("cpu")  # As the script named it.
+# What lies between a script and the pickling of its objects.
+PICKLING = ("/pickle.py", "torch/serialization.py", "torch/storage.py", "c10d")
 _NAME = re.compile(r"cuda(?::(\d+))?")
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 # These libraries are known to leave the choice of a GPU to the script.
@@ -249,8 +251,7 @@ def _representation_of(device: Any) -> str:
 
 def _reduce(original: Original, device: Any) -> Any:
     """The script's own pickles name the GPU, as they would in production."""
-    through = ("/pickle.py", torch.serialization.__file__, "c10d")
-    if id(device) in _indexes and frames.caller_is_users(through):
+    if id(device) in _indexes and frames.caller_is_users(PICKLING):
         return torch.device, (_text_of(device),)
     return original(device)
 

@@ -2,13 +2,16 @@
 
 A tensor's storage is marked with its place as far as that is certain: "cpu", a GPU's place as
 devices.py names it, or "". A GPU's tensor that was sent to an unknown device is taken to have
-stayed, but is marked as doubtful, and so is all that is computed from it.
+stayed, but is marked as doubtful, and so is all that is computed from it: it may be on the host
+or on the current GPU instead.
 """
 
 import copy
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -54,6 +57,8 @@ _NEVER_MOVE = (
 )
 _CONVERTERS = (torch.tensor, torch.as_tensor, torch.asarray)
 _LITERAL_CPU = sys.intern("cpu")
+# Those of the functional collective that is running. Its group gets copies, which C++ makes unseen.
+functional_inputs: ContextVar[Sequence[Tensor]] = ContextVar("functional_inputs", default=())
 
 
 def place_of(tensor: Tensor) -> str:
@@ -63,9 +68,13 @@ def place_of(tensor: Tensor) -> str:
         return getattr(tensor.untyped_storage(), "place", "") if _is_plain(tensor) else ""
 
 
-def _is_surely_placed(tensor: Tensor) -> bool:
+def _is_doubtful(tensor: Tensor) -> bool:
     with torch._C.DisableTorchFunction():
-        return not (_is_plain(tensor) and hasattr(tensor.untyped_storage(), "is_doubtful"))
+        return _is_plain(tensor) and getattr(tensor.untyped_storage(), "is_doubtful", False)
+
+
+def sure_place_of(storage: Any) -> str:
+    return "" if getattr(storage, "is_doubtful", True) else storage.place
 
 
 def device_type_of(tensor: Tensor) -> str:
@@ -89,8 +98,8 @@ def place_named(device: object, through: tuple[str, ...] = ()) -> str:
     return "cpu" if is_host else ""
 
 
-def mark(storage: Any, place: str) -> None:
-    storage.place = place
+def mark(storage: Any, place: str, is_doubtful: bool = False) -> None:
+    storage.place, storage.is_doubtful = place, is_doubtful
     if place.startswith("cuda"):
         devices.note_use(place)
 
@@ -120,24 +129,26 @@ def _marked(result: Any, place: str, inputs: Sequence[Tensor] = ()) -> Any:
         for tensor in filter(_is_plain, buffers.tensors_in(result)):
             storage = tensor.untyped_storage()
             if all(storage is not each for each in sources):
-                mark(storage, place)
-                if any(hasattr(each, "is_doubtful") for each in sources):
-                    storage.is_doubtful = True
+                mark(storage, place, any(getattr(each, "is_doubtful", False) for each in sources))
     return result
 
 
 def _require_one_device(name: str, tensors: Sequence[Tensor]) -> None:
-    if not (devices.is_gpu_named() and mixing.is_checked(name)):
+    if len(tensors) < 2 or not devices.is_gpu_named():
         return
     places = list(map(place_of, tensors))
-    is_mixed = len(set(places)) > 1 and mixing.problem_with(name, tensors, places)
-    if not (is_mixed and frames.caller_is_users(through=_OBEDIENT)):
+    problem = len(set(places)) > 1 and mixing.problem_with(name, tensors, places)
+    if not (problem and frames.caller_is_users(through=_OBEDIENT)):
         return
-    for position, tensor in enumerate(tensors):
-        may_have_moved = places[position] == "cpu" and not devices.are_places_certain()
-        if may_have_moved or not _is_surely_placed(tensor):
-            places[position] = ""
-    if problem := mixing.problem_with(name, tensors, places):
+    if not devices.are_places_certain():
+        places = ["" if place == "cpu" else place for place in places]
+    alternatives = [
+        [other if _is_doubtful(tensors[at]) else place for at, place in enumerate(places)]
+        for other in ("cpu", devices.current_place())
+    ]
+    if mixing.is_known(name) and all(
+        mixing.problem_with(name, tensors, each) for each in (places, *alternatives)
+    ):
         error = RuntimeError(f"{problem}, and needs one device. Move them with .to(device).")
         raise link.failing("rank-error", error)
     link.note_doubt(name.strip("_"), "tensors on one device")
@@ -147,7 +158,7 @@ def require_on_host(name: str, tensor: Any, kind: type[Exception] = RuntimeError
     is_on_gpu = devices.is_gpu_named() and device_type_of(tensor) == "cuda"
     if not (is_on_gpu and frames.caller_is_users(through=(*_OBEDIENT, "/numpy/"))):
         return
-    if _is_surely_placed(tensor) and devices.are_places_certain():
+    if not _is_doubtful(tensor) and devices.are_places_certain():
         error = kind(f"{name} cannot take a tensor on {place_of(tensor)}. Call .cpu() first.")
         raise link.failing("rank-error", error)
     link.note_doubt(name, "a tensor on the host")
@@ -290,18 +301,69 @@ def _repack(func: Original, steps: Tensor, lengths: Tensor, *args: Any) -> Any:
     return _marked(repacked, place_of(steps), [steps]), _marked(sizes, "cpu")
 
 
+def _collect(func: Original, inputs: Sequence[Tensor], /, *args: Any, **kwargs: Any) -> Any:
+    token = functional_inputs.set(inputs)
+    try:
+        return func(*args, **kwargs)
+    finally:
+        functional_inputs.reset(token)
+
+
+def _compute(func: Original, args: Any, kwargs: Json, unread: str = "") -> Any:
+    """For a call that names no device. The argument `unread` may be anywhere."""
+    if not devices.may_be_used():
+        return func(*args, **kwargs)
+    read = [value for name, value in kwargs.items() if name != unread]
+    inputs = list(buffers.tensors_in([*args, *read]))
+    _require_one_device(getattr(func, "__name__", ""), inputs)
+    if getattr(func, "__module__", None) == "torch._ops._c10d_functional":
+        func = functools.partial(_collect, func, inputs)
+    result = func(*args, **kwargs)
+    if not isinstance(result, torch.Tensor | tuple | list):
+        return result
+    return _marked(result, _place_of_result(func, args, inputs), inputs)
+
+
+def _make_on(device: object, func: Original, args: Any, kwargs: Json) -> Any:
+    result = func(*args, **kwargs)
+    if func in _CONVERTERS and result is next(buffers.tensors_in([*args, *kwargs.values()]), None):
+        return _to(torch.Tensor.to, result, device)
+    return _marked(result, place_named(device, _OBEDIENT))
+
+
+def _note_generator(func: Original, result: Any) -> None:
+    """One that was made for a stand-in cannot be told from one of the host."""
+    is_on_gpu = "cuda" in map(device_type_of, buffers.tensors_in(result))
+    if is_on_gpu and frames.caller_is_users(through=(*_OBEDIENT, "torch/nn/init.py")):
+        link.note_doubt(func.__name__, "a generator on the GPU")
+
+
+def _assign(func: Original, tensor: Tensor, index: Any, value: Any) -> None:
+    """Assigning to a slice is a copy, which may cross devices. Assigning to listed rows is not."""
+    if devices.is_gpu_named():
+        indexes = list(buffers.tensors_in(index))
+        _require_one_device("setitem", [tensor, *indexes])
+        parts = index if isinstance(index, tuple) else (index,)
+        has_list = any(each.dim() for each in indexes) or list in map(type, parts)
+        if has_list and isinstance(value, torch.Tensor) and value.numel() > 1:
+            _require_one_device("assignment", [tensor, value])
+    func(tensor, index, value)
+
+
+def _set_gradient(func: Original, tensor: Tensor, gradient: Any) -> None:
+    _require_one_device("assignment", list(buffers.tensors_in([tensor, gradient])))
+    func(tensor, gradient)
+
+
 def _attend_by_heads(func: Original, *args: Any, **kwargs: Any) -> Any:
-    """A causal mask may go unread, and so may be anywhere."""
-    read = kwargs | {"attn_mask": None} if kwargs.get("is_causal") else kwargs
-    inputs = list(buffers.tensors_in([*args, *read.values()]))
-    _require_one_device(func.__name__, inputs)
-    return _marked(func(*args, **kwargs), _place_of_result(func, args, inputs), inputs)
+    reads_mask = kwargs["need_weights"] or kwargs["key_padding_mask"] is not None
+    unread = "attn_mask" if kwargs["is_causal"] and not reads_mask else ""
+    return _compute(func, args, kwargs, unread)
 
 
 def _attend(func: Original, *args: Any, **kwargs: Any) -> Any:
     """DTensor can shard CUDA's attention by sample and by head, but has no rule for the CPU's."""
-    inputs = list(buffers.tensors_in([*args, *kwargs.values()]))
-    _require_one_device(func.__name__, inputs)
+    inputs = buffers.tensors_in([*args, *kwargs.values()])
     layouts = {getattr(each, "placements", None) for each in inputs}
     layout = layouts.pop() if len(layouts) == 1 and len(args) >= 3 else None
     if (
@@ -309,7 +371,7 @@ def _attend(func: Original, *args: Any, **kwargs: Any) -> Any:
         or layout is None
         or not all(each.is_replicate() or each.is_shard(0) or each.is_shard(1) for each in layout)
     ):
-        return _marked(func(*args, **kwargs), _place_of_result(func, args, inputs), inputs)
+        return _compute(func, args, kwargs)
     local = func(*(each.to_local() for each in args[:3]), *args[3:], **kwargs).contiguous()
     whole = torch.empty(*args[0].shape[:-1], local.shape[-1], device="meta")
     return type(args[0]).from_local(
@@ -324,6 +386,8 @@ _HANDLERS: dict[Any, Original] = {
     torch.Tensor.cpu: lambda func, tensor, **kwargs: _move(tensor, func(tensor, **kwargs), "cpu"),
     torch.Tensor.type: _type,
     torch.Tensor.pin_memory: _pin,
+    torch.Tensor.__setitem__: _assign,
+    torch.Tensor.grad.__set__: _set_gradient,
     torch._pack_padded_sequence: _repack,
     torch._pad_packed_sequence: _repack,
     torch.Tensor.is_cuda.__get__: _if_on_device(lambda _: True),
@@ -344,23 +408,15 @@ class Mapper(TorchFunctionMode):
         races.check_function(func, args)
         if handler := _HANDLERS.get(func):
             return handler(func, *args, **(kwargs or {}))
-        device = None
-        if kwargs:
-            kwargs = {name: value for name, value in kwargs.items() if name != "pin_memory"}
-            if (device := kwargs.get("device")) is not None:
-                kwargs["device"] = stand_in_for(device) or device
-        if device is None and func in _CONVERTERS:
+        kwargs = {name: value for name, value in (kwargs or {}).items() if name != "pin_memory"}
+        if (device := kwargs.get("device")) is not None:
+            kwargs["device"] = stand_in_for(device) or device
+        elif func in _CONVERTERS:
             device = torch.utils._device.CURRENT_DEVICE
-        if not devices.may_be_used():
-            return func(*args, **(kwargs or {}))
-        inputs = list(buffers.tensors_in([*args, *(kwargs or {}).values()]))
-        if len(inputs) > 1:
-            _require_one_device(getattr(func, "__name__", ""), inputs)
-        result = func(*args, **(kwargs or {}))
-        if not isinstance(result, torch.Tensor | tuple | list):
-            return result
-        if device is None:
-            return _marked(result, _place_of_result(func, args, inputs), inputs)
-        if func in _CONVERTERS and inputs and result is inputs[0]:
-            return _to(torch.Tensor.to, result, device)
-        return _marked(result, place_named(device, _OBEDIENT))
+        if device is None or not devices.may_be_used():
+            result = _compute(func, args, kwargs)
+        else:
+            result = _make_on(device, func, args, kwargs)
+        if kwargs.get("generator") is not None:
+            _note_generator(func, result)
+        return result

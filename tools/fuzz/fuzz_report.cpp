@@ -273,11 +273,7 @@ void add_fuzz_report(Page& page, const FuzzReport& report, std::string_view prog
   for (std::size_t i = 0; i < report.saved.size(); ++i) {
     add_failure(page, report.result.failures[i], report.saved[i], program);
   }
-  if (!report.result.warnings.empty()) page.heading("Warnings");
-  for (const Warning& each : report.result.warnings) {
-    page.line({{each.kind, Tone::Caution}}, 2);
-    page.paragraph({}, {each.message}, 4);
-  }
+  add_warnings(page, report.result.warnings);
   add_unchecked(page, report.unchecked());
   add_not_covered(page, report.not_covered);
   add_fuzz_verdict(page, report);

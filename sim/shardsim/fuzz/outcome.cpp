@@ -146,10 +146,12 @@ Message answer_with(const std::function<Outcome()>& examination) {
                        outcome.has_run_fault ? "fault" : "",
                        std::to_string(outcome.unchecked.size()),
                        std::to_string(outcome.warnings.size())};
-    for (const Unchecked& each : outcome.unchecked)
-      message.insert(message.end(), {each.kind, each.message, each.table});
-    for (const Warning& each : outcome.warnings)
-      message.insert(message.end(), {each.kind, each.message, each.table});
+    const auto add_notes = [&](const auto& notes) {
+      for (const auto& each : notes)
+        message.insert(message.end(), {each.kind, each.message, each.table});
+    };
+    add_notes(outcome.unchecked);
+    add_notes(outcome.warnings);
     for (const std::uint64_t features : outcome.reach.features) {
       message.push_back(std::to_string(features));
     }
@@ -174,12 +176,12 @@ Outcome outcome_of(const Reply& reply) {
   outcome.was_emulated = !message[9].empty();
   outcome.has_run_fault = !message[10].empty();
   std::size_t i = kFixedFieldCount;
-  for (auto left = std::stoull(message[11]); left > 0; --left, i += 3) {
-    outcome.unchecked.push_back({message.at(i), message.at(i + 1), message.at(i + 2)});
-  }
-  for (auto left = std::stoull(message[12]); left > 0; --left, i += 3) {
-    outcome.warnings.push_back({message.at(i), message.at(i + 1), message.at(i + 2)});
-  }
+  const auto take_notes = [&](const std::string& count, auto& notes) {
+    for (auto left = std::stoull(count); left > 0; --left, i += 3)
+      notes.push_back({message.at(i), message.at(i + 1), message.at(i + 2)});
+  };
+  take_notes(message[11], outcome.unchecked);
+  take_notes(message[12], outcome.warnings);
   for (; i < message.size(); ++i) {
     outcome.reach.features.push_back(std::stoull(message[i]));
   }

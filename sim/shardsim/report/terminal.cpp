@@ -273,6 +273,14 @@ void add_verified(Page& page, const Json& runs) {
   }
 }
 
+void add_cautions(Page& page, const char* heading, const auto& notes) {
+  if (!notes.empty()) page.heading(heading);
+  for (const auto& each : notes) {
+    page.line({{each.kind, Tone::Caution}}, 2);
+    page.paragraph({}, {each.message}, 4);
+  }
+}
+
 }  // namespace
 
 void add_run_report(Page& page, const RunDocument& document, std::string_view program) {
@@ -325,12 +333,12 @@ std::string kinds_of(std::span<const Unchecked> unchecked) {
   return joined(kinds, ", ");
 }
 
+void add_warnings(Page& page, std::span<const Warning> warnings) {
+  add_cautions(page, "Warnings", warnings);
+}
+
 void add_unchecked(Page& page, std::span<const Unchecked> unchecked) {
-  if (!unchecked.empty()) page.heading("Unchecked");
-  for (const Unchecked& each : unchecked) {
-    page.line({{each.kind, Tone::Caution}}, 2);
-    page.paragraph({}, {each.message}, 4);
-  }
+  add_cautions(page, "Unchecked", unchecked);
 }
 
 void add_not_covered(Page& page, std::span<const std::string> lines) {

@@ -17,6 +17,7 @@ void add_run_report(Page& page, const RunDocument& document, std::string_view pr
 [[nodiscard]] Cell verdict_word(Judgement judgement);
 /// The distinct kinds, with commas between them.
 [[nodiscard]] std::string kinds_of(std::span<const Unchecked> unchecked);
+void add_warnings(Page& page, std::span<const Warning> warnings);
 void add_unchecked(Page& page, std::span<const Unchecked> unchecked);
 void add_not_covered(Page& page, std::span<const std::string> lines);
 

@@ -295,6 +295,8 @@ TEST_F(DataFile, joined_ids_are_a_bag) {
               ElementsAre("_ " + hashed("x") + "+" + hashed("y")));
   EXPECT_THAT(read("a,b\n1,Film Noir|War\n", {"b"}),
               ElementsAre("_ " + hashed("Film Noir") + "+" + hashed("War")));
+  EXPECT_THAT(read("a,b\n1,2 | 3\n1,set()\n", {"b"}), ElementsAre("_ 2+3", "_ _"));
+  EXPECT_THAT(refusal("a,b\n1,Shoes | Shop\n"), HasSubstr("one id or several"));
   std::string late = "a,b\n";
   for (int i = 0; i < 5000; ++i) late += "1,2\n";
   EXPECT_EQ(read(late + "1,2|3\n").back(), "_ 1 2+3");
@@ -406,6 +408,7 @@ TEST_F(DataFile, ratings_of_0_and_1_are_the_labels) {
               testing::AllOf(HasSubstr("data:2002"), HasSubstr("data.label_threshold")));
   options.label = "timestamp";
   EXPECT_THAT(refusal(header + "1,2,1,4\n"), HasSubstr("not a label of 0 or 1"));
+  EXPECT_THAT(refusal(header + "1,2,1,\n"), HasSubstr("the row has no label"));
   options = {.label_threshold = 7};
   EXPECT_THAT(read(header + "1,2,6,5\n3,4,10,6\n"), ElementsAre("0 1 2", "1 3 4"));
 }
@@ -424,12 +427,18 @@ TEST_F(DataFile, criteo_ids_that_were_renumbered_are_decimal) {
   };
   EXPECT_THAT(read(row_of("3", "37"), {"C3"}), ElementsAre("1 37"));
   EXPECT_THAT(read(row_of("3", "00000037"), {"C3"}), ElementsAre("1 55"));
-  EXPECT_THAT(
-      read_files({write_part("a", row_of("3", "ff")), write_part("b", row_of("3", "37"))}, {"C3"}),
-      ElementsAre("1 255", "1 37"));
+  const Lines both = {write_part("a", row_of("3", "ff")), write_part("b", row_of("3", "37"))};
+  EXPECT_THAT(refusal_of_files(both, {"C3"}), HasSubstr("b:1: column 17 is hexadecimal in one"));
+  EXPECT_THAT(refusal_of_files({both[1], both[0]}, {"C3"}), HasSubstr("a:1: column 17 is hex"));
+  EXPECT_THAT(read(replaced(row_of("3", "37"), "37\n", "05db9164\n"), {"C3", "C26"}),
+              ElementsAre("1 37 98275684"));
+  EXPECT_THAT(read(replaced(row_of("3", "10000000"), "10000000\n", "05db9164\n"), {"C3"}),
+              ElementsAre("1 268435456"));
   std::string decimal;
   for (int i = 0; i < 1000; ++i) decimal += row_of("3", "37");
   EXPECT_THAT(refusal(decimal + row_of("3", "ff")), HasSubstr("data:1001: column 15 holds \"ff\""));
+  EXPECT_THAT(refusal(decimal + row_of("0.5", "37")),
+              HasSubstr("data:1001: column 2 holds \"0.5\", a fraction"));
   read(row_of("-0.5", "37"));
   EXPECT_EQ(samples[0].dense, std::vector<float>(13, -0.5));
 }
@@ -468,9 +477,44 @@ TEST_F(DataFile, parts_that_do_not_match_are_refused) {
   EXPECT_THAT(refusal_of_files({folder.path("none*")}), HasSubstr("no data file"));
   EXPECT_THAT(refusal_of_files({first, write_part("about.json", "{\"rows\": 1}")}, {"b"}),
               HasSubstr("none of the first file's columns"));
-  write_part("delta/_delta_log/0.json", "{}");
-  EXPECT_THAT(refusal_of_files({folder.path("delta")}), HasSubstr("Delta table"));
   EXPECT_THAT(read_files({first, write_part("rest", "3,4\n")}), ElementsAre("_ 1 2", "_ 3 4"));
+}
+
+TEST_F(DataFile, a_table_that_keeps_old_rows_is_read_only_by_a_list_of_its_files) {
+  for (const char* log : {"_delta_log/0.json", ".hoodie/1.commit", "metadata/v1.metadata.json"}) {
+    std::filesystem::remove_all(folder.path("t"));
+    write_part("t/"s + log, "{}");
+    const std::string part = write_part("t/day=1/0.csv", "a,b\n1,2\n");
+    for (const char* path : {"t", "t/day=1", "t/*/*.csv", "**/*.csv"})
+      EXPECT_THAT(refusal_of_files({folder.path(path)}), HasSubstr("deleted or replaced")) << path;
+    EXPECT_THAT(read_files({part}), ElementsAre("_ 1 2"));
+  }
+}
+
+TEST_F(DataFile, two_stars_find_files_at_every_depth_but_not_in_hidden_folders) {
+  int id = 0;
+  for (const char* name : {"0.csv", "_p=1/0.csv", "a/0.csv", "b/c/0.csv", "_temporary/0.csv"})
+    write_part("t/"s + name, fmt::format("a,b\n{},0\n", ++id));
+  for (const char* path : {"t", "t/**", "t/**/*", "t/**/*.csv"})
+    EXPECT_THAT(read_files({folder.path(path)}, {"a"}), ElementsAre("_ 1", "_ 2", "_ 3", "_ 4"));
+  EXPECT_THAT(read_files({folder.path("t/*/*.csv")}, {"a"}), ElementsAre("_ 2", "_ 3"));
+  EXPECT_THAT(read_files({folder.path("t/_temporary/*")}, {"a"}), ElementsAre("_ 5"));
+  EXPECT_THAT(read_files({write_part("t/_SUCCESS", ""), folder.path("t/0.csv")}),
+              ElementsAre("_ 1 0"));
+}
+
+TEST_F(DataFile, a_renamed_json_key_is_not_taken_for_empty_bags) {
+  std::string before;
+  for (int i = 0; i < 1000; ++i) before += "{\"user\": 1, \"item\": 2}\n";
+  const std::string after = "{\"user\": 1, \"sku\": 2}\n";
+  const Lines parts = {write_part("a", before), write_part("b", after)};
+  EXPECT_THAT(refusal_of_files(parts, {"item"}),
+              HasSubstr("b:1: the object has the new key \"sku\" and no \"item\""));
+  EXPECT_THAT(refusal(before + after, {"item"}), HasSubstr("data:1001: the object has the new"));
+  EXPECT_EQ(read_files(parts, {"user"}).back(), "_ 1");
+  EXPECT_EQ(read(before + "{\"user\": 1}", {"item"}).back(), "_ _");
+  EXPECT_EQ(read(before + R"({"item": [], "sku": 2})", {"item"}).back(), "_ _");
+  EXPECT_EQ(read("{\"user\": 1}\n" + before + after, {"item"}).back(), "_ _");
 }
 
 TEST_F(DataFile, only_the_rows_that_are_asked_for_are_counted_or_refused) {

@@ -39,13 +39,16 @@ void add_feature_summary(const FeatureSummary& more, std::size_t worker,
                                     excerpt(sum.name), more.kind, sum.kind)),
         "Settle it with --bag-separator or --text-column, or leave the work undivided.");
   }
-  // Undivided, every row would be read as the first share's are.
-  if (more.has_missing_words && more.holds_words != sum.holds_words) {
-    throw InputError(
-        escape_controls(fmt::format("worker {} read NA and the like in {} as {}, unlike the first",
-                                    worker, excerpt(sum.name), more.holds_words ? "ids" : "nulls")),
-        "Make them ids with --text-column, or leave the work undivided.");
+  // A share that has nothing but NA cannot tell that the others have words.
+  if (more.holds_words != sum.holds_words &&
+      (more.has_missing_words || (sum.has_missing_words && more.holds_words))) {
+    throw InputError(escape_controls(fmt::format(
+                         "worker {} takes NA and the like in {} for {}, unlike those before it",
+                         worker, excerpt(sum.name), more.holds_words ? "ids" : "nulls")),
+                     "Make them ids with --text-column, or leave the work undivided.");
   }
+  if (sum.id_count == 0) sum.holds_words = more.holds_words;
+  sum.has_missing_words = sum.has_missing_words || more.has_missing_words;
   if (more.id_count > 0 && (sum.id_count == 0 || more.kind.size() > sum.kind.size())) {
     sum.kind = more.kind;
   }

@@ -273,7 +273,8 @@ std::optional<std::string_view> inside_of_list(std::string_view cell) {
     const bool is_one = open == 0 && inside.find(cell.back()) >= inside.find_first_of("[{\"'");
     return is_one ? std::optional(inside) : std::nullopt;
   }
-  for (const std::string_view name : {"", "c", "array", "tensor", "WrappedArray", "ArraySeq"}) {
+  for (const std::string_view name :
+       {"", "c", "set", "array", "tensor", "WrappedArray", "ArraySeq"}) {
     // "(no genres listed)" is text, and "(2)" is how accountants write -2.
     const bool is_tuple =
         inside.empty() || (!has_letter(inside.substr(0, 1)) && inside.find(',') != inside.npos);

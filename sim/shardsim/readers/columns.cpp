@@ -226,9 +226,10 @@ BagReader::BagReader(const Cells& preview, std::string separator, bool is_text)
       holds_words_(holds_words(preview)),
       is_undecided_(std::ranges::all_of(preview, is_missing_cell)) {
   for (const char* mark : {"\x02", "|", "^"}) {
-    // In a few cells of many, it may be part of a title.
-    const auto count =
-        std::ranges::count_if(preview, [&](auto& cell) { return cell.find(mark) != cell.npos; });
+    // In a few cells of many it may be part of a title, and so it may after a space.
+    const auto count = std::ranges::count_if(preview, [&](const std::string& cell) {
+      return cell.find(mark) != cell.npos && cell.find(std::string(" ") + mark) == cell.npos;
+    });
     if (joined_by_.empty() && 20 * count > count_of(preview) - std::ranges::count(preview, ""))
       joined_by_ = mark;
   }

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <set>
+#include <span>
 
 #include "shardsim/core/error.h"
 #include "shardsim/core/text.h"
@@ -16,23 +17,46 @@ namespace {
 
 namespace fs = std::filesystem;
 
-std::vector<std::string> matches_of(const std::string& pattern) {
+/// "**/" stands for any number of folders, and then only files match.
+std::set<fs::path> matches_of(const std::string& pattern) {
+  std::set<fs::path> paths;
+  if (const std::size_t at = pattern.find("**/"); at != pattern.npos) {
+    for (std::string above = pattern.substr(0, at); !matches_of(above + ".").empty(); above += "*/")
+      paths.merge(matches_of(above + pattern.substr(at + 3)));
+    std::erase_if(paths, [](const fs::path& path) { return fs::is_directory(path); });
+    return paths;
+  }
   glob_t found{};
   ::glob(pattern.c_str(), 0, nullptr, &found);
-  std::vector<std::string> paths(found.gl_pathv, found.gl_pathv + found.gl_pathc);
+  paths.insert(found.gl_pathv, found.gl_pathv + found.gl_pathc);
   ::globfree(&found);
   return paths;
 }
 
+/// Only the log of a Delta, Hudi or Iceberg table says which of its files count.
+void refuse_versioned_table(const fs::path& file, std::set<fs::path>& cleared) {
+  const auto is_log = [](const fs::path& path) {
+    return path.string().ends_with(".metadata.json");
+  };
+  for (fs::path folder = fs::canonical(fs::absolute(file).parent_path());
+       cleared.insert(folder).second; folder = folder.parent_path()) {
+    std::error_code absent;
+    if (fs::exists(folder / "_delta_log", absent) || fs::exists(folder / ".hoodie", absent) ||
+        std::ranges::any_of(fs::directory_iterator(folder / "metadata", absent), is_log)) {
+      throw InputError("a Delta, Hudi or Iceberg table keeps rows that were deleted or replaced",
+                       "List the files of the version that you want.",
+                       {escape_controls(folder.string())});
+    }
+  }
+}
+
+bool is_hidden(const std::string& name) {
+  return name.starts_with('.') || (name.starts_with('_') && name.find('=') == name.npos);
+}
+
 /// Hadoop's writers leave these beside the parts, and an empty text part for a task without rows.
 bool is_marker(const fs::path& path) {
-  const std::string name = path.filename();
-  if (name == "_delta_log") {
-    throw InputError("a Delta table keeps the files of rows that were deleted or replaced",
-                     "List the files of the version that you want.",
-                     {escape_controls(path.string())});
-  }
-  if (name.starts_with('_') || name.starts_with('.') || name.ends_with("_$folder$")) return true;
+  if (is_hidden(path.filename()) || path.string().ends_with("_$folder$")) return true;
   if (!fs::is_regular_file(path) || fs::file_size(path) > 64) return false;
   // Any other file without bytes has lost them.
   const std::set<fs::path> text_endings = {"", ".csv", ".tsv", ".txt", ".json", ".jsonl"};
@@ -62,6 +86,19 @@ void add_files(const std::string& path, const std::string& given, std::vector<Da
   }
 }
 
+/// A folder that a wildcard finds is skipped as a file would be, such as Spark's "_temporary".
+void add_matches(const std::string& pattern, std::vector<DataFile>& files) {
+  const std::string given = pattern.substr(0, pattern.rfind('/', pattern.find_first_of("*?[")) + 1);
+  const fs::path spelled(pattern);
+  const auto is_skipped = [&](const fs::path& name) {
+    return is_hidden(name) && std::ranges::find(spelled, name) == spelled.end();
+  };
+  for (const fs::path& match : matches_of(pattern)) {
+    if (std::ranges::none_of(match, is_skipped) && !is_marker(match))
+      add_files(match, given, files);
+  }
+}
+
 /// MLPerf keeps a day's ids, dense values and labels in files whose names differ at the end.
 void join_mlperf_arrays(std::vector<DataFile>& files) {
   std::set<std::string> stems;
@@ -86,15 +123,18 @@ void join_mlperf_arrays(std::vector<DataFile>& files) {
 
 std::vector<DataFile> list_data_files(const std::vector<std::string>& paths) try {
   std::vector<DataFile> files;
+  std::set<fs::path> cleared;
   for (const std::string& path : paths) {
     const std::size_t count = files.size();
+    // A shell's * gives Spark's marker too.
+    if (paths.size() > 1 && fs::path(path).filename() == "_SUCCESS") continue;
     if (path.find_first_of("*?[") == std::string::npos || fs::exists(path)) {
       add_files(path, path, files);
     } else {
-      for (const std::string& match : matches_of(path)) {
-        if (!is_marker(match))
-          add_files(match, path.substr(0, path.rfind('/', path.find_first_of("*?[")) + 1), files);
-      }
+      add_matches(path, files);
+    }
+    for (const DataFile& file : std::span(files).subspan(count)) {
+      if (file.path != path) refuse_versioned_table(file.path, cleared);
     }
     if (files.size() > count) continue;
     throw InputError("there is no data file here",

@@ -24,11 +24,17 @@ bool is_json_comment(std::string_view text) {
 /// They may also be spread over lines, or lie in one list.
 class JsonTable final : public TextTable {
  public:
-  JsonTable(LineReader lines, const Cells& known, LineTallies& skipped)
+  JsonTable(LineReader lines, const Table* first, LineTallies& skipped)
       : TextTable(std::move(lines), skipped) {
     encoding = "JSON";
+    const Cells known = first == nullptr ? Cells() : first->header;
     for (const std::string& key : known) add_column(key);
     look_for_more_columns();
+    if (first != nullptr) is_usual = first->is_usual;
+    for (std::size_t i = 0; first == nullptr && i < header.size(); ++i) {
+      is_usual.push_back(std::ranges::all_of(
+          ahead_, [&](auto& row) { return i < row.cells.size() && !row.cells[i].empty(); }));
+    }
     if (header.empty()) {
       throw InputError(ahead_.empty() ? "the file is empty" : "the objects have no keys",
                        kJsonLinesRemedy, location);
@@ -66,9 +72,25 @@ class JsonTable final : public TextTable {
  private:
   std::optional<std::int64_t> append_row(std::string& csv) override {
     TextRecord row;
+    new_key_.clear();
     if (!take_row_ahead(row) && !read_object(row, false)) return std::nullopt;
     append_cells(row.cells, csv);
+    refuse_renamed_key(row);
     return row.line;
+  }
+
+  void refuse_renamed_key(const TextRecord& row) {
+    for (std::size_t i = is_usual.size(); i < header.size(); ++i) {
+      if (!row.cells[i].empty()) new_key_ = header[i];
+    }
+    for (const std::size_t i : chosen_) {
+      if (new_key_.empty() || i >= is_usual.size() || !is_usual[i] || !row.cells[i].empty())
+        continue;
+      throw InputError("the object has the new key " + excerpt(new_key_) + " and no " +
+                           excerpt(header[i]) + ", which all of the first objects have",
+                       "Give the key one name throughout, or write an empty bag as [].",
+                       at(row.line));
+    }
   }
 
   bool read_object(TextRecord& row, bool learns_keys) {
@@ -106,16 +128,19 @@ class JsonTable final : public TextTable {
       const std::string key = prefix + name;
       std::optional<std::size_t> column = column_of(key, prefix, object);
       if (value.is_object()) add_cells(value, key + ".", row, learns_keys);
+      if (!column && !value.is_null()) new_key_ = key;
       if (value.is_null() ||
           (!column && (value.is_object() || !(learns_keys || refuses_new_columns))))
         continue;
       if (!column && (!learns_keys || header.size() == 4096)) {
-        throw InputError("the key " + excerpt(key) +
-                             (learns_keys ? " makes more than 4096 different keys"
-                                          : " first appears here, after the features were chosen "
-                                            "from the first objects"),
-                         "Name the features to read with --feature. Ids must be values, not keys.",
-                         at(row.line));
+        throw InputError(
+            "the key " + excerpt(key) +
+                (learns_keys ? " makes more than 4096 different keys"
+                             : " first appears here, after the features were chosen "
+                               "from the first objects"),
+            learns_keys ? "Ids must be values, not keys. In pandas, save with orient='records'."
+                        : "Name the features to read with --feature.",
+            at(row.line));
       }
       if (!column) column = add_column(key);
       row.cells.resize(header.size());
@@ -201,6 +226,7 @@ class JsonTable final : public TextTable {
   std::string line_;
   std::size_t position_ = 0;
   std::string text_;
+  std::string new_key_;  // Of the current object.
   std::int64_t open_list_line_ = 0;
 };
 
@@ -219,8 +245,8 @@ bool starts_as_json(std::string_view text) {
          start.starts_with("{'");
 }
 
-std::unique_ptr<Table> open_json(LineReader lines, const Cells& known, LineTallies& skipped) {
-  return std::make_unique<JsonTable>(std::move(lines), known, skipped);
+std::unique_ptr<Table> open_json(LineReader lines, const Table* first, LineTallies& skipped) {
+  return std::make_unique<JsonTable>(std::move(lines), first, skipped);
 }
 
 }  // namespace shardsim::sim::readers

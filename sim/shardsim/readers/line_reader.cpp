@@ -127,7 +127,8 @@ bool LineReader::next(std::string& line) {
         "this is not UTF-8 text",
         fmt::format(
             "Binary data must be Parquet, Arrow IPC or NumPy, and compression gzip, zstd or "
-            "bz2. Convert text from its encoding, as in: iconv -f {} -t UTF-8 < '{}' > '{}.utf8'",
+            "bz2; unpack tar and xz. Convert text from its encoding, as in: iconv -f {} -t UTF-8 < "
+            "'{}' > '{}.utf8'",
             line.ends_with('\0') ? "UTF-16" : "WINDOWS-1252", word, word),
         location_);
   }

@@ -55,7 +55,7 @@ class NumpyArray {
     const auto type = types.find(after("'descr': '", '\''));
     if (type == types.end() || row_count < 0 || shape.size() > 2 || width < 1 ||
         width > (1 << 20) || (width > 1 && after("'fortran_order': ", ',') != "False")) {
-      throw InputError("this array is not rows of numbers: " + excerpt(header),
+      throw InputError("this array is not rows of numbers in C order: " + excerpt(header),
                        "Save little-endian numbers on one or two axes, after np.ascontiguousarray.",
                        location_);
     }

@@ -11,7 +11,7 @@ namespace shardsim::sim::readers {
 namespace {
 
 /// A file is known by its first bytes, whatever its name.
-std::unique_ptr<Table> open_table(const DataFile& file, FileFormat format, const Cells& known,
+std::unique_ptr<Table> open_table(const DataFile& file, FileFormat format, const Table* first,
                                   LineTallies& skipped) {
   LineReader bytes(file.path);
   const SourceLocation location = bytes.location();
@@ -28,7 +28,7 @@ std::unique_ptr<Table> open_table(const DataFile& file, FileFormat format, const
   } else if (format == FileFormat::Csv) {
     throw InputError("the file is JSON, not CSV", "Leave out the format, or give jsonl.", location);
   } else {
-    return open_json(std::move(bytes), known, skipped);
+    return open_json(std::move(bytes), first, skipped);
   }
   table->location = location;
   return table;
@@ -45,7 +45,7 @@ Parts::Parts(std::vector<DataFile> all_files, FileFormat format, const ColumnOpt
 // A part without rows, as Spark's first often is, says nothing of what the columns hold.
 std::unique_ptr<Table> Parts::open_first_file(FileFormat format) {
   for (;; ++file_index) {
-    std::unique_ptr<Table> table = open_table(files.at(file_index), format, {}, tallies);
+    std::unique_ptr<Table> table = open_table(files.at(file_index), format, nullptr, tallies);
     const auto has_rows = [&] {
       return table->row_count ? *table->row_count > 0
                               : table->header.empty() || !table->preview(0).empty();
@@ -84,7 +84,7 @@ Cells Parts::preview(std::size_t column, bool numbers_too) const {
 
 void Parts::open_next_file() {
   if (std::exchange(has_started_, true)) {
-    later_ = open_table(files[++file_index], format_, first->header, tallies);
+    later_ = open_table(files[++file_index], format_, first.get(), tallies);
     current = later_.get();
     if (!current->has_header && !first->is_delimited) {
       throw InputError("the file has no header, unlike the first", "Add one.", current->location);

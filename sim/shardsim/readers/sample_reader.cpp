@@ -35,6 +35,7 @@ class SampleReader::Impl : public readers::Parts {
     std::int64_t row_count;
     readers::BagReader reader;
     FeatureSummary summary;
+    bool has_shown_base = false;
   };
 
   void learn_labels() {
@@ -63,15 +64,35 @@ class SampleReader::Impl : public readers::Parts {
                 std::ranges::any_of(preview(*layout.label, true), is_star);
   }
 
-  std::vector<std::size_t> columns_to_read() {
-    // Criteo's raw ids have letters, or zeros that pad them to eight digits.
-    const auto is_raw = [](const std::string& cell) {
+  /// Criteo's raw ids have letters, or zeros that pad them to eight digits.
+  [[nodiscard]] bool has_raw_ids(std::size_t column) const {
+    return std::ranges::any_of(preview(column), [](const std::string& cell) {
       return readers::parse_hex_cell(cell) &&
              (!parse_id(cell) || (cell.size() == 8 && cell[0] == '0'));
-    };
-    const bool is_hex = std::ranges::any_of(layout.criteo_ids, [&](std::size_t column) {
-      return std::ranges::any_of(preview(column), is_raw);
     });
+  }
+
+  /// A column with few raw ids may have digits alone, but those are long. Short ones are
+  /// renumbered.
+  void learn_base(Feature& feature, bool is_any_raw) const {
+    Cells cells = preview(feature.column);
+    std::erase_if(cells, readers::is_missing_cell);
+    const bool is_short = !cells.empty() && std::ranges::all_of(cells, [](const std::string& cell) {
+      return cell.size() < 6;
+    });
+    const int base = is_any_raw && (!is_short || has_raw_ids(feature.column)) ? 16 : 10;
+    if (feature.has_shown_base && !cells.empty() && base != feature.reader.base) {
+      throw InputError(
+          described(feature.column) + " is hexadecimal in one file and decimal in another",
+          "Give only raw files, or only renumbered ones.", current->location);
+    }
+    if (!feature.has_shown_base) feature.reader.base = base;
+    feature.has_shown_base = feature.has_shown_base || !cells.empty();
+  }
+
+  std::vector<std::size_t> columns_to_read() {
+    const bool is_any_raw =
+        std::ranges::any_of(layout.criteo_ids, [&](std::size_t i) { return has_raw_ids(i); });
     std::vector<std::size_t> columns = reads_labels ? layout.dense : std::vector<std::size_t>();
     if (reads_labels && layout.label) columns.push_back(*layout.label);
     if (text_column) columns.push_back(*text_column);
@@ -80,7 +101,7 @@ class SampleReader::Impl : public readers::Parts {
       feature.reader.keeps_codes = keeps_codes;
       feature.reader.points_group_digits = current->points_group_digits;
       if (std::ranges::count(layout.criteo_ids, feature.column) > 0)
-        feature.reader.base = is_hex ? 16 : 10;
+        learn_base(feature, is_any_raw);
     }
     return columns;
   }
@@ -104,6 +125,8 @@ class SampleReader::Impl : public readers::Parts {
     if (cells->type_id() == arrow::Type::FLOAT) least = static_cast<float>(least);
     for (std::int64_t row = 0; row < size(); ++row) {
       const double value = offsets[row + 1] == row + 1 ? values[row] : NAN;
+      if (std::isnan(value))
+        throw CellError{row, "so the row has no label", "Give it one, or remove the row."};
       const bool is_usual =
           has_stars ? value >= 0 && value <= 5 : value == 0 || std::abs(value) == 1;
       if (options.label_threshold ? !std::isfinite(value) : !is_usual) {
@@ -128,6 +151,11 @@ class SampleReader::Impl : public readers::Parts {
       if ((count_of(own) != places.size() && !is_missing) || std::ranges::any_of(own, is_huge)) {
         throw CellError{row, "which does not fit among the dense values",
                         "Give every row as many as the others, all finite."};
+      }
+      if (layout.has_counts && !is_missing && own[0] != std::trunc(own[0])) {
+        throw CellError{row, "a fraction, after rows that were scaled as Criteo's counts",
+                        "Round it. To read every row as it is, set data.format to csv and name "
+                        "the columns in data.dense."};
       }
       std::ranges::transform(
           own, dense.begin() + row * dense_count + places.begin, [&](double value) {

@@ -54,6 +54,7 @@ struct Table {
   std::string encoding;
   Cells header;                    ///< A name for each column. All are empty without `has_header`.
   std::vector<std::size_t> dense;  ///< Columns that the file says are dense values, ready for use.
+  std::vector<bool> is_usual;      ///< Whether each of the first JSON objects fills the column.
   bool has_header = true;
   bool is_text = false;
   bool is_delimited = false;
@@ -63,8 +64,8 @@ struct Table {
   std::optional<std::int64_t> row_count;  ///< If `read` can skip rows.
 };
 
-/// `known` is the header of an earlier file, since JSON leaves out the keys of nulls.
-[[nodiscard]] std::unique_ptr<Table> open_json(LineReader lines, const Cells& known,
+/// It starts with the columns of the `first` file, if any, since JSON leaves out the keys of nulls.
+[[nodiscard]] std::unique_ptr<Table> open_json(LineReader lines, const Table* first,
                                                LineTallies& skipped);
 [[nodiscard]] std::unique_ptr<Table> open_delimited(LineReader lines, LineTallies& skipped);
 [[nodiscard]] std::unique_ptr<Table> open_parquet(LineReader& file);

@@ -276,7 +276,9 @@ class DelimitedTable final : public TextTable {
         position = read_quoted(line_.find('"', position), row.line, cell);
         if (!trim_blanks(text_from(position)).empty()) {
           throw InputError("text follows the closing quote of " + excerpt(cell),
-                           "Quote the whole cell, and double each quote inside it.", at(row.line));
+                           "Quote the whole cell, and double each quote inside it. Spark does with "
+                           "the option escape='\"'.",
+                           at(row.line));
         }
       }
       row.cells.emplace_back(bare_cell(cell));
@@ -352,6 +354,7 @@ void TextTable::append_cells(Cells& cells, std::string& csv) const {
 }
 
 Blocks TextTable::read(const std::vector<std::size_t>& columns, Range rows) {
+  chosen_ = columns;
   return [=, this, next = std::int64_t{0}]() mutable -> std::optional<Block> {
     constexpr std::size_t kBlockBytes = std::size_t{1} << 20U;
     Block block{.rows = {next, next}};

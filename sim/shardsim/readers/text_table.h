@@ -30,6 +30,7 @@ class TextTable : public Table {
   LineReader lines_;
   LineTallies& skipped_;
   std::deque<TextRecord> ahead_;
+  std::vector<std::size_t> chosen_;  ///< The columns that are being read.
   char delimiter_ = ',';
 };
 

@@ -238,6 +238,12 @@ class OwnShareTest(AnalyzeCase):
         flags = ["--world", 2, "--text-column", "region"]
         self.assertEqual(self.ids_by_feature("*.csv", *flags), {"shop": 4, "region": 4})
 
+    def test_no_share_takes_na_for_a_null_where_a_later_or_an_earlier_one_has_words(self):
+        for regions in ["NA", "SA", "SA"], ["", "NA", "SA"], ["", "SA", "NA"], ["NA", "", "SA"]:
+            for name, region in zip("abc", regions, strict=True):
+                self.write(f"{name}.csv", f"shop,region\n1,{region}\n")
+            self.assertIn("NA and the like", self.refusal("*.csv", "--world", 3)["cause"])
+
 
 class ColumnsTest(AnalyzeCase):
     CLICKS = 'user,tags,tags_weights,w,price,sold\n1,"[1,2]","[0.5,0.5]","[1,2]",2.5,1\n'

@@ -253,6 +253,18 @@ class MixedDevices(LaunchCase):
             ),
             ("add got", "own + torch.nn.utils.rnn.pad_sequence([host, host])"),
             ("pin_memory cannot", "own.pin_memory()"),
+            (
+                "pin_memory cannot",
+                "list(torch.utils.data.DataLoader([{'a': own}], pin_memory=True))",
+            ),
+            (
+                "worker cannot use CUDA",
+                "list(torch.utils.data.DataLoader([own], num_workers=1))",
+            ),
+            (
+                "unsafe to autocast",
+                "with torch.autocast('cuda'): torch.nn.BCELoss()(own, own)",
+            ),
             ("set_rng_state cannot", "torch.set_rng_state(torch.get_rng_state().cuda())"),
             ("set_rng_state cannot", "torch.random.set_rng_state(torch.get_rng_state().cuda())"),
             ("set_rng_state cannot", "torch.cuda.set_rng_state(torch.cuda.get_rng_state().cuda())"),
@@ -292,6 +304,8 @@ torch.nn.parallel.DistributedDataParallel(model, [rank], output_device=0)(torch.
 own[:] = host; host[:] = own; own[host.long()] = own.clone(); own[own > 0] = host[:1]
 own[None][own.argmax()] = host; torch.ones(2).data = own
 torch.cuda.set_rng_state_all(torch.cuda.get_rng_state_all())
+for count in 0, 1: list(torch.utils.data.DataLoader([host], pin_memory=True, num_workers=count))
+with torch.autocast("cuda"), torch.autocast("cuda", enabled=False): torch.nn.BCELoss()(own, own)
 """
         run = self.passes(self.SETUP + body, backend="nccl")
         self.assertNotIn("train.py", str(run["not_covered"]))
@@ -325,6 +339,25 @@ torch.cuda.set_rng_state_all(torch.cuda.get_rng_state_all())
                 2,
                 backend="nccl",
             )
+
+    def test_torchrecs_lazy_values_are_on_the_device_of_what_they_wait_for(self):
+        start = f"{self.SETUP}from torchrec.distributed.types import LazyNoWait as Lazy\n"
+        self.passes(start + "torch.stack([Lazy(own), Lazy(own)]) + own", backend="nccl")
+        self.fails("rank-error", "cat got", start + "torch.cat([Lazy(own), host])  # here")
+
+    def test_a_sharded_module_on_a_gpu_needs_its_ids_there(self):
+        body = """
+import torchrec
+config = torchrec.EmbeddingBagConfig(9, 4, "a", feature_names=["a"])
+model = torch.nn.Sequential(torchrec.EmbeddingBagCollection([config], device=torch.device("meta")))
+model.other = torch.nn.Identity()
+model.other.weight = torch.nn.Parameter(own)
+model = torchrec.distributed.DistributedModelParallel(model, device=own.device)
+ids = torchrec.KeyedJaggedTensor.from_lengths_sync(["a"], host.long(), host.int())
+model(ids{}).wait()  # here
+"""
+        self.passes(self.SETUP + body.format(".to(own.device)"), backend="nccl")
+        self.fails("rank-error", "ids on the host", self.SETUP + body.format(""), backend="nccl")
 
     def test_a_mix_without_a_known_rule_is_not_covered(self):
         body = "torch.atan2(own, host); torch.rand(2, device='cuda', generator=torch.Generator())"

@@ -20,6 +20,21 @@ DDP = """
 model = torch.nn.parallel.DistributedDataParallel(torch.nn.Sequential(torch.nn.Linear(2, 2), {}))
 optimizer, batch = torch.optim.SGD(model.parameters(), 0.1), torch.rand(4, 2)
 """
+# Wrapping before the optimizer is made, wrapping after that, and a line before each step.
+WRAPPED = """
+from torch.distributed import fsdp
+FSDP, cpu, batch = fsdp.FullyShardedDataParallel, torch.device("cpu"), torch.rand(4, 2)
+torch.manual_seed(0)
+model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+{}
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+{}
+for step in range(2):
+    optimizer.zero_grad()
+    model(batch).sum().backward()
+    {}
+    optimizer.step()
+"""
 TABLES = """
 import torchrec
 from torchrec.distributed import DistributedModelParallel, sharding_plan as plans
@@ -97,6 +112,43 @@ class Replicas(LaunchCase):
         for end in ["optimizer.step()", "dcp.save(model.state_dict(), checkpoint_id='saved')"]:
             (warning,) = self.passes(MESH + body + end)["warnings"]
             self.assertIn("running_mean", warning["message"])
+
+    def warns(self, kinds, body):
+        self.assertEqual([each["kind"] for each in self.passes(body)["warnings"]], kinds, body)
+
+    def test_a_parameter_that_differs_outside_the_wrappers_is_a_warning(self):
+        average = "for p in model[1].parameters(): dist.all_reduce(p.grad)"
+        for wrap in (
+            "model[0] = torch.nn.parallel.DistributedDataParallel(model[0])",
+            "model = FSDP(model, ignored_modules=[model[1]], device_id=cpu)",
+            "fsdp.fully_shard(model[0])",
+        ):
+            self.warns(["parameters-differ"], WRAPPED.format(wrap, "", "pass"))
+            self.warns([], WRAPPED.format(wrap, "", average))
+        self.warns([], WRAPPED.format("", "", "pass"))
+
+    def test_the_copies_that_fsdp_keeps_must_agree(self):
+        groups = "map(dist.init_device_mesh('cpu', (2, 2)).get_group, (1, 0))"
+        for strategy, group in ("NO_SHARD", "None"), ("HYBRID_SHARD", f"tuple({groups})"):
+            wrap = f"model = FSDP(model, {group}, fsdp.ShardingStrategy.{strategy}, device_id=cpu)"
+            body = WRAPPED.format(wrap, "", "pass")
+            self.passes(body, "--require", "replica-agreement", world=4)
+            unseeded = body.replace("seed(0)", "seed(rank)")
+            self.fails("replica-agreement", "sync_module_states", unseeded, world=4)
+
+    def test_an_optimizer_from_before_fsdp_is_a_warning(self):
+        for wrap in "fsdp.fully_shard(model)", "model = FSDP(model, device_id=cpu)":
+            self.warns(["never-trained"], WRAPPED.format("", wrap, "pass"))
+            self.warns([], WRAPPED.format(wrap, "", "pass"))
+        own = "model = FSDP(model, device_id=cpu, use_orig_params=True)"
+        self.warns([], WRAPPED.format(own, "", "pass"))
+
+    def test_shards_that_only_some_ranks_save_are_a_warning(self):
+        body = MESH + "state = dict(a=DTensor.from_local(whole, mesh, [{}]))\n{}"
+        save = "torch.save(state, f'{rank}.pt')"
+        self.warns(["partial-checkpoint"], body.format("Shard(0)", f"rank or {save}"))
+        self.warns([], body.format("Shard(0)", save))
+        self.warns([], body.format("Replicate()", f"rank or {save}"))
 
     def test_a_replicated_dtensor_must_agree(self):
         body = MESH + "DTensor.from_local(whole + {}, mesh, [Replicate()])  # here"

@@ -30,7 +30,7 @@ from shardsim.torch import frames, link, races, work
 from shardsim.torch.gpu import devices, places, visible
 from shardsim.torch.link import file_of, process
 from shardsim.torch.patches import Original, around
-from shardsim.torch.values import coverage
+from shardsim.torch.values import coverage, replicas
 
 DUMP_SIGNAL = signal.SIGRTMIN + 7
 _WATCHER = races.Watcher()  # torch 2.10 frees a popped mode too early if nothing else holds it.
@@ -110,6 +110,7 @@ def leave(place: Json | None) -> None:
     link.flush_output()
     while process.at_end:
         process.at_end.pop(0)()
+    replicas.claim_saves()
     # Sends, receives and stores order ranks too, in ways that the positions do not show.
     accesses = [] if process.counts["pairwise_calls"] else process.file_accesses
     summary = {"counts": process.counts, "records": process.records} | coverage.summary()

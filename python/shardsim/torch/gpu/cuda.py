@@ -6,7 +6,7 @@ production. Libraries are told the truth, or they would call CUDA.
 
 import collections
 import inspect
-import multiprocessing
+import os
 import sys
 import time
 from collections.abc import Iterable
@@ -14,12 +14,10 @@ from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
-from torch.utils.data import dataloader
 
 from shardsim.protocol import Json
 from shardsim.torch import frames, link, work
-from shardsim.torch.gpu import devices, gpu_modules, places, visible
+from shardsim.torch.gpu import devices, gpu_modules, loaders, places, visible
 from shardsim.torch.patches import Original, allow_changes, around, when_imported
 
 _MEMORY_BYTES = 80 << 30
@@ -262,15 +260,6 @@ def _set_rng_state(original: Original, new_state: Any) -> None:
     original(new_state)
 
 
-def _from_worker(original: Original, iterator: Any, *args: Any) -> Any:
-    """A forked worker cannot use CUDA, so its batch is on the host."""
-    batch = original(iterator, *args)
-    is_forked = (iterator._workers[0]._start_method or multiprocessing.get_start_method()) == "fork"
-    if is_forked:
-        places.on_host(tree_leaves(batch), through=("torch/utils/data/", "/tqdm/"))
-    return batch
-
-
 def _location_tag(original: Original, storage: Any) -> Any:
     """A tensor that the script saves or sends as an object comes back on the GPU that it left."""
     place = places.sure_place_of(storage)
@@ -322,6 +311,7 @@ def install() -> None:
     for module in (torch.cuda, torch.accelerator):
         _answer_by_caller(module, _answers())
     devices.disguise_stand_ins()
+    os.register_at_fork(after_in_child=devices.note_fork)
     # Under a function mode, each rank would spend 20 ms on the table behind this.
     torch.overrides.is_tensor_method_or_property(torch.Tensor.add)
     around(torch.autograd, "_engine_run_backward", _backward)
@@ -345,9 +335,9 @@ def install() -> None:
         around(scripted, "__call__", _moving_inputs)
     around(torch, "from_numpy", lambda original, array: places.on_host(original(array)))
     around(torch.Tensor, "numpy", _to_numpy)
-    for module in torch, torch.random:
-        around(module, "set_rng_state", _set_rng_state)
-    around(dataloader._MultiProcessingDataLoaderIter, "_process_data", _from_worker)
+    around(torch.random, "set_rng_state", _set_rng_state)
+    torch.set_rng_state = torch.random.set_rng_state
+    loaders.install()
     torch.Tensor.__init__ = _init_tensor
     tensor_types: Any = type(torch.LongTensor)
     allow_changes(tensor_types)

@@ -35,10 +35,17 @@ _cuda = SimpleNamespace(
     is_gpu_named=False,
     is_planned_for=False,
     has_library_asked=False,
+    is_inherited=False,  # Through a fork, from a process that had started it.
 )
 _used_places: set[str] = set()
 _at_first_gpu: list[Callable[[], None]] = []
 _at_doubt: list[Callable[[], None]] = []
+
+
+class ForkError(RuntimeError):
+    """A DataLoader keeps only the class and the text of its worker's exception."""
+
+    failed_check = "rank-error"
 
 
 class _Choice:
@@ -108,6 +115,10 @@ def note_plan_for_cuda() -> None:
 
 def note_use(place: str) -> None:
     """Libraries are told of no GPU, so one that uses any was given it by the script."""
+    if _cuda.is_inherited and torch.utils.data.get_worker_info():
+        raise ForkError(
+            "a forked DataLoader worker cannot use CUDA. Move each batch after it is loaded."
+        )
     if place in _used_places:
         return
     start_cuda()
@@ -129,8 +140,13 @@ def start_cuda() -> None:
     visible.require_gpu(0)
 
 
+def note_fork() -> None:
+    _cuda.is_inherited = bool(_used_places) or _main_choice.is_set
+
+
 def start_afresh() -> None:
     """For a fork that stands for a new process."""
+    _cuda.is_inherited = False
     visible.forget_cuda()
     _used_places.clear()
     vars(_current()).clear()

@@ -55,6 +55,7 @@ _NEVER_MOVE = (
     "torch/_tensor_str.py",
     "torch/serialization.py",
 )
+_LAZY_VALUES = "torchrec/distributed/types.py"
 _CONVERTERS = (torch.tensor, torch.as_tensor, torch.asarray)
 _LITERAL_CPU = sys.intern("cpu")
 # Those of the functional collective that is running. Its group gets copies, which C++ makes unseen.
@@ -109,9 +110,15 @@ def _is_plain(value: Any) -> bool:
 
 
 def forget_host(tensors: Any) -> None:
-    """For tensors that might have been moved to a GPU, had there been one."""
+    """For tensors that might have been moved to a GPU, had there been one.
+
+    PyTorch's wrappers do not look inside TorchRec's batches.
+    """
+    leaves = torch.utils._pytree.tree_leaves(
+        tensors, lambda x: buffers.is_a(x, "KeyedJaggedTensor")
+    )
     with torch._C.DisableTorchFunction():
-        for tensor in filter(_is_plain, torch.utils._pytree.tree_leaves(tensors)):
+        for tensor in filter(_is_plain, leaves):
             if device_type_of(tensor) == "cpu":
                 mark(tensor.untyped_storage(), "")
 
@@ -138,7 +145,7 @@ def _require_one_device(name: str, tensors: Sequence[Tensor]) -> None:
         return
     places = list(map(place_of, tensors))
     problem = len(set(places)) > 1 and mixing.problem_with(name, tensors, places)
-    if not (problem and frames.caller_is_users(through=_OBEDIENT)):
+    if not (problem and frames.caller_is_users(through=(*_OBEDIENT, _LAZY_VALUES))):
         return
     if not devices.are_places_certain():
         places = ["" if place == "cpu" else place for place in places]
@@ -154,14 +161,28 @@ def _require_one_device(name: str, tensors: Sequence[Tensor]) -> None:
     link.note_doubt(name.strip("_"), "tensors on one device")
 
 
-def require_on_host(name: str, tensor: Any, kind: type[Exception] = RuntimeError) -> None:
+def require_on_host(
+    name: str,
+    tensor: Any,
+    kind: type[Exception] = RuntimeError,
+    through: tuple[str, ...] = ("/numpy/",),
+) -> None:
     is_on_gpu = devices.is_gpu_named() and device_type_of(tensor) == "cuda"
-    if not (is_on_gpu and frames.caller_is_users(through=(*_OBEDIENT, "/numpy/"))):
+    if not (is_on_gpu and frames.caller_is_users(through=(*_OBEDIENT, *through))):
         return
     if not _is_doubtful(tensor) and devices.are_places_certain():
         error = kind(f"{name} cannot take a tensor on {place_of(tensor)}. Call .cpu() first.")
         raise link.failing("rank-error", error)
     link.note_doubt(name, "a tensor on the host")
+
+
+def require_ids_beside_tables(features: Any, device: object) -> None:
+    """For a sharded module of TorchRec's, which leaves it to its caller to move them."""
+    if not (devices.are_places_certain() and buffers.is_a(features, "KeyedJaggedTensor")):
+        return
+    if stand_in_for(device) and place_of(features.values()) == "cpu":
+        error = RuntimeError("a sharded module on a GPU got ids on the host. Call .to(device).")
+        raise link.failing("rank-error", error)
 
 
 def _place_of_result(func: Original, args: Any, inputs: Sequence[Tensor]) -> str:
@@ -355,6 +376,16 @@ def _set_gradient(func: Original, tensor: Tensor, gradient: Any) -> None:
     func(tensor, gradient)
 
 
+def _binary_cross_entropy(func: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """The CPU's autocast stands in for CUDA's, which refuses this loss."""
+    if torch.is_autocast_enabled("cpu") and device_type_of(tensor) == "cuda":
+        error = RuntimeError(
+            "binary_cross_entropy and BCELoss are unsafe to autocast. Use BCEWithLogitsLoss."
+        )
+        raise link.failing("rank-error", error)
+    return _compute(func, (tensor, *args), kwargs)
+
+
 def _attend_by_heads(func: Original, *args: Any, **kwargs: Any) -> Any:
     reads_mask = kwargs["need_weights"] or kwargs["key_padding_mask"] is not None
     unread = "attn_mask" if kwargs["is_causal"] and not reads_mask else ""
@@ -395,6 +426,7 @@ _HANDLERS: dict[Any, Original] = {
     torch.Tensor.device.__get__: _device_of,
     torch.Tensor.get_device: _if_on_device(lambda tensor: index_of(tensor) or 0),
     torch.device: _device,
+    torch.nn.functional.binary_cross_entropy: _binary_cross_entropy,
     torch.nn.functional.scaled_dot_product_attention: _attend,
     torch.nn.functional.multi_head_attention_forward: _attend_by_heads,
     torch._C._nn._parse_to: _parse_to,
@@ -403,8 +435,10 @@ _HANDLERS: dict[Any, Original] = {
 
 class Mapper(TorchFunctionMode):
     def __torch_function__(
-        self, func: Original, types: object, args: Any = (), kwargs: Json | None = None
+        self, func: Original, types: Sequence[type], args: Any = (), kwargs: Json | None = None
     ) -> Any:
+        if types and not all(issubclass(each, torch.Tensor) for each in types):
+            return NotImplemented  # Such as TorchRec's lazy values, which call again with tensors.
         races.check_function(func, args)
         if handler := _HANDLERS.get(func):
             return handler(func, *args, **(kwargs or {}))

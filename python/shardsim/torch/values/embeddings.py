@@ -16,6 +16,7 @@ import torch
 from shardsim.protocol import Json
 from shardsim.torch import buffers, faults, frames, link
 from shardsim.torch.buffers import Tensor
+from shardsim.torch.gpu import places
 from shardsim.torch.patches import Original, around, when_imported
 from shardsim.torch.values import collisions, coverage, exchange, updates
 from shardsim.torch.values.coverage import NotComparable
@@ -319,6 +320,7 @@ def _lookups_in(ctx: Any) -> dict[int, Lookup]:
 
 
 def _input_dist(original: Original, module: Any, /, ctx: Any, features: Any) -> Any:
+    places.require_ids_beside_tables(features, getattr(module, "_device", None))
     if watch := _watches.get(id(module)):
         _lookups_in(ctx).pop(id(watch), None)
         if number := watch.coverage.choose("lookups"):

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.optim import optimizer as optimizers
+from torch.utils._pytree import tree_leaves
 
 from shardsim.protocol import Json
 from shardsim.torch import buffers, frames, link
@@ -28,11 +29,25 @@ _DDP_REMEDY = (
     "rate or a clip that depends on the rank. Under static_graph, which DistributedModelParallel "
     "sets, they also differ if forward returns its tensors in a dataclass."
 )
+_FSDP_REMEDY = (
+    "FSDP copies no rank's parameters to the others. Seed all ranks alike, or pass "
+    "sync_module_states=True."
+)
+_UNWRAPPED_REMEDY = (
+    "It is outside DDP and FSDP, so nothing averages its gradient. Wrap it, unless each rank is "
+    "meant to have its own."
+)
+_SAVE_REMEDY = (
+    "torch.save writes only the rank's own shards. Use torch.distributed.checkpoint, or gather "
+    "them first."
+)
 
 _occasions: Counter[str] = Counter()
 _replicas: weakref.WeakKeyDictionary[Any, "_Replica"] = weakref.WeakKeyDictionary()
 _modules_with_buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_fsdp_wrappers: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # Their names.
 _steps_under_way: list[Any] = []
+_shard_saves: list[Json] = []  # Where the script gave shards to torch.save.
 
 
 def _claim(
@@ -187,20 +202,38 @@ def _save(original: Original, *args: Any, **kwargs: Any) -> Any:
     return original(*args, **kwargs)
 
 
+def _note_torch_save(original: Original, obj: Any, *args: Any, **kwargs: Any) -> Any:
+    def is_shard(value: Any) -> bool:
+        is_cut = is_a(value, "DTensor") and any(each.is_shard() for each in value.placements)
+        return is_cut or is_a(value, "ShardedTensor")
+
+    if frames.caller_is_users() and any(map(is_shard, tree_leaves(obj))):
+        _shard_saves.append(frames.here())
+    return original(obj, *args, **kwargs)
+
+
+def claim_saves() -> None:
+    """As a rank ends. Each must say whether it saved shards, so that those which did not show."""
+    words: Json = {"remedy": _SAVE_REMEDY, "warning": "partial-checkpoint"}
+    words |= {"place": _shard_saves[0]} if _shard_saves else {}
+    values = {"whether they save sharded tensors": "yes" if _shard_saves else "no"}
+    _claim("replica-agreement", "saves", range(link.process.world_size), values, **words)
+
+
 class _Replica:
     """A module in DistributedDataParallel. It must not keep the wrapper, whose hooks would stay."""
 
     def __init__(self, wrapper: Any) -> None:
-        self._module, self._group = wrapper.module, wrapper.process_group
+        self.module, self.group = wrapper.module, wrapper.process_group
         self._ignored, self._place = wrapper.parameters_to_ignore, frames.here()
-        self._name = _next(f"replica {self._group.identity['key']}")
+        self._name = _next(f"replica {self.group.identity['key']}")
         self._stepped: Json = {}  # As of the steps since the latest training batch.
         self._is_compared_at_end = False
         self.may_differ = False
         link.process.at_end.append(self._claim_at_end)
         # TorchRec wraps its data-parallel tables too, which updates.py looks after.
-        if not type(self._module).__module__.startswith("torchrec.distributed."):
-            named = self._module.named_parameters()
+        if not type(self.module).__module__.startswith("torchrec.distributed."):
+            named = self.module.named_parameters()
             untrained.watch(each for each in named if each[0] not in self._ignored)
 
     def _summaries(self, named: Iterable[tuple[str, Tensor]]) -> Json:
@@ -212,7 +245,7 @@ class _Replica:
 
     def _claim(self, occasion: str, when: str, values: Json, **words: object) -> None:
         named = {f"{name}, {when}": text for name, text in values.items() if not self.may_differ}
-        _claim("replica-agreement", occasion, self._group.identity["members"], named, **words)
+        _claim("replica-agreement", occasion, self.group.identity["members"], named, **words)
 
     def note_batch(self, wrapper: Any) -> None:
         hooks = getattr(wrapper, "_comm_hooks", ())
@@ -221,22 +254,22 @@ class _Replica:
         self._stepped, self._is_compared_at_end = {}, not wrapper._join_config.enable
 
     def note_step(self, stepped: set[int], is_local: bool) -> None:
-        named = self._module.named_parameters()
+        named = self.module.named_parameters()
         values = self._summaries(each for each in named if buffers.storages_of(each[1:]) & stepped)
         if not values:
             return
         self.may_differ |= is_local
         self._stepped |= values
-        occasion = _next_in(self._group, f"step {next(iter(values))}")
+        occasion = _next_in(self.group, f"step {next(iter(values))}")
         self._claim(occasion, "after a step", values, remedy=_DDP_REMEDY)
         remedy = "Each rank updates its own buffers, and a checkpoint keeps one rank's."
-        values = self._summaries(self._module.named_buffers())
+        values = self._summaries(self.module.named_buffers())
         self._claim(occasion, "after a step", values, remedy=remedy, warning="buffers-differ")
 
     def _claim_at_end(self) -> None:
         """For a step that a rank skipped or made by hand. What follows a step is the rank's own."""
         if self._is_compared_at_end:
-            values = self._stepped or self._summaries(self._module.named_parameters())
+            values = self._stepped or self._summaries(self.module.named_parameters())
             self._claim(
                 self._name, "when training ends", values, remedy=_DDP_REMEDY, place=self._place
             )
@@ -254,6 +287,47 @@ def _before_batch(original: Original, wrapper: Any, /, *args: Any, **kwargs: Any
     return original(wrapper, *args, **kwargs)
 
 
+def _wrap_in_fsdp(original: Original, wrapper: Any, /, *args: Any, **kwargs: Any) -> None:
+    original(wrapper, *args, **kwargs)
+    link.process.notes.add("whether any clipping or GradScaler takes in all of FSDP's shards")
+    _fsdp_wrappers[wrapper] = _next(f"FullyShardedDataParallel's {type(wrapper.module).__name__}")
+
+
+def _claim_fsdp_replicas(stepped: set[int]) -> None:
+    """NO_SHARD and the hybrid strategies keep copies."""
+    for wrapper, name in list(_fsdp_wrappers.items()):
+        is_whole = wrapper.sharding_strategy.name == "NO_SHARD"
+        group = wrapper.process_group if is_whole else getattr(wrapper, "_inter_node_pg", None)
+        if hasattr(group, "identity") and wrapper._handle is not None:
+            shard = wrapper._handle.flat_param.data
+            if buffers.storages_of([shard]) & stepped:
+                named = {f"{name}, after a step": shard}
+                claim_replicas(_next_in(group, name), named, group, _FSDP_REMEDY)
+
+
+def _claim_unwrapped(optimizer: Any, parameters: Sequence[Tensor]) -> None:
+    """Only a warning, since they may be shards that the script keeps by hand."""
+    replicas = list(_replicas.values())
+    if not (replicas or _fsdp_wrappers or any(is_a(each, "DTensor") for each in parameters)):
+        return
+    wrapped = {id(each) for replica in replicas for each in replica.module.parameters()}
+    name, group = type(optimizer).__name__, replicas[0].group if replicas else dist.group.WORLD
+    with buffers.unobserved():
+        values = {
+            f"parameter {number} of {name}, {buffers.describe(each)}, after a step": _summary(each)
+            for number, each in enumerate(parameters)
+            if type(each) is torch.nn.Parameter
+            and id(each) not in wrapped
+            and each.grad is not None
+            and not hasattr(each, "_fsdp_flattened")
+            and not hasattr(each, "_is_flat_param")
+        }
+    if values and hasattr(group, "identity"):
+        words = {"remedy": _UNWRAPPED_REMEDY, "warning": "parameters-differ"}
+        occasion = _next_in(group, f"unwrapped {frames.here()['text']}")
+        _claim("replica-agreement", occasion, group.identity["members"], values, **words)
+
+
 def _before_step(optimizer: Any, args: object, kwargs: object) -> None:
     _steps_under_way.append(optimizer)
 
@@ -267,6 +341,8 @@ def _after_step(optimizer: Any, args: object, kwargs: object) -> None:
     stepped = buffers.storages_of(parameters)
     for replica in list(_replicas.values()):
         replica.note_step(stepped, is_local="LocalSGD" in type(optimizer).__name__)
+    _claim_fsdp_replicas(stepped)
+    _claim_unwrapped(optimizer, parameters)
     replicated = {
         f"parameter {number} of {type(optimizer).__name__}, after its step": each
         for number, each in enumerate(parameters)
@@ -291,6 +367,12 @@ def install() -> None:
     optimizers.register_optimizer_step_pre_hook(_before_step)
     optimizers.register_optimizer_step_post_hook(_after_step)
     torch.nn.modules.module.register_module_buffer_registration_hook(_note_buffer)
+    around(torch.serialization, "save", _note_torch_save)
+    torch.save = torch.serialization.save
+    when_imported(
+        "torch.distributed.fsdp",
+        lambda fsdp: around(fsdp.FullyShardedDataParallel, "__init__", _wrap_in_fsdp),
+    )
     when_imported("torch.distributed.tensor._api", _watch_dtensors)
     when_imported(
         "torch.distributed.checkpoint.state_dict_saver",

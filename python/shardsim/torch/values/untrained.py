@@ -1,8 +1,10 @@
-"""Finds parameters that get gradients and never change."""
+"""Finds parameters that get gradients and never change, and optimizers that never get any."""
 
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
 from torch.optim import optimizer as optimizers
 
 from shardsim.protocol import Json
@@ -13,6 +15,8 @@ from shardsim.torch.values import gradients
 
 _optimized_storages: set[int] = set()
 _stepped_storages: set[int] = set()  # At a rate other than 0.
+# Whether each step of an optimizer had no gradient, up to the first that had one.
+_idle_steps: weakref.WeakKeyDictionary[Any, list[bool]] = weakref.WeakKeyDictionary()
 
 
 def is_optimized(parameter: Tensor) -> bool:
@@ -62,7 +66,36 @@ def _add_param_group(original: Original, optimizer: Any, param_group: Json) -> N
     _optimized_storages.update(buffers.storages_of(optimizer.param_groups[-1]["params"]))
 
 
+def _watch_optimizer(idle_steps: list[bool]) -> None:
+    def finish() -> None:
+        if len(idle_steps) > 1 and all(idle_steps):
+            problem = (
+                "stepped an optimizer none of whose parameters ever had a gradient. FSDP replaces "
+                "a model's parameters, so make the optimizer after it. Call zero_grad() before "
+                "backward(), or after step()."
+            )
+            link.find("", problem, place=place, warning="never-trained")
+
+    place = frames.here()
+    link.process.at_end.append(finish)
+
+
+def _is_idle(optimizer: Any) -> bool:
+    """TorchRec's tables are of other types, and train without a gradient."""
+    held = [each for group in optimizer.param_groups for each in group["params"]]
+    with buffers.unobserved():
+        return (
+            all(type(each) is torch.nn.Parameter and each.grad is None for each in held)
+            and any(each.requires_grad and each.numel() for each in held)
+            and not any(hasattr(each, "_in_backward_optimizers") for each in held)
+        )
+
+
 def _note_step(optimizer: Any, *arguments: object) -> None:
+    if optimizer not in _idle_steps:
+        _watch_optimizer(_idle_steps.setdefault(optimizer, []))
+    if _idle_steps[optimizer][-1:] != [False]:
+        _idle_steps[optimizer].append(_is_idle(optimizer))
     for group in optimizer.param_groups:
         if group.get("lr") != 0:
             _stepped_storages.update(buffers.storages_of(group["params"]))

@@ -439,6 +439,9 @@ TEST_F(DataFile, criteo_ids_that_were_renumbered_are_decimal) {
   EXPECT_THAT(refusal(decimal + row_of("3", "ff")), HasSubstr("data:1001: column 15 holds \"ff\""));
   EXPECT_THAT(refusal(decimal + row_of("0.5", "37")),
               HasSubstr("data:1001: column 2 holds \"0.5\", a fraction"));
+  SampleReader ids_alone(list_data_files({folder.path("data")}));
+  select(ids_alone, {"C3"});
+  EXPECT_EQ(all_samples(ids_alone).size(), 1001);
   read(row_of("-0.5", "37"));
   EXPECT_EQ(samples[0].dense, std::vector<float>(13, -0.5));
 }
@@ -501,6 +504,10 @@ TEST_F(DataFile, two_stars_find_files_at_every_depth_but_not_in_hidden_folders) 
   EXPECT_THAT(read_files({folder.path("t/_temporary/*")}, {"a"}), ElementsAre("_ 5"));
   EXPECT_THAT(read_files({write_part("t/_SUCCESS", ""), folder.path("t/0.csv")}),
               ElementsAre("_ 1 0"));
+  EXPECT_THAT(refusal_of_files({folder.path("t/_SUCCESS"), write_part("u/_SUCCESS", "")}),
+              HasSubstr("the file is empty"));
+  write_part("t/b/folder.csv/part-0", "a,b\n6,0\n");
+  EXPECT_THAT(read_files({folder.path("t/b/**/*.csv")}, {"a"}), ElementsAre("_ 4", "_ 6"));
 }
 
 TEST_F(DataFile, a_renamed_json_key_is_not_taken_for_empty_bags) {

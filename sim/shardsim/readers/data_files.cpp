@@ -17,13 +17,17 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// "**/" stands for any number of folders, and then only files match.
+/// "**/" stands for any number of folders. A folder that matches stands for all that is in it.
 std::set<fs::path> matches_of(const std::string& pattern) {
   std::set<fs::path> paths;
   if (const std::size_t at = pattern.find("**/"); at != pattern.npos) {
+    std::set<fs::path> all;
     for (std::string above = pattern.substr(0, at); !matches_of(above + ".").empty(); above += "*/")
-      paths.merge(matches_of(above + pattern.substr(at + 3)));
-    std::erase_if(paths, [](const fs::path& path) { return fs::is_directory(path); });
+      all.merge(matches_of(above + pattern.substr(at + 3)));
+    for (const fs::path& path : all) {
+      if (paths.empty() || !path.string().starts_with((*paths.rbegin() / "").string()))
+        paths.insert(path);
+    }
     return paths;
   }
   glob_t found{};
@@ -124,10 +128,12 @@ void join_mlperf_arrays(std::vector<DataFile>& files) {
 std::vector<DataFile> list_data_files(const std::vector<std::string>& paths) try {
   std::vector<DataFile> files;
   std::set<fs::path> cleared;
+  // A shell's * gives Spark's marker too.
+  const auto is_success = [](const fs::path& path) { return path.filename() == "_SUCCESS"; };
+  const bool has_parts = !std::ranges::all_of(paths, is_success);
   for (const std::string& path : paths) {
     const std::size_t count = files.size();
-    // A shell's * gives Spark's marker too.
-    if (paths.size() > 1 && fs::path(path).filename() == "_SUCCESS") continue;
+    if (has_parts && is_success(path)) continue;
     if (path.find_first_of("*?[") == std::string::npos || fs::exists(path)) {
       add_files(path, path, files);
     } else {

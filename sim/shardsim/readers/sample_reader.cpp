@@ -152,7 +152,7 @@ class SampleReader::Impl : public readers::Parts {
         throw CellError{row, "which does not fit among the dense values",
                         "Give every row as many as the others, all finite."};
       }
-      if (layout.has_counts && !is_missing && own[0] != std::trunc(own[0])) {
+      if (uses_dense && layout.has_counts && !is_missing && own[0] != std::trunc(own[0])) {
         throw CellError{row, "a fraction, after rows that were scaled as Criteo's counts",
                         "Round it. To read every row as it is, set data.format to csv and name "
                         "the columns in data.dense."};
@@ -220,6 +220,7 @@ class SampleReader::Impl : public readers::Parts {
   std::vector<Feature> features;
   std::optional<std::size_t> text_column;
   bool reads_labels = false;
+  bool uses_dense = false;  ///< Otherwise they are read only to see that no row has slipped.
   bool has_stars = false;
   std::vector<std::int64_t> dense_widths;
   std::int64_t dense_count = 0;
@@ -286,6 +287,7 @@ std::int64_t SampleReader::require_labels() {
                      impl_->first->location);
   }
   impl_->learn_labels();
+  impl_->uses_dense = true;
   return impl_->dense_count;
 }
 

@@ -342,7 +342,7 @@ with torch.autocast("cuda"), torch.autocast("cuda", enabled=False): torch.nn.BCE
 
     def test_torchrecs_lazy_values_are_on_the_device_of_what_they_wait_for(self):
         start = f"{self.SETUP}from torchrec.distributed.types import LazyNoWait as Lazy\n"
-        self.passes(start + "torch.stack([Lazy(own), Lazy(own)]) + own", backend="nccl")
+        self.passes(start + "torch.stack([Lazy(own), Lazy(own)]) + own; assert Lazy(own).is_cuda")
         self.fails("rank-error", "cat got", start + "torch.cat([Lazy(own), host])  # here")
 
     def test_a_sharded_module_on_a_gpu_needs_its_ids_there(self):
@@ -358,6 +358,46 @@ model(ids{}).wait()  # here
 """
         self.passes(self.SETUP + body.format(".to(own.device)"), backend="nccl")
         self.fails("rank-error", "ids on the host", self.SETUP + body.format(""), backend="nccl")
+
+    def test_a_batch_from_a_worker_is_on_the_host_whatever_its_class(self):
+        body = """
+import dataclasses, torchrec.streamable
+@dataclasses.dataclass
+class Batch(torchrec.streamable.Pipelineable):
+    labels: list
+    record_stream = None
+    def to(self, device, non_blocking): return Batch([{}])
+class Model(torch.nn.Linear):
+    def forward(self, batch): return super().forward(batch.labels[0]), None  # here
+from torchrec.distributed import TrainPipelineBase
+model = Model(2, 1).cuda()
+pipeline = TrainPipelineBase(model, torch.optim.SGD(model.parameters()), own.device)
+pipeline.progress(iter(torch.utils.data.DataLoader([host] * 2, collate_fn=Batch, num_workers=1)))
+"""
+        self.passes(self.SETUP + body.format("self.labels[0].to(device)"))
+        self.fails("rank-error", "linear got", self.SETUP + body.format("self.labels[0]"))
+
+    def test_autocast_widens_what_it_does_on_a_gpu(self):
+        body = """
+with torch.autocast("cuda", torch.bfloat16):
+    narrow = torch.nn.Linear(2, 2).cuda()(own)
+    wide = narrow.softmax(0), narrow.sum(), narrow**2, torch.nn.functional.layer_norm(narrow, [2])
+    assert all(each.dtype == torch.float32 and each.is_cuda for each in wide)
+    assert narrow.mean().dtype == narrow.cpu().sum().dtype == torch.bfloat16
+assert narrow.sum().dtype == torch.bfloat16
+"""
+        self.passes(self.SETUP + body, backend="nccl")
+
+    def test_groups_by_host_have_a_member_for_each_of_its_gpus(self):
+        body = """
+from torch.distributed.fsdp import FullyShardedDataParallel as FSDP, ShardingStrategy
+torch.cuda.set_device(rank % 2)
+hybrid, never = ShardingStrategy.HYBRID_SHARD, lambda **unit: False
+model = FSDP(torch.nn.Linear(2, 2).cuda(), sharding_strategy=hybrid, auto_wrap_policy=never)
+assert model.process_group.size() == dist.new_subgroups()[0].size() == 2
+model(torch.ones(2).cuda()).sum().backward()
+"""
+        self.passes(body, HOSTS, 2, world=4, backend="nccl")
 
     def test_a_mix_without_a_known_rule_is_not_covered(self):
         body = "torch.atan2(own, host); torch.rand(2, device='cuda', generator=torch.Generator())"

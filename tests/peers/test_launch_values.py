@@ -149,6 +149,10 @@ class Replicas(LaunchCase):
         self.warns(["partial-checkpoint"], body.format("Shard(0)", f"rank or {save}"))
         self.warns([], body.format("Shard(0)", save))
         self.warns([], body.format("Replicate()", f"rank or {save}"))
+        body = WRAPPED.format("model = FSDP(model, device_id=cpu)", "", "pass")
+        body = body.replace("SGD", "Adam") + "state = {}\nrank or " + save.replace("{rank}", "0")
+        self.warns(["partial-checkpoint"], body.format("optimizer.state_dict()"))
+        self.warns([], body.format("model.state_dict(), FSDP.optim_state_dict(model, optimizer)"))
 
     def test_a_replicated_dtensor_must_agree(self):
         body = MESH + "DTensor.from_local(whole + {}, mesh, [Replicate()])  # here"

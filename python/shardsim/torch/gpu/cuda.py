@@ -229,6 +229,30 @@ def _init_ddp(original: Original, *args: Any, **kwargs: Any) -> None:
     original(**given)
 
 
+def _init_fsdp(original: Original, *args: Any, **kwargs: Any) -> None:
+    call = inspect.signature(original).bind(*args, **kwargs)
+    given = call.arguments
+    device = given.get("device_id")
+    held = set(map(places.place_of, given["module"].parameters())) - {""}
+    if device is None and len(held) == 1:
+        device = devices.stand_in_for(held.pop())
+    given["device_id"] = devices.stand_in_for(device) or device
+    original(*call.args, **call.kwargs)
+
+
+def _or_host_size(size: int | None) -> int | None:
+    return visible.device_count() if size is None and devices.is_asked_for() else size
+
+
+def _patch_fsdp(fsdp: ModuleType) -> None:
+    around(fsdp.FullyShardedDataParallel, "__init__", _init_fsdp)
+    # The hybrid strategies shard over a host's GPUs, and would count one CPU.
+    by_host = _changing(
+        num_devices_per_node=lambda one: visible.device_count() if devices.is_gpu_named() else one
+    )
+    around(fsdp._init_utils, "_init_intra_and_inter_node_groups", by_host)
+
+
 def _has_values_only(args: Any, kwargs: Json) -> bool:
     return not kwargs and not any(isinstance(each, torch.Tensor) for each in args)
 
@@ -346,14 +370,8 @@ def install() -> None:
         "torch.distributed.fsdp._fully_shard._fsdp_state",
         lambda state: around(state.FSDPState, "_root_pre_forward", _moving_inputs),
     )
-    when_imported(
-        "torch.distributed.fsdp",
-        lambda fsdp: around(
-            fsdp.FullyShardedDataParallel,
-            "__init__",
-            _changing(device_id=lambda device: devices.stand_in_for(device) or device),
-        ),
-    )
+    around(torch.distributed.distributed_c10d, "new_subgroups", _changing(group_size=_or_host_size))
+    when_imported("torch.distributed.fsdp", _patch_fsdp)
     when_imported(
         "torchrec.distributed.planner.types",
         lambda types: around(types.Topology, "__init__", _changing(compute_device=_plan_for)),

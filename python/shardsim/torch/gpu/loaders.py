@@ -1,16 +1,33 @@
 """Holds a DataLoader to what it can do with GPUs, and marks where its batches are."""
 
 import multiprocessing
+from collections.abc import Iterator
+from dataclasses import is_dataclass
 from typing import Any
 
+import torch
 from torch.utils._pytree import tree_leaves
 from torch.utils.data import dataloader
 
 from shardsim.torch import buffers
+from shardsim.torch.buffers import Tensor
 from shardsim.torch.gpu import places
 from shardsim.torch.patches import Original, around
 
-_ITERATING = ("torch/utils/data/", "/tqdm/")
+# These move a batch, or leave it, whether or not they are told of a GPU.
+_ITERATING = ("torch/utils/data/", "/tqdm/", "/torchrec/distributed/")
+
+
+def _tensors_of(batch: Any) -> Iterator[Tensor]:
+    """Also those in dataclasses, and in objects that can be moved."""
+    seen, waiting = set(), [batch]
+    while waiting:
+        for each in tree_leaves(waiting.pop()):
+            if isinstance(each, torch.Tensor):
+                yield each
+            elif id(each) not in seen and (is_dataclass(each) or hasattr(type(each), "to")):
+                seen.add(id(each))
+                waiting.append(getattr(each, "__dict__", None))
 
 
 def _from_worker(original: Original, iterator: Any, *args: Any) -> Any:
@@ -18,7 +35,7 @@ def _from_worker(original: Original, iterator: Any, *args: Any) -> Any:
     batch = original(iterator, *args)
     is_forked = (iterator._workers[0]._start_method or multiprocessing.get_start_method()) == "fork"
     if is_forked:
-        places.on_host(tree_leaves(batch), through=_ITERATING)
+        places.on_host(list(_tensors_of(batch)), through=_ITERATING)
     return batch
 
 

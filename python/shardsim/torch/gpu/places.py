@@ -22,7 +22,7 @@ from torch.overrides import TorchFunctionMode
 from shardsim.protocol import Json
 from shardsim.torch import buffers, frames, link, races
 from shardsim.torch.buffers import Tensor
-from shardsim.torch.gpu import devices, mixing
+from shardsim.torch.gpu import autocast, devices, mixing
 from shardsim.torch.gpu.devices import HOST, stand_in, stand_in_for
 from shardsim.torch.patches import Original
 
@@ -275,7 +275,7 @@ def _note_question(tensor: Tensor) -> None:
 def _if_on_device(answer: Callable[[Tensor], Any]) -> Original:
     def handle(func: Original, tensor: Tensor) -> Any:
         _note_question(tensor)
-        is_told = device_type_of(tensor) == "cuda" and frames.caller_is_users()
+        is_told = device_type_of(tensor) == "cuda" and frames.caller_is_users((_LAZY_VALUES,))
         return answer(tensor) if is_told else func(tensor)
 
     return handle
@@ -334,9 +334,12 @@ def _compute(func: Original, args: Any, kwargs: Json, unread: str = "") -> Any:
     """For a call that names no device. The argument `unread` may be anywhere."""
     if not devices.may_be_used():
         return func(*args, **kwargs)
-    read = [value for name, value in kwargs.items() if name != unread]
+    name = getattr(func, "__name__", "")
+    read = [value for key, value in kwargs.items() if key != unread]
     inputs = list(buffers.tensors_in([*args, *read]))
-    _require_one_device(getattr(func, "__name__", ""), inputs)
+    _require_one_device(name, inputs)
+    if torch.is_autocast_enabled("cpu") and "cuda" in map(device_type_of, inputs):
+        args, kwargs = autocast.arguments_of(name, args, kwargs)
     if getattr(func, "__module__", None) == "torch._ops._c10d_functional":
         func = functools.partial(_collect, func, inputs)
     result = func(*args, **kwargs)
@@ -374,16 +377,6 @@ def _assign(func: Original, tensor: Tensor, index: Any, value: Any) -> None:
 def _set_gradient(func: Original, tensor: Tensor, gradient: Any) -> None:
     _require_one_device("assignment", list(buffers.tensors_in([tensor, gradient])))
     func(tensor, gradient)
-
-
-def _binary_cross_entropy(func: Original, tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-    """The CPU's autocast stands in for CUDA's, which refuses this loss."""
-    if torch.is_autocast_enabled("cpu") and device_type_of(tensor) == "cuda":
-        error = RuntimeError(
-            "binary_cross_entropy and BCELoss are unsafe to autocast. Use BCEWithLogitsLoss."
-        )
-        raise link.failing("rank-error", error)
-    return _compute(func, (tensor, *args), kwargs)
 
 
 def _attend_by_heads(func: Original, *args: Any, **kwargs: Any) -> Any:
@@ -426,7 +419,6 @@ _HANDLERS: dict[Any, Original] = {
     torch.Tensor.device.__get__: _device_of,
     torch.Tensor.get_device: _if_on_device(lambda tensor: index_of(tensor) or 0),
     torch.device: _device,
-    torch.nn.functional.binary_cross_entropy: _binary_cross_entropy,
     torch.nn.functional.scaled_dot_product_attention: _attend,
     torch.nn.functional.multi_head_attention_forward: _attend_by_heads,
     torch._C._nn._parse_to: _parse_to,

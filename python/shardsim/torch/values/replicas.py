@@ -205,10 +205,12 @@ def _save(original: Original, *args: Any, **kwargs: Any) -> Any:
 def _note_torch_save(original: Original, obj: Any, *args: Any, **kwargs: Any) -> Any:
     def is_shard(value: Any) -> bool:
         is_cut = is_a(value, "DTensor") and any(each.is_shard() for each in value.placements)
-        return is_cut or is_a(value, "ShardedTensor")
+        is_flat = buffers.has_values(value) and hasattr(value.untyped_storage(), "is_fsdp_shard")
+        return is_cut or is_flat or is_a(value, "ShardedTensor")
 
-    if frames.caller_is_users() and any(map(is_shard, tree_leaves(obj))):
-        _shard_saves.append(frames.here())
+    with buffers.unobserved():
+        if frames.caller_is_users() and any(map(is_shard, tree_leaves(obj))):
+            _shard_saves.append(frames.here())
     return original(obj, *args, **kwargs)
 
 
@@ -293,16 +295,31 @@ def _wrap_in_fsdp(original: Original, wrapper: Any, /, *args: Any, **kwargs: Any
     _fsdp_wrappers[wrapper] = _next(f"FullyShardedDataParallel's {type(wrapper.module).__name__}")
 
 
-def _claim_fsdp_replicas(stepped: set[int]) -> None:
-    """NO_SHARD and the hybrid strategies keep copies."""
+def _mark_fsdp_shards(shards: list[Tensor], optimizer: Any) -> None:
+    """They and their optimizer's state are plain tensors, and look like whole ones."""
+    own = buffers.storages_of(shards)
+    states = [state for key, state in optimizer.state.items() if buffers.storages_of([key]) & own]
+    with buffers.unobserved():
+        for tensor in filter(buffers.has_values, tree_leaves([shards, states])):
+            if tensor.dim() > 0:
+                tensor.untyped_storage().is_fsdp_shard = True
+
+
+def _note_fsdp_step(optimizer: Any, stepped: set[int]) -> None:
+    shards = []
     for wrapper, name in list(_fsdp_wrappers.items()):
-        is_whole = wrapper.sharding_strategy.name == "NO_SHARD"
-        group = wrapper.process_group if is_whole else getattr(wrapper, "_inter_node_pg", None)
-        if hasattr(group, "identity") and wrapper._handle is not None:
-            shard = wrapper._handle.flat_param.data
-            if buffers.storages_of([shard]) & stepped:
-                named = {f"{name}, after a step": shard}
-                claim_replicas(_next_in(group, name), named, group, _FSDP_REMEDY)
+        shard = wrapper._handle and wrapper._handle.flat_param.data
+        if not buffers.storages_of([shard]) & stepped:
+            continue
+        group = wrapper.process_group  # Of the ranks that keep copies, if any do.
+        if wrapper.sharding_strategy.name != "NO_SHARD":
+            shards.append(shard)
+            group = getattr(wrapper, "_inter_node_pg", None)
+        if hasattr(group, "identity"):
+            named = {f"{name}, after a step": shard}
+            claim_replicas(_next_in(group, name), named, group, _FSDP_REMEDY)
+    if shards:
+        _mark_fsdp_shards(shards, optimizer)
 
 
 def _claim_unwrapped(optimizer: Any, parameters: Sequence[Tensor]) -> None:
@@ -341,7 +358,7 @@ def _after_step(optimizer: Any, args: object, kwargs: object) -> None:
     stepped = buffers.storages_of(parameters)
     for replica in list(_replicas.values()):
         replica.note_step(stepped, is_local="LocalSGD" in type(optimizer).__name__)
-    _claim_fsdp_replicas(stepped)
+    _note_fsdp_step(optimizer, stepped)
     _claim_unwrapped(optimizer, parameters)
     replicated = {
         f"parameter {number} of {type(optimizer).__name__}, after its step": each

@@ -5,6 +5,7 @@ import json
 import os
 import resource
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -125,6 +126,17 @@ class InterruptionTest(SmallModelCase):
         self.assertEqual(process.wait(300), -signal.SIGHUP)
         self.assertNotIn(int(mpirun), members_of_session(process.pid))
         self.wait_until(lambda: not members_of_session(process.pid))
+
+    def test_ctrl_c_ends_a_job_whose_mpirun_then_hangs(self):
+        self.needs_mpi()
+        real = shlex.quote(shutil.which("mpirun"))
+        self.write(
+            "mpirun", f'#!/bin/sh\n{real} "$@" &\ntrap "kill $!" TERM\nwait\nwait\nexec sleep 900'
+        )
+        (self.folder / "mpirun").chmod(0o755)
+        program = ("env", f"PATH={self.folder}:{os.environ['PATH']}", PROGRAM)
+        process = self.start(ENDLESS_TRAINING + " --backend mpi", program)
+        self.interrupt(process, signal.SIGINT, (self.folder / "saved/manifest.json").exists)
 
     def test_ctrl_z_pauses_a_jobs_ranks_until_it_is_continued(self):
         self.needs_mpi()

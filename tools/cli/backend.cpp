@@ -97,16 +97,14 @@ void mark_start(char stage) {
 
 bool has_joined(std::FILE& marks) { return text_in(marks).find(kJoined) != std::string::npos; }
 
-// Open MPI's mpirun deadlocks on its way out if a rank died while connecting to it, as one may when
-// another cannot start or on Ctrl-C. So it gets about five seconds to exit after such a job's
-// ranks.
-std::function<bool()> outlives_failed_start(std::FILE& marks) {
-  return [&marks, polls_left = 500, has_started = false]() mutable {
-    has_started = has_started || has_joined(marks);
-    if (has_started || text_in(marks).empty()) return false;
-    if (::flock(::fileno(&marks), LOCK_EX | LOCK_NB) != 0) return false;
+// Open MPI's mpirun can deadlock on its way out if a rank died, as ranks do when another fails or
+// on Ctrl-C. So it gets about five seconds to exit after the last of them.
+std::function<bool()> outlives_its_ranks(std::FILE& marks) {
+  return [&marks, polls_left = 500]() mutable {
+    if (text_in(marks).empty() || ::flock(::fileno(&marks), LOCK_EX | LOCK_NB) != 0) return false;
     ::flock(::fileno(&marks), LOCK_UN);
-    return --polls_left < 0;
+    if (--polls_left == 0) write_all(STDERR_FILENO, "mpirun hung after its ranks had ended\n");
+    return polls_left <= 0;
   };
 }
 
@@ -122,7 +120,7 @@ int launch_and_clean_up(const Arguments& arguments, sim::MpiLaunch launch, std::
 
   const SignalHold hold;
   const int status =
-      sim::run_mpi_launch(launch, ::fileno(&output), STDERR_FILENO, outlives_failed_start(marks));
+      sim::run_mpi_launch(launch, ::fileno(&output), STDERR_FILENO, outlives_its_ranks(marks));
   if (arguments.has("--save")) saves.remove_leftovers(first_save);
   if (arguments.has("--out")) remove_leftovers(analysis);
   return status;

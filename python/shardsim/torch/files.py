@@ -75,4 +75,5 @@ def install() -> None:
             able.update([getattr(os, name)] if original in able else [])
     around(builtins, "open", _open)
     around(io, "open", _open)
-    around(torch, "save", _save)
+    around(torch.serialization, "save", _save)
+    torch.save = torch.serialization.save

@@ -28,21 +28,31 @@ def run(
     memory_bytes: int | None = None,
 ) -> Ending:
     def set_limits() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, usual_mask)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         if memory_bytes is not None:
             resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
 
-    with subprocess.Popen(
-        command,
-        cwd=folder,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        errors="replace",
-        start_new_session=True,
-        preexec_fn=set_limits,
-    ) as child:
+    # An interrupt inside Popen would lose the child, which would go on writing to the folder.
+    endings = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
+    usual_mask = signal.pthread_sigmask(signal.SIG_BLOCK, endings)
+    try:
+        child = subprocess.Popen(
+            command,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            errors="replace",
+            start_new_session=True,
+            preexec_fn=set_limits,
+        )
+    except BaseException:
+        signal.pthread_sigmask(signal.SIG_SETMASK, usual_mask)
+        raise
+    with child:
         try:
+            signal.pthread_sigmask(signal.SIG_SETMASK, usual_mask)
             output, errors = child.communicate(timeout=seconds)
             return Ending(child.returncode, output, errors)
         except subprocess.TimeoutExpired:

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-import unittest
+import unittest.mock
 from pathlib import Path
 
 from mutation.mutants import all_mutants
@@ -143,8 +143,8 @@ class Command(unittest.TestCase):
         process = self.start()
         self.assertIn("building", process.stdout.readline())
         process.send_signal(signal.SIGINT)
-        process.communicate()
-        self.assertEqual(process.returncode, 130)
+        output, _ = process.communicate()
+        self.assertEqual(process.returncode, 130, output)
         self.assertEqual(list(self.temporary.glob("shardsim-*")), [])
 
 
@@ -155,6 +155,20 @@ class Bounds(unittest.TestCase):
             self.assertIsNone(run(["sh", "-c", script], Path(folder), seconds=0.1).status)
             time.sleep(1.2)
             self.assertEqual(os.listdir(folder), [])
+
+    def test_an_interrupt_as_a_child_starts_ends_the_child(self):
+        real, children = subprocess.Popen, []
+
+        def start(*args, **kwargs):
+            children.append(real(*args, **kwargs))
+            signal.raise_signal(signal.SIGINT)
+            return children[0]
+
+        usual = signal.signal(signal.SIGINT, signal.default_int_handler)
+        self.addCleanup(signal.signal, signal.SIGINT, usual)
+        with unittest.mock.patch("subprocess.Popen", start), self.assertRaises(KeyboardInterrupt):
+            run(["sleep", "60"], ROOT)
+        self.assertEqual(children[0].poll(), -signal.SIGTERM)
 
     def test_memory_is_bounded(self):
         ending = run([sys.executable, "-c", "bytearray(1 << 30)"], ROOT, memory_bytes=1 << 29)

@@ -76,4 +76,3 @@ def install() -> None:
     around(builtins, "open", _open)
     around(io, "open", _open)
     around(torch.serialization, "save", _save)
-    torch.save = torch.serialization.save

@@ -385,7 +385,6 @@ def install() -> None:
     optimizers.register_optimizer_step_post_hook(_after_step)
     torch.nn.modules.module.register_module_buffer_registration_hook(_note_buffer)
     around(torch.serialization, "save", _note_torch_save)
-    torch.save = torch.serialization.save
     when_imported(
         "torch.distributed.fsdp",
         lambda fsdp: around(fsdp.FullyShardedDataParallel, "__init__", _wrap_in_fsdp),

@@ -126,9 +126,6 @@ class Replicas(LaunchCase):
             self.warns(["parameters-differ"], WRAPPED.format(wrap, "", "pass"))
             self.warns([], WRAPPED.format(wrap, "", average))
         self.warns([], WRAPPED.format("", "", "pass"))
-        apart = "optimizer, other = (torch.optim.SGD(each.parameters(), 0.1) for each in model)"
-        body = WRAPPED.format("fsdp.fully_shard(model[0])", apart, "other.step()")
-        self.warns(["parameters-differ"], body)
 
     def test_the_copies_that_fsdp_keeps_must_agree(self):
         groups = "map(dist.init_device_mesh('cpu', (2, 2)).get_group, (1, 0))"
@@ -151,7 +148,6 @@ class Replicas(LaunchCase):
         save = "torch.save(state, f'{rank}.pt')"
         self.warns(["partial-checkpoint"], body.format("Shard(0)", f"rank or {save}"))
         self.warns([], body.format("Shard(0)", save))
-        self.warns(["partial-checkpoint"], body.format("Shard(0)", f"{save}; rank or {save}"))
         self.warns([], body.format("Replicate()", f"rank or {save}"))
         body = WRAPPED.format("model = FSDP(model, device_id=cpu)", "", "pass")
         body = body.replace("SGD", "Adam") + "state = {}\nrank or " + save.replace("{rank}", "0")

@@ -130,10 +130,8 @@ class InterruptionTest(SmallModelCase):
     def test_ctrl_c_ends_a_job_whose_mpirun_then_hangs(self):
         self.needs_mpi()
         real = shlex.quote(shutil.which("mpirun"))
-        leave = 'mkdir "${OMPI_MCA_orte_tmpdir_base:-$TMPDIR}/ompi.left"'
         self.write(
-            "mpirun",
-            f'#!/bin/sh\n{real} "$@" &\ntrap "kill $!" TERM\nwait\nwait\n{leave}\nexec sleep 900',
+            "mpirun", f'#!/bin/sh\n{real} "$@" &\ntrap "kill $!" TERM\nwait\nwait\nexec sleep 900'
         )
         (self.folder / "mpirun").chmod(0o755)
         program = ("env", f"PATH={self.folder}:{os.environ['PATH']}", PROGRAM)

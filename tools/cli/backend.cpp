@@ -9,7 +9,6 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstdlib>
-#include <filesystem>
 #include <ostream>
 #include <random>
 
@@ -120,14 +119,8 @@ int launch_and_clean_up(const Arguments& arguments, sim::MpiLaunch launch, std::
   launch.environment.push_back(fmt::format("{}={}", kOwnerVariable, analysis.owner));
 
   const SignalHold hold;
-  // An mpirun that is killed leaves its session's files, so they get a folder of their own.
-  std::error_code ignored;
-  std::string session = std::filesystem::temp_directory_path(ignored) / "shardsim-XXXXXX";
-  const bool has_session = !ignored && ::mkdtemp(session.data()) != nullptr;
-  if (has_session) launch.environment.push_back("OMPI_MCA_orte_tmpdir_base=" + session);
   const int status =
       sim::run_mpi_launch(launch, ::fileno(&output), STDERR_FILENO, outlives_its_ranks(marks));
-  if (has_session) std::filesystem::remove_all(session, ignored);
   if (arguments.has("--save")) saves.remove_leftovers(first_save);
   if (arguments.has("--out")) remove_leftovers(analysis);
   return status;

@@ -76,3 +76,4 @@ def install() -> None:
     around(builtins, "open", _open)
     around(io, "open", _open)
     around(torch.serialization, "save", _save)
+    torch.save = torch.serialization.save

@@ -33,7 +33,7 @@ class _BuiltIn:
 def around(owner: object, name: str, wrapper: Callable[..., Any]) -> None:
     """Calls `wrapper` with the original function and the arguments, in the function's place.
 
-    torch and torch.distributed's modules import functions by name, so those copies change too.
+    torch.distributed's modules import each other's functions by name, so those copies change too.
     """
     original = getattr(owner, name)
 
@@ -49,8 +49,7 @@ def replace(owner: object, name: str, replacement: object) -> None:
     original = getattr(owner, name)
     setattr(owner, name, replacement)
     for module_name, module in list(sys.modules.items()):
-        may_have_copy = module_name == "torch" or module_name.startswith("torch.distributed")
-        if may_have_copy and vars(module).get(name) is original:
+        if module_name.startswith("torch.distributed") and vars(module).get(name) is original:
             setattr(module, name, replacement)
 
 

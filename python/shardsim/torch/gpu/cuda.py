@@ -360,6 +360,7 @@ def install() -> None:
     around(torch, "from_numpy", lambda original, array: places.on_host(original(array)))
     around(torch.Tensor, "numpy", _to_numpy)
     around(torch.random, "set_rng_state", _set_rng_state)
+    torch.set_rng_state = torch.random.set_rng_state
     loaders.install()
     torch.Tensor.__init__ = _init_tensor
     tensor_types: Any = type(torch.LongTensor)

@@ -46,7 +46,6 @@ _occasions: Counter[str] = Counter()
 _replicas: weakref.WeakKeyDictionary[Any, "_Replica"] = weakref.WeakKeyDictionary()
 _modules_with_buffers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _fsdp_wrappers: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()  # Their names.
-_dtensor_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 _steps_under_way: list[Any] = []
 _shard_saves: list[Json] = []  # Where the script gave shards to torch.save.
 
@@ -216,10 +215,10 @@ def _note_torch_save(original: Original, obj: Any, *args: Any, **kwargs: Any) ->
 
 
 def claim_saves() -> None:
-    """As a rank ends. Each says how often it saved shards, so that those which did not show."""
+    """As a rank ends. Each must say whether it saved shards, so that those which did not show."""
     words: Json = {"remedy": _SAVE_REMEDY, "warning": "partial-checkpoint"}
-    words |= {"place": _shard_saves[-1]} if _shard_saves else {}
-    values = {"how often they save sharded tensors": str(len(_shard_saves))}
+    words |= {"place": _shard_saves[0]} if _shard_saves else {}
+    values = {"whether they save sharded tensors": "yes" if _shard_saves else "no"}
     _claim("replica-agreement", "saves", range(link.process.world_size), values, **words)
 
 
@@ -326,9 +325,7 @@ def _note_fsdp_step(optimizer: Any, stepped: set[int]) -> None:
 def _claim_unwrapped(optimizer: Any, parameters: Sequence[Tensor]) -> None:
     """Only a warning, since they may be shards that the script keeps by hand."""
     replicas = list(_replicas.values())
-    if any(is_a(each, "DTensor") for each in parameters):
-        _dtensor_optimizers.add(optimizer)
-    if not (replicas or _fsdp_wrappers or _dtensor_optimizers):
+    if not (replicas or _fsdp_wrappers or any(is_a(each, "DTensor") for each in parameters)):
         return
     wrapped = {id(each) for replica in replicas for each in replica.module.parameters()}
     name, group = type(optimizer).__name__, replicas[0].group if replicas else dist.group.WORLD
@@ -388,6 +385,7 @@ def install() -> None:
     optimizers.register_optimizer_step_post_hook(_after_step)
     torch.nn.modules.module.register_module_buffer_registration_hook(_note_buffer)
     around(torch.serialization, "save", _note_torch_save)
+    torch.save = torch.serialization.save
     when_imported(
         "torch.distributed.fsdp",
         lambda fsdp: around(fsdp.FullyShardedDataParallel, "__init__", _wrap_in_fsdp),
